@@ -1,0 +1,106 @@
+//! Progress on standard error: a bar on a terminal, and plain lines elsewhere.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use gradhive_rpc::proto::ProgressResponse;
+use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+
+const PLAIN_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Display {
+    bar: ProgressBar,
+    last_plain: Option<Instant>,
+}
+
+impl Display {
+    pub fn new() -> Self {
+        let style = ProgressStyle::with_template("{bar:20.cyan/blue} {percent:>3}% {wide_msg}");
+        Self {
+            bar: ProgressBar::new(1).with_style(style.expect("the template is valid")),
+            last_plain: None,
+        }
+    }
+
+    pub fn line(&self, text: &str) {
+        // Not `eprintln!`, which panics if the reader has gone.
+        self.bar.suspend(|| drop(writeln!(std::io::stderr(), "{text}")));
+    }
+
+    pub fn progress(&mut self, progress: &ProgressResponse) {
+        if !self.bar.is_hidden() {
+            self.bar.set_length(progress.records_total.max(1));
+            self.bar.set_position(progress.records_trained);
+            self.bar.set_message(status(progress));
+        } else if progress.samples_per_s.is_some()
+            && self.last_plain.is_none_or(|at| at.elapsed() >= PLAIN_INTERVAL)
+        {
+            let percent = 100 * u128::from(progress.records_trained)
+                / u128::from(progress.records_total.max(1));
+            self.line(&format!("{percent}%, {}", status(progress)));
+            self.last_plain = Some(Instant::now());
+        }
+    }
+}
+
+impl Drop for Display {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+fn status(progress: &ProgressResponse) -> String {
+    let ProgressResponse { activity, epoch, epochs, .. } = progress;
+    let Some((loss, rate)) = progress.loss.zip(progress.samples_per_s) else {
+        return activity.clone();
+    };
+    let place =
+        if activity == "training" { format!("epoch {epoch}/{epochs}") } else { activity.clone() };
+    let left = progress.records_total.saturating_sub(progress.records_trained) as f64 / rate;
+    format!("{place}, loss {loss:.4}, {} samples/s, {} left", HumanCount(rate as u64), clock(left))
+}
+
+/// `m:ss`, or `h:mm:ss`.
+fn clock(seconds: f64) -> String {
+    let seconds = seconds.ceil() as u64;
+    match seconds / 3600 {
+        0 => format!("{}:{:02}", seconds / 60, seconds % 60),
+        hours => format!("{hours}:{:02}:{:02}", seconds / 60 % 60, seconds % 60),
+    }
+}
+
+/// One metric to a line.
+pub fn metrics_table(metrics: &BTreeMap<String, f64>) -> String {
+    metrics.iter().map(|(name, value)| format!("  {name:<9} {value:.4}\n")).collect()
+}
+
+/// Writes a command's result to standard output.
+pub fn print(text: &str) -> gradhive_core::Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(gradhive_core::Error::failed(format!("can't write the result: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_status_gives_loss_speed_and_time_left() {
+        let progress = ProgressResponse {
+            activity: "training".into(),
+            records_trained: 1000,
+            records_total: 7_451_000,
+            epoch: 1,
+            epochs: 3,
+            loss: Some(0.25),
+            samples_per_s: Some(2000.0),
+            ..Default::default()
+        };
+        assert_eq!(status(&progress), "epoch 1/3, loss 0.2500, 2,000 samples/s, 1:02:05 left");
+    }
+}

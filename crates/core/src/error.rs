@@ -1,0 +1,106 @@
+//! The error that ends a command, and helpers for its wording.
+
+use std::fmt::Display;
+
+/// Whose fault an error is, which decides the exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// Bad usage or input: running the same command again fails the same way.
+    Input,
+    /// The job went wrong while it ran.
+    Failed,
+    /// This signal ended the job.
+    Signal(u8),
+}
+
+/// A cause, worded for the user, with its remedy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    /// Decides the exit status.
+    pub kind: ErrorKind,
+    /// The cause and the remedy.
+    pub message: String,
+}
+
+/// A result whose error ends the command.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    /// Bad usage or input.
+    pub fn input(message: impl Display) -> Self {
+        Self { kind: ErrorKind::Input, message: message.to_string() }
+    }
+
+    /// A failure while running.
+    pub fn failed(message: impl Display) -> Self {
+        Self { kind: ErrorKind::Failed, message: message.to_string() }
+    }
+
+    /// Says where the error happened.
+    #[must_use]
+    pub fn within(self, place: impl Display) -> Self {
+        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+    }
+
+    /// The process's exit status.
+    pub fn exit_code(&self) -> u8 {
+        match self.kind {
+            ErrorKind::Failed => 1,
+            ErrorKind::Input => 2,
+            ErrorKind::Signal(number) => 128 + number,
+        }
+    }
+}
+
+/// A user's text in backticks, shortened, with control characters escaped.
+pub fn quoted(text: &str) -> String {
+    const MAX_CHARS: usize = 60;
+    let mut out = String::from("`");
+    for c in text.chars().take(MAX_CHARS) {
+        if c.is_control() { out.extend(c.escape_default()) } else { out.push(c) }
+    }
+    if text.chars().nth(MAX_CHARS).is_some() {
+        out.push('…');
+    }
+    out + "`"
+}
+
+/// The error for a `what` called `name` that is not among `known`.
+pub fn unknown_name(
+    what: &str,
+    name: &str,
+    known: impl IntoIterator<Item = impl AsRef<str>>,
+) -> Error {
+    const MAX_LISTED: usize = 50;
+    let known: Vec<String> = known.into_iter().map(|k| k.as_ref().to_owned()).collect();
+    let distance = |k: &str| strsim::damerau_levenshtein(&k.to_lowercase(), &name.to_lowercase());
+    let nearest = known.iter().min_by_key(|k| distance(k));
+    let remedy = match nearest {
+        None => "there are none".to_owned(),
+        Some(k) if distance(k) <= (name.len() / 3).max(1) => format!("did you mean {}?", quoted(k)),
+        Some(_) => {
+            let listed: Vec<String> = known.iter().take(MAX_LISTED).map(|k| quoted(k)).collect();
+            let more = if known.len() > MAX_LISTED { ", …" } else { "" };
+            format!("choose from {}{more}", listed.join(", "))
+        }
+    };
+    Error::input(format!("unknown {what} {}; {remedy}", quoted(name)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_near_miss_gets_a_suggestion_and_a_far_one_gets_the_list() {
+        let message = |name| unknown_name("model", name, ["deepfm", "cnn"]).message;
+        assert_eq!(message("DeepMF"), "unknown model `DeepMF`; did you mean `deepfm`?");
+        assert_eq!(message("bert"), "unknown model `bert`; choose from `deepfm`, `cnn`");
+    }
+
+    #[test]
+    fn terminal_escapes_are_shown_as_text() {
+        assert_eq!(quoted("a\x1b[2J"), "`a\\u{1b}[2J`");
+    }
+}

@@ -1,0 +1,24 @@
+//! Ids, job settings and the plan. No I/O, clock or runtime.
+//!
+//! Internal to gradhive: nothing here is a stable API unless `gradhive-model` re-exports it.
+
+mod call;
+mod error;
+mod ids;
+mod initializer;
+mod optimizer;
+mod params;
+mod plan;
+pub mod random;
+mod schedule;
+pub mod settings;
+mod task;
+
+pub use error::{Error, ErrorKind, Result, quoted, unknown_name};
+pub use ids::{Generation, LeaseId, MinibatchId, ServerId, WorkerId};
+pub use initializer::Initializer;
+pub use optimizer::{Method, Optimizer};
+pub use params::Params;
+pub use plan::{Cut, Plan};
+pub use schedule::{Plateau, Schedule};
+pub use task::{Lease, Task};

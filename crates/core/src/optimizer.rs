@@ -1,0 +1,115 @@
+//! Optimizers as data. The arithmetic is in `gradhive-params`.
+
+use serde::Serialize;
+
+use crate::call::parsed_as_call;
+use crate::{Error, Params, Result, unknown_name};
+
+const NAMES: [&str; 7] = ["sgd", "adam", "adamw", "amsgrad", "adagrad", "rmsprop", "ftrl"];
+
+/// How parameters are updated. Parse one as `--optimizer` does:
+/// `"adam(learning_rate=1e-3,beta2=0.99)".parse()`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Optimizer {
+    #[doc(hidden)]
+    #[serde(flatten)]
+    pub method: Method,
+    #[doc(hidden)]
+    pub learning_rate: f64,
+    #[doc(hidden)]
+    pub weight_decay: f64,
+}
+
+/// An update rule with its own settings, named as in PyTorch.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(tag = "name", rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Method {
+    Sgd { momentum: f64, nesterov: bool },
+    Adam { beta1: f64, beta2: f64, eps: f64, amsgrad: bool },
+    AdamW { beta1: f64, beta2: f64, eps: f64, amsgrad: bool },
+    Adagrad { initial_accumulator: f64, eps: f64 },
+    RmsProp { alpha: f64, eps: f64, momentum: f64, centered: bool },
+    Ftrl { beta: f64, l1: f64, l2: f64 },
+}
+
+impl Optimizer {
+    fn from_call(name: &str, params: &mut Params) -> Result<Self> {
+        let (method, default_rate) = match name {
+            "sgd" => (sgd(params)?, 0.01),
+            "adam" | "adamw" | "amsgrad" => (adam(name, params)?, 0.001),
+            "adagrad" => {
+                let initial_accumulator = params.non_negative("initial_accumulator", 0.0)?;
+                (Method::Adagrad { initial_accumulator, eps: params.positive("eps", 1e-10)? }, 0.01)
+            }
+            "rmsprop" => {
+                let method = Method::RmsProp {
+                    alpha: params.fraction("alpha", 0.99)?,
+                    eps: params.positive("eps", 1e-8)?,
+                    momentum: params.fraction("momentum", 0.0)?,
+                    centered: params.get("centered", false)?,
+                };
+                (method, 0.01)
+            }
+            "ftrl" => {
+                let method = Method::Ftrl {
+                    beta: params.non_negative("beta", 1.0)?,
+                    l1: params.non_negative("l1", 0.0)?,
+                    l2: params.non_negative("l2", 0.0)?,
+                };
+                (method, 0.1)
+            }
+            _ => return Err(unknown_name("optimizer", name, NAMES)),
+        };
+        let short_spelling = params.non_negative("lr", default_rate)?;
+        let default_decay = if name == "adamw" { 0.01 } else { 0.0 };
+        Ok(Self {
+            method,
+            learning_rate: params.non_negative("learning_rate", short_spelling)?,
+            weight_decay: params.non_negative("weight_decay", default_decay)?,
+        })
+    }
+}
+
+fn sgd(params: &mut Params) -> Result<Method> {
+    let (momentum, nesterov) = (params.fraction("momentum", 0.0)?, params.get("nesterov", false)?);
+    if nesterov && momentum == 0.0 {
+        return Err(Error::input("`nesterov` needs momentum; add momentum=0.9"));
+    }
+    Ok(Method::Sgd { momentum, nesterov })
+}
+
+fn adam(name: &str, params: &mut Params) -> Result<Method> {
+    let (beta1, beta2) = (params.fraction("beta1", 0.9)?, params.fraction("beta2", 0.999)?);
+    let (eps, amsgrad) = (params.positive("eps", 1e-8)?, params.get("amsgrad", name == "amsgrad")?);
+    Ok(match name {
+        "adamw" => Method::AdamW { beta1, beta2, eps, amsgrad },
+        _ => Method::Adam { beta1, beta2, eps, amsgrad },
+    })
+}
+
+parsed_as_call!(Optimizer);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_optimizer_survives_being_written_and_read() {
+        for name in NAMES {
+            let optimizer: Optimizer = format!("{name}(lr=0.3,weight_decay=0.1)").parse().unwrap();
+            let text = toml::to_string(&optimizer).unwrap();
+            assert_eq!(toml::from_str::<Optimizer>(&text).unwrap(), optimizer);
+        }
+    }
+
+    #[test]
+    fn bad_settings_are_named() {
+        let message = |text: &str| text.parse::<Optimizer>().unwrap_err().message;
+        assert!(message("adma").contains("did you mean `adam`"));
+        assert!(message("adam(beta=0.5)").contains("unknown parameter `beta`"));
+        assert!(message("adam(beta1=1)").contains("below 1"));
+        assert!(message("sgd(nesterov=true)").contains("needs momentum"));
+        assert!(message("sgd(lr=1").contains("closing"));
+    }
+}

@@ -1,0 +1,102 @@
+//! Settings that are out of range or contradict each other.
+
+use super::{Export, Settings};
+use crate::{Error, Result};
+
+/// Each server needs at least one of the table partitions.
+const MAX_SERVERS: u64 = 256;
+
+fn refuse_if(wrong: bool, message: &str) -> Result<()> {
+    if wrong { Err(Error::input(message)) } else { Ok(()) }
+}
+
+impl Settings {
+    /// Refuses settings with which no training job can run.
+    pub fn check(&self) -> Result<()> {
+        refuse_if(
+            self.model_def.is_empty(),
+            "no model is named; give --model-def, or a job file with `model_def`",
+        )?;
+        refuse_if(self.training_data.0.is_empty(), "no data is named; give --training-data")?;
+        self.check_ranges()?;
+        self.check_consistency()?;
+        self.check_evaluation()
+    }
+
+    /// Refuses numbers that are out of range.
+    pub fn check_ranges(&self) -> Result<()> {
+        // TOML integers are signed, and `job.toml` must hold every setting.
+        const ANY: u64 = i64::MAX as u64;
+        let wide = |value: u32| Some(u64::from(value));
+        for (flag, value, least, most) in [
+            ("seed", Some(self.seed), 0, ANY),
+            ("worker-threads", wide(self.worker_threads), 1, 1024),
+            ("minibatch-size", wide(self.minibatch_size), 1, 1 << 24),
+            ("num-epochs", wide(self.num_epochs), 1, u32::MAX.into()),
+            ("max-steps", self.max_steps, 1, ANY),
+            ("records-per-task", self.records_per_task, 1, ANY),
+            ("num-workers", wide(self.num_workers), 1, 4096),
+            ("min-workers", wide(self.min_workers), 1, self.num_workers.into()),
+            ("num-ps-pods", wide(self.num_ps_pods), 1, MAX_SERVERS),
+            ("grads-to-wait", self.grads_to_wait.and_then(wide), 1, 4096),
+            ("sync-version-tolerance", wide(self.sync_version_tolerance), 0, 1024),
+            ("get-model-steps", wide(self.get_model_steps), 1, u32::MAX.into()),
+            ("evaluation-steps", self.evaluation_steps, 1, ANY),
+            ("early-stop-patience", self.early_stop_patience.and_then(wide), 1, u32::MAX.into()),
+        ] {
+            if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {
+                let bound =
+                    if value < least { format!("least {least}") } else { format!("most {most}") };
+                return Err(Error::input(format!("--{flag} is {value}; it must be at {bound}")));
+            }
+        }
+        let mut rates = vec![("--learning-rate".to_owned(), self.learning_rate)];
+        for (name, table) in &self.tables {
+            rates.push((format!("tables.{name}.learning_rate"), table.learning_rate));
+            rates.push((format!("tables.{name}.weight_decay"), table.weight_decay));
+        }
+        for (name, rate) in rates {
+            let wrong = rate.is_some_and(|rate| !(rate >= 0.0 && (rate as f32).is_finite()));
+            refuse_if(wrong, &format!("{name} must be a finite number, 0 or more"))?;
+        }
+        refuse_if(
+            self.clip_norm.is_some_and(|norm| !(norm > 0.0 && norm.is_finite())),
+            "--clip-norm must be a finite number above 0",
+        )
+    }
+
+    fn check_consistency(&self) -> Result<()> {
+        let stale = self.use_async || self.sync_version_tolerance > 0;
+        for (given, flag) in [
+            (self.lanes() > 1, "--grads-to-wait"),
+            (self.sync_version_tolerance > 0, "--sync-version-tolerance"),
+        ] {
+            let message = format!("{flag} is for synchronous jobs; drop it, or drop --use-async");
+            refuse_if(given && self.use_async, &message)?;
+        }
+        for (given, flag) in [
+            (self.get_model_steps > 1, "--get-model-steps"),
+            (self.lr_staleness_modulation, "--lr-staleness-modulation"),
+        ] {
+            let message = format!(
+                "{flag} acts on stale weights, and this job has none; \
+                 add --use-async or --sync-version-tolerance, or drop it"
+            );
+            refuse_if(given && !stale, &message)?;
+        }
+        Ok(())
+    }
+
+    fn check_evaluation(&self) -> Result<()> {
+        for (given, flag) in [
+            (self.evaluation_steps.is_some(), "--evaluation-steps"),
+            (self.early_stop_patience.is_some(), "--early-stop-patience"),
+            (self.monitor.is_some(), "--monitor"),
+            (self.export == Some(Export::Best), "--export best"),
+        ] {
+            let message = format!("{flag} needs data to evaluate on; give --validation-data");
+            refuse_if(given && self.validation_data.0.is_empty(), &message)?;
+        }
+        Ok(())
+    }
+}

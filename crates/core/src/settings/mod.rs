@@ -1,0 +1,86 @@
+//! Job settings: flags laid over a TOML file laid over defaults.
+
+mod argv;
+mod check;
+mod keys;
+mod values;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+pub use argv::normalize_args;
+pub use keys::{JobFlags, Settings};
+pub use values::*;
+
+use crate::{Error, Result, quoted};
+
+/// A job file that the caller has read.
+#[derive(Clone, Copy, Debug)]
+pub struct JobFile<'a> {
+    /// As the user gave it.
+    pub path: &'a Path,
+    /// Its contents.
+    pub text: &'a str,
+}
+
+impl Settings {
+    /// Lays `flags` over `file`, and makes paths absolute. [`Settings::check`] comes next.
+    pub fn resolve(file: Option<JobFile>, flags: JobFlags, working_dir: &Path) -> Result<Self> {
+        let mut settings = Self::default();
+        if let Some(file) = file {
+            if let Some(stem) = file.path.file_stem() {
+                settings.job_name = stem.to_string_lossy().into_owned();
+            }
+            settings.read(file)?;
+            settings.anchor_paths(working_dir.join(file.path).parent().unwrap_or(working_dir));
+        }
+        settings.overlay(flags);
+        settings.anchor_paths(working_dir);
+        if !settings.use_async {
+            settings.grads_to_wait.get_or_insert(settings.num_workers);
+        }
+        Ok(settings)
+    }
+
+    /// Minibatches in a step.
+    pub fn lanes(&self) -> u32 {
+        self.grads_to_wait.unwrap_or(1)
+    }
+
+    /// The text of `job.toml`, which is itself a job file.
+    pub fn to_toml(&self) -> Result<String> {
+        toml::to_string(self).map_err(|e| Error::input(format!("the settings can't be saved: {e}")))
+    }
+
+    fn read(&mut self, file: JobFile) -> Result<()> {
+        let text = file.text.trim_start_matches('\u{feff}');
+        let place = |offset: usize| {
+            let line = text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
+            format!("{}:{line}", file.path.display())
+        };
+        let entries: BTreeMap<toml::Spanned<String>, toml::Value> =
+            toml::from_str(text).map_err(|e| {
+                Error::input(e.message()).within(place(e.span().map_or(0, |s| s.start)))
+            })?;
+        let mut seen = Vec::new();
+        for (key, value) in entries {
+            let (name, place) = (key.get_ref().replace('-', "_"), place(key.span().start));
+            if seen.contains(&name) {
+                return Err(Error::input(format!("{} is given twice", quoted(&name))).within(place));
+            }
+            self.set(&name, value).map_err(|e| e.within(place))?;
+            seen.push(name);
+        }
+        Ok(())
+    }
+
+    fn anchor_paths(&mut self, base: &Path) {
+        let lists = self.training_data.0.iter_mut().chain(&mut self.validation_data.0);
+        for path in lists.chain(&mut self.job_dir).chain(&mut self.model_zoo) {
+            *path = base.join(&*path).components().collect::<PathBuf>();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

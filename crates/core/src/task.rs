@@ -1,0 +1,37 @@
+//! The units of work that the master leases to workers.
+
+use std::ops::Range;
+
+use crate::LeaseId;
+
+/// Something for one worker to do. Every task is safe to run twice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Task {
+    /// Write the first dense weights to the servers.
+    Initialize,
+    /// Train one lane's minibatches in a run of steps, all within one epoch.
+    Train {
+        /// Always 0 in an asynchronous job.
+        lane: u32,
+        /// The run.
+        steps: Range<u64>,
+    },
+    /// Score a run of validation minibatches.
+    Evaluate {
+        /// The model version to score.
+        version: u64,
+        /// Epochs finished at that version.
+        epochs: u64,
+        /// The run.
+        minibatches: Range<u64>,
+    },
+}
+
+/// A task in a worker's hands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lease {
+    /// Never reused.
+    pub id: LeaseId,
+    /// The work.
+    pub task: Task,
+}

@@ -1,0 +1,71 @@
+//! Everything that a worker needs to read a job's minibatches.
+
+use std::sync::Arc;
+
+use gradhive_core::Plan;
+use gradhive_core::settings::Settings;
+use gradhive_model::Schema;
+use serde::{Deserialize, Serialize};
+
+use crate::{BatchReader, Dataset, Order};
+
+/// A dataset with the plan for going through it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Split {
+    /// The index.
+    pub dataset: Arc<Dataset>,
+    /// Its steps.
+    pub plan: Plan,
+    shuffle_seed: Option<u64>,
+}
+
+impl Split {
+    /// The job's training steps over `dataset`.
+    pub fn training(dataset: Dataset, settings: &Settings) -> Self {
+        let (size, epochs) = (settings.minibatch_size.into(), settings.num_epochs.into());
+        let plan = Plan {
+            max_steps: settings.max_steps,
+            evaluation_steps: settings.evaluation_steps,
+            ..Plan::new(dataset.records(), size, settings.lanes(), epochs)
+        };
+        Self {
+            dataset: dataset.into(),
+            plan,
+            shuffle_seed: settings.shuffle.then_some(settings.seed),
+        }
+    }
+
+    /// One pass over `dataset`, in order.
+    pub fn validation(dataset: Dataset, settings: &Settings) -> Self {
+        let plan = Plan::new(dataset.records(), settings.minibatch_size.into(), 1, 1);
+        Self { dataset: dataset.into(), plan, shuffle_seed: None }
+    }
+
+    /// The order of its records.
+    pub fn order(&self, schema: &Schema) -> Order {
+        Order::new(&self.dataset, schema, self.plan, self.shuffle_seed)
+    }
+
+    /// A reader of its minibatches.
+    pub fn reader(&self, schema: &Arc<Schema>) -> BatchReader {
+        BatchReader::new(self.dataset.clone(), schema.clone(), self.order(schema))
+    }
+}
+
+/// A job's data, as the master indexed it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobData {
+    /// The features, with their fitted transforms.
+    pub schema: Arc<Schema>,
+    /// Absent when a saved model is being scored.
+    pub training: Option<Split>,
+    /// Absent without `--validation-data`.
+    pub validation: Option<Split>,
+}
+
+impl JobData {
+    /// The plan that the servers follow.
+    pub fn plan(&self) -> Plan {
+        self.training.as_ref().or(self.validation.as_ref()).expect("a job has some data").plan
+    }
+}

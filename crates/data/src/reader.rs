@@ -1,0 +1,158 @@
+//! Reads any minibatch of a dataset.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use gradhive_core::{Error, MinibatchId, Result};
+use gradhive_model::internal::Columns;
+use gradhive_model::{Batch, Schema};
+
+use crate::decode::Decoder;
+use crate::format::{Parser, Row};
+use crate::order::WindowId;
+use crate::source::RandomAccess;
+use crate::{Dataset, Order};
+
+const MAX_CACHED_PARSERS: usize = 256;
+
+/// One block in an epoch's sequence.
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    file: usize,
+    number: usize,
+    records: u64,
+    /// Records before it in the sequence.
+    start: u64,
+}
+
+struct Window {
+    id: WindowId,
+    columns: Columns,
+    order: Vec<u32>,
+}
+
+/// Reads minibatches, keeping the last few windows decoded.
+pub struct BatchReader {
+    dataset: Arc<Dataset>,
+    schema: Arc<Schema>,
+    order: Order,
+    /// An epoch and its blocks.
+    sequence: Option<(u64, Vec<Block>)>,
+    /// The least recently used first.
+    windows: VecDeque<Window>,
+    files: RandomAccess,
+    parsers: HashMap<usize, (Box<dyn Parser>, Decoder)>,
+    bytes: Vec<u8>,
+    row: Row,
+}
+
+impl BatchReader {
+    /// Reads nothing until asked.
+    pub fn new(dataset: Arc<Dataset>, schema: Arc<Schema>, order: Order) -> Self {
+        Self {
+            dataset,
+            schema,
+            order,
+            sequence: None,
+            windows: VecDeque::new(),
+            files: RandomAccess::default(),
+            parsers: HashMap::new(),
+            bytes: Vec::new(),
+            row: Row::default(),
+        }
+    }
+
+    /// Reads minibatch `id`. The caller is going through `lanes` lanes in turn, so that many
+    /// windows are kept.
+    pub fn read(&mut self, id: MinibatchId, lanes: usize) -> Result<Batch> {
+        let (window_id, part) = self.order.locate(id);
+        let cached = self.windows.iter().position(|window| window.id == window_id);
+        let window = match cached.and_then(|position| self.windows.remove(position)) {
+            Some(window) => window,
+            None => {
+                // One more than the lanes, since a lane may lag its neighbour by a window.
+                let surplus = self.windows.len().saturating_sub(lanes);
+                let reused = self.windows.drain(..surplus).next_back();
+                let columns = reused.map_or_else(|| Columns::new(&self.schema), |old| old.columns);
+                self.load(window_id, columns)?
+            }
+        };
+        let batch = window.columns.select(&self.schema, &window.order[part]);
+        self.windows.push_back(window);
+        Ok(batch)
+    }
+
+    fn load(&mut self, id: WindowId, mut columns: Columns) -> Result<Window> {
+        columns.clear();
+        let wanted = self.order.window_records(id);
+        let blocks = match self.sequence.take() {
+            Some((epoch, blocks)) if epoch == id.epoch => blocks,
+            _ => self.blocks(id.epoch),
+        };
+        let first = blocks.partition_point(|block| block.start + block.records <= wanted.start);
+        for block in blocks[first..].iter().take_while(|block| block.start < wanted.end) {
+            let part = wanted.start.saturating_sub(block.start)
+                ..block.records.min(wanted.end - block.start);
+            self.decode(block, part, &mut columns)?;
+        }
+        self.sequence = Some((id.epoch, blocks));
+        Ok(Window { id, order: self.order.record_order(id, columns.records()), columns })
+    }
+
+    fn blocks(&self, epoch: u64) -> Vec<Block> {
+        let size = self.dataset.block_records;
+        let mut in_files = Vec::new();
+        for (file, indexed) in self.dataset.files.iter().enumerate() {
+            for (number, before) in (0..indexed.records).step_by(size as usize).enumerate() {
+                in_files.push(Block {
+                    file,
+                    number,
+                    records: size.min(indexed.records - before),
+                    start: 0,
+                });
+            }
+        }
+        let mut end = 0;
+        let place = |position: u32| {
+            let block = Block { start: end, ..in_files[position as usize] };
+            end += block.records;
+            block
+        };
+        self.order.block_order(epoch, in_files.len()).into_iter().map(place).collect()
+    }
+
+    /// Appends `part` of a block's records to `columns`.
+    fn decode(&mut self, block: &Block, part: Range<u64>, columns: &mut Columns) -> Result<()> {
+        let indexed = &self.dataset.files[block.file];
+        let (file, start) = (&indexed.file, indexed.bounds[block.number]);
+        let end = indexed.bounds[block.number + 1];
+        if self.parsers.len() > MAX_CACHED_PARSERS {
+            self.parsers.clear();
+        }
+        let (parser, decoder) = match self.parsers.entry(block.file) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                entry.insert((file.parser()?, Decoder::new(&self.schema, file)?))
+            }
+        };
+        // The master checked every row, so only a change to the file can make one fail.
+        let changed = |error: Error| error.within("the data changed after the job indexed it");
+        self.files.read(&file.path, start.offset..end.offset, &mut self.bytes)?;
+        let mut seen = 0;
+        let visit = |row: &Row| {
+            if seen >= part.start {
+                decoder.decode(row, columns)?;
+            }
+            seen += 1;
+            Ok(seen < part.end)
+        };
+        file.parse((&mut **parser, &mut self.row), &mut self.bytes.as_slice(), start, visit)
+            .map_err(changed)?;
+        if seen < part.end {
+            return Err(changed(file.malformed(start, "records are missing")));
+        }
+        Ok(())
+    }
+}

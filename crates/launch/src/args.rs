@@ -1,0 +1,219 @@
+//! Flags that several programs share.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use gradhive_core::settings::{
+    JobFile, JobFlags, Launcher, LogLevel, Settings, Span, normalize_args,
+};
+use gradhive_core::{Error, Result};
+use gradhive_storage::JobFolder;
+use serde::{Deserialize, Serialize};
+
+use crate::start_logging;
+
+/// Holds the job's token. It is not a flag, because other users can read a process's flags.
+pub const TOKEN_VARIABLE: &str = "GRADHIVE_TOKEN";
+
+/// The hidden flag that makes a master read its [`Order`] from standard input.
+pub const ORDER_FLAG: &str = "order-on-stdin";
+
+/// The token in the environment, if any.
+pub fn token_from_env() -> Option<String> {
+    let token = std::env::var_os(TOKEN_VARIABLE).filter(|token| !token.is_empty());
+    token.map(|token| token.to_string_lossy().into_owned())
+}
+
+/// What relative paths in flags start from.
+pub fn working_dir() -> Result<PathBuf> {
+    std::env::current_dir().map_err(|e| Error::input(format!("there is no working folder: {e}")))
+}
+
+/// Parses this process's command line, in either spelling. Exits with status 2 if it is wrong.
+pub fn parse_args<T: clap::Parser>() -> T {
+    T::parse_from(normalize_args(std::env::args_os()))
+}
+
+/// Where a role listens.
+#[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
+#[command(next_help_heading = "Roles")]
+pub struct ListenArgs {
+    /// The port to listen on; 0 takes any free one
+    #[arg(long, default_value_t = 0)]
+    pub port: u16,
+    /// The address to listen on
+    #[arg(long, default_value_t = Ipv4Addr::LOCALHOST.into(), value_name = "IP")]
+    pub host: IpAddr,
+    /// Listen beyond loopback, although traffic and the token are not encrypted
+    #[arg(long)]
+    pub allow_plaintext: bool,
+}
+
+impl Default for ListenArgs {
+    fn default() -> Self {
+        Self { port: 0, host: Ipv4Addr::LOCALHOST.into(), allow_plaintext: false }
+    }
+}
+
+impl ListenArgs {
+    /// The address to bind.
+    pub fn addr(&self) -> Result<SocketAddr> {
+        if !self.host.is_loopback() && !self.allow_plaintext {
+            return Err(Error::input(format!(
+                "--host {} is beyond loopback, and traffic is not encrypted; \
+                 add --allow-plaintext if you trust the network",
+                self.host
+            )));
+        }
+        Ok(SocketAddr::new(self.host, self.port))
+    }
+}
+
+/// How long a role waits for the others.
+#[derive(Clone, Copy, Debug, clap::Args, Serialize, Deserialize)]
+#[command(next_help_heading = "Roles")]
+pub struct PatienceArgs {
+    /// How long to wait for a process to appear
+    #[arg(long, default_value_t = Self::default().connect_timeout, value_name = "TIME")]
+    pub connect_timeout: Span,
+    /// How long to wait for a process that has gone silent
+    #[arg(long, default_value_t = Self::default().silence_timeout, value_name = "TIME")]
+    pub silence_timeout: Span,
+}
+
+impl Default for PatienceArgs {
+    fn default() -> Self {
+        let seconds = |count| Span(Duration::from_secs(count));
+        Self { connect_timeout: seconds(120), silence_timeout: seconds(25) }
+    }
+}
+
+/// The flags of a server or a worker.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Roles")]
+pub struct RoleArgs {
+    /// The job's folder, for its token and logs [default: GRADHIVE_TOKEN and standard error]
+    #[arg(long, value_name = "DIR")]
+    pub job_dir: Option<PathBuf>,
+    /// How much to log
+    #[arg(long, default_value = "info", value_name = "LEVEL")]
+    pub log_level: LogLevel,
+    /// How long to wait.
+    #[command(flatten)]
+    pub patience: PatienceArgs,
+}
+
+impl RoleArgs {
+    /// Gets the token, waiting for the master to write it if need be, and starts the log `name`.
+    pub fn enter(&self, name: &str) -> Result<String> {
+        let folder = self.job_dir.as_deref().map(JobFolder::new);
+        let token = match (token_from_env(), &folder) {
+            (Some(token), _) => token,
+            (None, Some(folder)) => self.await_token(folder)?,
+            (None, None) => {
+                return Err(Error::input(format!(
+                    "no token: set {TOKEN_VARIABLE} as for the master, or give its --job-dir"
+                )));
+            }
+        };
+        start_logging(self.log_level, folder.map(|folder| folder.open_log(name)).transpose()?);
+        Ok(token)
+    }
+
+    fn await_token(&self, folder: &JobFolder) -> Result<String> {
+        let (start, patience) = (Instant::now(), self.patience.connect_timeout);
+        while start.elapsed() < patience.0 {
+            if let Some(token) = folder.token() {
+                return Ok(token);
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let folder = folder.path().display();
+        Err(Error::failed(format!(
+            "no master wrote a token to {folder} in {patience}; check --job-dir"
+        )))
+    }
+}
+
+/// The command line of `gradhive train` and `gradhive-master`.
+#[derive(Clone, Debug, clap::Args)]
+pub struct JobArgs {
+    /// A job file. Each flag is also a key there, and a flag beats the file
+    #[arg(value_name = "JOB.toml")]
+    pub file: Option<PathBuf>,
+    #[command(flatten)]
+    flags: JobFlags,
+    /// Servers started by hand, in order of --ps-id [default: those that register]
+    #[arg(long, value_delimiter = ',', value_name = "HOST:PORT,…", help_heading = "Roles")]
+    ps_addrs: Vec<String>,
+    #[command(flatten)]
+    listen: ListenArgs,
+    #[command(flatten)]
+    patience: PatienceArgs,
+}
+
+/// Everything that a master is told to do.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Order {
+    /// Checked, with `job_dir` and `launcher` filled in.
+    pub settings: Settings,
+    /// Score this export instead of training.
+    pub evaluate_model: Option<PathBuf>,
+    /// `--ps-addrs`.
+    pub ps_addrs: Vec<String>,
+    /// Where the master listens.
+    pub listen: ListenArgs,
+    /// How long it waits.
+    pub patience: PatienceArgs,
+}
+
+impl JobArgs {
+    /// Reads the job file, lays the flags over it, and checks the result.
+    pub fn into_order(self, default_launcher: Launcher) -> Result<Order> {
+        let here = working_dir()?;
+        let text = self.file.as_ref().map(|path| {
+            let unreadable =
+                |e| Error::input(format!("can't read the job file {}: {e}", path.display()));
+            std::fs::read_to_string(path).map_err(unreadable)
+        });
+        let text = text.transpose()?;
+        let file =
+            self.file.as_deref().zip(text.as_deref()).map(|(path, text)| JobFile { path, text });
+        let mut settings = Settings::resolve(file, self.flags, &here)?;
+        settings
+            .job_dir
+            .get_or_insert_with(|| here.join("jobs").join(folder_name(&settings.job_name)));
+        let launcher = *settings.launcher.get_or_insert(default_launcher);
+        if !self.ps_addrs.is_empty() {
+            let (given, count) = (self.ps_addrs.len() as u32, settings.num_ps_pods);
+            if launcher != Launcher::None {
+                return Err(Error::input(
+                    "--ps-addrs names servers started by hand; add --launcher none",
+                ));
+            }
+            if count != given && count != Settings::default().num_ps_pods {
+                return Err(Error::input(format!(
+                    "--ps-addrs has {given} servers, but --num-ps-pods is {count}"
+                )));
+            }
+            settings.num_ps_pods = given;
+        }
+        settings.check()?;
+        Ok(Order {
+            settings,
+            evaluate_model: None,
+            ps_addrs: self.ps_addrs,
+            listen: self.listen,
+            patience: self.patience,
+        })
+    }
+}
+
+/// `NAME-20260131-235959`, in UTC.
+fn folder_name(job_name: &str) -> String {
+    let plain = |c: char| if c.is_alphanumeric() || c == '_' { c } else { '-' };
+    let now = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+    let name: String = job_name.chars().take(50).map(plain).collect();
+    format!("{name}-{}", now.replace(['-', ':', 'Z'], "").replace('T', "-"))
+}

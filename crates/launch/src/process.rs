@@ -1,0 +1,88 @@
+//! What every gradhive process does as it starts and ends.
+
+use std::fs::File;
+use std::io::Write;
+use std::process::ExitCode;
+
+use gradhive_core::settings::LogLevel;
+use gradhive_core::{Error, ErrorKind, Result};
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::writer::BoxMakeWriter;
+use tracing_subscriber::prelude::*;
+
+/// Keeps freed tensors and buffers in the heap. By default glibc gives each back to the kernel,
+/// and faulting them in again costs a third of a training step.
+pub fn tune_allocator() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `mallopt` takes the allocator's lock, and these values only change its policy.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 256 << 20);
+        libc::mallopt(libc::M_TOP_PAD, 16 << 20);
+    }
+}
+
+/// Sends `tracing` to `file`, or else to standard error.
+pub fn start_logging(level: LogLevel, file: Option<File>) {
+    let level = match level {
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
+        LogLevel::Trace => Level::TRACE,
+    };
+    let libraries = ["h2", "hyper", "tonic", "tower"].map(|name| (name, level.min(Level::INFO)));
+    let filter = Targets::new().with_default(level).with_targets(libraries);
+    let writer = file.map_or_else(|| BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new);
+    let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
+    // A plugin may have set up a subscriber of its own.
+    let _ = tracing_subscriber::registry().with(layer.with_filter(filter)).try_init();
+}
+
+/// A tokio runtime with `threads` of its own, or none but the caller's.
+pub fn runtime(threads: usize) -> Result<Runtime> {
+    let mut builder =
+        if threads == 0 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    let built = builder.worker_threads(threads.max(1)).enable_all().build();
+    built.map_err(|e| Error::failed(format!("can't start a runtime: {e}")))
+}
+
+/// Prints the error, if any, and gives the exit status.
+pub fn exit_with(outcome: Result<()>) -> ExitCode {
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    tracing::error!("{error}");
+    // Not `eprintln!`, which panics if the reader has gone.
+    let _ = writeln!(std::io::stderr(), "error: {error}");
+    ExitCode::from(error.exit_code())
+}
+
+/// SIGINT and SIGTERM, which no longer end the process once this exists.
+#[derive(Debug)]
+pub struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    /// Starts listening. Must be called inside a runtime.
+    pub fn new() -> Result<Self> {
+        let listen =
+            |kind| signal(kind).map_err(|e| Error::failed(format!("can't handle signals: {e}")));
+        Ok(Self {
+            interrupt: listen(SignalKind::interrupt())?,
+            terminate: listen(SignalKind::terminate())?,
+        })
+    }
+
+    /// The next signal, as the error that it ends a command with.
+    pub async fn next(&mut self) -> Error {
+        let (number, name) = tokio::select! {
+            _ = self.interrupt.recv() => (libc::SIGINT, "SIGINT"),
+            _ = self.terminate.recv() => (libc::SIGTERM, "SIGTERM"),
+        };
+        Error { kind: ErrorKind::Signal(number as u8), message: format!("stopped by {name}") }
+    }
+}

@@ -1,0 +1,179 @@
+//! What evaluations decide: the best model, the rate on a plateau, and when to stop early.
+
+use std::collections::BTreeMap;
+
+use gradhive_core::settings::Settings;
+use gradhive_core::{Error, Plateau, Result, unknown_name};
+use gradhive_model::internal::{Metric, MetricState, ModelSpec};
+
+/// Joins the results of an evaluation's tasks in minibatch order, whatever order they end in,
+/// so that the sums are the same on any number of workers.
+#[derive(Debug, Default)]
+pub(crate) struct Scores {
+    merged: MetricState,
+    merged_until: u64,
+    /// By first minibatch, each with its end.
+    early: BTreeMap<u64, (u64, MetricState)>,
+}
+
+impl Scores {
+    pub(crate) fn add(&mut self, minibatches: std::ops::Range<u64>, state: MetricState) {
+        self.early.insert(minibatches.start, (minibatches.end, state));
+        while let Some((end, state)) = self.early.remove(&self.merged_until) {
+            self.merged.merge(&state);
+            self.merged_until = end;
+        }
+    }
+
+    pub(crate) fn into_merged(self) -> MetricState {
+        self.merged
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Verdict {
+    pub best: bool,
+    pub lowered_rate: bool,
+    pub stop: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Judge {
+    /// Absent for the model's own loss.
+    monitor: Option<Metric>,
+    plateau: Option<Plateau>,
+    stop_patience: Option<u32>,
+    /// Negated if lower is better.
+    best: Option<f64>,
+    since_best: u32,
+    since_best_or_lowering: u32,
+    rate_scale: f64,
+}
+
+impl Judge {
+    pub(crate) fn new(settings: &Settings, spec: &ModelSpec) -> Result<Self> {
+        let monitor = match settings.monitor.as_deref() {
+            None => spec.metrics.first().copied(),
+            Some(Metric::LOSS) => None,
+            Some(name) => {
+                let known = spec.metrics.iter().map(|metric| metric.name()).chain([Metric::LOSS]);
+                let found = spec.metrics.iter().find(|metric| metric.name() == name);
+                Some(
+                    *found
+                        .ok_or_else(|| unknown_name("metric", name, known).within("--monitor"))?,
+                )
+            }
+        };
+        let plateau = spec.schedule.plateau();
+        if plateau.is_some() && settings.validation_data.0.is_empty() {
+            return Err(Error::input(
+                "the plateau schedule needs evaluations; give --validation-data, \
+                 or another --learning-rate-scheduler",
+            ));
+        }
+        let stop_patience = settings.early_stop_patience;
+        Ok(Self {
+            monitor,
+            plateau,
+            stop_patience,
+            best: None,
+            since_best: 0,
+            since_best_or_lowering: 0,
+            rate_scale: 1.0,
+        })
+    }
+
+    pub(crate) fn monitored(&self) -> &'static str {
+        self.monitor.map_or(Metric::LOSS, Metric::name)
+    }
+
+    /// All reductions so far, multiplied.
+    pub(crate) fn rate_scale(&self) -> f64 {
+        self.rate_scale
+    }
+
+    pub(crate) fn judge(&mut self, metrics: &BTreeMap<String, f64>) -> Verdict {
+        // AUC is undefined on data of one class.
+        if !metrics.contains_key(self.monitored()) {
+            self.monitor = None;
+        }
+        let sign = if self.monitor.is_some_and(Metric::rises) { 1.0 } else { -1.0 };
+        let score = metrics.get(self.monitored()).map_or(f64::NEG_INFINITY, |value| sign * value);
+        if self.best.is_none_or(|best| score > best) {
+            (self.best, self.since_best, self.since_best_or_lowering) = (Some(score), 0, 0);
+            return Verdict { best: true, ..Verdict::default() };
+        }
+        self.since_best += 1;
+        self.since_best_or_lowering += 1;
+        let before = self.rate_scale;
+        if let Some(plateau) =
+            self.plateau.filter(|plateau| self.since_best_or_lowering > plateau.patience)
+        {
+            self.rate_scale = (before * plateau.factor).max(plateau.min_factor);
+            self.since_best_or_lowering = 0;
+        }
+        let stop = self.stop_patience.is_some_and(|patience| self.since_best >= patience);
+        Verdict { best: false, lowered_rate: self.rate_scale < before, stop }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gradhive_model::internal::LossValue;
+
+    use super::*;
+
+    /// For each score: `b` if best, `l` if it lowered the rate, `s` if it stops, else `-`.
+    fn verdicts(metric: Metric, schedule: &str, scores: &[f64]) -> (String, f64) {
+        let settings = Settings {
+            validation_data: "v".parse().unwrap(),
+            early_stop_patience: Some(4),
+            ..Settings::default()
+        };
+        let spec = ModelSpec {
+            tensors: vec![],
+            tables: vec![],
+            schedule: schedule.parse().unwrap(),
+            metrics: vec![metric],
+        };
+        let mut judge = Judge::new(&settings, &spec).unwrap();
+        let letter = |&score: &f64| match judge.judge(&[(metric.name().to_owned(), score)].into()) {
+            Verdict { stop: true, .. } => 's',
+            Verdict { best: true, .. } => 'b',
+            Verdict { lowered_rate: true, .. } => 'l',
+            _ => '-',
+        };
+        (scores.iter().map(letter).collect(), judge.rate_scale())
+    }
+
+    #[test]
+    fn a_plateau_lowers_the_rate_down_to_its_floor_and_then_the_job_stops() {
+        let scores = [0.5, 0.6, 0.6, 0.7, 0.1, 0.1, 0.1, 0.1];
+        let schedule = "plateau(factor=0.5,min_factor=0.2)";
+        assert_eq!(verdicts(Metric::Auc, schedule, &scores), ("bblbll-s".into(), 0.2));
+    }
+
+    #[test]
+    fn patience_lets_evaluations_pass_and_lower_errors_are_better() {
+        let scores = [3.0, 2.0, 4.0, 4.0, 4.0, 1.0];
+        assert_eq!(verdicts(Metric::Rmse, "plateau(patience=1)", &scores), ("bb-l-b".into(), 0.1));
+    }
+
+    #[test]
+    fn results_merge_in_minibatch_order_whenever_they_arrive() {
+        let merged = |order: [u64; 3]| {
+            let mut scores = Scores::default();
+            for task in order {
+                let mut state = MetricState::default();
+                state.add_loss(
+                    1,
+                    LossValue { mean: [1e16, 1.0, -1e16][task as usize], denominator: 1.0 },
+                );
+                scores.add(task..task + 1, state);
+            }
+            scores.into_merged()
+        };
+        assert_eq!(merged([2, 0, 1]), merged([0, 1, 2]));
+        assert_eq!(merged([2, 0, 1]).records, 3);
+    }
+}

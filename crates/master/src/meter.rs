@@ -1,0 +1,108 @@
+//! Throughput and loss, from the servers' own counters.
+
+use std::time::{Duration, Instant};
+
+use gradhive_rpc::proto::ObserveResponse;
+
+/// A running loss is a mean over about this long.
+const LOSS_WINDOW: Duration = Duration::from_millis(150);
+
+/// Mean loss since some earlier reading.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mark {
+    pub at: Instant,
+    loss_sum: f64,
+    denominator_sum: f64,
+}
+
+impl Mark {
+    pub(crate) fn new(reading: &ObserveResponse, at: Instant) -> Self {
+        Self { at, loss_sum: reading.loss_sum, denominator_sum: reading.denominator_sum }
+    }
+
+    pub(crate) fn loss_until(&self, reading: &ObserveResponse) -> Option<f64> {
+        let denominator = reading.denominator_sum - self.denominator_sum;
+        (denominator > 0.0).then(|| (reading.loss_sum - self.loss_sum) / denominator)
+    }
+}
+
+/// Counts time only while steps may run: start-up, evaluations and exports are left out.
+#[derive(Debug)]
+pub(crate) struct Meter {
+    latest: ObserveResponse,
+    last_tick: Instant,
+    /// Since the first step was seen.
+    steady: Duration,
+    steady_records: u64,
+    window: Mark,
+    loss: Option<f64>,
+}
+
+impl Meter {
+    pub(crate) fn new(now: Instant) -> Self {
+        let latest = ObserveResponse::default();
+        let window = Mark::new(&latest, now);
+        Self {
+            latest,
+            last_tick: now,
+            steady: Duration::ZERO,
+            steady_records: 0,
+            window,
+            loss: None,
+        }
+    }
+
+    /// Training goes on from a cut.
+    pub(crate) fn resume(&mut self, now: Instant) {
+        self.last_tick = now;
+    }
+
+    pub(crate) fn observe(&mut self, reading: ObserveResponse, now: Instant) {
+        if self.latest.version > 0 {
+            self.steady += now - self.last_tick;
+            self.steady_records += reading.records.saturating_sub(self.latest.records);
+        }
+        if (self.loss.is_none() || now - self.window.at >= LOSS_WINDOW)
+            && let Some(loss) = self.window.loss_until(&reading)
+        {
+            (self.loss, self.window) = (Some(loss), Mark::new(&reading, now));
+        }
+        (self.latest, self.last_tick) = (reading, now);
+    }
+
+    pub(crate) fn latest(&self) -> &ObserveResponse {
+        &self.latest
+    }
+
+    pub(crate) fn loss(&self) -> Option<f64> {
+        self.loss
+    }
+
+    /// Absent until steps have followed the first.
+    pub(crate) fn samples_per_s(&self) -> Option<f64> {
+        (self.steady_records > 0).then(|| self.steady_records as f64 / self.steady.as_secs_f64())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn throughput_leaves_out_start_up_and_cuts() {
+        let start = Instant::now();
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let reading = |version: u64| ObserveResponse {
+            version,
+            records: 100 * version,
+            ..Default::default()
+        };
+        let mut meter = Meter::new(start);
+        meter.observe(reading(1), at(30));
+        assert_eq!(meter.samples_per_s(), None);
+        meter.observe(reading(3), at(31));
+        meter.resume(at(50));
+        meter.observe(reading(7), at(52));
+        assert_eq!(meter.samples_per_s(), Some(200.0));
+    }
+}

@@ -1,0 +1,119 @@
+use proptest::prelude::*;
+
+use super::*;
+
+const SILENCE: Duration = Duration::from_secs(10);
+const STALL: Duration = Duration::from_secs(60);
+
+fn worker(id: u32) -> Identity {
+    Identity { id: WorkerId(id), incarnation: 1 }
+}
+
+fn lane(lane: u32) -> Task {
+    Task::Train { lane, steps: 0..1 }
+}
+
+fn scheduler(workers: u32, tasks: u32, dealing: Dealing, now: Instant) -> Scheduler {
+    let mut scheduler = Scheduler::new(SILENCE, STALL);
+    (0..workers).for_each(|id| scheduler.join(worker(id), now));
+    scheduler.begin((0..tasks).map(lane), dealing, now);
+    scheduler
+}
+
+fn held(scheduler: &Scheduler, id: u32) -> Vec<Lease> {
+    scheduler.leases(worker(id)).map_or(vec![], |(_, leases)| leases.to_vec())
+}
+
+#[test]
+fn a_late_report_does_not_complete_a_reassigned_task() {
+    let start = Instant::now();
+    let mut scheduler = scheduler(2, 1, Dealing::Queue, start);
+    let first = held(&scheduler, 0).remove(0);
+    scheduler.hear(worker(1), 0, true, start + SILENCE).unwrap();
+    assert_eq!(scheduler.expire(start + SILENCE), [(WorkerId(0), Loss::Silent)]);
+    let second = held(&scheduler, 1).remove(0);
+
+    scheduler.join(worker(0), start + SILENCE);
+    assert_eq!(scheduler.complete(worker(0), first.id, start + SILENCE), None);
+    assert_eq!(scheduler.complete(worker(1), second.id, start + SILENCE), Some(first.task));
+    assert!(scheduler.is_done());
+}
+
+#[test]
+fn waiting_on_servers_keeps_a_lease_but_being_stuck_does_not() {
+    let start = Instant::now();
+    let mut scheduler = scheduler(2, 2, Dealing::Lanes, start);
+    scheduler.hear(worker(0), 0, true, start + STALL).unwrap();
+    scheduler.hear(worker(1), 0, false, start + STALL).unwrap();
+    assert_eq!(scheduler.expire(start + STALL), [(WorkerId(1), Loss::Stalled)]);
+    assert_eq!((held(&scheduler, 0).len(), scheduler.workers()), (2, 1));
+
+    scheduler.hear(worker(1), 1, false, start + STALL).unwrap();
+    assert_eq!(held(&scheduler, 1).len(), 1);
+}
+
+#[test]
+fn a_newcomer_takes_its_share_of_lanes_and_workers_beyond_them_are_spares() {
+    let now = Instant::now();
+    let mut scheduler = scheduler(1, 4, Dealing::Lanes, now);
+    scheduler.join(worker(1), now);
+    assert_eq!([0, 1].map(|id| held(&scheduler, id).len()), [2, 2]);
+    (2..5).for_each(|id| scheduler.join(worker(id), now));
+    assert_eq!([0, 1, 2, 3, 4].map(|id| held(&scheduler, id).len()), [1, 1, 1, 1, 0]);
+}
+
+#[test]
+fn a_restarted_worker_replaces_the_one_before_it() {
+    let now = Instant::now();
+    let mut scheduler = scheduler(1, 1, Dealing::Queue, now);
+    let restarted = Identity { incarnation: 2, ..worker(0) };
+    scheduler.join(restarted, now);
+    assert_eq!(scheduler.hear(worker(0), 1, false, now), Err(Stranger::Replaced));
+    assert_eq!(scheduler.leases(restarted).unwrap().1[0].task, lane(0));
+}
+
+#[test]
+fn a_paused_master_declares_nobody_dead() {
+    let start = Instant::now();
+    let mut scheduler = scheduler(1, 1, Dealing::Queue, start);
+    scheduler.restart_timers(start + STALL);
+    assert_eq!(scheduler.expire(start + STALL), []);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn every_task_is_in_exactly_one_place_whatever_workers_do(
+        dealing in prop::sample::select(vec![Dealing::Lanes, Dealing::Queue]),
+        actions in prop::collection::vec((0..5u8, 0..4u32), 0..80),
+    ) {
+        let mut now = Instant::now();
+        let mut scheduler = scheduler(1, 9, dealing, now);
+        let (mut done, mut ever_granted) = (Vec::new(), Vec::new());
+        for (action, id) in actions {
+            ever_granted.extend(held(&scheduler, id));
+            match action {
+                0 => scheduler.join(worker(id), now),
+                1 => scheduler.leave(WorkerId(id), now),
+                2 => drop(scheduler.hear(worker(id), 0, false, now)),
+                3 => {
+                    now += SILENCE / 2;
+                    scheduler.expire(now);
+                }
+                _ => {
+                    let old_and_new = ever_granted.iter().rev().take(3);
+                    done.extend(old_and_new.filter_map(|lease| scheduler.complete(worker(id), lease.id, now)));
+                }
+            }
+            let leased = (0..4).flat_map(|id| held(&scheduler, id)).map(|lease| lease.task);
+            let all: Vec<Task> = leased.chain(scheduler.waiting.clone()).chain(done.clone()).collect();
+            prop_assert!(all.len() == 9 && (0..9).all(|n| all.contains(&lane(n))), "{all:?}");
+            let idle = scheduler.loads().any(|(held, _)| held == 0 || dealing == Dealing::Lanes);
+            prop_assert!(!idle || scheduler.waiting.is_empty(), "work waits while a worker could take it");
+        }
+    }
+}

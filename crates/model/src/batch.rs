@@ -1,0 +1,233 @@
+//! A minibatch, by column.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use gradhive_core::unknown_name;
+
+use crate::{Result, Schema};
+
+/// The ids of one sparse feature: a weighted list for each record.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ids {
+    values: Vec<u64>,
+    /// Where each record's ids end. Empty while every record has one id of weight 1.
+    ends: Vec<u32>,
+    /// One for each value, unless `ends` is empty.
+    weights: Vec<f32>,
+}
+
+impl Ids {
+    /// Adds a record with one id.
+    #[inline]
+    pub fn push(&mut self, id: u64) {
+        if self.ends.is_empty() { self.values.push(id) } else { self.push_list([(id, 1.0)]) }
+    }
+
+    /// Adds a record with any number of ids, each with a weight.
+    pub fn push_list(&mut self, list: impl IntoIterator<Item = (u64, f32)>) {
+        if self.ends.is_empty() {
+            self.ends.extend(1..=self.values.len() as u32);
+            self.weights.resize(self.values.len(), 1.0);
+        }
+        for (id, weight) in list {
+            self.values.push(id);
+            self.weights.push(weight);
+        }
+        self.ends.push(self.values.len() as u32);
+    }
+
+    /// The number of records.
+    pub fn records(&self) -> usize {
+        if self.ends.is_empty() { self.values.len() } else { self.ends.len() }
+    }
+
+    /// The ids of one record.
+    pub fn of(&self, record: usize) -> &[u64] {
+        &self.values[self.span(record)]
+    }
+
+    #[doc(hidden)]
+    pub fn values(&self) -> &[u64] {
+        &self.values
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn span(&self, record: usize) -> Range<usize> {
+        match record {
+            _ if self.ends.is_empty() => record..record + 1,
+            0 => 0..self.ends[0] as usize,
+            _ => self.ends[record - 1] as usize..self.ends[record] as usize,
+        }
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn weight(&self, position: usize) -> f32 {
+        self.weights.get(position).copied().unwrap_or(1.0)
+    }
+
+    fn select(&self, records: &[u32]) -> Self {
+        let mut selected = Self::default();
+        if self.ends.is_empty() {
+            selected.values = pick(&self.values, records);
+        } else {
+            for &record in records {
+                let span = self.span(record as usize);
+                selected.push_list(span.map(|at| (self.values[at], self.weights[at])));
+            }
+        }
+        selected
+    }
+}
+
+impl FromIterator<u64> for Ids {
+    /// One id for each record.
+    fn from_iter<I: IntoIterator<Item = u64>>(ids: I) -> Self {
+        Self { values: ids.into_iter().collect(), ..Self::default() }
+    }
+}
+
+fn pick<T: Copy>(values: &[T], records: &[u32]) -> Vec<T> {
+    records.iter().map(|&record| values[record as usize]).collect()
+}
+
+/// The columns of a [`Batch`], in the schema's order, for readers to fill.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Columns {
+    /// `[records, dense_width]`.
+    pub dense: Vec<f32>,
+    /// One for each sparse feature.
+    pub sparse: Vec<Ids>,
+    /// One for each label.
+    pub labels: Vec<Vec<f32>>,
+    /// Empty if the schema has no weight.
+    pub weights: Vec<f32>,
+}
+
+impl Columns {
+    /// No records yet.
+    pub fn new(schema: &Schema) -> Self {
+        let sparse = vec![Ids::default(); schema.sparse.len()];
+        Self { sparse, labels: vec![Vec::new(); schema.labels.len()], ..Self::default() }
+    }
+
+    /// The number of records.
+    pub fn records(&self) -> usize {
+        self.labels[0].len()
+    }
+
+    /// Drops the records and keeps most of the memory.
+    pub fn clear(&mut self) {
+        self.dense.clear();
+        self.weights.clear();
+        self.labels.iter_mut().for_each(Vec::clear);
+        for ids in &mut self.sparse {
+            ids.values.clear();
+            ids.ends.clear();
+            ids.weights.clear();
+        }
+    }
+
+    /// A batch of the given records, in that order.
+    pub fn select(&self, schema: &Arc<Schema>, records: &[u32]) -> Batch {
+        let width = schema.dense_width();
+        let mut dense = Vec::with_capacity(records.len() * width);
+        for &record in records {
+            dense.extend_from_slice(&self.dense[record as usize * width..][..width]);
+        }
+        let columns = Self {
+            dense,
+            sparse: self.sparse.iter().map(|ids| ids.select(records)).collect(),
+            labels: self.labels.iter().map(|labels| pick(labels, records)).collect(),
+            weights: if self.weights.is_empty() { vec![] } else { pick(&self.weights, records) },
+        };
+        Batch { schema: schema.clone(), columns, derived: Vec::new() }
+    }
+}
+
+/// The records of one minibatch, after the job's feature transforms.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Batch {
+    schema: Arc<Schema>,
+    columns: Columns,
+    derived: Vec<(String, Ids)>,
+}
+
+impl Batch {
+    /// The number of records: at least one.
+    pub fn records(&self) -> usize {
+        self.columns.records()
+    }
+
+    /// What the batch holds.
+    pub fn schema(&self) -> &Schema {
+        &self.schema
+    }
+
+    /// All dense features side by side: `[records, dense_width]`.
+    pub fn dense(&self) -> &[f32] {
+        &self.columns.dense
+    }
+
+    /// The ids of a sparse feature, or of one that a transform added.
+    pub fn ids(&self, feature: &str) -> Result<&Ids> {
+        let derived = self.derived.iter().map(|(name, ids)| (name, ids));
+        let read = self.schema.sparse.iter().map(|f| &f.name).zip(&self.columns.sparse);
+        let all = derived.chain(read);
+        match all.clone().find(|(name, _)| *name == feature) {
+            Some((_, ids)) => Ok(ids),
+            None => Err(unknown_name("sparse feature", feature, all.map(|(name, _)| name)).into()),
+        }
+    }
+
+    /// Adds a sparse feature, or replaces one. For transforms.
+    pub fn set_ids(&mut self, feature: &str, ids: Ids) -> Result<()> {
+        let (given, records) = (ids.records(), self.records());
+        if given != records {
+            return Err(
+                format!("`{feature}` has {given} records, but the batch has {records}").into()
+            );
+        }
+        self.derived.retain(|(name, _)| name != feature);
+        self.derived.push((feature.to_owned(), ids));
+        Ok(())
+    }
+
+    /// The values of a label: 0 or 1, a class's number, or the number to regress on.
+    pub fn label(&self, name: &str) -> Result<&[f32]> {
+        let names = self.schema.labels.iter().map(|label| &label.name);
+        match names.clone().position(|known| known == name) {
+            Some(index) => Ok(&self.columns.labels[index]),
+            None => Err(unknown_name("label", name, names).into()),
+        }
+    }
+
+    /// The values of the first label.
+    pub fn labels(&self) -> &[f32] {
+        &self.columns.labels[0]
+    }
+
+    /// The sample weights, if the job has any.
+    pub fn weights(&self) -> Option<&[f32]> {
+        self.schema.weight.as_ref().map(|_| self.columns.weights.as_slice())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn single_ids_and_lists_mix_in_one_feature() {
+        let mut ids: Ids = [1, 2].into_iter().collect();
+        ids.push_list([]);
+        ids.push_list([(3, 0.5), (4, 2.0)]);
+        ids.push(5);
+        let picked = ids.select(&[3, 2, 4, 0]);
+        let lists: Vec<&[u64]> = (0..picked.records()).map(|record| picked.of(record)).collect();
+        assert_eq!(lists, [&[3, 4][..], &[], &[5], &[1]]);
+        assert_eq!(picked.weights, [0.5, 2.0, 1.0, 1.0]);
+    }
+}

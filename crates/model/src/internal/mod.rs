@@ -1,0 +1,19 @@
+//! What gradhive's own crates share about models. Not a stable API.
+
+mod auc;
+mod engine;
+mod gather;
+mod layout;
+mod lookup;
+mod metrics;
+mod spec;
+
+pub use engine::{Engine, Inputs, LossValue, ModelRequest, Transform, Update, panic_message};
+pub use gather::{Gather, RowGradients};
+pub use layout::{PARTITIONS, dense_share, partition_of, partitions_of, server_of};
+pub use lookup::{Deduplicator, Lookup};
+pub use metrics::{Metric, MetricState};
+pub use spec::{ModelSpec, TensorSpec};
+
+pub use crate::batch::Columns;
+pub use crate::hash::{ID_HASH, Namespace};

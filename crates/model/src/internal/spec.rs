@@ -1,0 +1,132 @@
+//! A model as data: all that the master and the servers know of it.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use gradhive_core::settings::Settings;
+use gradhive_core::{Error, Optimizer, Result, Schedule, quoted, unknown_name};
+use serde::{Deserialize, Serialize};
+
+use super::Metric;
+use crate::{Schema, Table};
+
+/// Tensors start on a cache line, as libtorch's own do: its kernels are faster for it.
+const TENSOR_ALIGNMENT: usize = 16;
+const MAX_TABLE_WIDTH: usize = 1 << 16;
+const MAX_DENSE_VALUES: usize = 1 << 40;
+
+/// A dense float32 tensor.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TensorSpec {
+    /// Its name in the model and in exports.
+    pub name: String,
+    /// Its dimensions.
+    pub shape: Vec<usize>,
+    /// Absent for a buffer, which workers assign instead of pushing a gradient.
+    pub optimizer: Option<Optimizer>,
+}
+
+impl TensorSpec {
+    /// The number of values.
+    pub fn values(&self) -> usize {
+        self.shape.iter().fold(1, |product, &size| product.saturating_mul(size))
+    }
+}
+
+/// What a plugin declares.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelSpec {
+    /// In the order in which they are laid end to end.
+    pub tensors: Vec<TensorSpec>,
+    /// Each with its optimizer filled in.
+    pub tables: Vec<Table>,
+    /// Scales every optimizer's rate.
+    pub schedule: Schedule,
+    /// What an evaluation reports, beside the loss.
+    pub metrics: Vec<Metric>,
+}
+
+impl ModelSpec {
+    /// Where each tensor lies in the flat vector. The gaps between them stay zero.
+    pub fn tensor_ranges(&self) -> Vec<Range<usize>> {
+        let mut end = 0usize;
+        let place = |tensor: &TensorSpec| {
+            let start = end.next_multiple_of(TENSOR_ALIGNMENT);
+            end = start + tensor.values();
+            start..end
+        };
+        self.tensors.iter().map(place).collect()
+    }
+
+    /// The length of the flat vector.
+    pub fn dense_len(&self) -> usize {
+        self.tensor_ranges().last().map_or(0, |range| range.end)
+    }
+
+    /// Lays the job's settings over the model's defaults.
+    pub fn apply_settings(&mut self, settings: &Settings, schema: &Schema) -> Result<()> {
+        let dense = self.tensors.iter_mut().map(|tensor| &mut tensor.optimizer);
+        for optimizer in dense.chain(self.tables.iter_mut().map(|t| &mut t.optimizer)).flatten() {
+            override_optimizer(optimizer, &settings.optimizer, settings.learning_rate, None);
+        }
+        for (name, own) in &settings.tables {
+            let Some(table) = self.tables.iter_mut().find(|table| table.name == *name) else {
+                let known = self.tables.iter().map(|table| &table.name);
+                return Err(unknown_name("table", name, known).within("[tables]"));
+            };
+            table.initializer = own.initializer.unwrap_or(table.initializer);
+            if let Some(optimizer) = &mut table.optimizer {
+                override_optimizer(optimizer, &own.optimizer, own.learning_rate, own.weight_decay);
+            }
+        }
+        if let Some(schedule) = &settings.learning_rate_scheduler {
+            self.schedule = schedule.clone();
+        }
+        if !settings.metrics.0.is_empty() {
+            let named = settings.metrics.0.iter().map(|name| Metric::named(name, schema.label()));
+            self.metrics = named.collect::<Result<_>>().map_err(|e| e.within("--metrics"))?;
+        }
+        Ok(())
+    }
+
+    /// Refuses a model that can't be stored or exported.
+    pub fn check(&self) -> Result<()> {
+        let values = self.tensors.iter().map(TensorSpec::values).fold(0, usize::saturating_add);
+        if values > MAX_DENSE_VALUES {
+            return Err(Error::input(format!("the model has {values} dense values: too many")));
+        }
+        let mut names: BTreeSet<String> = self.tensors.iter().map(|t| t.name.clone()).collect();
+        for table in &self.tables {
+            let refuse =
+                |why: &str| Err(Error::input(format!("table {} {why}", quoted(&table.name))));
+            // The name becomes part of a file's.
+            let plain = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+            if !(1..=100).contains(&table.name.len()) || !table.name.chars().all(plain) {
+                return refuse("needs a name of 1 to 100 letters, digits, `_`, `-` and `.`");
+            }
+            if !(1..=MAX_TABLE_WIDTH).contains(&table.width) {
+                return refuse(&format!("needs a width from 1 to {MAX_TABLE_WIDTH}"));
+            }
+            if table.optimizer.is_none() {
+                return refuse("has no optimizer");
+            }
+            if !["ids", "rows"].iter().all(|part| names.insert(format!("{}.{part}", table.name))) {
+                return refuse("has the name of another table or tensor; rename one");
+            }
+        }
+        Ok(())
+    }
+}
+
+fn override_optimizer(
+    optimizer: &mut Optimizer,
+    replacement: &Option<Optimizer>,
+    learning_rate: Option<f64>,
+    weight_decay: Option<f64>,
+) {
+    if let Some(replacement) = replacement {
+        *optimizer = replacement.clone();
+    }
+    optimizer.learning_rate = learning_rate.unwrap_or(optimizer.learning_rate);
+    optimizer.weight_decay = weight_decay.unwrap_or(optimizer.weight_decay);
+}

@@ -1,0 +1,23 @@
+//! What a gradhive model sees of its data: [`Schema`], [`Batch`] and [`value_id`].
+//!
+//! Rust plugins get all of this through `gradhive-torch`. The items documented here are stable;
+//! the hidden ones are internal to gradhive.
+
+mod batch;
+mod hash;
+#[doc(hidden)]
+pub mod internal;
+mod schema;
+mod table;
+
+pub use batch::{Batch, Ids};
+pub use gradhive_core::{Initializer, Optimizer, Schedule};
+pub use hash::{cross_id, value_id};
+pub use schema::{DenseFeature, Label, LabelKind, Schema, SparseFeature};
+pub use table::Table;
+
+/// Any error. `?` converts `tch`'s errors, gradhive's and plain strings.
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+
+/// The result of a model's code.
+pub type Result<T, E = Error> = std::result::Result<T, E>;

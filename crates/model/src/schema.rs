@@ -1,0 +1,121 @@
+//! The features and label of a job, with the transforms fitted to its training data.
+
+use serde::{Deserialize, Serialize};
+
+/// What every [`Batch`](crate::Batch) of a job holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Schema {
+    /// Features of numbers, in the order of [`Batch::dense`](crate::Batch::dense).
+    pub dense: Vec<DenseFeature>,
+    /// Features of ids.
+    pub sparse: Vec<SparseFeature>,
+    /// What is predicted. Never empty.
+    pub labels: Vec<Label>,
+    /// The column of sample weights.
+    pub weight: Option<String>,
+}
+
+/// A number or an array of numbers. The model sees `(value - mean) / std`, and a missing value as 0.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DenseFeature {
+    /// Its column.
+    pub name: String,
+    /// Of one record: empty for a number, `[height, width]` for a grey image.
+    pub shape: Vec<usize>,
+    /// Subtracted from each value.
+    pub mean: f32,
+    /// Then divides each value.
+    pub std: f32,
+}
+
+/// A category, or a list of them, hashed to ids.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SparseFeature {
+    /// Its column.
+    pub name: String,
+    /// Salts [`value_id`](crate::value_id).
+    pub namespace: String,
+    /// Whether a record holds any number of weighted ids, rather than exactly one.
+    pub multi_valued: bool,
+}
+
+/// A column to predict.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Label {
+    /// Its column.
+    pub name: String,
+    /// How its values are to be read.
+    pub kind: LabelKind,
+    /// The value of each class, by number. Empty for regression.
+    pub classes: Vec<String>,
+}
+
+/// How a label's values are to be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum LabelKind {
+    /// 0 or 1.
+    Binary,
+    /// The number of a class.
+    Multiclass,
+    /// Any number, as it is in the data.
+    Regression,
+}
+
+impl Schema {
+    /// Numbers in one record, over all dense features.
+    pub fn dense_width(&self) -> usize {
+        self.dense.iter().map(DenseFeature::width).sum()
+    }
+
+    /// The names of the sparse features.
+    pub fn sparse_names(&self) -> Vec<String> {
+        self.sparse.iter().map(|feature| feature.name.clone()).collect()
+    }
+
+    /// The first label.
+    pub fn label(&self) -> &Label {
+        &self.labels[0]
+    }
+
+    #[doc(hidden)]
+    pub fn new(dense: Vec<DenseFeature>, sparse: Vec<SparseFeature>, label: Label) -> Self {
+        Self { dense, sparse, labels: vec![label], weight: None }
+    }
+}
+
+impl DenseFeature {
+    /// Numbers in one record.
+    pub fn width(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    #[doc(hidden)]
+    pub fn new(name: &str, shape: Vec<usize>) -> Self {
+        Self { name: name.to_owned(), shape, mean: 0.0, std: 1.0 }
+    }
+}
+
+impl SparseFeature {
+    #[doc(hidden)]
+    pub fn new(name: &str, namespace: &str, multi_valued: bool) -> Self {
+        Self { name: name.to_owned(), namespace: namespace.to_owned(), multi_valued }
+    }
+}
+
+impl Label {
+    /// Numbers that a model predicts for one record: one for each class if multiclass, else one.
+    pub fn outputs(&self) -> usize {
+        if self.kind == LabelKind::Multiclass { self.classes.len() } else { 1 }
+    }
+
+    #[doc(hidden)]
+    pub fn new(name: &str, kind: LabelKind, classes: Vec<String>) -> Self {
+        Self { name: name.to_owned(), kind, classes }
+    }
+}

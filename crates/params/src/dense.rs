@@ -1,0 +1,134 @@
+//! One server's share of the flat vector of dense parameters and buffers.
+
+use std::ops::Range;
+
+use gradhive_core::Optimizer;
+use gradhive_model::internal::ModelSpec;
+use parking_lot::RwLock;
+
+use crate::Rule;
+
+/// Small enough to stay in cache while lanes are summed, and for pushes to overlap.
+const PIECE_VALUES: usize = 1 << 14;
+
+/// One minibatch's part in an update.
+#[derive(Clone, Copy, Debug)]
+pub struct Contribution<'a> {
+    /// Gradients for parameters and values for buffers, over the whole share.
+    pub values: &'a [f32],
+    /// Tensors with no gradient, ascending.
+    pub absent: &'a [u32],
+    /// The gradient's weight in the update.
+    pub weight: f32,
+}
+
+/// Part of one tensor, with a lock of its own.
+#[derive(Debug)]
+struct Piece {
+    tensor: u32,
+    /// Within the share.
+    range: Range<usize>,
+    optimizer: Option<Optimizer>,
+    state: RwLock<PieceState>,
+}
+
+#[derive(Debug)]
+struct PieceState {
+    /// Weights, then optimizer state.
+    cell: Vec<f32>,
+    /// Steps in which the tensor had a gradient.
+    updates: u64,
+}
+
+/// A range of the flat vector, with its optimizer state.
+#[derive(Debug)]
+pub struct DenseShard {
+    len: usize,
+    pieces: Vec<Piece>,
+}
+
+impl DenseShard {
+    /// The `share` of `spec`'s flat vector, as zeros.
+    pub fn new(spec: &ModelSpec, share: Range<usize>) -> Self {
+        let mut pieces = Vec::new();
+        for (index, (tensor, range)) in spec.tensors.iter().zip(spec.tensor_ranges()).enumerate() {
+            let held = range.start.max(share.start)..range.end.min(share.end);
+            let slots = 1 + tensor.optimizer.as_ref().map_or(0, Rule::state_slots);
+            for start in held.clone().step_by(PIECE_VALUES) {
+                let len = PIECE_VALUES.min(held.end - start);
+                pieces.push(Piece {
+                    tensor: index as u32,
+                    range: start - share.start..start - share.start + len,
+                    optimizer: tensor.optimizer.clone(),
+                    state: RwLock::new(PieceState { cell: vec![0.0; len * slots], updates: 0 }),
+                });
+            }
+        }
+        Self { len: share.len(), pieces }
+    }
+
+    /// The number of values in the share.
+    pub fn values(&self) -> usize {
+        self.len
+    }
+
+    /// Appends the values in `range` of the share to `out`.
+    pub fn read(&self, range: Range<usize>, out: &mut Vec<f32>) {
+        let base = out.len();
+        for (piece, overlap) in self.overlapping(range.clone()) {
+            out.resize(base + overlap.start - range.start, 0.0);
+            let start = overlap.start - piece.range.start;
+            out.extend_from_slice(&piece.state.read().cell[start..][..overlap.len()]);
+        }
+        out.resize(base + range.len(), 0.0);
+    }
+
+    /// Sets the values from `offset` in the share.
+    pub fn write(&self, offset: usize, values: &[f32]) {
+        for (piece, overlap) in self.overlapping(offset..offset + values.len()) {
+            let source = &values[overlap.start - offset..][..overlap.len()];
+            let start = overlap.start - piece.range.start;
+            piece.state.write().cell[start..][..overlap.len()].copy_from_slice(source);
+        }
+    }
+
+    /// Makes one update from the weighted sum of `parts`, added in order. A buffer becomes their
+    /// mean. A parameter that is absent from all of them is left alone, state and all.
+    pub fn apply(&self, parts: &[Contribution], rate_factor: f64) {
+        let mut sum = Vec::new();
+        for piece in &self.pieces {
+            let present =
+                || parts.iter().filter(|p| p.absent.binary_search(&piece.tensor).is_err());
+            let Some(first) = present().next() else { continue };
+            let combined = if parts.len() == 1 && first.weight == 1.0 {
+                &first.values[piece.range.clone()]
+            } else {
+                let even = 1.0 / present().count() as f32;
+                sum.clear();
+                sum.resize(piece.range.len(), 0.0);
+                for part in present() {
+                    let weight = if piece.optimizer.is_some() { part.weight } else { even };
+                    for (sum, value) in sum.iter_mut().zip(&part.values[piece.range.clone()]) {
+                        *sum += weight * value;
+                    }
+                }
+                &sum
+            };
+            let mut state = piece.state.write();
+            state.updates += 1;
+            match &piece.optimizer {
+                Some(optimizer) => {
+                    Rule::new(optimizer, rate_factor, state.updates)
+                        .apply(&mut state.cell, combined);
+                }
+                None => state.cell.copy_from_slice(combined),
+            }
+        }
+    }
+
+    fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = (&Piece, Range<usize>)> {
+        let first = self.pieces.partition_point(|piece| piece.range.end <= range.start);
+        let pieces = self.pieces[first..].iter().take_while(move |p| p.range.start < range.end);
+        pieces.map(move |p| (p, p.range.start.max(range.start)..p.range.end.min(range.end)))
+    }
+}

@@ -1,0 +1,204 @@
+//! Optimizer arithmetic, in the formulas of `torch.optim` (FTRL: McMahan et al., 2013).
+//!
+//! Every kernel is elementwise, with no fused multiply-add, so its vector body and its scalar
+//! tail give the same bits on every instruction set. That is why the way that a tensor is split
+//! over servers can't change the result.
+
+use gradhive_core::{Method, Optimizer};
+use multiversion::multiversion;
+
+/// An optimizer at one step: its rate and bias corrections are fixed.
+#[derive(Clone, Copy, Debug)]
+pub struct Rule {
+    method: Method,
+    rate: f64,
+    weight_decay: f64,
+    /// Adam's `1 - beta1^t` and `sqrt(1 - beta2^t)`.
+    corrections: (f64, f64),
+}
+
+impl Rule {
+    /// The rule for the `update`th update, counted from 1, with the rate scaled by `factor`.
+    pub fn new(optimizer: &Optimizer, factor: f64, update: u64) -> Self {
+        let corrections = match optimizer.method {
+            Method::Adam { beta1, beta2, .. } | Method::AdamW { beta1, beta2, .. } => {
+                let remaining = |beta: f64| 1.0 - libm::pow(beta, update as f64);
+                (remaining(beta1), remaining(beta2).sqrt())
+            }
+            _ => (1.0, 1.0),
+        };
+        let Optimizer { method, learning_rate, weight_decay } = *optimizer;
+        Self { method, rate: learning_rate * factor, weight_decay, corrections }
+    }
+
+    /// Values of state for each weight. All state starts at zero.
+    pub fn state_slots(optimizer: &Optimizer) -> usize {
+        match optimizer.method {
+            Method::Sgd { momentum, .. } => usize::from(momentum > 0.0),
+            Method::Adagrad { .. } => 1,
+            Method::Adam { amsgrad, .. } | Method::AdamW { amsgrad, .. } => {
+                2 + usize::from(amsgrad)
+            }
+            Method::RmsProp { momentum, centered, .. } if momentum > 0.0 || centered => 3,
+            Method::RmsProp { .. } => 1,
+            Method::Ftrl { .. } => 2,
+        }
+    }
+
+    /// Updates `cell`: as many weights as `gradient` has values, then each slot of their state.
+    #[inline]
+    pub fn apply(&self, cell: &mut [f32], gradient: &[f32]) {
+        dispatched(self, cell, gradient);
+    }
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
+fn dispatched(rule: &Rule, cell: &mut [f32], gradient: &[f32]) {
+    update(rule, cell, gradient);
+}
+
+#[inline(always)]
+fn update(rule: &Rule, cell: &mut [f32], gradient: &[f32]) {
+    let (rate, decay) = (rule.rate as f32, rule.weight_decay as f32);
+    match rule.method {
+        Method::Sgd { momentum: 0.0, .. } => {
+            each(cell, gradient, decay, |[w], g| [w - rate * g]);
+        }
+        Method::Sgd { momentum, nesterov } => {
+            let momentum = momentum as f32;
+            each(cell, gradient, decay, |[w, velocity], g| {
+                let velocity = momentum * velocity + g;
+                [w - rate * if nesterov { g + momentum * velocity } else { velocity }, velocity]
+            });
+        }
+        Method::Adam { beta1, beta2, eps, amsgrad }
+        | Method::AdamW { beta1, beta2, eps, amsgrad } => {
+            let (coupled, shrink) = match rule.method {
+                Method::AdamW { .. } => (0.0, (1.0 - rule.rate * rule.weight_decay) as f32),
+                _ => (decay, 1.0),
+            };
+            let (first, second) = (Average::new(beta1), Average::new(beta2));
+            let size = (rule.rate / rule.corrections.0) as f32;
+            let (scale, eps) = (rule.corrections.1.recip() as f32, eps as f32);
+            let moved = |w: f32, m: f32, v: f32| w * shrink - size * m / (v.sqrt() * scale + eps);
+            if amsgrad {
+                each(cell, gradient, coupled, |[w, m, v, peak], g| {
+                    let (m, v) = (first.with(m, g), second.with(v, g * g));
+                    let peak = if v > peak { v } else { peak };
+                    [moved(w, m, peak), m, v, peak]
+                });
+            } else {
+                each(cell, gradient, coupled, |[w, m, v], g| {
+                    let (m, v) = (first.with(m, g), second.with(v, g * g));
+                    [moved(w, m, v), m, v]
+                });
+            }
+        }
+        Method::Adagrad { initial_accumulator, eps } => {
+            let (initial, eps) = (initial_accumulator as f32, eps as f32);
+            each(cell, gradient, decay, |[w, sum], g| {
+                let sum = sum + g * g;
+                [w - rate * g / ((sum + initial).sqrt() + eps), sum]
+            });
+        }
+        Method::RmsProp { alpha, eps, momentum: 0.0, centered: false } => {
+            let (average, eps) = (Average::new(alpha), eps as f32);
+            each(cell, gradient, decay, |[w, square], g| {
+                let square = average.with(square, g * g);
+                [w - rate * g / (square.sqrt() + eps), square]
+            });
+        }
+        Method::RmsProp { alpha, eps, momentum, centered } => {
+            let (average, eps, momentum) = (Average::new(alpha), eps as f32, momentum as f32);
+            each(cell, gradient, decay, |[w, square, mean, velocity], g| {
+                let square = average.with(square, g * g);
+                let mean = if centered { average.with(mean, g) } else { 0.0 };
+                // Rounding can take the variance just below zero.
+                let variance = (square - mean * mean).max(0.0);
+                let velocity = momentum * velocity + g / (variance.sqrt() + eps);
+                [w - rate * velocity, square, mean, velocity]
+            });
+        }
+        // FTRL divides by the rate.
+        Method::Ftrl { .. } if rate == 0.0 => {}
+        Method::Ftrl { beta, l1, l2 } => {
+            let (beta, l1, l2) = (beta as f32, l1 as f32, l2 as f32);
+            each(cell, gradient, decay, |[w, z, n], g| {
+                let next_n = n + g * g;
+                let z = z + g - (next_n.sqrt() - n.sqrt()) / rate * w;
+                let solved = (l1.copysign(z) - z) / ((beta + next_n.sqrt()) / rate + l2);
+                [if z.abs() <= l1 { 0.0 } else { solved }, z, next_n]
+            });
+        }
+    }
+}
+
+/// An exponential moving average.
+#[derive(Clone, Copy)]
+struct Average {
+    keep: f32,
+    take: f32,
+}
+
+impl Average {
+    #[inline(always)]
+    fn new(keep: f64) -> Self {
+        Self { keep: keep as f32, take: (1.0 - keep) as f32 }
+    }
+
+    #[inline(always)]
+    fn with(self, average: f32, value: f32) -> f32 {
+        self.keep * average + self.take * value
+    }
+}
+
+/// Maps each weight, with its `N - 1` values of state and its decayed gradient, through `step`.
+#[inline(always)]
+fn each<const N: usize>(
+    cell: &mut [f32],
+    gradient: &[f32],
+    decay: f32,
+    step: impl Fn([f32; N], f32) -> [f32; N],
+) {
+    assert_eq!(cell.len(), N * gradient.len());
+    // Fixed-size blocks, because rows are too short for the compiler's own loop unrolling.
+    let mut at = 0;
+    while at + 16 <= gradient.len() {
+        block::<N, 16>(cell, gradient, at, decay, &step);
+        at += 16;
+    }
+    while at + 4 <= gradient.len() {
+        block::<N, 4>(cell, gradient, at, decay, &step);
+        at += 4;
+    }
+    while at < gradient.len() {
+        block::<N, 1>(cell, gradient, at, decay, &step);
+        at += 1;
+    }
+}
+
+#[inline(always)]
+fn block<const N: usize, const LANES: usize>(
+    cell: &mut [f32],
+    gradient: &[f32],
+    at: usize,
+    decay: f32,
+    step: &impl Fn([f32; N], f32) -> [f32; N],
+) {
+    let len = gradient.len();
+    let gradient = &gradient[at..][..LANES];
+    let mut slots = [[0.0; LANES]; N];
+    for (index, slot) in slots.iter_mut().enumerate() {
+        slot.copy_from_slice(&cell[index * len + at..][..LANES]);
+    }
+    for lane in 0..LANES {
+        let before: [f32; N] = std::array::from_fn(|index| slots[index][lane]);
+        let after = step(before, gradient[lane] + decay * before[0]);
+        for (slot, value) in slots.iter_mut().zip(after) {
+            slot[lane] = value;
+        }
+    }
+    for (index, slot) in slots.iter().enumerate() {
+        cell[index * len + at..][..LANES].copy_from_slice(slot);
+    }
+}

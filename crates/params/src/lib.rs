@@ -1,0 +1,12 @@
+//! Dense slices, embedding tables and optimizer kernels. No I/O.
+//!
+//! Internal to gradhive: nothing here is a stable API.
+
+mod dense;
+mod kernel;
+mod slab;
+mod table;
+
+pub use dense::{Contribution, DenseShard};
+pub use kernel::Rule;
+pub use table::{Missing, RowContribution, TableShard};

@@ -1,0 +1,170 @@
+//! A worker's exchange, checked in full before any of it takes effect.
+
+use gradhive_model::internal::{LossValue, dense_share, partition_of, partitions_of};
+use gradhive_rpc::proto::exchange_request;
+pub use gradhive_rpc::proto::exchange_request::Confirmation;
+use gradhive_rpc::{Payload, ShardConfig};
+
+/// Why a server refuses a call. It is then unchanged.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Refusal {
+    #[error("malformed request: {0}")]
+    Malformed(&'static str),
+    #[error("step {step} is beyond the cut at {limit}")]
+    BeyondCut { step: u64, limit: u64 },
+    #[error("step {step} is too far ahead of version {version}")]
+    TooEarly { step: u64, version: u64 },
+    #[error("lane {lane} confirms step {step}, which it never pushed")]
+    NeverPushed { step: u64, lane: u32 },
+    #[error("weights can't be written once training has begun")]
+    Training,
+}
+
+impl From<Refusal> for tonic::Status {
+    fn from(refusal: Refusal) -> Self {
+        Self::invalid_argument(refusal.to_string())
+    }
+}
+
+pub(crate) fn require(holds: bool, otherwise: &'static str) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(Refusal::Malformed(otherwise)) }
+}
+
+pub(crate) fn all_finite(values: &[f32]) -> bool {
+    // No early exit, so that it vectorises.
+    values.iter().fold(true, |finite, value| finite & value.is_finite())
+}
+
+/// One minibatch's gradients for this server.
+#[derive(Debug)]
+pub struct Push {
+    pub(crate) step: u64,
+    pub(crate) lane: u32,
+    pub(crate) base_version: u64,
+    pub(crate) loss: LossValue,
+    pub(crate) records: u64,
+    pub(crate) absent: Vec<u32>,
+    /// For each table.
+    pub(crate) rows: Vec<u32>,
+    pub(crate) payload: Payload,
+}
+
+/// What a worker wants to read.
+#[derive(Debug)]
+pub struct Pull {
+    pub(crate) step: u64,
+    pub(crate) dense: bool,
+    pub(crate) evaluation: bool,
+    /// For each table.
+    pub(crate) rows: Vec<u32>,
+    pub(crate) ids: Vec<u64>,
+}
+
+/// The parts of one exchange.
+#[derive(Debug)]
+pub struct Exchange {
+    /// Taken first.
+    pub push: Option<Push>,
+    /// Taken with the push.
+    pub confirmations: Vec<Confirmation>,
+    /// Answered last.
+    pub pull: Option<Pull>,
+}
+
+impl Exchange {
+    /// How many ids and values must follow `header`.
+    pub fn payload_size(
+        header: &exchange_request::Header,
+        config: &ShardConfig,
+    ) -> Result<(usize, usize), Refusal> {
+        let tables = &config.spec.tables;
+        let (pushed, pulled) =
+            (header.push.as_ref().map(|p| &p.rows), header.pull.as_ref().map(|p| &p.rows));
+        let counts = || pushed.iter().chain(&pulled);
+        require(
+            counts().all(|rows| rows.len() == tables.len()),
+            "each table needs a count of rows",
+        )?;
+        let ids = counts().flat_map(|rows| rows.iter()).map(|&rows| rows as usize).sum();
+        let values = pushed.map_or(0, |rows| {
+            let in_rows = rows.iter().zip(tables).map(|(&rows, table)| rows as usize * table.width);
+            dense_share(config.spec.dense_len(), config.server, config.servers).len()
+                + in_rows.sum::<usize>()
+        });
+        Ok((ids, values))
+    }
+
+    /// Checks everything that doesn't depend on the server's state.
+    pub fn new(
+        header: exchange_request::Header,
+        mut payload: Payload,
+        config: &ShardConfig,
+    ) -> Result<Self, Refusal> {
+        let size = Self::payload_size(&header, config)?;
+        require(
+            (payload.ids.len(), payload.values.len()) == size,
+            "the payload's size is not the header's",
+        )?;
+        let confirmations = header.confirmations;
+        require(confirmations.iter().all(|c| c.lane < config.plan.lanes), "no such lane")?;
+        require(
+            confirmations.is_empty() || config.sync_tolerance.is_some(),
+            "this job has no lanes to confirm",
+        )?;
+
+        let pull = header.pull.map(|exchange_request::Pull { step, dense, evaluation, rows }| {
+            let count: usize = rows.iter().map(|&rows| rows as usize).sum();
+            Pull { step, dense, evaluation, rows, ids: payload.ids.split_off(size.0 - count) }
+        });
+        if let Some(pull) = &pull {
+            check_ids(&pull.ids, &pull.rows, config)?;
+        }
+        let push = header.push.map(|push| check_push(push, payload, config)).transpose()?;
+        Ok(Self { push, confirmations, pull })
+    }
+}
+
+fn check_push(
+    push: exchange_request::Push,
+    payload: Payload,
+    config: &ShardConfig,
+) -> Result<Push, Refusal> {
+    let exchange_request::Push {
+        step,
+        lane,
+        base_version,
+        loss,
+        denominator,
+        records,
+        absent,
+        rows,
+    } = push;
+    require(lane < config.plan.lanes_in(step), "the step has no such lane")?;
+    require(records <= config.plan.minibatch_size, "more records than a minibatch has")?;
+    require(
+        loss.is_finite() && denominator.is_finite() && denominator >= 0.0,
+        "the loss is not finite",
+    )?;
+    let is_tensor = |&tensor: &u32| (tensor as usize) < config.spec.tensors.len();
+    require(
+        absent.is_sorted() && absent.iter().all(is_tensor),
+        "absent tensors are unknown or out of order",
+    )?;
+    require(all_finite(&payload.values), "a gradient is not finite")?;
+    check_ids(&payload.ids, &rows, config)?;
+    let loss = LossValue { mean: loss, denominator };
+    Ok(Push { step, lane, base_version, loss, records, absent, rows, payload })
+}
+
+fn check_ids(mut ids: &[u64], rows: &[u32], config: &ShardConfig) -> Result<(), Refusal> {
+    let held = partitions_of(config.server, config.servers);
+    for &count in rows {
+        let (table, rest) = ids.split_at(count as usize);
+        let partitions = table.iter().map(|&id| partition_of(id));
+        let between_ends = [held.start].into_iter().chain(partitions).chain([held.end - 1]);
+        require(between_ends.is_sorted(), "ids are another server's, or out of partition order")?;
+        ids = rest;
+    }
+    Ok(())
+}

@@ -1,0 +1,288 @@
+//! One server's share of a model, and the rules for changing it. No I/O, and nothing here awaits,
+//! so a push's check, update and record can't be cancelled half way.
+
+use std::ops::Range;
+
+use gradhive_model::internal::{PARTITIONS, dense_share, partition_of, partitions_of};
+use gradhive_params::{Contribution, DenseShard, Missing, RowContribution, TableShard};
+use gradhive_rpc::{Payload, ShardConfig};
+use parking_lot::Mutex;
+
+use crate::lanes::Lanes;
+use crate::ledger::Ledger;
+use crate::request::{all_finite, require};
+use crate::{Confirmation, Pull, Push, Refusal};
+
+/// Sums over the pushes that have been applied in full.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Totals {
+    /// Steps.
+    pub version: u64,
+    /// Records.
+    pub records: u64,
+    /// Each loss times its denominator.
+    pub loss: f64,
+    /// Denominators.
+    pub denominator: f64,
+}
+
+/// Whether a pull can be answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// Now.
+    Ready,
+    /// Once the server reaches this version.
+    Needs(u64),
+    /// Never: its step has been applied.
+    Past,
+}
+
+/// What the master allows.
+#[derive(Clone, Copy, Debug)]
+struct Gate {
+    limit: u64,
+    rate_scale: f64,
+}
+
+#[derive(Debug)]
+enum Mode {
+    /// The lock is held while a step is applied, so that steps apply in order.
+    Synchronous(Mutex<Lanes<Push>>),
+    /// The lock is held only to record a push, so that pushes apply side by side.
+    Asynchronous(Mutex<Ledger>),
+}
+
+/// A server's state in one generation.
+#[derive(Debug)]
+pub struct Shard {
+    config: ShardConfig,
+    dense: DenseShard,
+    tables: Vec<TableShard>,
+    mode: Mode,
+    gate: Mutex<Gate>,
+    totals: Mutex<Totals>,
+}
+
+impl Shard {
+    /// Zeros and empty tables, at version 0.
+    pub fn new(config: ShardConfig) -> Result<Self, Refusal> {
+        const MAX_LANES: u32 = 1 << 16;
+        let ShardConfig { server, servers, ref spec, plan, .. } = config;
+        require(server.0 < servers && servers as usize <= PARTITIONS, "no such server")?;
+        require(plan.is_valid() && plan.lanes <= MAX_LANES, "the plan is impossible")?;
+        require(
+            config.sync_tolerance.is_some() || plan.lanes == 1,
+            "an asynchronous job has one lane",
+        )?;
+        require(spec.check().is_ok(), "the model is impossible")?;
+        Ok(Self {
+            dense: DenseShard::new(spec, dense_share(spec.dense_len(), server, servers)),
+            tables: spec.tables.iter().map(|table| TableShard::new(table, config.seed)).collect(),
+            mode: match config.sync_tolerance {
+                Some(tolerance) => Mode::Synchronous(Lanes::new(plan, tolerance).into()),
+                None => Mode::Asynchronous(Mutex::default()),
+            },
+            gate: Gate { limit: 0, rate_scale: 1.0 }.into(),
+            totals: Mutex::default(),
+            config,
+        })
+    }
+
+    /// What it was made from.
+    pub fn config(&self) -> &ShardConfig {
+        &self.config
+    }
+
+    /// What has been applied.
+    pub fn totals(&self) -> Totals {
+        *self.totals.lock()
+    }
+
+    /// The master's factor on the schedule.
+    pub fn rate_scale(&self) -> f64 {
+        self.gate.lock().rate_scale
+    }
+
+    /// Values in its dense share.
+    pub fn dense_values(&self) -> usize {
+        self.dense.values()
+    }
+
+    /// Rows in each table.
+    pub fn table_rows(&self) -> Vec<u64> {
+        self.tables.iter().map(TableShard::rows).collect()
+    }
+
+    /// Allows steps below `limit`. A call that was overtaken by a later one changes nothing.
+    pub fn advance(&self, limit: u64, rate_scale: f64) -> Result<(), Refusal> {
+        require(limit <= self.config.plan.steps(), "the limit is beyond the plan")?;
+        require((0.0..=1.0).contains(&rate_scale), "the rate's scale is not from 0 to 1")?;
+        let mut gate = self.gate.lock();
+        if limit > gate.limit {
+            *gate = Gate { limit, rate_scale };
+        }
+        Ok(())
+    }
+
+    /// Takes a push and confirmations, and applies whatever they make ready.
+    pub fn accept(
+        &self,
+        push: Option<Push>,
+        confirmations: &[Confirmation],
+    ) -> Result<(), Refusal> {
+        let Gate { limit, rate_scale } = *self.gate.lock();
+        let confirmed = confirmations.iter().filter_map(|c| c.until.checked_sub(1));
+        if let Some(step) =
+            push.iter().map(|push| push.step).chain(confirmed).find(|&step| step >= limit)
+        {
+            return Err(Refusal::BeyondCut { step, limit });
+        }
+        match &self.mode {
+            Mode::Asynchronous(ledger) => {
+                if let Some(push) = push.filter(|push| ledger.lock().record(push.step)) {
+                    self.apply(&[push], rate_scale);
+                }
+            }
+            Mode::Synchronous(lanes) => {
+                let mut lanes = lanes.lock();
+                lanes.accept(push.map(|push| (push.step, push.lane, push)), confirmations)?;
+                while let Some(pushes) = lanes.take_step() {
+                    self.apply(&pushes, rate_scale);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes one step from `pushes`, each weighted by its share of the denominators.
+    fn apply(&self, pushes: &[Push], rate_scale: f64) {
+        let denominator: f64 = pushes.iter().map(|push| push.loss.denominator).sum();
+        // A step whose records all weigh nothing has no gradient.
+        if denominator > 0.0 {
+            let (step, factor) = (pushes[0].step, rate_scale * self.rate_factor(pushes));
+            let weight = |push: &Push| (push.loss.denominator / denominator) as f32;
+            let mut unread: Vec<_> =
+                pushes.iter().map(|p| (&p.payload.ids[..], &p.payload.values[..])).collect();
+            let dense = pushes.iter().zip(&mut unread).map(|(push, (_, values))| Contribution {
+                values: take(values, self.dense.values()),
+                absent: &push.absent,
+                weight: weight(push),
+            });
+            self.dense.apply(&dense.collect::<Vec<_>>(), factor);
+            for (index, table) in self.tables.iter().enumerate() {
+                let rows = pushes.iter().zip(&mut unread).map(|(push, (ids, values))| {
+                    let rows = push.rows[index] as usize;
+                    let gradients = take(values, rows * table.width());
+                    RowContribution { ids: take(ids, rows), gradients, weight: weight(push) }
+                });
+                table.apply_sum(&rows.collect::<Vec<_>>(), factor, step);
+            }
+        }
+        let mut totals = self.totals.lock();
+        totals.version += 1;
+        totals.denominator += denominator;
+        for push in pushes {
+            totals.records += push.records;
+            totals.loss += push.loss.mean * push.loss.denominator;
+        }
+    }
+
+    fn rate_factor(&self, pushes: &[Push]) -> f64 {
+        let scheduled = self.config.spec.schedule.factor(pushes[0].step, &self.config.plan);
+        if !self.config.staleness_modulation {
+            return scheduled;
+        }
+        let version = self.totals().version;
+        let staleness: u64 =
+            pushes.iter().map(|push| version.saturating_sub(push.base_version)).sum();
+        scheduled / (staleness as f64 / pushes.len() as f64).max(1.0)
+    }
+
+    /// Whether `pull` can be answered at `version`.
+    pub fn readiness(&self, pull: &Pull, version: u64) -> Readiness {
+        let tolerance = if pull.evaluation { Some(0) } else { self.config.sync_tolerance };
+        match tolerance.map(|tolerance| pull.step.saturating_sub(tolerance.into())) {
+            Some(_) if version > pull.step => Readiness::Past,
+            Some(needed) if version < needed => Readiness::Needs(needed),
+            _ => Readiness::Ready,
+        }
+    }
+
+    /// The values that `pull` asks for. Changes nothing.
+    pub fn pull(&self, pull: &Pull) -> Vec<f32> {
+        let dense = if pull.dense { self.dense.values() } else { 0 };
+        let tables = || self.tables.iter().zip(pull.rows.iter().map(|&rows| rows as usize));
+        let in_rows: usize = tables().map(|(table, rows)| rows * table.width()).sum();
+        let mut values = Vec::with_capacity(dense + in_rows);
+        self.dense.read(0..dense, &mut values);
+        let missing = if pull.evaluation { Missing::Zeros } else { Missing::Initial };
+        let mut ids = pull.ids.as_slice();
+        for (table, rows) in tables() {
+            table.read(take(&mut ids, rows), missing, &mut values);
+        }
+        values
+    }
+
+    /// Sets dense values from `offset` in the share.
+    pub fn write_dense(&self, offset: usize, values: &[f32]) -> Result<(), Refusal> {
+        require(
+            offset.saturating_add(values.len()) <= self.dense.values(),
+            "beyond the dense share",
+        )?;
+        self.before_training(values, || self.dense.write(offset, values))
+    }
+
+    /// Sets rows.
+    pub fn write_rows(
+        &self,
+        table: usize,
+        Payload { ids, values }: &Payload,
+    ) -> Result<(), Refusal> {
+        let table = self.table(table)?;
+        require(values.len() == ids.len() * table.width(), "each id needs one row")?;
+        let held = partitions_of(self.config.server, self.config.servers);
+        require(
+            ids.iter().all(|&id| held.contains(&partition_of(id))),
+            "ids are another server's",
+        )?;
+        self.before_training(values, || table.write(ids, values))
+    }
+
+    /// Holds the gate, so that a worker that was thought dead can't write over a step.
+    fn before_training(&self, values: &[f32], write: impl FnOnce()) -> Result<(), Refusal> {
+        require(all_finite(values), "a weight is not finite")?;
+        let gate = self.gate.lock();
+        if gate.limit > 0 {
+            return Err(Refusal::Training);
+        }
+        write();
+        Ok(())
+    }
+
+    /// The dense values in `range` of the share.
+    pub fn read_dense(&self, range: Range<usize>) -> Result<Payload, Refusal> {
+        require(
+            range.start <= range.end && range.end <= self.dense.values(),
+            "beyond the dense share",
+        )?;
+        let mut payload = Payload::default();
+        self.dense.read(range, &mut payload.values);
+        Ok(payload)
+    }
+
+    /// The rows of one partition.
+    pub fn read_partition(&self, table: usize, partition: usize) -> Result<Payload, Refusal> {
+        let held = partitions_of(self.config.server, self.config.servers);
+        require(held.contains(&partition), "the partition is another server's")?;
+        let (ids, values) = self.table(table)?.dump(partition);
+        Ok(Payload { ids, values })
+    }
+
+    fn table(&self, index: usize) -> Result<&TableShard, Refusal> {
+        self.tables.get(index).ok_or(Refusal::Malformed("no such table"))
+    }
+}
+
+fn take<'a, T>(items: &mut &'a [T], count: usize) -> &'a [T] {
+    items.split_off(..count).expect("the payload's size was checked")
+}

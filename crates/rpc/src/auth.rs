@@ -1,0 +1,61 @@
+//! The job's token and the protocol version, which every call carries.
+
+use gradhive_core::{Error, Result};
+use subtle::ConstantTimeEq;
+use tonic::metadata::{AsciiMetadataValue, MetadataValue};
+use tonic::service::Interceptor;
+use tonic::{Request, Status};
+
+const PROTOCOL_KEY: &str = "gradhive-protocol";
+const PROTOCOL_VERSION: &str = "1";
+const TOKEN_KEY: &str = "authorization";
+
+/// A job's secret. As an interceptor, it signs outgoing calls.
+#[derive(Clone)]
+pub struct Token(AsciiMetadataValue);
+
+impl Token {
+    /// Refuses text that can't travel in a header.
+    pub fn new(secret: &str) -> Result<Self> {
+        let printable = !secret.is_empty() && secret.bytes().all(|byte| byte.is_ascii_graphic());
+        let value = format!("Bearer {secret}").parse().ok().filter(|_| printable);
+        let mut value: AsciiMetadataValue = value.ok_or_else(|| {
+            Error::input(
+                "the job's token must be printable ASCII with no spaces; check GRADHIVE_TOKEN",
+            )
+        })?;
+        value.set_sensitive(true);
+        Ok(Self(value))
+    }
+}
+
+impl Interceptor for Token {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        request.metadata_mut().insert(TOKEN_KEY, self.0.clone());
+        request.metadata_mut().insert(PROTOCOL_KEY, MetadataValue::from_static(PROTOCOL_VERSION));
+        Ok(request)
+    }
+}
+
+/// Refuses incoming calls that lack the token, or speak another version.
+#[derive(Clone)]
+pub struct Guard(pub Token);
+
+impl Interceptor for Guard {
+    fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
+        let given = |key| request.metadata().get(key).map_or(&[][..], |value| value.as_bytes());
+        if !bool::from(given(TOKEN_KEY).ct_eq(self.0.0.as_bytes())) {
+            return Err(Status::unauthenticated(
+                "the token is not this job's; give every process the same GRADHIVE_TOKEN or --job-dir",
+            ));
+        }
+        if given(PROTOCOL_KEY) != PROTOCOL_VERSION.as_bytes() {
+            return Err(Status::unimplemented(format!(
+                "the caller speaks protocol {}, but this process speaks {PROTOCOL_VERSION}; \
+                 build every role from one version of gradhive",
+                given(PROTOCOL_KEY).escape_ascii()
+            )));
+        }
+        Ok(request)
+    }
+}

@@ -1,0 +1,29 @@
+//! The wire contract, retrying channels and credentials.
+//!
+//! Internal to gradhive: nothing here is a stable API.
+
+#[cfg(target_endian = "big")]
+compile_error!("tensors are sent and stored as they lie in memory, which must be little-endian");
+
+mod auth;
+mod convert;
+mod listen;
+mod payload;
+mod peer;
+mod servers;
+
+/// Generated from `proto/gradhive/v1`.
+#[allow(missing_docs, clippy::all)]
+pub mod proto {
+    tonic::include_proto!("gradhive.v1");
+}
+
+pub use auth::{Guard, Token};
+pub use convert::{ShardConfig, from_json, to_json};
+pub use listen::{listen, server};
+pub use payload::{CHUNK_BYTES, Payload};
+pub use peer::{CallError, MasterClient, Peer, ServerClient};
+pub use servers::{Reply, Servers};
+
+/// Tensors travel in chunks far below this. It leaves room for a job's index.
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;

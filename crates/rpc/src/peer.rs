@@ -1,0 +1,168 @@
+//! A channel to one process: calls have a deadline, retry with backoff, and give up by name.
+//!
+//! This is the only module that uses `backoff`, which is no longer maintained.
+
+use std::error::Error as _;
+use std::time::{Duration, Instant};
+
+use backoff::ExponentialBackoffBuilder;
+use backoff::backoff::Backoff;
+use gradhive_core::{Error, Result, ServerId, quoted};
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Status};
+
+use crate::listen::{CONNECTION_WINDOW_BYTES, FRAME_BYTES, STREAM_WINDOW_BYTES};
+use crate::proto::{master_client, parameter_server_client};
+use crate::{MAX_MESSAGE_BYTES, Token};
+
+/// A client of the master.
+pub type MasterClient = master_client::MasterClient<InterceptedService<Channel, Token>>;
+/// A client of a server.
+pub type ServerClient =
+    parameter_server_client::ParameterServerClient<InterceptedService<Channel, Token>>;
+
+/// Why a call failed for good.
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    /// The peer answered with an error.
+    #[error("{peer} refused: {}", status.message())]
+    Refused {
+        /// Its role and address.
+        peer: String,
+        /// Its answer.
+        status: Box<Status>,
+    },
+    /// Retries ran out.
+    #[error("gave up on {peer} after {waited:.0?}: {cause}; check that it runs, and its address")]
+    Unreachable {
+        /// Its role and address.
+        peer: String,
+        /// Since the first attempt.
+        waited: Duration,
+        /// Of the last attempt.
+        cause: String,
+    },
+}
+
+impl CallError {
+    /// The status code, if the peer answered.
+    pub fn code(&self) -> Option<Code> {
+        match self {
+            Self::Refused { status, .. } => Some(status.code()),
+            Self::Unreachable { .. } => None,
+        }
+    }
+}
+
+impl From<CallError> for Error {
+    fn from(error: CallError) -> Self {
+        match error.code() {
+            Some(Code::Unauthenticated | Code::Unimplemented | Code::OutOfRange) => {
+                Self::input(error)
+            }
+            _ => Self::failed(error),
+        }
+    }
+}
+
+/// One process, reached through a client of type `C`. Must be made inside a tokio runtime.
+#[derive(Clone)]
+pub struct Peer<C> {
+    name: String,
+    client: C,
+    patience: Duration,
+}
+
+impl Peer<MasterClient> {
+    /// The master at `addr`, retried for `patience`.
+    pub fn master(addr: &str, token: &Token, patience: Duration) -> Result<Self> {
+        let client = master_client::MasterClient::with_interceptor(channel(addr)?, token.clone());
+        let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Ok(Self { name: format!("the master at {addr}"), client, patience })
+    }
+}
+
+impl Peer<ServerClient> {
+    /// Server `id` at `addr`, retried for `patience`.
+    pub fn server(id: ServerId, addr: &str, token: &Token, patience: Duration) -> Result<Self> {
+        let client = parameter_server_client::ParameterServerClient::with_interceptor(
+            channel(addr)?,
+            token.clone(),
+        );
+        Ok(Self { name: format!("ps {id} at {addr}"), client, patience })
+    }
+}
+
+impl<C: Clone> Peer<C> {
+    /// The same channel, retried for another length of time.
+    #[must_use]
+    pub fn with_patience(&self, patience: Duration) -> Self {
+        Self { patience, ..self.clone() }
+    }
+
+    /// Makes a call that is safe to repeat. Each attempt may take up to `deadline`.
+    pub async fn call<T, F>(
+        &self,
+        deadline: Duration,
+        mut attempt: impl FnMut(C) -> F,
+    ) -> Result<T, CallError>
+    where
+        F: Future<Output = Result<T, Status>>,
+    {
+        let start = Instant::now();
+        let mut pauses = ExponentialBackoffBuilder::new()
+            .with_initial_interval(Duration::from_millis(10))
+            .with_max_interval(Duration::from_millis(500))
+            .with_max_elapsed_time(Some(self.patience))
+            .build();
+        loop {
+            let cause = match tokio::time::timeout(deadline, attempt(self.client.clone())).await {
+                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Err(status)) if is_transient(&status) => root_cause(&status),
+                Ok(Err(status)) => {
+                    return Err(CallError::Refused {
+                        peer: self.name.clone(),
+                        status: status.into(),
+                    });
+                }
+                Err(_) => format!("no answer in {deadline:.0?}"),
+            };
+            let Some(pause) = pauses.next_backoff() else {
+                return Err(CallError::Unreachable {
+                    peer: self.name.clone(),
+                    waited: start.elapsed(),
+                    cause,
+                });
+            };
+            tracing::debug!(peer = self.name, cause, "retrying a call");
+            tokio::time::sleep(pause).await;
+        }
+    }
+}
+
+/// A status with a source was made on this side, from a failure of the connection.
+fn is_transient(status: &Status) -> bool {
+    status.source().is_some() || matches!(status.code(), Code::Unavailable | Code::Cancelled)
+}
+
+fn root_cause(status: &Status) -> String {
+    let causes = std::iter::successors(status.source(), |&cause| cause.source());
+    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+}
+
+fn channel(addr: &str) -> Result<Channel> {
+    let endpoint = Endpoint::from_shared(format!("http://{addr}")).ok();
+    let endpoint = endpoint.filter(|e| e.uri().port().is_some() && e.uri().path() == "/");
+    let endpoint =
+        endpoint.ok_or_else(|| Error::input(format!("{} is not host:port", quoted(addr))))?;
+    Ok(endpoint
+        .connect_timeout(Duration::from_secs(5))
+        .tcp_nodelay(true)
+        .http2_keep_alive_interval(Duration::from_secs(10))
+        .keep_alive_timeout(Duration::from_secs(20))
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .connect_lazy())
+}

@@ -1,0 +1,217 @@
+//! All of a job's servers under one generation, as the master and the workers call them.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use futures_util::stream;
+use gradhive_core::{Generation, Result, ServerId};
+use gradhive_model::internal::{dense_share, partition_of, server_of};
+use tonic::Status;
+
+use crate::proto::{self, exchange_request, exchange_response, read_request, write_request};
+use crate::{CHUNK_BYTES, CallError, Payload, Peer, ServerClient, Token};
+
+const CHUNK_VALUES: usize = CHUNK_BYTES / size_of::<f32>();
+
+/// Time for a call that moves `bytes`, on a slow network and a busy server.
+fn deadline(bytes: usize) -> Duration {
+    const SLOWEST_BYTES_PER_S: usize = 4 << 20;
+    Duration::from_secs(60 + (bytes / SLOWEST_BYTES_PER_S) as u64)
+}
+
+/// A server's answer to an exchange.
+#[derive(Debug)]
+pub struct Reply {
+    /// The outcome and the server's version.
+    pub header: exchange_response::Header,
+    /// What was pulled.
+    pub values: Vec<f32>,
+}
+
+/// The servers, by id.
+#[derive(Clone)]
+pub struct Servers {
+    peers: Vec<Peer<ServerClient>>,
+    generation: Generation,
+}
+
+impl Servers {
+    /// Connects lazily to each of `addrs`.
+    pub fn new(
+        addrs: &[String],
+        generation: Generation,
+        token: &Token,
+        patience: Duration,
+    ) -> Result<Self> {
+        let peer = |(id, addr): (u32, &String)| Peer::server(ServerId(id), addr, token, patience);
+        Ok(Self { peers: (0..).zip(addrs).map(peer).collect::<Result<_>>()?, generation })
+    }
+
+    /// The generation that every call carries.
+    pub fn generation(&self) -> Generation {
+        self.generation
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> u32 {
+        self.peers.len() as u32
+    }
+
+    /// Each with its id.
+    pub fn iter(&self) -> impl Iterator<Item = (ServerId, &Peer<ServerClient>)> {
+        (0..).map(ServerId).zip(&self.peers)
+    }
+
+    /// Makes one exchange with `server`, whose reply may hold up to `reply_values`.
+    pub async fn exchange(
+        &self,
+        server: ServerId,
+        header: exchange_request::Header,
+        payload: Payload,
+        reply_values: usize,
+    ) -> Result<Reply, CallError> {
+        let deadline = deadline(payload.bytes() + reply_values * size_of::<f32>());
+        let mut header = Some(exchange_request::Header { generation: self.generation.0, ..header });
+        let message = |chunk| proto::ExchangeRequest { header: header.take(), chunk: Some(chunk) };
+        let messages: Vec<_> = payload.into_chunks().into_iter().map(message).collect();
+        let attempt = |mut client: ServerClient| {
+            let messages = stream::iter(messages.clone());
+            async move {
+                let mut answers = client.exchange(messages).await?.into_inner();
+                let mut payload =
+                    Payload { ids: Vec::new(), values: Vec::with_capacity(reply_values) };
+                let mut header = None;
+                while let Some(answer) = answers.message().await? {
+                    header = header.or(answer.header);
+                    payload.add(&answer.chunk.unwrap_or_default())?;
+                }
+                let header =
+                    header.ok_or_else(|| Status::unavailable("the reply was cut short"))?;
+                Ok(Reply { header, values: payload.values })
+            }
+        };
+        self.peers[server.0 as usize].call(deadline, attempt).await
+    }
+
+    /// Sets `values` from `offset` in a flat vector of `dense_len`.
+    pub async fn write_dense(
+        &self,
+        dense_len: usize,
+        offset: usize,
+        values: &[f32],
+    ) -> Result<(), CallError> {
+        let writes = self.overlaps(dense_len, offset..offset + values.len()).map(
+            |(server, share_start, part)| async move {
+                for start in part.clone().step_by(CHUNK_VALUES) {
+                    let values = values
+                        [start - offset..part.end.min(start + CHUNK_VALUES) - offset]
+                        .to_vec();
+                    let target = write_request::Target::DenseOffset((start - share_start) as u64);
+                    self.write(server, target, Payload { ids: Vec::new(), values }).await?;
+                }
+                Ok(())
+            },
+        );
+        try_join_all(writes).await.map(drop)
+    }
+
+    /// Sets rows of the `table`th table.
+    pub async fn write_rows(
+        &self,
+        table: usize,
+        width: usize,
+        ids: &[u64],
+        rows: &[f32],
+    ) -> Result<(), CallError> {
+        let target = write_request::Target::Table(table as u32);
+        let mut pending = vec![Payload::default(); self.peers.len()];
+        for (&id, row) in ids.iter().zip(rows.chunks(width)) {
+            let server = server_of(partition_of(id), self.count());
+            let payload = &mut pending[server.0 as usize];
+            if payload.bytes() + size_of_val(&id) + size_of_val(row) > CHUNK_BYTES {
+                self.write(server, target, std::mem::take(payload)).await?;
+            }
+            payload.ids.push(id);
+            payload.values.extend_from_slice(row);
+        }
+        let rest = self
+            .iter()
+            .zip(pending)
+            .map(|((server, _), payload)| self.write(server, target, payload));
+        try_join_all(rest).await.map(drop)
+    }
+
+    /// Reads `range` of a flat vector of `dense_len`.
+    pub async fn read_dense(
+        &self,
+        dense_len: usize,
+        range: Range<usize>,
+    ) -> Result<Vec<f32>, CallError> {
+        const VALUES_PER_CALL: usize = 16 * CHUNK_VALUES;
+        let mut values = Vec::with_capacity(range.len());
+        for (server, share_start, part) in self.overlaps(dense_len, range) {
+            for start in part.clone().step_by(VALUES_PER_CALL) {
+                let [start, end] = [start, part.end.min(start + VALUES_PER_CALL)]
+                    .map(|at| (at - share_start) as u64);
+                let source = read_request::Source::Dense(read_request::Dense { start, end });
+                values.extend(self.read(server, source).await?.values);
+            }
+        }
+        Ok(values)
+    }
+
+    /// Reads one partition of the `table`th table.
+    pub async fn read_partition(
+        &self,
+        table: usize,
+        partition: usize,
+    ) -> Result<Payload, CallError> {
+        let source = read_request::Partition { table: table as u32, partition: partition as u32 };
+        self.read(server_of(partition, self.count()), read_request::Source::Partition(source)).await
+    }
+
+    /// Each server with a part of `range`: the start of its share, and that part.
+    fn overlaps(
+        &self,
+        dense_len: usize,
+        range: Range<usize>,
+    ) -> impl Iterator<Item = (ServerId, usize, Range<usize>)> {
+        self.iter().filter_map(move |(server, _)| {
+            let share = dense_share(dense_len, server, self.count());
+            let part = share.start.max(range.start)..share.end.min(range.end);
+            (!part.is_empty()).then_some((server, share.start, part))
+        })
+    }
+
+    /// `payload` fits one chunk.
+    async fn write(
+        &self,
+        server: ServerId,
+        target: write_request::Target,
+        payload: Payload,
+    ) -> Result<(), CallError> {
+        let (generation, chunk) = (self.generation.0, payload.into_chunks().pop());
+        let request = &proto::WriteRequest { generation, target: Some(target), chunk };
+        let attempt = |mut client: ServerClient| async move { client.write(request.clone()).await };
+        self.peers[server.0 as usize].call(deadline(CHUNK_BYTES), attempt).await.map(drop)
+    }
+
+    async fn read(
+        &self,
+        server: ServerId,
+        source: read_request::Source,
+    ) -> Result<Payload, CallError> {
+        const LARGE_PARTITION_BYTES: usize = 1 << 30;
+        let request = proto::ReadRequest { generation: self.generation.0, source: Some(source) };
+        let attempt = |mut client: ServerClient| async move {
+            let (mut chunks, mut payload) =
+                (client.read(request).await?.into_inner(), Payload::default());
+            while let Some(chunk) = chunks.message().await? {
+                payload.add(&chunk)?;
+            }
+            Ok(payload)
+        };
+        self.peers[server.0 as usize].call(deadline(LARGE_PARTITION_BYTES), attempt).await
+    }
+}

@@ -1,0 +1,82 @@
+//! An exported model: `model.json` and `.safetensors` files. See docs/formats.md.
+
+mod read;
+mod write;
+
+use std::path::{Path, PathBuf};
+
+use gradhive_core::Params;
+use gradhive_model::Schema;
+use gradhive_model::internal::ModelSpec;
+pub use read::{Export, TablePart};
+use serde::{Deserialize, Serialize};
+pub use write::ExportWriter;
+
+pub(crate) const MANIFEST: &str = "model.json";
+const FORMAT_VERSION: u32 = 1;
+
+/// Where an export is built, before it takes the name `destination`.
+pub(crate) fn staging_path(destination: &Path) -> PathBuf {
+    destination.with_extension("partial")
+}
+
+/// The model's code, by name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plugin {
+    /// Its `--model-def`.
+    pub model_def: String,
+    /// Its `--model-params`.
+    pub model_params: Params,
+}
+
+/// What `model.json` says of the model. docs/formats.md describes each field.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Manifest {
+    pub plugin: Plugin,
+    pub model_version: u64,
+    pub epochs: u64,
+    pub seed: u64,
+    pub minibatch_size: u32,
+    pub column_names: Vec<String>,
+    pub inputs: Schema,
+    #[serde(flatten)]
+    pub spec: ModelSpec,
+}
+
+/// `model.json`.
+#[derive(Debug, Serialize, Deserialize)]
+struct ManifestFile {
+    format_version: u32,
+    id_hash: String,
+    #[serde(flatten)]
+    model: Manifest,
+    outputs: Vec<Output>,
+    files: Vec<FileEntry>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Output {
+    name: String,
+    shape: Vec<usize>,
+    /// What turns the output into a probability, if anything.
+    activation: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct FileEntry {
+    name: String,
+    /// The table whose rows it holds. Absent for dense tensors.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    table: Option<String>,
+    tensors: Vec<String>,
+    bytes: u64,
+    xxh3: String,
+}
+
+fn checksum(bytes: &[u8]) -> String {
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))
+}
+
+#[cfg(test)]
+mod tests;

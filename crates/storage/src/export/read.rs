@@ -1,0 +1,158 @@
+//! Opens an export, and checks each file as it is read.
+
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use gradhive_core::{Error, Result, quoted};
+use gradhive_model::LabelKind;
+use gradhive_model::internal::ID_HASH;
+use safetensors::{Dtype, SafeTensors};
+
+use super::*;
+
+/// An export on disk.
+#[derive(Debug)]
+pub struct Export {
+    folder: PathBuf,
+    manifest: ManifestFile,
+}
+
+/// The rows in one file of a table.
+#[derive(Debug)]
+pub struct TablePart {
+    /// Ascending, as signed numbers.
+    pub ids: Vec<u64>,
+    /// `[ids, width]`.
+    pub rows: Vec<f32>,
+}
+
+fn damaged(path: &Path, why: impl Display) -> Error {
+    Error::input(format!("{} is damaged: {why}; copy the model again", path.display()))
+}
+
+impl Export {
+    /// Opens a model folder, or the one inside a job folder.
+    pub fn open(path: &Path) -> Result<Self> {
+        let folders = [path.to_owned(), path.join("model")];
+        let folder = folders.into_iter().find(|folder| folder.join(MANIFEST).is_file());
+        let folder = folder.ok_or_else(|| {
+            let path = path.display();
+            Error::input(format!(
+                "{path} has no {MANIFEST}; name a finished job's folder, or its model/"
+            ))
+        })?;
+        let path = folder.join(MANIFEST);
+        let bytes = fs::read(&path).map_err(|e| damaged(&path, e))?;
+
+        #[derive(serde::Deserialize)]
+        struct Version {
+            format_version: u32,
+        }
+        let Version { format_version } =
+            serde_json::from_slice(&bytes).map_err(|e| damaged(&path, e))?;
+        if format_version != FORMAT_VERSION {
+            return Err(Error::input(format!(
+                "{} has format version {format_version}, but this gradhive reads {FORMAT_VERSION}; upgrade it",
+                path.display()
+            )));
+        }
+        let manifest: ManifestFile =
+            serde_json::from_slice(&bytes).map_err(|e| damaged(&path, e))?;
+        check(&manifest).map_err(|e| damaged(&path, e))?;
+        Ok(Self { folder, manifest })
+    }
+
+    /// What `model.json` says.
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest.model
+    }
+
+    /// The dense tensors, one file at a time, each with its index in the spec.
+    pub fn dense(&self) -> impl Iterator<Item = Result<Vec<(usize, Vec<f32>)>>> {
+        self.files(None).map(|file| {
+            self.read(file, |stored| {
+                let tensors = self.manifest().spec.tensors.iter().enumerate();
+                let here = tensors.filter(|(_, tensor)| file.tensors.contains(&tensor.name));
+                here.map(|(index, t)| Ok((index, values(stored, &t.name, Dtype::F32, &t.shape)?)))
+                    .collect()
+            })
+        })
+    }
+
+    /// The rows of the spec's `table`th table, one file at a time.
+    pub fn rows(&self, table: usize) -> impl Iterator<Item = Result<TablePart>> {
+        let table = &self.manifest().spec.tables[table];
+        self.files(Some(&table.name)).map(move |file| {
+            self.read(file, |stored| {
+                let (ids, rows) = (format!("{}.ids", table.name), format!("{}.rows", table.name));
+                let count = stored.tensor(&ids).map_err(Error::input)?.shape().iter().product();
+                Ok(TablePart {
+                    ids: values(stored, &ids, Dtype::I64, &[count])?,
+                    rows: values(stored, &rows, Dtype::F32, &[count, table.width])?,
+                })
+            })
+        })
+    }
+
+    fn files(&self, table: Option<&str>) -> impl Iterator<Item = &FileEntry> {
+        self.manifest.files.iter().filter(move |file| file.table.as_deref() == table)
+    }
+
+    fn read<T>(&self, file: &FileEntry, take: impl FnOnce(&SafeTensors) -> Result<T>) -> Result<T> {
+        let path = self.folder.join(&file.name);
+        let bytes = fs::read(&path).map_err(|e| damaged(&path, e))?;
+        if bytes.len() as u64 != file.bytes {
+            return Err(damaged(
+                &path,
+                format!("it has {} bytes, not {}", bytes.len(), file.bytes),
+            ));
+        }
+        if checksum(&bytes) != file.xxh3 {
+            return Err(damaged(&path, format!("its checksum is not the one in {MANIFEST}")));
+        }
+        let stored = SafeTensors::deserialize(&bytes).map_err(|e| damaged(&path, e))?;
+        take(&stored).map_err(|e| damaged(&path, e))
+    }
+}
+
+fn check(manifest: &ManifestFile) -> Result<()> {
+    let ManifestFile { model, files, id_hash, .. } = manifest;
+    let refuse_if = |wrong: bool, why: String| if wrong { Err(Error::input(why)) } else { Ok(()) };
+    refuse_if(id_hash != ID_HASH, format!("its id hash {} is unknown", quoted(id_hash)))?;
+    refuse_if(model.inputs.labels.len() != 1, "it needs one label".into())?;
+    let label = model.inputs.label();
+    refuse_if(
+        label.kind != LabelKind::Regression && label.classes.len() < 2,
+        "its label lacks classes".into(),
+    )?;
+    for file in files {
+        refuse_if(
+            file.name.contains('/'),
+            format!("{} is outside its folder", quoted(&file.name)),
+        )?;
+    }
+    for tensor in &model.spec.tensors {
+        let stored = files.iter().any(|f| f.table.is_none() && f.tensors.contains(&tensor.name));
+        refuse_if(!stored, format!("no file holds {}", quoted(&tensor.name)))?;
+    }
+    for table in &model.spec.tables {
+        let stored = files.iter().any(|file| file.table.as_ref() == Some(&table.name));
+        refuse_if(!stored, format!("no file holds {}", quoted(&table.name)))?;
+    }
+    model.spec.check()
+}
+
+fn values<T: bytemuck::Pod>(
+    stored: &SafeTensors,
+    name: &str,
+    dtype: Dtype,
+    shape: &[usize],
+) -> Result<Vec<T>> {
+    let view = stored.tensor(name).map_err(Error::input)?;
+    if (view.dtype(), view.shape()) != (dtype, shape) {
+        let (name, found) = (quoted(name), (view.dtype(), view.shape()));
+        return Err(Error::input(format!("{name} is {found:?}, not {:?}", (dtype, shape))));
+    }
+    Ok(bytemuck::pod_collect_to_vec(view.data()))
+}

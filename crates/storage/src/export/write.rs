@@ -1,0 +1,117 @@
+//! Writes an export beside its destination, then swaps it in.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use gradhive_core::{Error, Result, quoted};
+use gradhive_model::internal::{ID_HASH, TensorSpec};
+use gradhive_model::{LabelKind, Table};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+
+use super::*;
+use crate::durable::{self, PUBLIC, removed, unwritable};
+
+/// An export in progress. Dropping it leaves any earlier export as it was.
+#[derive(Debug)]
+pub struct ExportWriter {
+    destination: PathBuf,
+    staging: PathBuf,
+    files: Vec<FileEntry>,
+}
+
+impl ExportWriter {
+    /// Begins an export that will be the folder `destination`.
+    pub fn new(destination: &Path) -> Result<Self> {
+        let staging = staging_path(destination);
+        removed(&staging, fs::remove_dir_all(&staging))?;
+        fs::create_dir(&staging).map_err(|e| unwritable(&staging, e))?;
+        Ok(Self { destination: destination.to_owned(), staging, files: Vec::new() })
+    }
+
+    /// Writes one file of dense tensors.
+    pub fn add_dense(&mut self, tensors: &[(&TensorSpec, &[f32])]) -> Result<()> {
+        let mut views = Vec::new();
+        for (tensor, values) in tensors {
+            views.push((tensor.name.clone(), floats(&tensor.name, tensor.shape.clone(), values)?));
+        }
+        self.add_file(None, views)
+    }
+
+    /// Writes one file of a table's rows, which may come in any order.
+    pub fn add_rows(&mut self, table: &Table, ids: &[u64], rows: &[f32]) -> Result<()> {
+        // Signed, since that is how other frameworks will read and search them.
+        let mut order: Vec<(i64, usize)> = ids.iter().map(|id| id.cast_signed()).zip(0..).collect();
+        order.sort_unstable();
+        let sorted_ids: Vec<i64> = order.iter().map(|&(id, _)| id).collect();
+        let mut sorted_rows = Vec::with_capacity(rows.len());
+        for &(_, row) in &order {
+            sorted_rows.extend_from_slice(&rows[row * table.width..][..table.width]);
+        }
+        let (ids_name, rows_name) = (format!("{}.ids", table.name), format!("{}.rows", table.name));
+        let ids = TensorView::new(Dtype::I64, vec![order.len()], bytemuck::cast_slice(&sorted_ids));
+        let rows = floats(&rows_name, vec![order.len(), table.width], &sorted_rows)?;
+        self.add_file(
+            Some(&table.name),
+            vec![(ids_name, ids.map_err(Error::failed)?), (rows_name, rows)],
+        )
+    }
+
+    fn add_file(&mut self, table: Option<&str>, tensors: Vec<(String, TensorView)>) -> Result<()> {
+        let number = self.files.iter().filter(|file| file.table.as_deref() == table).count();
+        let stem = table.map_or("dense".to_owned(), |table| format!("table-{table}"));
+        let name = format!("{stem}-{number:05}.safetensors");
+        let path = self.staging.join(&name);
+        let names = tensors.iter().map(|(name, _)| name.clone()).collect();
+        let bytes = safetensors::serialize(tensors, None).map_err(|e| unwritable(&path, e))?;
+        durable::write(&path, &bytes, PUBLIC)?;
+        let (table, xxh3) = (table.map(str::to_owned), checksum(&bytes));
+        self.files.push(FileEntry { name, table, tensors: names, bytes: bytes.len() as u64, xxh3 });
+        Ok(())
+    }
+
+    /// Writes `model.json`, and replaces any earlier export.
+    pub fn finish(mut self, model: Manifest) -> Result<()> {
+        let label = model.inputs.label();
+        let activation = match label.kind {
+            LabelKind::Binary => "sigmoid",
+            LabelKind::Multiclass => "softmax",
+            _ => "none",
+        };
+        let (name, shape) = ("prediction".to_owned(), vec![label.outputs()]);
+        let manifest = ManifestFile {
+            format_version: FORMAT_VERSION,
+            id_hash: ID_HASH.to_owned(),
+            outputs: vec![Output { name, shape, activation: activation.to_owned() }],
+            files: std::mem::take(&mut self.files),
+            model,
+        };
+        durable::write_json(&self.staging.join(MANIFEST), &manifest)?;
+        let (staging, destination) = (&self.staging, &self.destination);
+        // The swap needs an earlier export, and a file system that can do it: NFS can't.
+        if renameat_with(CWD, staging, CWD, destination, RenameFlags::EXCHANGE).is_err() {
+            removed(destination, fs::remove_dir_all(destination))?;
+            fs::rename(staging, destination).map_err(|e| unwritable(destination, e))?;
+        }
+        durable::sync_folder(destination.parent().unwrap_or(Path::new(".")))
+            .map_err(|e| unwritable(destination, e))
+    }
+}
+
+impl Drop for ExportWriter {
+    fn drop(&mut self) {
+        // It holds a failed export or the replaced one. The next export removes any leftover.
+        let _ = fs::remove_dir_all(&self.staging);
+    }
+}
+
+fn floats<'a>(name: &str, shape: Vec<usize>, values: &'a [f32]) -> Result<TensorView<'a>> {
+    if !values.iter().all(|value| value.is_finite()) {
+        return Err(Error::failed(format!(
+            "{} holds NaN or infinity, so it is not exported; lower --learning-rate",
+            quoted(name)
+        )));
+    }
+    TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(values)).map_err(Error::failed)
+}

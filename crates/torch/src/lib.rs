@@ -1,0 +1,55 @@
+//! Write gradhive models in Rust, on [`tch`].
+//!
+//! A plugin is a worker program: a [`Zoo`] of one or more [`Model`]s. Run it with
+//! `gradhive train --model-zoo PROGRAM --model-def NAME`.
+//!
+//! ```no_run
+//! use gradhive_torch::tch::{Kind, nn};
+//! use gradhive_torch::{Batch, Context, Loss, Model, Outputs, Result, Setup, Table, Zoo};
+//!
+//! struct Pooled {
+//!     head: nn::Linear,
+//! }
+//!
+//! impl Pooled {
+//!     fn new(setup: &mut Setup) -> Result<Self> {
+//!         let dim: usize = setup.param("dim", 8)?;
+//!         setup.table(Table::new("embedding", dim, setup.schema().sparse_names()));
+//!         let outputs = setup.schema().label().outputs() as i64;
+//!         Ok(Self { head: nn::linear(setup.vars() / "head", dim as i64, outputs, Default::default()) })
+//!     }
+//! }
+//!
+//! impl Model for Pooled {
+//!     fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
+//!         let pooled = cx.table("embedding")?.sum_dim_intlist(1, false, Kind::Float);
+//!         Ok(Outputs::prediction(pooled.apply(&self.head)))
+//!     }
+//!
+//!     fn loss(&self, outputs: &Outputs, batch: &Batch) -> Result<Loss> {
+//!         Loss::for_label(outputs, batch)
+//!     }
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     Zoo::new().with("pooled", Pooled::new).main()
+//! }
+//! ```
+
+mod context;
+mod device;
+mod engine;
+mod host;
+mod model;
+mod setup;
+mod zoo;
+
+pub use context::{Context, Sequence};
+pub use gradhive_model::{
+    Batch, DenseFeature, Error, Ids, Initializer, Label, LabelKind, Optimizer, Result, Schedule,
+    Schema, SparseFeature, Table, cross_id, value_id,
+};
+pub use model::{Loss, Model, Outputs};
+pub use setup::{Setup, TransformContext};
+pub use tch;
+pub use zoo::Zoo;

@@ -1,0 +1,127 @@
+//! The contract that a model meets.
+
+use gradhive_core::unknown_name;
+use tch::{Kind, Reduction, Tensor};
+
+use crate::{Batch, Context, LabelKind, Result};
+
+const PREDICTION: &str = "prediction";
+
+/// A model. Its constructor declares everything else through [`Setup`](crate::Setup).
+///
+/// For a job to give the same bits on any number of workers, `forward` and `loss` must depend only
+/// on their arguments, the model's variables and libtorch's random numbers, which are seeded anew
+/// for each minibatch.
+pub trait Model {
+    /// Computes the outputs for `batch`, whose tensors come from `cx`.
+    fn forward(&self, batch: &Batch, cx: &mut Context) -> Result<Outputs>;
+
+    /// Scores the outputs. [`Loss::for_label`] is the usual one.
+    fn loss(&self, outputs: &Outputs, batch: &Batch) -> Result<Loss>;
+
+    /// Called on every worker once for each finished epoch, counted from 0, before any later
+    /// minibatch. A worker that joins late is told of the earlier epochs first. Changes to
+    /// variables are lost, since those live on the servers.
+    fn end_of_epoch(&mut self, _epoch: u64) {}
+}
+
+/// A model's named outputs.
+#[derive(Debug, Default)]
+pub struct Outputs(Vec<(String, Tensor)>);
+
+impl Outputs {
+    /// No outputs yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The output called `prediction`, which metrics read. It holds
+    /// [`Label::outputs`](crate::Label::outputs) values for each record: logits for classes, and
+    /// the value itself for regression.
+    pub fn prediction(tensor: Tensor) -> Self {
+        Self::new().with(PREDICTION, tensor)
+    }
+
+    /// Adds an output, or replaces one.
+    #[must_use]
+    pub fn with(mut self, name: &str, tensor: Tensor) -> Self {
+        self.0.retain(|(known, _)| known != name);
+        self.0.push((name.to_owned(), tensor));
+        self
+    }
+
+    /// The output called `name`.
+    pub fn get(&self, name: &str) -> Result<&Tensor> {
+        match self.0.iter().find(|(known, _)| known == name) {
+            Some((_, tensor)) => Ok(tensor),
+            None => Err(unknown_name("output", name, self.0.iter().map(|(name, _)| name)).into()),
+        }
+    }
+
+    /// The prediction as `[records, outputs]`.
+    pub(crate) fn checked_prediction(&self, batch: &Batch) -> Result<Tensor> {
+        let prediction = self.get(PREDICTION)?;
+        let expected = [batch.records(), batch.schema().label().outputs()].map(|size| size as i64);
+        match prediction.size() {
+            size if size == expected || (size == expected[..1] && expected[1] == 1) => {
+                Ok(prediction.reshape(expected))
+            }
+            size => {
+                Err(format!("the prediction has shape {size:?}, but the label needs {expected:?}")
+                    .into())
+            }
+        }
+    }
+}
+
+/// A mean loss, with what it is a mean over.
+///
+/// A synchronous step weights each minibatch's gradient by its denominator, so the step equals
+/// one on all of their records together.
+#[derive(Debug)]
+pub struct Loss {
+    pub(crate) mean: Tensor,
+    pub(crate) denominator: f64,
+}
+
+impl Loss {
+    /// `mean` is a single value. `denominator` counts the records, weight or tokens behind it.
+    pub fn new(mean: Tensor, denominator: f64) -> Self {
+        Self { mean, denominator }
+    }
+
+    /// The mean of a loss for each record, weighted by the batch's sample weights if it has any.
+    pub fn per_record(losses: &Tensor, batch: &Batch) -> Result<Self> {
+        let losses = losses.f_reshape([batch.records() as i64])?;
+        let Some(weights) = batch.weights() else {
+            return Ok(Self::new(losses.mean(Kind::Float), batch.records() as f64));
+        };
+        let total: f64 = weights.iter().map(|&weight| f64::from(weight)).sum();
+        let sum = losses.dot(&Tensor::from_slice(weights).to(losses.device()));
+        Ok(Self::new(sum / if total > 0.0 { total } else { 1.0 }, total))
+    }
+
+    /// Cross-entropy for classes, or squared error for regression, of
+    /// [`Outputs::prediction`] against the batch's label.
+    pub fn for_label(outputs: &Outputs, batch: &Batch) -> Result<Self> {
+        let prediction = outputs.checked_prediction(batch)?;
+        let truth = Tensor::from_slice(batch.labels()).to(prediction.device());
+        let (none, each) = (None::<Tensor>, Reduction::None);
+        let losses = match batch.schema().label().kind {
+            LabelKind::Binary => {
+                prediction.view(-1).binary_cross_entropy_with_logits(&truth, none, None, each)
+            }
+            LabelKind::Multiclass => {
+                prediction.cross_entropy_loss(&truth.to_kind(Kind::Int64), none, each, -100, 0.0)
+            }
+            _ => prediction.view(-1).mse_loss(&truth, each),
+        };
+        Self::per_record(&losses, batch)
+    }
+
+    /// Adds a single value to the mean, such as a penalty or a second loss.
+    #[must_use]
+    pub fn plus(self, term: &Tensor) -> Self {
+        Self { mean: self.mean + term, ..self }
+    }
+}

@@ -1,0 +1,138 @@
+//! Reads, transforms and deduplicates minibatches on a thread of its own, ahead of compute.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc;
+
+use gradhive_core::random::{Purpose, Rng};
+use gradhive_core::{Error, MinibatchId, Result};
+use gradhive_data::{BatchReader, JobData};
+use gradhive_model::internal::{Deduplicator, Lookup, Transform, panic_message};
+use gradhive_model::{Batch, Table};
+
+use crate::Work;
+
+/// Minibatches asked for ahead of time. It covers the decoding of a shuffle window.
+const DEPTH: usize = 8;
+
+/// A minibatch that is ready for its pull.
+#[derive(Debug)]
+pub(crate) struct Prepared {
+    pub batch: Batch,
+    pub lookups: Vec<Lookup>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Key {
+    minibatch: MinibatchId,
+    training: bool,
+}
+
+impl Key {
+    fn of(work: Work) -> Option<Self> {
+        match work {
+            Work::Train { minibatch, .. } => Some(Self { minibatch, training: true }),
+            Work::Evaluate { minibatch, .. } => Some(Self { minibatch, training: false }),
+            Work::Initialize { .. } => None,
+        }
+    }
+}
+
+/// The compute thread's end.
+pub(crate) struct Feed {
+    /// Each with the number of lanes that are being read in turn.
+    requests: mpsc::SyncSender<(Key, usize)>,
+    results: mpsc::Receiver<(Key, Result<Prepared>)>,
+    /// What was asked for, and what of it has arrived.
+    wanted: HashMap<Key, Option<Result<Prepared>>>,
+}
+
+impl Feed {
+    pub(crate) fn start(
+        data: &JobData,
+        tables: Vec<Table>,
+        transform: Option<Transform>,
+        seed: u64,
+    ) -> Self {
+        let (requests, inbox) = mpsc::sync_channel::<(Key, usize)>(2 * DEPTH);
+        // Holds no more than was requested.
+        let (outbox, results) = mpsc::channel();
+        let mut preparer = Preparer {
+            training: data.training.as_ref().map(|split| split.reader(&data.schema)),
+            validation: data.validation.as_ref().map(|split| split.reader(&data.schema)),
+            deduplicator: Deduplicator::default(),
+            tables,
+            transform,
+            seed,
+        };
+        std::thread::spawn(move || {
+            for (key, lanes) in inbox {
+                if outbox.send((key, preparer.prepare(key, lanes))).is_err() {
+                    return;
+                }
+            }
+        });
+        Self { requests, results, wanted: HashMap::new() }
+    }
+
+    /// Waits for the first of `upcoming`, and asks for those after it. Hand it back with
+    /// [`Self::put_back`] if it could not be used yet.
+    pub(crate) fn take(
+        &mut self,
+        upcoming: impl Iterator<Item = Work>,
+        lanes: usize,
+    ) -> Result<Prepared> {
+        let ended = || Error::failed("the data thread ended; see the worker's log");
+        let keys: Vec<Key> = upcoming.filter_map(Key::of).take(DEPTH).collect();
+        self.wanted.retain(|key, _| keys.contains(key));
+        for &key in &keys {
+            if let Entry::Vacant(entry) = self.wanted.entry(key) {
+                entry.insert(None);
+                self.requests.send((key, lanes)).map_err(|_| ended())?;
+            }
+        }
+        loop {
+            if let Some(prepared) = self.wanted.get_mut(&keys[0]).and_then(Option::take) {
+                self.wanted.remove(&keys[0]);
+                return prepared;
+            }
+            let (key, prepared) = self.results.recv().map_err(|_| ended())?;
+            self.wanted.entry(key).and_modify(|slot| *slot = Some(prepared));
+        }
+    }
+
+    pub(crate) fn put_back(&mut self, work: Work, prepared: Prepared) {
+        self.wanted.extend(Key::of(work).map(|key| (key, Some(Ok(prepared)))));
+    }
+}
+
+struct Preparer {
+    training: Option<BatchReader>,
+    validation: Option<BatchReader>,
+    deduplicator: Deduplicator,
+    tables: Vec<Table>,
+    transform: Option<Transform>,
+    seed: u64,
+}
+
+impl Preparer {
+    fn prepare(&mut self, Key { minibatch, training }: Key, lanes: usize) -> Result<Prepared> {
+        let reader = if training { &mut self.training } else { &mut self.validation };
+        let reader = reader.as_mut().ok_or_else(|| Error::failed("the job has no such data"))?;
+        let mut batch = reader.read(minibatch, lanes)?;
+        if let Some(transform) = &self.transform {
+            // Evaluation doesn't take the job's seed, so that an export scores the same anywhere.
+            let seed = if training { self.seed } else { 0 };
+            let seed = Rng::new(seed, Purpose::Transform, &[minibatch.0, training.into()]).bits();
+            let outcome = catch_unwind(AssertUnwindSafe(|| transform(&mut batch, seed, training)));
+            let outcome = outcome.unwrap_or_else(|panic| Err(panic_message(panic).into()));
+            outcome.map_err(|error| Error::failed(error).within("the model's transform"))?;
+        }
+        let lookup = |table: &Table| {
+            let found = self.deduplicator.lookup(&batch, table);
+            found.map_err(|error| Error::input(error).within(format!("table `{}`", table.name)))
+        };
+        Ok(Prepared { lookups: self.tables.iter().map(lookup).collect::<Result<_>>()?, batch })
+    }
+}

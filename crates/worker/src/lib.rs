@@ -1,0 +1,18 @@
+//! The worker loop, over flat buffers. A framework crate supplies the model.
+//!
+//! Internal to gradhive: nothing here is a stable API.
+//!
+//! A worker has three threads. The caller's computes and talks to the servers, one reads data
+//! ahead of it, and one keeps in touch with the master.
+
+mod agenda;
+mod control;
+mod exchange;
+mod feed;
+mod gradient;
+mod reuse;
+mod role;
+mod trainer;
+
+pub use agenda::{Agenda, Work};
+pub use role::{Framework, main};

@@ -1,0 +1,64 @@
+//! A small image classifier: 3×3 convolutions of 32, 64 and 64 channels, the first two pooled 2×2,
+//! then a dense layer of 64.
+
+use gradhive_torch::tch::nn;
+use gradhive_torch::{Batch, Context, Loss, Model, Outputs, Result, Setup};
+
+use crate::layers::{glorot, linear};
+
+pub struct Cnn {
+    /// Height, width and channels.
+    image: [i64; 3],
+    convs: [nn::Conv2D; 3],
+    hidden: nn::Linear,
+    output: nn::Linear,
+}
+
+impl Cnn {
+    pub fn new(setup: &mut Setup) -> Result<Self> {
+        let shapes: Vec<&[usize]> =
+            setup.schema().dense.iter().map(|f| f.shape.as_slice()).collect();
+        let (height, width, channels) = match shapes[..] {
+            [&[height @ 18..=usize::MAX, width @ 18..=usize::MAX, ref rest @ ..]]
+                if rest.len() < 2 =>
+            {
+                (height, width, rest.iter().product())
+            }
+            _ => {
+                return Err(
+                    "it needs one feature of images, 18×18 or larger, such as an IDX file".into()
+                );
+            }
+        };
+        let vars = setup.vars();
+        let conv = |index: usize, inputs: usize, outputs: usize| {
+            let config =
+                nn::ConvConfig { ws_init: glorot(9 * inputs, 9 * outputs), ..Default::default() };
+            nn::conv2d(&vars / "conv" / index, inputs as i64, outputs as i64, 3, config)
+        };
+        let shrunk = |size: usize| ((size - 2) / 2 - 2) / 2 - 2;
+        Ok(Self {
+            image: [height, width, channels].map(|size| size as i64),
+            convs: [conv(0, channels, 32), conv(1, 32, 64), conv(2, 64, 64)],
+            hidden: linear(&vars / "hidden", shrunk(height) * shrunk(width) * 64, 64),
+            output: linear(&vars / "output", 64, setup.schema().label().outputs()),
+        })
+    }
+}
+
+impl Model for Cnn {
+    fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
+        // Channels stay last in memory, where convolutions are fastest.
+        let [height, width, channels] = self.image;
+        let x = cx.dense().view([-1, height, width, channels]).permute([0, 3, 1, 2]);
+        // Pooling commutes with ReLU, which then sees a quarter of the values.
+        let x = x.apply(&self.convs[0]).max_pool2d_default(2).relu();
+        let x = x.apply(&self.convs[1]).max_pool2d_default(2).relu();
+        let x = x.apply(&self.convs[2]).relu_().permute([0, 2, 3, 1]).flatten(1, 3);
+        Ok(Outputs::prediction(x.apply(&self.hidden).relu_().apply(&self.output)))
+    }
+
+    fn loss(&self, outputs: &Outputs, batch: &Batch) -> Result<Loss> {
+        Loss::for_label(outputs, batch)
+    }
+}

@@ -1,0 +1,47 @@
+//! DeepFM (Guo et al., 2017): `Σ wᵢ + Σᵢ<ⱼ ⟨vᵢ, vⱼ⟩ + MLP(v₁ … vₙ, dense)` over the fields.
+//! A row holds the vector `v`, and then the first-order weight `w`.
+
+use gradhive_torch::tch::Tensor;
+use gradhive_torch::{Batch, Context, Loss, Model, Outputs, Result, Setup, Table};
+
+use crate::layers::{Mlp, sum_fields};
+
+pub struct DeepFm {
+    dim: usize,
+    mlp: Mlp,
+}
+
+impl DeepFm {
+    pub fn new(setup: &mut Setup) -> Result<Self> {
+        let (schema, dim): (_, u16) = (setup.schema(), setup.param("dim", 16)?);
+        if schema.sparse.len() < 2 || schema.label().outputs() > 1 || dim == 0 {
+            return Err(
+                "it needs two or more sparse features, a label that is not multiclass, and `dim` \
+                        above 0; give --sparse-features, or use wide_deep"
+                    .into(),
+            );
+        }
+        let dim = usize::from(dim);
+        setup.table(Table::new("embedding", dim + 1, schema.sparse_names()));
+        Ok(Self {
+            dim,
+            mlp: Mlp::new(setup, schema.sparse.len() * dim + schema.dense_width(), &[256, 128])?,
+        })
+    }
+}
+
+impl Model for DeepFm {
+    fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
+        let vectors = cx.table_columns("embedding", 0..self.dim)?;
+        let first = sum_fields(&cx.table_columns("embedding", self.dim..self.dim + 1)?);
+        let (summed, flat) = (sum_fields(&vectors), vectors.flatten(1, 2));
+        let squared_norm = |x: &Tensor| (x * x).sum_dim_intlist(1, true, None);
+        let second = (squared_norm(&summed) - squared_norm(&flat)) * 0.5;
+        let deep = Tensor::cat(&[flat, cx.dense()], 1).apply_t(&self.mlp, cx.training());
+        Ok(Outputs::prediction(first + second + deep))
+    }
+
+    fn loss(&self, outputs: &Outputs, batch: &Batch) -> Result<Loss> {
+        Loss::for_label(outputs, batch)
+    }
+}

@@ -1,0 +1,124 @@
+"""Find or install the libtorch that gradhive builds against, and tell Cargo where it is.
+
+Prints its folder. Looks at $LIBTORCH, then this Python's torch, then gradhive's cache.
+"""
+
+import fcntl
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CARGO_CONFIG = ROOT / ".cargo" / "config.toml"
+MARK = "# Written by scripts/find_libtorch.py.\n"
+VERSION_HEADERS = ("torch/headeronly/version.h", "torch/csrc/api/include/torch/version.h")
+
+
+def wanted_version() -> str:
+    manifest = (ROOT / "Cargo.toml").read_text()
+    found = re.search(r'^\[workspace\.metadata\.libtorch\]\nversion = "(.+)"', manifest, re.M)
+    if not found:
+        sys.exit("error: Cargo.toml has no [workspace.metadata.libtorch] version")
+    return found[1]
+
+
+def version_at(libtorch: Path) -> str | None:
+    if not (libtorch / "lib" / "libtorch_cpu.so").exists():
+        return None
+    for name in VERSION_HEADERS:
+        header = libtorch / "include" / name
+        text = header.read_text() if header.exists() else ""
+        parts = re.findall(r"#define TORCH_VERSION_(?:MAJOR|MINOR|PATCH) (\d+)", text)
+        if len(parts) == 3:
+            return ".".join(parts)
+    return None
+
+
+def from_variable(path: Path, wanted: str) -> Path:
+    found = version_at(path)
+    if found != wanted:
+        holds = f"holds libtorch {found}" if found else "holds no libtorch (lib/ and include/)"
+        sys.exit(
+            f"error: LIBTORCH={path} {holds}, but gradhive needs {wanted}.\n"
+            f"Point LIBTORCH at libtorch {wanted}, or unset it to have one installed."
+        )
+    return path
+
+
+def from_this_python(wanted: str) -> Path | None:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    path = Path(spec.origin).parent
+    found = version_at(path)
+    if found == wanted:
+        return path
+    print(
+        f"note: {sys.executable} has torch {found}, but gradhive needs {wanted}. "
+        "It is left alone, and gradhive uses a copy of its own.",
+        file=sys.stderr,
+    )
+    return None
+
+
+def from_cache(wanted: str) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradhive"
+    cache.mkdir(parents=True, exist_ok=True)
+    venv = cache / f"torch-{wanted}"
+    # Written last, so that an interrupted install is finished rather than used.
+    complete = venv / "complete"
+    with open(cache / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            print(f"Installing torch {wanted} into {venv} (about 5 GB, once)", file=sys.stderr)
+            pip = [str(venv / "bin" / "pip"), "install", "--quiet", "--no-cache-dir"]
+            for command in (
+                [sys.executable, "-m", "venv", str(venv)],
+                [*pip, f"torch=={wanted}", "numpy"],
+            ):
+                if subprocess.run(command, stdout=sys.stderr).returncode:
+                    sys.exit(
+                        f"error: `{' '.join(command)}` failed. On Debian and Ubuntu it needs "
+                        f"python3-venv. Or set LIBTORCH to a copy of libtorch {wanted}."
+                    )
+            complete.touch()
+    return next(venv.glob("lib/python*/site-packages/torch"))
+
+
+def python_with_torch(libtorch: Path) -> Path:
+    """The interpreter that the tests compare against."""
+    for parent in libtorch.parents:
+        if (parent / "pyvenv.cfg").exists():
+            return parent / "bin" / "python"
+    return Path(sys.executable)
+
+
+def tell_cargo(libtorch: Path) -> None:
+    variables = {"LIBTORCH": libtorch, "GRADHIVE_TORCH_PYTHON": python_with_torch(libtorch)}
+    lines = [f"{k} = {json.dumps(str(v), ensure_ascii=False)}\n" for k, v in variables.items()]
+    text = MARK + "[env]\n" + "".join(lines)
+    old = CARGO_CONFIG.read_text() if CARGO_CONFIG.exists() else MARK
+    if not old.startswith(MARK):
+        sys.exit(f"error: {CARGO_CONFIG} is yours, and the build needs to write it; move it away")
+    if old != text:
+        CARGO_CONFIG.parent.mkdir(exist_ok=True)
+        CARGO_CONFIG.write_text(text)
+
+
+def main() -> None:
+    wanted = wanted_version()
+    if os.environ.get("LIBTORCH"):
+        libtorch = from_variable(Path(os.environ["LIBTORCH"]), wanted)
+    else:
+        libtorch = from_this_python(wanted) or from_cache(wanted)
+    libtorch = libtorch.resolve()
+    tell_cargo(libtorch)
+    print(libtorch)
+
+
+if __name__ == "__main__":
+    main()
