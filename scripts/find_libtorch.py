@@ -1,6 +1,7 @@
 """Find or install the libtorch that gradhive builds against, and tell Cargo where it is.
 
-Prints its folder. Looks at $LIBTORCH, then this Python's torch, then gradhive's cache.
+Prints its folder, or with --python the interpreter that goes with it.
+Looks at $LIBTORCH, then this Python's torch, then gradhive's cache.
 """
 
 import fcntl
@@ -117,7 +118,7 @@ def main() -> None:
         libtorch = from_this_python(wanted) or from_cache(wanted)
     libtorch = libtorch.resolve()
     tell_cargo(libtorch)
-    print(libtorch)
+    print(python_with_torch(libtorch) if "--python" in sys.argv else libtorch)
 
 
 if __name__ == "__main__":

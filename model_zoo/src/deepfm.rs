@@ -1,4 +1,4 @@
-//! DeepFM (Guo et al., 2017): `Σ wᵢ + Σᵢ<ⱼ ⟨vᵢ, vⱼ⟩ + MLP(v₁ … vₙ, dense)` over the fields.
+//! DeepFM (Guo et al., 2017): `Σ w[i] + Σ(i<j) v[i]·v[j] + MLP(v, dense)` over the fields.
 //! A row holds the vector `v`, and then the first-order weight `w`.
 
 use gradhive_torch::tch::Tensor;

@@ -14,6 +14,14 @@ impl WideDeep {
     pub fn new(setup: &mut Setup) -> Result<Self> {
         let (schema, dim): (_, usize) = (setup.schema(), setup.param("dim", 8)?);
         let crosses: Vec<[String; 2]> = setup.param("crosses", Vec::new())?;
+        if let Some(name) =
+            crosses.iter().flatten().find(|name| !schema.sparse_names().contains(name))
+        {
+            return Err(format!(
+                "unknown sparse feature `{name}` in `crosses`; add it to --sparse-features"
+            )
+            .into());
+        }
         let wide =
             schema.sparse_names().into_iter().chain(crosses.iter().map(|pair| pair.join(" × ")));
         setup.table(

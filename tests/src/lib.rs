@@ -1,1 +1,277 @@
-//! x
+//! What the whole-system tests share: real processes in a scratch folder, and small data.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use gradhive_core::random::{Purpose, Rng};
+use gradhive_storage::{Export, JobFolder, Summary};
+use rustix::process::{Pid, Signal, kill_process};
+
+/// Only turns a hang into a failure: no test depends on speed.
+const PATIENCE: Duration = Duration::from_secs(900);
+/// Set on every process of a sandbox, and inherited by their children.
+const MARK: &str = "GRADHIVE_TEST_SANDBOX";
+
+/// A path in the checkout.
+pub fn in_repo(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// `path`, if it exists. If not, the test is skipped aloud, or fails where all data must be there.
+pub fn optional_data(path: PathBuf) -> Option<PathBuf> {
+    if !path.exists() {
+        assert!(
+            std::env::var_os("GRADHIVE_REQUIRE_DATA").is_none(),
+            "{} is missing",
+            path.display()
+        );
+        // Not `eprintln!`, which the test runner would hide.
+        let reason = format!("SKIPPED a test: {} is missing\n", path.display());
+        std::io::Write::write_all(&mut std::io::stderr(), reason.as_bytes()).unwrap();
+    }
+    path.exists().then_some(path)
+}
+
+/// Waits until `look` finds something.
+pub fn wait_until<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Sends a signal to one of a sandbox's processes.
+pub fn signal(pid: u32, signal: Signal) {
+    let _ = kill_process(Pid::from_raw(pid as i32).unwrap(), signal);
+}
+
+/// A scratch folder, which is the working folder of the processes started in it.
+/// Dropping it kills those that are left.
+pub struct Sandbox {
+    dir: tempfile::TempDir,
+    started: AtomicU32,
+}
+
+impl Default for Sandbox {
+    fn default() -> Self {
+        Self { dir: tempfile::tempdir().unwrap(), started: AtomicU32::new(0) }
+    }
+}
+
+impl Sandbox {
+    /// A path inside.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Writes a file inside.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    /// Makes `target` appear inside, so that command lines need no quoting.
+    pub fn link(&self, name: &str, target: &Path) {
+        std::os::unix::fs::symlink(target, self.path(name)).unwrap();
+    }
+
+    /// Starts a command line, split at spaces. Leading `NAME=value` words set variables.
+    pub fn spawn(&self, line: &str) -> Process {
+        let words: Vec<&str> = line.split_whitespace().collect();
+        let (variables, words) =
+            words.split_at(words.iter().take_while(|word| word.contains('=')).count());
+        // Test programs are in `deps/`, below the real ones.
+        let programs =
+            std::env::current_exe().unwrap().parent().unwrap().parent().unwrap().to_owned();
+        let number = self.started.fetch_add(1, Ordering::Relaxed);
+        let [stdout, stderr] =
+            ["out", "err"].map(|stream| self.path(&format!(".{number}.{stream}")));
+        let child = Command::new(programs.join(words[0]))
+            .args(&words[1..])
+            .current_dir(self.dir.path())
+            .env_remove("GRADHIVE_TOKEN")
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .envs(variables.iter().filter_map(|word| word.split_once('=')))
+            .env(MARK, self.dir.path())
+            .stdin(Stdio::null())
+            .stdout(File::create(&stdout).unwrap())
+            .stderr(File::create(&stderr).unwrap())
+            .spawn();
+        Process { child: child.expect("`make build` makes the programs"), stdout, stderr }
+    }
+
+    /// Runs a command line, and checks that it leaves no process.
+    pub fn run(&self, line: &str) -> Ended {
+        let ended = self.spawn(line).wait();
+        wait_until("no process is left", || self.processes().is_empty().then_some(()));
+        ended
+    }
+
+    /// Runs `gradhive train` to success in the job folder `job`.
+    pub fn train(&self, job: &str, flags: &str) -> Summary {
+        self.run(&format!("gradhive train --job-dir {job} {flags}")).expect(0, "");
+        self.summary(job)
+    }
+
+    /// Runs `gradhive evaluate` to success.
+    pub fn evaluate(&self, flags: &str) -> BTreeMap<String, f64> {
+        let ended = self.run(&format!("gradhive evaluate --json {flags}")).expect(0, "");
+        let mut result: serde_json::Value = serde_json::from_str(&ended.stdout).unwrap();
+        serde_json::from_value(result["metrics"].take()).unwrap()
+    }
+
+    /// A job's `summary.json`.
+    pub fn summary(&self, job: &str) -> Summary {
+        JobFolder::new(&self.path(job)).summary().expect("the job wrote a summary")
+    }
+
+    /// The lines of a job's `metrics.jsonl` so far that are of `kind`.
+    pub fn metrics(&self, job: &str, kind: &str) -> Vec<serde_json::Value> {
+        let text = fs::read_to_string(self.path(job).join("metrics.jsonl")).unwrap_or_default();
+        let lines =
+            text.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+        lines.filter(|line| line["kind"] == kind).collect()
+    }
+
+    /// Waits until a job has finished an epoch.
+    pub fn await_training(&self, job: &str) {
+        wait_until("the job trains", || self.metrics(job, "train").pop());
+    }
+
+    /// Every file of a job's export.
+    pub fn export_files(&self, job: &str) -> BTreeMap<String, Vec<u8>> {
+        let files = fs::read_dir(self.path(job).join("model")).unwrap().map(Result::unwrap);
+        files
+            .map(|file| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap()))
+            .collect()
+    }
+
+    /// An export's dense tensors by name, and each table's rows under its name.
+    pub fn weights(&self, job: &str) -> BTreeMap<String, Vec<f32>> {
+        let export = Export::open(&self.path(job)).unwrap();
+        let spec = &export.manifest().spec;
+        let dense = export
+            .dense()
+            .flat_map(Result::unwrap)
+            .map(|(at, values)| (spec.tensors[at].name.clone(), values));
+        let rows = |at| export.rows(at).flat_map(|part| part.unwrap().rows).collect();
+        dense
+            .chain(spec.tables.iter().enumerate().map(|(at, table)| (table.name.clone(), rows(at))))
+            .collect()
+    }
+
+    /// The live processes started from here, with their command lines.
+    pub fn processes(&self) -> Vec<(u32, String)> {
+        let mark = format!("{MARK}={}", self.dir.path().display());
+        let found = fs::read_dir("/proc").unwrap().filter_map(|entry| {
+            let path = entry.ok()?.path();
+            let pid = path.file_name()?.to_str()?.parse().ok()?;
+            fs::read(path.join("environ"))
+                .ok()?
+                .split(|&byte| byte == 0)
+                .find(|v| *v == mark.as_bytes())?;
+            Some((pid, fs::read_to_string(path.join("cmdline")).ok()?.replace('\0', " ")))
+        });
+        found.collect()
+    }
+
+    /// The id of the process whose command line holds `text`.
+    pub fn pid_of(&self, text: &str) -> u32 {
+        wait_until(text, || self.processes().into_iter().find(|(_, line)| line.contains(text))).0
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.processes().into_iter().for_each(|(pid, _)| signal(pid, Signal::KILL));
+    }
+}
+
+/// A running program.
+pub struct Process {
+    child: Child,
+    stdout: PathBuf,
+    stderr: PathBuf,
+}
+
+impl Process {
+    /// Its id.
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// The address that a role started by hand says it listens on.
+    pub fn addr(&self) -> String {
+        wait_until("it listens", || {
+            let text =
+                fs::read_to_string(&self.stdout).ok()? + &fs::read_to_string(&self.stderr).ok()?;
+            let (port, _) = text.split_once("127.0.0.1:")?.1.split_once([';', '\n'])?;
+            Some(format!("127.0.0.1:{port}"))
+        })
+    }
+
+    /// Waits for its end.
+    pub fn wait(mut self) -> Ended {
+        let status = wait_until("it ends", || self.child.try_wait().unwrap());
+        let [stdout, stderr] =
+            [self.stdout, self.stderr].map(|path| fs::read_to_string(path).unwrap());
+        Ended { code: status.code(), stdout, stderr }
+    }
+}
+
+/// What a program left.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct Ended {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ended {
+    /// Checks the exit status, and that standard error holds `text` and no panic of gradhive's.
+    #[track_caller]
+    pub fn expect(self, code: i32, text: &str) -> Self {
+        let as_expected = self.code == Some(code)
+            && self.stderr.contains(text)
+            && !self.stderr.contains("panicked at");
+        assert!(
+            as_expected,
+            "expected status {code} and {text:?}, but got {:?}:\n{}",
+            self.code, self.stderr
+        );
+        self
+    }
+}
+
+/// A CSV whose `label` follows from `x1`, `x2`, `user` and `item`. `row_id` is unique.
+pub fn clicks(rows: u32, seed: u64) -> String {
+    let mut rng = Rng::new(seed, Purpose::Minibatch, &[]);
+    let mut row = |number| {
+        let (x1, x2, user, item) = (rng.unit(), 100.0 * rng.unit(), rng.below(40), rng.below(300));
+        let logit = 4.0 * (x1 - x2 / 100.0) + (user % 4) as f32 - 1.5 + (item % 2) as f32;
+        let label = u8::from(rng.unit() < 1.0 / (1.0 + (-logit).exp()));
+        format!("{number},{x1},{x2},u{user},i{item},{},{label}\n", rng.below(4))
+    };
+    (0..rows)
+        .fold("row_id,x1,x2,user,item,w,label\n".to_owned(), |text, number| text + &row(number))
+}
+
+/// The flags for training on [`clicks`] in `train.csv`.
+pub const CLICKS: &str =
+    "--training-data train.csv --dense-features x1,x2 --sparse-features user,item";
+
+/// A sandbox with `rows` of [`clicks`] in `train.csv`, and 5,000 others in `test.csv`.
+pub fn with_clicks(rows: u32) -> Sandbox {
+    let sandbox = Sandbox::default();
+    sandbox.write("train.csv", clicks(rows, 1));
+    sandbox.write("test.csv", clicks(5000, 2));
+    sandbox
+}

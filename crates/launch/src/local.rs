@@ -72,7 +72,8 @@ impl LocalProcesses {
             command
                 .args(["--master-addr", master_addr])
                 .arg(format!("--log-level={:?}", settings.log_level).to_lowercase())
-                .arg(format!("--connect-timeout={}", patience.connect_timeout))
+                // The master listens already, so not reaching it at first means that it has died.
+                .arg(format!("--connect-timeout={}", patience.silence_timeout))
                 .arg(format!("--silence-timeout={}", patience.silence_timeout))
                 .env(TOKEN_VARIABLE, token);
             // Huge pages: a table's rows are far too scattered for the TLB otherwise.

@@ -22,6 +22,8 @@ pub fn tune_allocator() {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 256 << 20);
         libc::mallopt(libc::M_TOP_PAD, 16 << 20);
+        // Only the main arena gets huge pages.
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
 

@@ -47,14 +47,17 @@ impl Ids {
         &self.values[self.span(record)]
     }
 
+    pub(crate) fn is_single_valued(&self) -> bool {
+        self.ends.is_empty()
+    }
+
     #[doc(hidden)]
     pub fn values(&self) -> &[u64] {
         &self.values
     }
 
-    #[doc(hidden)]
     #[inline]
-    pub fn span(&self, record: usize) -> Range<usize> {
+    pub(crate) fn span(&self, record: usize) -> Range<usize> {
         match record {
             _ if self.ends.is_empty() => record..record + 1,
             0 => 0..self.ends[0] as usize,
@@ -62,9 +65,8 @@ impl Ids {
         }
     }
 
-    #[doc(hidden)]
     #[inline]
-    pub fn weight(&self, position: usize) -> f32 {
+    pub(crate) fn weight(&self, position: usize) -> f32 {
         self.weights.get(position).copied().unwrap_or(1.0)
     }
 

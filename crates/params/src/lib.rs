@@ -3,6 +3,7 @@
 //! Internal to gradhive: nothing here is a stable API.
 
 mod dense;
+mod index;
 mod kernel;
 mod slab;
 mod table;

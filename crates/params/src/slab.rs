@@ -1,59 +1,40 @@
-//! One partition of a table: a hash index over rows stored end to end.
+//! One partition of a table: an index over rows stored end to end.
 
-use gradhive_core::random::mix;
-use hashbrown::HashTable;
+use crate::index::{Index, prefetch};
 
-/// Rows are allocated this many at a time and never move, so growth copies only the index.
-const CHUNK_ROWS: usize = 64;
-
-/// Twelve bytes: padding would add four to every row.
-#[derive(Clone, Copy, Debug)]
-#[repr(C, packed(4))]
-struct Entry {
-    id: u64,
-    slot: u32,
-}
+/// Rows are allocated this many at a time, so growth copies little but the index.
+const CHUNK_ROWS: usize = 256;
 
 /// Rows of `stride` values each.
 #[derive(Debug)]
 pub(crate) struct Slab {
     stride: usize,
-    index: HashTable<Entry>,
-    chunks: Vec<Box<[f32]>>,
-}
-
-/// The low bits of `mix(id)` chose the partition, so they are the same for all of its rows.
-#[inline]
-pub(crate) fn hash(id: u64) -> u64 {
-    mix(id).rotate_right(24)
+    index: Index,
+    /// The first grows by doubling, so that a small table stays small.
+    chunks: Vec<Vec<f32>>,
 }
 
 impl Slab {
     pub(crate) fn new(stride: usize) -> Self {
-        Self { stride, index: HashTable::new(), chunks: Vec::new() }
+        Self { stride, index: Index::default(), chunks: Vec::new() }
     }
 
-    pub(crate) fn rows(&self) -> usize {
-        self.index.len()
-    }
-
-    /// Every row's id and slot, in no order.
-    pub(crate) fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
-        self.index.iter().map(|entry| (entry.id, entry.slot))
-    }
-
-    #[inline]
-    pub(crate) fn find(&self, id: u64) -> Option<u32> {
-        self.index.find(hash(id), |entry| { entry.id } == id).map(|entry| entry.slot)
+    pub(crate) fn index(&self) -> &Index {
+        &self.index
     }
 
     /// Adds a row of zeros for an `id` that has none.
     pub(crate) fn insert(&mut self, id: u64) -> u32 {
-        let slot = u32::try_from(self.rows()).expect("a partition holds fewer than 2^32 rows");
-        if self.rows() == self.chunks.len() * CHUNK_ROWS {
-            self.chunks.push(vec![0.0; CHUNK_ROWS * self.stride].into());
+        let slot = self.index.insert(id);
+        let chunk = slot as usize / CHUNK_ROWS;
+        if chunk == self.chunks.len() {
+            self.chunks.push(Vec::with_capacity(if chunk == 0 {
+                0
+            } else {
+                CHUNK_ROWS * self.stride
+            }));
         }
-        self.index.insert_unique(hash(id), Entry { id, slot }, |entry| hash(entry.id));
+        self.chunks[chunk].extend(std::iter::repeat_n(0.0, self.stride));
         slot
     }
 
@@ -69,19 +50,19 @@ impl Slab {
         &mut self.chunks[slot / CHUNK_ROWS][slot % CHUNK_ROWS * self.stride..][..self.stride]
     }
 
-    /// Starts loading a row's first `values` into the cache.
-    #[inline]
-    pub(crate) fn prefetch(&self, slot: u32, values: usize) {
+    /// Finds the slot of each of `ids`, and starts loading the first `values` of each row.
+    pub(crate) fn resolve(&self, ids: &[u64], values: usize, slots: &mut Vec<Option<u32>>) {
         const LINE_VALUES: usize = 16;
         const MOST_VALUES: usize = 8 * LINE_VALUES;
-        let row = &self.row(slot)[..values.min(MOST_VALUES)];
-        for _value in row.iter().step_by(LINE_VALUES).chain(row.last()) {
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: SSE is part of x86-64, and a prefetch has no effect that a program can see.
-            unsafe {
-                use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-                _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(_value).cast());
+        slots.clear();
+        for &id in ids {
+            let slot = self.index.find(id);
+            if let Some(slot) = slot {
+                let row = &self.row(slot)[..values.min(MOST_VALUES)];
+                row.iter().step_by(LINE_VALUES).for_each(prefetch);
+                row.last().into_iter().for_each(prefetch);
             }
+            slots.push(slot);
         }
     }
 }

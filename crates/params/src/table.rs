@@ -8,7 +8,8 @@ use hashbrown::HashTable;
 use parking_lot::RwLock;
 
 use crate::Rule;
-use crate::slab::{Slab, hash};
+use crate::index::hash;
+use crate::slab::Slab;
 
 /// After a row's weights and optimizer state: its count of updates and the low 32 bits of its
 /// last step, each stored as the bits of a float.
@@ -74,15 +75,15 @@ impl TableShard {
 
     /// Rows stored.
     pub fn rows(&self) -> u64 {
-        self.partitions.iter().map(|slab| slab.read().rows() as u64).sum()
+        self.partitions.iter().map(|slab| slab.read().index().len() as u64).sum()
     }
 
     /// Appends the rows of `ids` to `out`. Stores nothing.
     pub fn read(&self, ids: &[u64], missing: Missing, out: &mut Vec<f32>) {
         let mut slots = Vec::new();
-        for (partition, group) in by_partition(ids) {
+        for (partition, group) in self.by_partition(ids) {
             let slab = self.partitions[partition].read();
-            resolve(&slab, group, self.width, &mut slots);
+            slab.resolve(group, self.width, &mut slots);
             for (&id, slot) in group.iter().zip(&slots) {
                 if let Some(slot) = *slot {
                     out.extend_from_slice(&slab.row(slot)[..self.width]);
@@ -151,9 +152,9 @@ impl TableShard {
     /// The ids and weights of one partition, in no order.
     pub fn dump(&self, partition: usize) -> (Vec<u64>, Vec<f32>) {
         let slab = self.partitions[partition].read();
-        let mut ids = Vec::with_capacity(slab.rows());
-        let mut rows = Vec::with_capacity(slab.rows() * self.width);
-        for (id, slot) in slab.entries() {
+        let mut ids = Vec::with_capacity(slab.index().len());
+        let mut rows = Vec::with_capacity(slab.index().len() * self.width);
+        for (id, slot) in slab.index().iter() {
             ids.push(id);
             rows.extend_from_slice(&slab.row(slot)[..self.width]);
         }
@@ -163,7 +164,7 @@ impl TableShard {
     /// How many updates a row has had, and the step of the last.
     pub fn usage(&self, id: u64) -> Option<(u32, u32)> {
         let slab = self.partitions[partition_of(id)].read();
-        let usage = &slab.row(slab.find(id)?)[self.cell..];
+        let usage = &slab.row(slab.index().find(id)?)[self.cell..];
         Some((usage[0].to_bits(), usage[1].to_bits()))
     }
 
@@ -172,12 +173,12 @@ impl TableShard {
         assert_eq!(values.len(), ids.len() * self.width);
         let mut values = values.chunks_exact(self.width);
         let mut slots = Vec::new();
-        for (partition, group) in by_partition(ids) {
+        for (partition, group) in self.by_partition(ids) {
             let mut slab = self.partitions[partition].write();
-            resolve(&slab, group, self.cell + USAGE_VALUES, &mut slots);
+            slab.resolve(group, self.cell + USAGE_VALUES, &mut slots);
             for ((&id, slot), values) in group.iter().zip(&slots).zip(&mut values) {
                 // Looked for again, in case the id came earlier in this group.
-                let slot = slot.or_else(|| slab.find(id)).unwrap_or_else(|| {
+                let slot = slot.or_else(|| slab.index().find(id)).unwrap_or_else(|| {
                     let slot = slab.insert(id);
                     self.initialize(id, &mut slab.row_mut(slot)[..self.width]);
                     slot
@@ -187,22 +188,22 @@ impl TableShard {
         }
     }
 
+    /// Runs of ids in one partition. Each run's index entries are prefetched a turn early.
+    fn by_partition<'a>(&self, mut ids: &'a [u64]) -> impl Iterator<Item = (usize, &'a [u64])> {
+        let mut advance = move || {
+            let partition = partition_of(*ids.first()?);
+            let len = ids.iter().take_while(|&&id| partition_of(id) == partition).count();
+            let run = ids.split_off(..len)?;
+            if let Some(slab) = self.partitions[partition].try_read() {
+                run.iter().for_each(|&id| slab.index().prefetch(id));
+            }
+            Some((partition, run))
+        };
+        let mut next = advance();
+        std::iter::from_fn(move || std::mem::replace(&mut next, advance()))
+    }
+
     fn initialize(&self, id: u64, weights: &mut [f32]) {
         self.initializer.fill(&mut Rng::new(self.seed, Purpose::Row, &[self.salt, id]), weights);
     }
-}
-
-fn by_partition(ids: &[u64]) -> impl Iterator<Item = (usize, &[u64])> {
-    let mut rest = ids;
-    std::iter::from_fn(move || {
-        let partition = partition_of(*rest.first()?);
-        let len = rest.iter().take_while(|&&id| partition_of(id) == partition).count();
-        Some((partition, rest.split_off(..len)?))
-    })
-}
-
-fn resolve(slab: &Slab, ids: &[u64], values_needed: usize, slots: &mut Vec<Option<u32>>) {
-    slots.clear();
-    slots.extend(ids.iter().map(|&id| slab.find(id)));
-    slots.iter().flatten().for_each(|&slot| slab.prefetch(slot, values_needed));
 }

@@ -92,6 +92,12 @@ impl TorchEngine {
                 }
             }
         }
+        // Zeroed only now, so that the scattered sums below find them in the cache.
+        for ((rows, lookup), table) in
+            update.rows.iter_mut().zip(inputs.lookups).zip(&self.spec.tables)
+        {
+            rows.reset(lookup, table.width);
+        }
         for (gathered, gradient) in cx.gathered.iter().zip(gradients).filter(|(_, g)| g.defined()) {
             gathered
                 .gather

@@ -230,11 +230,6 @@ impl<'a> Trainer<'a> {
         minibatch: MinibatchId,
         prepared: &Prepared,
     ) -> Result<()> {
-        for ((rows, lookup), table) in
-            self.update.rows.iter_mut().zip(&prepared.lookups).zip(&self.spec.tables)
-        {
-            rows.reset(lookup, table.width);
-        }
         let inputs =
             inputs(prepared, &self.rows, (self.settings.seed, minibatch), self.plan.epoch_of(step));
         let loss = self.engine.train(inputs, &mut self.update)?;

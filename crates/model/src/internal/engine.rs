@@ -51,7 +51,7 @@ pub struct Update {
     pub dense: Vec<f32>,
     /// The tensors that got no gradient, ascending.
     pub absent: Vec<u32>,
-    /// One for each table, reset by the caller.
+    /// One for each table.
     pub rows: Vec<RowGradients>,
 }
 

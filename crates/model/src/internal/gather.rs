@@ -27,6 +27,18 @@ impl Gather {
     pub fn pooled(features: &[(&Ids, &[u32])], row_width: usize, columns: Range<usize>) -> Self {
         let records = features.first().map_or(0, |(ids, _)| ids.records());
         let mut terms = Vec::with_capacity(features.iter().map(|(_, rows)| rows.len()).sum());
+        if features.iter().all(|(ids, _)| ids.is_single_valued()) {
+            for record in 0..records {
+                let slots = (record * features.len()) as u32..;
+                let term = |(&(_, rows), slot): (&(_, &[u32]), _)| Term {
+                    slot,
+                    row: rows[record],
+                    weight: 1.0,
+                };
+                terms.extend(features.iter().zip(slots).map(term));
+            }
+            return Self { terms, row_width, columns };
+        }
         for record in 0..records {
             for (feature, (ids, rows)) in features.iter().enumerate() {
                 let slot = (record * features.len() + feature) as u32;
@@ -56,36 +68,39 @@ impl Gather {
 
     /// Adds the gathered vectors to `output`, which starts as zeros.
     pub fn forward(&self, rows: &[f32], output: &mut [f32]) {
-        for term in &self.terms {
-            add_scaled(&mut output[self.slot(term)], &rows[self.row(term)], term.weight);
-        }
+        self.each_term(|term, slot, row| add_scaled(&mut output[slot], &rows[row], term.weight));
     }
 
     /// Adds the output's gradient to the rows', in a fixed order.
     pub fn backward(&self, output_gradient: &[f32], into: &mut RowGradients) {
-        for term in &self.terms {
-            let gradient = &output_gradient[self.slot(term)];
-            add_scaled(&mut into.values[self.row(term)], gradient, term.weight);
-            into.present[term.row as usize] = true;
+        let (values, present) = (into.values.as_mut_slice(), into.present.as_mut_slice());
+        self.each_term(|term, slot, row| {
+            add_scaled(&mut values[row], &output_gradient[slot], term.weight);
+            present[term.row as usize] = true;
+        });
+    }
+
+    /// Calls `visit` with each term's place in the output and in the rows.
+    #[inline(always)]
+    fn each_term(&self, mut visit: impl FnMut(Term, Range<usize>, Range<usize>)) {
+        let (row_width, first) = (self.row_width, self.columns.start);
+        let width = self.columns.len();
+        for &term in &self.terms {
+            let (slot, row) = (term.slot as usize * width, term.row as usize * row_width + first);
+            visit(term, slot..slot + width, row..row + width);
         }
-    }
-
-    #[inline]
-    fn slot(&self, term: &Term) -> Range<usize> {
-        let start = term.slot as usize * self.columns.len();
-        start..start + self.columns.len()
-    }
-
-    #[inline]
-    fn row(&self, term: &Term) -> Range<usize> {
-        let start = term.row as usize * self.row_width;
-        start + self.columns.start..start + self.columns.end
     }
 }
 
 #[inline]
 fn add_scaled(sum: &mut [f32], values: &[f32], weight: f32) {
-    for (sum, value) in sum.iter_mut().zip(values) {
+    // Fixed-size blocks, because rows are too short for the compiler's own loop unrolling.
+    let ((sum_blocks, sum_tail), (blocks, tail)) =
+        (sum.as_chunks_mut::<8>(), values.as_chunks::<8>());
+    for (sum, values) in sum_blocks.iter_mut().zip(blocks) {
+        *sum = std::array::from_fn(|lane| sum[lane] + weight * values[lane]);
+    }
+    for (sum, value) in sum_tail.iter_mut().zip(tail) {
         *sum += weight * value;
     }
 }

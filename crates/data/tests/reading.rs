@@ -1,0 +1,319 @@
+//! Files of each format and spelling, through the index, to batches.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use gradhive_core::settings::{JobFile, Settings};
+use gradhive_core::{MinibatchId, Result};
+use gradhive_data::{Notes, Split, fit, index};
+use gradhive_model::{Batch, LabelKind, Schema, value_id};
+use proptest::prelude::*;
+use tempfile::TempDir;
+
+struct Data {
+    _dir: TempDir,
+    schema: Arc<Schema>,
+    split: Split,
+    notes: Vec<String>,
+}
+
+impl Data {
+    fn batch(&self, id: u64) -> Batch {
+        self.split.reader(&self.schema).read(MinibatchId(id), 1).unwrap()
+    }
+}
+
+/// Writes `files` to a folder, and fits a job with the keys in `job` to it.
+fn open(files: &[(&str, &[u8])], job: &str) -> Result<Data> {
+    let dir = tempfile::tempdir().unwrap();
+    files.iter().for_each(|(name, bytes)| std::fs::write(dir.path().join(name), bytes).unwrap());
+    let shuffle = if job.contains("shuffle") { "" } else { "shuffle = false" };
+    let text = format!("training_data = '.'\n{shuffle}\n{job}");
+    let file = JobFile { path: "job.toml".as_ref(), text: &text };
+    let (settings, mut notes) =
+        (Settings::resolve(Some(file), Default::default(), dir.path())?, Notes::default());
+    let (schema, dataset) = fit(&settings, &mut notes)?;
+    Ok(Data {
+        _dir: dir,
+        schema: schema.into(),
+        split: Split::training(dataset, &settings),
+        notes: notes.into_lines(),
+    })
+}
+
+fn read(text: &str, job: &str) -> Data {
+    open(&[("a.csv", text.as_bytes())], job).unwrap()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+const CLEAN: &str = "age,city,label\n10,New York,1\n30,,0\n,007,1\n";
+
+#[test]
+fn roles_are_inferred_and_numbers_standardised() {
+    let data = read(CLEAN, "");
+    let batch = data.batch(0);
+    assert_eq!((data.schema.dense[0].mean, data.schema.dense[0].std), (20.0, 10.0));
+    assert_eq!((batch.dense(), batch.labels()), (&[-1.0, 1.0, 0.0][..], &[1.0, 0.0, 1.0][..]));
+    let ids = [Some("New York"), None, Some("007")].map(|city| value_id("city", city));
+    assert_eq!(batch.ids("city").unwrap().values(), ids);
+
+    let codes = read("user_id,zip,n,y\n1,01234,1,0\n2,56789,2,1\n", "").schema;
+    assert_eq!(
+        (codes.sparse_names(), codes.dense.len()),
+        (vec!["user_id".into(), "zip".into()], 1)
+    );
+}
+
+#[test]
+fn other_spellings_give_the_same_batch() {
+    let expected = read(CLEAN, "").batch(0);
+    for text in [
+        CLEAN.replace(',', "\t"),
+        CLEAN.replace(',', ";"),
+        CLEAN.replace(',', " , "),
+        CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace('\n', "\r"),
+        CLEAN.replace('\n', "\n\n,,\n"),
+        CLEAN.trim_end().to_owned(),
+        CLEAN.replace("New York", "\"New York\""),
+        CLEAN.replace("\n,", "\nNA,"),
+        CLEAN.replace(",1\n", ",+1.0\n"),
+        format!("\u{feff}{CLEAN}"),
+        format!("Exported on Monday\n\n{CLEAN}"),
+        format!("Report,,\n{CLEAN}"),
+    ] {
+        assert_eq!(read(&text, "").batch(0), expected, "{text:?}");
+    }
+    let members = [gzip(&CLEAN.as_bytes()[..20]), gzip(&CLEAN.as_bytes()[20..])].concat();
+    assert_eq!(open(&[("a.gz", &members)], "").unwrap().batch(0), expected);
+    let parts: [(_, &[u8]); 3] = [
+        ("1", b"age,city,label\n10,New York,1\n"),
+        ("2", b"LABEL\tAge\tcity\n0\t30\t\n1\t\t007"),
+        ("_SUCCESS", b""),
+    ];
+    assert_eq!(open(&parts, "").unwrap().batch(0), expected);
+
+    let names = "column_names = 'age,city,label'";
+    assert_eq!(read(CLEAN, names).batch(0), expected);
+    let titled = read(&CLEAN.replace("age,city,label", "|1x3 Cross validator"), names);
+    assert_eq!(titled.batch(0), expected);
+    assert!(titled.notes[0].ends_with("a.csv:1: passed over the title `|1x3 Cross validator`"));
+}
+
+#[test]
+fn a_label_is_binary_multiclass_or_regression_by_its_values() {
+    use LabelKind::*;
+    for (values, job, kind, expected) in [
+        ("-1 1 -1 1", "", Binary, [0.0, 1.0, 0.0, 1.0]),
+        ("Yes no yes. NO", "", Binary, [1.0, 0.0, 1.0, 0.0]),
+        ("1 1 1 1", "", Binary, [1.0; 4]),
+        ("ok bad ok bad", "positive_label = 'bad'", Binary, [0.0, 1.0, 0.0, 1.0]),
+        ("3 0 2 1", "", Multiclass, [3.0, 0.0, 2.0, 1.0]),
+        ("dog cat ant bee", "", Multiclass, [3.0, 2.0, 0.0, 1.0]),
+        ("10 9 2.5 4", "", Regression, [10.0, 9.0, 2.5, 4.0]),
+        ("10 9 2 4", "label_type = 'multiclass'", Multiclass, [3.0, 2.0, 0.0, 1.0]),
+    ] {
+        let rows: String = values.split(' ').map(|value| format!("a,{value}\n")).collect();
+        let data = read(&format!("x,y\n{rows}"), job);
+        assert_eq!(
+            (data.schema.label().kind, data.batch(0).labels()),
+            (kind, &expected[..]),
+            "{values}"
+        );
+    }
+}
+
+#[test]
+fn bad_data_is_refused_with_its_file_line_and_cause() {
+    for (text, job, expected) in [
+        ("", "", "a.csv is empty"),
+        ("x,y\n", "", "a.csv has a header and no rows"),
+        ("x,y\n1,0\n\n2,1,3\n", "", "a.csv:4: this row has 3 fields, but there are 2 columns"),
+        ("x,y\r\n\"a\r\nb\",0\r\nc\r\n", "", "a.csv:4: this row has 1 fields"),
+        ("x,y\na,0\n\"b,1\nc,0\n", "", "a.csv:3: a quote opens"),
+        (
+            "x,y\n1,0\n2,1\n3,1\nfour,0\n",
+            "",
+            "a.csv:5: `four` in column `x` is not a finite number",
+        ),
+        ("x,y\n1,0\ninf,1\n", "", "a.csv:3: `inf` in column `x`"),
+        (
+            "x;y\n1,5;0\n2,5;1\n",
+            "",
+            "a.csv:2: `1,5` in column `x` is not a finite number; write numbers",
+        ),
+        ("x,y\n1,0\n2,\n", "", "a.csv:3: the label `y` is missing"),
+        ("x,y\n1,0\n2,1\n3,oops\n", "", "a.csv:4: `oops` in the label `y` is not a number"),
+        (
+            "x,y\n1,0\n1,0\n2,1\n2,1\n3,7\n",
+            "",
+            "a.csv:6: `7` in the label `y` is a rare third value",
+        ),
+        ("x,w,y\n1,-1,0\n", "weight = 'w'", "a.csv:2: the weight `-1`"),
+        ("x,x,y\n1,2,0\n", "", "a.csv:1: two columns are called `x`"),
+        ("1,2,0\n3,4,1\n", "", "give --column-names"),
+        ("a,b\n1,2\n", "", "with --label"),
+        (
+            "1,2,0\n",
+            "column_names = 'x,y'",
+            "a.csv:1: this row has 3 fields, but --column-names has 2",
+        ),
+        (CLEAN, "dense_features = 'aeg'", "unknown column `aeg`; did you mean `age`?"),
+        (
+            CLEAN,
+            "sparse_features = 'label'",
+            "`label` is in --label and again in --sparse-features",
+        ),
+        (CLEAN, "[features.town]", "unknown feature `town`"),
+        ("1 3:1\n0 3:1 x\n", "", "a.csv:2: `x` is not a pair"),
+        ("PAR1\0\0", "", "a.csv is not CSV, TSV, libsvm or IDX"),
+    ] {
+        let message = open(&[("a.csv", text.as_bytes())], job).err().expect(text).message;
+        assert!(message.contains(expected), "{text:?} gave: {message}");
+    }
+    let cut = gzip(CLEAN.as_bytes());
+    assert!(
+        open(&[("a.gz", &cut[..cut.len() - 9])], "").err().unwrap().message.contains("cut short")
+    );
+}
+
+#[test]
+fn validation_data_is_read_with_the_training_transforms() {
+    let (data, dir) = (read(CLEAN, ""), tempfile::tempdir().unwrap());
+    let indexed = |text: &str| {
+        std::fs::write(dir.path().join("v.csv"), text).unwrap();
+        index(&[dir.path().to_owned()], &[], &data.schema, &mut Notes::default())
+    };
+    let split = Split::validation(
+        indexed("label,extra,city,age\n0,x,Oslo,50\n").unwrap(),
+        &Settings::default(),
+    );
+    assert_eq!(split.reader(&data.schema).read(MinibatchId(0), 1).unwrap().dense(), [3.0]);
+    assert!(
+        indexed("age,city,label\n1,a,2\n")
+            .unwrap_err()
+            .message
+            .contains("v.csv:2: `2` in the label")
+    );
+    assert!(indexed("age,label\n1,1\n").unwrap_err().message.contains("unknown column `city`"));
+}
+
+#[test]
+fn libsvm_pairs_become_fields_numbers_or_a_list() {
+    let id = |index| value_id("features", Some(index));
+    let fields = read("# libFM\n-1 3:1 07:1\n+1 qid:4 4:1 9:1 # note\n", "").batch(0);
+    assert_eq!(
+        (fields.ids("F2").unwrap().values(), fields.labels()),
+        (&[id("7"), id("9")][..], &[0.0, 1.0][..])
+    );
+
+    let numbers = read("1 5:4 2:0.5\n0 2:1.5\n", "[features.'X2,X5']\ntransform = 'none'").batch(0);
+    assert_eq!(numbers.dense(), [0.5, 4.0, 1.5, 0.0]);
+
+    let list = read("0\n1 3:1 8:1\n", "").batch(0);
+    let list = list.ids("features").unwrap();
+    assert_eq!((list.of(0), list.of(1)), (&[][..], &[id("3"), id("8")][..]));
+}
+
+#[test]
+fn idx_images_find_their_labels_and_damage_is_named() {
+    let images = [0, 0, 8, 3, 0, 0, 0, 3, 0, 0, 0, 1, 0, 0, 0, 2, 0, 32, 10, 13, 255, 9];
+    let labels = gzip(&[0, 0, 8, 1, 0, 0, 0, 3, 7, 2, 5]);
+    let pair = |images: &[u8]| {
+        let files = [("t-images-idx3-ubyte", images), ("t-labels-idx1-ubyte.gz", &labels)];
+        open(&files, "[features.image]\ntransform = 'none'")
+    };
+    let data = pair(&images).unwrap();
+    assert_eq!(data.schema.dense[0].shape, [1, 2]);
+    assert_eq!(data.batch(0).dense(), [0.0, 32.0, 10.0, 13.0, 255.0, 9.0]);
+    assert_eq!(data.batch(0).labels(), [2.0, 0.0, 1.0]);
+    assert!(pair(&images[..21]).err().unwrap().message.contains("record 3: the file is shorter"));
+    assert!(
+        open(&[("t-images-idx3-ubyte", &images)], "")
+            .err()
+            .unwrap()
+            .message
+            .contains("no labels file")
+    );
+}
+
+/// Files whose labels number their records from 0.
+fn numbered(sizes: &[u32], job: &str) -> Data {
+    let mut next = 0..;
+    let file = |&size: &u32| {
+        next.by_ref().take(size as usize).map(|n| format!("a,{n}\n")).collect::<String>()
+    };
+    let texts: Vec<String> = sizes.iter().map(file).map(|rows| format!("x,y\n{rows}")).collect();
+    let files: Vec<_> =
+        ["a", "b", "c"].into_iter().zip(texts.iter().map(String::as_bytes)).collect();
+    open(&files, &format!("label_type = 'regression'\n{job}")).unwrap()
+}
+
+#[test]
+fn a_shuffled_minibatch_draws_on_the_whole_file_and_each_epoch_and_seed_differs() {
+    let data = numbered(&[100_000], "shuffle = true\nnum_epochs = 2");
+    let first = data.batch(0);
+    let in_tenth = |tenth| first.labels().iter().filter(|&&n| n as u32 / 10_000 == tenth).count();
+    assert!((0..10).all(|tenth| (10..45).contains(&in_tenth(tenth))));
+    assert_ne!(first, data.batch(data.split.plan.epoch_minibatches()));
+    assert_ne!(first, numbered(&[100_000], "shuffle = true\nseed = 1").batch(0));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 48,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn each_epoch_holds_every_record_once_whatever_was_read_before(
+        sizes in [1..40_000u32, 0..50u32, 0..20_000u32],
+        size in 50..3000u32,
+        lanes in 1..5u32,
+        shuffle: bool,
+        picked in any::<prop::sample::Index>(),
+    ) {
+        let job = format!("shuffle = {shuffle}\nminibatch_size = {size}\ngrads_to_wait = {lanes}\nnum_epochs = 2");
+        let data = numbered(&sizes, &job);
+        let (mut reader, count) = (data.split.reader(&data.schema), data.split.plan.epoch_minibatches());
+        let batches: Vec<Batch> = (0..2 * count).map(|id| reader.read(MinibatchId(id), lanes as usize).unwrap()).collect();
+        for epoch in batches.chunks(count as usize) {
+            let mut seen: Vec<u32> = epoch.iter().flat_map(Batch::labels).map(|&n| n as u32).collect();
+            if shuffle {
+                seen.sort();
+            }
+            prop_assert!(seen.into_iter().eq(0..sizes.iter().sum()));
+        }
+        let id = picked.index(batches.len());
+        prop_assert_eq!(&data.batch(id as u64), &batches[id]);
+    }
+
+    #[test]
+    fn any_quoted_text_is_read_back_as_itself(cells in prop::collection::vec("[a-c][a-c,;\t\"\r\né]{0,6}[a-c]", 1..90)) {
+        let rows: String = cells.iter().map(|cell| format!("\"{}\",1\r\n", cell.replace('"', "\"\""))).collect();
+        let batch = read(&format!("x,y\r\n{rows}"), "").batch(0);
+        let ids: Vec<u64> = cells.iter().map(|cell| value_id("x", Some(cell))).collect();
+        prop_assert_eq!(batch.ids("x").unwrap().values(), ids);
+    }
+
+    #[test]
+    fn a_damaged_file_is_refused_or_else_read_in_full(
+        sample in prop::sample::select(vec![CLEAN, "1 1:1 2:1\n0 3:1 4:1\n", "1 1:.5\n0 2:3 # c\n"]),
+        edits in prop::collection::vec((any::<prop::sample::Index>(), prop::sample::select(b",;\"\r\n :#0a\xff".to_vec())), 1..4),
+    ) {
+        let mut bytes = sample.repeat(2).into_bytes();
+        for (at, byte) in edits {
+            *at.get_mut(&mut bytes) = byte;
+        }
+        match open(&[("a.csv", &bytes)], "") {
+            Ok(data) => prop_assert_eq!(data.batch(0).records() as u64, data.split.dataset.records()),
+            Err(error) => prop_assert!(error.message.contains("a.csv"), "{error}"),
+        }
+    }
+}

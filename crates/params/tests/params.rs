@@ -1,0 +1,176 @@
+//! Optimizers against PyTorch's numbers, and the rules of dense shares and tables.
+
+use std::collections::BTreeMap;
+
+use gradhive_core::ServerId;
+use gradhive_model::Table;
+use gradhive_model::internal::{ModelSpec, TensorSpec, dense_share, partition_of};
+use gradhive_params::{Contribution, DenseShard, Missing, RowContribution, TableShard};
+use proptest::prelude::*;
+
+/// Written by `optimizer_reference.py`.
+#[derive(serde::Deserialize)]
+struct Reference {
+    start: Vec<f32>,
+    gradients: Vec<Vec<f32>>,
+    factors: Vec<f64>,
+    results: BTreeMap<String, Vec<f32>>,
+}
+
+fn reference() -> Reference {
+    serde_json::from_str(include_str!("optimizer_reference.json")).unwrap()
+}
+
+/// An empty name makes a buffer.
+fn spec(tensors: &[(usize, &str)]) -> ModelSpec {
+    let tensor = |&(len, optimizer): &(usize, &str)| TensorSpec {
+        name: String::new(),
+        shape: vec![len],
+        optimizer: (!optimizer.is_empty()).then(|| optimizer.parse().unwrap()),
+    };
+    ModelSpec {
+        tensors: tensors.iter().map(tensor).collect(),
+        tables: vec![],
+        schedule: Default::default(),
+        metrics: vec![],
+    }
+}
+
+fn table(width: usize, optimizer: &str, seed: u64) -> TableShard {
+    TableShard::new(&Table::new("t", width, ["f"]).with_optimizer(optimizer.parse().unwrap()), seed)
+}
+
+fn values(shard: &DenseShard) -> Vec<f32> {
+    let mut out = Vec::new();
+    shard.read(0..shard.values(), &mut out);
+    out
+}
+
+fn rows(table: &TableShard, ids: &[u64], missing: Missing) -> Vec<f32> {
+    let mut out = Vec::new();
+    table.read(ids, missing, &mut out);
+    out
+}
+
+fn whole(values: &[f32]) -> [Contribution<'_>; 1] {
+    [Contribution { values, absent: &[], weight: 1.0 }]
+}
+
+#[test]
+fn every_optimizer_matches_its_reference_on_dense_tensors_and_on_rows() {
+    let Reference { start, gradients, factors, results } = reference();
+    assert_eq!(results.len(), 15);
+    for (optimizer, expected) in &results {
+        let dense = DenseShard::new(&spec(&[(start.len(), optimizer)]), 0..start.len());
+        let table = table(start.len(), optimizer, 0);
+        dense.write(0, &start);
+        table.write(&[7], &start);
+        for ((gradient, &factor), step) in gradients.iter().zip(&factors).zip(0..) {
+            dense.apply(&whole(gradient), factor);
+            table.apply(&[7], gradient, factor, step);
+        }
+        let found = values(&dense);
+        assert_eq!(found, rows(&table, &[7], Missing::Zeros), "{optimizer}");
+        for (found, expected) in found.iter().zip(expected) {
+            assert!((found - expected).abs() < 2e-6, "{optimizer}: {found} is not {expected}");
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
+
+    /// A split moves values between the kernels' vector bodies and their tails.
+    #[test]
+    fn how_the_dense_vector_is_split_does_not_change_a_bit(
+        optimizer in prop::sample::select(reference().results.into_keys().collect::<Vec<_>>()),
+        lens in [0..70usize, 0..70usize],
+        servers in 2..9u32,
+        gradients in prop::collection::vec(prop::collection::vec(-2f32..2.0, 160), 1..5),
+    ) {
+        let spec = spec(&lens.map(|len| (len, optimizer.as_str())));
+        let trained = |servers: u32| -> Vec<u32> {
+            let shares = (0..servers).map(|id| dense_share(spec.dense_len(), ServerId(id), servers));
+            let train = |share: std::ops::Range<usize>| {
+                let shard = DenseShard::new(&spec, share.clone());
+                gradients.iter().for_each(|gradient| shard.apply(&whole(&gradient[share.clone()]), 1.0));
+                values(&shard)
+            };
+            shares.flat_map(train).map(f32::to_bits).collect()
+        };
+        prop_assert_eq!(trained(servers), trained(1));
+    }
+
+    #[test]
+    fn a_table_of_any_size_behaves_as_a_map(
+        steps in prop::collection::vec([
+            prop::collection::btree_set(0..40_000u64, 0..300),
+            prop::collection::btree_set(0..200u64, 0..100),
+        ], 1..4),
+    ) {
+        let (table, mut plain) = (table(2, "sgd(lr=1)", 0), BTreeMap::new());
+        for (step, lanes) in (0..).zip(steps) {
+            let lanes = lanes.map(|ids| {
+                let mut ids = Vec::from_iter(ids);
+                ids.sort_by_key(|&id| partition_of(id));
+                (vec![4.0; 2 * ids.len()], ids)
+            });
+            let mut sums = BTreeMap::new();
+            let parts = lanes.iter().zip([0.25, 0.75]).map(|((gradients, ids), weight)| {
+                ids.iter().for_each(|&id| *sums.entry(id).or_insert(0.0) += 4.0 * weight);
+                RowContribution { ids, gradients, weight }
+            });
+            let parts: Vec<_> = parts.collect();
+            for (id, sum) in sums {
+                let (row, count, last) = plain.entry(id).or_insert_with(|| (rows(&table, &[id], Missing::Initial), 0, 0));
+                row.iter_mut().for_each(|value| *value -= sum);
+                (*count, *last) = (*count + 1, step);
+            }
+            table.apply_sum(&parts, 1.0, step.into());
+        }
+        prop_assert_eq!(table.rows(), plain.len() as u64);
+        for (id, (row, count, last)) in plain {
+            prop_assert_eq!((rows(&table, &[id], Missing::Zeros), table.usage(id)), (row, Some((count, last))));
+        }
+    }
+}
+
+#[test]
+fn an_absent_gradient_is_not_a_zero_one() {
+    let after = |absent: &[u32]| {
+        let dense = DenseShard::new(&spec(&[(1, "sgd(lr=1,momentum=0.5)")]), 0..1);
+        dense.apply(&whole(&[1.0]), 1.0);
+        dense.apply(&[Contribution { values: &[0.0], absent, weight: 1.0 }], 1.0);
+        values(&dense)
+    };
+    assert_eq!((after(&[0]), after(&[])), (vec![-1.0], vec![-1.5]));
+}
+
+#[test]
+fn lanes_weigh_in_on_parameters_and_are_averaged_in_buffers() {
+    let dense = DenseShard::new(&spec(&[(16, "sgd(lr=1)"), (1, "")]), 15..17);
+    let lane = |values, weight| Contribution { values, absent: &[], weight };
+    dense.apply(&[lane(&[4.0, 4.0], 0.75), lane(&[8.0, 8.0], 0.25)], 1.0);
+    assert_eq!(values(&dense), [-5.0, 6.0]);
+}
+
+#[test]
+fn a_read_stores_nothing_and_a_first_value_depends_on_seed_and_id_alone() {
+    let (first, second) = (table(3, "adam", 1), table(3, "adam", 1));
+    let row = rows(&first, &[5], Missing::Initial);
+    assert_eq!((first.rows(), rows(&first, &[5], Missing::Zeros)), (0, vec![0.0; 3]));
+    assert_eq!(rows(&second, &[9, 5], Missing::Initial)[3..], row);
+    assert_ne!(rows(&second, &[9], Missing::Initial), row);
+    assert_ne!(rows(&table(3, "adam", 2), &[5], Missing::Initial), row);
+}
+
+#[test]
+fn rows_keep_their_values_as_a_table_grows() {
+    let (table, ids) = (table(1, "adagrad", 0), Vec::from_iter(0..200_000u64));
+    let written: Vec<f32> = ids.iter().map(|&id| id as f32).collect();
+    table.write(&ids, &written);
+    assert!(rows(&table, &ids, Missing::Zeros) == written);
+}

@@ -1,0 +1,114 @@
+//! A plugin of models that make the system's behaviour visible in their weights.
+
+use gradhive_torch::tch::{Kind, Tensor};
+use gradhive_torch::{Batch, Context, Ids, Loss, Model, Outputs, Result, Setup, Table, Zoo};
+
+/// Adds 1 to a weight at each step in which its gradient is negative.
+const COUNTER: &str = "rmsprop(learning_rate=1,alpha=0,eps=1e-20)";
+
+type Objective = Box<dyn Fn(&mut Context, u64) -> Result<Tensor>>;
+
+/// Maximises the sum of a function of the context and of the epochs that have ended.
+struct Maximise {
+    objective: Objective,
+    epochs_ended: u64,
+}
+
+fn maximise(
+    setup: &mut Setup,
+    objective: impl Fn(&mut Context, u64) -> Result<Tensor> + 'static,
+) -> Result<Maximise> {
+    setup.metrics(&[])?;
+    Ok(Maximise { objective: Box::new(objective), epochs_ended: 0 })
+}
+
+impl Model for Maximise {
+    fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
+        Ok(Outputs::new().with("objective", (self.objective)(cx, self.epochs_ended)?))
+    }
+
+    fn loss(&self, outputs: &Outputs, _: &Batch) -> Result<Loss> {
+        Ok(Loss::new(-outputs.get("objective")?.sum(Kind::Float), 1.0))
+    }
+
+    fn end_of_epoch(&mut self, epoch: u64) {
+        assert_eq!(epoch, self.epochs_ended);
+        self.epochs_ended += 1;
+    }
+}
+
+fn zero_table(name: &str, feature: &str) -> Result<Table> {
+    Ok(Table::new(name, 1, [feature]).with_initializer("zeros".parse()?))
+}
+
+/// Each record's row counts its visits, and `steps` counts the steps.
+fn visits(setup: &mut Setup) -> Result<Maximise> {
+    setup.optimizer(COUNTER.parse()?);
+    setup.table(zero_table("visits", "row_id")?);
+    let steps = setup.vars().zeros("steps", &[8]);
+    maximise(setup, move |cx, _| Ok(cx.embedding("row_id")? + &steps))
+}
+
+/// `early` has a gradient in the first epoch only, and the table `idle` never has one.
+fn part_time(setup: &mut Setup) -> Result<Maximise> {
+    setup.optimizer(COUNTER.parse()?);
+    setup.optimizer_for("early", "sgd(learning_rate=1,momentum=0.5)".parse()?);
+    setup.table(zero_table("idle", "row_id")?);
+    let [early, always] = ["early", "always"].map(|name| setup.vars().zeros(name, &[1]));
+    maximise(setup, move |cx, epochs| {
+        cx.embedding("row_id").map(drop)?;
+        Ok(if epochs == 0 { &early + &always } else { &always * 1.0 })
+    })
+}
+
+/// A transform gives every record the list 1, 2, 3 or none, and the mean of its rows is maximised.
+fn history(setup: &mut Setup) -> Result<Maximise> {
+    setup.optimizer("sgd(learning_rate=1)".parse()?);
+    setup.table(zero_table("history", "history")?);
+    setup.transform(|batch, _| {
+        let mut ids = Ids::default();
+        batch
+            .labels()
+            .iter()
+            .for_each(|&y| ids.push_list((1..=3 * y as u64).map(|id| (id, id as f32))));
+        batch.set_ids("history", ids)
+    });
+    maximise(setup, |cx, _| Ok(cx.sequence("history")?.mean()))
+}
+
+/// One tensor of 48 MB, whose gradient differs from place to place.
+fn large(setup: &mut Setup) -> Result<Maximise> {
+    setup.optimizer("sgd(learning_rate=1)".parse()?);
+    let pattern = Tensor::arange(12_000_000, (Kind::Int64, setup.vars().device()))
+        .remainder(1021)
+        .to_kind(Kind::Float);
+    let weights = setup.vars().var_copy("weights", &pattern);
+    maximise(setup, move |_, _| Ok(&weights * &pattern))
+}
+
+fn wrong_shape(setup: &mut Setup) -> Result<Maximise> {
+    let weights = setup.vars().zeros("weights", &[77, 1]);
+    maximise(setup, move |cx, _| Ok(cx.dense().matmul(&weights)))
+}
+
+/// The loss is finite, but its gradient is not.
+fn infinite_gradient(setup: &mut Setup) -> Result<Maximise> {
+    let root = setup.vars().zeros("root", &[1]);
+    maximise(setup, move |_, _| Ok(root.sqrt()))
+}
+
+fn crash(setup: &mut Setup) -> Result<Maximise> {
+    maximise(setup, |_, _| std::process::exit(7))
+}
+
+fn main() -> std::process::ExitCode {
+    Zoo::new()
+        .with("visits", visits)
+        .with("part_time", part_time)
+        .with("history", history)
+        .with("large", large)
+        .with("wrong_shape", wrong_shape)
+        .with("infinite_gradient", infinite_gradient)
+        .with("crash", crash)
+        .main()
+}

@@ -1,0 +1,105 @@
+//! Roles that are started one by one.
+
+use std::net::TcpListener;
+
+use gradhive_tests::{CLICKS, Sandbox, with_clicks};
+
+const JOB: &str = "--model-def wide_deep --grads-to-wait 2 --num-epochs 2 --num-workers 2 --min-workers 2 --num-ps-pods 2";
+const TOKEN: &str = "GRADHIVE_TOKEN=secret";
+
+/// Below the range that the kernel hands out, so that no other test can take it by chance.
+fn free_port(from: u16) -> u16 {
+    (from..from + 1000).find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
+}
+
+fn assert_same_as_launched(sandbox: &Sandbox) {
+    sandbox.train("launched", &format!("{CLICKS} {JOB}"));
+    assert!(sandbox.export_files("job") == sandbox.export_files("launched"));
+}
+
+#[test]
+fn the_master_may_start_last_and_the_token_may_come_from_its_folder() {
+    let (sandbox, port) = (with_clicks(2000), free_port(21_000));
+    let roles = ["worker --worker-id 0", "ps --ps-id 1", "ps --ps_id 0", "worker --worker_id 1"];
+    let roles = roles.map(|role| {
+        sandbox.spawn(&format!("gradhive-{role} --master-addr localhost:{port} --job-dir job"))
+    });
+    sandbox
+        .spawn(&format!("gradhive-master --job-dir job --port {port} {CLICKS} {JOB}"))
+        .wait()
+        .expect(0, "");
+    roles.into_iter().for_each(|role| drop(role.wait().expect(0, "")));
+    assert!(
+        sandbox.path("job/logs/ps-1.log").exists()
+            && sandbox.path("job/logs/worker-1.log").exists()
+    );
+    assert_same_as_launched(&sandbox);
+}
+
+#[test]
+fn servers_may_start_last_and_be_named_by_address() {
+    let (sandbox, ports) = (with_clicks(2000), [free_port(22_000), free_port(23_000)]);
+    let addrs = format!("--ps-addrs 127.0.0.1:{},127.0.0.1:{}", ports[0], ports[1]);
+    let master =
+        sandbox.spawn(&format!("{TOKEN} gradhive-master --job-dir job {addrs} {CLICKS} {JOB}"));
+    let worker = |id| {
+        sandbox.spawn(&format!(
+            "{TOKEN} gradhive-worker --worker-id {id} --master-addr {} {addrs}",
+            master.addr()
+        ))
+    };
+    let workers = [0, 1].map(worker);
+    let log = || std::fs::read_to_string(sandbox.path("job/logs/master.log")).ok();
+    gradhive_tests::wait_until("both workers have joined", || {
+        log().filter(|log| log.matches("joined").count() == 2)
+    });
+    let servers = [0, 1]
+        .map(|id| sandbox.spawn(&format!("{TOKEN} gradhive-ps --ps-id {id} --port {}", ports[id])));
+    [master]
+        .into_iter()
+        .chain(workers)
+        .chain(servers)
+        .for_each(|role| drop(role.wait().expect(0, "")));
+    assert_same_as_launched(&sandbox);
+}
+
+#[test]
+fn a_role_gives_up_on_a_peer_by_name() {
+    let sandbox = with_clicks(10);
+    // It accepts connections, and never answers.
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let addr = silent.local_addr().unwrap();
+    for role in ["worker --worker-id 0", "ps --ps-id 0"] {
+        let line = format!("{TOKEN} gradhive-{role} --master-addr {addr} --connect-timeout 1s");
+        sandbox.run(&line).expect(1, &format!("gave up on the master at {addr}"));
+    }
+    let master =
+        format!("gradhive-master --job-dir job {CLICKS} --model-def lr --connect-timeout 1s");
+    sandbox.run(&master).expect(1, "gave up on ps 0 after 1s");
+}
+
+#[test]
+fn a_role_with_the_wrong_token_id_or_port_is_refused_and_the_job_goes_on() {
+    let sandbox = with_clicks(100);
+    let master =
+        sandbox.spawn(&format!("{TOKEN} gradhive-master --job-dir job {CLICKS} --model-def lr"));
+    let addr = master.addr();
+    let start = |line: &str| sandbox.spawn(&format!("{line} --master-addr {addr}"));
+    start("GRADHIVE_TOKEN=other gradhive-worker --worker-id 0")
+        .wait()
+        .expect(2, "the token is not this job's");
+    start("GRADHIVE_TOKEN=other gradhive-ps --ps-id 0")
+        .wait()
+        .expect(2, "the token is not this job's");
+    start("gradhive-worker --worker-id 0").wait().expect(2, "set GRADHIVE_TOKEN");
+    start(&format!("{TOKEN} gradhive-ps --ps-id 1"))
+        .wait()
+        .expect(2, "--ps-id is 1, but the job has 1 servers");
+    start(&format!("{TOKEN} gradhive-ps --ps-id 0 --port {}", addr.replace("127.0.0.1:", "")))
+        .wait()
+        .expect(2, "is in use");
+
+    let roles = ["ps --ps-id 0", "worker --worker-id 0"]
+        .map(|role| start(&format!("{TOKEN} gradhive-{role}")));
+    [master].into_iter().chain(roles).for_each(|role| drop(role.wait().expect(0, "")));
+}

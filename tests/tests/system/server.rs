@@ -1,0 +1,191 @@
+//! A real server over a real socket: a bad request gets an error status and changes nothing.
+
+use std::time::Duration;
+
+use gradhive_core::{Generation, Plan, ServerId};
+use gradhive_model::Table;
+use gradhive_model::internal::{ModelSpec, TensorSpec, partition_of};
+use gradhive_rpc::proto::exchange_request::{Confirmation, Header, Pull, Push};
+use gradhive_rpc::proto::parameter_server_client::ParameterServerClient;
+use gradhive_rpc::proto::{self, Chunk, ExchangeRequest, read_request, write_request};
+use gradhive_rpc::{Payload, ServerClient, Servers, ShardConfig, Token, to_json};
+use gradhive_tests::Sandbox;
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+const GENERATION: u64 = 5;
+
+/// Server 0 of 2 holds 2 dense values, and rows of width 1.
+fn config() -> ShardConfig {
+    let optimizer = "sgd(lr=1)".parse().ok();
+    let table = Table::new("t", 1, ["f"])
+        .with_initializer("zeros".parse().unwrap())
+        .with_optimizer(optimizer.clone().unwrap());
+    let tensors = vec![TensorSpec { name: "w".into(), shape: vec![4], optimizer }];
+    let spec =
+        ModelSpec { tensors, tables: vec![table], schedule: Default::default(), metrics: vec![] };
+    let plan = Plan::new(100, 1, 1, 1);
+    ShardConfig {
+        server: ServerId(0),
+        servers: 2,
+        spec,
+        plan,
+        seed: 0,
+        sync_tolerance: Some(0),
+        staleness_modulation: false,
+    }
+}
+
+fn id_in(partition: usize) -> u64 {
+    (0..).find(|&id| partition_of(id) == partition).unwrap()
+}
+
+/// Pushes and confirms step 0.
+fn good() -> (Header, Payload) {
+    let push = Push { denominator: 1.0, records: 1, rows: vec![2], ..Push::default() };
+    let confirmations = vec![Confirmation { lane: 0, until: 1 }];
+    let header = Header { generation: GENERATION, push: Some(push), confirmations, pull: None };
+    (header, Payload { ids: vec![id_in(3), id_in(9)], values: vec![1.0, 2.0, 3.0, 4.0] })
+}
+
+fn messages((header, payload): (Header, Payload)) -> Vec<ExchangeRequest> {
+    vec![ExchangeRequest { header: Some(header), chunk: payload.into_chunks().pop() }]
+}
+
+fn code<T>(answer: Result<T, Status>) -> Code {
+    answer.map_or_else(|status| status.code(), |_| Code::Ok)
+}
+
+async fn exchange(client: &mut ServerClient, messages: Vec<ExchangeRequest>) -> Code {
+    code(client.exchange(futures_util::stream::iter(messages)).await)
+}
+
+async fn load(client: &mut ServerClient, generation: u64, config: &ShardConfig) -> Code {
+    code(client.load(proto::LoadRequest { generation, config_json: to_json(config) }).await)
+}
+
+#[tokio::test]
+async fn a_server_refuses_bad_requests_and_lives_on_unchanged() {
+    let sandbox = Sandbox::default();
+    // It stands in for a master that has yet to answer.
+    let master = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let line = format!(
+        "GRADHIVE_TOKEN=secret gradhive-ps --ps-id 0 --master-addr {}",
+        master.local_addr().unwrap()
+    );
+    let addr = sandbox.spawn(&line).addr();
+    let channel = Channel::from_shared(format!("http://{addr}")).unwrap().connect_lazy();
+    let token = Token::new("secret").unwrap();
+    let client = &mut ParameterServerClient::with_interceptor(channel.clone(), token.clone());
+
+    assert_eq!(exchange(client, messages(good())).await, Code::FailedPrecondition);
+    assert_eq!(load(client, GENERATION, &config()).await, Code::Ok);
+    assert_eq!(load(client, GENERATION - 1, &config()).await, Code::Aborted);
+    let impossible = ShardConfig { plan: Plan::new(0, 0, 0, 0), ..config() };
+    assert_eq!(load(client, GENERATION + 1, &impossible).await, Code::InvalidArgument);
+    check_credentials(channel).await;
+    check_reads_and_writes(client).await;
+    client
+        .advance(proto::AdvanceRequest { generation: GENERATION, limit: 2, rate_scale: 1.0 })
+        .await
+        .unwrap();
+    check_exchanges(client).await;
+
+    let servers =
+        Servers::new(&[addr.clone(), addr], Generation(GENERATION), &token, Duration::ZERO)
+            .unwrap();
+    let state = async |client: &mut ServerClient| {
+        let totals = client
+            .observe(proto::ObserveRequest { generation: GENERATION, await_version: 0 })
+            .await;
+        let totals = totals.unwrap().into_inner();
+        (totals.version, totals.rows[0], servers.read_dense(4, 0..2).await.unwrap())
+    };
+    assert_eq!(state(client).await, (0, 0, vec![0.0, 0.0]));
+    for _repeat in 0..2 {
+        assert_eq!(exchange(client, messages(good())).await, Code::Ok);
+        assert_eq!(load(client, GENERATION, &config()).await, Code::Ok);
+        assert_eq!(state(client).await, (1, 2, vec![-1.0, -2.0]));
+    }
+    assert_eq!(load(client, GENERATION + 1, &config()).await, Code::Ok);
+    assert_eq!(exchange(client, messages(good())).await, Code::Aborted);
+}
+
+async fn check_credentials(channel: Channel) {
+    let end = proto::PingRequest { job_ended: true };
+    let mut stranger =
+        ParameterServerClient::with_interceptor(channel.clone(), Token::new("other").unwrap());
+    assert_eq!(exchange(&mut stranger, messages(good())).await, Code::Unauthenticated);
+    let mut plain = ParameterServerClient::new(channel);
+    assert_eq!(code(plain.ping(end).await), Code::Unauthenticated);
+
+    let mut newer = tonic::Request::new(end);
+    newer.metadata_mut().insert("authorization", "Bearer secret".parse().unwrap());
+    newer.metadata_mut().insert("gradhive-protocol", "2".parse().unwrap());
+    let message = plain.ping(newer).await.unwrap_err().message().to_owned();
+    assert!(message.contains("speaks protocol 2, but this process speaks 1"), "{message}");
+}
+
+async fn check_reads_and_writes(client: &mut ServerClient) {
+    use read_request::{Dense, Partition, Source};
+    use write_request::Target;
+    for source in [
+        None,
+        Some(Source::Dense(Dense { start: 2, end: 1 })),
+        Some(Source::Dense(Dense { start: 0, end: u64::MAX })),
+        Some(Source::Partition(Partition { table: 1, partition: 0 })),
+        Some(Source::Partition(Partition { table: 0, partition: 9999 })),
+    ] {
+        let answer = client.read(proto::ReadRequest { generation: GENERATION, source }).await;
+        assert_eq!(code(answer), Code::InvalidArgument, "{source:?}");
+    }
+    for target in
+        [None, Some(Target::DenseOffset(u64::MAX)), Some(Target::Table(0)), Some(Target::Table(7))]
+    {
+        let chunk = good().1.into_chunks().pop();
+        let answer =
+            client.write(proto::WriteRequest { generation: GENERATION, target, chunk }).await;
+        assert_eq!(code(answer), Code::InvalidArgument, "{target:?}");
+    }
+}
+
+async fn check_exchanges(client: &mut ServerClient) {
+    fn push(header: &mut Header) -> &mut Push {
+        header.push.as_mut().unwrap()
+    }
+    let damages: [fn(&mut Header, &mut Payload); 16] = [
+        |_, payload| payload.values.truncate(3),
+        |_, payload| payload.values.push(1.0),
+        |_, payload| payload.values[3] = f32::NAN,
+        |_, payload| payload.ids.reverse(),
+        |_, payload| payload.ids[1] = id_in(200),
+        |header, _| push(header).rows = vec![],
+        |header, _| push(header).rows = vec![u32::MAX],
+        |header, _| push(header).lane = 1,
+        |header, _| push(header).step = 1,
+        |header, _| push(header).step = u64::MAX,
+        |header, _| push(header).denominator = -1.0,
+        |header, _| push(header).absent = vec![9],
+        |header, _| header.confirmations[0].lane = 7,
+        |header, _| header.confirmations[0].until = 2,
+        |header, _| header.confirmations[0].until = u64::MAX,
+        |header, _| header.pull = Some(Pull { rows: vec![5], ..Pull::default() }),
+    ];
+    for (number, damage) in damages.into_iter().enumerate() {
+        let (mut header, mut payload) = good();
+        damage(&mut header, &mut payload);
+        assert_eq!(
+            exchange(client, messages((header, payload))).await,
+            Code::InvalidArgument,
+            "damage {number}"
+        );
+    }
+    let torn = Some(Chunk { values: vec![0; 3].into(), ..Chunk::default() });
+    for messages in [
+        vec![],
+        vec![ExchangeRequest::default()],
+        vec![ExchangeRequest { header: Some(good().0), chunk: torn }],
+    ] {
+        assert_eq!(exchange(client, messages).await, Code::InvalidArgument);
+    }
+}
