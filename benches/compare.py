@@ -59,8 +59,8 @@ def describe(name: str, runs: list[Run]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gradhive", type=Path, help="the gradhive program")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=15, help="the peer's timed window")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=12, help="the peer's timed window")
     args = parser.parse_args()
     peer: list[Run] = []
     ours: list[Run] = []

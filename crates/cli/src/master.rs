@@ -2,13 +2,14 @@
 
 use std::io::Write;
 use std::process::{ExitStatus, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use gradhive_core::settings::Span;
 use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_launch::{ORDER_FLAG, Order, Signals, describe_exit, sibling_program};
 use gradhive_rpc::proto::ProgressRequest;
 use gradhive_rpc::{MasterClient, Peer, Token};
-use gradhive_storage::{JobFolder, Summary};
+use gradhive_storage::{JobFolder, JobStatus, Summary};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
@@ -16,6 +17,7 @@ use tokio::process::{Child, ChildStdout, Command};
 use crate::display::Display;
 
 const POLL: Duration = Duration::from_millis(200);
+const POLL_DEADLINE: Duration = Duration::from_secs(1);
 /// After a signal, the master gets this long to stop the job.
 const STOP_GRACE: Duration = Duration::from_secs(10);
 
@@ -53,16 +55,17 @@ pub fn run(order: &Order, folder: &JobFolder) -> Result<Summary, Failure> {
             addr: None,
             offset: 0,
         };
-        let status = tokio::select! {
-            status = child.wait() => status,
-            () = follower.follow() => child.wait().await,
-            () = relay_signals(&mut signals, pid) => child.wait().await,
+        let killed_for = tokio::select! {
+            _ = child.wait() => None,
+            silence = follower.follow(order.patience.silence_timeout) => Some(silence),
+            signal = relay_signals(&mut signals, pid) => Some(signal),
         };
         // The master leads a process group, so this ends whatever a dead master left running.
         let _ = kill_process_group(pid, Signal::KILL);
+        let status = child.wait().await.map_err(Error::failed)?;
         let claimed = follower.finish().await;
         let _ = std::io::stderr().write_all(&complaints.await.unwrap_or_default());
-        conclude(status.map_err(Error::failed)?, folder, claimed)
+        conclude(status, killed_for, folder, claimed)
     })
 }
 
@@ -85,28 +88,42 @@ async fn spawn(order: &Order) -> Result<Child> {
     Ok(child)
 }
 
-/// Passes the first signal on. Kills the job at a second, or if the first is ignored.
-async fn relay_signals(signals: &mut Signals, master: Pid) {
-    let is_interrupt = signals.next().await.kind == ErrorKind::Signal(Signal::INT.as_raw() as u8);
+/// Passes the first signal on. Returns it at a second, or if the master ignores it.
+async fn relay_signals(signals: &mut Signals, master: Pid) -> Error {
+    let first = signals.next().await;
+    let is_interrupt = first.kind == ErrorKind::Signal(Signal::INT.as_raw() as u8);
     let _ = kill_process(master, if is_interrupt { Signal::INT } else { Signal::TERM });
     let _ = tokio::time::timeout(STOP_GRACE, signals.next()).await;
-    let _ = kill_process_group(master, Signal::KILL);
+    first
 }
 
-fn conclude(status: ExitStatus, folder: &JobFolder, claimed: bool) -> Result<Summary, Failure> {
+fn conclude(
+    status: ExitStatus,
+    killed_for: Option<Error>,
+    folder: &JobFolder,
+    claimed: bool,
+) -> Result<Summary, Failure> {
     match (status.code(), folder.summary()) {
         (Some(0), Some(summary)) => Ok(summary),
         (Some(code @ (1 | 2 | 130 | 143)), _) => Err(Failure::Master(code as u8)),
         (_, summary) => {
-            let cause = format!(
-                "the master {}; see {}",
-                describe_exit(status),
-                folder.log("master").display()
-            );
+            let log = folder.log("master");
+            let died = || {
+                Error::failed(format!(
+                    "the master {}; see {}",
+                    describe_exit(status),
+                    log.display()
+                ))
+            };
+            let error = killed_for.unwrap_or_else(died);
             if claimed && summary.is_none() {
-                folder.finish(Summary { cause: cause.clone(), ..Summary::default() })?;
+                folder.finish(Summary {
+                    status: JobStatus::of(&error),
+                    cause: error.message.clone(),
+                    ..Summary::default()
+                })?;
             }
-            Err(Error::failed(cause).into())
+            Err(error.into())
         }
     }
 }
@@ -123,8 +140,10 @@ struct Follower<'a> {
 }
 
 impl Follower<'_> {
-    /// Never returns while the master may still be running.
-    async fn follow(&mut self) {
+    /// Returns only if the master stops answering.
+    async fn follow(&mut self, patience: Span) -> Error {
+        // Counted in polls, so that time for which this process was suspended isn't held against it.
+        let mut silence = Duration::ZERO;
         self.await_addr().await;
         let token = self.folder.token().and_then(|token| Token::new(&token).ok());
         let master = self
@@ -132,18 +151,26 @@ impl Follower<'_> {
             .as_ref()
             .zip(token)
             .and_then(|(addr, token)| Peer::master(addr, &token, Duration::ZERO).ok());
-        loop {
+        while silence < patience.0 {
+            let asked = Instant::now();
             self.show_events();
             if let Some(master) = &master {
                 let attempt = |mut client: MasterClient| async move {
                     client.progress(ProgressRequest {}).await
                 };
-                if let Ok(progress) = master.call(Duration::from_secs(1), attempt).await {
+                if let Ok(progress) = master.call(POLL_DEADLINE, attempt).await {
                     self.display.progress(progress.get_ref());
+                    silence = Duration::ZERO;
+                } else {
+                    silence += asked.elapsed().min(POLL_DEADLINE) + POLL;
                 }
             }
             tokio::time::sleep(POLL).await;
         }
+        Error::failed(format!(
+            "the master was silent for {patience}; see {}",
+            self.folder.log("master").display()
+        ))
     }
 
     /// Shows the last events. False if the master never took the folder.

@@ -92,7 +92,11 @@ fn parse_value(text: &str) -> Value {
     }
     let number = || serde_json::Number::from_f64(text.parse().ok()?).map(Value::Number);
     let unquoted = || text.strip_prefix('\'').and_then(|t| t.strip_suffix('\'')).unwrap_or(text);
-    serde_json::from_str(text).ok().or_else(number).unwrap_or_else(|| unquoted().into())
+    serde_json::from_str(text)
+        .ok()
+        .filter(|value: &Value| !value.is_null())
+        .or_else(number)
+        .unwrap_or_else(|| unquoted().into())
 }
 
 fn split_outside_brackets(text: &str) -> impl Iterator<Item = &str> {

@@ -6,6 +6,7 @@ use gradhive_core::settings::{LabelType, Settings};
 use gradhive_core::{Error, Result, quoted, unknown_name};
 use gradhive_model::{Label, LabelKind};
 
+use crate::decode::is_missing_number;
 use crate::format::{DataFile, Position};
 
 const MAX_CLASSES: usize = 100_000;
@@ -153,6 +154,11 @@ impl Sorted<'_> {
                 true => self.odd(words[0], &format!("is not a number, as most are; {ASK}")),
                 false => self.odd(numbers[0], &format!("is a number, as most are not; {ASK}")),
             });
+        }
+        if let Some(gap) =
+            words.iter().find(|(word, _)| word != "none" && is_missing_number(word.as_bytes()))
+        {
+            return Err(self.odd(gap, &format!("looks like a missing value; {ASK}")));
         }
         let (strays, total) = (self.beyond_two(), rows(&numbers) + rows(&words));
         if strays.is_empty() {

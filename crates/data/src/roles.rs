@@ -74,6 +74,9 @@ pub(crate) fn assign(files: &[DataFile], settings: &Settings) -> Result<Schema> 
         Label::new(&file.columns[label], LabelKind::Regression, Vec::new()),
     );
     schema.weight = weight.map(|column| file.columns[column].clone());
+    if let Format::Libsvm(Layout::Fields(count)) = file.format {
+        schema.libsvm_fields = Some(count);
+    }
     Ok(schema)
 }
 

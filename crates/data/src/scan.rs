@@ -86,7 +86,7 @@ pub fn index(
     notes: &mut Notes,
 ) -> Result<Dataset> {
     let mut files = open(paths, column_names, notes)?;
-    libsvm::match_layout(&mut files, schema)?;
+    libsvm::match_layout(&mut files, schema);
     let (mut dataset, mut scratch) = (Dataset::new(), Columns::new(schema));
     let schema = Arc::new(schema.clone());
     for file in &files {

@@ -141,6 +141,12 @@ fn bad_data_is_refused_with_its_file_line_and_cause() {
             "",
             "a.csv:5: `four` in column `x` is not a finite number",
         ),
+        ("y\tx\n1\t\"a\n0\tb\n1\t\"c\n", "", "a.csv:2: a stray quote"),
+        (
+            "x,y\n1,yes\n2,NA\n3,no\n4,NA\n",
+            "",
+            "a.csv:3: `na` in the label `y` looks like a missing value",
+        ),
         ("x,y\n1,0\ninf,1\n", "", "a.csv:3: `inf` in column `x`"),
         (
             "x;y\n1,5;0\n2,5;1\n",
@@ -211,6 +217,11 @@ fn libsvm_pairs_become_fields_numbers_or_a_list() {
         (fields.ids("F2").unwrap().values(), fields.labels()),
         (&[id("7"), id("9")][..], &[0.0, 1.0][..])
     );
+
+    let (schema, dir) = (read("1 3:1\n0 4:1\n", "").schema, tempfile::tempdir().unwrap());
+    std::fs::write(dir.path().join("v"), "1 2:1 3:1\n").unwrap();
+    let error = index(&[dir.path().to_owned()], &[], &schema, &mut Notes::default()).unwrap_err();
+    assert!(error.message.contains("v:1: this row needs 1 pairs"), "{error}");
 
     let numbers = read("1 5:4 2:0.5\n0 2:1.5\n", "[features.'X2,X5']\ntransform = 'none'").batch(0);
     assert_eq!(numbers.dense(), [0.5, 4.0, 1.5, 0.0]);

@@ -78,8 +78,15 @@ pub struct PatienceArgs {
     #[arg(long, default_value_t = Self::default().connect_timeout, value_name = "TIME")]
     pub connect_timeout: Span,
     /// How long to wait for a process that has gone silent
-    #[arg(long, default_value_t = Self::default().silence_timeout, value_name = "TIME")]
+    #[arg(long, default_value_t = Self::default().silence_timeout, value_parser = parse_silence, value_name = "TIME")]
     pub silence_timeout: Span,
+}
+
+fn parse_silence(text: &str) -> Result<Span> {
+    let span = Some(text.parse::<Span>()?).filter(|span| span.0 >= Duration::from_secs(2));
+    span.ok_or_else(|| {
+        Error::input("it must be 2s or more, since heartbeats are up to a second apart")
+    })
 }
 
 impl Default for PatienceArgs {
@@ -210,10 +217,10 @@ impl JobArgs {
     }
 }
 
-/// `NAME-20260131-235959`, in UTC.
+/// `NAME-20260131-235959-PID`, in UTC.
 fn folder_name(job_name: &str) -> String {
     let plain = |c: char| if c.is_alphanumeric() || c == '_' { c } else { '-' };
     let now = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
     let name: String = job_name.chars().take(50).map(plain).collect();
-    format!("{name}-{}", now.replace(['-', ':', 'Z'], "").replace('T', "-"))
+    format!("{name}-{}-{}", now.replace(['-', ':', 'Z'], "").replace('T', "-"), std::process::id())
 }

@@ -11,4 +11,4 @@ pub use args::{
     token_from_env, working_dir,
 };
 pub use local::{Exit, LocalProcesses, describe_exit, sibling_program};
-pub use process::{Signals, exit_with, runtime, start_logging, tune_allocator};
+pub use process::{Signals, exit_with, runtime, start_logging, tune_process};

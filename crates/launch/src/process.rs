@@ -13,9 +13,18 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::prelude::*;
 
-/// Keeps freed tensors and buffers in the heap. By default glibc gives each back to the kernel,
-/// and faulting them in again costs a third of a training step.
-pub fn tune_allocator() {
+/// Sets up a server or a worker for throughput. Call it before any thread starts.
+pub fn tune_process() {
+    // SAFETY: both calls concern this thread alone, and the parameter is plain integers.
+    unsafe {
+        // A woken server then takes the core that its caller has left, where by default it
+        // interrupts another worker and that core idles.
+        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
+    }
+    // Keeps freed tensors and buffers in the heap. By default glibc gives each back to the kernel,
+    // and they are faulted in again at every step.
     #[cfg(target_env = "gnu")]
     // SAFETY: `mallopt` takes the allocator's lock, and these values only change its policy.
     unsafe {

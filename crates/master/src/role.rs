@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Launcher;
-use gradhive_core::{Error, ErrorKind, Result};
+use gradhive_core::{Error, Result};
 use gradhive_launch::{JobArgs, LocalProcesses, ORDER_FLAG, Order, Signals};
 use gradhive_rpc::proto::master_server::MasterServer;
 use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES, Token};
@@ -44,15 +44,16 @@ pub fn run(args: Args) -> Result<()> {
     let runtime = gradhive_launch::runtime(1)?;
     let _context = runtime.enter();
     let mut signals = Signals::new()?;
-    // What can be refused at once is, before the folder is touched.
+    // First, so that a busy port leaves the folder untouched.
     let (incoming, addr) = gradhive_rpc::listen(order.listen.addr()?)?;
-    let secret =
-        gradhive_launch::token_from_env().map_or_else(gradhive_storage::random_token, Ok)?;
-    let token = Token::new(&secret)?;
 
     let folder =
         JobFolder::new(order.settings.job_dir.as_deref().expect("an order has a job folder"));
     let _lock = folder.claim()?;
+    // A master that was killed left its token, and roles that started before this one have read it.
+    let secret = gradhive_launch::token_from_env().or_else(|| folder.token());
+    let secret = secret.map_or_else(gradhive_storage::random_token, Ok)?;
+    let token = Token::new(&secret)?;
     gradhive_launch::start_logging(order.settings.log_level, Some(folder.open_log("master")?));
     let generation = folder.claim_generation()?;
     folder.write_settings(&order.settings)?;
@@ -127,8 +128,7 @@ async fn attend(
 fn write_summary(job: &Job, outcome: &Result<String>) -> Result<()> {
     let (status, cause) = match outcome {
         Ok(cause) => (JobStatus::Succeeded, cause),
-        Err(Error { kind: ErrorKind::Signal(_), message }) => (JobStatus::Stopped, message),
-        Err(error) => (JobStatus::Failed, &error.message),
+        Err(error) => (JobStatus::of(error), &error.message),
     };
     tracing::info!(?status, "the job has ended");
     let summary = job.read(|state| state.summary.clone());

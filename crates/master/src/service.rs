@@ -47,7 +47,10 @@ impl Master for Service {
         let proto::RegisterServerRequest { id, addr } = request.into_inner();
         let mut addr: SocketAddr =
             addr.parse().map_err(|_| Status::invalid_argument("the address is not ip:port"))?;
-        if let Some(caller) = caller.filter(|_| addr.ip().is_unspecified()) {
+        // A server on this machine keeps its unspecified host, for which workers use the master's.
+        if let Some(caller) =
+            caller.filter(|caller| addr.ip().is_unspecified() && !caller.ip().is_loopback())
+        {
             addr.set_ip(caller.ip());
         }
         self.0.update(|state| {
@@ -148,7 +151,7 @@ impl Master for Service {
                 if request.generation == 0
                     || (is_current && self.0.read(|s| s.scheduler.leases(worker).is_ok())) =>
             {
-                self.fail(worker.id, &failure);
+                self.fail(worker, request.generation == 0, &failure);
             }
             _ => tracing::info!("dropped a stale report of worker {}", worker.id),
         }
@@ -182,11 +185,25 @@ impl Service {
         })
     }
 
-    fn fail(&self, worker: WorkerId, failure: &Failure) {
+    fn fail(&self, worker: Identity, while_starting: bool, failure: &Failure) {
         let printable = |c: char| if c.is_control() && c != '\n' { ' ' } else { c };
         let message: String =
             failure.message.chars().take(MAX_FAILURE_CHARS).map(printable).collect();
-        self.0.update(|state| state.untold.remove(&worker));
+        let job_has_begun = self.0.update(|state| {
+            if state.scheduler.leases(worker).is_ok() {
+                state.untold.remove(&worker.id);
+                state.scheduler.leave(worker.id, Instant::now());
+            }
+            !state.loaded_addrs.is_empty()
+        });
+        let worker = worker.id;
+        // Others have built the model, so the fault is this worker's alone.
+        if while_starting && job_has_begun {
+            return self
+                .0
+                .tell(format!("worker {worker} could not start: {message}"))
+                .unwrap_or_else(|e| self.0.fail(e));
+        }
         self.0.fail(match failure.bad_input {
             true => Error::input(message),
             false => Error::failed(message).within(format!("worker {worker}")),

@@ -14,6 +14,9 @@ pub struct Schema {
     pub labels: Vec<Label>,
     /// The column of sample weights.
     pub weight: Option<String>,
+    /// Pairs in every row, if the training data was libsvm with a fixed number.
+    #[doc(hidden)]
+    pub libsvm_fields: Option<usize>,
 }
 
 /// A number or an array of numbers. The model sees `(value - mean) / std`, and a missing value as 0.
@@ -85,7 +88,7 @@ impl Schema {
 
     #[doc(hidden)]
     pub fn new(dense: Vec<DenseFeature>, sparse: Vec<SparseFeature>, label: Label) -> Self {
-        Self { dense, sparse, labels: vec![label], weight: None }
+        Self { dense, sparse, labels: vec![label], weight: None, libsvm_fields: None }
     }
 }
 

@@ -54,7 +54,10 @@ impl Index {
     #[inline]
     pub(crate) fn prefetch(&self, id: u64) {
         // A probe often runs on into the next cache line.
-        self.entries.iter().skip(self.home(id)).step_by(5).take(2).for_each(prefetch);
+        let home = self.home(id);
+        for entry in [home, home + 4].into_iter().filter_map(|place| self.entries.get(place)) {
+            prefetch(entry);
+        }
     }
 
     #[inline]

@@ -23,7 +23,10 @@ pub enum Refusal {
 
 impl From<Refusal> for tonic::Status {
     fn from(refusal: Refusal) -> Self {
-        Self::invalid_argument(refusal.to_string())
+        match refusal {
+            Refusal::Training => Self::already_exists(refusal.to_string()),
+            _ => Self::invalid_argument(refusal.to_string()),
+        }
     }
 }
 

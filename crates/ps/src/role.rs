@@ -49,7 +49,7 @@ impl Contact {
 
 /// Runs a server until its job ends.
 pub fn run(args: Args) -> Result<()> {
-    gradhive_launch::tune_allocator();
+    gradhive_launch::tune_process();
     if args.master_addr.is_none() && args.listen.port == 0 {
         return Err(Error::input("no master could find this server; give --master-addr or --port"));
     }

@@ -74,6 +74,17 @@ impl Service {
         Self { id, loaded: RwLock::new(None), contact }
     }
 
+    /// Equal shares of the dense vector could be swapped without any other check noticing.
+    fn check_addressee(&self, addressee: u32) -> Result<(), Status> {
+        if addressee == self.id.0 {
+            return Ok(());
+        }
+        Err(Status::out_of_range(format!(
+            "it has --ps-id {}, not {addressee}; list --ps-addrs in order of id",
+            self.id
+        )))
+    }
+
     fn loaded(&self, generation: u64) -> Result<Arc<Loaded>, Status> {
         match self.loaded.read().as_ref() {
             Some(loaded) if loaded.generation.0 == generation => Ok(loaded.clone()),
@@ -106,6 +117,7 @@ impl ParameterServer for Service {
         let mut next = messages.message().await?;
         let header = next.as_mut().and_then(|first| first.header.take());
         let header = header.ok_or(Refusal::Malformed("the first message has no header"))?;
+        self.check_addressee(header.server)?;
         let loaded = self.loaded(header.generation)?;
         let shard = &loaded.shard;
 
@@ -143,12 +155,7 @@ impl ParameterServer for Service {
     async fn load(&self, request: Request<proto::LoadRequest>) -> Answer<proto::LoadResponse> {
         let request = request.into_inner();
         let config: ShardConfig = from_json(&request.config_json)?;
-        if config.server != self.id {
-            return Err(Status::out_of_range(format!(
-                "it has --ps-id {}, not {}; list --ps-addrs in order of id",
-                self.id, config.server
-            )));
-        }
+        self.check_addressee(config.server.0)?;
         let mut slot = self.loaded.write();
         match slot.as_deref() {
             Some(old)
@@ -168,6 +175,7 @@ impl ParameterServer for Service {
 
     async fn write(&self, request: Request<proto::WriteRequest>) -> Answer<proto::WriteResponse> {
         let request = request.into_inner();
+        self.check_addressee(request.server)?;
         let (loaded, mut payload) = (self.loaded(request.generation)?, Payload::default());
         payload.add(&request.chunk.unwrap_or_default())?;
         match request.target.ok_or(Refusal::Malformed("the write has no target"))? {

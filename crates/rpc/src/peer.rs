@@ -111,11 +111,7 @@ impl<C: Clone> Peer<C> {
         F: Future<Output = Result<T, Status>>,
     {
         let start = Instant::now();
-        let mut pauses = ExponentialBackoffBuilder::new()
-            .with_initial_interval(Duration::from_millis(10))
-            .with_max_interval(Duration::from_millis(500))
-            .with_max_elapsed_time(Some(self.patience))
-            .build();
+        let mut pauses = None;
         loop {
             let cause = match tokio::time::timeout(deadline, attempt(self.client.clone())).await {
                 Ok(Ok(answer)) => return Ok(answer),
@@ -128,6 +124,14 @@ impl<C: Clone> Peer<C> {
                 }
                 Err(_) => format!("no answer in {deadline:.0?}"),
             };
+            // Patience runs from the first failure: this process may have been frozen during the attempt.
+            let pauses = pauses.get_or_insert_with(|| {
+                ExponentialBackoffBuilder::new()
+                    .with_initial_interval(Duration::from_millis(10))
+                    .with_max_interval(Duration::from_millis(500))
+                    .with_max_elapsed_time(Some(self.patience))
+                    .build()
+            });
             let Some(pause) = pauses.next_backoff() else {
                 return Err(CallError::Unreachable {
                     peer: self.name.clone(),

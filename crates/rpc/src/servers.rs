@@ -72,7 +72,11 @@ impl Servers {
         reply_values: usize,
     ) -> Result<Reply, CallError> {
         let deadline = deadline(payload.bytes() + reply_values * size_of::<f32>());
-        let mut header = Some(exchange_request::Header { generation: self.generation.0, ..header });
+        let mut header = Some(exchange_request::Header {
+            generation: self.generation.0,
+            server: server.0,
+            ..header
+        });
         let message = |chunk| proto::ExchangeRequest { header: header.take(), chunk: Some(chunk) };
         let messages: Vec<_> = payload.into_chunks().into_iter().map(message).collect();
         let attempt = |mut client: ServerClient| {
@@ -192,7 +196,8 @@ impl Servers {
         payload: Payload,
     ) -> Result<(), CallError> {
         let (generation, chunk) = (self.generation.0, payload.into_chunks().pop());
-        let request = &proto::WriteRequest { generation, target: Some(target), chunk };
+        let request =
+            &proto::WriteRequest { generation, server: server.0, target: Some(target), chunk };
         let attempt = |mut client: ServerClient| async move { client.write(request.clone()).await };
         self.peers[server.0 as usize].call(deadline(CHUNK_BYTES), attempt).await.map(drop)
     }

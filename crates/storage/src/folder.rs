@@ -25,7 +25,7 @@ const EVENTS: &str = "events.jsonl";
 const CONTACT: &str = "master.json";
 const TOKEN: &str = "token";
 /// What one attempt at a job writes, and the next replaces.
-const ATTEMPT_FILES: [&str; 6] = [SETTINGS, SUMMARY, METRICS, EVENTS, CONTACT, TOKEN];
+const ATTEMPT_FILES: [&str; 5] = [SETTINGS, SUMMARY, METRICS, EVENTS, CONTACT];
 
 /// 256 random bits in hex.
 pub fn random_token() -> Result<String> {
@@ -79,7 +79,7 @@ impl JobFolder {
         };
         let marker = self.0.join(MARKER);
         if !marker.exists() {
-            let ours = ATTEMPT_FILES.iter().map(|name| self.0.join(name));
+            let ours = ATTEMPT_FILES.iter().chain(&[TOKEN]).map(|name| self.0.join(name));
             let mut ours = ours.chain([self.model(), staging_path(&self.model())]);
             if let Some(taken) = ours.find(|path| path.symlink_metadata().is_ok()) {
                 let name = taken.file_name().unwrap_or_default().display();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gradhive_core::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 
 /// How a job ended.
@@ -13,6 +14,13 @@ pub enum JobStatus {
     #[default]
     Failed,
     Stopped,
+}
+
+impl JobStatus {
+    /// The status of a job that ended with `error`.
+    pub fn of(error: &Error) -> Self {
+        if matches!(error.kind, ErrorKind::Signal(_)) { Self::Stopped } else { Self::Failed }
+    }
 }
 
 /// `summary.json`. docs/formats.md describes each field.

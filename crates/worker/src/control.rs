@@ -141,7 +141,11 @@ impl Master {
     async fn describe(&self, wait_for_data: bool) -> Result<proto::DescribeResponse> {
         let request = proto::DescribeRequest { wait_for_data };
         let attempt = |mut client: MasterClient| async move { client.describe(request).await };
-        Ok(self.peer.call(DESCRIBE_DEADLINE, attempt).await?.into_inner())
+        Ok(self
+            .peer
+            .call(if wait_for_data { DESCRIBE_DEADLINE } else { DEADLINE }, attempt)
+            .await?
+            .into_inner())
     }
 
     /// Fails the job with `error`, if the master can be reached.

@@ -13,8 +13,8 @@ use gradhive_model::{Batch, Table};
 
 use crate::Work;
 
-/// Minibatches asked for ahead of time. It covers the decoding of a shuffle window.
-const DEPTH: usize = 8;
+/// Minibatches asked for ahead of time. More would leave the cache before they are used.
+const DEPTH: usize = 4;
 
 /// A minibatch that is ready for its pull.
 #[derive(Debug)]

@@ -46,7 +46,7 @@ struct Args {
 
 /// The whole of a worker program.
 pub fn main(mut framework: impl Framework) -> ExitCode {
-    gradhive_launch::tune_allocator();
+    gradhive_launch::tune_process();
     gradhive_launch::exit_with(run(&gradhive_launch::parse_args(), &mut framework))
 }
 
@@ -79,6 +79,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         // Twice the master's patience, so that a lost server is reported by the master.
         let access = ServerAccess {
             addrs: args.ps_addrs.clone(),
+            master_addr: args.master_addr.clone(),
             token,
             patience: 2 * patience.silence_timeout.0,
         };

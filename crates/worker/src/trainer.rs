@@ -1,5 +1,6 @@
 //! The compute thread: pull, compute, push.
 
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -22,8 +23,20 @@ use crate::{Agenda, Work, gradient};
 pub(crate) struct ServerAccess {
     /// `--ps-addrs`: used in place of the master's list.
     pub addrs: Vec<String>,
+    pub master_addr: String,
     pub token: Token,
     pub patience: Duration,
+}
+
+impl ServerAccess {
+    /// A server that listens on every address of the master's machine is reached as the master is.
+    fn reachable(&self, addr: &str) -> String {
+        let everywhere = addr.parse::<SocketAddr>().ok().filter(|addr| addr.ip().is_unspecified());
+        match everywhere.zip(self.master_addr.rsplit_once(':')) {
+            Some((server, (host, _))) => format!("{host}:{}", server.port()),
+            None => addr.to_owned(),
+        }
+    }
 }
 
 /// A model with its data and buffers. It outlives any one generation.
@@ -116,7 +129,8 @@ impl<'a> Trainer<'a> {
                 "--ps-addrs has {given} servers, but the job has {count}"
             )));
         }
-        let addrs = if given == 0 { addrs } else { &access.addrs };
+        let reachable: Vec<String> = addrs.iter().map(|addr| access.reachable(addr)).collect();
+        let addrs = if given == 0 { &reachable } else { &access.addrs };
         self.control.enter(generation);
         Ok(Some(Session {
             link: Link::new(
@@ -140,7 +154,11 @@ impl<'a> Trainer<'a> {
             Work::Initialize { lease } => {
                 let dense = &*self.engine.dense_mut();
                 let writing = session.link.servers.write_dense(dense.len(), 0, dense);
-                self.control.waiting(|| self.runtime.block_on(writing))?;
+                match self.control.waiting(|| self.runtime.block_on(writing)) {
+                    // Another worker did it while this one was thought dead.
+                    Err(error) if error.code() == Some(tonic::Code::AlreadyExists) => {}
+                    written => written?,
+                }
                 session.agenda.abandon(lease);
                 self.control.report_done(lease, None);
             }

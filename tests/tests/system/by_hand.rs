@@ -103,3 +103,20 @@ fn a_role_with_the_wrong_token_id_or_port_is_refused_and_the_job_goes_on() {
         .map(|role| start(&format!("{TOKEN} gradhive-{role}")));
     [master].into_iter().chain(roles).for_each(|role| drop(role.wait().expect(0, "")));
 }
+
+#[test]
+fn a_late_worker_that_cannot_start_does_not_fail_the_job() {
+    let sandbox = with_clicks(2000);
+    let job = sandbox.spawn(&format!(
+        "gradhive train --job-dir job {CLICKS} --model-def lr --num-epochs 4000000000"
+    ));
+    sandbox.await_training("job");
+    let addr = gradhive_storage::JobFolder::new(&sandbox.path("job")).contact().unwrap().addr;
+    // This program has other models.
+    sandbox
+        .spawn(&format!("test-zoo --worker-id 9 --master-addr {addr} --job-dir job"))
+        .wait()
+        .expect(2, "unknown model");
+    gradhive_tests::signal(job.pid(), rustix::process::Signal::TERM);
+    job.wait().expect(143, "worker 9 could not start");
+}

@@ -33,6 +33,15 @@ fn a_signal_stops_the_job() {
 }
 
 #[test]
+fn a_signal_stops_the_job_even_if_the_master_is_frozen() {
+    let (sandbox, job) = running("");
+    signal(sandbox.pid_of("gradhive-master"), Signal::STOP);
+    signal(job.pid(), Signal::INT);
+    job.wait().expect(130, "stopped by SIGINT");
+    assert_ended(&sandbox, JobStatus::Stopped, "SIGINT");
+}
+
+#[test]
 fn the_death_of_the_command_stops_the_job() {
     let (sandbox, job) = running("");
     signal(job.pid(), Signal::KILL);
@@ -46,6 +55,7 @@ fn the_loss_of_a_server_or_the_master_fails_the_job_by_name() {
         ("--ps-id=1", Signal::KILL, "ps 1 was killed by SIGKILL"),
         ("--ps-id=0", Signal::STOP, "gave up on ps 0 at 127.0.0.1:"),
         ("gradhive-master", Signal::KILL, "the master was killed by SIGKILL"),
+        ("gradhive-master", Signal::STOP, "the master was silent for 3s"),
     ] {
         let (sandbox, job) = running("--silence-timeout 3");
         signal(sandbox.pid_of(victim), sent);

@@ -1,6 +1,6 @@
 //! A synchronous job's export doesn't depend on who computed it.
 
-use gradhive_tests::{CLICKS, Sandbox, in_repo, signal, with_clicks};
+use gradhive_tests::{CLICKS, Sandbox, in_repo, signal, wait_until, with_clicks};
 use rustix::process::Signal;
 
 const NOISY: &str = "--model-def deepfm --model-params dim=5,hidden=[24,9],dropout=0.3,batch_norm=true \
@@ -48,7 +48,7 @@ fn another_seed_gives_other_bits() {
 }
 
 #[test]
-fn the_lanes_of_a_killed_or_frozen_worker_are_taken_over_without_changing_a_bit() {
+fn the_lanes_of_a_killed_or_frozen_and_thawed_worker_are_taken_over_without_changing_a_bit() {
     let sandbox = with_clicks(3001);
     let flags = format!("{CLICKS} {NOISY} --num-epochs 20 --export last --num-ps-pods 2");
     sandbox.train("calm", &flags);
@@ -56,8 +56,12 @@ fn the_lanes_of_a_killed_or_frozen_worker_are_taken_over_without_changing_a_bit(
         "gradhive train --job-dir rough {flags} --num-workers 3 --min-workers 3 --silence-timeout 5"
     ));
     sandbox.await_training("rough");
-    signal(sandbox.pid_of("--worker-id=0"), Signal::STOP);
+    let frozen = sandbox.pid_of("--worker-id=0");
+    signal(frozen, Signal::STOP);
     signal(sandbox.pid_of("--worker-id=1"), Signal::KILL);
+    let events = || std::fs::read_to_string(sandbox.path("rough/events.jsonl")).ok();
+    wait_until("it is given up on", || events().filter(|text| text.contains("silent")));
+    signal(frozen, Signal::CONT);
     let ended = job.wait().expect(0, "worker 1 was killed by SIGKILL");
     ended.expect(0, "worker 0 was silent for 5s");
     assert!(sandbox.export_files("calm") == sandbox.export_files("rough"));

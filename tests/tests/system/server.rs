@@ -44,7 +44,8 @@ fn id_in(partition: usize) -> u64 {
 fn good() -> (Header, Payload) {
     let push = Push { denominator: 1.0, records: 1, rows: vec![2], ..Push::default() };
     let confirmations = vec![Confirmation { lane: 0, until: 1 }];
-    let header = Header { generation: GENERATION, push: Some(push), confirmations, pull: None };
+    let header =
+        Header { generation: GENERATION, push: Some(push), confirmations, ..Header::default() };
     (header, Payload { ids: vec![id_in(3), id_in(9)], values: vec![1.0, 2.0, 3.0, 4.0] })
 }
 
@@ -143,8 +144,9 @@ async fn check_reads_and_writes(client: &mut ServerClient) {
         [None, Some(Target::DenseOffset(u64::MAX)), Some(Target::Table(0)), Some(Target::Table(7))]
     {
         let chunk = good().1.into_chunks().pop();
-        let answer =
-            client.write(proto::WriteRequest { generation: GENERATION, target, chunk }).await;
+        let answer = client
+            .write(proto::WriteRequest { generation: GENERATION, server: 0, target, chunk })
+            .await;
         assert_eq!(code(answer), Code::InvalidArgument, "{target:?}");
     }
 }
@@ -180,6 +182,8 @@ async fn check_exchanges(client: &mut ServerClient) {
             "damage {number}"
         );
     }
+    let misaddressed = (Header { server: 1, ..good().0 }, good().1);
+    assert_eq!(exchange(client, messages(misaddressed)).await, Code::OutOfRange);
     let torn = Some(Chunk { values: vec![0; 3].into(), ..Chunk::default() });
     for messages in [
         vec![],

@@ -87,7 +87,7 @@ pub(super) const SWITCHES: [&str; 3] = ["--shuffle", "--use-async", "--lr-stalen
 
 settings! {
     "Job" {
-        /// Where logs, metrics and the model go [default: jobs/NAME-TIME]
+        /// Where logs, metrics and the model go [default: jobs/NAME-TIME-PID]
         job_dir: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
         /// The job's name [default: the job file's]
         job_name: String = "job".into(), flag(String, value_name = "NAME");

@@ -15,7 +15,10 @@ const SAMPLE_ROWS: usize = 100;
 
 pub(super) struct Delimited {
     reader: csv_core::Reader,
+    separator: u8,
     ends: Vec<usize>,
+    /// The record as it is in the file.
+    raw: Vec<u8>,
     /// Fields that every row must have.
     width: Option<usize>,
 }
@@ -23,7 +26,7 @@ pub(super) struct Delimited {
 impl Delimited {
     pub(super) fn new(separator: u8, width: Option<usize>) -> Self {
         let reader = csv_core::ReaderBuilder::new().delimiter(separator).build();
-        Self { reader, ends: vec![0; 64], width }
+        Self { reader, separator, ends: vec![0; 64], raw: Vec::new(), width }
     }
 
     fn read(
@@ -39,7 +42,8 @@ impl Delimited {
             at.lines += u64::from(byte == b'\n');
         }
         row.start = *at;
-        let (mut written, mut fields, mut last_byte) = (0, 0, 0);
+        self.raw.clear();
+        let (mut written, mut fields) = (0, 0);
         let first_line = self.reader.line();
         loop {
             let buffer = input.fill_buf()?;
@@ -49,7 +53,7 @@ impl Delimited {
             let (result, read, wrote, ended) =
                 self.reader.read_record(bytes, &mut row.bytes[written..], &mut self.ends[fields..]);
             if !closing {
-                last_byte = bytes[..read].last().copied().unwrap_or(last_byte);
+                self.raw.extend_from_slice(&bytes[..read]);
                 input.consume(read);
                 at.offset += read as u64;
             }
@@ -70,15 +74,44 @@ impl Delimited {
                 ReadRecordResult::End => return Ok(false),
             }
         }
+        let has_quotes = self.raw.len() > written + fields;
+        if has_quotes && swallows_rows(&self.raw, self.separator) {
+            let why =
+                "a stray quote in this row joins it to later ones; double it, and quote its field";
+            return Err(Fault::Malformed(why.into()));
+        }
         at.lines += self.reader.line() - first_line;
         // A carriage return alone ends a line too. With a line feed, that is counted next time.
-        at.lines += u64::from(last_byte == b'\r' && input.fill_buf()?.first() != Some(&b'\n'));
+        at.lines +=
+            u64::from(self.raw.last() == Some(&b'\r') && input.fill_buf()?.first() != Some(&b'\n'));
         row.cells.clear();
         let mut start = 0;
         row.cells
             .extend(self.ends[..fields].iter().map(|&end| std::mem::replace(&mut start, end)..end));
         Ok(true)
     }
+}
+
+/// Whether a quoted field runs over a line end, and then goes on after its closing quote. The library
+/// allows that, but it is what two stray quotes in different rows look like.
+fn swallows_rows(mut record: &[u8], separator: u8) -> bool {
+    let ends_field = |&byte: &u8| byte == separator || byte == b'\r' || byte == b'\n';
+    while !record.is_empty() {
+        let (mut quoted, mut multiline) = (record[0] == b'"', false);
+        record = &record[usize::from(quoted)..];
+        while quoted {
+            let inside = record.iter().take_while(|&&byte| byte != b'"').count();
+            multiline |= record[..inside].iter().any(|byte| b"\r\n".contains(byte));
+            quoted = record.get(inside + 1) == Some(&b'"');
+            record = record.get(inside + 1 + usize::from(quoted)..).unwrap_or_default();
+        }
+        let rest = record.iter().take_while(|byte| !ends_field(byte)).count();
+        if multiline && !record[..rest].trim_ascii().is_empty() {
+            return true;
+        }
+        record = record.get(rest + 1..).unwrap_or_default();
+    }
+    false
 }
 
 impl Parser for Delimited {

@@ -72,25 +72,16 @@ pub(crate) fn fit_layout(files: &mut [DataFile]) -> Result<()> {
 }
 
 /// Gives the libsvm files among `files` the layout that `schema` was fitted to.
-pub(crate) fn match_layout(files: &mut [DataFile], schema: &Schema) -> Result<()> {
-    let names =
-        || schema.dense.iter().map(|f| &f.name).chain(schema.sparse.iter().map(|f| &f.name));
-    let numbered = |letter: char| -> BTreeSet<u64> {
-        names().filter_map(|name| name.strip_prefix(letter)?.parse().ok()).collect()
+pub(crate) fn match_layout(files: &mut [DataFile], schema: &Schema) {
+    let names = schema.dense.iter().map(|f| &f.name).chain(schema.sparse.iter().map(|f| &f.name));
+    let indices: BTreeSet<u64> =
+        names.filter_map(|name| name.strip_prefix('X')?.parse().ok()).collect();
+    let layout = match schema.libsvm_fields {
+        Some(count) => Layout::Fields(count),
+        None if indices.is_empty() => Layout::List,
+        None => Layout::Dense(indices.into_iter().collect()),
     };
-    for file in libsvm_files(files) {
-        if let Some(&last_field) = numbered('F').last() {
-            let mut count = 0;
-            file.scan(|row| {
-                count = pairs(row.text(1)).count();
-                Ok(false)
-            })?;
-            set_layout(file, Layout::Fields(count.max(last_field as usize)));
-        } else if !numbered('X').is_empty() {
-            set_layout(file, Layout::Dense(numbered('X').into_iter().collect()));
-        }
-    }
-    Ok(())
+    libsvm_files(files).for_each(|file| set_layout(file, layout.clone()));
 }
 
 pub(super) fn recognizes(head: &[u8]) -> bool {
