@@ -6,6 +6,7 @@ Looks at $LIBTORCH, then this Python's torch, then gradhive's cache.
 
 import fcntl
 import importlib.util
+import argparse
 import json
 import os
 import re
@@ -111,6 +112,9 @@ def tell_cargo(libtorch: Path) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--python", action="store_true", help="print the Python that has torch")
+    wants_python = parser.parse_args().python
     wanted = wanted_version()
     if os.environ.get("LIBTORCH"):
         libtorch = from_variable(Path(os.environ["LIBTORCH"]), wanted)
@@ -118,7 +122,7 @@ def main() -> None:
         libtorch = from_this_python(wanted) or from_cache(wanted)
     libtorch = libtorch.resolve()
     tell_cargo(libtorch)
-    print(python_with_torch(libtorch) if "--python" in sys.argv else libtorch)
+    print(python_with_torch(libtorch) if wants_python else libtorch)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 //! What the whole-system tests share: real processes in a scratch folder, and small data.
 
+mod jobs;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -7,8 +9,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use gradhive_core::random::{Purpose, Rng};
-use gradhive_storage::{Export, JobFolder, Summary};
+use gradhive_storage::{JobFolder, Summary};
+pub use jobs::{CLICKS, assert_visits, clicks, weights, with_clicks};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// Only turns a hang into a failure: no test depends on speed.
@@ -110,7 +112,7 @@ impl Sandbox {
     /// Runs a command line, and checks that it leaves no process.
     pub fn run(&self, line: &str) -> Ended {
         let ended = self.spawn(line).wait();
-        wait_until("no process is left", || self.processes().is_empty().then_some(()));
+        self.await_no_process();
         ended
     }
 
@@ -140,6 +142,29 @@ impl Sandbox {
         lines.filter(|line| line["kind"] == kind).collect()
     }
 
+    /// What `gradhive status --json` says.
+    pub fn status(&self, job: &str) -> serde_json::Value {
+        let ended = self.spawn(&format!("gradhive status {job} --json")).wait().expect(0, "");
+        serde_json::from_str(&ended.stdout).unwrap()
+    }
+
+    /// The folders of a job's checkpoints, the latest last.
+    pub fn checkpoints(&self, job: &str) -> Vec<(u64, PathBuf)> {
+        let shelf = JobFolder::new(&self.path(job)).checkpoints();
+        shelf.list().into_iter().map(|id| (id.version, shelf.path(id))).collect()
+    }
+
+    /// Waits until a job has told its user `text`.
+    pub fn await_event(&self, job: &str, text: &str) {
+        let events = || fs::read_to_string(self.path(job).join("events.jsonl")).ok();
+        wait_until(text, || events().filter(|events| events.contains(text)));
+    }
+
+    /// Waits until all that was started from here has ended.
+    pub fn await_no_process(&self) {
+        wait_until("no process is left", || self.processes().is_empty().then_some(()));
+    }
+
     /// Waits until a job has finished an epoch.
     pub fn await_training(&self, job: &str) {
         wait_until("the job trains", || self.metrics(job, "train").pop());
@@ -155,16 +180,7 @@ impl Sandbox {
 
     /// An export's dense tensors by name, and each table's rows under its name.
     pub fn weights(&self, job: &str) -> BTreeMap<String, Vec<f32>> {
-        let export = Export::open(&self.path(job)).unwrap();
-        let spec = &export.manifest().spec;
-        let dense = export
-            .dense()
-            .flat_map(Result::unwrap)
-            .map(|(at, values)| (spec.tensors[at].name.clone(), values));
-        let rows = |at| export.rows(at).flat_map(|part| part.unwrap().rows).collect();
-        dense
-            .chain(spec.tables.iter().enumerate().map(|(at, table)| (table.name.clone(), rows(at))))
-            .collect()
+        weights(&self.path(job))
     }
 
     /// The live processes started from here, with their command lines.
@@ -217,6 +233,13 @@ impl Process {
         })
     }
 
+    /// Waits until it has written `text` to standard error.
+    pub fn await_output(&self, text: &str) {
+        wait_until(text, || {
+            fs::read_to_string(&self.stderr).ok().filter(|said| said.contains(text))
+        });
+    }
+
     /// Waits for its end.
     pub fn wait(mut self) -> Ended {
         let status = wait_until("it ends", || self.child.try_wait().unwrap());
@@ -249,29 +272,4 @@ impl Ended {
         );
         self
     }
-}
-
-/// A CSV whose `label` follows from `x1`, `x2`, `user` and `item`. `row_id` is unique.
-pub fn clicks(rows: u32, seed: u64) -> String {
-    let mut rng = Rng::new(seed, Purpose::Minibatch, &[]);
-    let mut row = |number| {
-        let (x1, x2, user, item) = (rng.unit(), 100.0 * rng.unit(), rng.below(40), rng.below(300));
-        let logit = 4.0 * (x1 - x2 / 100.0) + (user % 4) as f32 - 1.5 + (item % 2) as f32;
-        let label = u8::from(rng.unit() < 1.0 / (1.0 + (-logit).exp()));
-        format!("{number},{x1},{x2},u{user},i{item},{},{label}\n", rng.below(4))
-    };
-    (0..rows)
-        .fold("row_id,x1,x2,user,item,w,label\n".to_owned(), |text, number| text + &row(number))
-}
-
-/// The flags for training on [`clicks`] in `train.csv`.
-pub const CLICKS: &str =
-    "--training-data train.csv --dense-features x1,x2 --sparse-features user,item";
-
-/// A sandbox with `rows` of [`clicks`] in `train.csv`, and 5,000 others in `test.csv`.
-pub fn with_clicks(rows: u32) -> Sandbox {
-    let sandbox = Sandbox::default();
-    sandbox.write("train.csv", clicks(rows, 1));
-    sandbox.write("test.csv", clicks(5000, 2));
-    sandbox
 }

@@ -28,12 +28,17 @@ impl Display {
         self.bar.suspend(|| drop(writeln!(std::io::stderr(), "{text}")));
     }
 
+    pub fn clear(&self) {
+        self.bar.finish_and_clear();
+    }
+
     pub fn progress(&mut self, progress: &ProgressResponse) {
         if !self.bar.is_hidden() {
             self.bar.set_length(progress.records_total.max(1));
             self.bar.set_position(progress.records_trained);
             self.bar.set_message(status(progress));
         } else if progress.samples_per_s.is_some()
+            && progress.activity == "training"
             && self.last_plain.is_none_or(|at| at.elapsed() >= PLAIN_INTERVAL)
         {
             let percent = 100 * u128::from(progress.records_trained)
@@ -46,11 +51,11 @@ impl Display {
 
 impl Drop for Display {
     fn drop(&mut self) {
-        self.bar.finish_and_clear();
+        self.clear();
     }
 }
 
-fn status(progress: &ProgressResponse) -> String {
+pub fn status(progress: &ProgressResponse) -> String {
     let ProgressResponse { activity, epoch, epochs, .. } = progress;
     let Some((loss, rate)) = progress.loss.zip(progress.samples_per_s) else {
         return activity.clone();

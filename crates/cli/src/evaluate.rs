@@ -1,19 +1,19 @@
-//! `gradhive evaluate`: a job in a temporary folder, whose servers are loaded from an export.
+//! `gradhive evaluate`: a job in a temporary folder, whose servers are loaded from saved weights.
 
 use std::path::{Path, PathBuf};
 
 use gradhive_core::Error;
 use gradhive_core::settings::{Device, JobFlags, Launcher, NameList, PathList, Settings};
 use gradhive_launch::Order;
-use gradhive_storage::{Export, JobFolder};
+use gradhive_storage::Saved;
 use indicatif::HumanCount;
 
 use crate::display::{metrics_table, print};
-use crate::master::{self, Failure};
+use crate::supervise::{self, Failure};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// An export, or the folder of the job that made it
+    /// An export, a checkpoint, or a job's folder
     #[arg(long, value_name = "DIR")]
     model: PathBuf,
     /// Files or folders to score it on
@@ -53,9 +53,9 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let mut scratch =
         scratch.map_err(|e| Error::failed(format!("can't make a folder in TMPDIR: {e}")))?;
     let (json, order) = (args.json, order(args, scratch.path())?);
-    let outcome = master::run(&order, &JobFolder::new(scratch.path()));
+    let outcome = supervise::run(order);
     // The error may point at the logs.
-    scratch.disable_cleanup(matches!(outcome, Err(Failure::Master(1) | Failure::Own(_))));
+    scratch.disable_cleanup(matches!(outcome, Err(Failure::Told(1) | Failure::Own(_))));
     let summary = outcome?;
     let (version, records, metrics) =
         (summary.model_version, summary.records_evaluated, summary.metrics);
@@ -76,8 +76,8 @@ fn order(args: Args, job_dir: &Path) -> gradhive_core::Result<Order> {
     if args.validation_data.0.is_empty() {
         return Err(Error::input("--validation-data names no file"));
     }
-    let export = Export::open(&args.model)?;
-    let saved = export.manifest();
+    let weights = Saved::to_score(&args.model)?;
+    let saved = weights.model();
     let saved_metrics = saved.spec.metrics.iter().map(|metric| metric.name().to_owned());
     let flags = JobFlags {
         job_dir: Some(job_dir.to_owned()),
@@ -96,8 +96,8 @@ fn order(args: Args, job_dir: &Path) -> gradhive_core::Result<Order> {
         worker_threads: args.worker_threads,
         ..JobFlags::default()
     };
-    let settings = Settings::resolve(None, flags, &gradhive_launch::working_dir()?)?;
+    let here = gradhive_launch::working_dir()?;
+    let settings = Settings::resolve(None, flags, &here)?;
     settings.check_ranges()?;
-    let (listen, patience) = Default::default();
-    Ok(Order { settings, evaluate_model: Some(args.model), ps_addrs: Vec::new(), listen, patience })
+    Ok(Order { evaluate_model: Some(here.join(weights.folder())), ..Order::new(settings) })
 }

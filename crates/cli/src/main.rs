@@ -1,35 +1,56 @@
-//! `gradhive`: starts a master, and shows what it does.
+//! `gradhive`: runs jobs, and shows and changes those that run.
 
+mod child;
+mod control;
 mod display;
 mod evaluate;
-mod master;
+mod logs;
+mod remote;
+mod status;
+mod supervise;
 mod train;
 
 use std::process::ExitCode;
 
-use gradhive_launch::JobArgs;
+use supervise::Failure;
 
 /// Elastic parameter-server training.
 #[derive(Debug, clap::Parser)]
 #[command(name = "gradhive", version)]
 enum Command {
-    /// Train a model
+    /// Train a model, or go on with the job in --job-dir
     #[command(after_help = "Examples:
   gradhive train examples/census.toml --num-workers 4 --use-async
   gradhive train --model-def lr --training-data clicks.csv --label clicked")]
-    Train(Box<JobArgs>),
-    /// Score an exported model
+    Train(Box<train::Args>),
+    /// Score an export or a checkpoint
     Evaluate(evaluate::Args),
+    /// Show how far a job is, and its processes
+    Status(status::Args),
+    /// Change the number of workers or servers of a running job
+    Scale(control::ScaleArgs),
+    /// Take a checkpoint and end a job
+    Stop(control::StopArgs),
+    /// Print the logs of a job's processes
+    Logs(logs::Args),
+    /// What `train --detach` leaves running. Its order comes on standard input
+    #[command(hide = true)]
+    Supervise,
 }
 
 fn main() -> ExitCode {
     let outcome = match gradhive_launch::parse_args() {
         Command::Train(args) => train::run(*args),
         Command::Evaluate(args) => evaluate::run(args),
+        Command::Status(args) => status::run(args).map_err(Failure::Own),
+        Command::Scale(args) => control::scale(args).map_err(Failure::Own),
+        Command::Stop(args) => control::stop(args).map_err(Failure::Own),
+        Command::Logs(args) => logs::run(args).map_err(Failure::Own),
+        Command::Supervise => train::run_detached(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(master::Failure::Own(error)) => gradhive_launch::exit_with(Err(error)),
-        Err(master::Failure::Master(code)) => ExitCode::from(code),
+        Err(Failure::Own(error)) => gradhive_launch::exit_with(Err(error)),
+        Err(Failure::Told(code)) => ExitCode::from(code),
     }
 }

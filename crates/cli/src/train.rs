@@ -1,18 +1,43 @@
 //! `gradhive train`.
 
+use std::process::Command;
+use std::time::{Duration, Instant};
+
 use gradhive_core::settings::Launcher;
-use gradhive_launch::JobArgs;
-use gradhive_storage::JobFolder;
+use gradhive_core::{Error, Result};
+use gradhive_launch::{JobArgs, Order, Standing};
+use gradhive_storage::JobStatus;
 use indicatif::HumanCount;
 
+use crate::child::spawn_with;
 use crate::display::{metrics_table, print};
-use crate::master::{self, Failure};
+use crate::remote::Remote;
+use crate::supervise::{self, Failure};
 
-pub fn run(args: JobArgs) -> Result<(), Failure> {
-    let order = args.into_order(Launcher::Local)?;
-    let folder =
-        JobFolder::new(order.settings.job_dir.as_deref().expect("an order has a job folder"));
-    let summary = master::run(&order, &folder)?;
+/// `--detach` waits this long for a job to get through its start, where most mistakes show.
+const START_WAIT: Duration = Duration::from_secs(15);
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Return once the job has started, and print its folder
+    #[arg(long)]
+    detach: bool,
+    #[command(flatten)]
+    job: JobArgs,
+}
+
+pub fn run(args: Args) -> Result<(), Failure> {
+    let order = args.job.into_order(Launcher::Local)?;
+    if args.detach {
+        return gradhive_launch::runtime(0)?.block_on(detach(order));
+    }
+    let folder = order.folder();
+    let summary = supervise::run(order).inspect_err(|_| {
+        if folder.has_progress() && folder.summary().is_some_and(|summary| summary.status == JobStatus::Stopped) {
+            let line = format!("The job is unfinished, and has exported nothing new. To resume it, run this again with --job-dir {}\n", folder.path().display());
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+        }
+    })?;
 
     let speed = summary
         .samples_per_s
@@ -29,4 +54,54 @@ pub fn run(args: JobArgs) -> Result<(), Failure> {
         );
     }
     Ok(print(&format!("{text}The model is in {}\n", folder.model().display()))?)
+}
+
+/// The process that `--detach` leaves behind.
+pub fn run_detached() -> Result<(), Failure> {
+    let _ = rustix::process::setsid();
+    let order = serde_json::from_reader(std::io::stdin().lock()).map_err(Error::input)?;
+    supervise::run(order).map(drop)
+}
+
+async fn detach(order: Order) -> Result<(), Failure> {
+    let folder = order.folder();
+    let done = || Ok(print(&format!("{}\n", folder.path().display()))?);
+    if matches!(order.clone().examine()?, Standing::Succeeded(_)) || folder.is_running() {
+        return done();
+    }
+    let mut command = Command::new(gradhive_launch::sibling_program("gradhive")?);
+    command.arg("supervise");
+    let mut child = spawn_with(command, &order).await?;
+    let mut stderr = child.stderr.take().expect("it is piped");
+    let relay = async {
+        let mut buffer = [0; 4096];
+        while let Ok(count @ 1..) = tokio::io::AsyncReadExt::read(&mut stderr, &mut buffer).await {
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), &buffer[..count]);
+        }
+        child.wait().await
+    };
+    let started = async {
+        let (mut remote, mut answered) = (Remote::new(&folder), None::<Instant>);
+        loop {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            let Some(progress) = remote.progress().await.filter(|progress| !progress.ending) else {
+                continue;
+            };
+            let waits_for_user = order.settings.launcher == Some(Launcher::None);
+            if progress.started
+                || waits_for_user
+                || answered.get_or_insert_with(Instant::now).elapsed() > START_WAIT
+            {
+                return;
+            }
+        }
+    };
+    tokio::select! {
+        status = relay => match status.ok().and_then(|status| status.code()) {
+            Some(0) => done(),
+            Some(code) => Err(Failure::Told(code as u8)),
+            None => Err(Error::failed("the detached gradhive was killed; run the same command again").into()),
+        },
+        () = started => done(),
+    }
 }

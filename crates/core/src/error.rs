@@ -9,6 +9,8 @@ pub enum ErrorKind {
     Input,
     /// The job went wrong while it ran.
     Failed,
+    /// `gradhive stop` ended the job.
+    Stopped,
     /// This signal ended the job.
     Signal(u8),
 }
@@ -37,6 +39,17 @@ impl Error {
         Self { kind: ErrorKind::Failed, message: message.to_string() }
     }
 
+    /// The end of a job that was stopped, by `signal` or else by `gradhive stop`.
+    pub fn stopped(signal: Option<u8>) -> Self {
+        let by = match signal {
+            None => "`gradhive stop`",
+            Some(2) => "SIGINT",
+            Some(_) => "SIGTERM",
+        };
+        let kind = signal.map_or(ErrorKind::Stopped, ErrorKind::Signal);
+        Self { kind, message: format!("stopped by {by}") }
+    }
+
     /// Says where the error happened.
     #[must_use]
     pub fn within(self, place: impl Display) -> Self {
@@ -48,6 +61,7 @@ impl Error {
         match self.kind {
             ErrorKind::Failed => 1,
             ErrorKind::Input => 2,
+            ErrorKind::Stopped => 3,
             ErrorKind::Signal(number) => 128 + number,
         }
     }
@@ -66,6 +80,13 @@ pub fn quoted(text: &str) -> String {
     out + "`"
 }
 
+/// Another process's words, shortened, with nothing that a terminal would act on.
+pub fn printable(text: &str) -> String {
+    const MAX_CHARS: usize = 2000;
+    let tamed = |c: char| if c.is_control() && c != '\n' { ' ' } else { c };
+    text.chars().take(MAX_CHARS).map(tamed).collect()
+}
+
 /// The error for a `what` called `name` that is not among `known`.
 pub fn unknown_name(
     what: &str,
@@ -78,7 +99,9 @@ pub fn unknown_name(
     let nearest = known.iter().min_by_key(|k| distance(k));
     let remedy = match nearest {
         None => "there are none".to_owned(),
-        Some(k) if distance(k) <= (name.len() / 3).max(1) => format!("did you mean {}?", quoted(k)),
+        Some(k) if distance(k) <= (name.chars().count() / 3).max(1) => {
+            format!("did you mean {}?", quoted(k))
+        }
         Some(_) => {
             let listed: Vec<String> = known.iter().take(MAX_LISTED).map(|k| quoted(k)).collect();
             let more = if known.len() > MAX_LISTED { ", …" } else { "" };

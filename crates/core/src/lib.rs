@@ -2,6 +2,7 @@
 //!
 //! Internal to gradhive: nothing here is a stable API unless `gradhive-model` re-exports it.
 
+mod applied;
 mod call;
 mod error;
 mod ids;
@@ -14,8 +15,9 @@ mod schedule;
 pub mod settings;
 mod task;
 
-pub use error::{Error, ErrorKind, Result, quoted, unknown_name};
-pub use ids::{Generation, LeaseId, MinibatchId, ServerId, WorkerId};
+pub use applied::{Applied, StepSet};
+pub use error::{Error, ErrorKind, Result, printable, quoted, unknown_name};
+pub use ids::{Generation, LeaseId, MinibatchId, Role, ServerId, WorkerId};
 pub use initializer::Initializer;
 pub use optimizer::{Method, Optimizer};
 pub use params::Params;

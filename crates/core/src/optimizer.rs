@@ -34,6 +34,34 @@ pub enum Method {
 }
 
 impl Optimizer {
+    /// Whether the state that `other` keeps means the same to this one.
+    #[doc(hidden)]
+    pub fn shares_state_with(&self, other: &Self) -> bool {
+        use Method::*;
+        let family = |method| match method {
+            Adam { beta1, beta2, eps, amsgrad } => AdamW { beta1, beta2, eps, amsgrad },
+            other => other,
+        };
+        self.state_slots() == other.state_slots()
+            && std::mem::discriminant(&family(self.method))
+                == std::mem::discriminant(&family(other.method))
+    }
+
+    /// Values of state for each weight. All state starts at zero.
+    #[doc(hidden)]
+    pub fn state_slots(&self) -> usize {
+        match self.method {
+            Method::Sgd { momentum, .. } => usize::from(momentum > 0.0),
+            Method::Adagrad { .. } => 1,
+            Method::Adam { amsgrad, .. } | Method::AdamW { amsgrad, .. } => {
+                2 + usize::from(amsgrad)
+            }
+            Method::RmsProp { momentum, centered, .. } if momentum > 0.0 || centered => 3,
+            Method::RmsProp { .. } => 1,
+            Method::Ftrl { .. } => 2,
+        }
+    }
+
     fn from_call(name: &str, params: &mut Params) -> Result<Self> {
         let (method, default_rate) = match name {
             "sgd" => (sgd(params)?, 0.01),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::LeaseId;
 
 /// Something for one worker to do. Every task is safe to run twice.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Task {
     /// Write the first dense weights to the servers.
     Initialize,

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::format::{DataFile, Position};
+use crate::stamp::Stamp;
 
 /// Blocks are the unit of reading and of the first shuffle: small ones mix sorted data well.
 const MIN_BLOCK_RECORDS: u64 = 32;
@@ -12,6 +13,8 @@ const MAX_BLOCKS: u64 = 1 << 17;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct IndexedFile {
     pub file: DataFile,
+    /// Of the file, and of any that it is read with.
+    pub stamps: Vec<Stamp>,
     pub records: u64,
     /// Where each block starts, and then where the last ends.
     pub bounds: Vec<Position>,
@@ -41,8 +44,8 @@ impl Dataset {
         self.files.len()
     }
 
-    pub(crate) fn begin_file(&mut self, file: &DataFile) {
-        self.files.push(IndexedFile { file: file.clone(), records: 0, bounds: Vec::new() });
+    pub(crate) fn begin_file(&mut self, file: &DataFile, stamps: Vec<Stamp>) {
+        self.files.push(IndexedFile { file: file.clone(), stamps, records: 0, bounds: Vec::new() });
     }
 
     /// Counts a record of the file last begun.
@@ -85,7 +88,7 @@ mod tests {
         let at = |record| Position { offset: record, lines: record };
         let mut dataset = Dataset::new();
         for records in [97, 0, 9_000_001] {
-            dataset.begin_file(&file);
+            dataset.begin_file(&file, vec![]);
             (0..records).for_each(|record| dataset.add_record(at(record)));
             dataset.end_file(at(records));
         }

@@ -28,8 +28,12 @@ pub(crate) fn dense_value(text: &[u8], column: &str) -> Result<Option<f32>, Stri
 
 #[cold]
 fn not_a_number(text: &[u8], column: &str) -> String {
-    let remedy = match text.contains(&b',') {
-        true => "write numbers with a decimal point and no commas",
+    if text.eq_ignore_ascii_case(column.as_bytes()) {
+        return "this row repeats the header; remove it, or give the joined files one by one"
+            .into();
+    }
+    let remedy = match text.iter().any(u8::is_ascii_digit) {
+        true => "write numbers with a decimal point and no commas, spaces or units",
         false => "mend the row",
     };
     let (text, column) = (quoted(&String::from_utf8_lossy(text)), quoted(column));

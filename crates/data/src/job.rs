@@ -7,7 +7,7 @@ use gradhive_core::settings::Settings;
 use gradhive_model::Schema;
 use serde::{Deserialize, Serialize};
 
-use crate::{BatchReader, Dataset, Order};
+use crate::{BatchReader, Dataset, Order, Pinned};
 
 /// A dataset with the plan for going through it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,18 +21,15 @@ pub struct Split {
 
 impl Split {
     /// The job's training steps over `dataset`.
-    pub fn training(dataset: Dataset, settings: &Settings) -> Self {
+    pub fn training(dataset: impl Into<Arc<Dataset>>, settings: &Settings) -> Self {
+        let dataset = dataset.into();
         let (size, epochs) = (settings.minibatch_size.into(), settings.num_epochs.into());
         let plan = Plan {
             max_steps: settings.max_steps,
             evaluation_steps: settings.evaluation_steps,
             ..Plan::new(dataset.records(), size, settings.lanes(), epochs)
         };
-        Self {
-            dataset: dataset.into(),
-            plan,
-            shuffle_seed: settings.shuffle.then_some(settings.seed),
-        }
+        Self { dataset, plan, shuffle_seed: settings.shuffle.then_some(settings.seed) }
     }
 
     /// One pass over `dataset`, in order.
@@ -64,6 +61,13 @@ pub struct JobData {
 }
 
 impl JobData {
+    /// Its files, as they were when they were indexed.
+    pub fn pinned(&self) -> Pinned {
+        let files =
+            self.training.iter().chain(&self.validation).flat_map(|split| &split.dataset.files);
+        Pinned { files: files.flat_map(|file| file.stamps.clone()).collect() }
+    }
+
     /// The plan that the servers follow.
     pub fn plan(&self) -> Plan {
         self.training.as_ref().or(self.validation.as_ref()).expect("a job has some data").plan

@@ -74,6 +74,12 @@ impl LabelCensus {
         Ok(())
     }
 
+    /// The label's only value, if it never varies.
+    pub(crate) fn only_value(&self) -> Option<String> {
+        let mut values = self.values.keys().map(|text| canonical(text));
+        values.next().filter(|first| values.all(|other| other == *first))
+    }
+
     /// Decides the label's kind and classes. `images` says that the labels are classes.
     pub(crate) fn fit(
         self,

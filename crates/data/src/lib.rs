@@ -16,9 +16,11 @@ mod reader;
 mod roles;
 mod scan;
 mod source;
+mod stamp;
 
 pub use dataset::Dataset;
 pub use job::{JobData, Split};
 pub use order::Order;
 pub use reader::BatchReader;
 pub use scan::{Notes, fit, index};
+pub use stamp::Pinned;

@@ -1,7 +1,7 @@
 //! Reads any minibatch of a dataset.
 
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use crate::decode::Decoder;
 use crate::format::{Parser, Row};
 use crate::order::WindowId;
 use crate::source::RandomAccess;
+use crate::stamp::Stamp;
 use crate::{Dataset, Order};
 
 const MAX_CACHED_PARSERS: usize = 256;
@@ -43,6 +44,8 @@ pub struct BatchReader {
     /// The least recently used first.
     windows: VecDeque<Window>,
     files: RandomAccess,
+    /// By file, as last verified.
+    stamps: HashMap<usize, Vec<Stamp>>,
     parsers: HashMap<usize, (Box<dyn Parser>, Decoder)>,
     bytes: Vec<u8>,
     row: Row,
@@ -58,6 +61,7 @@ impl BatchReader {
             sequence: None,
             windows: VecDeque::new(),
             files: RandomAccess::default(),
+            stamps: HashMap::new(),
             parsers: HashMap::new(),
             bytes: Vec::new(),
             row: Row::default(),
@@ -84,21 +88,67 @@ impl BatchReader {
         Ok(batch)
     }
 
+    /// The files and rows of minibatch `id`, in words, with at most `most` runs of rows named.
+    /// Rows count from 1, after any header.
+    pub fn describe(&mut self, id: MinibatchId, most: usize) -> String {
+        let (window, part) = self.order.locate(id);
+        let size = self.dataset.block_records;
+        let rows = |(block, part): (Block, Range<u64>)| {
+            part.map(move |row| (block.file, block.number as u64 * size + row + 1))
+        };
+        let in_window: Vec<(usize, u64)> = self.parts(window).into_iter().flat_map(rows).collect();
+        let chosen = &self.order.record_order(window, in_window.len())[part];
+        let mut chosen: Vec<_> = chosen.iter().map(|&at| in_window[at as usize]).collect();
+        chosen.sort_unstable();
+
+        let mut runs = chosen.chunk_by(|a, b| (a.0, a.1 + 1) == *b);
+        let mut named = BTreeMap::<usize, Vec<String>>::new();
+        for run in runs.by_ref().take(most) {
+            let ((file, first), (_, last)) = (run[0], run[run.len() - 1]);
+            named.entry(file).or_default().push(if first == last {
+                first.to_string()
+            } else {
+                format!("{first} to {last}")
+            });
+        }
+        let files = named.iter().map(|(&file, runs)| {
+            format!("rows {} of {}", runs.join(", "), self.dataset.files[file].file.path.display())
+        });
+        let rest = runs.flatten().count();
+        files.chain((rest > 0).then(|| format!("and {rest} more"))).collect::<Vec<_>>().join(", ")
+    }
+
     fn load(&mut self, id: WindowId, mut columns: Columns) -> Result<Window> {
         columns.clear();
+        let parts = self.parts(id);
+        let decoded = parts
+            .iter()
+            .try_for_each(|(block, part)| self.decode(block, part.clone(), &mut columns));
+        // Afterwards, so that a change while they were being read is seen too.
+        for file in parts.iter().map(|(block, _)| block.file).collect::<BTreeSet<_>>() {
+            let stamps =
+                self.stamps.entry(file).or_insert_with(|| self.dataset.files[file].stamps.clone());
+            stamps.iter_mut().try_for_each(Stamp::verify)?;
+        }
+        decoded?;
+        Ok(Window { id, order: self.order.record_order(id, columns.records()), columns })
+    }
+
+    /// The blocks that make a window, each with the records that are taken from it.
+    fn parts(&mut self, id: WindowId) -> Vec<(Block, Range<u64>)> {
         let wanted = self.order.window_records(id);
         let blocks = match self.sequence.take() {
             Some((epoch, blocks)) if epoch == id.epoch => blocks,
             _ => self.blocks(id.epoch),
         };
         let first = blocks.partition_point(|block| block.start + block.records <= wanted.start);
-        for block in blocks[first..].iter().take_while(|block| block.start < wanted.end) {
-            let part = wanted.start.saturating_sub(block.start)
-                ..block.records.min(wanted.end - block.start);
-            self.decode(block, part, &mut columns)?;
-        }
+        let touched = blocks[first..].iter().take_while(|block| block.start < wanted.end);
+        let part = |block: &Block| {
+            wanted.start.saturating_sub(block.start)..block.records.min(wanted.end - block.start)
+        };
+        let parts = touched.map(|block| (*block, part(block))).collect();
         self.sequence = Some((id.epoch, blocks));
-        Ok(Window { id, order: self.order.record_order(id, columns.records()), columns })
+        parts
     }
 
     fn blocks(&self, epoch: u64) -> Vec<Block> {

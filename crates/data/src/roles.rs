@@ -139,9 +139,10 @@ struct Tally {
 
 impl Tally {
     fn add(&mut self, text: &[u8]) {
-        // `1,5` counts as a number, so that it is refused later rather than hashed.
-        let without_commas: Vec<u8> = text.iter().copied().filter(|&byte| byte != b',').collect();
-        if fast_float2::parse::<f64, _>(without_commas).is_ok() {
+        // `1,5`, `1 163` and `$5` count as numbers, so that they are refused later rather than hashed.
+        let bare = String::from_utf8_lossy(text)
+            .replace([',', ' ', '\u{a0}', '\u{202f}', '$', '€', '£', '%'], "");
+        if fast_float2::parse::<f64, _>(bare).is_ok() {
             self.numbers += 1;
             self.padded |= matches!(text, [b'0', b'0'..=b'9', ..]);
         } else if !is_missing_number(text) {

@@ -11,6 +11,7 @@ use gradhive_model::internal::Columns;
 use crate::decode::{Binding, Decoder, dense_value, weight_value};
 use crate::format::{DataFile, Format, Row, libsvm};
 use crate::label::LabelCensus;
+use crate::stamp::Stamp;
 use crate::{Dataset, files, roles};
 
 /// What the user should be told about how files were read.
@@ -61,6 +62,12 @@ pub fn fit(settings: &Settings, notes: &mut Notes) -> Result<(Schema, Dataset)> 
     }
     check_not_empty(&dataset, &files)?;
 
+    if let Some(value) = census.only_value() {
+        notes.add(format!(
+            "warning: every training label is {}; check --label",
+            gradhive_core::quoted(&value)
+        ));
+    }
     let images = matches!(files[0].format, Format::Idx(_));
     schema.labels[0] = census.fit(&schema.label().name, images, settings, &files)?;
     for (feature, moments) in schema.dense.iter_mut().zip(moments) {
@@ -109,7 +116,11 @@ fn add_file(
     file: &DataFile,
     mut visit: impl FnMut(&Row) -> Result<(), String>,
 ) -> Result<()> {
-    dataset.begin_file(file);
+    let mut stamps = vec![Stamp::take(&file.path)?];
+    if let Format::Idx(header) = &file.format {
+        stamps.push(Stamp::take(&header.labels)?);
+    }
+    dataset.begin_file(file, stamps);
     let end = file.scan(|row| {
         dataset.add_record(row.start);
         visit(row).map(|()| true)

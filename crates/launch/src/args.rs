@@ -2,16 +2,12 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::{Duration, SystemTime};
 
-use gradhive_core::settings::{
-    JobFile, JobFlags, Launcher, LogLevel, Settings, Span, normalize_args,
-};
-use gradhive_core::{Error, Result};
+use gradhive_core::settings::{JobFile, JobFlags, Launcher, Settings, Span, normalize_args};
+use gradhive_core::{Error, Generation, Result};
 use gradhive_storage::JobFolder;
 use serde::{Deserialize, Serialize};
-
-use crate::start_logging;
 
 /// Holds the job's token. It is not a flag, because other users can read a process's flags.
 pub const TOKEN_VARIABLE: &str = "GRADHIVE_TOKEN";
@@ -96,53 +92,6 @@ impl Default for PatienceArgs {
     }
 }
 
-/// The flags of a server or a worker.
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Roles")]
-pub struct RoleArgs {
-    /// The job's folder, for its token and logs [default: GRADHIVE_TOKEN and standard error]
-    #[arg(long, value_name = "DIR")]
-    pub job_dir: Option<PathBuf>,
-    /// How much to log
-    #[arg(long, default_value = "info", value_name = "LEVEL")]
-    pub log_level: LogLevel,
-    /// How long to wait.
-    #[command(flatten)]
-    pub patience: PatienceArgs,
-}
-
-impl RoleArgs {
-    /// Gets the token, waiting for the master to write it if need be, and starts the log `name`.
-    pub fn enter(&self, name: &str) -> Result<String> {
-        let folder = self.job_dir.as_deref().map(JobFolder::new);
-        let token = match (token_from_env(), &folder) {
-            (Some(token), _) => token,
-            (None, Some(folder)) => self.await_token(folder)?,
-            (None, None) => {
-                return Err(Error::input(format!(
-                    "no token: set {TOKEN_VARIABLE} as for the master, or give its --job-dir"
-                )));
-            }
-        };
-        start_logging(self.log_level, folder.map(|folder| folder.open_log(name)).transpose()?);
-        Ok(token)
-    }
-
-    fn await_token(&self, folder: &JobFolder) -> Result<String> {
-        let (start, patience) = (Instant::now(), self.patience.connect_timeout);
-        while start.elapsed() < patience.0 {
-            if let Some(token) = folder.token() {
-                return Ok(token);
-            }
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        let folder = folder.path().display();
-        Err(Error::failed(format!(
-            "no master wrote a token to {folder} in {patience}; check --job-dir"
-        )))
-    }
-}
-
 /// The command line of `gradhive train` and `gradhive-master`.
 #[derive(Clone, Debug, clap::Args)]
 pub struct JobArgs {
@@ -165,7 +114,7 @@ pub struct JobArgs {
 pub struct Order {
     /// Checked, with `job_dir` and `launcher` filled in.
     pub settings: Settings,
-    /// Score this export instead of training.
+    /// Score this export or checkpoint instead of training.
     pub evaluate_model: Option<PathBuf>,
     /// `--ps-addrs`.
     pub ps_addrs: Vec<String>,
@@ -173,6 +122,38 @@ pub struct Order {
     pub listen: ListenArgs,
     /// How long it waits.
     pub patience: PatienceArgs,
+    /// No `gradhive` follows this master, so it shows its own events.
+    pub is_by_hand: bool,
+    /// When the command began, which `--timeout` counts from.
+    pub began: SystemTime,
+    /// What became of the master that this one replaces, in words.
+    pub predecessor: Option<String>,
+    /// The generation of a master that lives, but is known to be silent.
+    pub supersedes: Option<Generation>,
+}
+
+impl Order {
+    /// An order to train, with the default address and patience.
+    pub fn new(settings: Settings) -> Self {
+        let (evaluate_model, ps_addrs, listen, patience, predecessor, supersedes) =
+            Default::default();
+        Self {
+            settings,
+            evaluate_model,
+            ps_addrs,
+            listen,
+            patience,
+            is_by_hand: false,
+            began: SystemTime::now(),
+            predecessor,
+            supersedes,
+        }
+    }
+
+    /// The job's folder.
+    pub fn folder(&self) -> JobFolder {
+        JobFolder::new(self.settings.job_dir.as_deref().expect("an order has a job folder"))
+    }
 }
 
 impl JobArgs {
@@ -208,11 +189,10 @@ impl JobArgs {
         }
         settings.check()?;
         Ok(Order {
-            settings,
-            evaluate_model: None,
             ps_addrs: self.ps_addrs,
             listen: self.listen,
             patience: self.patience,
+            ..Order::new(settings)
         })
     }
 }
@@ -220,7 +200,7 @@ impl JobArgs {
 /// `NAME-20260131-235959-PID`, in UTC.
 fn folder_name(job_name: &str) -> String {
     let plain = |c: char| if c.is_alphanumeric() || c == '_' { c } else { '-' };
-    let now = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+    let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let name: String = job_name.chars().take(50).map(plain).collect();
     format!("{name}-{}-{}", now.replace(['-', ':', 'Z'], "").replace('T', "-"), std::process::id())
 }

@@ -3,12 +3,20 @@
 //! Internal to gradhive: nothing here is a stable API.
 
 mod args;
+mod entry;
 mod local;
+mod marked;
 mod process;
+mod standing;
 
 pub use args::{
-    JobArgs, ListenArgs, ORDER_FLAG, Order, PatienceArgs, RoleArgs, TOKEN_VARIABLE, parse_args,
+    JobArgs, ListenArgs, ORDER_FLAG, Order, PatienceArgs, TOKEN_VARIABLE, parse_args,
     token_from_env, working_dir,
 };
+pub use entry::RoleArgs;
 pub use local::{Exit, LocalProcesses, describe_exit, sibling_program};
-pub use process::{Signals, exit_with, runtime, start_logging, tune_process};
+pub use marked::{Marked, find_marked, kill_orphans, mark};
+pub use process::{
+    Signals, exit_with, incarnation, runtime, start_logging, timeout_awake, tune_process,
+};
+pub use standing::Standing;

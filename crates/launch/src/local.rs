@@ -1,17 +1,22 @@
 //! Servers and workers as child processes.
 
+use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use gradhive_core::{Error, Result, ServerId, WorkerId};
+use gradhive_core::{Error, Result, Role};
 use gradhive_storage::JobFolder;
-use tokio::process::Command;
-use tokio::sync::watch;
+use rustix::fs::{Access, access};
+use rustix::process::Signal;
 use tokio::task::JoinSet;
 
-use crate::{Order, TOKEN_VARIABLE};
+use crate::marked::is_live_leader;
+use crate::{Marked, Order, TOKEN_VARIABLE, find_marked, mark};
+
+/// Between looks at a process that is not this one's child.
+const ADOPTED_POLL: Duration = Duration::from_millis(50);
 
 /// The program `name` in the folder of this one.
 pub fn sibling_program(name: &str) -> Result<PathBuf> {
@@ -36,122 +41,157 @@ pub fn describe_exit(status: ExitStatus) -> String {
     }
 }
 
-/// A child that ended.
+/// A process that ended.
 #[derive(Debug)]
 pub struct Exit {
-    /// Its id, if it was a worker.
-    pub worker: Option<WorkerId>,
+    /// What it did.
+    pub role: Role,
+    /// Its own exit status, if it chose one and that is known.
+    pub code: Option<i32>,
+    /// Whether SIGTERM or SIGINT asked it to end.
+    pub preempted: bool,
     /// Who ended, how, and where its log is.
     pub description: String,
 }
 
-/// The children of a master.
+/// The servers and workers of a job on this machine. They outlive it, for the next master to adopt.
 #[derive(Debug)]
 pub struct LocalProcesses {
-    children: JoinSet<Exit>,
-    kill: watch::Sender<bool>,
-}
-
-impl Default for LocalProcesses {
-    fn default() -> Self {
-        Self { children: JoinSet::new(), kill: watch::Sender::new(false) }
-    }
+    order: Order,
+    folder: JobFolder,
+    token: String,
+    running: BTreeMap<Role, Marked>,
+    exits: JoinSet<(Marked, Option<ExitStatus>)>,
 }
 
 impl LocalProcesses {
-    /// Starts the servers and workers of a job.
-    pub fn launch(
-        &mut self,
-        order: &Order,
-        folder: &JobFolder,
-        (master_addr, token): (&str, &str),
-    ) -> Result<()> {
-        let Order { settings, patience, listen, .. } = order;
-        let command = |program: &Path| {
-            let mut command = Command::new(program);
-            command
-                .args(["--master-addr", master_addr])
-                .arg(format!("--log-level={:?}", settings.log_level).to_lowercase())
-                // The master listens already, so not reaching it at first means that it has died.
-                .arg(format!("--connect-timeout={}", patience.silence_timeout))
-                .arg(format!("--silence-timeout={}", patience.silence_timeout))
-                .env(TOKEN_VARIABLE, token);
-            // Huge pages: a table's rows are far too scattered for the TLB otherwise.
-            if std::env::var_os("GLIBC_TUNABLES").is_none() {
-                command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
+    /// Takes over those that an earlier master left.
+    pub fn adopt(order: &Order, token: &str) -> Self {
+        let (folder, mut running, mut exits) = (order.folder(), BTreeMap::new(), JoinSet::new());
+        for process in
+            find_marked(&folder).into_iter().filter(|process| process.role != Role::Master)
+        {
+            if running.contains_key(&process.role) {
+                process.kill();
+                continue;
             }
-            command
-        };
-        // Workers first: they have libtorch to load.
-        let program =
-            settings.model_zoo.clone().map_or_else(|| sibling_program("gradhive-worker"), Ok)?;
-        if !program.is_file() {
-            let why = "is not a program; build your plugin and name its executable";
-            return Err(Error::input(format!("--model-zoo {} {why}", program.display())));
+            tracing::info!(pid = process.pid, "adopted {}", process.role);
+            running.insert(process.role, process);
+            exits.spawn(async move {
+                while is_live_leader(process.pid) {
+                    tokio::time::sleep(ADOPTED_POLL).await;
+                }
+                (process, None)
+            });
         }
-        for id in (0..settings.num_workers).map(WorkerId) {
-            let mut command = command(&program);
-            command.arg(format!("--worker-id={id}"));
-            self.spawn(command, folder, ("worker", id.0), Some(id))?;
-        }
-        let program = sibling_program("gradhive-ps")?;
-        for id in (0..settings.num_ps_pods).map(ServerId) {
-            let mut command = command(&program);
-            command.arg(format!("--ps-id={id}")).arg(format!("--host={}", listen.host));
-            command.args(listen.allow_plaintext.then_some("--allow-plaintext"));
-            self.spawn(command, folder, ("ps", id.0), None)?;
-        }
-        Ok(())
+        Self { order: order.clone(), folder, token: token.to_owned(), running, exits }
     }
 
-    fn spawn(
-        &mut self,
-        mut command: Command,
-        folder: &JobFolder,
-        (role, id): (&'static str, u32),
-        worker: Option<WorkerId>,
-    ) -> Result<()> {
-        let log_name = format!("{role}-{id}");
+    /// The process id of each that has not been seen to end.
+    pub fn pids(&self) -> BTreeMap<Role, u32> {
+        self.running.iter().map(|(&role, process)| (role, process.pid)).collect()
+    }
+
+    /// Starts `role`, and doesn't wait for it.
+    pub fn start(&mut self, role: Role) -> Result<()> {
+        let mut command = self.command(role)?;
         // Both streams, so that a panic or a message from libtorch is in the log too.
         command
             .stdin(Stdio::null())
-            .stdout(folder.open_log(&log_name)?)
-            .stderr(folder.open_log(&log_name)?);
-        let mut child = command.kill_on_drop(true).spawn().map_err(|e| {
-            Error::input(format!("can't start {}: {e}", command.as_std().get_program().display()))
-        })?;
-        tracing::info!(pid = child.id(), "started {role} {id}");
-        let (mut kill, log) = (self.kill.subscribe(), folder.log(&log_name));
-        self.children.spawn(async move {
-            tokio::select! {
-                _ = child.wait() => {}
-                _ = kill.changed() => drop(child.start_kill()),
-            }
-            let how = child.wait().await.map_or_else(|e| format!("was lost ({e})"), describe_exit);
-            let last_words =
-                last_line(&log).map_or(String::new(), |line| format!(", which ends: {line}"));
-            Exit {
-                worker,
-                description: format!("{role} {id} {how}; see {}{last_words}", log.display()),
-            }
-        });
+            .stdout(self.folder.open_log(role)?)
+            .stderr(self.folder.open_log(role)?);
+        let program = command.get_program().to_owned();
+        let spawned = tokio::process::Command::from(command).spawn();
+        let mut child =
+            spawned.map_err(|e| Error::input(format!("can't start {}: {e}", program.display())))?;
+        let process = Marked { role, pid: child.id().expect("a new child has an id") };
+        tracing::info!(pid = process.pid, "started {role}");
+        self.running.insert(role, process);
+        self.exits.spawn(async move { (process, child.wait().await.ok()) });
         Ok(())
     }
 
-    /// The next child to end. With none left, waits for ever.
-    pub async fn next_exit(&mut self) -> Exit {
-        match self.children.join_next().await {
-            Some(exit) => exit.expect("watching a child doesn't panic"),
-            None => std::future::pending().await,
+    fn command(&self, role: Role) -> Result<Command> {
+        let Order { settings, patience, listen, .. } = &self.order;
+        let program = match (role, &settings.model_zoo) {
+            (Role::Worker(_), Some(plugin))
+                if plugin.is_file() && access(plugin, Access::EXEC_OK).is_ok() =>
+            {
+                plugin.clone()
+            }
+            (Role::Worker(_), Some(plugin)) => {
+                let why = "is not a program; build your plugin and name its executable";
+                return Err(Error::input(format!("--model-zoo {} {why}", plugin.display())));
+            }
+            _ => sibling_program(&format!("gradhive-{}", role.parts().0))?,
+        };
+        let (mut command, (kind, id)) = (Command::new(program), role.parts());
+        command
+            .arg(format!("--{kind}-id={id}"))
+            .arg("--job-dir")
+            .arg(self.folder.path())
+            .arg(format!("--log-level={:?}", settings.log_level).to_lowercase())
+            // The master listens already, so not reaching it at first means that it has died.
+            .arg(format!("--connect-timeout={}", patience.silence_timeout))
+            .arg(format!("--silence-timeout={}", patience.silence_timeout))
+            .env(TOKEN_VARIABLE, &self.token);
+        if matches!(role, Role::Server(_)) {
+            command.arg(format!("--host={}", listen.host));
+            command.args(listen.allow_plaintext.then_some("--allow-plaintext"));
+        }
+        // Huge pages: a table's rows are far too scattered for the TLB otherwise.
+        if std::env::var_os("GLIBC_TUNABLES").is_none() {
+            command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
+        }
+        mark(&mut command, role, &self.folder);
+        Ok(command)
+    }
+
+    /// Asks `role` to end, even if it is frozen.
+    pub fn terminate(&self, role: Role) {
+        for signal in [Signal::TERM, Signal::CONT] {
+            self.running.get(&role).inspect(|process| process.signal(signal));
         }
     }
 
-    /// Gives the children `grace` to end by themselves, then kills and reaps the rest.
+    /// Ends `role` at once.
+    pub fn kill(&self, role: Role) {
+        self.running.get(&role).inspect(|process| process.kill());
+    }
+
+    /// The next to end. With none left, waits for ever.
+    pub async fn next_exit(&mut self) -> Exit {
+        let Some(ended) = self.exits.join_next().await else { return std::future::pending().await };
+        let (process, status) = ended.expect("watching a process doesn't panic");
+        // For whatever a plugin had started.
+        process.kill();
+        let (role, log) = (process.role, self.folder.log(process.role));
+        self.running.remove(&role);
+        let code = status.and_then(|status| status.code());
+        let signal = status.and_then(|status| status.signal()).or(code.map(|code| code - 128));
+        let how = status.map_or("ended".to_owned(), describe_exit);
+        let last_words = last_line(&log).filter(|_| signal != Some(libc::SIGKILL));
+        let last_words = last_words.map_or(String::new(), |line| format!(", which ends: {line}"));
+        Exit {
+            role,
+            code,
+            preempted: matches!(signal, Some(libc::SIGTERM | libc::SIGINT)),
+            description: format!("{role} {how} (see {}{last_words})", log.display()),
+        }
+    }
+
+    /// Gives them `grace` to end by themselves, then kills and reaps the rest.
     pub async fn end(mut self, grace: Duration) {
-        let all_ended = async { while self.children.join_next().await.is_some() {} };
-        let _ = tokio::time::timeout(grace, all_ended).await;
-        self.kill.send_replace(true);
-        self.children.join_all().await;
+        const KILL_WAIT: Duration = Duration::from_secs(10);
+        for wait in [grace, KILL_WAIT] {
+            let all_ended = async {
+                while !self.running.is_empty() {
+                    self.next_exit().await;
+                }
+            };
+            let _ = tokio::time::timeout(wait, all_ended).await;
+            self.running.values().for_each(|process| process.kill());
+        }
     }
 }
 

@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::io::Write;
 use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
 
 use gradhive_core::settings::LogLevel;
-use gradhive_core::{Error, ErrorKind, Result};
+use gradhive_core::{Error, Result};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::Level;
@@ -61,6 +62,23 @@ pub fn runtime(threads: usize) -> Result<Runtime> {
     built.map_err(|e| Error::failed(format!("can't start a runtime: {e}")))
 }
 
+/// A number that tells this process from any other that has had its role.
+pub fn incarnation() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
+
+/// A timeout that doesn't count the time for which this process was frozen.
+pub async fn timeout_awake<T>(longest: Duration, future: impl Future<Output = T>) -> Option<T> {
+    const SLICE: Duration = Duration::from_millis(250);
+    let mut future = std::pin::pin!(future);
+    for _ in 0..longest.as_millis().div_ceil(SLICE.as_millis()) {
+        if let Ok(outcome) = tokio::time::timeout(SLICE, &mut future).await {
+            return Some(outcome);
+        }
+    }
+    None
+}
+
 /// Prints the error, if any, and gives the exit status.
 pub fn exit_with(outcome: Result<()>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
@@ -90,10 +108,10 @@ impl Signals {
 
     /// The next signal, as the error that it ends a command with.
     pub async fn next(&mut self) -> Error {
-        let (number, name) = tokio::select! {
-            _ = self.interrupt.recv() => (libc::SIGINT, "SIGINT"),
-            _ = self.terminate.recv() => (libc::SIGTERM, "SIGTERM"),
+        let number = tokio::select! {
+            _ = self.interrupt.recv() => libc::SIGINT,
+            _ = self.terminate.recv() => libc::SIGTERM,
         };
-        Error { kind: ErrorKind::Signal(number as u8), message: format!("stopped by {name}") }
+        Error::stopped(Some(number as u8))
     }
 }

@@ -7,7 +7,7 @@ use gradhive_core::{Plan, quoted};
 use gradhive_data::JobData;
 use gradhive_model::{LabelKind, Schema};
 
-fn count(number: impl Into<u64>, noun: &str) -> String {
+pub(crate) fn count(number: impl Into<u64>, noun: &str) -> String {
     let number = number.into();
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
@@ -73,12 +73,7 @@ pub(crate) fn training(settings: &Settings, plan: &Plan) -> Vec<String> {
         settings.model_def,
         count(workers, "worker")
     )];
-    if !settings.use_async && workers > lanes {
-        lines.push(format!(
-            "note: --grads-to-wait is {lanes}, so {} will stand by",
-            count(workers - lanes, "worker")
-        ));
-    }
+    lines.extend(spares(settings, workers).map(|note| format!("note: {note}")));
     if !settings.use_async && settings.records_per_task.is_some() {
         lines.push("note: --records-per-task has no effect on a synchronous job, whose tasks are whole lanes".into());
     }
@@ -86,6 +81,15 @@ pub(crate) fn training(settings: &Settings, plan: &Plan) -> Vec<String> {
         lines.push("note: one worker's weights are never stale, so --lr-staleness-modulation has no effect".into());
     }
     lines
+}
+
+/// A warning, if `workers` are more than a synchronous job can use.
+pub(crate) fn spares(settings: &Settings, workers: u32) -> Option<String> {
+    let lanes = settings.lanes();
+    (!settings.use_async && workers > lanes).then(|| {
+        let spares = count(workers - lanes, "worker");
+        format!("--grads-to-wait is {lanes}, so {spares} will stand by as spares")
+    })
 }
 
 pub(crate) fn metrics(values: &BTreeMap<String, f64>) -> String {

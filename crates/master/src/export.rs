@@ -2,21 +2,21 @@
 //!
 //! Which file holds what depends only on the model, so any number of servers gives the same bytes.
 
-use std::path::Path;
-
-use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::{ModelSpec, PARTITIONS};
+use gradhive_core::Result;
+use gradhive_model::internal::{Inheritance, ModelSpec, PARTITIONS};
 use gradhive_rpc::{Payload, Servers};
 use gradhive_storage::{Export, ExportWriter, Manifest};
 
 use crate::cluster;
+use crate::job::Job;
 
 /// The master holds a few times this in memory. A single dense tensor may be larger.
 const FILE_BYTES: usize = 256 << 20;
 
-/// Writes the servers' model to `folder`. They must be at a cut.
-pub(crate) async fn save(servers: &Servers, manifest: Manifest, folder: &Path) -> Result<()> {
-    let (spec, mut writer) = (&manifest.spec, ExportWriter::new(folder)?);
+/// Writes the servers' model to the job's folder. They must be at a cut.
+pub(crate) async fn save(job: &Job, servers: &Servers, manifest: Manifest) -> Result<()> {
+    job.check_tenure()?;
+    let (spec, mut writer) = (&manifest.spec, ExportWriter::new(&job.folder.model())?);
     let tensors: Vec<_> = spec.tensors.iter().zip(spec.tensor_ranges()).collect();
     let mut rest = tensors.as_slice();
     while let Some((_, first)) = rest.first() {
@@ -48,49 +48,28 @@ pub(crate) async fn save(servers: &Servers, manifest: Manifest, folder: &Path) -
             writer.add_rows(table, &file.ids, &file.values)?;
         }
     }
+    job.check_tenure()?;
     writer.finish(manifest)
 }
 
-/// Writes an export's weights to servers that were loaded with `spec`.
+/// Writes an export's weights to servers that were loaded with `spec`, as far as the two match.
 pub(crate) async fn restore(servers: &Servers, export: &Export, spec: &ModelSpec) -> Result<()> {
-    check_same_layout(&export.manifest().spec, spec)?;
-    let ranges = spec.tensor_ranges();
+    let (heirs, ranges) = (Inheritance::new(&export.manifest().spec, spec), spec.tensor_ranges());
     for file in export.dense() {
         for (tensor, values) in file? {
-            servers.write_dense(spec.dense_len(), ranges[tensor].start, &values).await?;
+            if let Some(heir) = heirs.tensors[tensor] {
+                servers.write_dense(spec.dense_len(), ranges[heir.index].start, &values).await?;
+            }
         }
     }
-    for (index, table) in spec.tables.iter().enumerate() {
-        for part in export.rows(index) {
+    for (table, heir) in heirs.tables.iter().enumerate() {
+        let Some(heir) = heir else { continue };
+        for part in export.rows(table) {
             let part = part?;
-            servers.write_rows(index, table.width, &part.ids, &part.rows).await?;
+            servers
+                .write_rows(heir.index, spec.tables[heir.index].width, &part.ids, &part.rows)
+                .await?;
         }
     }
     Ok(())
-}
-
-fn check_same_layout(saved: &ModelSpec, built: &ModelSpec) -> Result<()> {
-    let layout = |spec: &ModelSpec| -> Vec<String> {
-        let tensors = spec
-            .tensors
-            .iter()
-            .map(|t| format!("tensor {} of shape {:?}", quoted(&t.name), t.shape));
-        tensors
-            .chain(
-                spec.tables
-                    .iter()
-                    .map(|t| format!("table {} of width {}", quoted(&t.name), t.width)),
-            )
-            .collect()
-    };
-    let (saved, built) = (layout(saved), layout(built));
-    let Some(at) = (0..saved.len().max(built.len())).find(|&at| saved.get(at) != built.get(at))
-    else {
-        return Ok(());
-    };
-    let [saved, built] =
-        [&saved, &built].map(|side| side.get(at).map_or("nothing", String::as_str));
-    Err(Error::input(format!(
-        "the export has {saved} where the model has {built}; give the --model-zoo that trained it"
-    )))
 }

@@ -1,53 +1,97 @@
 //! What the master's tasks share: the driver, the gRPC service and the supervisor.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
+use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use dashmap::DashMap;
 use gradhive_core::settings::{Launcher, Settings};
-use gradhive_core::{Error, Generation, Result, WorkerId};
+use gradhive_core::{Error, Generation, Result, Role, WorkerId};
 use gradhive_launch::Order;
 use gradhive_model::internal::ModelSpec;
 use gradhive_rpc::Token;
 use gradhive_rpc::proto::ProgressResponse;
-use gradhive_storage::{Event, JobFolder, Summary};
+use gradhive_storage::{Event, JobFolder, Summary, Tenure};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use crate::attempts::{Budget, Death};
+use crate::journal::Journal;
 use crate::judge::Scores;
+use crate::roster::Roster;
 use crate::scheduler::Scheduler;
 
 /// A worker that answers, but is this long on one minibatch, loses its leases.
 pub(crate) const STALL: Duration = Duration::from_secs(600);
 
+/// Why a process went, and whether it was asked to.
+#[derive(Clone, Debug)]
+pub(crate) struct Departure {
+    pub cause: String,
+    pub preempted: bool,
+}
+
 pub(crate) struct State {
     pub scheduler: Scheduler,
-    /// By id, as servers become known.
-    pub server_addrs: Vec<Option<String>>,
-    /// Set once the servers are loaded, and then given to workers.
-    pub loaded_addrs: Vec<String>,
-    pub data_json: Option<Bytes>,
+    pub roster: Roster,
+    /// The job's settings, with the counts that `gradhive scale` has asked for.
+    pub wanted: Settings,
+    /// How many servers hold the model, or are being given it.
+    pub servers_in_use: u32,
+    /// The generation and servers that workers may call.
+    pub serving: Option<(Generation, Vec<String>)>,
+    /// The indexed data, and a digest of it with the settings.
+    pub description: Option<(Bytes, u64)>,
     /// From the first worker to join.
     pub spec: Option<Arc<ModelSpec>>,
     pub scores: Scores,
     pub progress: ProgressResponse,
     pub summary: Summary,
-    /// The first reason to end the job that came from outside the driver.
+    /// Each worker's address and process id.
+    pub callers: BTreeMap<WorkerId, (String, u32)>,
+    /// The launcher's processes.
+    pub launched: BTreeMap<Role, u32>,
+    /// Given up on, for the launcher to kill.
+    pub doomed: BTreeSet<Role>,
+    /// Losses that have been reported, of processes that the launcher has yet to see end.
+    pub mourned: BTreeMap<Role, Departure>,
+    pub budget: Budget,
+    /// For the driver to find the work to blame.
+    pub deaths: Vec<Death>,
+    /// For the driver to report, once it knows their cost.
+    pub lost_servers: Vec<(u32, Departure)>,
+    /// The first reason to end the job at once that came from outside the driver.
     pub failure: Option<Error>,
+    /// The first reason to end it after a checkpoint.
+    pub stop: Option<Error>,
     pub ended: bool,
     /// Workers that have been in touch and haven't heard that the job ended.
     pub untold: BTreeSet<WorkerId>,
+}
+
+impl State {
+    /// Servers with lower ids have a place in the job.
+    pub(crate) fn server_places(&self) -> u32 {
+        self.wanted.num_ps_pods.max(self.servers_in_use)
+    }
+}
+
+struct Notes {
+    tenure: Tenure,
+    journal: Journal,
+    written: Journal,
 }
 
 pub(crate) struct Job {
     pub order: Order,
     pub folder: JobFolder,
     pub token: Token,
-    pub generation: Generation,
-    pub started: Instant,
+    /// Where this master listens.
+    pub addr: String,
+    notes: Mutex<Notes>,
     state: Mutex<State>,
     changed: Notify,
     /// One for each worker, so that a change to one doesn't wake them all.
@@ -55,38 +99,48 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(crate) fn new(
-        order: Order,
-        folder: JobFolder,
-        (token, generation): (Token, Generation),
-        started: Instant,
-    ) -> Self {
-        let given = |id| order.ps_addrs.get(id as usize).cloned();
+    pub(crate) fn new(order: Order, tenure: Tenure, token: Token, addr: String) -> Self {
+        let folder = order.folder();
+        let mut journal: Journal = folder.generations().notes().unwrap_or_default();
+        journal.startup_s = journal.startup_s.filter(|_| order.predecessor.is_some());
+        let seats = journal.holders.as_ref().map_or(&[][..], |holders| &holders.seats);
         let state = State {
             scheduler: Scheduler::new(order.patience.silence_timeout.0, STALL),
-            server_addrs: (0..order.settings.num_ps_pods).map(given).collect(),
-            loaded_addrs: Vec::new(),
-            data_json: None,
+            roster: Roster::new(seats, Instant::now()),
+            wanted: order.settings.clone(),
+            servers_in_use: seats.len() as u32,
+            serving: None,
+            description: None,
             spec: None,
             scores: Scores::default(),
             progress: ProgressResponse::default(),
             summary: Summary::default(),
+            callers: BTreeMap::new(),
+            launched: BTreeMap::new(),
+            doomed: BTreeSet::new(),
+            mourned: BTreeMap::new(),
+            budget: Budget::default(),
+            deaths: Vec::new(),
+            lost_servers: Vec::new(),
             failure: None,
+            stop: None,
             ended: false,
             untold: BTreeSet::new(),
         };
+        let notes = Notes { tenure, written: journal.clone(), journal }.into();
         Self {
             order,
             folder,
             token,
-            generation,
-            started,
+            addr,
+            notes,
             state: state.into(),
             changed: Notify::new(),
             wakers: DashMap::new(),
         }
     }
 
+    /// As the job was started. The counts of processes are in [`State::wanted`].
     pub(crate) fn settings(&self) -> &Settings {
         &self.order.settings
     }
@@ -95,8 +149,33 @@ impl Job {
         self.settings().launcher == Some(Launcher::Local)
     }
 
-    pub(crate) fn elapsed_s(&self) -> f64 {
-        self.started.elapsed().as_secs_f64()
+    /// Since the command began, over any number of masters.
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.order.began.elapsed().unwrap_or_default()
+    }
+
+    /// Fails if another master has taken over. Whatever changes the folder or a process asks first.
+    pub(crate) fn check_tenure(&self) -> Result<()> {
+        self.notes.lock().tenure.check()
+    }
+
+    pub(crate) fn next_generation(&self) -> Result<Generation> {
+        self.notes.lock().tenure.renew()
+    }
+
+    /// Reads or changes the journal, in memory.
+    pub(crate) fn journal<T>(&self, act: impl FnOnce(&mut Journal) -> T) -> T {
+        act(&mut self.notes.lock().journal)
+    }
+
+    /// Puts the journal on disk, if it has changed.
+    pub(crate) fn persist(&self) -> Result<()> {
+        let Notes { tenure, journal, written } = &mut *self.notes.lock();
+        if journal != written {
+            tenure.leave_notes(journal)?;
+            written.clone_from(journal);
+        }
+        Ok(())
     }
 
     pub(crate) fn read<T>(&self, look: impl FnOnce(&State) -> T) -> T {
@@ -151,14 +230,25 @@ impl Job {
         self.update(|state| state.failure = state.failure.take().or(Some(error)));
     }
 
+    /// As [`Self::fail`], but with a checkpoint first.
+    pub(crate) fn stop(&self, why: Error) {
+        self.update(|state| state.stop = state.stop.take().or(Some(why)));
+    }
+
     pub(crate) fn set_activity(&self, activity: &str) {
         tracing::debug!(activity);
         self.update(|state| state.progress.activity = activity.to_owned());
     }
 
-    /// Tells the person running the job.
-    pub(crate) fn tell(&self, message: impl Display) -> Result<()> {
+    /// Tells the person running the job. A folder that can't be written fails it.
+    pub(crate) fn tell(&self, message: impl Display) {
         tracing::info!("{message}");
-        self.folder.add_event(&Event { elapsed_s: self.elapsed_s(), message: message.to_string() })
+        if self.order.is_by_hand {
+            let _ = writeln!(std::io::stderr(), "{message}");
+        }
+        let event = Event { elapsed_s: self.elapsed().as_secs_f64(), message: message.to_string() };
+        if let Err(error) = self.check_tenure().and_then(|()| self.folder.add_event(&event)) {
+            self.fail(error);
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Plateau, Result, unknown_name};
 use gradhive_model::internal::{Metric, MetricState, ModelSpec};
+use gradhive_storage::{Decisions, Evaluation};
 
 /// Joins the results of an evaluation's tasks in minibatch order, whatever order they end in,
 /// so that the sums are the same on any number of workers.
@@ -34,20 +35,15 @@ impl Scores {
 pub(crate) struct Verdict {
     pub best: bool,
     pub lowered_rate: bool,
-    pub stop: bool,
 }
 
+/// The rules. What they have decided is in [`Decisions`], which checkpoints keep.
 #[derive(Debug)]
 pub(crate) struct Judge {
     /// Absent for the model's own loss.
     monitor: Option<Metric>,
     plateau: Option<Plateau>,
     stop_patience: Option<u32>,
-    /// Negated if lower is better.
-    best: Option<f64>,
-    since_best: u32,
-    since_best_or_lowering: u32,
-    rate_scale: f64,
 }
 
 impl Judge {
@@ -71,49 +67,44 @@ impl Judge {
                  or another --learning-rate-scheduler",
             ));
         }
-        let stop_patience = settings.early_stop_patience;
-        Ok(Self {
-            monitor,
-            plateau,
-            stop_patience,
-            best: None,
-            since_best: 0,
-            since_best_or_lowering: 0,
-            rate_scale: 1.0,
-        })
+        Ok(Self { monitor, plateau, stop_patience: settings.early_stop_patience })
     }
 
-    pub(crate) fn monitored(&self) -> &'static str {
-        self.monitor.map_or(Metric::LOSS, Metric::name)
-    }
-
-    /// All reductions so far, multiplied.
-    pub(crate) fn rate_scale(&self) -> f64 {
-        self.rate_scale
-    }
-
-    pub(crate) fn judge(&mut self, metrics: &BTreeMap<String, f64>) -> Verdict {
+    /// The name of the deciding metric, and a score that is higher for a better model.
+    fn score(&self, evaluation: &Evaluation) -> (&'static str, f64) {
         // AUC is undefined on data of one class.
-        if !metrics.contains_key(self.monitored()) {
-            self.monitor = None;
-        }
-        let sign = if self.monitor.is_some_and(Metric::rises) { 1.0 } else { -1.0 };
-        let score = metrics.get(self.monitored()).map_or(f64::NEG_INFINITY, |value| sign * value);
-        if self.best.is_none_or(|best| score > best) {
-            (self.best, self.since_best, self.since_best_or_lowering) = (Some(score), 0, 0);
-            return Verdict { best: true, ..Verdict::default() };
-        }
-        self.since_best += 1;
-        self.since_best_or_lowering += 1;
-        let before = self.rate_scale;
-        if let Some(plateau) =
-            self.plateau.filter(|plateau| self.since_best_or_lowering > plateau.patience)
+        let monitor = self.monitor.filter(|metric| evaluation.metrics.contains_key(metric.name()));
+        let (name, sign) = (
+            monitor.map_or(Metric::LOSS, Metric::name),
+            if monitor.is_some_and(Metric::rises) { 1.0 } else { -1.0 },
+        );
+        (name, evaluation.metrics.get(name).map_or(f64::NEG_INFINITY, |value| sign * value))
+    }
+
+    /// If the job is to stop early, the metric that no longer improves.
+    pub(crate) fn stops(&self, decisions: &Decisions) -> Option<&'static str> {
+        let is_spent = self.stop_patience.is_some_and(|patience| decisions.since_best >= patience);
+        decisions.latest.as_ref().filter(|_| is_spent).map(|latest| self.score(latest).0)
+    }
+
+    pub(crate) fn judge(&self, decisions: &mut Decisions, evaluation: Evaluation) -> Verdict {
+        decisions.latest = Some(evaluation.clone());
+        if decisions.best.as_ref().is_none_or(|best| self.score(&evaluation).1 > self.score(best).1)
         {
-            self.rate_scale = (before * plateau.factor).max(plateau.min_factor);
-            self.since_best_or_lowering = 0;
+            (decisions.best, decisions.since_best, decisions.since_best_or_lowering) =
+                (Some(evaluation), 0, 0);
+            return Verdict { best: true, lowered_rate: false };
         }
-        let stop = self.stop_patience.is_some_and(|patience| self.since_best >= patience);
-        Verdict { best: false, lowered_rate: self.rate_scale < before, stop }
+        decisions.since_best += 1;
+        decisions.since_best_or_lowering += 1;
+        let before = decisions.rate_scale;
+        if let Some(plateau) =
+            self.plateau.filter(|plateau| decisions.since_best_or_lowering > plateau.patience)
+        {
+            decisions.rate_scale = (before * plateau.factor).max(plateau.min_factor);
+            decisions.since_best_or_lowering = 0;
+        }
+        Verdict { best: false, lowered_rate: decisions.rate_scale < before }
     }
 }
 
@@ -136,14 +127,17 @@ mod tests {
             schedule: schedule.parse().unwrap(),
             metrics: vec![metric],
         };
-        let mut judge = Judge::new(&settings, &spec).unwrap();
-        let letter = |&score: &f64| match judge.judge(&[(metric.name().to_owned(), score)].into()) {
-            Verdict { stop: true, .. } => 's',
-            Verdict { best: true, .. } => 'b',
-            Verdict { lowered_rate: true, .. } => 'l',
-            _ => '-',
+        let (judge, mut decisions) = (Judge::new(&settings, &spec).unwrap(), Decisions::default());
+        let letter = |&score: &f64| {
+            let metrics = [(metric.name().to_owned(), score)].into();
+            match judge.judge(&mut decisions, Evaluation { metrics, ..Evaluation::default() }) {
+                _ if judge.stops(&decisions).is_some() => 's',
+                Verdict { best: true, .. } => 'b',
+                Verdict { lowered_rate: true, .. } => 'l',
+                _ => '-',
+            }
         };
-        (scores.iter().map(letter).collect(), judge.rate_scale())
+        (scores.iter().map(letter).collect(), decisions.rate_scale)
     }
 
     #[test]

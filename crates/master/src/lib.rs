@@ -1,17 +1,25 @@
-//! The master: indexes the data, leases tasks, evaluates at cuts, exports, and ends the job.
+//! The master: indexes the data, leases tasks, evaluates and checkpoints at cuts, recovers from
+//! losses, exports, and ends the job.
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
+mod attempts;
 mod cluster;
 mod describe;
 mod driver;
 mod export;
+mod indexing;
 mod job;
+mod journal;
 mod judge;
+mod losses;
 mod meter;
+mod operations;
 mod role;
-mod scheduler;
+mod roster;
+pub mod scheduler;
 mod service;
-mod supervise;
+mod staffing;
+mod watch;
 
 pub use role::{Args, run};

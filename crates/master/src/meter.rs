@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gradhive_rpc::proto::ObserveResponse;
+use gradhive_core::Applied;
 
 /// A running loss is a mean over about this long.
 const LOSS_WINDOW: Duration = Duration::from_millis(150);
@@ -16,11 +16,11 @@ pub(crate) struct Mark {
 }
 
 impl Mark {
-    pub(crate) fn new(reading: &ObserveResponse, at: Instant) -> Self {
+    pub(crate) fn new(reading: &Applied, at: Instant) -> Self {
         Self { at, loss_sum: reading.loss_sum, denominator_sum: reading.denominator_sum }
     }
 
-    pub(crate) fn loss_until(&self, reading: &ObserveResponse) -> Option<f64> {
+    pub(crate) fn loss_until(&self, reading: &Applied) -> Option<f64> {
         let denominator = reading.denominator_sum - self.denominator_sum;
         (denominator > 0.0).then(|| (reading.loss_sum - self.loss_sum) / denominator)
     }
@@ -29,9 +29,11 @@ impl Mark {
 /// Counts time only while steps may run: start-up, evaluations and exports are left out.
 #[derive(Debug)]
 pub(crate) struct Meter {
-    latest: ObserveResponse,
+    latest: Applied,
     last_tick: Instant,
-    /// Since the first step was seen.
+    /// Whether a step has been seen since the servers were taken up.
+    is_warm: bool,
+    /// Leaves out the wait for that step.
     steady: Duration,
     steady_records: u64,
     window: Mark,
@@ -40,11 +42,12 @@ pub(crate) struct Meter {
 
 impl Meter {
     pub(crate) fn new(now: Instant) -> Self {
-        let latest = ObserveResponse::default();
+        let latest = Applied::default();
         let window = Mark::new(&latest, now);
         Self {
             latest,
             last_tick: now,
+            is_warm: false,
             steady: Duration::ZERO,
             steady_records: 0,
             window,
@@ -52,13 +55,22 @@ impl Meter {
         }
     }
 
+    /// The servers have been loaded or adopted, and stand at `reading`.
+    pub(crate) fn restart(&mut self, reading: Applied, now: Instant) {
+        (self.window, self.latest, self.is_warm) = (Mark::new(&reading, now), reading, false);
+    }
+
+    pub(crate) fn is_warm(&self) -> bool {
+        self.is_warm
+    }
+
     /// Training goes on from a cut.
     pub(crate) fn resume(&mut self, now: Instant) {
         self.last_tick = now;
     }
 
-    pub(crate) fn observe(&mut self, reading: ObserveResponse, now: Instant) {
-        if self.latest.version > 0 {
+    pub(crate) fn observe(&mut self, reading: Applied, now: Instant) {
+        if self.is_warm {
             self.steady += now - self.last_tick;
             self.steady_records += reading.records.saturating_sub(self.latest.records);
         }
@@ -67,10 +79,11 @@ impl Meter {
         {
             (self.loss, self.window) = (Some(loss), Mark::new(&reading, now));
         }
+        self.is_warm |= reading.version() > self.latest.version();
         (self.latest, self.last_tick) = (reading, now);
     }
 
-    pub(crate) fn latest(&self) -> &ObserveResponse {
+    pub(crate) fn latest(&self) -> &Applied {
         &self.latest
     }
 
@@ -92,8 +105,8 @@ mod tests {
     fn throughput_leaves_out_start_up_and_cuts() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let reading = |version: u64| ObserveResponse {
-            version,
+        let reading = |version: u64| Applied {
+            steps: gradhive_core::StepSet::below(version),
             records: 100 * version,
             ..Default::default()
         };

@@ -1,20 +1,22 @@
 //! The master's life: take the job folder, listen, launch, run the job, and leave nothing behind.
 
 use std::io::Write;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gradhive_core::settings::Launcher;
-use gradhive_core::{Error, Result};
-use gradhive_launch::{JobArgs, LocalProcesses, ORDER_FLAG, Order, Signals};
+use gradhive_core::{Error, ErrorKind, Generation, Result, Role};
+use gradhive_launch::{JobArgs, LocalProcesses, ORDER_FLAG, Order, Signals, Standing};
 use gradhive_rpc::proto::master_server::MasterServer;
-use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES, Token};
-use gradhive_storage::{JobFolder, JobStatus, MasterContact, Summary};
+use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES, MasterClient, Peer, Token, proto};
+use gradhive_storage::{JobFolder, JobStatus, MasterContact, Summary, Tenure};
 use tonic::service::interceptor::InterceptedService;
+use tonic::transport::server::TcpIncoming;
 
 use crate::job::Job;
 use crate::service::Service;
-use crate::{driver, supervise};
+use crate::{driver, staffing, watch};
 
 /// For children that were told of the end to exit by themselves.
 const EXIT_GRACE: Duration = Duration::from_millis(500);
@@ -34,108 +36,188 @@ pub struct Args {
 
 /// Runs a master until its job ends.
 pub fn run(args: Args) -> Result<()> {
-    let started = Instant::now();
-    let order: Order = match args.order_on_stdin {
+    let supervisor = args.order_on_stdin.then(std::os::unix::process::parent_id);
+    let mut order: Order = match args.order_on_stdin {
         true => serde_json::from_reader(std::io::stdin().lock()).map_err(|e| {
             Error::failed(format!("gradhive and gradhive-master differ in version: {e}"))
         })?,
-        false => args.job.into_order(Launcher::None)?,
+        false => Order { is_by_hand: true, ..args.job.into_order(Launcher::None)? },
     };
+    let say =
+        |line: String| drop(supervisor.is_none().then(|| writeln!(std::io::stdout(), "{line}")));
     let runtime = gradhive_launch::runtime(1)?;
     let _context = runtime.enter();
+    let folder = order.folder();
+    if folder.is_running() && supervisor.is_none() {
+        order.examine()?;
+        order.supersedes = runtime.block_on(silent_master(&folder, &order));
+    }
+    let latest = folder.generations().latest();
+    let standing = order.examine()?;
+    if let Standing::Succeeded(summary) = standing {
+        say(format!("{}; the model is in {}", summary.cause, folder.model().display()));
+        return Ok(());
+    }
     let mut signals = Signals::new()?;
-    // First, so that a busy port leaves the folder untouched.
-    let (incoming, addr) = gradhive_rpc::listen(order.listen.addr()?)?;
-
-    let folder =
-        JobFolder::new(order.settings.job_dir.as_deref().expect("an order has a job folder"));
-    let _lock = folder.claim()?;
+    // Before the folder is claimed, so that a busy port leaves it untouched.
+    let (incoming, addr) = listen(&order, &folder)?;
+    let tenure = claim(&order, &folder, latest, &standing)?;
     // A master that was killed left its token, and roles that started before this one have read it.
     let secret = gradhive_launch::token_from_env().or_else(|| folder.token());
     let secret = secret.map_or_else(gradhive_storage::random_token, Ok)?;
     let token = Token::new(&secret)?;
-    gradhive_launch::start_logging(order.settings.log_level, Some(folder.open_log("master")?));
-    let generation = folder.claim_generation()?;
+    gradhive_launch::start_logging(order.settings.log_level, Some(folder.open_log(Role::Master)?));
     folder.write_settings(&order.settings)?;
     folder.write_token(&secret)?;
-    let contact = MasterContact { addr: addr.to_string(), pid: std::process::id() };
-    folder.write_contact(&contact)?;
-    tracing::info!(%generation, "the master listens on {addr}");
-    let _ = match args.order_on_stdin {
-        true => writeln!(std::io::stdout(), "{addr}"),
-        false => writeln!(
-            std::io::stdout(),
-            "listening on {addr}; the job is in {}",
-            folder.path().display()
-        ),
-    };
+    folder.write_contact(&MasterContact { addr: addr.to_string(), pid: std::process::id() })?;
+    tracing::info!(generation = %tenure.generation(), "the master listens on {addr}");
+    say(format!("listening on {addr}; the job is in {}", folder.path().display()));
+    let _ = supervisor.map(|_| writeln!(std::io::stdout(), "{}", folder.events_end()));
 
-    let job = Arc::new(Job::new(order, folder, (token.clone(), generation), started));
+    let job = Arc::new(Job::new(order, tenure, token.clone(), addr.to_string()));
     let service =
         MasterServer::new(Service(job.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     runtime.spawn(
         gradhive_rpc::server()
             .serve_with_incoming(InterceptedService::new(service, Guard(token)), incoming),
     );
-    supervise::spawn_watchers(&job);
-    runtime.block_on(async {
-        let mut children = LocalProcesses::default();
-        let outcome = attend(&job, &mut children, (&contact.addr, &secret), &mut signals).await;
-        supervise::dismiss(&job).await;
-        children.end(EXIT_GRACE).await;
-        let written = write_summary(&job, &outcome);
-        let cause = outcome?;
-        if !args.order_on_stdin {
-            let _ = writeln!(
-                std::io::stdout(),
-                "{cause}; the model is in {}",
-                job.folder.model().display()
-            );
+    runtime.spawn(watch::keep_watch(job.clone()));
+    let outcome = runtime.block_on(async {
+        let mut processes =
+            job.launches_locally().then(|| LocalProcesses::adopt(&job.order, &secret));
+        let (outcome, was_signalled) = attend(&job, processes.as_mut(), &mut signals).await;
+        job.check_tenure()?;
+        // A signal meant for this process alone: `gradhive` starts another, which adopts the rest.
+        if was_signalled && supervisor == Some(std::os::unix::process::parent_id()) {
+            return outcome;
         }
-        written
-    })
+        let written = conclude(&job, &outcome);
+        watch::dismiss(&job).await;
+        if let Some(processes) = processes {
+            processes.end(EXIT_GRACE).await;
+        }
+        outcome.and_then(|cause| written.map(|()| cause))
+    });
+    outcome.map(|cause| say(format!("{cause}; the model is in {}", folder.model().display())))
 }
 
-/// Runs the job until it ends by itself, or something ends it.
+/// The generation of the folder's living master, if it doesn't answer in time.
+async fn silent_master(folder: &JobFolder, order: &Order) -> Option<Generation> {
+    let held = folder.generations().held()?;
+    let (token, contact) = (Token::new(&folder.token()?).ok()?, folder.contact()?);
+    let master = Peer::master(&contact.addr, &token, order.patience.silence_timeout.0).ok()?;
+    let attempt =
+        |mut client: MasterClient| async move { client.progress(proto::ProgressRequest {}).await };
+    let dies = async {
+        while folder.is_running() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::select! {
+        answer = master.call(Duration::from_secs(1), attempt) => answer.is_err().then_some(held),
+        () = dies => None,
+    }
+}
+
+/// Takes the last master's port if it can, so that roles that were given its address find this one.
+fn listen(order: &Order, folder: &JobFolder) -> Result<(TcpIncoming, SocketAddr)> {
+    let addr = order.listen.addr()?;
+    let last = folder.contact().and_then(|contact| contact.addr.parse::<SocketAddr>().ok());
+    let reused =
+        last.filter(|_| addr.port() == 0).map(|last| SocketAddr::new(addr.ip(), last.port()));
+    reused
+        .and_then(|addr| gradhive_rpc::listen(addr).ok())
+        .map_or_else(|| gradhive_rpc::listen(addr), Ok)
+}
+
+/// Makes the folder this master's, unless another has had it since generation `latest`.
+fn claim(
+    order: &Order,
+    folder: &JobFolder,
+    latest: Generation,
+    standing: &Standing,
+) -> Result<Tenure> {
+    let running = || {
+        let folder = folder.path().display();
+        Error::input(format!(
+            "{folder} holds a running job; follow it with `gradhive train`, or end it with `gradhive stop`"
+        ))
+    };
+    if folder.generations().held().is_some_and(|held| Some(held) != order.supersedes) {
+        return Err(running());
+    }
+    folder.create()?;
+    let tenure = folder.generations().claim_after(latest)?.ok_or_else(running)?;
+    if *standing == Standing::New {
+        folder.reset(&tenure)?;
+    }
+    folder.reopen().map(|()| tenure)
+}
+
+/// Runs the job until it ends by itself, or something ends it. True if that was a signal.
 async fn attend(
     job: &Job,
-    children: &mut LocalProcesses,
-    contact: (&str, &str),
+    processes: Option<&mut LocalProcesses>,
     signals: &mut Signals,
-) -> Result<String> {
-    if job.launches_locally() {
-        children.launch(&job.order, &job.folder, contact)?;
-    } else {
-        job.tell(format!("waiting for servers and workers with --master-addr {}", contact.0))?;
+) -> (Result<String>, bool) {
+    if let Some(cause) = &job.order.predecessor {
+        job.tell(format!("{cause}. A new master takes over"));
     }
-    let limit = job.settings().timeout;
-    let timed_out = async {
-        let Some(limit) = limit else { return std::future::pending().await };
-        tokio::time::sleep_until((job.started + limit.0).into()).await;
-        Error::failed(format!("the job ran past its --timeout of {limit}"))
+    let staffed = async {
+        match processes {
+            Some(processes) => staffing::keep_staffed(job, processes).await,
+            None => {
+                let [servers, workers] = [
+                    (job.settings().num_ps_pods, "server"),
+                    (job.settings().min_workers, "worker"),
+                ]
+                .map(|(number, noun)| crate::describe::count(number, noun));
+                job.tell(format!(
+                    "waiting for {servers} and at least {workers}, with --master-addr {}",
+                    job.addr
+                ));
+                std::future::pending().await
+            }
+        }
+    };
+    let mut is_own_signal = false;
+    let signalled = async {
+        let first = signals.next().await;
+        is_own_signal = job.read(|state| state.stop.is_none());
+        job.stop(first);
+        signals.next().await
     };
     // A worker's own account of its failure comes before the news of its exit.
-    tokio::select! {
+    let outcome = tokio::select! {
         biased;
-        signal = signals.next() => Err(signal),
         error = job.until(|state| state.failure.clone()) => Err(error),
-        outcome = supervise::watch_children(job, children) => outcome,
-        error = timed_out => Err(error),
+        second = signalled => Err(second),
+        outcome = staffed => outcome,
         outcome = driver::drive(job) => outcome,
-    }
+    };
+    let by_signal = outcome.as_ref().is_err_and(|error| matches!(error.kind, ErrorKind::Signal(_)));
+    (outcome, is_own_signal && by_signal)
 }
 
-fn write_summary(job: &Job, outcome: &Result<String>) -> Result<()> {
+/// Writes the summary. From then on the job has ended, whatever becomes of this process.
+fn conclude(job: &Job, outcome: &Result<String>) -> Result<()> {
     let (status, cause) = match outcome {
-        Ok(cause) => (JobStatus::Succeeded, cause),
-        Err(error) => (JobStatus::of(error), &error.message),
+        Ok(cause) => (JobStatus::Succeeded, cause.clone()),
+        Err(error) => (JobStatus::of(error), error.message.clone()),
     };
     tracing::info!(?status, "the job has ended");
-    let summary = job.read(|state| state.summary.clone());
-    job.folder.finish(Summary {
-        status,
-        cause: cause.clone(),
-        elapsed_s: job.elapsed_s(),
-        ..summary
-    })
+    let summary = job.update(|state| {
+        state.ended = true;
+        state.summary.clone()
+    });
+    let (recoveries, startup_s) = job.journal(|journal| {
+        (journal.holders, journal.pending) = (None, None);
+        (journal.recoveries.clone(), journal.startup_s)
+    });
+    // First, since on a full disk it makes room for the rest.
+    job.folder.checkpoints().sweep(None);
+    let elapsed_s = job.elapsed().as_secs_f64();
+    let written =
+        job.folder.finish(Summary { status, cause, elapsed_s, recoveries, startup_s, ..summary });
+    written.and(job.persist())
 }

@@ -4,20 +4,21 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradhive_core::{Error, LeaseId, Task, WorkerId};
+use gradhive_core::{Error, ErrorKind, LeaseId, Role, Task, WorkerId, printable};
 use gradhive_model::internal::{MetricState, ModelSpec};
 use gradhive_rpc::proto::master_server::Master;
-use gradhive_rpc::proto::report_request::{Done, Failure, Outcome};
+use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome};
 use gradhive_rpc::{from_json, proto, to_json};
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
-use crate::job::{Job, State};
-use crate::scheduler::{Identity, Stranger};
+use crate::job::{Departure, Job, State};
+use crate::operations;
+use crate::roster::{Seat, Seating};
+use crate::scheduler::{Beat, Identity, Stranger};
 
 /// The longest that a call is held. A worker's next one is its heartbeat.
 const HOLD: Duration = Duration::from_millis(500);
-const MAX_FAILURE_CHARS: usize = 2000;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -44,7 +45,9 @@ impl Master for Service {
         request: Request<proto::RegisterServerRequest>,
     ) -> Answer<proto::RegisterServerResponse> {
         let caller = request.remote_addr();
-        let proto::RegisterServerRequest { id, addr } = request.into_inner();
+        let proto::RegisterServerRequest { id, addr, state } = request.into_inner();
+        let server =
+            state.ok_or_else(|| Status::invalid_argument("the call describes no server"))?;
         let mut addr: SocketAddr =
             addr.parse().map_err(|_| Status::invalid_argument("the address is not ip:port"))?;
         // A server on this machine keeps its unspecified host, for which workers use the master's.
@@ -53,21 +56,38 @@ impl Master for Service {
         {
             addr.set_ip(caller.ip());
         }
-        self.0.update(|state| {
-            let count = state.server_addrs.len();
-            let known = state.server_addrs.get_mut(id as usize).ok_or_else(|| {
-                Status::out_of_range(format!(
-                    "--ps-id is {id}, but the job has {count} servers, numbered from 0"
-                ))
-            })?;
-            let named_by_flag = !self.0.order.ps_addrs.is_empty();
-            if *known.get_or_insert(addr.to_string()) != addr.to_string() && !named_by_flag {
+        let (job, seat) = (
+            &self.0,
+            Seat { addr: addr.to_string(), incarnation: server.incarnation, pid: server.pid },
+        );
+        let (seating, job_ended) = job.update(|state| {
+            let count = state.server_places();
+            if id >= count {
                 return Err(Status::out_of_range(format!(
-                    "the job already has a server with --ps-id {id}"
+                    "--ps-id is {id}, but the job has {count} servers, numbered from 0"
                 )));
             }
-            Ok(Response::new(proto::RegisterServerResponse { job_ended: state.ended }))
-        })
+            // Servers in --ps-addrs are known by their answers at those addresses.
+            let seating = job
+                .order
+                .ps_addrs
+                .is_empty()
+                .then(|| state.roster.offer(id, seat, server.leaving, Instant::now()));
+            Ok((seating, state.ended))
+        })?;
+        if seating == Some(Seating::Replaced) {
+            job.report_server(
+                id,
+                Departure::unasked(format!(
+                    "ps {id} stopped answering, and another took its place"
+                )),
+            );
+        }
+        let job_ended = job_ended || seating == Some(Seating::Dismissed);
+        Ok(Response::new(proto::RegisterServerResponse {
+            job_ended,
+            taken: seating == Some(Seating::Taken),
+        }))
     }
 
     async fn describe(
@@ -75,40 +95,66 @@ impl Master for Service {
         request: Request<proto::DescribeRequest>,
     ) -> Answer<proto::DescribeResponse> {
         let wants_data = request.into_inner().wait_for_data;
-        let ready =
-            |state: &State| (!wants_data || state.ended || state.data_json.is_some()).then_some(());
+        let ready = |state: &State| {
+            (!wants_data || state.ended || state.description.is_some()).then_some(())
+        };
         let _ = timeout(HOLD, self.0.until(ready)).await;
-        Ok(Response::new(self.0.read(|state| proto::DescribeResponse {
-            job_ended: state.ended,
+        let (job_ended, description) =
+            self.0.read(|state| (state.ended, state.description.clone()));
+        let (data_json, digest) = description.filter(|_| wants_data).unwrap_or_default();
+        Ok(Response::new(proto::DescribeResponse {
+            job_ended,
             settings_json: to_json(self.0.settings()),
-            data_json: state.data_json.clone().filter(|_| wants_data).unwrap_or_default(),
-        })))
+            data_json,
+            digest,
+        }))
     }
 
     async fn join(&self, request: Request<proto::JoinRequest>) -> Answer<proto::JoinResponse> {
+        let (job, caller) =
+            (&self.0, request.remote_addr().map(|addr| addr.to_string()).unwrap_or_default());
         let request = request.into_inner();
         let (worker, spec) =
             (identity(request.worker)?, from_json::<ModelSpec>(&request.spec_json)?);
         spec.check().map_err(|error| Status::invalid_argument(error.message))?;
-        self.0.update(|state| {
+        // A worker of an earlier master may call before this one has its data.
+        let described = timeout(HOLD, job.until(|state| Some(state.description.as_ref()?.1))).await;
+        if described.map_err(|_| Status::unavailable("it is reading the data"))? != request.digest {
+            return Err(Status::out_of_range(
+                "the job has changed since this worker started; start it again",
+            ));
+        }
+        let is_restart = job.update(|state| {
             if **state.spec.get_or_insert_with(|| Arc::new(spec.clone())) != spec {
                 return Err(Status::out_of_range(
                     "this worker's model is not the others'; run one program on all",
                 ));
             }
+            Ok(state.scheduler.leases(worker) == Err(Stranger::Replaced))
+        })?;
+        if is_restart {
+            job.lose_worker(
+                worker.id,
+                Departure::unasked(format!("worker {} was restarted", worker.id)),
+            );
+        }
+        job.update(|state| {
             state.scheduler.join(worker, Instant::now());
             state.untold.insert(worker.id);
-            Ok(())
-        })?;
+            state.callers.insert(worker.id, (caller, request.pid));
+            state.mourned.remove(&Role::Worker(worker.id.0));
+        });
         tracing::info!("worker {} joined", worker.id);
         Ok(Response::new(proto::JoinResponse {}))
     }
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Answer<proto::WatchResponse> {
-        let proto::WatchRequest { worker, revision, progress, waiting } = request.into_inner();
+        let proto::WatchRequest { worker, revision, progress, waiting, pace_us } =
+            request.into_inner();
         let (job, worker) = (&self.0, identity(worker)?);
-        job.update(|state| state.scheduler.hear(worker, progress, waiting, Instant::now()))
-            .map_err(refusal)?;
+        let beat =
+            Beat { progress, waiting, pace: Duration::from_micros(pace_us.min(u32::MAX.into())) };
+        job.update(|state| state.scheduler.hear(worker, beat, Instant::now())).map_err(refusal)?;
         let has_news = |state: &State| {
             let unchanged =
                 state.scheduler.leases(worker).is_ok_and(|(current, _)| current == revision);
@@ -123,12 +169,13 @@ impl Master for Service {
             Ok(Response::new(proto::WatchResponse {
                 job_ended: state.ended,
                 revision,
-                generation: job.generation.0,
-                server_addrs: if leases.is_empty() {
-                    Vec::new()
-                } else {
-                    state.loaded_addrs.clone()
-                },
+                generation: state.serving.as_ref().map_or(0, |(generation, _)| generation.0),
+                server_addrs: state
+                    .serving
+                    .iter()
+                    .filter(|_| !leases.is_empty())
+                    .flat_map(|(_, addrs)| addrs.clone())
+                    .collect(),
                 leases: leases.iter().cloned().map(Into::into).collect(),
             }))
         })
@@ -140,20 +187,29 @@ impl Master for Service {
     ) -> Answer<proto::ReportResponse> {
         let request = request.into_inner();
         let worker = identity(request.worker)?;
-        let is_current = request.generation == self.0.generation.0;
+        let (is_member, is_current) = self.0.read(|state| {
+            let serving = state.serving.as_ref().map(|(generation, _)| generation.0);
+            (state.scheduler.leases(worker).is_ok(), serving == Some(request.generation))
+        });
         match request
             .outcome
             .ok_or_else(|| Status::invalid_argument("the report has no outcome"))?
         {
             Outcome::Done(done) if is_current => self.complete(worker, &done)?,
             // A worker that was given up on may fail for that very reason.
-            Outcome::Failure(failure)
-                if request.generation == 0
-                    || (is_current && self.0.read(|s| s.scheduler.leases(worker).is_ok())) =>
-            {
+            Outcome::Failure(failure) if request.generation == 0 || (is_current && is_member) => {
                 self.fail(worker, request.generation == 0, &failure);
             }
-            _ => tracing::info!("dropped a stale report of worker {}", worker.id),
+            Outcome::Leave(Leave { cause, preempted }) if is_member => {
+                let cause = match preempted {
+                    true => format!("worker {} was {}", worker.id, printable(&cause)),
+                    false => format!("worker {} left: {}", worker.id, printable(&cause)),
+                };
+                // No minibatch is to blame for a network.
+                self.0.update(|state| state.scheduler.leave(worker.id, Instant::now()));
+                self.0.report_worker(worker.id, Departure { cause, preempted }, Vec::new());
+            }
+            _ => tracing::debug!("dropped a stale report of worker {}", worker.id),
         }
         Ok(Response::new(proto::ReportResponse {}))
     }
@@ -162,7 +218,24 @@ impl Master for Service {
         &self,
         _: Request<proto::ProgressRequest>,
     ) -> Answer<proto::ProgressResponse> {
-        Ok(Response::new(self.0.read(|state| state.progress.clone())))
+        Ok(Response::new(operations::progress(&self.0)))
+    }
+
+    async fn scale(&self, request: Request<proto::ScaleRequest>) -> Answer<proto::ScaleResponse> {
+        let notes =
+            operations::scale(&self.0, request.into_inner()).map_err(|error| match error.kind {
+                ErrorKind::Input => Status::out_of_range(error.message),
+                _ => Status::internal(error.message),
+            })?;
+        Ok(Response::new(proto::ScaleResponse { notes }))
+    }
+
+    async fn stop(&self, request: Request<proto::StopRequest>) -> Answer<proto::StopResponse> {
+        let signal = u8::try_from(request.into_inner().signal)
+            .ok()
+            .filter(|signal| (1..64).contains(signal));
+        self.0.stop(Error::stopped(signal));
+        Ok(Response::new(proto::StopResponse {}))
     }
 }
 
@@ -186,23 +259,18 @@ impl Service {
     }
 
     fn fail(&self, worker: Identity, while_starting: bool, failure: &Failure) {
-        let printable = |c: char| if c.is_control() && c != '\n' { ' ' } else { c };
-        let message: String =
-            failure.message.chars().take(MAX_FAILURE_CHARS).map(printable).collect();
+        let message = printable(&failure.message);
         let job_has_begun = self.0.update(|state| {
             if state.scheduler.leases(worker).is_ok() {
                 state.untold.remove(&worker.id);
                 state.scheduler.leave(worker.id, Instant::now());
             }
-            !state.loaded_addrs.is_empty()
+            state.progress.started
         });
         let worker = worker.id;
         // Others have built the model, so the fault is this worker's alone.
         if while_starting && job_has_begun {
-            return self
-                .0
-                .tell(format!("worker {worker} could not start: {message}"))
-                .unwrap_or_else(|e| self.0.fail(e));
+            return self.0.tell(format!("worker {worker} could not start: {message}"));
         }
         self.0.fail(match failure.bad_input {
             true => Error::input(message),

@@ -1,6 +1,7 @@
 //! One server's share of the flat vector of dense parameters and buffers.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use gradhive_core::Optimizer;
 use gradhive_model::internal::ModelSpec;
@@ -28,16 +29,31 @@ struct Piece {
     tensor: u32,
     /// Within the share.
     range: Range<usize>,
+    /// Where it starts in its tensor.
+    offset: usize,
     optimizer: Option<Optimizer>,
     state: RwLock<PieceState>,
 }
 
 #[derive(Debug)]
 struct PieceState {
-    /// Weights, then optimizer state.
-    cell: Vec<f32>,
+    /// Weights, then optimizer state. Shared with a checkpoint until the next update.
+    cell: Arc<Vec<f32>>,
     /// Steps in which the tensor had a gradient.
     updates: u64,
+}
+
+/// Part of one tensor with its optimizer state, as a checkpoint holds it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DensePiece {
+    /// The tensor's index in the spec.
+    pub tensor: usize,
+    /// Within the tensor.
+    pub range: Range<usize>,
+    /// Steps in which the tensor had a gradient.
+    pub updates: u64,
+    /// The weights, then as many values for each slot of state.
+    pub cell: Arc<Vec<f32>>,
 }
 
 /// A range of the flat vector, with its optimizer state.
@@ -53,14 +69,18 @@ impl DenseShard {
         let mut pieces = Vec::new();
         for (index, (tensor, range)) in spec.tensors.iter().zip(spec.tensor_ranges()).enumerate() {
             let held = range.start.max(share.start)..range.end.min(share.end);
-            let slots = 1 + tensor.optimizer.as_ref().map_or(0, Rule::state_slots);
+            let slots = 1 + tensor.optimizer.as_ref().map_or(0, Optimizer::state_slots);
             for start in held.clone().step_by(PIECE_VALUES) {
                 let len = PIECE_VALUES.min(held.end - start);
                 pieces.push(Piece {
                     tensor: index as u32,
                     range: start - share.start..start - share.start + len,
+                    offset: start - range.start,
                     optimizer: tensor.optimizer.clone(),
-                    state: RwLock::new(PieceState { cell: vec![0.0; len * slots], updates: 0 }),
+                    state: RwLock::new(PieceState {
+                        cell: vec![0.0; len * slots].into(),
+                        updates: 0,
+                    }),
                 });
             }
         }
@@ -88,7 +108,8 @@ impl DenseShard {
         for (piece, overlap) in self.overlapping(offset..offset + values.len()) {
             let source = &values[overlap.start - offset..][..overlap.len()];
             let start = overlap.start - piece.range.start;
-            piece.state.write().cell[start..][..overlap.len()].copy_from_slice(source);
+            Arc::make_mut(&mut piece.state.write().cell)[start..][..overlap.len()]
+                .copy_from_slice(source);
         }
     }
 
@@ -116,12 +137,42 @@ impl DenseShard {
             };
             let mut state = piece.state.write();
             state.updates += 1;
+            let (updates, cell) = (state.updates, Arc::make_mut(&mut state.cell));
             match &piece.optimizer {
-                Some(optimizer) => {
-                    Rule::new(optimizer, rate_factor, state.updates)
-                        .apply(&mut state.cell, combined);
-                }
-                None => state.cell.copy_from_slice(combined),
+                Some(optimizer) => Rule::new(optimizer, rate_factor, updates).apply(cell, combined),
+                None => cell.copy_from_slice(combined),
+            }
+        }
+    }
+
+    /// Everything as it is now. A piece is copied only if it is updated while this is held.
+    pub fn snapshot(&self) -> Vec<DensePiece> {
+        let view = |piece: &Piece| {
+            let state = piece.state.read();
+            DensePiece {
+                tensor: piece.tensor as usize,
+                range: piece.offset..piece.offset + piece.range.len(),
+                updates: state.updates,
+                cell: state.cell.clone(),
+            }
+        };
+        self.pieces.iter().map(view).collect()
+    }
+
+    /// Takes whatever of `saved` is in this share. Its state is taken too, if it has any.
+    pub fn restore(&self, saved: &DensePiece) {
+        let span = |piece: &Piece| piece.offset..piece.offset + piece.range.len();
+        let wanted = (saved.tensor, saved.range.start);
+        let first = self.pieces.partition_point(|p| (p.tensor as usize, span(p).end) <= wanted);
+        let overlaps = |p: &&Piece| p.tensor as usize == saved.tensor && p.offset < saved.range.end;
+        for piece in self.pieces[first..].iter().take_while(overlaps) {
+            let part = piece.offset.max(saved.range.start)..span(piece).end.min(saved.range.end);
+            let mut state = piece.state.write();
+            state.updates = saved.updates;
+            let slots = Arc::make_mut(&mut state.cell).chunks_exact_mut(piece.range.len());
+            for (slot, source) in slots.zip(saved.cell.chunks_exact(saved.range.len())) {
+                slot[part.start - piece.offset..][..part.len()]
+                    .copy_from_slice(&source[part.start - saved.range.start..][..part.len()]);
             }
         }
     }

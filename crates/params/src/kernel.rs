@@ -12,6 +12,8 @@ use multiversion::multiversion;
 pub struct Rule {
     method: Method,
     rate: f64,
+    /// The optimizer's own rate, and the schedule's factor on it.
+    scaled: (f64, f64),
     weight_decay: f64,
     /// Adam's `1 - beta1^t` and `sqrt(1 - beta2^t)`.
     corrections: (f64, f64),
@@ -28,20 +30,12 @@ impl Rule {
             _ => (1.0, 1.0),
         };
         let Optimizer { method, learning_rate, weight_decay } = *optimizer;
-        Self { method, rate: learning_rate * factor, weight_decay, corrections }
-    }
-
-    /// Values of state for each weight. All state starts at zero.
-    pub fn state_slots(optimizer: &Optimizer) -> usize {
-        match optimizer.method {
-            Method::Sgd { momentum, .. } => usize::from(momentum > 0.0),
-            Method::Adagrad { .. } => 1,
-            Method::Adam { amsgrad, .. } | Method::AdamW { amsgrad, .. } => {
-                2 + usize::from(amsgrad)
-            }
-            Method::RmsProp { momentum, centered, .. } if momentum > 0.0 || centered => 3,
-            Method::RmsProp { .. } => 1,
-            Method::Ftrl { .. } => 2,
+        Self {
+            method,
+            rate: learning_rate * factor,
+            scaled: (learning_rate, factor),
+            weight_decay,
+            corrections,
         }
     }
 
@@ -123,10 +117,12 @@ fn update(rule: &Rule, cell: &mut [f32], gradient: &[f32]) {
         Method::Ftrl { .. } if rate == 0.0 => {}
         Method::Ftrl { beta, l1, l2 } => {
             let (beta, l1, l2) = (beta as f32, l1 as f32, l2 as f32);
+            // The weights are solved afresh from alpha, so a factor on it would shrink them, not the step.
+            let (alpha, factor) = (rule.scaled.0 as f32, rule.scaled.1 as f32);
             each(cell, gradient, decay, |[w, z, n], g| {
                 let next_n = n + g * g;
-                let z = z + g - (next_n.sqrt() - n.sqrt()) / rate * w;
-                let solved = (l1.copysign(z) - z) / ((beta + next_n.sqrt()) / rate + l2);
+                let z = z + factor * g - (next_n.sqrt() - n.sqrt()) / alpha * w;
+                let solved = (l1.copysign(z) - z) / ((beta + next_n.sqrt()) / alpha + l2);
                 [if z.abs() <= l1 { 0.0 } else { solved }, z, next_n]
             });
         }

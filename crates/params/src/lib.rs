@@ -8,6 +8,6 @@ mod kernel;
 mod slab;
 mod table;
 
-pub use dense::{Contribution, DenseShard};
+pub use dense::{Contribution, DensePiece, DenseShard};
 pub use kernel::Rule;
-pub use table::{Missing, RowContribution, TableShard};
+pub use table::{Missing, RowContribution, TableShard, USAGE_VALUES};

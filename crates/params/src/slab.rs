@@ -5,6 +5,19 @@ use crate::index::{Index, prefetch};
 /// Rows are allocated this many at a time, so growth copies little but the index.
 const CHUNK_ROWS: usize = 256;
 
+/// What is needed to read a slab as it was: the earlier contents of the rows changed since.
+///
+/// Rows, not pages: updates are so scattered that nearly every page would soon be copied.
+#[derive(Debug)]
+struct Frozen {
+    rows: usize,
+    /// A bit for each row.
+    is_kept: Vec<u64>,
+    slots: Vec<u32>,
+    /// In chunks, so that growth copies nothing and wastes little.
+    kept: Vec<Vec<f32>>,
+}
+
 /// Rows of `stride` values each.
 #[derive(Debug)]
 pub(crate) struct Slab {
@@ -12,11 +25,12 @@ pub(crate) struct Slab {
     index: Index,
     /// The first grows by doubling, so that a small table stays small.
     chunks: Vec<Vec<f32>>,
+    frozen: Option<Box<Frozen>>,
 }
 
 impl Slab {
     pub(crate) fn new(stride: usize) -> Self {
-        Self { stride, index: Index::default(), chunks: Vec::new() }
+        Self { stride, index: Index::default(), chunks: Vec::new(), frozen: None }
     }
 
     pub(crate) fn index(&self) -> &Index {
@@ -48,6 +62,56 @@ impl Slab {
     pub(crate) fn row_mut(&mut self, slot: u32) -> &mut [f32] {
         let slot = slot as usize;
         &mut self.chunks[slot / CHUNK_ROWS][slot % CHUNK_ROWS * self.stride..][..self.stride]
+    }
+
+    /// From now on, [`Self::keep`] preserves rows for [`Self::thaw`].
+    pub(crate) fn freeze(&mut self) {
+        let rows = self.index.len();
+        let frozen =
+            || Frozen { rows, is_kept: vec![0; rows.div_ceil(64)], slots: vec![], kept: vec![] };
+        self.frozen = (rows > 0).then(|| Box::new(frozen()));
+    }
+
+    /// Call before changing a row. True if the row was copied.
+    #[inline]
+    pub(crate) fn keep(&mut self, slot: u32) -> bool {
+        let Some(frozen) = &mut self.frozen else { return false };
+        let (at, bit) = (slot as usize, 1 << (slot % 64));
+        if at >= frozen.rows || frozen.is_kept[at / 64] & bit != 0 {
+            return false;
+        }
+        frozen.is_kept[at / 64] |= bit;
+        let chunk = frozen.slots.len() / CHUNK_ROWS;
+        if chunk == frozen.kept.len() {
+            frozen.kept.push(Vec::with_capacity(CHUNK_ROWS.min(frozen.rows) * self.stride));
+        }
+        let row = &self.chunks[at / CHUNK_ROWS][at % CHUNK_ROWS * self.stride..][..self.stride];
+        frozen.kept[chunk].extend_from_slice(row);
+        frozen.slots.push(slot);
+        true
+    }
+
+    /// Replaces `ids` and `rows` with the slab as it was frozen. Returns how many had been copied.
+    pub(crate) fn thaw(&mut self, ids: &mut Vec<u64>, rows: &mut Vec<f32>) -> usize {
+        ids.clear();
+        rows.clear();
+        let Some(frozen) = self.frozen.take() else { return 0 };
+        ids.resize(frozen.rows, 0);
+        for (id, slot) in self.index.iter().filter(|&(_, slot)| (slot as usize) < frozen.rows) {
+            ids[slot as usize] = id;
+        }
+        self.chunks.iter().for_each(|chunk| rows.extend_from_slice(chunk));
+        rows.truncate(frozen.rows * self.stride);
+        let kept = frozen.kept.iter().flat_map(|chunk| chunk.chunks_exact(self.stride));
+        for (&slot, row) in frozen.slots.iter().zip(kept) {
+            rows[slot as usize * self.stride..][..self.stride].copy_from_slice(row);
+        }
+        frozen.slots.len()
+    }
+
+    /// Stops preserving rows. Returns how many had been copied.
+    pub(crate) fn forget(&mut self) -> usize {
+        self.frozen.take().map_or(0, |frozen| frozen.slots.len())
     }
 
     /// Finds the slot of each of `ids`, and starts loading the first `values` of each row.

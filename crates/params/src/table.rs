@@ -1,5 +1,7 @@
 //! One server's rows of an embedding table.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Initializer, Optimizer};
 use gradhive_model::Table;
@@ -13,7 +15,7 @@ use crate::slab::Slab;
 
 /// After a row's weights and optimizer state: its count of updates and the low 32 bits of its
 /// last step, each stored as the bits of a float.
-const USAGE_VALUES: usize = 2;
+pub const USAGE_VALUES: usize = 2;
 
 /// What a row that was never trained reads as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,13 +51,15 @@ pub struct TableShard {
     seed: u64,
     salt: u64,
     partitions: Vec<RwLock<Slab>>,
+    /// Rows copied for a checkpoint that is being written.
+    kept_rows: AtomicUsize,
 }
 
 impl TableShard {
     /// An empty table. `table` comes from a spec that passed its check.
     pub fn new(table: &Table, seed: u64) -> Self {
         let optimizer = table.optimizer.clone().expect("a checked table has an optimizer");
-        let cell = table.width * (1 + Rule::state_slots(&optimizer));
+        let cell = table.width * (1 + optimizer.state_slots());
         let partition = |_| RwLock::new(Slab::new(cell + USAGE_VALUES));
         Self {
             width: table.width,
@@ -65,12 +69,18 @@ impl TableShard {
             seed,
             salt: Namespace::new(&table.name).0,
             partitions: (0..PARTITIONS).map(partition).collect(),
+            kept_rows: AtomicUsize::new(0),
         }
     }
 
     /// Values in a row.
     pub fn width(&self) -> usize {
         self.width
+    }
+
+    /// Values in a row with its optimizer state and usage.
+    pub fn stride(&self) -> usize {
+        self.cell + USAGE_VALUES
     }
 
     /// Rows stored.
@@ -103,7 +113,7 @@ impl TableShard {
     /// Rows that aren't named keep their state. Adam's bias correction goes by the step.
     pub fn apply(&self, ids: &[u64], gradients: &[f32], rate_factor: f64, step: u64) {
         let rule = Rule::new(&self.optimizer, rate_factor, step + 1);
-        self.change(ids, gradients, |row, gradient| {
+        self.change(ids, gradients, self.width, |row, gradient| {
             let (cell, usage) = row.split_at_mut(self.cell);
             rule.apply(cell, gradient);
             usage[0] = f32::from_bits(usage[0].to_bits().saturating_add(1));
@@ -146,7 +156,40 @@ impl TableShard {
 
     /// Sets the weights of `ids`.
     pub fn write(&self, ids: &[u64], rows: &[f32]) {
-        self.change(ids, rows, |row, weights| row[..self.width].copy_from_slice(weights));
+        self.change(ids, rows, self.width, |row, weights| {
+            row[..self.width].copy_from_slice(weights)
+        });
+    }
+
+    /// Takes whole `rows` of `stride` values from a checkpoint, with or without their optimizer state.
+    pub fn restore(&self, ids: &[u64], rows: &[f32], stride: usize, with_state: bool) {
+        let taken = if with_state { self.cell } else { self.width };
+        self.change(ids, rows, stride, |row, saved| {
+            row[..taken].copy_from_slice(&saved[..taken]);
+            row[self.cell..].copy_from_slice(&saved[stride - USAGE_VALUES..]);
+        });
+    }
+
+    /// Lets each partition be read later as it is now, while updates go on.
+    pub fn freeze(&self) {
+        self.partitions.iter().for_each(|slab| slab.write().freeze());
+    }
+
+    /// Replaces `ids` and `rows` with a partition as it was frozen, in whole rows. It works once.
+    pub fn thaw(&self, partition: usize, ids: &mut Vec<u64>, rows: &mut Vec<f32>) {
+        self.kept_rows.fetch_sub(self.partitions[partition].write().thaw(ids, rows), Relaxed);
+    }
+
+    /// Undoes [`Self::freeze`] for the partitions that weren't read.
+    pub fn forget(&self) {
+        for slab in &self.partitions {
+            self.kept_rows.fetch_sub(slab.write().forget(), Relaxed);
+        }
+    }
+
+    /// Memory that holds the earlier contents of frozen rows.
+    pub fn kept_bytes(&self) -> usize {
+        self.kept_rows.load(Relaxed) * self.stride() * size_of::<f32>()
     }
 
     /// The ids and weights of one partition, in no order.
@@ -168,14 +211,15 @@ impl TableShard {
         Some((usage[0].to_bits(), usage[1].to_bits()))
     }
 
-    /// Calls `edit` on each id's row, created if need be, with its `width` of `values`.
-    fn change(&self, ids: &[u64], values: &[f32], edit: impl Fn(&mut [f32], &[f32])) {
-        assert_eq!(values.len(), ids.len() * self.width);
-        let mut values = values.chunks_exact(self.width);
+    /// Calls `edit` on each id's row, created if need be, with its `each` of `values`.
+    fn change(&self, ids: &[u64], values: &[f32], each: usize, edit: impl Fn(&mut [f32], &[f32])) {
+        assert_eq!(values.len(), ids.len() * each);
+        let mut values = values.chunks_exact(each);
         let mut slots = Vec::new();
         for (partition, group) in self.by_partition(ids) {
             let mut slab = self.partitions[partition].write();
-            slab.resolve(group, self.cell + USAGE_VALUES, &mut slots);
+            slab.resolve(group, self.stride(), &mut slots);
+            let mut kept = 0;
             for ((&id, slot), values) in group.iter().zip(&slots).zip(&mut values) {
                 // Looked for again, in case the id came earlier in this group.
                 let slot = slot.or_else(|| slab.index().find(id)).unwrap_or_else(|| {
@@ -183,7 +227,11 @@ impl TableShard {
                     self.initialize(id, &mut slab.row_mut(slot)[..self.width]);
                     slot
                 });
+                kept += usize::from(slab.keep(slot));
                 edit(slab.row_mut(slot), values);
+            }
+            if kept > 0 {
+                self.kept_rows.fetch_add(kept, Relaxed);
             }
         }
     }

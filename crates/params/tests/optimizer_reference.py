@@ -1,6 +1,7 @@
 """Write optimizer_reference.json: PyTorch's weights after a few steps of each optimizer.
 
 FTRL, which PyTorch lacks, follows Algorithm 1 of McMahan et al., "Ad Click Prediction" (2013).
+The paper has no schedule: a factor weighs the gradient in z, which scales the step.
 """
 
 import json
@@ -59,11 +60,11 @@ def with_torch(kind, options):
     return weights.tolist()
 
 
-def ftrl(index, rate, beta, l1, l2):
+def ftrl(index, alpha, beta, l1, l2):
     w, z, n = START[index].item(), 0.0, 0.0
     for gradient, factor in zip(GRADIENTS, FACTORS, strict=True):
-        g, alpha = gradient[index].item(), rate * factor
-        z += g - (math.sqrt(n + g * g) - math.sqrt(n)) / alpha * w
+        g = gradient[index].item()
+        z += factor * g - (math.sqrt(n + g * g) - math.sqrt(n)) / alpha * w
         n += g * g
         shrunk = z - math.copysign(l1, z)
         w = 0.0 if abs(z) <= l1 else -shrunk / ((beta + math.sqrt(n)) / alpha + l2)

@@ -77,6 +77,38 @@ fn every_optimizer_matches_its_reference_on_dense_tensors_and_on_rows() {
     }
 }
 
+#[test]
+fn a_falling_schedule_slows_ftrl_and_does_not_undo_what_it_learnt() {
+    let dense = DenseShard::new(&spec(&[(1, "ftrl")]), 0..1);
+    let mut weights = Vec::new();
+    for factor in [1.0, 1.0, 1e-3] {
+        dense.apply(&[Contribution { values: &[1.0], absent: &[], weight: 1.0 }], factor);
+        dense.read(0..1, &mut weights);
+    }
+    assert!((-1e-4..0.0).contains(&(weights[2] - weights[1])), "{weights:?}");
+}
+
+#[test]
+fn a_frozen_table_reads_as_it_was_and_keeps_only_the_rows_that_change() {
+    let (rows, ids): (_, Vec<u64>) = (table(2, "adagrad", 1), (0..5000).collect());
+    let dump = |rows: &TableShard| {
+        let mut all = BTreeMap::new();
+        for partition in 0..gradhive_model::internal::PARTITIONS {
+            let (mut ids, mut values) = (Vec::new(), Vec::new());
+            rows.thaw(partition, &mut ids, &mut values);
+            all.extend(ids.into_iter().zip(values.chunks(rows.stride()).map(<[f32]>::to_vec)));
+        }
+        all
+    };
+    rows.apply(&ids[..4000], &[1.0; 8000], 1.0, 0);
+    rows.freeze();
+    let before = dump(&rows);
+    rows.freeze();
+    (1..4).for_each(|step| rows.apply(&ids[3000..], &[1.0; 4000], 1.0, step));
+    assert_eq!(rows.kept_bytes(), 1000 * 4 * rows.stride());
+    assert!(before.len() == 4000 && dump(&rows) == before && rows.kept_bytes() == 0);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: proptest::test_runner::RngSeed::Fixed(1),

@@ -23,9 +23,9 @@ pub(crate) struct Lanes<P> {
 }
 
 impl<P> Lanes<P> {
-    pub(crate) fn new(plan: Plan, tolerance: u32) -> Self {
-        let confirmed = vec![0; plan.lanes as usize];
-        Self { plan, tolerance: tolerance.into(), version: 0, held: BTreeMap::new(), confirmed }
+    pub(crate) fn new(plan: Plan, tolerance: u32, version: u64) -> Self {
+        let confirmed = vec![version; plan.lanes as usize];
+        Self { plan, tolerance: tolerance.into(), version, held: BTreeMap::new(), confirmed }
     }
 
     /// Holds a push, unless one for its step and lane came first, and then takes `confirmations`.
@@ -57,6 +57,26 @@ impl<P> Lanes<P> {
         Ok(())
     }
 
+    /// Takes it as confirmed that another server has reached `version`.
+    pub(crate) fn confirm_all(&mut self, version: u64) -> Result<(), Refusal> {
+        let all: Vec<_> =
+            (0..self.plan.lanes).map(|lane| Confirmation { lane, until: version }).collect();
+        self.accept(None, &all)
+    }
+
+    /// The next step to apply.
+    pub(crate) fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// The lanes that have pushed the next step.
+    pub(crate) fn pushed(&self) -> Vec<u32> {
+        self.held
+            .range((self.version, 0)..(self.version + 1, 0))
+            .map(|(&(_, lane), _)| lane)
+            .collect()
+    }
+
     /// The next step's pushes in lane order, if all are confirmed. The caller applies them.
     pub(crate) fn take_step(&mut self) -> Option<Vec<P>> {
         let (step, lanes) = (self.version, self.plan.lanes_in(self.version));
@@ -79,7 +99,7 @@ mod tests {
 
     /// Three minibatches in two lanes, so each epoch's second step is short.
     fn lanes(tolerance: u32) -> Lanes<&'static str> {
-        Lanes::new(Plan::new(3, 1, 2, 2), tolerance)
+        Lanes::new(Plan::new(3, 1, 2, 2), tolerance, 0)
     }
 
     #[test]

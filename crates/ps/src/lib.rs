@@ -2,13 +2,17 @@
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
+mod chore;
+mod gate;
 mod lanes;
-mod ledger;
+mod loaded;
+mod presence;
 mod request;
 mod role;
+mod saving;
 mod service;
 mod shard;
 
 pub use request::{Confirmation, Exchange, Pull, Push, Refusal};
 pub use role::{Args, run};
-pub use shard::{Readiness, Shard, Totals};
+pub use shard::{Readiness, Shard};

@@ -19,12 +19,17 @@ pub enum Refusal {
     NeverPushed { step: u64, lane: u32 },
     #[error("weights can't be written once training has begun")]
     Training,
+    #[error("it is paused for a checkpoint")]
+    Paused,
+    #[error("that pause is not the current one")]
+    OtherPause,
 }
 
 impl From<Refusal> for tonic::Status {
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::Training => Self::already_exists(refusal.to_string()),
+            Refusal::Paused => Self::unavailable(refusal.to_string()),
             _ => Self::invalid_argument(refusal.to_string()),
         }
     }

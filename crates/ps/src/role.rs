@@ -1,19 +1,23 @@
-//! A server's life: listen, register, serve, and end with the job or without a master.
+//! A server's life: listen, register, serve, and end with the job, on notice, or without a master.
 
-use std::net::SocketAddr;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use gradhive_core::{Error, Result, ServerId};
+use gradhive_core::{Error, Result, Role, ServerId};
 use gradhive_launch::{ListenArgs, PatienceArgs, RoleArgs, Signals};
 use gradhive_rpc::proto::RegisterServerRequest;
 use gradhive_rpc::proto::parameter_server_server::ParameterServerServer;
-use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES, MasterClient, Peer, Token};
-use tokio::sync::watch;
+use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES, MasterClient, Peer};
+use tokio::time::{sleep, timeout};
+use tonic::Code;
 use tonic::service::interceptor::InterceptedService;
 
+use crate::presence::{Contact, Presence};
 use crate::service::Service;
 
-const REGISTER_INTERVAL: Duration = Duration::from_secs(1);
+const REGISTER_INTERVAL: Duration = Duration::from_millis(500);
+/// While the master has yet to notice that the server before this one is gone.
+const STANDBY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Holds a share of a job's parameters.
 #[derive(Debug, clap::Parser)]
@@ -22,36 +26,22 @@ pub struct Args {
     /// Which server this is, from 0
     #[arg(long, value_name = "N")]
     ps_id: u32,
-    /// The master to register with [default: wait for one that has this server in --ps-addrs]
-    #[arg(long, value_name = "HOST:PORT")]
-    master_addr: Option<String>,
+    /// Where the others reach this server [default: where it listens]
+    #[arg(long, value_name = "IP:PORT")]
+    advertise_addr: Option<std::net::SocketAddr>,
     #[command(flatten)]
     listen: ListenArgs,
     #[command(flatten)]
     role: RoleArgs,
 }
 
-/// The last word from the master.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Contact {
-    None,
-    Alive,
-    JobEnded,
-}
-
-impl Contact {
-    pub(crate) fn note(contact: &watch::Sender<Self>, job_ended: bool) {
-        contact.send_modify(|last| {
-            *last = if job_ended || *last == Self::JobEnded { Self::JobEnded } else { Self::Alive };
-        });
-    }
-}
-
 /// Runs a server until its job ends.
 pub fn run(args: Args) -> Result<()> {
     gradhive_launch::tune_process();
-    if args.master_addr.is_none() && args.listen.port == 0 {
-        return Err(Error::input("no master could find this server; give --master-addr or --port"));
+    if !args.role.can_find_master() && args.listen.port == 0 {
+        return Err(Error::input(
+            "no master could find this server; give --master-addr, --job-dir or --port",
+        ));
     }
     let runtime =
         gradhive_launch::runtime(std::thread::available_parallelism().map_or(1, usize::from))?;
@@ -59,72 +49,116 @@ pub fn run(args: Args) -> Result<()> {
     // Before the wait for a token, so that a busy port is reported at once.
     let (incoming, addr) = gradhive_rpc::listen(args.listen.addr()?)?;
     let id = ServerId(args.ps_id);
-    let token = Token::new(&args.role.enter(&format!("ps-{id}"))?)?;
+    let Some((token, master)) = args.role.enter(Role::Server(id.0))? else { return Ok(()) };
     tracing::info!("ps {id} listens on {addr}");
 
-    let (contact, patience) = (watch::Sender::new(Contact::None), args.role.patience);
-    let master = args
-        .master_addr
-        .as_deref()
-        .map(|addr| Peer::master(addr, &token, patience.connect_timeout.0));
-    let master = master.transpose()?;
-    let service = ParameterServerServer::new(Service::new(id, contact.clone()));
+    let (presence, patience) = (Arc::new(Presence::new()), args.role.patience);
+    let service = ParameterServerServer::new(Service::new(id, presence.clone()));
     let service =
         InterceptedService::new(service.max_decoding_message_size(MAX_MESSAGE_BYTES), Guard(token));
     let serving = gradhive_rpc::server().serve_with_incoming(service, incoming);
-    let mut signals = Signals::new()?;
-    runtime.block_on(async {
+    let (mut signals, mut signalled) = (Signals::new()?, None);
+    let request = RegisterServerRequest {
+        id: id.0,
+        addr: args.advertise_addr.unwrap_or(addr).to_string(),
+        state: None,
+    };
+    let outcome = runtime.block_on(async {
         tokio::select! {
             ended = serving => Err(Error::failed(format!("the listener on {addr} ended: {ended:?}"))),
-            error = register(master, id, addr, &contact) => Err(error),
-            outcome = await_end(contact.subscribe(), patience, args.master_addr.as_deref()) => outcome,
-            signal = signals.next() => Err(signal),
+            outcome = register(master.as_ref(), request, &presence, patience) => outcome,
+            outcome = await_dismissal(&presence, patience, master.as_ref()) => outcome,
+            () = args.role.job_ends_unseen() => Ok(()),
+            () = serve_notice(&mut signals, &mut signalled, &presence, patience) => Ok(()),
         }
-    })
+    });
+    // A call may be in the middle of a long update, and nothing here outlives the process.
+    drop(_context);
+    runtime.shutdown_background();
+    signalled.map_or(outcome, Err)
 }
 
-/// Returns only if the master refuses this server. Silence is for [`await_end`] to judge.
-async fn register(
-    master: Option<Peer<MasterClient>>,
-    id: ServerId,
-    addr: SocketAddr,
-    contact: &watch::Sender<Contact>,
-) -> Error {
-    let Some(master) = master else { return std::future::pending().await };
-    let request = &RegisterServerRequest { id: id.0, addr: addr.to_string() };
-    loop {
-        let attempt =
-            |mut client: MasterClient| async move { client.register_server(request.clone()).await };
-        match master.call(Duration::from_secs(5), attempt).await {
-            Ok(answer) => Contact::note(contact, answer.into_inner().job_ended),
-            Err(refusal) if refusal.code().is_some() => return refusal.into(),
-            Err(silence) => tracing::warn!("{silence}"),
-        }
-        tokio::time::sleep(REGISTER_INTERVAL).await;
+/// After a signal, gives the master time for a checkpoint. A second signal ends the wait.
+async fn serve_notice(
+    signals: &mut Signals,
+    signalled: &mut Option<Error>,
+    presence: &Presence,
+    patience: PatienceArgs,
+) {
+    *signalled = Some(signals.next().await);
+    if presence.give_notice() {
+        tracing::info!("asked to end; waiting for a checkpoint");
+        let _ = timeout(patience.silence_timeout.0, signals.next()).await;
     }
 }
 
-async fn await_end(
-    mut contact: watch::Receiver<Contact>,
+/// Returns only if the master has no place for this server. Silence is for [`await_dismissal`] to judge.
+async fn register(
+    master: Option<&Peer<MasterClient>>,
+    request: RegisterServerRequest,
+    presence: &Presence,
     patience: PatienceArgs,
-    master: Option<&str>,
 ) -> Result<()> {
+    let Some(master) = master else { return std::future::pending().await };
+    let (mut was_seated, mut standing_since) = (false, None);
+    loop {
+        let attempt = |mut client: MasterClient| {
+            let request =
+                RegisterServerRequest { state: Some(presence.state()), ..request.clone() };
+            async move { client.register_server(request).await }
+        };
+        let answer = match master.call(Duration::from_secs(5), attempt).await {
+            Ok(answer) => answer.into_inner(),
+            Err(refusal) if was_seated && refusal.code() == Some(Code::OutOfRange) => break,
+            Err(refusal) if refusal.code().is_some() => return Err(refusal.into()),
+            Err(silence) => {
+                tracing::warn!("{silence}");
+                continue;
+            }
+        };
+        presence.hear(answer.job_ended);
+        if !answer.taken {
+            was_seated = true;
+            let _ = timeout(REGISTER_INTERVAL, presence.news.notified()).await;
+        } else if was_seated {
+            break;
+        } else if standing_since.get_or_insert_with(Instant::now).elapsed()
+            > patience.silence_timeout.0
+        {
+            return Err(Error::input(format!(
+                "the job already has a server with --ps-id {}; end that one first",
+                request.id
+            )));
+        } else {
+            sleep(STANDBY_INTERVAL).await;
+        }
+    }
+    tracing::info!("the job goes on without this server");
+    Ok(())
+}
+
+async fn await_dismissal(
+    presence: &Presence,
+    patience: PatienceArgs,
+    master: Option<&Peer<MasterClient>>,
+) -> Result<()> {
+    let mut contact = presence.contact.subscribe();
     loop {
         let longest = match *contact.borrow_and_update() {
             Contact::None => patience.connect_timeout,
             Contact::Alive => patience.silence_timeout,
-            Contact::JobEnded => break,
+            Contact::Dismissed => break,
         };
-        if tokio::time::timeout(longest.0, contact.changed()).await.is_err() {
-            let place = master.map_or(String::new(), |addr| format!(" at {addr}"));
+        if gradhive_launch::timeout_awake(longest.0, contact.changed()).await.is_none() {
+            let place = master.map_or(String::new(), |master| format!(" at {}", master.addr()));
             let remedy = "check that it runs, and its address";
             return Err(Error::failed(format!(
                 "gave up on the master{place} after {longest}; {remedy}"
             )));
         }
     }
-    tracing::info!("the job has ended");
+    tracing::info!("the master has no more work for this server");
     // Lets the answer to the master's last call leave.
-    tokio::time::sleep(Duration::from_millis(20)).await;
+    sleep(Duration::from_millis(20)).await;
     Ok(())
 }

@@ -1,77 +1,39 @@
-//! The gRPC face of a [`Shard`]: generations, chunks and waiting.
+//! The gRPC face of a [`Shard`](crate::Shard): generations and chunks.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream;
-use gradhive_core::{Generation, ServerId};
-use gradhive_rpc::proto::exchange_response::{Header, Outcome};
+use gradhive_core::{Generation, ServerId, StepSet};
 use gradhive_rpc::proto::parameter_server_server::ParameterServer;
 use gradhive_rpc::proto::{self, read_request, write_request};
-use gradhive_rpc::{Payload, ShardConfig, from_json};
+use gradhive_rpc::{Payload, ShardConfig, from_json, to_json};
 use parking_lot::RwLock;
-use tokio::sync::watch;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::loaded::{INLINE_VALUES, Loaded, work};
+use crate::presence::Presence;
 use crate::request::require;
-use crate::role::Contact;
-use crate::{Exchange, Pull, Readiness, Refusal, Shard};
+use crate::{Exchange, Refusal, Shard};
 
-/// Well inside the caller's deadline.
-const PULL_WAIT: Duration = Duration::from_secs(10);
-const OBSERVE_WAIT: Duration = Duration::from_millis(200);
-/// Work on more values than this would keep other calls and keep-alives waiting.
-const INLINE_VALUES: usize = 1 << 22;
+/// The longest that a call of the master's is held.
+const MOMENT: Duration = Duration::from_millis(200);
+const ALIGN_WAIT: Duration = Duration::from_millis(50);
 
 type Answer<T> = Result<Response<T>, Status>;
 type Items<T> = stream::Iter<std::vec::IntoIter<Result<T, Status>>>;
 
-struct Loaded {
-    generation: Generation,
-    shard: Shard,
-    /// Follows the shard's, for those who wait.
-    version: watch::Sender<u64>,
-}
-
-impl Loaded {
-    async fn await_version(&self, wanted: u64, longest: Duration) {
-        let mut versions = self.version.subscribe();
-        let _ =
-            tokio::time::timeout(longest, versions.wait_for(|&version| version >= wanted)).await;
-    }
-
-    async fn answer(&self, pull: Option<Pull>) -> (Header, Vec<f32>) {
-        let readiness = |version| pull.as_ref().map(|pull| self.shard.readiness(pull, version));
-        if let Some(Readiness::Needs(version)) = readiness(self.shard.totals().version) {
-            self.await_version(version, PULL_WAIT).await;
-        }
-        let version = self.shard.totals().version;
-        let (outcome, values) = match readiness(version).zip(pull.as_ref()) {
-            None => (Outcome::Done, Vec::new()),
-            Some((Readiness::Past, _)) => (Outcome::Past, Vec::new()),
-            Some((Readiness::Needs(_), _)) => (Outcome::NotYet, Vec::new()),
-            Some((Readiness::Ready, pull)) => {
-                let size = self.shard.dense_values() + pull.ids.len();
-                (Outcome::Done, work(size, || self.shard.pull(pull)))
-            }
-        };
-        (Header { outcome: outcome.into(), version, rate_scale: self.shard.rate_scale() }, values)
-    }
-}
-
-fn work<T>(values: usize, task: impl FnOnce() -> T) -> T {
-    if values > INLINE_VALUES { tokio::task::block_in_place(task) } else { task() }
-}
-
 pub(crate) struct Service {
     id: ServerId,
-    loaded: RwLock<Option<Arc<Loaded>>>,
-    contact: watch::Sender<Contact>,
+    /// With the generation that calls must carry.
+    loaded: RwLock<Option<(Generation, Arc<Loaded>)>>,
+    presence: Arc<Presence>,
 }
 
 impl Service {
-    pub(crate) fn new(id: ServerId, contact: watch::Sender<Contact>) -> Self {
-        Self { id, loaded: RwLock::new(None), contact }
+    pub(crate) fn new(id: ServerId, presence: Arc<Presence>) -> Self {
+        Self { id, loaded: RwLock::new(None), presence }
     }
 
     /// Equal shares of the dense vector could be swapped without any other check noticing.
@@ -85,19 +47,32 @@ impl Service {
         )))
     }
 
-    fn loaded(&self, generation: u64) -> Result<Arc<Loaded>, Status> {
+    /// Runs `act` if the server is in `generation`, which can't end meanwhile.
+    fn within<T>(
+        &self,
+        generation: u64,
+        act: impl FnOnce(&Arc<Loaded>) -> Result<T, Status>,
+    ) -> Result<T, Status> {
         match self.loaded.read().as_ref() {
-            Some(loaded) if loaded.generation.0 == generation => Ok(loaded.clone()),
-            Some(loaded) => Err(other_generation(generation, loaded)),
+            Some((current, loaded)) if current.0 == generation => act(loaded),
+            Some((current, _)) => Err(other_generation(generation, *current)),
             None => {
                 Err(Status::failed_precondition("it holds no model: it is new, or was restarted"))
             }
         }
     }
+
+    fn loaded(&self, generation: u64) -> Result<Arc<Loaded>, Status> {
+        self.within(generation, |loaded| Ok(loaded.clone()))
+    }
 }
 
-fn other_generation(generation: u64, loaded: &Loaded) -> Status {
-    Status::aborted(format!("the call is of generation {generation}, not {}", loaded.generation))
+fn other_generation(generation: u64, current: Generation) -> Status {
+    Status::aborted(format!("the call is of generation {generation}, not {current}"))
+}
+
+fn applied(loaded: &Loaded) -> Answer<proto::PauseResponse> {
+    Ok(Response::new(proto::PauseResponse { applied_json: to_json(&loaded.shard.applied()) }))
 }
 
 fn items<T>(items: impl Iterator<Item = T>) -> Answer<Items<T>> {
@@ -133,15 +108,13 @@ impl ParameterServer for Service {
             )?;
             next = messages.message().await?;
         }
+        loaded.await_room().await;
         let pull = work(values.max(shard.dense_values()), || {
             let Exchange { push, confirmations, pull } =
                 Exchange::new(header, payload, shard.config())?;
             shard.accept(push, &confirmations).map(|()| pull)
         })?;
-        loaded.version.send_if_modified(|told| {
-            let version = shard.totals().version;
-            std::mem::replace(told, version) != version
-        });
+        loaded.announce();
 
         let (header, values) = loaded.answer(pull).await;
         let mut header = Some(header);
@@ -156,21 +129,102 @@ impl ParameterServer for Service {
         let request = request.into_inner();
         let config: ShardConfig = from_json(&request.config_json)?;
         self.check_addressee(config.server.0)?;
-        let mut slot = self.loaded.write();
-        match slot.as_deref() {
-            Some(old)
-                if old.generation.0 == request.generation && *old.shard.config() == config => {}
-            Some(old) if old.generation.0 >= request.generation => {
-                return Err(other_generation(request.generation, old));
+        let (generation, mut slot) = (Generation(request.generation), self.loaded.write());
+        match slot.as_ref() {
+            Some((current, old))
+                if *current == generation
+                    && old.loaded_in == generation
+                    && *old.shard.config() == config => {}
+            Some((current, old)) if *current > generation || old.loaded_in == generation => {
+                return Err(other_generation(generation.0, *current));
             }
             _ => {
-                let (generation, shard) = (Generation(request.generation), Shard::new(config)?);
-                tracing::info!(%generation, dense_values = shard.dense_values(), "loaded");
-                *slot =
-                    Some(Arc::new(Loaded { generation, shard, version: watch::Sender::new(0) }));
+                let loaded = Loaded::new(generation, Shard::new(config)?);
+                tracing::info!(%generation, dense_values = loaded.shard.dense_values(), "loaded");
+                if let Some((_, old)) = slot.replace((generation, loaded.into())) {
+                    old.retire();
+                }
+                self.presence.note_loaded();
             }
         }
         Ok(Response::new(proto::LoadResponse {}))
+    }
+
+    async fn adopt(&self, request: Request<proto::AdoptRequest>) -> Answer<proto::AdoptResponse> {
+        let (generation, mut slot) =
+            (Generation(request.into_inner().generation), self.loaded.write());
+        let Some((current, loaded)) = slot.as_mut() else {
+            return Ok(Response::new(Default::default()));
+        };
+        if *current > generation {
+            return Err(other_generation(generation.0, *current));
+        }
+        if std::mem::replace(current, generation) < generation {
+            tracing::info!(%generation, "adopted");
+            loaded.shard.forget_pauses();
+            loaded.announce();
+        }
+        Ok(Response::new(proto::AdoptResponse {
+            loaded_in: loaded.loaded_in.0,
+            version: loaded.shard.version(),
+        }))
+    }
+
+    async fn restore(
+        &self,
+        request: Request<proto::RestoreRequest>,
+    ) -> Answer<proto::RestoreResponse> {
+        let proto::RestoreRequest { generation, folder } = request.into_inner();
+        let chore = self.within(generation, |loaded| loaded.restore(folder.into()))?;
+        Ok(Response::new(proto::RestoreResponse { done: chore.outcome(MOMENT).await?.is_some() }))
+    }
+
+    async fn pause(&self, request: Request<proto::PauseRequest>) -> Answer<proto::PauseResponse> {
+        let proto::PauseRequest { generation, serial } = request.into_inner();
+        self.within(generation, |loaded| {
+            if loaded.is_saving() {
+                return Err(Status::unavailable("it is still writing the last checkpoint"));
+            }
+            loaded.shard.pause(serial);
+            applied(loaded)
+        })
+    }
+
+    async fn align(&self, request: Request<proto::AlignRequest>) -> Answer<proto::PauseResponse> {
+        let proto::AlignRequest { generation, serial, steps_json } = request.into_inner();
+        let steps: StepSet = from_json(&steps_json)?;
+        let version = steps.count();
+        let loaded = self.within(generation, |loaded| {
+            loaded.shard.align(serial, steps)?;
+            loaded.announce();
+            Ok(loaded.clone())
+        })?;
+        loaded.await_version(version, ALIGN_WAIT).await;
+        applied(&loaded)
+    }
+
+    async fn save(&self, request: Request<proto::SaveRequest>) -> Answer<proto::SaveResponse> {
+        let proto::SaveRequest { generation, serial, folder, stay_paused } = request.into_inner();
+        self.within(generation, |loaded| {
+            if !folder.is_empty() {
+                loaded.save(serial, folder.into())?;
+            }
+            if !stay_paused {
+                loaded.shard.resume(serial);
+                loaded.announce();
+            }
+            Ok(Response::new(proto::SaveResponse {}))
+        })
+    }
+
+    async fn saved(&self, request: Request<proto::SavedRequest>) -> Answer<proto::SavedResponse> {
+        let proto::SavedRequest { generation, folder, wait } = request.into_inner();
+        let chore = self.loaded(generation)?.saving(&PathBuf::from(folder));
+        let chore = chore.ok_or_else(|| Status::not_found("it isn't writing that checkpoint"))?;
+        let file = chore.outcome(if wait { MOMENT } else { Duration::ZERO }).await?;
+        Ok(Response::new(proto::SavedResponse {
+            file_json: file.as_ref().map(to_json).unwrap_or_default(),
+        }))
     }
 
     async fn write(&self, request: Request<proto::WriteRequest>) -> Answer<proto::WriteResponse> {
@@ -219,19 +273,17 @@ impl ParameterServer for Service {
     ) -> Answer<proto::ObserveResponse> {
         let request = request.into_inner();
         let loaded = self.loaded(request.generation)?;
-        loaded.await_version(request.await_version, OBSERVE_WAIT).await;
-        let totals = loaded.shard.totals();
+        loaded.await_version(request.await_version, MOMENT).await;
         Ok(Response::new(proto::ObserveResponse {
-            version: totals.version,
-            records: totals.records,
-            loss_sum: totals.loss,
-            denominator_sum: totals.denominator,
+            applied_json: to_json(&loaded.shard.applied()),
             rows: loaded.shard.table_rows(),
+            held_lanes: loaded.shard.held_lanes(),
         }))
     }
 
-    async fn ping(&self, request: Request<proto::PingRequest>) -> Answer<proto::PingResponse> {
-        Contact::note(&self.contact, request.into_inner().job_ended);
-        Ok(Response::new(proto::PingResponse {}))
+    async fn ping(&self, request: Request<proto::PingRequest>) -> Answer<proto::ServerState> {
+        let (ping, state) = (request.into_inner(), self.presence.state());
+        self.presence.hear(ping.job_ended || ping.dismissed == state.incarnation);
+        Ok(Response::new(state))
     }
 }

@@ -3,28 +3,16 @@
 
 use std::ops::Range;
 
+use gradhive_core::{Applied, StepSet};
 use gradhive_model::internal::{PARTITIONS, dense_share, partition_of, partitions_of};
 use gradhive_params::{Contribution, DenseShard, Missing, RowContribution, TableShard};
 use gradhive_rpc::{Payload, ShardConfig};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
+use crate::gate::Gate;
 use crate::lanes::Lanes;
-use crate::ledger::Ledger;
 use crate::request::{all_finite, require};
 use crate::{Confirmation, Pull, Push, Refusal};
-
-/// Sums over the pushes that have been applied in full.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Totals {
-    /// Steps.
-    pub version: u64,
-    /// Records.
-    pub records: u64,
-    /// Each loss times its denominator.
-    pub loss: f64,
-    /// Denominators.
-    pub denominator: f64,
-}
 
 /// Whether a pull can be answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,19 +25,12 @@ pub enum Readiness {
     Past,
 }
 
-/// What the master allows.
-#[derive(Clone, Copy, Debug)]
-struct Gate {
-    limit: u64,
-    rate_scale: f64,
-}
-
 #[derive(Debug)]
 enum Mode {
     /// The lock is held while a step is applied, so that steps apply in order.
     Synchronous(Mutex<Lanes<Push>>),
-    /// The lock is held only to record a push, so that pushes apply side by side.
-    Asynchronous(Mutex<Ledger>),
+    /// The ledger of steps taken. It is locked only to record one, so pushes apply side by side.
+    Asynchronous(Mutex<StepSet>),
 }
 
 /// A server's state in one generation.
@@ -59,12 +40,12 @@ pub struct Shard {
     dense: DenseShard,
     tables: Vec<TableShard>,
     mode: Mode,
-    gate: Mutex<Gate>,
-    totals: Mutex<Totals>,
+    gate: RwLock<Gate>,
+    applied: Mutex<Applied>,
 }
 
 impl Shard {
-    /// Zeros and empty tables, at version 0.
+    /// Zeros and empty tables, at the configuration's start.
     pub fn new(config: ShardConfig) -> Result<Self, Refusal> {
         const MAX_LANES: u32 = 1 << 16;
         let ShardConfig { server, servers, ref spec, plan, .. } = config;
@@ -74,16 +55,24 @@ impl Shard {
             config.sync_tolerance.is_some() || plan.lanes == 1,
             "an asynchronous job has one lane",
         )?;
+        let steps = &config.start.steps;
+        require(
+            steps.end() <= plan.steps()
+                && (config.sync_tolerance.is_none() || steps.floor() == steps.end()),
+            "the start is impossible",
+        )?;
         require(spec.check().is_ok(), "the model is impossible")?;
         Ok(Self {
             dense: DenseShard::new(spec, dense_share(spec.dense_len(), server, servers)),
             tables: spec.tables.iter().map(|table| TableShard::new(table, config.seed)).collect(),
             mode: match config.sync_tolerance {
-                Some(tolerance) => Mode::Synchronous(Lanes::new(plan, tolerance).into()),
-                None => Mode::Asynchronous(Mutex::default()),
+                Some(tolerance) => {
+                    Mode::Synchronous(Lanes::new(plan, tolerance, steps.floor()).into())
+                }
+                None => Mode::Asynchronous(steps.clone().into()),
             },
-            gate: Gate { limit: 0, rate_scale: 1.0 }.into(),
-            totals: Mutex::default(),
+            gate: RwLock::default(),
+            applied: config.start.clone().into(),
             config,
         })
     }
@@ -93,14 +82,42 @@ impl Shard {
         &self.config
     }
 
-    /// What has been applied.
-    pub fn totals(&self) -> Totals {
-        *self.totals.lock()
+    /// What has been applied in full.
+    pub fn applied(&self) -> Applied {
+        self.applied.lock().clone()
+    }
+
+    /// How many steps that is.
+    pub fn version(&self) -> u64 {
+        self.applied.lock().version()
+    }
+
+    /// Whether `step` is among them.
+    pub fn has_applied(&self, step: u64) -> bool {
+        self.applied.lock().steps.contains(step)
+    }
+
+    /// The lanes that have pushed the next synchronous step.
+    pub fn held_lanes(&self) -> Vec<u32> {
+        match &self.mode {
+            Mode::Synchronous(lanes) => lanes.lock().pushed(),
+            Mode::Asynchronous(_) => Vec::new(),
+        }
+    }
+
+    /// Its share of the dense vector.
+    pub fn dense(&self) -> &DenseShard {
+        &self.dense
+    }
+
+    /// Its rows of each table.
+    pub fn tables(&self) -> &[TableShard] {
+        &self.tables
     }
 
     /// The master's factor on the schedule.
     pub fn rate_scale(&self) -> f64 {
-        self.gate.lock().rate_scale
+        self.gate.read().rate_scale
     }
 
     /// Values in its dense share.
@@ -117,11 +134,50 @@ impl Shard {
     pub fn advance(&self, limit: u64, rate_scale: f64) -> Result<(), Refusal> {
         require(limit <= self.config.plan.steps(), "the limit is beyond the plan")?;
         require((0.0..=1.0).contains(&rate_scale), "the rate's scale is not from 0 to 1")?;
-        let mut gate = self.gate.lock();
-        if limit > gate.limit {
-            *gate = Gate { limit, rate_scale };
-        }
+        self.gate.write().advance(limit, rate_scale);
         Ok(())
+    }
+
+    /// Applies no more steps, unless pause `serial` has come and gone.
+    pub fn pause(&self, serial: u64) {
+        self.gate.write().pause(serial);
+    }
+
+    /// Lets a paused server catch up with `steps`, which other servers have applied.
+    ///
+    /// A synchronous one does so at once: a step that was applied anywhere was confirmed, so it is
+    /// held here. An asynchronous one takes just those pushes, which are on their way.
+    pub fn align(&self, serial: u64, steps: StepSet) -> Result<(), Refusal> {
+        let mut gate = self.gate.write();
+        require(
+            steps.end() <= gate.limit.max(self.config.start.steps.end()),
+            "the steps are beyond the cut",
+        )?;
+        gate.check_pause(serial)?;
+        if let Mode::Synchronous(lanes) = &self.mode {
+            lanes.lock().confirm_all(steps.floor())?;
+        }
+        gate.allow(steps);
+        self.apply_confirmed(&gate);
+        Ok(())
+    }
+
+    /// Runs `look` on a model that is still in pause `serial`.
+    pub fn while_paused<T>(&self, serial: u64, look: impl FnOnce() -> T) -> Result<T, Refusal> {
+        let gate = self.gate.write();
+        gate.check_pause(serial).map(|()| look())
+    }
+
+    /// Ends pause `serial`, or keeps it from beginning.
+    pub fn resume(&self, serial: u64) {
+        self.gate.write().resume(serial);
+        self.apply_confirmed(&self.gate.read());
+    }
+
+    /// Ends any pause, for a new generation, which numbers its own from 1.
+    pub fn forget_pauses(&self) {
+        self.gate.write().forget_pauses();
+        self.apply_confirmed(&self.gate.read());
     }
 
     /// Takes a push and confirmations, and applies whatever they make ready.
@@ -130,28 +186,43 @@ impl Shard {
         push: Option<Push>,
         confirmations: &[Confirmation],
     ) -> Result<(), Refusal> {
-        let Gate { limit, rate_scale } = *self.gate.lock();
+        // Held throughout, so that a pause never finds a step half applied.
+        let gate = self.gate.read();
         let confirmed = confirmations.iter().filter_map(|c| c.until.checked_sub(1));
         if let Some(step) =
-            push.iter().map(|push| push.step).chain(confirmed).find(|&step| step >= limit)
+            push.iter().map(|push| push.step).chain(confirmed).find(|&step| step >= gate.limit)
         {
-            return Err(Refusal::BeyondCut { step, limit });
+            return Err(Refusal::BeyondCut { step, limit: gate.limit });
         }
-        match &self.mode {
-            Mode::Asynchronous(ledger) => {
-                if let Some(push) = push.filter(|push| ledger.lock().record(push.step)) {
-                    self.apply(&[push], rate_scale);
+        match (&self.mode, push) {
+            (Mode::Asynchronous(_), None) => {}
+            (Mode::Asynchronous(_), Some(push)) if !gate.admits(push.step) => {
+                return Err(Refusal::Paused);
+            }
+            (Mode::Asynchronous(ledger), Some(push)) => {
+                let is_new = ledger.lock().insert(push.step);
+                if is_new {
+                    self.apply(&[push], gate.rate_scale);
                 }
             }
-            Mode::Synchronous(lanes) => {
-                let mut lanes = lanes.lock();
-                lanes.accept(push.map(|push| (push.step, push.lane, push)), confirmations)?;
-                while let Some(pushes) = lanes.take_step() {
-                    self.apply(&pushes, rate_scale);
-                }
+            (Mode::Synchronous(lanes), push) => {
+                lanes
+                    .lock()
+                    .accept(push.map(|push| (push.step, push.lane, push)), confirmations)?;
+                self.apply_confirmed(&gate);
             }
         }
         Ok(())
+    }
+
+    fn apply_confirmed(&self, gate: &Gate) {
+        let Mode::Synchronous(lanes) = &self.mode else { return };
+        let mut lanes = lanes.lock();
+        while gate.admits(lanes.version())
+            && let Some(pushes) = lanes.take_step()
+        {
+            self.apply(&pushes, gate.rate_scale);
+        }
     }
 
     /// Makes one step from `pushes`, each weighted by its share of the denominators.
@@ -159,7 +230,9 @@ impl Shard {
         let denominator: f64 = pushes.iter().map(|push| push.loss.denominator).sum();
         // A step whose records all weigh nothing has no gradient.
         if denominator > 0.0 {
-            let (step, factor) = (pushes[0].step, rate_scale * self.rate_factor(pushes));
+            // Rows count the steps of earlier jobs too, for their ages and for Adam.
+            let step = self.config.prior_steps.saturating_add(pushes[0].step);
+            let factor = rate_scale * self.rate_factor(pushes);
             let weight = |push: &Push| (push.loss.denominator / denominator) as f32;
             let mut unread: Vec<_> =
                 pushes.iter().map(|p| (&p.payload.ids[..], &p.payload.values[..])).collect();
@@ -178,12 +251,12 @@ impl Shard {
                 table.apply_sum(&rows.collect::<Vec<_>>(), factor, step);
             }
         }
-        let mut totals = self.totals.lock();
-        totals.version += 1;
-        totals.denominator += denominator;
+        let mut applied = self.applied.lock();
+        applied.steps.insert(pushes[0].step);
+        applied.denominator_sum += denominator;
         for push in pushes {
-            totals.records += push.records;
-            totals.loss += push.loss.mean * push.loss.denominator;
+            applied.records += push.records;
+            applied.loss_sum += push.loss.mean * push.loss.denominator;
         }
     }
 
@@ -192,7 +265,7 @@ impl Shard {
         if !self.config.staleness_modulation {
             return scheduled;
         }
-        let version = self.totals().version;
+        let version = self.version();
         let staleness: u64 =
             pushes.iter().map(|push| version.saturating_sub(push.base_version)).sum();
         scheduled / (staleness as f64 / pushes.len() as f64).max(1.0)
@@ -249,9 +322,13 @@ impl Shard {
     }
 
     /// Holds the gate, so that a worker that was thought dead can't write over a step.
-    fn before_training(&self, values: &[f32], write: impl FnOnce()) -> Result<(), Refusal> {
+    pub(crate) fn before_training(
+        &self,
+        values: &[f32],
+        write: impl FnOnce(),
+    ) -> Result<(), Refusal> {
         require(all_finite(values), "a weight is not finite")?;
-        let gate = self.gate.lock();
+        let gate = self.gate.read();
         if gate.limit > 0 {
             return Err(Refusal::Training);
         }

@@ -1,6 +1,6 @@
 //! The rules by which a server takes pushes.
 
-use gradhive_core::{Plan, ServerId};
+use gradhive_core::{Plan, ServerId, StepSet};
 use gradhive_model::internal::{ModelSpec, TensorSpec};
 use gradhive_ps::{Confirmation, Exchange, Readiness, Refusal, Shard};
 use gradhive_rpc::proto::exchange_request::{Header, Pull, Push};
@@ -26,6 +26,8 @@ fn shard(lanes: u32, sync_tolerance: Option<u32>, staleness_modulation: bool) ->
         seed: 0,
         sync_tolerance,
         staleness_modulation,
+        start: Default::default(),
+        prior_steps: 0,
     };
     Shard::new(config).unwrap()
 }
@@ -60,7 +62,7 @@ proptest! {
             push(&shard, at(step, 0), (1 << step) as f32).unwrap();
         }
         let seen = steps.iter().fold(0u32, |bits, step| bits | 1 << step);
-        prop_assert_eq!((-weight(&shard), shard.totals().records), (seen as f32, seen.count_ones().into()));
+        prop_assert_eq!((-weight(&shard), shard.applied().records), (seen as f32, seen.count_ones().into()));
     }
 
     #[test]
@@ -68,7 +70,7 @@ proptest! {
         let shard = shard(4, Some(0), false);
         shard.advance(1, 1.0).unwrap();
         for lane in order {
-            prop_assert_eq!(shard.totals().version, 0);
+            prop_assert_eq!(shard.version(), 0);
             push(&shard, at(0, lane), [4e8, 4.0, -4e8, 8.0][lane as usize]).unwrap();
             shard.accept(None, &[Confirmation { lane, until: 1 }]).unwrap();
         }
@@ -115,4 +117,31 @@ fn a_pull_waits_for_its_step_less_the_tolerance_and_an_evaluation_for_its_exact_
         let pull = Exchange::new(header, Payload::default(), shard.config()).unwrap().pull.unwrap();
         assert_eq!([0, 1, 2, 3].map(|version| shard.readiness(&pull, version)), expected);
     }
+}
+
+#[test]
+fn a_paused_synchronous_server_catches_up_with_no_worker_and_goes_no_further() {
+    let shard = shard(1, Some(1), false);
+    shard.advance(8, 1.0).unwrap();
+    shard.pause(1);
+    push(&shard, at(0, 0), 1.0).unwrap();
+    push(&shard, at(1, 0), 2.0).unwrap();
+    shard.align(1, StepSet::below(1)).unwrap();
+    shard.accept(None, &[Confirmation { lane: 0, until: 2 }]).unwrap();
+    assert_eq!(shard.while_paused(1, || weight(&shard)), Ok(-1.0));
+    shard.resume(1);
+    assert_eq!((weight(&shard), shard.version()), (-3.0, 2));
+}
+
+#[test]
+fn a_paused_asynchronous_server_takes_only_what_the_others_have() {
+    let shard = shard(1, None, false);
+    shard.advance(8, 1.0).unwrap();
+    shard.pause(1);
+    shard.align(1, vec![(5, 6)].into()).unwrap();
+    assert_eq!([4, 5].map(|step| push(&shard, at(step, 0), 1.0)), [Err(Refusal::Paused), Ok(())]);
+    shard.resume(1);
+    // A copy of the first call, delayed.
+    shard.pause(1);
+    assert_eq!((push(&shard, at(4, 0), 1.0), weight(&shard)), (Ok(()), -2.0));
 }

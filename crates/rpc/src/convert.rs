@@ -1,7 +1,7 @@
 //! Between wire messages and the types that the roles work with.
 
 use bytes::Bytes;
-use gradhive_core::{Lease, LeaseId, Plan, ServerId, Task};
+use gradhive_core::{Applied, Lease, LeaseId, Plan, ServerId, Task};
 use gradhive_model::internal::ModelSpec;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -26,6 +26,10 @@ pub struct ShardConfig {
     pub sync_tolerance: Option<u32>,
     /// `--lr-staleness-modulation`.
     pub staleness_modulation: bool,
+    /// Where the weights that will be loaded stand in the plan.
+    pub start: Applied,
+    /// Steps trained by the jobs that this one was warm-started from.
+    pub prior_steps: u64,
 }
 
 /// The contents of a `*_json` field.

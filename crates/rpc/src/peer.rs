@@ -3,11 +3,13 @@
 //! This is the only module that uses `backoff`, which is no longer maintained.
 
 use std::error::Error as _;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use backoff::ExponentialBackoffBuilder;
 use backoff::backoff::Backoff;
-use gradhive_core::{Error, Result, ServerId, quoted};
+use gradhive_core::{Error, Result, Role, ServerId, quoted};
+use parking_lot::Mutex;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
@@ -46,6 +48,14 @@ pub enum CallError {
 }
 
 impl CallError {
+    /// The peer's own words, if it answered.
+    pub fn message(&self) -> Option<&str> {
+        match self {
+            Self::Refused { status, .. } => Some(status.message()),
+            Self::Unreachable { .. } => None,
+        }
+    }
+
     /// The status code, if the peer answered.
     pub fn code(&self) -> Option<Code> {
         match self {
@@ -66,31 +76,57 @@ impl From<CallError> for Error {
     }
 }
 
+/// Given the address in use, a better one and a client for it.
+type Relocate<C> = Arc<dyn Fn(&str) -> Option<(String, C)> + Send + Sync>;
+
 /// One process, reached through a client of type `C`. Must be made inside a tokio runtime.
 #[derive(Clone)]
 pub struct Peer<C> {
-    name: String,
-    client: C,
+    role: Role,
+    place: Arc<Mutex<(String, C)>>,
+    relocate: Option<Relocate<C>>,
     patience: Duration,
 }
 
 impl Peer<MasterClient> {
-    /// The master at `addr`, retried for `patience`.
+    /// The master at `addr`, retried for `patience`. A connection that is silent for a good part
+    /// of that is replaced.
     pub fn master(addr: &str, token: &Token, patience: Duration) -> Result<Self> {
-        let client = master_client::MasterClient::with_interceptor(channel(addr)?, token.clone());
-        let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(Self { name: format!("the master at {addr}"), client, patience })
+        let place = Mutex::new((addr.to_owned(), master_client(addr, token, patience)?));
+        Ok(Self { role: Role::Master, place: place.into(), relocate: None, patience })
+    }
+
+    /// Asks `locate` where the master is whenever a call fails, since a new one may listen elsewhere.
+    #[must_use]
+    pub fn following(
+        self,
+        token: Token,
+        locate: impl Fn() -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        let patience = self.patience;
+        let relocate = move |current: &str| {
+            let addr = locate().filter(|addr| addr != current)?;
+            master_client(&addr, &token, patience).ok().map(|client| (addr, client))
+        };
+        Self { relocate: Some(Arc::new(relocate)), ..self }
     }
 }
 
+fn master_client(addr: &str, token: &Token, patience: Duration) -> Result<MasterClient> {
+    let client =
+        master_client::MasterClient::with_interceptor(channel(addr, patience)?, token.clone());
+    Ok(client.max_decoding_message_size(MAX_MESSAGE_BYTES))
+}
+
 impl Peer<ServerClient> {
-    /// Server `id` at `addr`, retried for `patience`.
+    /// Server `id` at `addr`, with `patience` as for [`Peer::master`].
     pub fn server(id: ServerId, addr: &str, token: &Token, patience: Duration) -> Result<Self> {
         let client = parameter_server_client::ParameterServerClient::with_interceptor(
-            channel(addr)?,
+            channel(addr, patience)?,
             token.clone(),
         );
-        Ok(Self { name: format!("ps {id} at {addr}"), client, patience })
+        let place = Mutex::new((addr.to_owned(), client));
+        Ok(Self { role: Role::Server(id.0), place: place.into(), relocate: None, patience })
     }
 }
 
@@ -99,6 +135,15 @@ impl<C: Clone> Peer<C> {
     #[must_use]
     pub fn with_patience(&self, patience: Duration) -> Self {
         Self { patience, ..self.clone() }
+    }
+
+    /// Where it was last looked for.
+    pub fn addr(&self) -> String {
+        self.place.lock().0.clone()
+    }
+
+    fn name(&self) -> String {
+        format!("{} at {}", self.role, self.addr())
     }
 
     /// Makes a call that is safe to repeat. Each attempt may take up to `deadline`.
@@ -113,33 +158,35 @@ impl<C: Clone> Peer<C> {
         let start = Instant::now();
         let mut pauses = None;
         loop {
-            let cause = match tokio::time::timeout(deadline, attempt(self.client.clone())).await {
+            let client = self.place.lock().1.clone();
+            let cause = match tokio::time::timeout(deadline, attempt(client)).await {
                 Ok(Ok(answer)) => return Ok(answer),
                 Ok(Err(status)) if is_transient(&status) => root_cause(&status),
                 Ok(Err(status)) => {
-                    return Err(CallError::Refused {
-                        peer: self.name.clone(),
-                        status: status.into(),
-                    });
+                    return Err(CallError::Refused { peer: self.name(), status: status.into() });
                 }
                 Err(_) => format!("no answer in {deadline:.0?}"),
             };
+            if let Some(moved) = self.relocate.as_ref().and_then(|relocate| relocate(&self.addr()))
+            {
+                *self.place.lock() = moved;
+            }
             // Patience runs from the first failure: this process may have been frozen during the attempt.
             let pauses = pauses.get_or_insert_with(|| {
                 ExponentialBackoffBuilder::new()
                     .with_initial_interval(Duration::from_millis(10))
-                    .with_max_interval(Duration::from_millis(500))
+                    .with_max_interval(Duration::from_millis(250))
                     .with_max_elapsed_time(Some(self.patience))
                     .build()
             });
             let Some(pause) = pauses.next_backoff() else {
                 return Err(CallError::Unreachable {
-                    peer: self.name.clone(),
+                    peer: self.name(),
                     waited: start.elapsed(),
                     cause,
                 });
             };
-            tracing::debug!(peer = self.name, cause, "retrying a call");
+            tracing::debug!(peer = self.name(), cause, "retrying a call");
             tokio::time::sleep(pause).await;
         }
     }
@@ -155,7 +202,9 @@ fn root_cause(status: &Status) -> String {
     causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
 }
 
-fn channel(addr: &str) -> Result<Channel> {
+fn channel(addr: &str, patience: Duration) -> Result<Channel> {
+    // Packets may be dropped with no word of it. Two of these leave time for a new connection.
+    let keep_alive = (patience / 4).clamp(Duration::from_secs(1), Duration::from_secs(5));
     let endpoint = Endpoint::from_shared(format!("http://{addr}")).ok();
     let endpoint = endpoint.filter(|e| e.uri().port().is_some() && e.uri().path() == "/");
     let endpoint =
@@ -163,8 +212,8 @@ fn channel(addr: &str) -> Result<Channel> {
     Ok(endpoint
         .connect_timeout(Duration::from_secs(5))
         .tcp_nodelay(true)
-        .http2_keep_alive_interval(Duration::from_secs(10))
-        .keep_alive_timeout(Duration::from_secs(20))
+        .http2_keep_alive_interval(keep_alive)
+        .keep_alive_timeout(keep_alive)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES)

@@ -48,6 +48,15 @@ impl Servers {
         Ok(Self { peers: (0..).zip(addrs).map(peer).collect::<Result<_>>()?, generation })
     }
 
+    /// The same channels under another generation, retried for `patience`.
+    #[must_use]
+    pub fn renewed(&self, generation: Generation, patience: Duration) -> Self {
+        Self {
+            peers: self.peers.iter().map(|peer| peer.with_patience(patience)).collect(),
+            generation,
+        }
+    }
+
     /// The generation that every call carries.
     pub fn generation(&self) -> Generation {
         self.generation

@@ -10,8 +10,38 @@ use gradhive_core::{Error, Result};
 pub(crate) const PUBLIC: u32 = 0o666;
 pub(crate) const PRIVATE: u32 = 0o600;
 
-pub(crate) fn unwritable(path: &Path, error: impl std::fmt::Display) -> Error {
-    Error::failed(format!("can't write {}: {error}", path.display()))
+/// Begins the name of a file that is not yet whole.
+pub(crate) const TEMPORARY: &str = ".gradhive-partial-";
+
+pub(crate) fn unwritable(path: &Path, error: impl Into<io::Error>) -> Error {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    let error = error.into();
+    let remedy = match error.kind() {
+        StorageFull | QuotaExceeded | FileTooLarge => {
+            "; the disk is full, but earlier checkpoints are whole: make room, and run the same command"
+        }
+        _ => "",
+    };
+    Error::failed(format!("can't write {}: {error}{remedy}", path.display()))
+}
+
+pub(crate) fn checksum(bytes: &[u8]) -> String {
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))
+}
+
+/// What `folder` holds, if it exists.
+pub(crate) fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
+}
+
+pub(crate) fn temporary(folder: &Path, mode: u32) -> io::Result<tempfile::NamedTempFile> {
+    let permissions = fs::Permissions::from_mode(mode);
+    tempfile::Builder::new().prefix(TEMPORARY).permissions(permissions).tempfile_in(folder)
+}
+
+pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
 pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
@@ -22,8 +52,7 @@ pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
 pub(crate) fn write(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
     let attempt = || {
-        let permissions = fs::Permissions::from_mode(mode);
-        let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
+        let mut file = temporary(folder, mode)?;
         file.write_all(contents)?;
         file.as_file().sync_all()?;
         file.persist(path)?;

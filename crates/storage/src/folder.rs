@@ -4,28 +4,37 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Generation, Result};
-use rustix::fs::{FlockOperation, flock};
-use serde::Serialize;
+use gradhive_core::settings::{JobFile, JobFlags, Settings};
+use gradhive_core::{Error, Result, Role};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use crate::durable::{self, PRIVATE, PUBLIC, removed, unwritable};
-use crate::export::{MANIFEST, staging_path};
-use crate::{Event, MasterContact, MetricsLine, Summary};
+use crate::durable::{self, PRIVATE, PUBLIC, TEMPORARY, names, read_json, removed, unwritable};
+use crate::export::MANIFEST;
+use crate::{Event, Generations, MasterContact, MetricsLine, Shelf, Summary, Tenure};
 
 const FORMAT_VERSION: u32 = 1;
-/// Marks the folder as a job's, holds its format version, and is locked by the running master.
+/// Marks the folder as a job's, and holds its format version.
 const MARKER: &str = ".gradhive";
 const MODEL: &str = "model";
+const CHECKPOINTS: &str = "checkpoints";
+const GENERATIONS: &str = "generations";
+const LOGS: &str = "logs";
 const SETTINGS: &str = "job.toml";
+const DATA: &str = "data.json";
+const INDEX: &str = "index.json";
 const SUMMARY: &str = "summary.json";
 const METRICS: &str = "metrics.jsonl";
 const EVENTS: &str = "events.jsonl";
 const CONTACT: &str = "master.json";
 const TOKEN: &str = "token";
-/// What one attempt at a job writes, and the next replaces.
-const ATTEMPT_FILES: [&str; 5] = [SETTINGS, SUMMARY, METRICS, EVENTS, CONTACT];
+/// What a job records of itself.
+const RECORDS: [&str; 6] = [SETTINGS, DATA, INDEX, SUMMARY, METRICS, EVENTS];
+
+#[derive(Serialize, Deserialize)]
+struct Marker {
+    format_version: u32,
+}
 
 /// 256 random bits in hex.
 pub fn random_token() -> Result<String> {
@@ -33,10 +42,6 @@ pub fn random_token() -> Result<String> {
     getrandom::fill(&mut bytes).map_err(|e| Error::failed(format!("can't make a token: {e}")))?;
     Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
 }
-
-/// Keeps other masters out of a folder until it is dropped, or its process dies.
-#[derive(Debug)]
-pub struct JobLock(#[allow(dead_code)] File);
 
 /// A job folder, which may not exist yet.
 #[derive(Clone, Debug)]
@@ -58,75 +63,147 @@ impl JobFolder {
         self.0.join(MODEL)
     }
 
-    /// The log of the process called `name`.
-    pub fn log(&self, name: &str) -> PathBuf {
-        self.0.join("logs").join(format!("{name}.log"))
+    /// Its checkpoints.
+    pub fn checkpoints(&self) -> Shelf {
+        Shelf::new(&self.0.join(CHECKPOINTS))
     }
 
-    /// Opens that log for appending.
-    pub fn open_log(&self, name: &str) -> Result<File> {
-        let path = self.log(name);
-        fs::create_dir_all(self.0.join("logs"))
+    /// Who has owned it.
+    pub fn generations(&self) -> Generations {
+        Generations::new(&self.0.join(GENERATIONS))
+    }
+
+    /// Whether a master lives, even a frozen one.
+    pub fn is_running(&self) -> bool {
+        self.generations().held().is_some()
+    }
+
+    /// Whether it holds a model, or the checkpoint of any step.
+    pub fn has_progress(&self) -> bool {
+        self.model().join(MANIFEST).exists()
+            || self.checkpoints().list().iter().any(|id| id.version > 0)
+    }
+
+    /// A process's log.
+    pub fn log(&self, role: Role) -> PathBuf {
+        self.0.join(LOGS).join(role.name() + ".log")
+    }
+
+    /// The processes that have a log.
+    pub fn logged_roles(&self) -> Vec<Role> {
+        let role = |name: String| Role::from_name(name.strip_suffix(".log")?);
+        let mut roles: Vec<Role> = names(&self.0.join(LOGS)).filter_map(role).collect();
+        roles.sort();
+        roles
+    }
+
+    /// Opens a log for appending.
+    pub fn open_log(&self, role: Role) -> Result<File> {
+        let path = self.log(role);
+        fs::create_dir_all(self.0.join(LOGS))
             .and_then(|()| append(&path))
             .map_err(|e| unwritable(&path, e))
     }
 
-    /// Takes the folder for a new attempt. Refuses one that is in use, holds a model, or holds
-    /// someone else's files under names that a job writes.
-    pub fn claim(&self) -> Result<JobLock> {
-        let refuse = |why: String| {
-            Error::input(format!("{} {why}; choose another --job-dir", self.0.display()))
-        };
+    /// Whether it is a job's folder already. Refuses one of a newer format, or one that holds
+    /// someone else's files under names that a job writes. Touches nothing.
+    pub fn is_job(&self) -> Result<bool> {
         let marker = self.0.join(MARKER);
-        if !marker.exists() {
-            let ours = ATTEMPT_FILES.iter().chain(&[TOKEN]).map(|name| self.0.join(name));
-            let mut ours = ours.chain([self.model(), staging_path(&self.model())]);
-            if let Some(taken) = ours.find(|path| path.symlink_metadata().is_ok()) {
-                let name = taken.file_name().unwrap_or_default().display();
-                return Err(refuse(format!(
-                    "is not a job folder, and a job would overwrite its {name}"
-                )));
-            }
+        let others = [CONTACT, TOKEN, MODEL, CHECKPOINTS, GENERATIONS];
+        // Looked for first: a master that is starting now writes its marker before any of these.
+        let taken = RECORDS
+            .into_iter()
+            .chain(others)
+            .find(|name| self.0.join(name).symlink_metadata().is_ok());
+        if marker.exists() {
+            return match read_json(&marker) {
+                Some(Marker { format_version: FORMAT_VERSION }) => Ok(true),
+                Some(Marker { format_version }) => Err(Error::input(format!(
+                    "{} has format version {format_version}, but this gradhive reads {FORMAT_VERSION}; upgrade it",
+                    self.0.display()
+                ))),
+                None => Err(self.refuse(format!("has a {MARKER} that can't be read"))),
+            };
         }
-        let opened = fs::create_dir_all(&self.0).and_then(|()| append(&marker));
-        let mut file = opened.map_err(|e| refuse(format!("can't be written ({e})")))?;
-        match flock(&file, FlockOperation::NonBlockingLockExclusive) {
-            Err(rustix::io::Errno::WOULDBLOCK) => return Err(refuse("holds a running job".into())),
-            other => other.map_err(|e| refuse(format!("can't be locked ({e})")))?,
-        }
-        let version = format!("{{\"format_version\": {FORMAT_VERSION}}}\n");
-        match fs::read_to_string(&marker).map_err(|e| unwritable(&marker, e))? {
-            text if text.is_empty() => {
-                file.write_all(version.as_bytes()).map_err(|e| unwritable(&marker, e))?
-            }
-            text if text != version => return Err(refuse("is from a newer gradhive".into())),
-            _ => {}
-        }
-        if self.model().join(MANIFEST).exists() {
-            return Err(refuse("already holds a trained model".into()));
-        }
-        for path in ATTEMPT_FILES.map(|name| self.0.join(name)) {
-            removed(&path, fs::remove_file(&path))?;
-        }
-        Ok(JobLock(file))
+        taken.map_or(Ok(false), |name| {
+            Err(self.refuse(format!("is not a job folder, and a job would overwrite its {name}")))
+        })
     }
 
-    /// Claims the lowest unused generation, by creating its file if absent.
-    pub fn claim_generation(&self) -> Result<Generation> {
-        let folder = self.0.join("generations");
-        let attempt = || {
-            fs::create_dir_all(&folder)?;
-            let mut number = 1;
-            loop {
-                match File::create_new(folder.join(number.to_string())) {
-                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => number += 1,
-                    other => {
-                        return other.and_then(|_| durable::sync_folder(&folder)).map(|()| number);
-                    }
-                }
-            }
-        };
-        attempt().map(Generation).map_err(|e| unwritable(&folder, e))
+    /// Makes it a job's folder, unless it is one.
+    pub fn create(&self) -> Result<()> {
+        if self.is_job()? {
+            return Ok(());
+        }
+        fs::create_dir_all(&self.0).map_err(|e| self.refuse(format!("can't be made ({e})")))?;
+        let marker = Marker { format_version: FORMAT_VERSION };
+        durable::write_json(&self.0.join(MARKER), &marker)
+            .map_err(|error| self.refuse(format!("can't be used ({error})")))
+    }
+
+    fn refuse(&self, why: String) -> Error {
+        Error::input(format!("{} {why}; choose another --job-dir", self.0.display()))
+    }
+
+    /// Forgets a job that has made no progress, so that another can begin.
+    pub fn reset(&self, tenure: &Tenure) -> Result<()> {
+        let shelf = self.checkpoints();
+        shelf
+            .list()
+            .into_iter()
+            .filter(|id| id.version == 0)
+            .try_for_each(|id| shelf.remove(id))?;
+        self.generations().drop_notes(tenure.generation())?;
+        self.remove(RECORDS)
+    }
+
+    /// Makes it the folder of an unfinished job again.
+    pub fn reopen(&self) -> Result<()> {
+        let leftovers = names(&self.0).filter(|name| name.starts_with(TEMPORARY));
+        self.remove(
+            leftovers.filter(|name| self.0.join(name).is_file()).chain([SUMMARY.to_owned()]),
+        )
+    }
+
+    fn remove(&self, names: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
+        let mut paths = names.into_iter().map(|name| self.0.join(name));
+        paths.try_for_each(|path| removed(&path, fs::remove_file(&path)))
+    }
+
+    /// What `job.toml` says, once it has been written.
+    pub fn settings(&self) -> Result<Option<Settings>> {
+        let path = self.0.join(SETTINGS);
+        match fs::read_to_string(&path) {
+            Ok(text) => Settings::resolve(
+                Some(JobFile { path: &path, text: &text }),
+                JobFlags::default(),
+                &self.0,
+            )
+            .map(Some),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(Error::input(format!("can't read {}: {error}", path.display()))),
+        }
+    }
+
+    /// Writes `data.json`, which pins the job's data, and before it `index.json`, which only saves time.
+    pub fn write_data(&self, pinned: &impl Serialize, index: &impl Serialize) -> Result<()> {
+        let path = self.0.join(INDEX);
+        durable::write(
+            &path,
+            &serde_json::to_vec(index).map_err(|e| unwritable(&path, e))?,
+            PUBLIC,
+        )?;
+        durable::write_json(&self.0.join(DATA), pinned)
+    }
+
+    /// What `data.json` says.
+    pub fn pinned_data<T: DeserializeOwned>(&self) -> Option<T> {
+        read_json(&self.0.join(DATA))
+    }
+
+    /// What `index.json` says.
+    pub fn index<T: DeserializeOwned>(&self) -> Option<T> {
+        read_json(&self.0.join(INDEX))
     }
 
     /// Writes `job.toml`.
@@ -156,13 +233,9 @@ impl JobFolder {
 
     /// Writes `summary.json`, and removes what only a running job needs.
     pub fn finish(&self, summary: Summary) -> Result<()> {
-        for path in [CONTACT, TOKEN].map(|name| self.0.join(name)) {
-            removed(&path, fs::remove_file(&path))?;
-        }
-        durable::write_json(
-            &self.0.join(SUMMARY),
-            &Summary { format_version: FORMAT_VERSION, ..summary },
-        )
+        let summary = Summary { format_version: FORMAT_VERSION, ..summary };
+        let written = durable::write_json(&self.0.join(SUMMARY), &summary);
+        self.remove([CONTACT, TOKEN]).and(written)
     }
 
     /// The summary, once the job has ended.
@@ -173,6 +246,29 @@ impl JobFolder {
     /// Adds a line to `metrics.jsonl`.
     pub fn add_metrics(&self, line: &MetricsLine) -> Result<()> {
         append_json(&self.0.join(METRICS), line)
+    }
+
+    /// Drops the lines of `metrics.jsonl` that will be written again: those of training after
+    /// `version`, and of evaluations after `judged_version`.
+    pub fn rewind_metrics(&self, version: u64, judged_version: u64) -> Result<()> {
+        let path = self.0.join(METRICS);
+        let Ok(bytes) = fs::read(&path) else { return Ok(()) };
+        let stands = |line: &&[u8]| match serde_json::from_slice(line) {
+            Ok(MetricsLine::Train { model_version, .. }) => model_version <= version,
+            Ok(MetricsLine::Evaluation { model_version, .. }) => model_version <= judged_version,
+            Err(_) => false,
+        };
+        let kept = bytes
+            .split_inclusive(|&byte| byte == b'\n')
+            .filter(stands)
+            .collect::<Vec<_>>()
+            .concat();
+        if kept.len() == bytes.len() { Ok(()) } else { durable::write(&path, &kept, PUBLIC) }
+    }
+
+    /// The offset in `events.jsonl` of the next event.
+    pub fn events_end(&self) -> u64 {
+        fs::metadata(self.0.join(EVENTS)).map_or(0, |metadata| metadata.len())
     }
 
     /// Adds a line to `events.jsonl`.
@@ -205,32 +301,18 @@ fn append_json(path: &Path, value: &impl Serialize) -> Result<()> {
         .map_err(|e| unwritable(path, e))
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn a_folder_has_one_master_at_a_time_and_generations_only_rise() {
-        let dir = tempfile::tempdir().unwrap();
-        let folder = JobFolder::new(&dir.path().join("job"));
-        let lock = folder.claim().unwrap();
-        assert_eq!(folder.claim_generation(), Ok(Generation(1)));
-        assert!(folder.claim().unwrap_err().message.contains("running job"));
-        drop(lock);
-        folder.claim().unwrap();
-        assert_eq!(folder.claim_generation(), Ok(Generation(2)));
-    }
-
-    #[test]
-    fn a_users_own_job_file_is_not_overwritten() {
-        let dir = tempfile::tempdir().unwrap();
-        fs::write(dir.path().join(SETTINGS), "mine").unwrap();
-        assert!(JobFolder::new(dir.path()).claim().unwrap_err().message.contains(SETTINGS));
-        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
-        assert_eq!(fs::read_to_string(dir.path().join(SETTINGS)).unwrap(), "mine");
+    fn a_users_own_files_are_not_overwritten() {
+        for name in [SETTINGS, CHECKPOINTS] {
+            let dir = tempfile::tempdir().unwrap();
+            fs::write(dir.path().join(name), "mine").unwrap();
+            assert!(JobFolder::new(dir.path()).create().unwrap_err().message.contains(name));
+            assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+            assert_eq!(fs::read_to_string(dir.path().join(name)).unwrap(), "mine");
+        }
     }
 }

@@ -1,12 +1,23 @@
-//! The job folder and the export format.
+//! The job folder, and the formats of checkpoints and exports.
 //!
 //! Internal to gradhive: nothing here is a stable API. The formats are: see docs/formats.md.
 
+mod checkpoint;
 mod durable;
 mod export;
 mod folder;
 mod records;
+mod saved;
+mod tenure;
 
+pub use checkpoint::{
+    Block, Checkpoint, CheckpointId, Contents, Part, ShardFile, ShardReader, ShardWriter, Shelf,
+    Unusable,
+};
 pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart};
-pub use folder::{JobFolder, JobLock, random_token};
-pub use records::{Event, JobStatus, MasterContact, MetricsLine, Summary};
+pub use folder::{JobFolder, random_token};
+pub use records::{
+    Decisions, Evaluation, Event, JobStatus, MasterContact, MetricsLine, Recovery, Summary,
+};
+pub use saved::Saved;
+pub use tenure::{Generations, Tenure};

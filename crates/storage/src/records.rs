@@ -19,7 +19,10 @@ pub enum JobStatus {
 impl JobStatus {
     /// The status of a job that ended with `error`.
     pub fn of(error: &Error) -> Self {
-        if matches!(error.kind, ErrorKind::Signal(_)) { Self::Stopped } else { Self::Failed }
+        match error.kind {
+            ErrorKind::Signal(_) | ErrorKind::Stopped => Self::Stopped,
+            ErrorKind::Input | ErrorKind::Failed => Self::Failed,
+        }
     }
 }
 
@@ -38,7 +41,56 @@ pub struct Summary {
     pub startup_s: Option<f64>,
     pub elapsed_s: f64,
     pub metrics: BTreeMap<String, f64>,
-    pub recoveries: Vec<serde_json::Value>,
+    pub recoveries: Vec<Recovery>,
+}
+
+/// A loss that the job outlived. docs/formats.md describes each field.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Recovery {
+    pub role: String,
+    pub id: u32,
+    pub cause: String,
+    pub model_version: u64,
+    pub steps_redone: u64,
+    pub elapsed_s: f64,
+}
+
+/// One scheduled evaluation.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Evaluation {
+    pub model_version: u64,
+    pub records: u64,
+    pub metrics: BTreeMap<String, f64>,
+}
+
+/// What evaluations have decided so far.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Decisions {
+    /// The last that was judged.
+    pub latest: Option<Evaluation>,
+    /// By the monitored metric.
+    pub best: Option<Evaluation>,
+    /// Evaluations since the best.
+    pub since_best: u32,
+    /// Evaluations since the best, or since the rate was last lowered.
+    pub since_best_or_lowering: u32,
+    /// All reductions of the rate on a plateau, multiplied.
+    pub rate_scale: f64,
+}
+
+impl Default for Decisions {
+    fn default() -> Self {
+        Self { latest: None, best: None, since_best: 0, since_best_or_lowering: 0, rate_scale: 1.0 }
+    }
+}
+
+impl Decisions {
+    /// The version of the last evaluation, or 0.
+    pub fn judged_version(&self) -> u64 {
+        self.latest.as_ref().map_or(0, |latest| latest.model_version)
+    }
 }
 
 /// A line of `metrics.jsonl`. docs/formats.md describes each field.
@@ -66,7 +118,7 @@ pub enum MetricsLine {
 /// A line of `events.jsonl`: something that the person running the job should read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
-    /// Since the master started.
+    /// Since the command that runs the job started.
     pub elapsed_s: f64,
     /// Plain words.
     pub message: String,

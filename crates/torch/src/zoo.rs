@@ -48,8 +48,11 @@ impl Zoo {
         let found =
             self.models.iter().find(|(known, _)| known == name).map(|(_, constructor)| constructor);
         found.ok_or_else(|| {
-            unknown_name("model", name, self.models.iter().map(|(name, _)| name))
-                .within("--model-def")
+            let mut error = unknown_name("model", name, self.models.iter().map(|(name, _)| name));
+            if !error.message.ends_with('?') {
+                error.message += ", or give the --model-zoo that has it";
+            }
+            error
         })
     }
 }
@@ -78,7 +81,7 @@ impl Framework for Torch {
             let store = nn::VarStore::new(self.device);
             let mut setup = Setup::new(schema, &store, settings.model_params.clone());
             let model = constructor(&mut setup)?;
-            setup.params.finish().map_err(|error| error.within("--model-params"))?;
+            setup.params.finish().map_err(|error| error.within("model_params"))?;
             let transform = setup.transform.take();
             Ok(TorchEngine::new(model, setup.finish()?, transform, self.device))
         });

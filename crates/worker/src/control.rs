@@ -3,19 +3,21 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, ErrorKind, Generation, Lease, LeaseId, Result};
 use gradhive_data::JobData;
 use gradhive_model::internal::{MetricState, ModelSpec};
-use gradhive_rpc::proto::report_request::{Done, Failure, Outcome};
+use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome};
 use gradhive_rpc::{CallError, MasterClient, Peer, from_json, proto, to_json};
 use tokio::sync::{mpsc, watch};
 use tonic::Code;
 
 /// The master answers a waiting call within a second.
 const DEADLINE: Duration = Duration::from_secs(10);
+/// How long a worker that is ending tries to say why.
+const LAST_WORD: Duration = Duration::from_secs(3);
 /// The description holds the index of the data.
 const DESCRIBE_DEADLINE: Duration = Duration::from_secs(60);
 
@@ -23,6 +25,7 @@ const DESCRIBE_DEADLINE: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug)]
 pub(crate) struct Orders {
     pub ended: bool,
+    /// 0 while the servers are being loaded.
     pub generation: Generation,
     /// Empty while there are no leases.
     pub server_addrs: Vec<String>,
@@ -33,6 +36,7 @@ pub(crate) struct Orders {
 struct Activity {
     progress: AtomicU64,
     waiting: AtomicBool,
+    pace_us: AtomicU64,
 }
 
 /// The compute thread's end of the link.
@@ -41,6 +45,8 @@ pub(crate) struct Control {
     /// Holds at most one report for each lease.
     reports: mpsc::UnboundedSender<(Generation, Done)>,
     generation: Cell<Generation>,
+    /// Spent waiting since [`Self::take_waited`].
+    waited: Cell<Duration>,
     activity: Arc<Activity>,
 }
 
@@ -55,6 +61,12 @@ impl Control {
     pub(crate) fn orders_change(&self) -> impl Future<Output = ()> + use<> {
         let mut orders = self.orders.borrow().clone();
         async move { drop(orders.changed().await) }
+    }
+
+    /// Waits until the job has ended, or has moved on from the generation of this worker's work.
+    pub(crate) fn generation_ends(&self) -> impl Future<Output = ()> + use<> {
+        let (mut orders, own) = (self.orders.borrow().clone(), self.generation());
+        async move { drop(orders.wait_for(|orders| orders.ended || orders.generation != own).await) }
     }
 
     /// The generation that this worker's work began in.
@@ -76,10 +88,24 @@ impl Control {
         self.activity.progress.fetch_add(1, Relaxed);
     }
 
+    /// A minibatch took `own_time`, apart from waits for servers.
+    pub(crate) fn note_pace(&self, own_time: Duration) {
+        let (latest, before) = (own_time.as_micros() as u64, self.activity.pace_us.load(Relaxed));
+        self.activity
+            .pace_us
+            .store(if before == 0 { latest } else { (3 * before + latest) / 4 }, Relaxed);
+    }
+
+    pub(crate) fn take_waited(&self) -> Duration {
+        self.waited.take()
+    }
+
     /// Runs `wait`, whose time doesn't count against this worker's leases.
     pub(crate) fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
         self.activity.waiting.store(true, Relaxed);
+        let start = Instant::now();
         let outcome = wait();
+        self.waited.set(self.waited.get() + start.elapsed());
         self.activity.waiting.store(false, Relaxed);
         outcome
     }
@@ -102,6 +128,7 @@ pub(crate) fn channel() -> (Control, Heartbeat) {
         orders: orders_out.into(),
         reports: reports_in,
         generation: Generation(0).into(),
+        waited: Cell::default(),
         activity: activity.clone(),
     };
     (control, Heartbeat { orders, reports, activity })
@@ -111,6 +138,13 @@ impl Drop for Heartbeat {
     fn drop(&mut self) {
         self.orders.send_modify(|orders| orders.ended = true);
     }
+}
+
+/// What a model is built from.
+pub(crate) struct Description {
+    pub settings: Settings,
+    pub data: JobData,
+    pub digest: u64,
 }
 
 /// The master, as one worker calls it.
@@ -127,13 +161,17 @@ impl Master {
         (!answer.job_ended).then(|| from_json(&answer.settings_json).map_err(garbled)).transpose()
     }
 
-    /// The job's data, once the master has indexed it, or `None` if the job has ended.
-    pub(crate) async fn data(&self) -> Result<Option<JobData>> {
+    /// The job once the master has indexed its data, or `None` if it has ended.
+    pub(crate) async fn description(&self) -> Result<Option<Description>> {
         loop {
             match self.describe(true).await? {
                 answer if answer.job_ended => return Ok(None),
                 answer if answer.data_json.is_empty() => {}
-                answer => return from_json(&answer.data_json).map(Some).map_err(garbled),
+                answer => {
+                    let settings = from_json(&answer.settings_json).map_err(garbled)?;
+                    let data = from_json(&answer.data_json).map_err(garbled)?;
+                    return Ok(Some(Description { settings, data, digest: answer.digest }));
+                }
             }
         }
     }
@@ -152,9 +190,23 @@ impl Master {
     pub(crate) async fn report_failure(&self, generation: Generation, error: &Error) {
         let failure =
             Failure { message: error.message.clone(), bad_input: error.kind == ErrorKind::Input };
-        let brief = Self { peer: self.peer.with_patience(Duration::from_secs(1)), ..*self };
-        if let Err(error) = brief.report(generation, Outcome::Failure(failure)).await {
-            tracing::warn!("the failure was not reported: {error}");
+        self.report_briefly(generation, Outcome::Failure(failure)).await;
+    }
+
+    /// Hands back this worker's leases, if the master can be reached.
+    pub(crate) async fn take_leave(&self, why: &Error) {
+        let preempted = matches!(why.kind, ErrorKind::Signal(_));
+        self.report_briefly(
+            Generation(0),
+            Outcome::Leave(Leave { cause: why.message.clone(), preempted }),
+        )
+        .await;
+    }
+
+    async fn report_briefly(&self, generation: Generation, outcome: Outcome) {
+        let reported = tokio::time::timeout(LAST_WORD, self.report(generation, outcome)).await;
+        if !matches!(reported, Ok(Ok(()))) {
+            tracing::warn!("the master didn't hear why this worker ends");
         }
     }
 
@@ -170,8 +222,18 @@ impl Master {
     }
 
     /// Joins, and keeps `heartbeat` going until the job ends.
-    pub(crate) async fn attend(&self, spec: &ModelSpec, mut heartbeat: Heartbeat) -> Result<()> {
-        let Heartbeat { orders, reports, activity } = &mut heartbeat;
+    pub(crate) async fn attend(
+        &self,
+        (spec, digest): (&ModelSpec, u64),
+        heartbeat: &mut Heartbeat,
+    ) -> Result<()> {
+        let Heartbeat { orders, reports, activity } = heartbeat;
+        let join = proto::JoinRequest {
+            worker: Some(self.worker),
+            spec_json: to_json(spec),
+            digest,
+            pid: std::process::id(),
+        };
         let reporting = async {
             while let Some((generation, done)) = reports.recv().await {
                 self.report(generation, Outcome::Done(done)).await?;
@@ -179,28 +241,30 @@ impl Master {
             Ok(())
         };
         tokio::select! {
-            outcome = self.watch(spec, orders, activity) => outcome,
+            outcome = self.watch(&join, orders, activity) => outcome,
             outcome = reporting => outcome,
         }
     }
 
     async fn watch(
         &self,
-        spec: &ModelSpec,
+        join: &proto::JoinRequest,
         orders: &watch::Sender<Orders>,
         activity: &Activity,
     ) -> Result<()> {
-        let join = &proto::JoinRequest { worker: Some(self.worker), spec_json: to_json(spec) };
         loop {
             let attempt = |mut client: MasterClient| async move { client.join(join.clone()).await };
             self.peer.call(DEADLINE, attempt).await?;
             tracing::info!("joined the job");
             let mut revision = 0;
             loop {
-                let (progress, waiting) =
-                    (activity.progress.load(Relaxed), activity.waiting.load(Relaxed));
-                let request =
-                    proto::WatchRequest { worker: Some(self.worker), revision, progress, waiting };
+                let request = proto::WatchRequest {
+                    worker: Some(self.worker),
+                    revision,
+                    progress: activity.progress.load(Relaxed),
+                    waiting: activity.waiting.load(Relaxed),
+                    pace_us: activity.pace_us.load(Relaxed),
+                };
                 let attempt = |mut client: MasterClient| async move { client.watch(request).await };
                 let answer = match self.peer.call(DEADLINE, attempt).await {
                     Err(error) if error.code() == Some(Code::NotFound) => break,

@@ -5,7 +5,7 @@ use gradhive_core::{Error, Result, ServerId};
 use gradhive_model::internal::{Lookup, LossValue, ModelSpec, Update, dense_share, partitions_of};
 use gradhive_rpc::proto::exchange_request::{self, Confirmation, Header};
 use gradhive_rpc::proto::exchange_response::Outcome;
-use gradhive_rpc::{Payload, Reply, Servers};
+use gradhive_rpc::{CallError, Payload, Reply, Servers};
 
 use crate::feed::Prepared;
 
@@ -27,6 +27,8 @@ pub(crate) enum Pulled {
     Values(Vec<Reply>),
     /// A server has applied the step, and is at this version.
     Past(u64),
+    /// Every server has applied the step, from another worker.
+    Applied,
     /// Ask again.
     Again,
 }
@@ -106,7 +108,7 @@ impl Link {
         push: Option<Push>,
         confirmations: &[Confirmation],
         pull: Option<Pull<'_>>,
-    ) -> Result<Pulled> {
+    ) -> Result<Pulled, CallError> {
         let mut pushes = push.into_iter().flat_map(|push| push.0);
         let calls = self.servers.iter().map(|(server, _)| {
             let (push, payload) = pushes.next().unzip();
@@ -128,6 +130,7 @@ impl Link {
         Ok(match with(Outcome::Past).map(|reply| reply.header.version).max() {
             Some(version) => Pulled::Past(version),
             None if with(Outcome::Done).count() < replies.len() => Pulled::Again,
+            None if replies.iter().all(|reply| reply.header.applied) => Pulled::Applied,
             None => Pulled::Values(replies),
         })
     }

@@ -5,6 +5,7 @@
 //! A worker has three threads. The caller's computes and talks to the servers, one reads data
 //! ahead of it, and one keeps in touch with the master.
 
+mod access;
 mod agenda;
 mod control;
 mod exchange;

@@ -2,18 +2,19 @@
 
 use std::process::ExitCode;
 use std::sync::mpsc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Generation, Result, WorkerId};
+use gradhive_core::{Error, Generation, Result, Role, WorkerId};
 use gradhive_data::JobData;
-use gradhive_launch::RoleArgs;
+use gradhive_launch::{RoleArgs, Signals};
 use gradhive_model::internal::{Engine, ModelRequest, ModelSpec};
-use gradhive_rpc::{Peer, Token, proto};
+use gradhive_rpc::proto;
 use tokio::runtime::Runtime;
 
-use crate::control::{self, Master};
-use crate::trainer::{ServerAccess, Trainer};
+use crate::access::{Halt, ServerAccess};
+use crate::control::{self, Description, Master};
+use crate::trainer::Trainer;
 
 /// How long the compute thread gets to notice that the job has ended.
 const END_GRACE: Duration = Duration::from_secs(2);
@@ -34,9 +35,6 @@ struct Args {
     /// Which worker this is, from 0. It also picks the GPU
     #[arg(long, value_name = "N")]
     worker_id: u32,
-    /// The job's master
-    #[arg(long, value_name = "HOST:PORT")]
-    master_addr: String,
     /// The servers, in order of --ps-id [default: the master's list]
     #[arg(long, value_delimiter = ',', value_name = "HOST:PORT,…")]
     ps_addrs: Vec<String>,
@@ -51,39 +49,44 @@ pub fn main(mut framework: impl Framework) -> ExitCode {
 }
 
 fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
-    let id = WorkerId(args.worker_id);
-    let token = Token::new(&args.role.enter(&format!("worker-{id}"))?)?;
+    if !args.role.can_find_master() {
+        return Err(Error::input("no master is named; give --master-addr or --job-dir"));
+    }
+    let (id, patience) = (WorkerId(args.worker_id), args.role.patience);
     // The master's calls are made by the heartbeat, so its channel needs a thread that is never busy.
     let control_runtime = gradhive_launch::runtime(1)?;
-    let patience = args.role.patience;
-    let peer = control_runtime
-        .block_on(async { Peer::master(&args.master_addr, &token, patience.connect_timeout.0) })?;
-    let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let mut master =
-        Master { peer, worker: proto::Worker { id: id.0, incarnation: started.as_nanos() as u64 } };
+    let entered = control_runtime.block_on(async { args.role.enter(Role::Worker(id.0)) })?;
+    let Some((token, Some(peer))) = entered else { return Ok(()) };
+    let role = args.role.clone();
+    control_runtime.spawn(async move {
+        role.job_ends_unseen().await;
+        std::process::exit(0);
+    });
+    let worker = proto::Worker { id: id.0, incarnation: gradhive_launch::incarnation() };
+    let early = Master { peer: peer.with_patience(patience.connect_timeout.0), worker };
+    let Some(settings) = control_runtime.block_on(early.settings())? else { return Ok(()) };
 
-    let Some(settings) = control_runtime.block_on(master.settings())? else { return Ok(()) };
-    master.peer = master.peer.with_patience(patience.silence_timeout.0);
+    let master = Master { peer, worker };
     let report =
         |generation, error: &_| control_runtime.block_on(master.report_failure(generation, error));
     framework.prepare(&settings, id).inspect_err(|error| report(Generation(0), error))?;
-    let Some(data) = control_runtime.block_on(master.data())? else { return Ok(()) };
+    let Some(Description { settings, data, digest }) =
+        control_runtime.block_on(master.description())?
+    else {
+        return Ok(());
+    };
     let (engine, spec) =
         build(framework, &settings, &data).inspect_err(|error| report(Generation(0), error))?;
 
     let (control, heartbeat) = control::channel();
-    let outcome = attend(&control_runtime, master.clone(), spec.clone(), heartbeat);
+    let outcome = attend(&control_runtime, master.clone(), (spec.clone(), digest), heartbeat)?;
     let runtime = gradhive_launch::runtime(0)?;
     let worked = {
         let _context = runtime.enter();
-        // Twice the master's patience, so that a lost server is reported by the master.
-        let access = ServerAccess {
-            addrs: args.ps_addrs.clone(),
-            master_addr: args.master_addr.clone(),
-            token,
-            patience: 2 * patience.silence_timeout.0,
-        };
-        Trainer::new((&settings, &data, &spec), engine, &runtime, &control).run(&access)
+        let (addrs, silence) = (args.ps_addrs.clone(), patience.silence_timeout.0);
+        let access = ServerAccess { addrs, master: master.peer.clone(), token, silence };
+        let rebuild = || Ok(build(framework, &settings, &data)?.0);
+        Trainer::new((&settings, &data, &spec), (engine, &rebuild), &runtime, &control).run(&access)
     };
     // A call that failed because the job was ending is no failure.
     if let Ok(attended) =
@@ -91,7 +94,14 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     {
         return attended;
     }
-    worked.inspect_err(|error| report(control.generation(), error))
+    match worked {
+        Ok(()) | Err(Halt::Superseded) => Ok(()),
+        Err(Halt::Fault(error)) => {
+            Err(error).inspect_err(|error| report(control.generation(), error))
+        }
+        Err(Halt::Call(error)) => Err(error.into())
+            .inspect_err(|error| control_runtime.block_on(master.take_leave(error))),
+    }
 }
 
 fn build(
@@ -116,17 +126,26 @@ fn build(
 fn attend(
     runtime: &Runtime,
     master: Master,
-    spec: ModelSpec,
-    heartbeat: control::Heartbeat,
-) -> mpsc::Receiver<Result<()>> {
+    (spec, digest): (ModelSpec, u64),
+    mut heartbeat: control::Heartbeat,
+) -> Result<mpsc::Receiver<Result<()>>> {
     let (sender, outcome) = mpsc::sync_channel(1);
+    let mut signals = runtime.block_on(async { Signals::new() })?;
     runtime.spawn(async move {
-        let attended = master.attend(&spec, heartbeat).await;
+        let signal = tokio::select! {
+            attended = master.attend((&spec, digest), &mut heartbeat) => Ok(attended),
+            signal = signals.next() => Err(signal),
+        };
+        if let Err(signal) = &signal {
+            master.take_leave(signal).await;
+        }
+        let attended = signal.unwrap_or_else(Err);
         let _ = sender.send(attended.clone());
+        drop(heartbeat);
         tokio::time::sleep(END_GRACE).await;
-        let code = attended.as_ref().map_or_else(gradhive_core::Error::exit_code, |()| 0);
+        let code = attended.as_ref().map_or_else(Error::exit_code, |()| 0);
         let _ = gradhive_launch::exit_with(attended);
         std::process::exit(code.into());
     });
-    outcome
+    Ok(outcome)
 }

@@ -1,43 +1,26 @@
 //! The compute thread: pull, compute, push.
 
-use std::net::SocketAddr;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::Instant;
 
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, LeaseId, MinibatchId, Plan, Result};
+use gradhive_core::{Generation, LeaseId, MinibatchId, Plan, Result};
 use gradhive_data::JobData;
 use gradhive_model::internal::{Engine, Inputs, MetricState, ModelSpec, Update};
+use gradhive_rpc::CallError;
 use gradhive_rpc::proto::exchange_request::Confirmation;
-use gradhive_rpc::{Servers, Token};
 use tokio::runtime::Runtime;
 
+use crate::access::{Halt, ServerAccess};
 use crate::control::Control;
 use crate::exchange::{Link, Pull, Pulled, Push};
 use crate::feed::{Feed, Prepared};
 use crate::reuse::DenseReuse;
 use crate::{Agenda, Work, gradient};
 
-/// How a worker reaches the servers.
-pub(crate) struct ServerAccess {
-    /// `--ps-addrs`: used in place of the master's list.
-    pub addrs: Vec<String>,
-    pub master_addr: String,
-    pub token: Token,
-    pub patience: Duration,
-}
-
-impl ServerAccess {
-    /// A server that listens on every address of the master's machine is reached as the master is.
-    fn reachable(&self, addr: &str) -> String {
-        let everywhere = addr.parse::<SocketAddr>().ok().filter(|addr| addr.ip().is_unspecified());
-        match everywhere.zip(self.master_addr.rsplit_once(':')) {
-            Some((server, (host, _))) => format!("{host}:{}", server.port()),
-            None => addr.to_owned(),
-        }
-    }
-}
+/// Builds the model again.
+pub(crate) type Rebuild<'a> = &'a dyn Fn() -> Result<Box<dyn Engine>>;
 
 /// A model with its data and buffers. It outlives any one generation.
 pub(crate) struct Trainer<'a> {
@@ -46,6 +29,9 @@ pub(crate) struct Trainer<'a> {
     spec: &'a ModelSpec,
     ranges: Vec<Range<usize>>,
     engine: Box<dyn Engine>,
+    rebuild: Rebuild<'a>,
+    /// The latest epoch that the engine has pulled weights for, if any.
+    reached_epoch: Option<u64>,
     feed: Feed,
     /// Pulled, for each table.
     rows: Vec<Vec<f32>>,
@@ -70,7 +56,7 @@ struct Session {
 impl<'a> Trainer<'a> {
     pub(crate) fn new(
         (settings, data, spec): (&'a Settings, &JobData, &'a ModelSpec),
-        engine: Box<dyn Engine>,
+        (engine, rebuild): (Box<dyn Engine>, Rebuild<'a>),
         runtime: &'a Runtime,
         control: &'a Control,
     ) -> Self {
@@ -81,6 +67,8 @@ impl<'a> Trainer<'a> {
             ranges: spec.tensor_ranges(),
             feed: Feed::start(data, spec.tables.clone(), engine.transform(), settings.seed),
             engine,
+            rebuild,
+            reached_epoch: None,
             rows: vec![Vec::new(); spec.tables.len()],
             update: Update {
                 dense: vec![0.0; spec.dense_len()],
@@ -94,7 +82,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// Works until the master has nothing more, ever.
-    pub(crate) fn run(&mut self, access: &ServerAccess) -> Result<()> {
+    pub(crate) fn run(&mut self, access: &ServerAccess) -> Result<(), Halt> {
         let mut session: Option<Session> = None;
         loop {
             if let Some(orders) = self.control.new_orders() {
@@ -107,9 +95,21 @@ impl<'a> Trainer<'a> {
                 }
                 session.iter_mut().for_each(|session| session.agenda.assign(&orders.leases));
             }
-            let worked = session.as_mut().map_or(Ok(false), |session| self.work(session))?;
-            if !worked {
-                self.wait_for(self.control.orders_change());
+            match session.as_mut().map_or(Ok(false), |session| self.work(session)) {
+                Ok(true) => {}
+                Ok(false) => self.wait_for(self.control.orders_change()),
+                Err(Halt::Superseded) => session = None,
+                Err(Halt::Call(error)) => {
+                    // A server may have been lost, and then the master will begin a generation.
+                    tracing::warn!("{error}");
+                    let next = gradhive_launch::timeout_awake(
+                        access.grace(&error),
+                        self.control.generation_ends(),
+                    );
+                    self.wait_for(next).ok_or(Halt::Call(error))?;
+                    session = None;
+                }
+                Err(fault) => return Err(fault),
             }
         }
     }
@@ -117,26 +117,15 @@ impl<'a> Trainer<'a> {
     fn open(
         &self,
         access: &ServerAccess,
-        generation: gradhive_core::Generation,
+        generation: Generation,
         addrs: &[String],
     ) -> Result<Option<Session>> {
         if addrs.is_empty() {
             return Ok(None);
         }
-        let (given, count) = (access.addrs.len(), addrs.len());
-        if given != 0 && given != count {
-            return Err(Error::input(format!(
-                "--ps-addrs has {given} servers, but the job has {count}"
-            )));
-        }
-        let reachable: Vec<String> = addrs.iter().map(|addr| access.reachable(addr)).collect();
-        let addrs = if given == 0 { &reachable } else { &access.addrs };
         self.control.enter(generation);
         Ok(Some(Session {
-            link: Link::new(
-                Servers::new(addrs, generation, &access.token, access.patience)?,
-                self.spec,
-            ),
+            link: Link::new(access.connect(addrs, generation)?, self.spec),
             agenda: Agenda::new(self.plan),
             reuse: DenseReuse::new(self.settings, self.spec),
             unsent: None,
@@ -145,33 +134,47 @@ impl<'a> Trainer<'a> {
     }
 
     /// Does one piece of work. False if there was none.
-    fn work(&mut self, session: &mut Session) -> Result<bool> {
+    fn work(&mut self, session: &mut Session) -> Result<bool, Halt> {
         let Some(work) = session.agenda.upcoming().next() else {
             self.exchange(session, None)?;
             return Ok(false);
         };
         match work {
             Work::Initialize { lease } => {
-                let dense = &*self.engine.dense_mut();
+                self.rewind_to(session, None)?;
+                let dense = &self.engine.dense_mut().to_vec();
                 let writing = session.link.servers.write_dense(dense.len(), 0, dense);
-                match self.control.waiting(|| self.runtime.block_on(writing)) {
+                match self.call(writing) {
                     // Another worker did it while this one was thought dead.
-                    Err(error) if error.code() == Some(tonic::Code::AlreadyExists) => {}
+                    Err(Halt::Call(error)) if error.code() == Some(tonic::Code::AlreadyExists) => {}
                     written => written?,
                 }
                 session.agenda.abandon(lease);
                 self.control.report_done(lease, None);
             }
             Work::Train { lease, step, lane, minibatch } => {
+                self.rewind_to(session, Some(self.plan.epoch_of(step)))?;
+                self.control.take_waited();
+                let start = Instant::now();
                 let dense = session.reuse.is_due(step, session.link.dense_version());
                 if let Some(prepared) = self.fetch(session, work, (step, dense))? {
                     let place = || format!("step {} (minibatch {minibatch})", step + 1);
-                    self.train(session, (step, lane), minibatch, &prepared)
+                    let push = self
+                        .train(session, (step, lane), minibatch, &prepared)
                         .map_err(|e| e.within(place()))?;
+                    self.control
+                        .note_pace(start.elapsed().saturating_sub(self.control.take_waited()));
+                    if self.settings.use_async {
+                        session.unsent = Some(push);
+                    } else {
+                        // Alone, since the next pull confirms it, and that needs every acknowledgement first.
+                        self.call(session.link.exchange(Some(push), &[], None))?;
+                    }
                     session.agenda.advance(lease);
                 }
             }
             Work::Evaluate { lease, version, epochs, minibatch, first } => {
+                self.rewind_to(session, Some(epochs))?;
                 if let Some(prepared) = self.fetch(session, work, (version, first))? {
                     let place = || format!("evaluating version {version} (minibatch {minibatch})");
                     self.evaluate(session, lease, (epochs, minibatch), &prepared)
@@ -183,13 +186,23 @@ impl<'a> Trainer<'a> {
         Ok(true)
     }
 
+    /// Builds the model anew if the job has gone back to an earlier `epoch`, or to before the first:
+    /// nothing else undoes its end-of-epoch hook, or brings back its first weights.
+    fn rewind_to(&mut self, session: &mut Session, epoch: Option<u64>) -> Result<()> {
+        if epoch < std::mem::replace(&mut self.reached_epoch, epoch) {
+            self.engine = (self.rebuild)()?;
+            session.reuse.invalidate();
+        }
+        Ok(())
+    }
+
     /// Gets the minibatch of `work` and pulls its weights. `None` if the agenda must be read again.
     fn fetch(
         &mut self,
         session: &mut Session,
         work: Work,
         (step, dense): (u64, bool),
-    ) -> Result<Option<Prepared>> {
+    ) -> Result<Option<Prepared>, Halt> {
         let lanes = if self.settings.use_async { 1 } else { session.agenda.open_leases() };
         let prepared = self.feed.take(session.agenda.upcoming(), lanes)?;
         let evaluation = matches!(work, Work::Evaluate { .. });
@@ -206,13 +219,14 @@ impl<'a> Trainer<'a> {
             }
             (Pulled::Past(_), Work::Evaluate { lease, .. }) => session.agenda.abandon(lease),
             (Pulled::Past(version), _) => session.agenda.skip_to(version),
-            (Pulled::Again, _) => self.feed.put_back(work, prepared),
+            (Pulled::Applied, Work::Train { lease, .. }) => session.agenda.advance(lease),
+            (Pulled::Again | Pulled::Applied, _) => self.feed.put_back(work, prepared),
         }
         Ok(None)
     }
 
     /// Sends all that the servers are owed, with `pull`, and then reports the leases that ended.
-    fn exchange(&self, session: &mut Session, pull: Option<Pull>) -> Result<Pulled> {
+    fn exchange(&self, session: &mut Session, pull: Option<Pull>) -> Result<Pulled, Halt> {
         let lanes = session.agenda.confirmations().filter(|_| !self.settings.use_async);
         let confirmations: Vec<_> =
             lanes.map(|(lane, until)| Confirmation { lane, until }).collect();
@@ -221,15 +235,15 @@ impl<'a> Trainer<'a> {
             let has_push = push.is_some();
             let exchange = session.link.exchange(push, &confirmations, pull);
             // A waiting pull may be waiting for a lane that this worker has just been given.
-            let answer = self.wait_for(async {
+            let answer = self.call(async {
                 tokio::select! {
                     biased;
-                    answer = exchange => Some(answer),
-                    () = self.control.orders_change(), if !has_push => None,
+                    answer = exchange => answer.map(Some),
+                    () = self.control.orders_change(), if !has_push => Ok(None),
                 }
-            });
+            })?;
             let Some(answer) = answer else { return Ok(Pulled::Again) };
-            answer?
+            answer
         } else {
             Pulled::Again
         };
@@ -247,7 +261,7 @@ impl<'a> Trainer<'a> {
         (step, lane): (u64, u32),
         minibatch: MinibatchId,
         prepared: &Prepared,
-    ) -> Result<()> {
+    ) -> Result<Push> {
         let inputs =
             inputs(prepared, &self.rows, (self.settings.seed, minibatch), self.plan.epoch_of(step));
         let loss = self.engine.train(inputs, &mut self.update)?;
@@ -258,14 +272,7 @@ impl<'a> Trainer<'a> {
         }
         let rate_factor = session.link.rate_scale * self.spec.schedule.factor(step, &self.plan);
         session.reuse.used(self.engine.dense_mut(), &self.update, rate_factor);
-        let push = session.link.pack((step, lane), prepared, loss, &self.update);
-        if self.settings.use_async {
-            session.unsent = Some(push);
-        } else {
-            // Alone, since the next pull confirms it, and that needs every acknowledgement first.
-            self.wait_for(session.link.exchange(Some(push), &[], None))?;
-        }
-        Ok(())
+        Ok(session.link.pack((step, lane), prepared, loss, &self.update))
     }
 
     fn evaluate(
@@ -295,6 +302,17 @@ impl<'a> Trainer<'a> {
             session.scores.push((lease, score));
         }
         Ok(())
+    }
+
+    /// Waits for a call to the servers, unless their generation ends first.
+    fn call<T>(&self, call: impl Future<Output = Result<T, CallError>>) -> Result<T, Halt> {
+        self.wait_for(async {
+            tokio::select! {
+                biased;
+                answer = call => answer.map_err(Halt::Call),
+                () = self.control.generation_ends() => Err(Halt::Superseded),
+            }
+        })
     }
 
     fn wait_for<T>(&self, future: impl Future<Output = T>) -> T {

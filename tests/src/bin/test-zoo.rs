@@ -1,5 +1,7 @@
 //! A plugin of models that make the system's behaviour visible in their weights.
 
+use std::cell::Cell;
+
 use gradhive_torch::tch::{Kind, Tensor};
 use gradhive_torch::{Batch, Context, Ids, Loss, Model, Outputs, Result, Setup, Table, Zoo};
 
@@ -12,6 +14,7 @@ type Objective = Box<dyn Fn(&mut Context, u64) -> Result<Tensor>>;
 struct Maximise {
     objective: Objective,
     epochs_ended: u64,
+    fatal_label: f32,
 }
 
 fn maximise(
@@ -19,11 +22,14 @@ fn maximise(
     objective: impl Fn(&mut Context, u64) -> Result<Tensor> + 'static,
 ) -> Result<Maximise> {
     setup.metrics(&[])?;
-    Ok(Maximise { objective: Box::new(objective), epochs_ended: 0 })
+    Ok(Maximise { objective: Box::new(objective), epochs_ended: 0, fatal_label: f32::NAN })
 }
 
 impl Model for Maximise {
-    fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
+    fn forward(&self, batch: &Batch, cx: &mut Context) -> Result<Outputs> {
+        if batch.labels().contains(&self.fatal_label) {
+            std::process::abort();
+        }
         Ok(Outputs::new().with("objective", (self.objective)(cx, self.epochs_ended)?))
     }
 
@@ -101,6 +107,67 @@ fn crash(setup: &mut Setup) -> Result<Maximise> {
     maximise(setup, |_, _| std::process::exit(7))
 }
 
+/// Aborts on a record whose label is 666.
+fn poisoned(setup: &mut Setup) -> Result<Maximise> {
+    let weight = setup.vars().zeros("weight", &[1]);
+    let model = maximise(setup, move |_, _| Ok(&weight * 1.0))?;
+    Ok(Maximise { fatal_label: 666.0, ..model })
+}
+
+/// Dies as if out of memory, on its third minibatch.
+fn leaky(setup: &mut Setup) -> Result<Maximise> {
+    let (weight, minibatches) = (setup.vars().zeros("weight", &[1]), Cell::new(0));
+    maximise(setup, move |_, _| {
+        if minibatches.replace(minibatches.get() + 1) == 2 {
+            rustix::process::kill_process(
+                rustix::process::getpid(),
+                rustix::process::Signal::KILL,
+            )?;
+        }
+        Ok(&weight * 1.0)
+    })
+}
+
+fn verbose(setup: &mut Setup) -> Result<Maximise> {
+    maximise(setup, |_, _| Err("blah ".repeat(1 << 20).into()))
+}
+
+/// As `visits`, but worker 0 makes the file `sign` at its first minibatch, and never finishes it.
+fn straggler(setup: &mut Setup) -> Result<Maximise> {
+    let (counter, is_slow) =
+        (visits(setup)?.objective, std::env::args().any(|arg| arg == "--worker-id=0"));
+    let sign: String = setup.param("sign", String::new())?;
+    maximise(setup, move |cx, epochs| {
+        if is_slow {
+            std::fs::write(&sign, "")?;
+            loop {
+                std::thread::park();
+            }
+        }
+        counter(cx, epochs)
+    })
+}
+
+/// One dominant tensor, and 50 rows of 2 KB for each record, whose ids are all multiples of 4.
+fn lopsided(setup: &mut Setup) -> Result<Maximise> {
+    setup.optimizer("adagrad".parse()?);
+    setup.table(Table::new("rows", 255, ["many"]));
+    setup.transform(|batch, _| {
+        let mut ids = Ids::default();
+        for &record in batch.labels() {
+            ids.push_list((0..50).map(|n| (4 * (50 * record as u64 + n), 1.0)));
+        }
+        batch.set_ids("many", ids)
+    });
+    let [large, small] =
+        [("large", 500_000), ("small", 3)].map(|(name, len)| setup.vars().zeros(name, &[len]));
+    maximise(setup, move |cx, _| {
+        Ok(cx.sequence("many")?.mean().sum(Kind::Float)
+            + large.sum(Kind::Float)
+            + small.sum(Kind::Float))
+    })
+}
+
 fn main() -> std::process::ExitCode {
     Zoo::new()
         .with("visits", visits)
@@ -110,5 +177,10 @@ fn main() -> std::process::ExitCode {
         .with("wrong_shape", wrong_shape)
         .with("infinite_gradient", infinite_gradient)
         .with("crash", crash)
+        .with("poisoned", poisoned)
+        .with("leaky", leaky)
+        .with("verbose", verbose)
+        .with("straggler", straggler)
+        .with("lopsided", lopsided)
         .main()
 }

@@ -38,6 +38,9 @@ fn each_mistake_is_named() {
         ("--use-async --grads-to-wait 2", "--grads-to-wait is for synchronous jobs"),
         ("--get-model-steps 4", "add --use-async"),
         ("--learning-rate-scheduler plateau", "give --validation-data"),
+        ("--allow-partial-init", "give --checkpoint-dir-for-init"),
+        ("--checkpoint-dir-for-init nowhere", "nowhere has no model.json and no checkpoint"),
+        ("--checkpoint-steps 0", "--checkpoint-steps is 0"),
         ("--device cuda", "--device cuda: "),
         ("--host 0.0.0.0", "add --allow-plaintext"),
         (&busy_port, "is in use"),
@@ -82,7 +85,7 @@ fn a_trained_model_is_never_overwritten_and_a_damaged_one_is_refused() {
     let (summary, files) = (sandbox.train("job", &flags), sandbox.export_files("job"));
     sandbox
         .run(&format!("gradhive train --job-dir job {flags} --seed 1"))
-        .expect(2, "already holds a trained model");
+        .expect(2, "seed was 0 and is now 1");
     assert!(sandbox.summary("job") == summary && sandbox.export_files("job") == files);
 
     let evaluate = |model: &str| {

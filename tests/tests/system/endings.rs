@@ -15,13 +15,13 @@ fn running(flags: &str) -> (Sandbox, Process) {
 
 #[track_caller]
 fn assert_ended(sandbox: &Sandbox, status: JobStatus, cause: &str) {
-    wait_until("no process is left", || sandbox.processes().is_empty().then_some(()));
+    sandbox.await_no_process();
     let summary = sandbox.summary("job");
     assert!(summary.status == status && summary.cause.contains(cause), "{summary:?}");
 }
 
 #[test]
-fn a_signal_stops_the_job() {
+fn a_signal_stops_the_job_after_a_checkpoint() {
     for (sent, code, cause) in
         [(Signal::INT, 130, "stopped by SIGINT"), (Signal::TERM, 143, "stopped by SIGTERM")]
     {
@@ -29,12 +29,16 @@ fn a_signal_stops_the_job() {
         signal(job.pid(), sent);
         job.wait().expect(code, cause);
         assert_ended(&sandbox, JobStatus::Stopped, cause);
+        assert_eq!(
+            sandbox.checkpoints("job").pop().unwrap().0,
+            sandbox.summary("job").model_version
+        );
     }
 }
 
 #[test]
 fn a_signal_stops_the_job_even_if_the_master_is_frozen() {
-    let (sandbox, job) = running("");
+    let (sandbox, job) = running("--silence-timeout 3");
     signal(sandbox.pid_of("gradhive-master"), Signal::STOP);
     signal(job.pid(), Signal::INT);
     job.wait().expect(130, "stopped by SIGINT");
@@ -42,39 +46,72 @@ fn a_signal_stops_the_job_even_if_the_master_is_frozen() {
 }
 
 #[test]
-fn the_death_of_the_command_stops_the_job() {
-    let (sandbox, job) = running("");
-    signal(job.pid(), Signal::KILL);
-    job.wait();
-    assert_ended(&sandbox, JobStatus::Stopped, "SIGTERM");
-}
-
-#[test]
-fn the_loss_of_a_server_or_the_master_fails_the_job_by_name() {
+fn with_no_relaunch_the_loss_of_a_server_or_the_master_fails_the_job_by_name() {
     for (victim, sent, cause) in [
         ("--ps-id=1", Signal::KILL, "ps 1 was killed by SIGKILL"),
-        ("--ps-id=0", Signal::STOP, "gave up on ps 0 at 127.0.0.1:"),
+        ("--ps-id=0", Signal::STOP, "ps 0 was silent for 3s"),
         ("gradhive-master", Signal::KILL, "the master was killed by SIGKILL"),
         ("gradhive-master", Signal::STOP, "the master was silent for 3s"),
     ] {
-        let (sandbox, job) = running("--silence-timeout 3");
+        let (sandbox, job) = running("--silence-timeout 3 --max-relaunches 0");
         signal(sandbox.pid_of(victim), sent);
-        job.wait().expect(1, cause);
+        job.wait().expect(1, &format!("has used up --max-relaunches 0; the last time, {cause}"));
         assert_ended(&sandbox, JobStatus::Failed, cause);
     }
 }
 
 #[test]
-fn servers_and_workers_end_by_themselves_when_the_command_and_the_master_are_both_gone() {
-    let (sandbox, job) = running("--silence-timeout 3");
+fn nothing_outlives_the_command_and_the_master_and_the_same_command_resumes() {
+    let sandbox = with_clicks(2000);
+    let flags = format!(
+        "{CLICKS} --model-def wide_deep --minibatch-size 10 --num-epochs 8 --num-workers 2 --num-ps-pods 2"
+    );
+    let command = format!("gradhive train --job-dir job {flags} --silence-timeout 3");
+    let job = sandbox.spawn(&command);
+    wait_until("an epoch is saved", || {
+        sandbox.checkpoints("job").into_iter().find(|saved| saved.0 > 0)
+    });
     // Frozen first, so that neither can clean up after the other.
     let both = [job.pid(), sandbox.pid_of("gradhive-master")];
     both.into_iter().for_each(|pid| signal(pid, Signal::STOP));
     both.into_iter().rev().for_each(|pid| signal(pid, Signal::KILL));
     job.wait();
-    wait_until("no process is left", || sandbox.processes().is_empty().then_some(()));
+    sandbox.await_no_process();
     let log = std::fs::read_to_string(sandbox.path("job/logs/ps-0.log")).unwrap();
     assert!(log.contains("gave up on the master"), "{log}");
+    assert_eq!(sandbox.status("job")["status"], "interrupted");
+
+    sandbox.run(&command).expect(0, "resuming from the checkpoint of step");
+    sandbox.train("calm", &flags);
+    assert!(sandbox.export_files("job") == sandbox.export_files("calm"));
+}
+
+#[test]
+fn a_worker_that_dies_before_it_joins_fails_the_job_by_name() {
+    let sandbox = with_clicks(100);
+    sandbox
+        .run(&format!(
+            "gradhive train --job-dir job {CLICKS} --model-def lr --model-zoo /bin/false"
+        ))
+        .expect(1, "worker 0 exited with status 1");
+    assert_ended(&sandbox, JobStatus::Failed, "worker-0.log");
+}
+
+#[test]
+fn a_process_that_starts_after_the_end_exits() {
+    let sandbox = with_clicks(100);
+    sandbox.train("job", &format!("{CLICKS} --model-def lr"));
+    let late = [
+        "gradhive-worker --worker-id 5",
+        "GRADHIVE_TOKEN=old gradhive-ps --ps-id 0 --master-addr 127.0.0.1:PORT",
+    ];
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = silent.local_addr().unwrap().port().to_string();
+    let late = late.map(|role| {
+        sandbox
+            .spawn(&format!("{} --job-dir job --connect-timeout 1h", role.replace("PORT", &port)))
+    });
+    late.into_iter().for_each(|role| drop(role.wait().expect(0, "")));
 }
 
 #[test]
@@ -87,10 +124,11 @@ fn a_timeout_fails_the_job() {
 }
 
 #[test]
-fn a_running_jobs_folder_is_refused_to_another() {
+fn a_running_jobs_folder_is_refused_to_another_job_and_to_a_second_master() {
     let (sandbox, _job) = running("");
-    sandbox
-        .spawn(&format!("gradhive train --job-dir job {CLICKS} {ENDLESS}"))
-        .wait()
-        .expect(2, "holds a running job");
+    let start = |program: &str| {
+        sandbox.spawn(&format!("{program} --job-dir job {CLICKS} {ENDLESS}")).wait()
+    };
+    start("gradhive train --seed 4").expect(2, "seed was 0 and is now 4");
+    start("gradhive-master").expect(2, "holds a running job");
 }

@@ -2,10 +2,42 @@
 
 mod bad_input;
 mod by_hand;
+mod chaos;
+mod checkpoints;
+mod commands;
 mod endings;
 mod evaluation;
 mod examples;
 mod plugins;
 mod pytorch;
+mod recovery;
+mod relaunch;
 mod same_bits;
 mod server;
+mod stored;
+mod warm_start;
+
+use gradhive_harness::{Builder, Cluster};
+use gradhive_tests::{Sandbox, with_clicks};
+
+/// A model in which any slip changes the bits.
+const NOISY: &str = "--model-def deepfm --model-params dim=5,hidden=[24,9],dropout=0.3,batch_norm=true \
+                     --validation-data test.csv --minibatch-size 50 --grads-to-wait 4";
+
+/// For the models of `test-zoo`, in a sandbox from [`with_zoo`].
+const ZOO: &str = "--model-zoo zoo --training-data train.csv --minibatch-size 10";
+
+fn with_zoo(rows: u32) -> Sandbox {
+    let sandbox = with_clicks(rows);
+    sandbox.link("zoo", env!("CARGO_BIN_EXE_test-zoo").as_ref());
+    sandbox
+}
+
+/// A job for the harness, from flags that name a sandbox's files.
+fn harnessed(sandbox: &Sandbox, flags: &str) -> Builder {
+    let resolve =
+        |word: &str| if word.ends_with(".csv") { sandbox.path(word) } else { word.into() };
+    let job = Cluster::builder()
+        .args(flags.replace("--model-zoo zoo", "").split_whitespace().map(resolve));
+    if flags.contains("--model-zoo zoo") { job.worker_program(sandbox.path("zoo")) } else { job }
+}

@@ -1,27 +1,8 @@
 //! The model contract and the exactly-once promise, through the models of `test-zoo`.
 
-use gradhive_tests::{Sandbox, signal, with_clicks};
-use rustix::process::Signal;
+use gradhive_tests::assert_visits;
 
-const FLAGS: &str = "--model-zoo zoo --training-data train.csv --minibatch-size 10";
-
-fn sandbox(rows: u32) -> Sandbox {
-    let sandbox = with_clicks(rows);
-    sandbox.link("zoo", env!("CARGO_BIN_EXE_test-zoo").as_ref());
-    sandbox
-}
-
-#[track_caller]
-fn assert_counts(sandbox: &Sandbox, job: &str, (rows, epochs): (u32, u32)) {
-    let (weights, summary) = (sandbox.weights(job), sandbox.summary(job));
-    assert_eq!(
-        (weights["visits"].len(), summary.records_trained),
-        (rows as usize, (rows * epochs).into()),
-        "{job}"
-    );
-    assert!(weights["visits"].iter().all(|&visits| visits == epochs as f32), "{job}");
-    assert_eq!(weights["steps"], [summary.model_version as f32; 8], "{job}");
-}
+use crate::{ZOO as FLAGS, with_zoo as sandbox};
 
 #[test]
 fn every_record_is_visited_once_an_epoch_in_every_mode() {
@@ -46,19 +27,8 @@ fn every_record_is_visited_once_an_epoch_in_every_mode() {
             FLAGS.into()
         };
         sandbox.train(job, &format!("{base} {flags}"));
-        assert_counts(&sandbox, job, (1003, 3));
+        assert_visits(&sandbox.path(job), (1003, 3));
     }
-}
-
-#[test]
-fn an_asynchronous_task_that_is_run_again_counts_once() {
-    let sandbox = sandbox(5003);
-    let flags = "--model-def visits --use-async --num-epochs 10 --num-workers 3 --min-workers 3 --num-ps-pods 2";
-    let job = sandbox.spawn(&format!("gradhive train --job-dir job {FLAGS} {flags}"));
-    sandbox.await_training("job");
-    signal(sandbox.pid_of("--worker-id=0"), Signal::KILL);
-    job.wait().expect(0, "worker 0 was killed");
-    assert_counts(&sandbox, "job", (5003, 10));
 }
 
 #[test]
@@ -103,10 +73,11 @@ fn a_tensor_of_many_messages_is_pulled_pushed_saved_and_loaded() {
         weights.len() == 12_000_000
             && weights.iter().zip(0..).all(|(&w, at)| w == (3 * (at % 1021)) as f32)
     );
-    assert_eq!(
-        sandbox.evaluate("--model job --model-zoo zoo --validation-data few.csv --num-ps-pods 3"),
-        summary.metrics
-    );
+    for saved in ["job/model", "job/checkpoints"] {
+        let flags =
+            format!("--model {saved} --model-zoo zoo --validation-data few.csv --num-ps-pods 3");
+        assert_eq!(sandbox.evaluate(&flags), summary.metrics);
+    }
 }
 
 #[test]
@@ -118,13 +89,13 @@ fn a_fault_in_a_model_fails_the_job_with_its_cause() {
             "step 1 (minibatch 0): the model: it panicked: mat1 and mat2 shapes cannot be multiplied",
         ),
         ("infinite_gradient", "the update of `root` is NaN or infinite"),
-        ("crash", "worker 0 exited with status 7"),
+        ("crash", "3 workers died on minibatch 0"),
+        ("verbose", "the model: blah blah"),
     ] {
         sandbox
             .run(&format!("gradhive train --job-dir job {FLAGS} --model-def {model}"))
             .expect(1, cause);
-        assert!(
-            sandbox.summary("job").cause.contains(cause) && !sandbox.path("job/model").exists()
-        );
+        let told = sandbox.summary("job").cause;
+        assert!(told.contains(cause) && told.len() < 3000 && !sandbox.path("job/model").exists());
     }
 }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use gradhive_core::{Generation, Plan, ServerId};
+use gradhive_core::{Applied, Generation, Plan, ServerId};
 use gradhive_model::Table;
 use gradhive_model::internal::{ModelSpec, TensorSpec, partition_of};
 use gradhive_rpc::proto::exchange_request::{Confirmation, Header, Pull, Push};
 use gradhive_rpc::proto::parameter_server_client::ParameterServerClient;
 use gradhive_rpc::proto::{self, Chunk, ExchangeRequest, read_request, write_request};
-use gradhive_rpc::{Payload, ServerClient, Servers, ShardConfig, Token, to_json};
+use gradhive_rpc::{Payload, ServerClient, Servers, ShardConfig, Token, from_json, to_json};
 use gradhive_tests::Sandbox;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
@@ -33,6 +33,8 @@ fn config() -> ShardConfig {
         seed: 0,
         sync_tolerance: Some(0),
         staleness_modulation: false,
+        start: Default::default(),
+        prior_steps: 0,
     }
 }
 
@@ -100,7 +102,11 @@ async fn a_server_refuses_bad_requests_and_lives_on_unchanged() {
             .observe(proto::ObserveRequest { generation: GENERATION, await_version: 0 })
             .await;
         let totals = totals.unwrap().into_inner();
-        (totals.version, totals.rows[0], servers.read_dense(4, 0..2).await.unwrap())
+        (
+            from_json::<Applied>(&totals.applied_json).unwrap().version(),
+            totals.rows[0],
+            servers.read_dense(4, 0..2).await.unwrap(),
+        )
     };
     assert_eq!(state(client).await, (0, 0, vec![0.0, 0.0]));
     for _repeat in 0..2 {
@@ -108,12 +114,23 @@ async fn a_server_refuses_bad_requests_and_lives_on_unchanged() {
         assert_eq!(load(client, GENERATION, &config()).await, Code::Ok);
         assert_eq!(state(client).await, (1, 2, vec![-1.0, -2.0]));
     }
-    assert_eq!(load(client, GENERATION + 1, &config()).await, Code::Ok);
+    let adopt = |generation| proto::AdoptRequest { generation };
+    let held = client.adopt(adopt(GENERATION + 1)).await.unwrap().into_inner();
+    assert_eq!((held.loaded_in, held.version), (GENERATION, 1));
     assert_eq!(exchange(client, messages(good())).await, Code::Aborted);
+    assert_eq!(code(client.adopt(adopt(GENERATION)).await), Code::Aborted);
+    let unpaused = proto::SaveRequest {
+        generation: GENERATION + 1,
+        serial: 1,
+        folder: "x".into(),
+        stay_paused: false,
+    };
+    assert_eq!(code(client.save(unpaused).await), Code::InvalidArgument);
+    assert_eq!(load(client, GENERATION + 1, &config()).await, Code::Ok);
 }
 
 async fn check_credentials(channel: Channel) {
-    let end = proto::PingRequest { job_ended: true };
+    let end = proto::PingRequest { job_ended: true, dismissed: 0 };
     let mut stranger =
         ParameterServerClient::with_interceptor(channel.clone(), Token::new("other").unwrap());
     assert_eq!(exchange(&mut stranger, messages(good())).await, Code::Unauthenticated);

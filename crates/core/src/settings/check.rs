@@ -18,6 +18,10 @@ impl Settings {
             "no model is named; give --model-def, or a job file with `model_def`",
         )?;
         refuse_if(self.training_data.0.is_empty(), "no data is named; give --training-data")?;
+        refuse_if(
+            self.allow_partial_init && self.checkpoint_dir_for_init.is_none(),
+            "--allow-partial-init needs weights to start from; give --checkpoint-dir-for-init",
+        )?;
         self.check_ranges()?;
         self.check_consistency()?;
         self.check_evaluation()
@@ -42,6 +46,7 @@ impl Settings {
             ("sync-version-tolerance", wide(self.sync_version_tolerance), 0, 1024),
             ("get-model-steps", wide(self.get_model_steps), 1, u32::MAX.into()),
             ("evaluation-steps", self.evaluation_steps, 1, ANY),
+            ("checkpoint-steps", self.checkpoint_steps, 1, ANY),
             ("early-stop-patience", self.early_stop_patience.and_then(wide), 1, u32::MAX.into()),
         ] {
             if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {
@@ -71,7 +76,9 @@ impl Settings {
             (self.lanes() > 1, "--grads-to-wait"),
             (self.sync_version_tolerance > 0, "--sync-version-tolerance"),
         ] {
-            let message = format!("{flag} is for synchronous jobs; drop it, or drop --use-async");
+            let message = format!(
+                "{flag} is for synchronous jobs; drop it from the flags and the job file, or drop --use-async"
+            );
             refuse_if(given && self.use_async, &message)?;
         }
         for (given, flag) in [

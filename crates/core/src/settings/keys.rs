@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -78,22 +79,32 @@ macro_rules! settings {
 
 fn typed<T: DeserializeOwned>(key: &str, value: toml::Value) -> Result<T> {
     value.try_into().map_err(|e: toml::de::Error| {
-        Error::input(format!("bad value for `{key}`: {}", e.to_string().trim().replace('\n', " ")))
+        let plain = [
+            ("\n", " "),
+            ("u32", "a whole number"),
+            ("u64", "a whole number"),
+            ("f64", "a number"),
+        ];
+        let why = plain
+            .iter()
+            .fold(e.to_string().trim().to_owned(), |why, (from, to)| why.replace(from, to));
+        Error::input(format!("bad value for `{key}`: {why}"))
     })
 }
 
 /// The flags that may stand without a value.
-pub(super) const SWITCHES: [&str; 3] = ["--shuffle", "--use-async", "--lr-staleness-modulation"];
+pub(super) const SWITCHES: [&str; 4] =
+    ["--shuffle", "--use-async", "--lr-staleness-modulation", "--allow-partial-init"];
 
 settings! {
     "Job" {
-        /// Where logs, metrics and the model go [default: jobs/NAME-TIME-PID]
+        /// Where logs, checkpoints and the model go; a job already there is resumed [default: jobs/NAME-TIME-PID]
         job_dir: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
         /// The job's name [default: the job file's]
         job_name: String = "job".into(), flag(String, value_name = "NAME");
         /// Seeds the shuffle, the first weights and dropout [default: 0]
         seed: u64, flag(u64, value_name = "N");
-        /// Fail the job after this long, as in 90s or 2h
+        /// Checkpoint and fail the job after this long, as in 90s or 2h
         timeout: Option<Span>, flag(Span, value_name = "TIME");
         /// How much the processes log [default: info]
         log_level: LogLevel, flag(LogLevel, value_name = "LEVEL");
@@ -117,7 +128,7 @@ settings! {
         worker_threads: u32 = 1, flag(u32, value_name = "N");
     }
     "Data" {
-        /// Files or folders to train on: CSV, TSV, libsvm or IDX, plain or gzipped
+        /// Files or folders to train on, comma-separated: CSV, TSV, libsvm or IDX, plain or gzipped
         training_data: PathList, flag(PathList, value_name = "PATHS");
         /// Files or folders to evaluate on
         validation_data: PathList, flag(PathList, value_name = "PATHS");
@@ -157,6 +168,8 @@ settings! {
         distribution_strategy: Strategy, flag(Strategy, value_name = "NAME");
         /// Who starts the servers and workers [default: local; none for gradhive-master]
         launcher: Option<Launcher>, flag(Launcher, value_name = "NAME");
+        /// Relaunch a process this many times between one checkpoint and the next [default: 10]
+        max_relaunches: u32 = 10, flag(u32, value_name = "N");
     }
     "Consistency" {
         /// Apply each gradient as it arrives
@@ -169,6 +182,18 @@ settings! {
         lr_staleness_modulation: bool, flag(bool, value_name = "BOOL");
         /// Pull the dense weights once in this many minibatches [default: 1]
         get_model_steps: u32 = 1, flag(u32, value_name = "N");
+    }
+    "Checkpoints" {
+        /// Checkpoint this often, as well as after each epoch [default: 5m]
+        checkpoint_interval: Span = Span(Duration::from_secs(300)), flag(Span, value_name = "TIME");
+        /// Also checkpoint every N steps
+        checkpoint_steps: Option<u64>, flag(u64, value_name = "N");
+        /// Keep this many of the latest checkpoints, and the best; 0 keeps all [default: 3]
+        keep_checkpoint_max: u32 = 3, flag(u32, value_name = "N");
+        /// Start from the weights of this job folder, checkpoint or export
+        checkpoint_dir_for_init: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
+        /// Let that start leave out what doesn't match the model
+        allow_partial_init: bool, flag(bool, value_name = "BOOL");
     }
     "Evaluation" {
         /// Evaluate every N steps [default: every epoch]

@@ -2,6 +2,7 @@
 
 mod argv;
 mod check;
+mod compare;
 mod keys;
 mod values;
 
@@ -13,6 +14,10 @@ pub use keys::{JobFlags, Settings};
 pub use values::*;
 
 use crate::{Error, Result, quoted};
+
+/// Flags that say where and how a process runs, and so are no part of a job.
+const ROLE_FLAGS: [&str; 7] =
+    ["port", "host", "allow_plaintext", "ps_addrs", "connect_timeout", "silence_timeout", "detach"];
 
 /// A job file that the caller has read.
 #[derive(Clone, Copy, Debug)]
@@ -36,15 +41,21 @@ impl Settings {
         }
         settings.overlay(flags);
         settings.anchor_paths(working_dir);
-        if !settings.use_async {
-            settings.grads_to_wait.get_or_insert(settings.num_workers);
-        }
         Ok(settings)
     }
 
     /// Minibatches in a step.
     pub fn lanes(&self) -> u32 {
-        self.grads_to_wait.unwrap_or(1)
+        self.grads_to_wait.unwrap_or(if self.use_async { 1 } else { self.num_workers })
+    }
+
+    /// Fixes `grads_to_wait`, so that it no longer follows the number of workers. A job that was
+    /// begun `earlier` keeps its own.
+    pub fn pin_lanes(&mut self, earlier: Option<&Self>) {
+        if !self.use_async {
+            let inherited = earlier.and_then(|earlier| earlier.grads_to_wait);
+            self.grads_to_wait.get_or_insert(inherited.unwrap_or(self.num_workers));
+        }
     }
 
     /// The text of `job.toml`, which is itself a job file.
@@ -60,13 +71,25 @@ impl Settings {
         };
         let entries: BTreeMap<toml::Spanned<String>, toml::Value> =
             toml::from_str(text).map_err(|e| {
-                Error::input(e.message()).within(place(e.span().map_or(0, |s| s.start)))
+                let is_toml = file.path.extension().is_some_and(|extension| extension == "toml");
+                let hint = if is_toml {
+                    ""
+                } else {
+                    "; it was read as the job file, and data goes in --training-data a.csv,b.csv"
+                };
+                Error::input(format!("{}{hint}", e.message()))
+                    .within(place(e.span().map_or(0, |s| s.start)))
             })?;
         let mut seen = Vec::new();
         for (key, value) in entries {
             let (name, place) = (key.get_ref().replace('-', "_"), place(key.span().start));
             if seen.contains(&name) {
                 return Err(Error::input(format!("{} is given twice", quoted(&name))).within(place));
+            }
+            if ROLE_FLAGS.contains(&name.as_str()) {
+                let flag = name.replace('_', "-");
+                return Err(Error::input(format!("`{name}` is not a key; give it as --{flag}"))
+                    .within(place));
             }
             self.set(&name, value).map_err(|e| e.within(place))?;
             seen.push(name);
@@ -76,7 +99,8 @@ impl Settings {
 
     fn anchor_paths(&mut self, base: &Path) {
         let lists = self.training_data.0.iter_mut().chain(&mut self.validation_data.0);
-        for path in lists.chain(&mut self.job_dir).chain(&mut self.model_zoo) {
+        let singles = [&mut self.job_dir, &mut self.model_zoo, &mut self.checkpoint_dir_for_init];
+        for path in lists.chain(singles.into_iter().flatten()) {
             *path = base.join(&*path).components().collect::<PathBuf>();
         }
     }

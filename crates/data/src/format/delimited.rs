@@ -190,7 +190,10 @@ pub(super) fn open(
     let is_title = |row: &&Sampled| {
         let filled = row.cells.iter().filter(|cell| !cell.is_empty()).count();
         // A spreadsheet pads its title with separators, but so does a sparse row of data.
-        row.cells.len() == 1 || (filled == 1 && row.cells.len() > 2 && column_names.is_empty())
+        // Excel may begin with `sep=,`.
+        row.cells.len() == 1
+            || (filled == 1 && row.cells[0] == "sep=")
+            || (filled == 1 && row.cells.len() > 2 && column_names.is_empty())
     };
     let titles = rows.iter().take_while(is_title).count();
     let Some(first) = rows.get(titles) else {
@@ -209,7 +212,9 @@ pub(super) fn open(
         file.columns = first.cells.clone();
     } else if first.cells.len() != column_names.len() {
         let (found, named) = (first.cells.len(), column_names.len());
-        let why = format!("this row has {found} fields, but --column-names has {named} names");
+        let why = format!(
+            "this row has {found} fields, but --column-names, or the saved model, has {named} names; give its own, or --column-names '' if it has a header"
+        );
         return Err(file.malformed(first.start, why));
     }
     check_names(&file.columns).map_err(|why| file.malformed(first.start, why))?;

@@ -16,7 +16,7 @@ pub(crate) struct Header {
     /// Of one image.
     pub shape: Vec<usize>,
     records: usize,
-    labels: PathBuf,
+    pub labels: PathBuf,
 }
 
 pub(super) fn recognizes(head: &[u8]) -> bool {

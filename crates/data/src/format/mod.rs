@@ -121,8 +121,11 @@ impl DataFile {
             idx::open(path, &head)
         } else if head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff") {
             refuse("is UTF-16; save it as UTF-8")
-        } else if text[..text.len().min(4096)].contains(&0) {
-            refuse("is not CSV, TSV, libsvm or IDX, plain or gzipped; convert it to one of those")
+        } else if let Some(at) = text.iter().take(4096).position(|&byte| byte == 0) {
+            let line = 1 + text[..at].iter().filter(|&&byte| byte == b'\n').count();
+            refuse(&format!(
+                "is not CSV, TSV, libsvm or IDX, plain or gzipped (line {line} has a zero byte); mend or convert it"
+            ))
         } else if libsvm::recognizes(text) {
             let layout = libsvm::Layout::List;
             let columns = layout.columns();
@@ -188,6 +191,8 @@ impl DataFile {
             let mut error = gradhive_core::unknown_name("column", name, &self.columns);
             if matches!(self.format, Format::Delimited { .. }) && !error.message.ends_with('?') {
                 error.message += ". If the file has no header, give --column-names";
+            } else if matches!(self.format, Format::Libsvm(_)) {
+                error.message += ". This file is libsvm; give all of a job's data in one format";
             }
             error.within(self.path.display())
         })

@@ -1,5 +1,7 @@
 //! Who holds which task. No clock, lock or socket: time comes in, and changes go out.
 
+mod relief;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
@@ -7,7 +9,7 @@ use gradhive_core::{Lease, LeaseId, Task, WorkerId};
 
 /// How the tasks between two cuts are dealt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Dealing {
+pub enum Dealing {
     /// All at once and evenly, since no synchronous step ends without every lane.
     Lanes,
     /// As workers come free.
@@ -16,14 +18,16 @@ pub(crate) enum Dealing {
 
 /// One process with a worker's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Identity {
+pub struct Identity {
+    /// Its `--worker-id`.
     pub id: WorkerId,
+    /// Differs for each process.
     pub incarnation: u64,
 }
 
 /// Why a worker's call is not from a member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stranger {
+pub enum Stranger {
     /// It never joined, or was given up on.
     Unknown,
     /// A later process joined with its id.
@@ -32,9 +36,22 @@ pub(crate) enum Stranger {
 
 /// Why a worker's leases were taken back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Loss {
+pub enum Loss {
+    /// No heartbeat came.
     Silent,
+    /// It answers, but is stuck on one minibatch.
     Stalled,
+}
+
+/// What a heartbeat says.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Beat {
+    /// Rises with each minibatch.
+    pub progress: u64,
+    /// Whether it is idle, or waiting on servers.
+    pub waiting: bool,
+    /// Its own time on a recent minibatch; zero before the first.
+    pub pace: Duration,
 }
 
 #[derive(Debug)]
@@ -42,6 +59,9 @@ struct Member {
     incarnation: u64,
     heard: Instant,
     progress: u64,
+    pace: Duration,
+    /// When its leases last changed.
+    dealt: Instant,
     /// When it last moved, waited, or was handed work.
     moved: Instant,
     /// It answers but doesn't compute, and gets nothing until it does.
@@ -50,8 +70,9 @@ struct Member {
     revision: u64,
 }
 
+/// The workers, and the tasks between two cuts.
 #[derive(Debug)]
-pub(crate) struct Scheduler {
+pub struct Scheduler {
     silence: Duration,
     stall: Duration,
     members: BTreeMap<WorkerId, Member>,
@@ -64,28 +85,33 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     /// A worker loses its leases after `silence` with no heartbeat, or `stall` with no progress.
-    pub(crate) fn new(silence: Duration, stall: Duration) -> Self {
+    pub fn new(silence: Duration, stall: Duration) -> Self {
         let (members, waiting, changed) = Default::default();
         Self { silence, stall, members, waiting, dealing: Dealing::Queue, counter: 0, changed }
     }
 
     /// Workers that can be given work.
-    pub(crate) fn workers(&self) -> usize {
+    pub fn workers(&self) -> usize {
         self.members.values().filter(|member| !member.stalled).count()
     }
 
+    /// Whether some process with this id has joined, and has not been given up on.
+    pub fn has(&self, id: WorkerId) -> bool {
+        self.members.contains_key(&id)
+    }
+
     /// Whether every task has been reported done.
-    pub(crate) fn is_done(&self) -> bool {
+    pub fn is_done(&self) -> bool {
         self.waiting.is_empty() && self.members.values().all(|member| member.leases.is_empty())
     }
 
     /// The workers whose leases changed since the last call.
-    pub(crate) fn take_changed(&mut self) -> BTreeSet<WorkerId> {
+    pub fn take_changed(&mut self) -> BTreeSet<WorkerId> {
         std::mem::take(&mut self.changed)
     }
 
     /// A worker's leases, with a number that changes whenever they do.
-    pub(crate) fn leases(&self, worker: Identity) -> Result<(u64, &[Lease]), Stranger> {
+    pub fn leases(&self, worker: Identity) -> Result<(u64, &[Lease]), Stranger> {
         match self.members.get(&worker.id) {
             Some(member) if member.incarnation == worker.incarnation => {
                 Ok((member.revision, &member.leases))
@@ -96,20 +122,16 @@ impl Scheduler {
     }
 
     /// Replaces all tasks, leased or not.
-    pub(crate) fn begin(
-        &mut self,
-        tasks: impl IntoIterator<Item = Task>,
-        dealing: Dealing,
-        now: Instant,
-    ) {
-        let ids: Vec<WorkerId> = self.members.keys().copied().collect();
-        ids.into_iter().for_each(|id| self.take_back(id));
+    pub fn begin(&mut self, tasks: impl IntoIterator<Item = Task>, dealing: Dealing, now: Instant) {
+        for id in self.members.keys().copied().collect::<Vec<_>>() {
+            self.edit(id, |member| (member.leases, member.dealt) = (Vec::new(), now));
+        }
         (self.waiting, self.dealing) = (tasks.into_iter().collect(), dealing);
         self.deal(now);
     }
 
     /// Adds a worker, in place of any other process with its id.
-    pub(crate) fn join(&mut self, worker: Identity, now: Instant) {
+    pub fn join(&mut self, worker: Identity, now: Instant) {
         if self.leases(worker).is_ok() {
             return;
         }
@@ -119,6 +141,8 @@ impl Scheduler {
             incarnation,
             heard: now,
             progress: 0,
+            pace: Duration::ZERO,
+            dealt: now,
             moved: now,
             stalled: false,
             leases: vec![],
@@ -130,25 +154,21 @@ impl Scheduler {
         self.share_lanes(now);
     }
 
-    /// Removes a worker that is known to be dead.
-    pub(crate) fn leave(&mut self, id: WorkerId, now: Instant) {
+    /// Removes a worker that is gone. Returns the tasks that it held, unless it was no member.
+    pub fn leave(&mut self, id: WorkerId, now: Instant) -> Option<Vec<Task>> {
+        let held = self.members.get(&id)?.leases.iter().map(|lease| lease.task.clone()).collect();
         self.take_back(id);
         self.members.remove(&id);
         self.deal(now);
+        Some(held)
     }
 
     /// A heartbeat. Progress keeps leases alive, and so does waiting on servers.
-    pub(crate) fn hear(
-        &mut self,
-        worker: Identity,
-        progress: u64,
-        waiting: bool,
-        now: Instant,
-    ) -> Result<(), Stranger> {
+    pub fn hear(&mut self, worker: Identity, beat: Beat, now: Instant) -> Result<(), Stranger> {
         self.leases(worker)?;
         let member = self.members.get_mut(&worker.id).ok_or(Stranger::Unknown)?;
-        member.heard = now;
-        if std::mem::replace(&mut member.progress, progress) != progress || waiting {
+        (member.heard, member.pace) = (now, beat.pace);
+        if std::mem::replace(&mut member.progress, beat.progress) != beat.progress || beat.waiting {
             member.moved = now;
             if std::mem::take(&mut member.stalled) {
                 self.deal(now);
@@ -159,20 +179,17 @@ impl Scheduler {
     }
 
     /// Ends a lease and returns its task, unless the lease was taken back or has ended already.
-    pub(crate) fn complete(
-        &mut self,
-        worker: Identity,
-        lease: LeaseId,
-        now: Instant,
-    ) -> Option<Task> {
-        let position = self.leases(worker).ok()?.1.iter().position(|held| held.id == lease)?;
-        let task = self.edit(worker.id, |member| member.leases.remove(position).task);
+    pub fn complete(&mut self, worker: Identity, lease: LeaseId, now: Instant) -> Option<Task> {
+        let task = self.leases(worker).ok()?.1.iter().find(|held| held.id == lease)?.task.clone();
+        for holder in self.holders(&task) {
+            self.revoke(holder, &task, now);
+        }
         self.deal(now);
-        task
+        Some(task)
     }
 
     /// Takes back the leases of workers that have been silent or stuck for too long.
-    pub(crate) fn expire(&mut self, now: Instant) -> Vec<(WorkerId, Loss)> {
+    pub fn expire(&mut self, now: Instant) -> Vec<(WorkerId, Loss, Vec<Task>)> {
         let verdict = |member: &Member| match () {
             () if now - member.heard >= self.silence => Some(Loss::Silent),
             () if now - member.moved >= self.stall && !member.leases.is_empty() => {
@@ -180,9 +197,14 @@ impl Scheduler {
             }
             () => None,
         };
-        let lost: Vec<_> =
-            self.members.iter().filter_map(|(&id, member)| Some((id, verdict(member)?))).collect();
-        for &(id, loss) in &lost {
+        let tasks =
+            |member: &Member| member.leases.iter().map(|lease| lease.task.clone()).collect();
+        let lost: Vec<_> = self
+            .members
+            .iter()
+            .filter_map(|(&id, member)| Some((id, verdict(member)?, tasks(member))))
+            .collect();
+        for &(id, loss, _) in &lost {
             self.take_back(id);
             match loss {
                 Loss::Silent => drop(self.members.remove(&id)),
@@ -194,7 +216,7 @@ impl Scheduler {
     }
 
     /// For a master that was itself paused, and so heard nobody.
-    pub(crate) fn restart_timers(&mut self, now: Instant) {
+    pub fn restart_timers(&mut self, now: Instant) {
         self.members.values_mut().for_each(|member| (member.heard, member.moved) = (now, now));
     }
 
@@ -214,6 +236,7 @@ impl Scheduler {
 
     /// Moves lanes from the busiest workers to a newcomer.
     fn share_lanes(&mut self, now: Instant) {
+        self.withdraw_help(now, |_, _| true);
         while let Some(((fewest, idlest), (most, busiest))) =
             self.loads().min().zip(self.loads().max())
         {
@@ -246,7 +269,24 @@ impl Scheduler {
     fn take_back(&mut self, id: WorkerId) {
         let leases = self.edit(id, |member| std::mem::take(&mut member.leases));
         // To the front, so that a lost task doesn't hold up the next cut.
-        leases.into_iter().flatten().rev().for_each(|lease| self.waiting.push_front(lease.task));
+        for Lease { task, .. } in leases.into_iter().flatten().rev() {
+            if self.holders(&task).is_empty() {
+                self.waiting.push_front(task);
+            }
+        }
+    }
+
+    fn revoke(&mut self, id: WorkerId, task: &Task, now: Instant) {
+        self.edit(id, |member| {
+            member.leases.retain(|lease| lease.task != *task);
+            member.dealt = now;
+        });
+    }
+
+    /// One worker, or two if the first is being helped.
+    fn holders(&self, task: &Task) -> Vec<WorkerId> {
+        let holds = |member: &Member| member.leases.iter().any(|lease| lease.task == *task);
+        self.members.iter().filter(|(_, member)| holds(member)).map(|(&id, _)| id).collect()
     }
 
     /// Changes a member under a new revision.

@@ -79,6 +79,7 @@ pub fn panic_message(panic: Box<dyn std::any::Any + Send>) -> String {
     let owned = panic.downcast_ref::<String>().map(String::as_str);
     let text = owned.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
     let cause = text.split("Exception raised from").next().unwrap_or(text);
+    let cause = cause.split("\\nframe #").next().unwrap_or(cause);
     let cause = cause.rsplit("`Err` value: Torch(\"").next().unwrap_or(cause);
     format!("it panicked: {}", cause.trim_end_matches("\\n").trim_end())
 }

@@ -3,6 +3,7 @@
 mod auc;
 mod engine;
 mod gather;
+mod inherit;
 mod layout;
 mod lookup;
 mod metrics;
@@ -10,6 +11,7 @@ mod spec;
 
 pub use engine::{Engine, Inputs, LossValue, ModelRequest, Transform, Update, panic_message};
 pub use gather::{Gather, RowGradients};
+pub use inherit::{Heir, Inheritance, inherit_schema, list_mismatches};
 pub use layout::{PARTITIONS, dense_share, partition_of, partitions_of, server_of};
 pub use lookup::{Deduplicator, Lookup};
 pub use metrics::{Metric, MetricState};

@@ -3,22 +3,15 @@
 mod read;
 mod write;
 
-use std::path::{Path, PathBuf};
-
-use gradhive_core::Params;
-use gradhive_model::Schema;
+use gradhive_core::{Error, Params, Result};
 use gradhive_model::internal::ModelSpec;
+use gradhive_model::{LabelKind, Schema};
 pub use read::{Export, TablePart};
 use serde::{Deserialize, Serialize};
 pub use write::ExportWriter;
 
 pub(crate) const MANIFEST: &str = "model.json";
 const FORMAT_VERSION: u32 = 1;
-
-/// Where an export is built, before it takes the name `destination`.
-pub(crate) fn staging_path(destination: &Path) -> PathBuf {
-    destination.with_extension("partial")
-}
 
 /// The model's code, by name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,6 +35,18 @@ pub struct Manifest {
     pub inputs: Schema,
     #[serde(flatten)]
     pub spec: ModelSpec,
+}
+
+impl Manifest {
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.inputs.labels.as_slice() {
+            [label] if label.kind == LabelKind::Regression || label.classes.len() >= 2 => {
+                self.spec.check()
+            }
+            [_] => Err(Error::input("its label lacks classes")),
+            _ => Err(Error::input("it needs one label")),
+        }
+    }
 }
 
 /// `model.json`.
@@ -72,10 +77,6 @@ struct FileEntry {
     tensors: Vec<String>,
     bytes: u64,
     xxh3: String,
-}
-
-fn checksum(bytes: &[u8]) -> String {
-    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))
 }
 
 #[cfg(test)]

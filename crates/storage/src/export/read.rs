@@ -5,11 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::LabelKind;
 use gradhive_model::internal::ID_HASH;
 use safetensors::{Dtype, SafeTensors};
 
 use super::*;
+use crate::durable::checksum;
 
 /// An export on disk.
 #[derive(Debug)]
@@ -61,6 +61,11 @@ impl Export {
             serde_json::from_slice(&bytes).map_err(|e| damaged(&path, e))?;
         check(&manifest).map_err(|e| damaged(&path, e))?;
         Ok(Self { folder, manifest })
+    }
+
+    /// Where it is.
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// What `model.json` says.
@@ -120,12 +125,6 @@ fn check(manifest: &ManifestFile) -> Result<()> {
     let ManifestFile { model, files, id_hash, .. } = manifest;
     let refuse_if = |wrong: bool, why: String| if wrong { Err(Error::input(why)) } else { Ok(()) };
     refuse_if(id_hash != ID_HASH, format!("its id hash {} is unknown", quoted(id_hash)))?;
-    refuse_if(model.inputs.labels.len() != 1, "it needs one label".into())?;
-    let label = model.inputs.label();
-    refuse_if(
-        label.kind != LabelKind::Regression && label.classes.len() < 2,
-        "its label lacks classes".into(),
-    )?;
     for file in files {
         refuse_if(
             file.name.contains('/'),
@@ -140,7 +139,7 @@ fn check(manifest: &ManifestFile) -> Result<()> {
         let stored = files.iter().any(|file| file.table.as_ref() == Some(&table.name));
         refuse_if(!stored, format!("no file holds {}", quoted(&table.name)))?;
     }
-    model.spec.check()
+    model.check()
 }
 
 fn values<T: bytemuck::Pod>(

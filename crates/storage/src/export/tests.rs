@@ -1,7 +1,8 @@
 use std::fs;
+use std::path::Path;
 
 use gradhive_model::internal::TensorSpec;
-use gradhive_model::{Label, LabelKind, Table};
+use gradhive_model::{Label, Table};
 use proptest::prelude::*;
 
 use super::*;

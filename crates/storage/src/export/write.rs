@@ -11,7 +11,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
 use super::*;
-use crate::durable::{self, PUBLIC, removed, unwritable};
+use crate::durable::{self, PUBLIC, TEMPORARY, checksum, names, removed, unwritable};
 
 /// An export in progress. Dropping it leaves any earlier export as it was.
 #[derive(Debug)]
@@ -24,8 +24,15 @@ pub struct ExportWriter {
 impl ExportWriter {
     /// Begins an export that will be the folder `destination`.
     pub fn new(destination: &Path) -> Result<Self> {
-        let staging = staging_path(destination);
-        removed(&staging, fs::remove_dir_all(&staging))?;
+        let (parent, prefix) =
+            (destination.parent().unwrap_or(Path::new(".")), format!("{TEMPORARY}model-"));
+        for leftover in
+            names(parent).filter(|name| name.starts_with(&prefix)).map(|name| parent.join(name))
+        {
+            removed(&leftover, fs::remove_dir_all(&leftover))?;
+        }
+        // A name of its own, so that a master that wakes up can't disturb its successor's export.
+        let staging = parent.join(prefix + &crate::random_token()?[..8]);
         fs::create_dir(&staging).map_err(|e| unwritable(&staging, e))?;
         Ok(Self { destination: destination.to_owned(), staging, files: Vec::new() })
     }
@@ -63,11 +70,11 @@ impl ExportWriter {
         let stem = table.map_or("dense".to_owned(), |table| format!("table-{table}"));
         let name = format!("{stem}-{number:05}.safetensors");
         let path = self.staging.join(&name);
-        let names = tensors.iter().map(|(name, _)| name.clone()).collect();
-        let bytes = safetensors::serialize(tensors, None).map_err(|e| unwritable(&path, e))?;
+        let held = tensors.iter().map(|(name, _)| name.clone()).collect();
+        let bytes = safetensors::serialize(tensors, None).map_err(Error::failed)?;
         durable::write(&path, &bytes, PUBLIC)?;
         let (table, xxh3) = (table.map(str::to_owned), checksum(&bytes));
-        self.files.push(FileEntry { name, table, tensors: names, bytes: bytes.len() as u64, xxh3 });
+        self.files.push(FileEntry { name, table, tensors: held, bytes: bytes.len() as u64, xxh3 });
         Ok(())
     }
 
@@ -89,6 +96,18 @@ impl ExportWriter {
         };
         durable::write_json(&self.staging.join(MANIFEST), &manifest)?;
         let (staging, destination) = (&self.staging, &self.destination);
+        // Whatever someone added to the earlier export moves to this one.
+        let is_ours = |name: &str| {
+            let numbered = name.strip_suffix(".safetensors").and_then(|stem| stem.rsplit_once('-'));
+            let is_weights = numbered.is_some_and(|(stem, number)| {
+                (stem == "dense" || stem.starts_with("table-")) && number.parse::<u32>().is_ok()
+            });
+            is_weights || name == MANIFEST
+        };
+        for name in names(destination).filter(|name| !is_ours(name)) {
+            fs::rename(destination.join(&name), staging.join(&name))
+                .map_err(|e| unwritable(staging, e))?;
+        }
         // The swap needs an earlier export, and a file system that can do it: NFS can't.
         if renameat_with(CWD, staging, CWD, destination, RenameFlags::EXCHANGE).is_err() {
             removed(destination, fs::remove_dir_all(destination))?;

@@ -1,0 +1,70 @@
+//! A master as this process's child.
+
+use std::process::{Command, ExitStatus, Stdio};
+
+use gradhive_core::{Error, Result, Role};
+use gradhive_launch::{ORDER_FLAG, Order, sibling_program};
+use rustix::process::Signal;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout};
+
+/// Starts `command` with `order` on its standard input, and its other streams piped.
+pub async fn spawn_with(command: Command, order: &Order) -> Result<Child> {
+    let json = serde_json::to_vec(order).map_err(|e| Error::input(format!("bad settings: {e}")))?;
+    let (program, mut command) =
+        (command.get_program().to_owned(), tokio::process::Command::from(command));
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command
+        .spawn()
+        .map_err(|e| Error::failed(format!("can't start {}: {e}", program.display())))?;
+    if let Some(mut stdin) = child.stdin.take() {
+        // One that doesn't read it has died, and is reported as such.
+        let _ = stdin.write_all(&json).await;
+    }
+    Ok(child)
+}
+
+pub struct MasterChild {
+    child: Child,
+    stdout: Lines<BufReader<ChildStdout>>,
+    complaints: tokio::task::JoinHandle<Vec<u8>>,
+}
+
+impl MasterChild {
+    pub async fn spawn(order: &Order) -> Result<Self> {
+        let mut command = Command::new(sibling_program("gradhive-master")?);
+        command.arg(format!("--{ORDER_FLAG}"));
+        gradhive_launch::mark(&mut command, Role::Master, &order.folder());
+        // Training goes on if this process is killed. Scores would have nowhere to go.
+        if order.evaluate_model.is_some() {
+            let die_with_parent =
+                || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
+            // SAFETY: the closure makes one system call, and neither allocates nor locks.
+            unsafe { std::os::unix::process::CommandExt::pre_exec(&mut command, die_with_parent) };
+        }
+        let mut child = spawn_with(command, order).await?;
+        let (stdout, mut stderr) =
+            child.stdout.take().zip(child.stderr.take()).expect("both are piped");
+        let complaints = tokio::spawn(async move {
+            let mut bytes = Vec::new();
+            stderr.read_to_end(&mut bytes).await.map(|_| bytes).unwrap_or_default()
+        });
+        Ok(Self { child, stdout: BufReader::new(stdout).lines(), complaints })
+    }
+
+    /// Waits until the folder is its own, and returns where its events begin. `None` if it ends first.
+    pub async fn claimed(&mut self) -> Option<u64> {
+        self.stdout.next_line().await.ok()??.parse().ok()
+    }
+
+    pub async fn ended(&mut self) {
+        let _ = self.child.wait().await;
+    }
+
+    /// Kills it, unless it has ended. Returns how it ended, and what it wrote to standard error.
+    pub async fn reap(mut self) -> Result<(ExitStatus, Vec<u8>)> {
+        let _ = self.child.start_kill();
+        let status = self.child.wait().await.map_err(Error::failed)?;
+        Ok((status, self.complaints.await.unwrap_or_default()))
+    }
+}

@@ -1,0 +1,111 @@
+//! `gradhive scale` and `gradhive stop`.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use gradhive_core::{Error, Result, Role};
+use gradhive_launch::PatienceArgs;
+use gradhive_rpc::MasterClient;
+use gradhive_rpc::proto::ScaleRequest;
+use gradhive_storage::{JobFolder, JobStatus};
+use tokio::time::sleep;
+
+use crate::display::print;
+use crate::remote::{self, Remote};
+
+const POLL: Duration = Duration::from_millis(50);
+
+#[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("counts").required(true).multiple(true))]
+pub struct ScaleArgs {
+    /// The job's folder
+    job: PathBuf,
+    /// Worker processes
+    #[arg(long, value_name = "N", group = "counts")]
+    num_workers: Option<u32>,
+    /// Server processes
+    #[arg(long, value_name = "N", group = "counts")]
+    num_ps_pods: Option<u32>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct StopArgs {
+    /// The job's folder
+    job: PathBuf,
+}
+
+/// Fails once a master has been silent for longer than it takes `gradhive train` to replace one.
+fn check_silence(folder: &JobFolder, heard: Instant) -> Result<()> {
+    let longest = PatienceArgs::default().silence_timeout.0 + 5 * remote::RELAUNCH_WAIT;
+    if heard.elapsed() < longest {
+        return Ok(());
+    }
+    let master = folder
+        .contact()
+        .map_or(String::new(), |contact| format!(" (pid {} at {})", contact.pid, contact.addr));
+    Err(Error::failed(format!(
+        "the master{master} didn't answer for {longest:?}; see {}, and run this as the job's user",
+        folder.log(Role::Master).display()
+    )))
+}
+
+pub fn scale(args: ScaleArgs) -> Result<()> {
+    let folder = remote::job_folder(&args.job)?;
+    let request = ScaleRequest { workers: args.num_workers, servers: args.num_ps_pods };
+    gradhive_launch::runtime(0)?.block_on(async {
+        let (mut remote, start) = (Remote::new(&folder), Instant::now());
+        while remote::has_master(&folder).await && folder.summary().is_none() {
+            match remote
+                .call(|mut client: MasterClient| async move { client.scale(request).await })
+                .await
+            {
+                Some(Ok(answer)) => return print(&(answer.notes.join("\n") + "\n")),
+                Some(Err(refusal)) => {
+                    let message = refusal.message().unwrap_or_default().to_owned();
+                    return Err(Error { message, ..refusal.into() });
+                }
+                None => check_silence(&folder, start)?,
+            }
+            sleep(POLL).await;
+        }
+        Err(Error::input(format!(
+            "the job in {} isn't running; give the counts to `gradhive train`",
+            args.job.display()
+        )))
+    })
+}
+
+/// Returns once the job has ended.
+pub fn stop(args: StopArgs) -> Result<()> {
+    let folder = remote::job_folder(&args.job)?;
+    let was_over = !folder.is_running() && folder.summary().is_some();
+    gradhive_launch::runtime(0)?.block_on(async {
+        let (mut remote, mut heard) = (Remote::new(&folder), Instant::now());
+        // Asked again and again, since a master that dies takes the request with it.
+        while remote::has_master(&folder).await {
+            if remote.stop(0).await {
+                heard = Instant::now();
+            }
+            check_silence(&folder, heard)?;
+            sleep(POLL).await;
+        }
+        crate::supervise::end_without_master(&folder, &Error::stopped(None))
+    })?;
+    let summary = folder.summary().unwrap_or_default();
+    let saved = folder
+        .checkpoints()
+        .list()
+        .pop()
+        .map_or("its start".to_owned(), |id| format!("step {}", id.version));
+    match summary.status {
+        _ if was_over => print(&format!(
+            "The job had already ended: {}\n",
+            gradhive_core::printable(&summary.cause)
+        )),
+        JobStatus::Stopped => print(&format!(
+            "The job has stopped. The same `gradhive train` resumes it from {saved}.\n"
+        )),
+        JobStatus::Succeeded => print("The job succeeded before it could be stopped.\n"),
+        JobStatus::Failed => Err(Error::failed(summary.cause).within("the job failed")),
+    }
+}

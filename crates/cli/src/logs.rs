@@ -1,0 +1,146 @@
+//! `gradhive logs`: the logs of a job's processes, merged by time.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gradhive_core::{Error, Result, Role};
+use gradhive_storage::JobFolder;
+
+use crate::remote;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The job's folder
+    job: PathBuf,
+    /// Only processes of this role
+    #[arg(long, value_parser = ["master", "ps", "worker"])]
+    role: Option<String>,
+    /// Only the server or worker with this id
+    #[arg(long, value_name = "N", requires = "role")]
+    id: Option<u32>,
+    /// Only the last N lines so far
+    #[arg(long, value_name = "N")]
+    tail: Option<usize>,
+    /// Go on printing until the job ends
+    #[arg(long, short)]
+    follow: bool,
+}
+
+/// One log, read a line ahead.
+struct Source {
+    reader: BufReader<File>,
+    line: Vec<u8>,
+    /// Of the last line that had one: a panic's lines have none.
+    time: Vec<u8>,
+}
+
+impl Source {
+    /// Whether a whole line is waiting.
+    fn has_line(&mut self) -> bool {
+        const TIME_BYTES: usize = "2026-01-31T23:59:59.000000Z".len();
+        if !self.line.ends_with(b"\n") {
+            let _ = self.reader.read_until(b'\n', &mut self.line);
+            if let Some(time @ [b'0'..=b'9', .., b'Z']) = self.line.get(..TIME_BYTES) {
+                self.time = time.to_vec();
+            }
+        }
+        self.line.ends_with(b"\n")
+    }
+}
+
+struct Merged<'a> {
+    folder: &'a JobFolder,
+    args: &'a Args,
+    sources: BTreeMap<Role, Source>,
+}
+
+impl Merged<'_> {
+    fn open_new(&mut self) -> Result<()> {
+        let Args { role: kind, id, .. } = self.args;
+        let is_wanted = |role: &Role| {
+            kind.as_ref().is_none_or(|kind| kind == role.parts().0)
+                && id.is_none_or(|id| id == role.parts().1)
+        };
+        for role in self.folder.logged_roles().into_iter().filter(is_wanted) {
+            if let std::collections::btree_map::Entry::Vacant(entry) = self.sources.entry(role) {
+                let path = self.folder.log(role);
+                let file = File::open(&path)
+                    .map_err(|e| Error::failed(format!("can't read {}: {e}", path.display())))?;
+                entry.insert(Source {
+                    reader: BufReader::new(file),
+                    line: Vec::new(),
+                    time: Vec::new(),
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Iterator for Merged<'_> {
+    type Item = String;
+
+    fn next(&mut self) -> Option<String> {
+        let ready = self
+            .sources
+            .iter_mut()
+            .filter_map(|(role, source)| source.has_line().then_some((role, source)));
+        let (role, source) = ready.min_by(|a, b| a.1.time.cmp(&b.1.time))?;
+        let line = std::mem::take(&mut source.line);
+        // A model may print anything.
+        let text = String::from_utf8_lossy(&line)
+            .trim_end()
+            .replace(|c: char| c.is_control() && c != '\t', " ");
+        Some(format!("{:<9} {text}\n", role.name()))
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let folder = remote::job_folder(&args.job)?;
+    let mut merged = Merged { folder: &folder, args: &args, sources: BTreeMap::new() };
+    merged.open_new()?;
+    if merged.sources.is_empty() && !args.follow {
+        let known =
+            folder.logged_roles().into_iter().map(Role::name).collect::<Vec<_>>().join(", ");
+        return Err(Error::input(format!(
+            "{} has no such log; it has: {known}",
+            args.job.display()
+        )));
+    }
+    let (runtime, mut tail) = (gradhive_launch::runtime(0)?, args.tail);
+    loop {
+        let goes_on = args.follow && runtime.block_on(remote::has_master(&folder));
+        merged.open_new()?;
+        let written = match tail.take() {
+            Some(count) => write(last(&mut merged, count).into_iter()),
+            None => write(&mut merged),
+        };
+        match written {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                return Err(Error::failed(format!("can't write the logs: {error}")));
+            }
+            Ok(()) if goes_on => std::thread::sleep(Duration::from_millis(200)),
+            _ => return Ok(()),
+        }
+    }
+}
+
+fn last(lines: impl Iterator<Item = String>, count: usize) -> VecDeque<String> {
+    let mut kept = VecDeque::new();
+    for line in lines {
+        kept.push_back(line);
+        if kept.len() > count {
+            kept.pop_front();
+        }
+    }
+    kept
+}
+
+fn write(mut lines: impl Iterator<Item = String>) -> io::Result<()> {
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    lines.try_for_each(|line| out.write_all(line.as_bytes()))?;
+    out.flush()
+}

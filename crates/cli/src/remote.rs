@@ -1,0 +1,87 @@
+//! Calls whichever master a job folder has now.
+
+use std::path::Path;
+use std::time::Duration;
+
+use gradhive_core::{Error, Result};
+use gradhive_rpc::proto::{ProgressRequest, ProgressResponse, StopRequest};
+use gradhive_rpc::{CallError, MasterClient, Peer, Token};
+use gradhive_storage::JobFolder;
+
+pub const DEADLINE: Duration = Duration::from_secs(1);
+/// A master that has died may be missing for this long before another is started.
+pub const RELAUNCH_WAIT: Duration = Duration::from_secs(2);
+
+/// The job that a command's argument names.
+pub fn job_folder(path: &Path) -> Result<JobFolder> {
+    let folder = JobFolder::new(&gradhive_launch::working_dir()?.join(path));
+    match folder.is_job() {
+        Ok(true) => Ok(folder),
+        Err(error) if path.join(".gradhive").exists() => Err(error),
+        _ => Err(Error::input(format!(
+            "{} is not a job folder; name a job's --job-dir",
+            path.display()
+        ))),
+    }
+}
+
+pub struct Remote {
+    folder: JobFolder,
+    /// Kept while it answers.
+    master: Option<Peer<MasterClient>>,
+}
+
+impl Remote {
+    pub fn new(folder: &JobFolder) -> Self {
+        Self { folder: folder.clone(), master: None }
+    }
+
+    /// Makes one attempt. `None` if no master of this job answered.
+    pub async fn call<T, F>(
+        &mut self,
+        attempt: impl FnMut(MasterClient) -> F,
+    ) -> Option<Result<T, CallError>>
+    where
+        F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+    {
+        let master = self.master.take().or_else(|| {
+            let secret = self.folder.token().or_else(gradhive_launch::token_from_env)?;
+            Peer::master(&self.folder.contact()?.addr, &Token::new(&secret).ok()?, Duration::ZERO)
+                .ok()
+        })?;
+        let answer = master.call(DEADLINE, attempt).await.map(tonic::Response::into_inner);
+        if answer
+            .as_ref()
+            .is_err_and(|error| matches!(error.code(), None | Some(tonic::Code::Unauthenticated)))
+        {
+            return None;
+        }
+        self.master = Some(master);
+        Some(answer)
+    }
+
+    pub async fn progress(&mut self) -> Option<ProgressResponse> {
+        self.call(|mut client| async move { client.progress(ProgressRequest {}).await }).await?.ok()
+    }
+
+    /// True if a master has taken the request.
+    pub async fn stop(&mut self, signal: u8) -> bool {
+        let request = StopRequest { signal: signal.into() };
+        matches!(
+            self.call(|mut client| async move { client.stop(request).await }).await,
+            Some(Ok(_))
+        )
+    }
+}
+
+/// Whether the job has a master, or gets one in a moment.
+pub async fn has_master(folder: &JobFolder) -> bool {
+    const POLL: Duration = Duration::from_millis(20);
+    for _ in 0..RELAUNCH_WAIT.as_millis() / POLL.as_millis() {
+        if folder.is_running() || folder.summary().is_some() {
+            break;
+        }
+        tokio::time::sleep(POLL).await;
+    }
+    folder.is_running()
+}

@@ -1,0 +1,135 @@
+//! `gradhive status`.
+
+use std::path::PathBuf;
+
+use gradhive_core::{Applied, Result, printable};
+use gradhive_data::{JobData, Split};
+use gradhive_rpc::proto::{Process, ProgressResponse};
+use gradhive_storage::{Checkpoint, JobFolder};
+use indicatif::HumanCount;
+use serde_json::json;
+
+use crate::display::{self, metrics_table, print};
+use crate::remote::{self, Remote};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The job's folder
+    job: PathBuf,
+    /// Print it as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let folder = remote::job_folder(&args.job)?;
+    let live = gradhive_launch::runtime(0)?.block_on(ask(&folder));
+    let summary = folder.summary();
+    let is_running = summary.is_none() && (live.is_some() || folder.is_running());
+    let mut progress =
+        live.filter(|_| is_running).unwrap_or_else(|| from_folder(&folder, is_running));
+    let (status, cause) = match &summary {
+        Some(summary) => {
+            (progress.model_version, progress.records_trained) =
+                (summary.model_version, summary.records_trained);
+            progress.recoveries = summary.recoveries.len() as u64;
+            (json!(summary.status), Some(summary.cause.as_str()))
+        }
+        None if is_running => (json!("running"), None),
+        None => (
+            json!("interrupted"),
+            Some("its master ended without finishing it; the same `gradhive train` resumes it"),
+        ),
+    };
+    if args.json {
+        let process = |Process { role, id, addr, pid }: &Process| json!({"role": role, "id": id, "addr": addr, "pid": pid});
+        let report = json!({
+            "status": status,
+            "cause": cause,
+            "activity": is_running.then_some(&progress.activity),
+            "model_version": progress.model_version,
+            "records_trained": progress.records_trained,
+            "records_total": progress.records_total,
+            "samples_per_s": progress.samples_per_s,
+            "checkpoint_version": progress.checkpoint_version,
+            "recoveries": progress.recoveries,
+            "notes": progress.notes,
+            "processes": progress.processes.iter().map(process).collect::<Vec<_>>(),
+        });
+        return print(&format!("{report}\n"));
+    }
+    let headline = cause.map_or_else(|| display::status(&progress), printable);
+    let metrics = summary.as_ref().map_or(String::new(), |summary| metrics_table(&summary.metrics));
+    print(&format!(
+        "{}: {headline}\n{}{metrics}",
+        status.as_str().unwrap_or_default(),
+        details(&progress)
+    ))
+}
+
+async fn ask(folder: &JobFolder) -> Option<ProgressResponse> {
+    // A new master holds the folder for a moment before it listens.
+    for _ in 0..3 {
+        if !remote::has_master(folder).await {
+            break;
+        }
+        if let Some(progress) = Remote::new(folder).progress().await {
+            return Some(progress);
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    }
+    None
+}
+
+/// How far the latest sound checkpoint is.
+pub fn last_saved(folder: &JobFolder) -> Applied {
+    let shelf = folder.checkpoints();
+    let latest =
+        shelf.list().into_iter().rev().find_map(|id| Checkpoint::open(&shelf.path(id)).ok());
+    latest.map(|checkpoint| checkpoint.contents().applied.clone()).unwrap_or_default()
+}
+
+/// What can be said with no master to ask.
+fn from_folder(folder: &JobFolder, is_running: bool) -> ProgressResponse {
+    let applied = last_saved(folder);
+    let training = folder.index::<(String, JobData)>().and_then(|(_, data)| data.training);
+    let plan = training
+        .zip(folder.settings().ok().flatten())
+        .map(|(split, settings)| Split::training(split.dataset, &settings).plan);
+    let mut marked = gradhive_launch::find_marked(folder);
+    marked.sort_by_key(|process| process.role);
+    let process = |process: gradhive_launch::Marked| {
+        let (role, id) = process.role.parts();
+        Process { role: role.to_owned(), id, addr: String::new(), pid: process.pid }
+    };
+    ProgressResponse {
+        activity: "its master isn't answering".to_owned(),
+        model_version: applied.version(),
+        records_trained: applied.records,
+        records_total: plan.map_or(0, |plan| plan.total_records()),
+        checkpoint_version: folder.checkpoints().list().pop().map(|id| id.version),
+        processes: marked
+            .into_iter()
+            .filter(|_| is_running || folder.summary().is_none())
+            .map(process)
+            .collect(),
+        ..ProgressResponse::default()
+    }
+}
+
+fn details(progress: &ProgressResponse) -> String {
+    let (trained, total) =
+        (HumanCount(progress.records_trained), HumanCount(progress.records_total));
+    let saved =
+        progress.checkpoint_version.map_or("none".to_owned(), |version| format!("step {version}"));
+    let mut text = format!(
+        "step {}, {trained} of {total} records\nlatest checkpoint: {saved}\nrecoveries: {}\n",
+        progress.model_version, progress.recoveries
+    );
+    text.extend(progress.notes.iter().map(|note| format!("note: {note}\n")));
+    for Process { role, id, addr, pid } in &progress.processes {
+        text += format!("  {role:<6} {id:<3} pid {pid:<8} {addr}").trim_end();
+        text.push('\n');
+    }
+    text
+}

@@ -1,0 +1,292 @@
+//! Sees a job to its end: starts a master or follows the one that runs, and replaces any that is lost.
+
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::time::{Duration, Instant};
+
+use gradhive_core::{Error, ErrorKind, Result, Role};
+use gradhive_launch::{
+    Order, Signals, Standing, describe_exit, find_marked, kill_orphans, timeout_awake,
+};
+use gradhive_storage::{JobFolder, JobStatus, Summary};
+use tokio::time::sleep;
+
+use crate::child::MasterChild;
+use crate::display::Display;
+use crate::remote::{self, Remote};
+
+const POLL: Duration = Duration::from_millis(100);
+
+pub enum Failure {
+    /// Not yet printed.
+    Own(Error),
+    /// Another process has said why, and exited with this status.
+    Told(u8),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Own(error)
+    }
+}
+
+/// Carries out `order`, and returns the summary of a job that succeeded.
+pub fn run(order: Order) -> Result<Summary, Failure> {
+    gradhive_launch::runtime(0)?.block_on(async {
+        let folder = order.folder();
+        let mut supervisor = Supervisor {
+            remote: Remote::new(&folder),
+            signals: Signals::new()?,
+            display: Display::new(),
+            stopping: None,
+            events: None,
+            deaths: (0, None),
+            folder,
+            order,
+        };
+        loop {
+            if let Some(summary) = supervisor.turn().await? {
+                return Ok(summary);
+            }
+        }
+    })
+}
+
+/// Why a master was not followed to its end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Interruption {
+    Silent,
+    /// A second signal came.
+    Insisted,
+}
+
+struct Supervisor {
+    order: Order,
+    folder: JobFolder,
+    remote: Remote,
+    signals: Signals,
+    display: Display,
+    /// The first signal.
+    stopping: Option<Error>,
+    /// How much of `events.jsonl` has been shown, once it is this job's.
+    events: Option<u64>,
+    /// Masters lost since the checkpoint of this version.
+    deaths: (u32, Option<u64>),
+}
+
+impl Supervisor {
+    /// Follows one master. `None` if another is needed.
+    async fn turn(&mut self) -> Result<Option<Summary>, Failure> {
+        let start = Instant::now();
+        let standing = self.order.clone().examine()?;
+        match (self.folder.generations().held(), standing) {
+            (_, Standing::Succeeded(summary)) => {
+                if self.events.is_none() {
+                    self.display.line("this job has already succeeded");
+                }
+                Ok(Some(*summary))
+            }
+            (held @ Some(_), _) if held != self.order.supersedes => {
+                self.attach().await.map(|()| None)
+            }
+            // The master examines the folder too, which takes long if the data must be hashed.
+            _ => self.launch(self.order.patience.silence_timeout.0 + 4 * start.elapsed()).await,
+        }
+    }
+
+    async fn launch(&mut self, patience: Duration) -> Result<Option<Summary>, Failure> {
+        let mut child = MasterChild::spawn(&self.order).await?;
+        let claimed = tokio::select! {
+            claimed = timeout_awake(patience, child.claimed()) => claimed,
+            signal = self.signals.next() => {
+                self.stopping = Some(signal);
+                None
+            }
+        };
+        let interruption = match claimed {
+            None => Some(Interruption::Silent),
+            Some(None) => self.follow(child.ended(), patience).await,
+            Some(Some(offset)) => {
+                self.events.get_or_insert(offset);
+                self.follow(child.ended(), self.order.patience.silence_timeout.0).await
+            }
+        };
+        let (status, complaints) = child.reap().await?;
+        self.show_events();
+        if self.folder.generations().held().is_some_and(|held| Some(held) != self.order.supersedes)
+            && self.stopping.is_none()
+        {
+            return Ok(None);
+        }
+        let summary = self.folder.summary().filter(|_| self.events.is_some());
+        match (status.code(), summary) {
+            (Some(0), _) if self.order.evaluate_model.is_none() && self.events.is_none() => {
+                Ok(None)
+            }
+            (Some(code @ (1..=3)), _) | (Some(code @ (130 | 143)), Some(_)) => {
+                self.sweep();
+                self.display.clear();
+                let _ = std::io::stderr().write_all(&complaints);
+                Err(Failure::Told(code as u8))
+            }
+            (_, Some(summary)) => {
+                self.sweep();
+                Ok(Some(self.outcome(summary)?))
+            }
+            (code, None) => {
+                let log = self.folder.log(Role::Master);
+                let preempted =
+                    matches!(status.signal().or(code.map(|code| code - 128)), Some(2 | 15));
+                let cause = match interruption {
+                    Some(_) => {
+                        format!("the master was silent for {}", self.order.patience.silence_timeout)
+                    }
+                    None if preempted => "the master was asked to end".to_owned(),
+                    None => format!("the master {} (see {})", describe_exit(status), log.display()),
+                };
+                let _ = (code == Some(101)).then(|| std::io::stderr().write_all(&complaints));
+                Ok(self.replace(cause, preempted).map(|()| None)?)
+            }
+        }
+    }
+
+    /// Follows a master that another command started.
+    async fn attach(&mut self) -> Result<(), Failure> {
+        if self.events.is_none() {
+            self.display.line("this job is running; following it");
+        }
+        // A job that was already ending has nothing to do with this command, which resumes it.
+        let was_ending = self.events.is_none()
+            && self.remote.progress().await.is_some_and(|progress| progress.ending);
+        let (folder, held) = (self.folder.clone(), self.folder.generations().held());
+        self.events.get_or_insert(folder.events_end());
+        let gone = async {
+            while remote::has_master(&folder).await {
+                sleep(POLL).await;
+            }
+        };
+        // Twice as long, so that the command that started it acts first.
+        let silence = self.order.patience.silence_timeout;
+        let interruption = self.follow(gone, 2 * silence.0).await;
+        self.show_events();
+        if interruption.is_some() {
+            self.order.supersedes = folder.generations().held().or(held);
+            find_marked(&folder)
+                .into_iter()
+                .filter(|process| process.role == Role::Master)
+                .for_each(|master| master.kill());
+            sleep(POLL).await;
+            return Ok(self.replace(format!("the master was silent for {silence}"), false)?);
+        }
+        match folder.summary() {
+            Some(_) if was_ending && self.stopping.is_none() => self.events = None,
+            Some(summary) => drop(self.outcome(summary)?),
+            None => self.replace("the master ended without finishing the job".to_owned(), false)?,
+        }
+        Ok(())
+    }
+
+    /// Shows progress until `ended`, and passes a signal on.
+    async fn follow(
+        &mut self,
+        ended: impl Future<Output = ()>,
+        patience: Duration,
+    ) -> Option<Interruption> {
+        // Counted in polls, so that time for which this process was suspended isn't held against it.
+        let (mut ended, mut silence) = (std::pin::pin!(ended), Duration::ZERO);
+        while silence < patience {
+            self.show_events();
+            let (asked, kind) = (Instant::now(), self.stopping.as_ref().map(|signal| signal.kind));
+            let poll = async {
+                if let Some(ErrorKind::Signal(number)) = kind {
+                    self.remote.stop(number).await;
+                }
+                let progress = self.remote.progress().await;
+                sleep(POLL).await;
+                progress
+            };
+            tokio::select! {
+                () = &mut ended => return None,
+                signal = self.signals.next() => {
+                    if self.stopping.is_some() {
+                        return Some(Interruption::Insisted);
+                    }
+                    self.display.line("stopping after a checkpoint; another signal stops at once");
+                    self.stopping = Some(signal);
+                }
+                progress = poll => match progress {
+                    Some(progress) => {
+                        self.display.progress(&progress);
+                        silence = Duration::ZERO;
+                    }
+                    None => silence += asked.elapsed().min(2 * remote::DEADLINE + POLL),
+                },
+            }
+        }
+        Some(Interruption::Silent)
+    }
+
+    /// Readies the order for another master, or else ends the job for the one that was lost.
+    fn replace(&mut self, cause: String, preempted: bool) -> Result<()> {
+        let saved = self.folder.checkpoints().list().pop().map(|id| id.version);
+        if saved > self.deaths.1 {
+            self.deaths = (0, saved);
+        }
+        self.deaths.0 += u32::from(!preempted);
+        let allowed = self.order.settings.max_relaunches;
+        let spent = || {
+            Error::failed(format!(
+                "the master has used up --max-relaunches {allowed}; the last time, {cause}"
+            ))
+        };
+        let Some(error) = self.stopping.clone().or_else(|| (self.deaths.0 > allowed).then(spent))
+        else {
+            self.order.predecessor = self.events.map(|_| cause);
+            return Ok(());
+        };
+        if self.events.is_some() {
+            end_without_master(&self.folder, &error)?;
+        }
+        Err(error)
+    }
+
+    fn outcome(&self, summary: Summary) -> Result<Summary> {
+        match summary.status {
+            JobStatus::Succeeded => Ok(summary),
+            JobStatus::Failed => Err(Error::failed(summary.cause)),
+            JobStatus::Stopped => Err(self
+                .stopping
+                .clone()
+                .unwrap_or(Error { kind: ErrorKind::Stopped, message: summary.cause })),
+        }
+    }
+
+    /// Only once the folder has been this command's: the processes may be another's.
+    fn sweep(&self) {
+        if self.events.is_some() {
+            kill_orphans(&self.folder);
+        }
+    }
+
+    fn show_events(&mut self) {
+        let events = self.events.as_mut().map(|offset| self.folder.events_after(offset));
+        events.into_iter().flatten().for_each(|event| self.display.line(&event.message));
+    }
+}
+
+/// Kills what a lost master left, and writes the summary that it didn't.
+pub fn end_without_master(folder: &JobFolder, error: &Error) -> Result<()> {
+    kill_orphans(folder);
+    if folder.summary().is_some() {
+        return Ok(());
+    }
+    let applied = crate::status::last_saved(folder);
+    let (status, cause) = (JobStatus::of(error), error.message.clone());
+    folder.finish(Summary {
+        status,
+        cause,
+        model_version: applied.version(),
+        records_trained: applied.records,
+        ..Summary::default()
+    })
+}

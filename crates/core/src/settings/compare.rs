@@ -1,0 +1,82 @@
+//! Whether a command describes the job that a folder already holds.
+
+use serde_json::{Map, Value};
+
+use super::Settings;
+
+/// Settings that don't change what is learnt, and so may differ when a job is resumed.
+const FREE: [&str; 16] = [
+    "job_dir",
+    "job_name",
+    "timeout",
+    "log_level",
+    // A plugin may have moved. The model that it builds is compared instead.
+    "model_zoo",
+    "device",
+    "records_per_task",
+    "num_workers",
+    "min_workers",
+    "num_ps_pods",
+    "launcher",
+    "max_relaunches",
+    "distribution_strategy",
+    "checkpoint_steps",
+    "checkpoint_interval",
+    "keep_checkpoint_max",
+];
+
+impl Settings {
+    /// The settings that decide what is learnt, by key.
+    pub fn essentials(&self) -> Map<String, Value> {
+        let Ok(Value::Object(mut all)) = serde_json::to_value(self) else { return Map::new() };
+        all.retain(|key, _| !FREE.contains(&key.as_str()));
+        all
+    }
+
+    /// Each setting that keeps this from being the job `earlier`, in words. A job may be made longer.
+    pub fn differences_from(&self, earlier: &Self) -> Vec<String> {
+        let (now, before) = (self.essentials(), earlier.essentials());
+        let shown = |value: &Value| match value {
+            Value::Null => "unset".to_owned(),
+            other => other.to_string(),
+        };
+        let has_grown = |key: &str| match key {
+            "num_epochs" => self.num_epochs > earlier.num_epochs,
+            "max_steps" => {
+                self.max_steps.unwrap_or(u64::MAX) > earlier.max_steps.unwrap_or(u64::MAX)
+            }
+            _ => false,
+        };
+        let pairs = now.iter().filter_map(|(key, now)| Some((key, before.get(key)?, now)));
+        pairs
+            .filter(|(key, before, now)| before != now && !has_grown(key))
+            .map(|(key, before, now)| {
+                format!("{key} was {} and is now {}", shown(before), shown(now))
+            })
+            .collect()
+    }
+
+    /// Whether this allows more steps than `earlier` did.
+    pub fn is_longer_than(&self, earlier: &Self) -> bool {
+        self.num_epochs > earlier.num_epochs
+            || self.max_steps.unwrap_or(u64::MAX) > earlier.max_steps.unwrap_or(u64::MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_may_get_other_machines_and_more_epochs_but_nothing_else() {
+        let earlier = Settings { num_epochs: 3, max_steps: Some(9), ..Settings::default() };
+        let larger = Settings { num_epochs: 4, max_steps: None, num_ps_pods: 5, ..earlier.clone() };
+        assert!(larger.differences_from(&earlier).is_empty() && larger.is_longer_than(&earlier));
+
+        let other = Settings { num_epochs: 2, learning_rate: Some(0.5), ..earlier.clone() };
+        assert_eq!(
+            other.differences_from(&earlier),
+            ["learning_rate was unset and is now 0.5", "num_epochs was 3 and is now 2"]
+        );
+    }
+}

@@ -1,0 +1,126 @@
+//! Describes a job before it starts.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::{Cluster, Result};
+
+/// Who starts the processes, and starts them again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Launcher {
+    /// The harness starts each one, behind a proxy that can harm its connections. One that dies
+    /// stays dead until [`Cluster::restart`].
+    #[default]
+    Manual,
+    /// As `Manual`, but the harness starts again whatever dies, as a cluster's scheduler would.
+    Relaunching,
+    /// `gradhive train` does, as it does for users. Connections can't be harmed.
+    Train,
+}
+
+/// A job that can be started any number of times. See [`Cluster::builder`].
+#[derive(Clone, Debug)]
+pub struct Builder {
+    pub(crate) args: Vec<OsString>,
+    pub(crate) workers: u32,
+    pub(crate) servers: u32,
+    pub(crate) launcher: Launcher,
+    pub(crate) worker_program: Option<PathBuf>,
+    pub(crate) job_dir: Option<PathBuf>,
+    pub(crate) silence_timeout: Duration,
+    pub(crate) patience: Duration,
+    programs: Option<PathBuf>,
+}
+
+impl Builder {
+    pub(crate) fn new() -> Self {
+        Self {
+            args: Vec::new(),
+            workers: 1,
+            servers: 1,
+            launcher: Launcher::default(),
+            worker_program: None,
+            job_dir: None,
+            silence_timeout: Duration::from_secs(5),
+            patience: Duration::from_secs(600),
+            programs: None,
+        }
+    }
+
+    /// Adds arguments of `gradhive train`: a job file, and flags that no other method here sets.
+    #[must_use]
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.args.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+        self
+    }
+
+    /// Sets `--num-workers`. The default is 1.
+    #[must_use]
+    pub fn workers(self, workers: u32) -> Self {
+        Self { workers, ..self }
+    }
+
+    /// Sets `--num-ps-pods`. The default is 1.
+    #[must_use]
+    pub fn servers(self, servers: u32) -> Self {
+        Self { servers, ..self }
+    }
+
+    /// Chooses who starts the processes.
+    #[must_use]
+    pub fn launcher(self, launcher: Launcher) -> Self {
+        Self { launcher, ..self }
+    }
+
+    /// Sets `--model-zoo`: in a plugin's own test, `env!("CARGO_BIN_EXE_my-zoo")`.
+    #[must_use]
+    pub fn worker_program(self, program: impl AsRef<Path>) -> Self {
+        Self { worker_program: Some(program.as_ref().to_owned()), ..self }
+    }
+
+    /// Sets `--job-dir`, which is then kept. The default is a temporary folder.
+    #[must_use]
+    pub fn job_dir(self, folder: impl AsRef<Path>) -> Self {
+        Self { job_dir: Some(folder.as_ref().to_owned()), ..self }
+    }
+
+    /// Sets `--silence-timeout`. The default is 5 s, so that a frozen process is soon given up on.
+    #[must_use]
+    pub fn silence_timeout(self, silence_timeout: Duration) -> Self {
+        Self { silence_timeout, ..self }
+    }
+
+    /// How long any one wait may take before it fails. The default is 10 minutes.
+    #[must_use]
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// The folder of `gradhive-master` and the rest. By default they are looked for among Cargo's
+    /// built programs, and then on `PATH`.
+    #[must_use]
+    pub fn programs(self, folder: impl AsRef<Path>) -> Self {
+        Self { programs: Some(folder.as_ref().to_owned()), ..self }
+    }
+
+    /// Starts the processes, and doesn't wait for training to begin.
+    pub fn start(&self) -> Result<Cluster> {
+        Cluster::start(self)
+    }
+
+    pub(crate) fn program(&self, name: &str) -> Result<PathBuf> {
+        // A test is in `deps/`, below the programs.
+        let own = std::env::current_exe()?;
+        let built = own.ancestors().skip(1).take(2).map(Path::to_owned);
+        let on_path: Vec<_> =
+            std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
+        let folders: Vec<_> = self
+            .programs
+            .clone()
+            .map_or_else(|| built.chain(on_path).collect(), |given| vec![given]);
+        let found = folders.into_iter().map(|folder| folder.join(name)).find(|path| path.is_file());
+        Ok(found.ok_or_else(|| format!("can't find {name}; run `make install`, and put its bin/ on PATH or give it to Builder::programs"))?)
+    }
+}

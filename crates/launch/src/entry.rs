@@ -1,0 +1,118 @@
+//! How a server or a worker finds its job.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use gradhive_core::settings::LogLevel;
+use gradhive_core::{Error, Result, Role};
+use gradhive_rpc::{MasterClient, Peer, Token};
+use gradhive_storage::JobFolder;
+
+use crate::{PatienceArgs, TOKEN_VARIABLE, start_logging, token_from_env};
+
+/// How long the folder of a job that has ended is watched for a master that resumes it.
+const RESUME_WAIT: Duration = Duration::from_secs(3);
+
+/// The flags of a server or a worker.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Roles")]
+pub struct RoleArgs {
+    /// The job's master [default: the one in --job-dir, wherever it moves]
+    #[arg(long, value_name = "HOST:PORT")]
+    master_addr: Option<String>,
+    /// The job's folder, for its token and logs [default: GRADHIVE_TOKEN and standard error]
+    #[arg(long, value_name = "DIR")]
+    job_dir: Option<PathBuf>,
+    /// How much to log
+    #[arg(long, default_value = "info", value_name = "LEVEL")]
+    log_level: LogLevel,
+    /// How long to wait.
+    #[command(flatten)]
+    pub patience: PatienceArgs,
+}
+
+/// Sees that a job has ended and stays so.
+#[derive(Default)]
+struct EndWatch(Option<Instant>);
+
+impl EndWatch {
+    fn has_ended(&mut self, folder: &JobFolder) -> bool {
+        let is_over = !folder.is_running() && folder.summary().is_some();
+        self.0 = is_over.then(|| self.0.unwrap_or_else(Instant::now));
+        self.0.is_some_and(|since| since.elapsed() >= RESUME_WAIT)
+    }
+}
+
+impl RoleArgs {
+    /// Whether the flags lead to a master.
+    pub fn can_find_master(&self) -> bool {
+        self.master_addr.is_some() || self.job_dir.is_some()
+    }
+
+    /// Gets the token and the master, waiting for the master to write them if need be, and starts
+    /// the log. `None` if the job has ended. Must be called inside a runtime.
+    pub fn enter(&self, role: Role) -> Result<Option<(Token, Option<Peer<MasterClient>>)>> {
+        let folder = self.job_dir.as_deref().map(JobFolder::new);
+        let found = match (&folder, token_from_env()) {
+            (Some(folder), _) => self.await_master(folder)?,
+            (None, Some(secret)) => Some((secret, self.master_addr.clone())),
+            (None, None) => {
+                return Err(Error::input(format!(
+                    "no token: set {TOKEN_VARIABLE} as for the master, or give its --job-dir"
+                )));
+            }
+        };
+        start_logging(
+            self.log_level,
+            folder.as_ref().map(|folder| folder.open_log(role)).transpose()?,
+        );
+        let Some((secret, addr)) = found else {
+            tracing::info!("the job has ended");
+            return Ok(None);
+        };
+        let token = Token::new(&secret)?;
+        let master = addr.map(|addr| Peer::master(&addr, &token, self.patience.silence_timeout.0));
+        let master =
+            master.transpose()?.map(|master| match folder.filter(|_| self.master_addr.is_none()) {
+                Some(folder) => {
+                    master.following(token.clone(), move || Some(folder.contact()?.addr))
+                }
+                None => master,
+            });
+        Ok(Some((token, master)))
+    }
+
+    /// Returns if the job's folder shows that it ended without a word to this process.
+    pub async fn job_ends_unseen(&self) {
+        let Some(folder) = self.job_dir.as_deref().map(JobFolder::new) else {
+            return std::future::pending().await;
+        };
+        let mut watch = EndWatch::default();
+        while !watch.has_ended(&folder) {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        tracing::info!("the job has ended");
+    }
+
+    fn await_master(&self, folder: &JobFolder) -> Result<Option<(String, Option<String>)>> {
+        let (start, patience, mut watch) =
+            (Instant::now(), self.patience.connect_timeout, EndWatch::default());
+        loop {
+            let secret = token_from_env().or_else(|| folder.token());
+            let addr = self.master_addr.clone().or_else(|| Some(folder.contact()?.addr));
+            if let Some((secret, addr)) = secret.zip(addr) {
+                return Ok(Some((secret, Some(addr))));
+            }
+            if watch.has_ended(folder) {
+                return Ok(None);
+            }
+            if start.elapsed() >= patience.0 {
+                let folder = folder.path().display();
+                return Err(Error::failed(format!(
+                    "no master appeared in {folder} in {patience}; check --job-dir"
+                )));
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What a job folder already holds, and whether an order may go on with it. Touches nothing.
+
+use gradhive_core::settings::Settings;
+use gradhive_core::{Error, Result};
+use gradhive_data::Pinned;
+use gradhive_storage::{Checkpoint, Export, JobFolder, JobStatus, Summary, Unusable};
+
+use crate::Order;
+
+/// How an order stands to its folder.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Standing {
+    /// There is nothing in it to lose.
+    New,
+    /// It holds this job, which has more to do.
+    Unfinished,
+    /// It holds this job, with its model.
+    Succeeded(Box<Summary>),
+}
+
+impl Order {
+    /// Refuses a folder that holds another job, and otherwise fixes the number of lanes.
+    pub fn examine(&mut self) -> Result<Standing> {
+        let folder = self.folder();
+        let earlier = if folder.is_job()? { folder.settings()? } else { None };
+        // In this order, so that a job that ends meanwhile is seen as one or the other.
+        let is_binding = folder.is_running() || folder.has_progress() || self.predecessor.is_some();
+        let summary = folder.summary();
+        let same = earlier.as_ref().filter(|_| is_binding || summary.is_none());
+        let same = same.map(|earlier| self.as_continuation(&folder, earlier));
+        match (same, earlier) {
+            (Some(Ok(settings)), Some(earlier)) => {
+                self.settings = settings;
+                let succeeded = summary.filter(|summary| summary.status == JobStatus::Succeeded);
+                let is_done = !self.settings.is_longer_than(&earlier)
+                    && Export::open(&folder.model()).is_ok();
+                Ok(succeeded
+                    .filter(|_| is_done)
+                    .map_or(Standing::Unfinished, |done| Standing::Succeeded(done.into())))
+            }
+            (Some(Err(difference)), _) if is_binding => Err(difference),
+            _ if folder.has_progress() => Err(Error::input(format!(
+                "{} holds a model or checkpoints, but no job.toml; choose another --job-dir, \
+                 and give this one as --checkpoint-dir-for-init",
+                folder.path().display()
+            ))),
+            _ => {
+                self.settings.pin_lanes(None);
+                Ok(Standing::New)
+            }
+        }
+    }
+
+    fn as_continuation(&self, folder: &JobFolder, earlier: &Settings) -> Result<Settings> {
+        let mut settings = self.settings.clone();
+        settings.pin_lanes(Some(earlier));
+        // `gradhive scale` may have changed these since the command began.
+        if self.predecessor.is_some() {
+            (settings.num_workers, settings.num_ps_pods) =
+                (earlier.num_workers, earlier.num_ps_pods);
+            settings.min_workers = 1;
+        }
+        let differences = settings.differences_from(earlier);
+        if !differences.is_empty() {
+            return Err(Error::input(format!(
+                "{} holds another job: {}; give the same settings to resume it, or choose another \
+                 --job-dir, with --checkpoint-dir-for-init to start from its weights",
+                folder.path().display(),
+                differences.join("; ")
+            )));
+        }
+        folder.pinned_data::<Pinned>().map_or(Ok(()), |pinned| pinned.verify(&settings))?;
+        let shelf = folder.checkpoints();
+        // A running master may prune it at any time.
+        let latest = shelf.list().pop().filter(|_| !folder.is_running());
+        match latest.map(|id| Checkpoint::open(&shelf.path(id))) {
+            Some(Err(Unusable::Refused(error))) => Err(error),
+            _ => Ok(settings),
+        }
+    }
+}

@@ -1,0 +1,310 @@
+//! Takes up a set of servers: as they stand if they hold the job, and else from a checkpoint.
+//!
+//! This one path serves the start, a lost server, a lost master, scaling and resuming.
+
+use std::time::{Duration, Instant};
+
+use gradhive_core::{Applied, Error, Result, Role, Task};
+use gradhive_model::internal::{Inheritance, list_mismatches};
+use gradhive_rpc::{Servers, ShardConfig};
+use gradhive_storage::{Checkpoint, CheckpointId, Decisions, Saved, Unusable};
+
+use super::Driver;
+use super::checkpoints::Urgency;
+use crate::attempts::STRIKES;
+use crate::describe::count;
+use crate::journal::{Holders, digest};
+use crate::roster::Seat;
+use crate::{cluster, export, indexing};
+
+/// The master retries a call to a server until its watcher gives that server up.
+const UNTIL_GIVEN_UP: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+impl Driver<'_> {
+    pub(super) async fn take_up(&mut self, seats: &[Seat]) -> Result<Servers> {
+        let job = self.job;
+        job.set_activity("loading the servers");
+        let addrs: Vec<String> = seats.iter().map(|seat| seat.addr.clone()).collect();
+        let generation = job.next_generation()?;
+        let servers =
+            Servers::new(&addrs, generation, &job.token, job.order.patience.silence_timeout.0)?;
+        let mut servers = servers.renewed(generation, UNTIL_GIVEN_UP);
+        if let Some(path) = &job.order.evaluate_model {
+            self.load_to_score(&servers, &Saved::to_score(path)?).await?;
+        } else {
+            self.take_up_training(&mut servers, seats).await?;
+        }
+        self.open_to_workers(&servers);
+        job.update(|state| state.progress.started = true);
+        Ok(servers)
+    }
+
+    async fn take_up_training(&mut self, servers: &mut Servers, seats: &[Seat]) -> Result<()> {
+        let job = self.job;
+        let digest = digest(&(&*self.spec, self.plan, job.settings().checkpoint_steps));
+        let held = cluster::adopt(servers).await?;
+        let holders = job.journal(|journal| journal.holders.clone());
+        let holds_job = |answer: &gradhive_rpc::proto::AdoptResponse| {
+            holders.as_ref().is_some_and(|holders| holders.loaded_in.0 == answer.loaded_in)
+        };
+        let is_adopted = held.iter().all(holds_job)
+            && holders.as_ref().is_some_and(|h| h.seats == seats && h.digest == digest);
+        let furthest =
+            held.iter().filter(|answer| holds_job(answer)).map(|answer| answer.version).max();
+        let reached = furthest.unwrap_or(0).max(self.meter.latest().version());
+        if !is_adopted {
+            job.journal(|journal| (journal.holders, journal.pending) = (None, None));
+            let loaded_in = self.reload(servers).await?;
+            job.journal(|journal| {
+                journal.holders = Some(Holders { seats: seats.to_vec(), loaded_in, digest })
+            });
+        }
+        job.persist()?;
+
+        let (applied, judged) =
+            (cluster::observe(servers, 0).await?.least, self.decisions().judged_version());
+        let shelf = job.folder.checkpoints();
+        shelf.sweep(job.journal(|journal| journal.pending.as_ref().map(|pending| pending.id)));
+        job.folder.rewind_metrics(applied.version(), judged)?;
+        job.update(|state| {
+            state.progress.checkpoint_version = shelf.list().pop().map(|id| id.version)
+        });
+        self.meter.restart(applied, Instant::now());
+        self.publish();
+        self.is_live = true;
+        self.save_at = Instant::now() + job.settings().checkpoint_interval.0;
+        self.report(is_adopted, holders.is_some(), reached, seats.len())?;
+        if self.saved.is_none() && shelf.list().is_empty() {
+            self.checkpoint(servers, Urgency::Needed).await?;
+        }
+        Ok(())
+    }
+
+    /// Says what was lost and what it cost, and gives up on a job that goes nowhere.
+    fn report(
+        &mut self,
+        is_adopted: bool,
+        was_running: bool,
+        reached: u64,
+        servers: usize,
+    ) -> Result<()> {
+        let (job, version) = (self.job, self.meter.latest().version());
+        let redone = if is_adopted { 0 } else { reached.saturating_sub(version) };
+        let (lost, is_first) = (
+            job.update(|state| std::mem::take(&mut state.lost_servers)),
+            !std::mem::replace(&mut self.has_loaded, true),
+        );
+        let cost = match redone {
+            0 => "no step is redone".to_owned(),
+            _ => format!("{} will be redone", count(redone, "step")),
+        };
+        let on = count(servers as u64, "server");
+        match (is_adopted, is_first) {
+            (true, _) => job.tell(format!("going on from step {version} with the same {on}: only minibatches in flight are redone")),
+            (false, true) if version > 0 => job.tell(format!("resuming from the checkpoint of step {version}")),
+            (false, true) => {}
+            (false, false) => job.tell(format!("loaded the checkpoint of step {version} on {on}: {cost}")),
+        }
+        let interrupted =
+            was_running.then(|| "the master ended without finishing the job".to_owned());
+        if let Some(cause) = job.order.predecessor.clone().or(interrupted).filter(|_| is_first) {
+            job.record_recovery(Role::Master, cause, if lost.is_empty() { redone } else { 0 });
+        }
+        // One rollback pays for all the servers that were lost together.
+        for (number, (id, departure)) in lost.iter().enumerate() {
+            job.record_recovery(
+                Role::Server(*id),
+                departure.cause.clone(),
+                if number == 0 { redone } else { 0 },
+            );
+        }
+        let Some((_, death)) =
+            lost.iter().rfind(|(_, departure)| !departure.preempted && !is_adopted)
+        else {
+            return Ok(());
+        };
+        self.rollbacks = if redone > 0 { 1 } else { self.rollbacks + 1 };
+        if self.rollbacks >= STRIKES {
+            return Err(Error::failed(format!(
+                "the job went back to step {version} {STRIKES} times with no progress between them; the last time, {}",
+                death.cause
+            )));
+        }
+        Ok(())
+    }
+
+    /// Loads the latest sound checkpoint, or else the first weights. Returns the load's generation.
+    async fn reload(&mut self, servers: &mut Servers) -> Result<gradhive_core::Generation> {
+        let job = self.job;
+        for id in job.folder.checkpoints().list().into_iter().rev() {
+            if let Some(checkpoint) = self.load_own(servers, id).await? {
+                let contents = checkpoint.contents();
+                self.saved = Some((contents.applied.clone(), contents.decisions.clone()));
+                job.journal(|journal| {
+                    (journal.decisions, journal.prior_steps) =
+                        (contents.decisions.clone(), contents.prior_steps)
+                });
+                return Ok(servers.generation());
+            }
+        }
+        let source = job
+            .settings()
+            .checkpoint_dir_for_init
+            .as_deref()
+            .map(indexing::open_for_init)
+            .transpose()?;
+        let prior_steps = match &source {
+            Some(Saved::Checkpoint(checkpoint)) => {
+                checkpoint.contents().prior_steps + checkpoint.contents().applied.steps.end()
+            }
+            _ => 0,
+        };
+        self.saved = None;
+        job.journal(|journal| {
+            (journal.decisions, journal.prior_steps) = (Decisions::default(), prior_steps)
+        });
+        let remarks = source.as_ref().map(|source| self.check_warm_start(source)).transpose()?;
+
+        let loaded_in = servers.generation();
+        self.load_empty(servers, Applied::default(), prior_steps).await?;
+        self.open_to_workers(servers);
+        self.run_tasks(servers, [Task::Initialize]).await?;
+        if let Some(source) = &source {
+            // A worker that was thought dead must not write its first weights over these.
+            self.renew(servers)?;
+            cluster::adopt(servers).await?;
+            self.fill(servers, source)
+                .await
+                .map_err(|error| error.within("--checkpoint-dir-for-init"))?;
+            remarks.into_iter().flatten().for_each(|remark| job.tell(remark));
+        }
+        Ok(loaded_in)
+    }
+
+    /// Loads one of this job's checkpoints. One that is damaged is set aside, and gives `None`.
+    pub(super) async fn load_own(
+        &mut self,
+        servers: &mut Servers,
+        id: CheckpointId,
+    ) -> Result<Option<Checkpoint>> {
+        let (job, shelf) = (self.job, self.job.folder.checkpoints());
+        let attempt = async {
+            let checkpoint = Checkpoint::open(&shelf.path(id))?;
+            self.check_same_model(&checkpoint).map_err(Unusable::Refused)?;
+            let contents = checkpoint.contents();
+            self.load_empty(servers, contents.applied.clone(), contents.prior_steps)
+                .await
+                .map_err(Unusable::Refused)?;
+            cluster::restore(servers, checkpoint.folder()).await.map(|()| checkpoint)
+        };
+        match attempt.await {
+            Ok(checkpoint) => Ok(Some(checkpoint)),
+            Err(Unusable::Refused(error)) => Err(error),
+            Err(Unusable::Damaged(why)) => {
+                self.renew(servers)?;
+                let aside = shelf.set_aside(id)?;
+                let next = shelf.list().into_iter().rfind(|other| *other < id);
+                let next = next.map_or("there is no checkpoint before it".to_owned(), |id| {
+                    format!("the one before it is of step {}", id.version)
+                });
+                job.tell(format!(
+                    "warning: {why}. That checkpoint is now {}, and {next}",
+                    aside.display()
+                ));
+                Ok(None)
+            }
+        }
+    }
+
+    fn check_same_model(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let saved = &checkpoint.contents().model.spec;
+        let mut differences = Inheritance::new(saved, &self.spec).mismatches;
+        if differences.is_empty() && *saved != *self.spec {
+            differences.push(
+                "its optimizers, initializers, schedule or metrics are not the model's".to_owned(),
+            );
+        }
+        if checkpoint.contents().applied.steps.end() > self.plan.steps() {
+            differences.push(format!("it is past this job's last step, {}", self.plan.steps()));
+        }
+        if differences.is_empty() {
+            return Ok(());
+        }
+        Err(Error::input(format!(
+            "{} is a checkpoint of another model: {}; give the --model-zoo that trained it, \
+             or choose another --job-dir",
+            checkpoint.folder().display(),
+            list_mismatches(&differences)
+        )))
+    }
+
+    /// Refuses a warm start that doesn't fit, and otherwise says what it will do.
+    fn check_warm_start(&self, source: &Saved) -> Result<Vec<String>> {
+        let heirs = Inheritance::new(&source.model().spec, &self.spec);
+        let partial = indexing::allow_mismatches(self.job.settings(), &heirs.mismatches)?;
+        let state = match source {
+            Saved::Export(_) => "; an export has no optimizer state",
+            Saved::Checkpoint(_) if heirs.drops_state() => {
+                ", without the state of optimizers that differ"
+            }
+            Saved::Checkpoint(_) => ", with their optimizer state",
+        };
+        let started = format!("starting from the weights in {}{state}", source.folder().display());
+        Ok([started].into_iter().chain(partial).collect())
+    }
+
+    async fn load_to_score(&mut self, servers: &Servers, saved: &Saved) -> Result<()> {
+        let mismatches = Inheritance::new(&saved.model().spec, &self.spec).mismatches;
+        if !mismatches.is_empty() {
+            return Err(Error::input(format!(
+                "{} holds another model: {}; give the --model-zoo that trained it",
+                saved.folder().display(),
+                list_mismatches(&mismatches)
+            )));
+        }
+        self.load_empty(servers, Applied::default(), 0).await?;
+        self.fill(servers, saved).await?;
+        self.job.update(|state| {
+            (state.summary.model_version, state.progress.epoch) =
+                (saved.model().model_version, saved.model().epochs)
+        });
+        Ok(())
+    }
+
+    async fn fill(&self, servers: &Servers, saved: &Saved) -> Result<()> {
+        match saved {
+            Saved::Export(export) => export::restore(servers, export, &self.spec).await,
+            Saved::Checkpoint(checkpoint) => {
+                Ok(cluster::restore(servers, checkpoint.folder()).await?)
+            }
+        }
+    }
+
+    async fn load_empty(&self, servers: &Servers, start: Applied, prior_steps: u64) -> Result<()> {
+        let settings = self.job.settings();
+        let config = ShardConfig {
+            server: gradhive_core::ServerId(0),
+            servers: servers.count(),
+            spec: (*self.spec).clone(),
+            plan: self.plan,
+            seed: settings.seed,
+            sync_tolerance: (!settings.use_async).then_some(settings.sync_version_tolerance),
+            staleness_modulation: settings.lr_staleness_modulation,
+            start,
+            prior_steps,
+        };
+        cluster::load(servers, &config).await
+    }
+
+    /// Leaves the servers' generation, and with it all work begun in it.
+    pub(super) fn renew(&mut self, servers: &mut Servers) -> Result<()> {
+        self.suspend();
+        *servers = servers.renewed(self.job.next_generation()?, UNTIL_GIVEN_UP);
+        Ok(())
+    }
+
+    fn open_to_workers(&self, servers: &Servers) {
+        let addrs = servers.iter().map(|(_, peer)| peer.addr()).collect();
+        self.job.update(|state| state.serving = Some((servers.generation(), addrs)));
+    }
+}

@@ -1,0 +1,273 @@
+//! The job from start to end, through any number of sets of servers.
+//!
+//! The driver takes up a set of servers (`loading`), and goes from cut to cut (`training`,
+//! `checkpoints`) until the job is done or the set changes. Any of that may be dropped at any await:
+//! what must outlast it is in the journal, on the servers, or on disk.
+
+mod checkpoints;
+mod loading;
+mod training;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gradhive_core::{Applied, Error, Plan, Result};
+use gradhive_data::JobData;
+use gradhive_launch::timeout_awake;
+use gradhive_model::internal::ModelSpec;
+use gradhive_rpc::Servers;
+use gradhive_storage::{Decisions, Manifest, Plugin};
+use tokio::time::{sleep, timeout};
+
+use crate::attempts::Blame;
+use crate::job::{Departure, Job, State};
+use crate::judge::Judge;
+use crate::meter::Meter;
+use crate::roster::Seat;
+use crate::scheduler::Dealing;
+use crate::{describe, indexing, watch};
+
+/// A failed call is put down to a lost server if one is missed within this long.
+const DOUBT: Duration = Duration::from_millis(1500);
+/// Between tries for a checkpoint that an asynchronous job's servers were not ready for.
+const RETRY: Duration = Duration::from_secs(1);
+const STOP_TRIES: u32 = 5;
+
+struct Driver<'a> {
+    job: &'a Job,
+    data: JobData,
+    plan: Plan,
+    spec: Arc<ModelSpec>,
+    judge: Judge,
+    meter: Meter,
+    blame: Blame,
+    /// Whether the servers hold the job's present state, and so are worth a checkpoint.
+    is_live: bool,
+    /// Whether this master has taken up any servers yet.
+    has_loaded: bool,
+    /// Rollbacks since a step was last seen.
+    rollbacks: u32,
+    /// Numbers the pauses.
+    serial: u64,
+    /// The last checkpoint that was begun or loaded.
+    saved: Option<(Applied, Decisions)>,
+    /// When the next checkpoint by time is due.
+    save_at: Instant,
+    /// Tries in a row that found the servers out of step.
+    failed_cuts: u32,
+}
+
+/// Runs the job, and says why it ended well.
+pub(crate) async fn drive(job: &Job) -> Result<String> {
+    let prepared = async { Ok((indexing::index(job).await?, await_workers(job).await?)) };
+    let (data, spec) = unless_stopped(job, prepared).await?;
+    let mut driver = Driver {
+        job,
+        plan: data.plan(),
+        data,
+        judge: Judge::new(job.settings(), &spec)?,
+        spec,
+        meter: Meter::new(Instant::now()),
+        blame: Blame::default(),
+        is_live: false,
+        has_loaded: false,
+        rollbacks: 0,
+        serial: 0,
+        saved: None,
+        save_at: Instant::now(),
+        failed_cuts: 0,
+    };
+    driver.introduce();
+    loop {
+        let seats = unless_stopped(job, await_servers(job)).await?;
+        let is_lost = |state: &State| !state.roster.still_has(&seats);
+        let outcome = tokio::select! {
+            biased;
+            () = job.until(|state| is_lost(state).then_some(())) => Ok(None),
+            outcome = driver.serve(&seats) => outcome,
+        };
+        driver.suspend();
+        match outcome {
+            Ok(Some(cause)) => return Ok(cause),
+            Ok(None) => {}
+            Err(error) if job.read(|state| state.stop.as_ref() == Some(&error)) => {
+                return Err(error);
+            }
+            Err(error) => {
+                let is_missed = |state: &State| {
+                    is_lost(state) || state.roster.full(seats.len() as u32).is_none()
+                };
+                let missed = timeout(DOUBT, job.until(|state| is_missed(state).then_some(())));
+                if error.kind != gradhive_core::ErrorKind::Failed || missed.await.is_err() {
+                    return Err(error);
+                }
+                tracing::warn!("{error}");
+            }
+        }
+    }
+}
+
+async fn unless_stopped<T>(job: &Job, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        why = job.until(|state| state.stop.clone()) => Err(why),
+        outcome = work => outcome,
+    }
+}
+
+/// Waits for enough workers, and returns their model.
+async fn await_workers(job: &Job) -> Result<Arc<ModelSpec>> {
+    job.set_activity("waiting for workers");
+    let (wanted, patience) =
+        (job.settings().min_workers as usize, job.order.patience.connect_timeout);
+    let ready = |state: &State| state.spec.clone().filter(|_| state.scheduler.workers() >= wanted);
+    timeout_awake(patience.0, job.until(ready)).await.ok_or_else(|| {
+        let joined = job.read(|state| state.scheduler.workers());
+        Error::failed(format!(
+            "gave up on workers ({joined} of {wanted} joined) after {patience}; check that they were started, their logs, and each --master-addr"
+        ))
+    })
+}
+
+/// Waits for the servers that hold the job, if they all live, and else for as many as are wanted.
+async fn await_servers(job: &Job) -> Result<Vec<Seat>> {
+    job.set_activity("waiting for servers");
+    let holders = job.journal(|journal| journal.holders.clone()).map(|holders| holders.seats);
+    let count = |state: &State| match holders.as_ref().filter(|seats| state.roster.still_has(seats))
+    {
+        Some(seats) => seats.len() as u32,
+        None => state.wanted.num_ps_pods,
+    };
+    let patience = job.order.patience.connect_timeout;
+    let seats = timeout_awake(patience.0, job.until(|state| state.roster.full(count(state)))).await;
+    let seats = seats.ok_or_else(|| {
+        let id =
+            job.read(|state| (0..count(state)).find(|&id| !state.roster.answers(id))).unwrap_or(0);
+        Error::failed(format!(
+            "gave up on ps {id} after {patience}; check that gradhive-ps --ps-id {id} was started, its log, and its --master-addr"
+        ))
+    })?;
+    job.update(|state| state.servers_in_use = seats.len() as u32);
+    Ok(seats)
+}
+
+/// Whether the job must leave `seats` after a checkpoint: to stop, to let one go, or to scale.
+fn must_move(state: &State, seats: &[Seat]) -> bool {
+    let (count, wanted) = (seats.len() as u32, state.wanted.num_ps_pods);
+    state.stop.is_some()
+        || state.roster.leaving().any(|id| id < count)
+        || (wanted != count && state.roster.full(wanted).is_some())
+}
+
+impl Driver<'_> {
+    fn introduce(&self) {
+        let job = self.job;
+        if self.data.training.is_some() && job.order.predecessor.is_none() {
+            describe::training(job.settings(), &self.plan)
+                .into_iter()
+                .for_each(|line| job.tell(line));
+        }
+        job.update(|state| {
+            state.progress.records_total = self.plan.total_records();
+            state.progress.epochs = self.plan.steps().div_ceil(self.plan.epoch_steps());
+        });
+    }
+
+    /// Runs the job on `seats`. `None` if it goes on with other servers.
+    async fn serve(&mut self, seats: &[Seat]) -> Result<Option<String>> {
+        let job = self.job;
+        let mut servers = unless_stopped(job, self.take_up(seats)).await?;
+        let mut pause = Duration::ZERO;
+        loop {
+            let moving = async {
+                sleep(pause).await;
+                job.until(|state| must_move(state, seats).then_some(())).await;
+            };
+            tokio::select! {
+                cause = self.run(&mut servers) => return cause.map(Some),
+                () = moving => {}
+            }
+            let is_saved = !self.is_live || self.checkpoint_and_hold(&servers).await?;
+            if let Some(why) = job
+                .read(|state| state.stop.clone())
+                .filter(|_| is_saved || self.failed_cuts >= STOP_TRIES)
+            {
+                match self.saved.as_ref().filter(|_| is_saved && self.is_live) {
+                    Some((applied, _)) => job.tell(format!("saved a checkpoint of step {}", applied.version())),
+                    None if self.is_live => job.tell("the servers were out of step, so the job will resume from its last checkpoint"),
+                    None => {}
+                }
+                return Err(why);
+            }
+            if is_saved {
+                self.release(seats).await?;
+                return Ok(None);
+            }
+            pause = RETRY;
+        }
+    }
+
+    /// Lets go of servers whose state is in a checkpoint.
+    async fn release(&mut self, seats: &[Seat]) -> Result<()> {
+        let job = self.job;
+        self.suspend();
+        job.journal(|journal| journal.holders = None);
+        job.persist()?;
+        for id in job.read(|state| state.roster.leaving().collect::<Vec<_>>()) {
+            let Some(seat) = seats.get(id as usize) else { continue };
+            job.lose_server(
+                id,
+                Departure {
+                    cause: format!("ps {id} was asked to end, and has handed over its share"),
+                    preempted: true,
+                },
+            );
+            tokio::spawn(watch::dismissal(job, id, seat, false));
+        }
+        Ok(())
+    }
+
+    /// Has the workers drop what they hold.
+    fn suspend(&mut self) {
+        self.is_live = false;
+        self.job.update(|state| {
+            state.serving = None;
+            state.scheduler.begin([], Dealing::Queue, Instant::now());
+        });
+    }
+
+    async fn run(&mut self, servers: &mut Servers) -> Result<String> {
+        match self.data.training {
+            Some(_) => self.train(servers).await,
+            None => self.score(servers).await,
+        }
+    }
+
+    /// What an export or a checkpoint says of the model at `model_version`.
+    fn manifest(&self, model_version: u64) -> Manifest {
+        let settings = self.job.settings();
+        Manifest {
+            plugin: Plugin {
+                model_def: settings.model_def.clone(),
+                model_params: settings.model_params.clone(),
+            },
+            model_version,
+            epochs: self.plan.epoch_of(model_version),
+            seed: settings.seed,
+            minibatch_size: settings.minibatch_size,
+            column_names: settings.column_names.0.clone(),
+            inputs: (*self.data.schema).clone(),
+            spec: (*self.spec).clone(),
+        }
+    }
+
+    fn decisions(&self) -> Decisions {
+        self.job.journal(|journal| journal.decisions.clone())
+    }
+
+    /// The version that will be exported in place of the last, if the job ended now.
+    fn best_version(&self, decisions: &Decisions) -> Option<u64> {
+        let keeps_best = self.job.settings().export != Some(gradhive_core::settings::Export::Last);
+        decisions.best.as_ref().filter(|_| keeps_best).map(|best| best.model_version)
+    }
+}

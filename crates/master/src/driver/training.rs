@@ -1,0 +1,342 @@
+//! Trains and evaluates from cut to cut, from wherever the servers stand, and exports.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use gradhive_core::{Error, MinibatchId, Result, Task};
+use gradhive_data::Split;
+use gradhive_rpc::Servers;
+use gradhive_storage::{Evaluation, MetricsLine};
+
+use super::Driver;
+use super::checkpoints::Urgency;
+use crate::attempts::STRIKES;
+use crate::cluster::{self, Reading};
+use crate::job::State;
+use crate::meter::Mark;
+use crate::scheduler::Dealing;
+use crate::{describe, export};
+
+/// Between lines of `metrics.jsonl`, beside the one at each cut.
+const REPORT_INTERVAL: Duration = Duration::from_secs(5);
+/// Between looks at a checkpoint being written, while workers evaluate.
+const POLL: Duration = Duration::from_millis(100);
+/// Fixed, since the order of a metric's sums must not depend on the number of workers.
+const EVALUATION_TASK_RECORDS: u64 = 4096;
+/// Of a minibatch that kills workers. The log names them all.
+const ROWS_NAMED: usize = 12;
+
+fn runs(range: Range<u64>, len: u64) -> impl Iterator<Item = Range<u64>> {
+    range
+        .clone()
+        .step_by(len as usize)
+        .map(move |start| start..range.end.min(start.saturating_add(len)))
+}
+
+impl Driver<'_> {
+    pub(super) async fn score(&mut self, servers: &Servers) -> Result<String> {
+        let epochs = self.job.read(|state| state.progress.epoch);
+        let Evaluation { records, metrics, .. } = self.evaluate(servers, 0, epochs).await?;
+        self.job.update(|state| {
+            (state.summary.records_evaluated, state.summary.metrics) = (records, metrics)
+        });
+        Ok("scored the model".into())
+    }
+
+    pub(super) async fn train(&mut self, servers: &mut Servers) -> Result<String> {
+        let mut reading = cluster::observe(servers, 0).await?;
+        loop {
+            let (version, furthest) = (reading.floor(), reading.anywhere.end());
+            if version == furthest && version > 0 {
+                self.at_cut(servers, version).await?;
+                if let Some(cause) = self.ending(version) {
+                    return self.finish(servers, version).await.map(|()| cause);
+                }
+            }
+            reading = self
+                .train_until(
+                    servers,
+                    reading,
+                    self.cut_after(version.max(furthest.saturating_sub(1))),
+                )
+                .await?;
+        }
+    }
+
+    /// The first scheduled cut after `step`.
+    fn cut_after(&self, step: u64) -> u64 {
+        let planned = self.plan.cut_after(step).map_or(self.plan.steps(), |cut| cut.step);
+        let period = self.job.settings().checkpoint_steps.unwrap_or(u64::MAX);
+        planned.min((step / period + 1).saturating_mul(period))
+    }
+
+    fn ending(&self, version: u64) -> Option<String> {
+        if version >= self.plan.steps() {
+            return Some(format!("finished {version} steps"));
+        }
+        self.judge
+            .stops(&self.decisions())
+            .map(|metric| format!("stopped early, as {metric} no longer improved"))
+    }
+
+    /// Does what is scheduled at `version` and has not been done.
+    async fn at_cut(&mut self, servers: &Servers, version: u64) -> Result<()> {
+        let job = self.job;
+        let evaluates = self
+            .plan
+            .cut_after(version - 1)
+            .is_some_and(|cut| cut.step == version && cut.evaluates);
+        if evaluates
+            && self.data.validation.is_some()
+            && self.decisions().judged_version() < version
+        {
+            let evaluation = self.evaluate(servers, version, self.plan.epoch_of(version)).await?;
+            self.judge_and_record(evaluation)?;
+        }
+        let is_needed = self.ending(version).is_some()
+            || self.best_version(&self.decisions()) == Some(version)
+            || job.settings().checkpoint_steps.is_some_and(|period| version.is_multiple_of(period));
+        if is_needed || version.is_multiple_of(self.plan.epoch_steps()) {
+            self.checkpoint(servers, if is_needed { Urgency::Needed } else { Urgency::Routine })
+                .await?;
+        }
+        job.persist()
+    }
+
+    fn judge_and_record(&self, evaluation: Evaluation) -> Result<()> {
+        let (job, Evaluation { model_version, records, metrics }) = (self.job, evaluation.clone());
+        let scores = describe::metrics(&metrics);
+        let (elapsed_s, epochs) = (job.elapsed().as_secs_f64(), self.plan.epoch_of(model_version));
+        job.check_tenure()?;
+        job.folder.add_metrics(&MetricsLine::Evaluation {
+            elapsed_s,
+            model_version,
+            epochs,
+            records,
+            metrics,
+        })?;
+        let verdict = job.journal(|journal| self.judge.judge(&mut journal.decisions, evaluation));
+        let (decisions, epoch) = (self.decisions(), self.plan.epoch_of(model_version - 1) + 1);
+        let mark =
+            if verdict.best && self.best_version(&decisions).is_some() { " (best)" } else { "" };
+        job.tell(format!("epoch {epoch}, step {model_version}: {scores}{mark}"));
+        if verdict.lowered_rate && self.ending(model_version).is_none() {
+            job.tell(format!("the learning rate is now {:.1e} of its start", decisions.rate_scale));
+        }
+        Ok(())
+    }
+
+    /// Trains until every server is at `cut`. The servers decide that, not the workers' reports.
+    async fn train_until(
+        &mut self,
+        servers: &Servers,
+        mut reading: Reading,
+        cut: u64,
+    ) -> Result<Reading> {
+        let (job, rate_scale) = (self.job, self.decisions().rate_scale);
+        job.set_activity("training");
+        self.meter.resume(Instant::now());
+        cluster::advance(servers, cut, rate_scale).await?;
+        let (tasks, dealing) = self.training_tasks(&reading, cut);
+        job.update(|state| state.scheduler.begin(tasks, dealing, Instant::now()));
+
+        let mut reported = Mark::new(self.meter.latest(), Instant::now());
+        while reading.floor() < cut {
+            let awaited =
+                if self.meter.is_warm() { cut } else { self.meter.latest().version() + 1 };
+            let deaths = job.update(|state| std::mem::take(&mut state.deaths));
+            reading = cluster::observe(servers, awaited.min(cut)).await?;
+            self.meter.observe(reading.least.clone(), Instant::now());
+            self.publish();
+            self.blame.acquit(&reading);
+            self.assign_blame(deaths, &reading)?;
+
+            let applied = &reading.least;
+            let due = applied.version() == cut || reported.at.elapsed() >= REPORT_INTERVAL;
+            if let Some(loss) = reported.loss_until(applied).filter(|_| due) {
+                job.check_tenure()?;
+                job.folder.add_metrics(&MetricsLine::Train {
+                    elapsed_s: job.elapsed().as_secs_f64(),
+                    model_version: applied.version(),
+                    records_trained: applied.records,
+                    loss,
+                    samples_per_s: self.meter.samples_per_s(),
+                    learning_rate_factor: rate_scale
+                        * self.spec.schedule.factor(applied.version() - 1, &self.plan),
+                })?;
+                reported = Mark::new(applied, Instant::now());
+            }
+            if self.complete_checkpoint(servers, false).await?
+                && Instant::now() >= self.save_at
+                && reading.floor() < cut
+            {
+                self.checkpoint(servers, Urgency::Routine).await?;
+            }
+        }
+        Ok(reading)
+    }
+
+    fn training_tasks(&self, reading: &Reading, cut: u64) -> (Vec<Task>, Dealing) {
+        let (settings, start) = (self.job.settings(), reading.floor());
+        if !settings.use_async {
+            let lanes = (0..self.plan.lanes).map(|lane| Task::Train { lane, steps: start..cut });
+            return (lanes.collect(), Dealing::Lanes);
+        }
+        let len =
+            settings.records_per_task.map(|records| records.div_ceil(self.plan.minibatch_size));
+        let len = len.unwrap_or_else(|| {
+            // A whole window is cheapest to read, but every worker should get a few tasks.
+            let window = self
+                .data
+                .training
+                .as_ref()
+                .map_or(1, |split| split.order(&self.data.schema).task_minibatches());
+            let workers = self
+                .job
+                .read(|state| state.scheduler.workers().max(state.wanted.num_workers as usize));
+            window.min((cut - start).div_ceil(4 * workers as u64))
+        });
+        let lacking =
+            reading.lacking(cut).into_iter().flat_map(|(start, end)| runs(start..end, len));
+        (lacking.map(|steps| Task::Train { lane: 0, steps }).collect(), Dealing::Queue)
+    }
+
+    pub(super) fn publish(&self) {
+        let (job, meter) = (self.job, &self.meter);
+        let (version, records) = (meter.latest().version(), meter.latest().records);
+        let epoch = self.plan.epoch_of(version.saturating_sub(1)) + 1;
+        if meter.is_warm() {
+            job.journal(|journal| *journal.startup_s.get_or_insert(job.elapsed().as_secs_f64()));
+        }
+        job.update(|State { progress, summary, .. }| {
+            (progress.model_version, progress.records_trained, progress.epoch) =
+                (version, records, epoch);
+            (progress.loss, progress.samples_per_s) = (meter.loss(), meter.samples_per_s());
+            (summary.model_version, summary.records_trained) = (version, records);
+            summary.samples_per_s = meter.samples_per_s();
+        });
+    }
+
+    /// Fails the job if some work has killed its last allowed worker.
+    fn assign_blame(
+        &mut self,
+        deaths: Vec<crate::attempts::Death>,
+        reading: &Reading,
+    ) -> Result<()> {
+        for death in deaths {
+            let Some(task) = self.blame.charge(&death, reading, &self.plan) else { continue };
+            let rows = |split: &Option<Split>, id: u64| {
+                let mut reader =
+                    split.as_ref().expect("its task was dealt").reader(&self.data.schema);
+                tracing::error!(
+                    "minibatch {id} is {}",
+                    reader.describe(MinibatchId(id), usize::MAX)
+                );
+                reader.describe(MinibatchId(id), ROWS_NAMED)
+            };
+            let work = match task {
+                Task::Initialize => "the first weights".to_owned(),
+                Task::Train { lane, steps } => {
+                    let id = self
+                        .plan
+                        .minibatch(steps.start, lane)
+                        .expect("only a minibatch is blamed")
+                        .0;
+                    format!("minibatch {id}, which is {}", rows(&self.data.training, id))
+                }
+                Task::Evaluate { minibatches: Range { start, end }, .. } => format!(
+                    "the validation data from {} through {}",
+                    rows(&self.data.validation, start),
+                    rows(&self.data.validation, end - 1)
+                ),
+            };
+            return Err(Error::failed(format!(
+                "{STRIKES} workers died on {work}; the last time, {}",
+                death.cause
+            )));
+        }
+        Ok(())
+    }
+
+    /// Scores the servers' `version`.
+    async fn evaluate(
+        &mut self,
+        servers: &Servers,
+        version: u64,
+        epochs: u64,
+    ) -> Result<Evaluation> {
+        self.job.set_activity("evaluating");
+        let minibatches =
+            self.data.validation.as_ref().map_or(0, |split| split.plan.epoch_minibatches());
+        let runs = runs(0..minibatches, EVALUATION_TASK_RECORDS.div_ceil(self.plan.minibatch_size));
+        self.run_tasks(
+            servers,
+            runs.map(|minibatches| Task::Evaluate { version, epochs, minibatches }),
+        )
+        .await?;
+        let merged = self.job.update(|state| std::mem::take(&mut state.scores)).into_merged();
+        let mut metrics = merged.values(&self.spec.metrics);
+        // JSON has no other numbers.
+        metrics.retain(|_, value| value.is_finite());
+        Ok(Evaluation { model_version: version, records: merged.records, metrics })
+    }
+
+    pub(super) async fn run_tasks(
+        &mut self,
+        servers: &Servers,
+        tasks: impl IntoIterator<Item = Task>,
+    ) -> Result<()> {
+        let job = self.job;
+        job.update(|state| {
+            (state.scores, state.deaths) = Default::default();
+            state.scheduler.begin(tasks, Dealing::Queue, Instant::now());
+        });
+        while tokio::time::timeout(POLL, job.until(|state| state.scheduler.is_done().then_some(())))
+            .await
+            .is_err()
+        {
+            self.assign_blame(
+                job.update(|state| std::mem::take(&mut state.deaths)),
+                &Reading::default(),
+            )?;
+            self.complete_checkpoint(servers, false).await?;
+        }
+        Ok(())
+    }
+
+    /// Exports the best model, or the last, once the last checkpoint is whole.
+    async fn finish(&mut self, servers: &mut Servers, last: u64) -> Result<()> {
+        let (job, decisions) = (self.job, self.decisions());
+        job.set_activity("exporting");
+        self.complete_checkpoint(servers, true).await?;
+        let mut chosen = decisions.latest.clone();
+        if let Some(best) = self.best_version(&decisions).filter(|&best| best != last) {
+            job.journal(|journal| journal.holders = None);
+            job.persist()?;
+            if self.load_version(servers, best).await? {
+                chosen = decisions.best;
+            } else {
+                job.tell(format!("warning: the best model, of step {best}, has no checkpoint left; the last is exported"));
+                if !self.load_version(servers, last).await? {
+                    return Err(Error::failed(
+                        "the last checkpoint is damaged too; run the same command again",
+                    ));
+                }
+            }
+        }
+        let version = chosen.as_ref().map_or(last, |evaluation| evaluation.model_version);
+        export::save(job, servers, self.manifest(version)).await?;
+        let Evaluation { records, metrics, .. } = chosen.unwrap_or_default();
+        job.update(|State { summary, .. }| {
+            (summary.exported_version, summary.records_evaluated, summary.metrics) =
+                (Some(version), records, metrics);
+        });
+        Ok(())
+    }
+
+    async fn load_version(&mut self, servers: &mut Servers, version: u64) -> Result<bool> {
+        let Some(id) = self.job.folder.checkpoints().at(version) else { return Ok(false) };
+        self.renew(servers)?;
+        Ok(self.load_own(servers, id).await?.is_some())
+    }
+}

@@ -1,0 +1,118 @@
+//! The job's data: read through once, and from then on taken from the job's folder.
+
+use gradhive_core::settings::Settings;
+use gradhive_core::{Error, Result};
+use gradhive_data::{JobData, Notes, Pinned, Split};
+use gradhive_model::Schema;
+use gradhive_model::internal::{inherit_schema, list_mismatches};
+use gradhive_rpc::to_json;
+use gradhive_storage::{Checkpoint, Saved};
+
+use crate::describe;
+use crate::job::Job;
+use crate::journal::digest;
+
+/// Names the layout of `index.json`. An index of any other is made again.
+const INDEX_LAYOUT: &str = concat!("1 of ", env!("CARGO_PKG_VERSION"));
+
+/// Where the schema comes from.
+enum Fitting {
+    /// The training data.
+    Fresh,
+    /// The training data, with the transforms of a warm start's source.
+    Warm(Schema),
+    /// This job's own checkpoint.
+    Resumed(Schema),
+    /// A model that is only scored.
+    Given(Schema),
+}
+
+/// Gets the data ready, and publishes it to workers.
+pub(crate) async fn index(job: &Job) -> Result<JobData> {
+    let data = match cached(job) {
+        Some(data) => data,
+        None => read(job).await?,
+    };
+    let description = (to_json(&data), digest(&(&data, job.settings().essentials())));
+    job.update(|state| state.description = Some(description));
+    Ok(data)
+}
+
+/// The order was checked against `data.json` before the job was taken up.
+fn cached(job: &Job) -> Option<JobData> {
+    job.folder.pinned_data::<Pinned>()?;
+    let (_, mut data) =
+        job.folder.index::<(String, JobData)>().filter(|(layout, _)| layout == INDEX_LAYOUT)?;
+    // There may be more epochs now.
+    data.training = data.training.map(|split| Split::training(split.dataset, job.settings()));
+    Some(data)
+}
+
+async fn read(job: &Job) -> Result<JobData> {
+    job.set_activity("reading the data");
+    let (settings, fitting) = (job.settings().clone(), fitting(job)?);
+    let (sender, indexed) = tokio::sync::oneshot::channel();
+    // Not one of the runtime's threads, which it would wait for after a signal.
+    std::thread::spawn(move || sender.send(read_through(&settings, fitting)).is_ok());
+    let (data, notes) = indexed.await.map_err(|_| Error::failed("reading the data panicked"))??;
+    notes.into_iter().chain(describe::data(&data)).for_each(|line| job.tell(line));
+    job.check_tenure()?;
+    job.folder.write_data(&data.pinned(), &(INDEX_LAYOUT, &data))?;
+    Ok(data)
+}
+
+fn fitting(job: &Job) -> Result<Fitting> {
+    if let Some(path) = &job.order.evaluate_model {
+        return Ok(Fitting::Given(Saved::to_score(path)?.model().inputs.clone()));
+    }
+    let shelf = job.folder.checkpoints();
+    let own = shelf.list().into_iter().rev().find_map(|id| Checkpoint::open(&shelf.path(id)).ok());
+    Ok(match (own, &job.settings().checkpoint_dir_for_init) {
+        (Some(own), _) => Fitting::Resumed(own.contents().model.inputs.clone()),
+        (None, Some(path)) => Fitting::Warm(open_for_init(path)?.model().inputs.clone()),
+        (None, None) => Fitting::Fresh,
+    })
+}
+
+pub(crate) fn open_for_init(path: &std::path::Path) -> Result<Saved> {
+    Saved::to_train(path).map_err(|error| error.within("--checkpoint-dir-for-init"))
+}
+
+/// The error for a warm start with `mismatches`, or else a line to tell of them.
+pub(crate) fn allow_mismatches(
+    settings: &Settings,
+    mismatches: &[String],
+) -> Result<Option<String>> {
+    let listed = list_mismatches(mismatches);
+    if !mismatches.is_empty() && !settings.allow_partial_init {
+        return Err(Error::input(format!(
+            "--checkpoint-dir-for-init holds another model: {listed}; \
+             give its settings, or add --allow-partial-init to take what matches"
+        )));
+    }
+    Ok((!mismatches.is_empty()).then(|| format!("the warm start is partial: {listed}")))
+}
+
+fn read_through(settings: &Settings, fitting: Fitting) -> Result<(JobData, Vec<String>)> {
+    let (mut notes, mut remark) = (Notes::default(), None);
+    let (schema, training) = match fitting {
+        Fitting::Given(schema) => (schema, None),
+        trained => {
+            let (mut schema, dataset) = gradhive_data::fit(settings, &mut notes)?;
+            match trained {
+                Fitting::Warm(saved) => {
+                    remark = allow_mismatches(settings, &inherit_schema(&mut schema, &saved))?
+                }
+                Fitting::Resumed(own) => schema = own,
+                Fitting::Fresh | Fitting::Given(_) => {}
+            }
+            (schema, Some(Split::training(dataset, settings)))
+        }
+    };
+    let paths = &settings.validation_data.0;
+    let validation = (!paths.is_empty())
+        .then(|| gradhive_data::index(paths, &settings.column_names.0, &schema, &mut notes));
+    let validation = validation.transpose()?.map(|dataset| Split::validation(dataset, settings));
+    let lines = notes.into_lines().into_iter().chain(remark).collect();
+    Ok((JobData { schema: schema.into(), training, validation }, lines))
+}

@@ -1,0 +1,144 @@
+//! Keeps as many local processes running as the job wants: starts, relaunches and retires them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use gradhive_core::{Error, Result, Role, WorkerId};
+use gradhive_launch::{Exit, LocalProcesses};
+
+use crate::job::{Departure, Job, State};
+
+const TICK: Duration = Duration::from_millis(50);
+
+/// Returns only if the job can't go on.
+pub(crate) async fn keep_staffed(job: &Job, processes: &mut LocalProcesses) -> Result<String> {
+    let mut staffing =
+        Staffing { job, processes, retiring: BTreeSet::new(), unseated_ticks: BTreeMap::new() };
+    loop {
+        job.check_tenure()?;
+        staffing.reconcile()?;
+        if let Ok(exit) = tokio::time::timeout(TICK, staffing.processes.next_exit()).await {
+            staffing.note_exit(exit)?;
+        }
+    }
+}
+
+struct Staffing<'a> {
+    job: &'a Job,
+    processes: &'a mut LocalProcesses,
+    /// Asked to end, since the job was scaled down.
+    retiring: BTreeSet<Role>,
+    /// For each server that runs, how long it has been out of touch.
+    unseated_ticks: BTreeMap<u32, u32>,
+}
+
+fn is_surplus(state: &State, role: Role) -> bool {
+    match role {
+        Role::Worker(id) => id >= state.wanted.num_workers,
+        Role::Server(id) => id >= state.server_places(),
+        Role::Master => false,
+    }
+}
+
+impl Staffing<'_> {
+    fn reconcile(&mut self) -> Result<()> {
+        let (job, running) = (self.job, self.processes.pids());
+        let silence = job.order.patience.silence_timeout;
+        let (missing, surplus) = job.read(|state| {
+            // Workers first: they have libtorch to load.
+            let workers = (0..state.wanted.num_workers).map(Role::Worker);
+            let wanted = workers.chain((0..state.wanted.num_ps_pods).map(Role::Server));
+            let may_start = |role: &Role| {
+                state.stop.is_none() && !state.budget.is_spent(*role, state.wanted.max_relaunches)
+            };
+            let missing: Vec<Role> =
+                wanted.filter(|role| !running.contains_key(role)).filter(may_start).collect();
+            self.unseated_ticks = running
+                .keys()
+                .filter_map(|role| match *role {
+                    Role::Server(id) if state.roster.seat(id).is_none() => {
+                        Some((id, self.unseated_ticks.get(&id).map_or(0, |ticks| ticks + 1)))
+                    }
+                    _ => None,
+                })
+                .collect();
+            (
+                missing,
+                running.keys().copied().filter(|&role| is_surplus(state, role)).collect::<Vec<_>>(),
+            )
+        });
+        for (&id, _) in self.unseated_ticks.iter().filter(|&(_, &ticks)| TICK * ticks > silence.0) {
+            let cause = format!("ps {id} didn't register in {silence}");
+            job.update(|state| {
+                state.mourned.entry(Role::Server(id)).or_insert(Departure::unasked(cause));
+                state.doomed.insert(Role::Server(id))
+            });
+        }
+        for role in surplus.into_iter().filter(|&role| self.retiring.insert(role)) {
+            match role {
+                Role::Worker(_) => self.processes.terminate(role),
+                _ => self.processes.kill(role),
+            }
+        }
+        if job.read(|state| !state.doomed.is_empty()) {
+            job.update(|state| std::mem::take(&mut state.doomed))
+                .into_iter()
+                .for_each(|role| self.processes.kill(role));
+        }
+        missing.into_iter().try_for_each(|role| self.processes.start(role))?;
+        if job.read(|state| state.launched != self.processes.pids()) {
+            job.update(|state| state.launched = self.processes.pids());
+        }
+        Ok(())
+    }
+
+    fn note_exit(&mut self, Exit { role, code, preempted, description }: Exit) -> Result<()> {
+        let (job, allowed) = (self.job, self.job.settings().max_relaunches);
+        let retired = self.retiring.remove(&role);
+        let own = Departure { cause: description, preempted: preempted || retired };
+        // A loss that was reported before the exit has the truer cause.
+        let earlier = job.read(|state| state.mourned.get(&role).cloned());
+        let was_member = match role {
+            Role::Worker(id) => job.lose_worker(WorkerId(id), own.clone()),
+            Role::Server(id) => job.lose_server(id, own.clone()),
+            Role::Master => false,
+        };
+        let (has_started, is_needless) = job.update(|state| {
+            state.mourned.remove(&role);
+            state.doomed.remove(&role);
+            let is_needless = is_surplus(state, role) || state.stop.is_some();
+            state.launched.remove(&role);
+            (state.progress.started, is_needless)
+        });
+        let is_told = was_member || earlier.is_some();
+        let Departure { cause, preempted } = earlier.unwrap_or(own);
+        if is_needless || preempted {
+            return Ok(());
+        }
+        // It chose to exit before the job had begun, and would again.
+        if !is_told && !has_started && code.is_some() && job.order.predecessor.is_none() {
+            return Err(Error::failed(cause));
+        }
+        if !is_told {
+            job.tell(&cause);
+        }
+        if job.update(|state| state.budget.spend(role, allowed)) {
+            return Ok(());
+        }
+        let spent = format!("{role} has used up --max-relaunches {allowed}");
+        let others_remain = job.read(|state| {
+            let mut workers = (0..state.wanted.num_workers).map(Role::Worker);
+            state.scheduler.workers() > 0
+                || workers.any(|role| !state.budget.is_spent(role, allowed))
+        });
+        let failure = Error::failed(format!("{spent}; the last time, {cause}"));
+        match role {
+            Role::Worker(_) if others_remain => {
+                job.tell(format!("{spent}; the job goes on without it"))
+            }
+            Role::Worker(_) => job.stop(failure),
+            _ => return Err(failure),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,193 @@
+//! What a model takes from a saved one. Tensors, tables and features match by name.
+
+use gradhive_core::{Optimizer, quoted};
+
+use super::ModelSpec;
+use crate::{LabelKind, Schema};
+
+/// Where a saved tensor or table goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heir {
+    /// In the built model.
+    pub index: usize,
+    /// Whether the saved optimizer state means the same to its optimizer.
+    pub keeps_state: bool,
+}
+
+/// How a saved model maps onto a built one.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Inheritance {
+    /// For each saved tensor.
+    pub tensors: Vec<Option<Heir>>,
+    /// For each saved table.
+    pub tables: Vec<Option<Heir>>,
+    /// What is on one side only, or has another size, in words.
+    pub mismatches: Vec<String>,
+}
+
+/// A name, a size in words, and an optimizer.
+type Part<'a> = (&'a str, String, &'a Option<Optimizer>);
+
+impl Inheritance {
+    /// Matches `saved` to `built`.
+    pub fn new(saved: &ModelSpec, built: &ModelSpec) -> Self {
+        fn parts(spec: &ModelSpec) -> [Vec<Part<'_>>; 2] {
+            let tensors = spec.tensors.iter();
+            let tables = spec.tables.iter();
+            [
+                tensors.map(|t| (&*t.name, format!("shape {:?}", t.shape), &t.optimizer)).collect(),
+                tables.map(|t| (&*t.name, format!("width {}", t.width), &t.optimizer)).collect(),
+            ]
+        }
+        let ([saved_tensors, saved_tables], [tensors, tables]) = (parts(saved), parts(built));
+        let mut mismatches = Vec::new();
+        Self {
+            tensors: pair("tensor", &saved_tensors, &tensors, &mut mismatches),
+            tables: pair("table", &saved_tables, &tables, &mut mismatches),
+            mismatches,
+        }
+    }
+
+    /// Whether any weights are taken without their optimizer state.
+    pub fn drops_state(&self) -> bool {
+        self.tensors.iter().chain(&self.tables).flatten().any(|heir| !heir.keeps_state)
+    }
+}
+
+fn pair(
+    kind: &str,
+    saved: &[Part],
+    built: &[Part],
+    mismatches: &mut Vec<String>,
+) -> Vec<Option<Heir>> {
+    let mut heirs = Vec::new();
+    for (name, size, optimizer) in saved {
+        let found = built.iter().enumerate().find(|(_, part)| part.0 == *name);
+        let name = quoted(name);
+        match found {
+            None => mismatches.push(format!("{kind} {name} is saved, but not in the model")),
+            Some((_, (_, other, _))) if other != size => {
+                mismatches.push(format!(
+                    "{kind} {name} is saved with {size}, but has {other} in the model"
+                ));
+            }
+            Some(_) => {}
+        }
+        heirs.push(found.filter(|(_, part)| part.1 == *size).map(|(index, part)| Heir {
+            index,
+            keeps_state: match (optimizer, part.2) {
+                (Some(saved), Some(built)) => saved.shares_state_with(built),
+                (saved, built) => saved.is_none() && built.is_none(),
+            },
+        }));
+    }
+    let unsaved = built.iter().filter(|part| saved.iter().all(|other| other.0 != part.0));
+    mismatches.extend(
+        unsaved.map(|part| format!("{kind} {} is in the model, but not saved", quoted(part.0))),
+    );
+    heirs
+}
+
+/// Gives `schema` the transforms, order of features and classes that `saved` was fitted with, so
+/// that saved weights keep their meaning. Returns what doesn't match, in words.
+pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
+    let names = |schema: &Schema| -> Vec<String> {
+        let dense = schema.dense.iter().map(|f| format!("dense feature {}", quoted(&f.name)));
+        let sparse = schema.sparse.iter().map(|f| {
+            format!("sparse feature {} (namespace {})", quoted(&f.name), quoted(&f.namespace))
+        });
+        dense.chain(sparse).collect()
+    };
+    let (now, before) = (names(schema), names(saved));
+    let gone = before.iter().filter(|name| !now.contains(name));
+    let added = now.iter().filter(|name| !before.contains(name));
+    let mut mismatches: Vec<String> = gone
+        .map(|name| format!("{name} is saved, but not in the data"))
+        .chain(added.map(|name| format!("{name} is in the data, but not saved")))
+        .collect();
+
+    for feature in &mut schema.dense {
+        if let Some(old) = saved.dense.iter().find(|old| old.name == feature.name) {
+            (feature.mean, feature.std) = (old.mean, old.std);
+        }
+    }
+    let place = |position: Option<usize>| position.unwrap_or(usize::MAX);
+    schema.dense.sort_by_key(|f| place(saved.dense.iter().position(|old| old.name == f.name)));
+    schema.sparse.sort_by_key(|f| place(saved.sparse.iter().position(|old| old.name == f.name)));
+
+    // One day's data may lack a class.
+    let (label, old) = (&mut schema.labels[0], saved.label());
+    let fits = match (label.kind, old.kind) {
+        (LabelKind::Regression, other) | (other, LabelKind::Regression) => {
+            other == LabelKind::Regression
+        }
+        (LabelKind::Binary, LabelKind::Binary) => label.classes == old.classes,
+        _ => label.classes.iter().all(|class| old.classes.contains(class)),
+    };
+    if fits {
+        (label.kind, label.classes) = (old.kind, old.classes.clone());
+    } else {
+        mismatches
+            .push(format!("label {} has other classes than the saved one", quoted(&label.name)));
+    }
+    mismatches
+}
+
+/// The first few of `mismatches`, as one clause.
+pub fn list_mismatches(mismatches: &[String]) -> String {
+    const MOST: usize = 5;
+    let listed = mismatches[..mismatches.len().min(MOST)].join("; ");
+    match mismatches.len().saturating_sub(MOST) {
+        0 => listed,
+        more => format!("{listed}; and {more} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::internal::TensorSpec;
+    use crate::{DenseFeature, Label};
+
+    fn spec(tensors: &[(&str, usize, &str)]) -> ModelSpec {
+        let tensor = |&(name, len, optimizer): &(&str, usize, &str)| TensorSpec {
+            name: name.into(),
+            shape: vec![len],
+            optimizer: optimizer.parse().ok(),
+        };
+        let tensors = tensors.iter().map(tensor).collect();
+        ModelSpec { tensors, tables: vec![], schedule: Default::default(), metrics: vec![] }
+    }
+
+    #[test]
+    fn tensors_match_by_name_and_keep_state_that_their_optimizer_can_read() {
+        let saved = spec(&[("a", 1, "adam"), ("b", 2, "adam"), ("c", 3, "sgd"), ("d", 1, "sgd")]);
+        let built =
+            spec(&[("b", 2, "ftrl"), ("a", 1, "adamw(lr=1)"), ("c", 4, "sgd"), ("e", 1, "sgd")]);
+        let found = Inheritance::new(&saved, &built);
+        let heir = |index, keeps_state| Some(Heir { index, keeps_state });
+        assert_eq!(found.tensors, [heir(1, true), heir(0, false), None, None]);
+        assert_eq!(
+            found.mismatches,
+            [
+                "tensor `c` is saved with shape [3], but has shape [4] in the model",
+                "tensor `d` is saved, but not in the model",
+                "tensor `e` is in the model, but not saved",
+            ]
+        );
+    }
+
+    #[test]
+    fn reordered_columns_and_a_missing_class_get_the_saved_schema() {
+        let schema = |names: [&str; 2], mean: f32, classes: &[&str]| {
+            let dense = names.map(|name| DenseFeature { mean, ..DenseFeature::new(name, vec![]) });
+            let classes = classes.iter().map(|class| class.to_string()).collect();
+            Schema::new(dense.into(), vec![], Label::new("y", LabelKind::Multiclass, classes))
+        };
+        let saved = schema(["a", "b"], 1.0, &["p", "q", "r", "s"]);
+        let mut today = schema(["b", "a"], 2.0, &["p", "r", "s"]);
+        assert!(inherit_schema(&mut today, &saved).is_empty());
+        assert_eq!(today, saved);
+        assert_eq!(inherit_schema(&mut schema(["a", "c"], 2.0, &["p", "z"]), &saved).len(), 3);
+    }
+}

@@ -1,0 +1,124 @@
+//! A job's `checkpoints/` folder. Only files that a checkpoint is made of are ever removed from it.
+
+use std::fmt;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use gradhive_core::{Generation, Result};
+use serde::{Deserialize, Serialize};
+
+use super::MANIFEST;
+use crate::durable::{TEMPORARY, names, removed, unwritable};
+
+/// Names a checkpoint. Later ones sort later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CheckpointId {
+    /// Steps applied.
+    pub version: u64,
+    /// The generation that took it.
+    pub generation: Generation,
+    /// Counts that generation's attempts.
+    pub serial: u64,
+}
+
+impl fmt::Display for CheckpointId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "step-{:09}-{}-{}", self.version, self.generation, self.serial)
+    }
+}
+
+impl CheckpointId {
+    fn parse(name: &str) -> Option<Self> {
+        let mut numbers = name.strip_prefix("step-")?.split('-').map(|part| part.parse().ok());
+        let (version, generation) = (numbers.next()??, Generation(numbers.next()??));
+        Some(Self { version, generation, serial: numbers.next()?? })
+            .filter(|id| id.to_string() == name)
+    }
+}
+
+/// The checkpoints of one job.
+#[derive(Clone, Debug)]
+pub struct Shelf(PathBuf);
+
+impl Shelf {
+    /// Touches nothing.
+    pub fn new(folder: &Path) -> Self {
+        Self(folder.to_owned())
+    }
+
+    /// A checkpoint's folder.
+    pub fn path(&self, id: CheckpointId) -> PathBuf {
+        self.0.join(id.to_string())
+    }
+
+    /// Those that were completed, the latest last.
+    pub fn list(&self) -> Vec<CheckpointId> {
+        self.all().into_iter().filter(|&id| self.is_complete(id)).collect()
+    }
+
+    /// The latest one of `version`.
+    pub fn at(&self, version: u64) -> Option<CheckpointId> {
+        self.list().into_iter().rfind(|id| id.version == version)
+    }
+
+    /// Makes the folder that servers will write to.
+    pub fn begin(&self, id: CheckpointId) -> Result<PathBuf> {
+        let path = self.path(id);
+        fs::create_dir_all(&path).map_err(|e| unwritable(&path, e))?;
+        Ok(path)
+    }
+
+    /// Removes all but those of the latest `keep` versions and of version `best`. 0 keeps every version.
+    pub fn prune(&self, keep: u32, best: Option<u64>) -> Result<()> {
+        let mut versions = Vec::new();
+        for id in self.list().into_iter().rev() {
+            let is_repeat = versions.last() == Some(&id.version);
+            let is_old = keep != 0 && versions.len() >= keep as usize && best != Some(id.version);
+            if is_repeat || is_old { self.remove(id)? } else { versions.push(id.version) }
+        }
+        Ok(())
+    }
+
+    /// Removes what is left of checkpoints that were never completed.
+    pub fn sweep(&self, except: Option<CheckpointId>) {
+        for id in self.all().into_iter().filter(|&id| !self.is_complete(id) && except != Some(id)) {
+            // A server may still be writing there. The next sweep tries again.
+            let _ = self.remove(id);
+        }
+    }
+
+    /// Keeps a damaged checkpoint under a name that no job uses.
+    pub fn set_aside(&self, id: CheckpointId) -> Result<PathBuf> {
+        let aside = self.0.join(format!("damaged-{id}"));
+        fs::rename(self.path(id), &aside).map_err(|e| unwritable(&aside, e))?;
+        Ok(aside)
+    }
+
+    /// Removes a checkpoint. Its manifest goes first, so that what is left never passes for whole.
+    pub fn remove(&self, id: CheckpointId) -> Result<()> {
+        let folder = self.path(id);
+        let is_ours = |name: &str| {
+            let number = name.strip_prefix("shard-").and_then(|rest| rest.strip_suffix(".bin"));
+            number.is_some_and(|number| number.parse::<u32>().is_ok())
+                || name.starts_with(TEMPORARY)
+        };
+        let shards = names(&folder).filter(|name| is_ours(name));
+        for path in [MANIFEST.to_owned()].into_iter().chain(shards).map(|name| folder.join(name)) {
+            removed(&path, fs::remove_file(&path))?;
+        }
+        // It stays if someone put a file of their own in it.
+        let _ = fs::remove_dir(&folder);
+        Ok(())
+    }
+
+    fn all(&self) -> Vec<CheckpointId> {
+        let mut ids: Vec<_> =
+            names(&self.0).filter_map(|name| CheckpointId::parse(&name)).collect();
+        ids.sort();
+        ids
+    }
+
+    fn is_complete(&self, id: CheckpointId) -> bool {
+        self.path(id).join(MANIFEST).exists()
+    }
+}

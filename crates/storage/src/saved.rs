@@ -1,0 +1,64 @@
+//! Saved weights of either kind, found from the path that a user gave.
+
+use std::path::Path;
+
+use gradhive_core::{Error, Result};
+
+use crate::checkpoint::{self, Checkpoint, Shelf};
+use crate::{Export, JobFolder, Manifest, export};
+
+/// An export or a checkpoint.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum Saved {
+    Export(Export),
+    Checkpoint(Checkpoint),
+}
+
+impl Saved {
+    /// For scoring. A job folder gives its export, or else its latest checkpoint.
+    pub fn to_score(path: &Path) -> Result<Self> {
+        let folder = JobFolder::new(path);
+        if [path, &folder.model()].iter().any(|folder| folder.join(export::MANIFEST).is_file()) {
+            return Export::open(path).map(Self::Export);
+        }
+        if path.join(checkpoint::MANIFEST).is_file() {
+            return Ok(Self::Checkpoint(Checkpoint::open(path)?));
+        }
+        let shelves = [folder.checkpoints(), Shelf::new(path)];
+        match shelves.iter().find_map(|shelf| Some(shelf.path(shelf.list().pop()?))) {
+            Some(latest) => Ok(Self::Checkpoint(Checkpoint::open(&latest)?)),
+            None => Err(Error::input(format!(
+                "{} has no {} and no checkpoint; name a job's folder, its model/, or one of its checkpoints",
+                path.display(),
+                export::MANIFEST
+            ))),
+        }
+    }
+
+    /// For a warm start. As [`Self::to_score`], but a job's export gives way to the checkpoint of
+    /// the same weights, which has the optimizer's state too.
+    pub fn to_train(path: &Path) -> Result<Self> {
+        let (saved, shelf) = (Self::to_score(path)?, JobFolder::new(path).checkpoints());
+        match (&saved, shelf.at(saved.model().model_version)) {
+            (Self::Export(_), Some(id)) => Ok(Self::Checkpoint(Checkpoint::open(&shelf.path(id))?)),
+            _ => Ok(saved),
+        }
+    }
+
+    /// The model that the weights are of.
+    pub fn model(&self) -> &Manifest {
+        match self {
+            Self::Export(export) => export.manifest(),
+            Self::Checkpoint(checkpoint) => &checkpoint.contents().model,
+        }
+    }
+
+    /// Where it is.
+    pub fn folder(&self) -> &Path {
+        match self {
+            Self::Export(export) => export.folder(),
+            Self::Checkpoint(checkpoint) => checkpoint.folder(),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Which master owns a job folder.
+//!
+//! A master claims the next generation by creating `generations/N`, which must not exist, and keeps
+//! that file locked. A higher number supersedes it. Its notes for a successor go in `N.json`, so a
+//! master that was frozen can't write over its successor's.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use gradhive_core::{Error, Generation, Result};
+use rustix::fs::{FlockOperation, flock};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::durable::{self, PUBLIC, names, removed, unwritable};
+
+/// A job folder's `generations/`.
+#[derive(Clone, Debug)]
+pub struct Generations(PathBuf);
+
+impl Generations {
+    pub(crate) fn new(folder: &Path) -> Self {
+        Self(folder.to_owned())
+    }
+
+    /// The highest claimed, or 0.
+    pub fn latest(&self) -> Generation {
+        Generation(names(&self.0).filter_map(|name| name.parse().ok()).max().unwrap_or(0))
+    }
+
+    /// The latest generation, if the process that claimed it lives.
+    pub fn held(&self) -> Option<Generation> {
+        loop {
+            let latest = self.latest();
+            let file = File::open(self.claim_path(latest)).ok()?;
+            if flock(&file, FlockOperation::NonBlockingLockShared)
+                == Err(rustix::io::Errno::WOULDBLOCK)
+            {
+                return Some(latest);
+            }
+            // Its master may have moved on to the next just now.
+            if self.latest() == latest {
+                return None;
+            }
+        }
+    }
+
+    /// Claims the generation after `latest`. `None` if another master was first.
+    pub fn claim_after(&self, latest: Generation) -> Result<Option<Tenure>> {
+        let generation = Generation(latest.0 + 1);
+        let attempt = || {
+            fs::create_dir_all(&self.0)?;
+            // Locked before it has its name, so that it is never seen unlocked.
+            let file = durable::temporary(&self.0, PUBLIC)?;
+            flock(file.as_file(), FlockOperation::NonBlockingLockExclusive)?;
+            let lock = file.persist_noclobber(self.claim_path(generation))?;
+            durable::sync_folder(&self.0).map(|()| lock)
+        };
+        match attempt() {
+            Ok(lock) => Ok(Some(Tenure { generations: self.clone(), generation, _lock: lock })),
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
+            Err(error) => Err(unwritable(&self.0, error)),
+        }
+    }
+
+    /// The latest notes that a master left.
+    pub fn notes<T: DeserializeOwned>(&self) -> Option<T> {
+        durable::read_json(&self.notes_path(self.noted().max()?))
+    }
+
+    /// Removes the notes of generations before `end`.
+    pub(crate) fn drop_notes(&self, end: Generation) -> Result<()> {
+        let mut old =
+            self.noted().filter(|&generation| generation < end).map(|g| self.notes_path(g));
+        old.try_for_each(|path| removed(&path, fs::remove_file(&path)))
+    }
+
+    fn noted(&self) -> impl Iterator<Item = Generation> {
+        names(&self.0).filter_map(|name| name.strip_suffix(".json")?.parse().ok().map(Generation))
+    }
+
+    fn claim_path(&self, generation: Generation) -> PathBuf {
+        self.0.join(generation.to_string())
+    }
+
+    fn notes_path(&self, generation: Generation) -> PathBuf {
+        self.0.join(format!("{generation}.json"))
+    }
+}
+
+/// A master's hold on a job folder. It ends when dropped, or when the process dies.
+#[derive(Debug)]
+pub struct Tenure {
+    generations: Generations,
+    generation: Generation,
+    _lock: File,
+}
+
+impl Tenure {
+    /// The latest that this master claimed.
+    pub fn generation(&self) -> Generation {
+        self.generation
+    }
+
+    /// Fails once another master has claimed a later generation.
+    pub fn check(&self) -> Result<()> {
+        match self.generations.claim_path(Generation(self.generation.0 + 1)).exists() {
+            true => Err(superseded()),
+            false => Ok(()),
+        }
+    }
+
+    /// Claims the next generation.
+    pub fn renew(&mut self) -> Result<Generation> {
+        *self = self.generations.claim_after(self.generation)?.ok_or_else(superseded)?;
+        Ok(self.generation)
+    }
+
+    /// Leaves `notes` for a successor, in place of any before.
+    pub fn leave_notes(&self, notes: &impl Serialize) -> Result<()> {
+        self.check()?;
+        durable::write_json(&self.generations.notes_path(self.generation), notes)?;
+        self.generations.drop_notes(self.generation)
+    }
+}
+
+fn superseded() -> Error {
+    Error::failed("another master has taken over the job")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_number_is_claimed_once_and_a_superseded_master_can_do_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let generations = Generations::new(dir.path());
+        let mut first = generations.claim_after(Generation(0)).unwrap().unwrap();
+        assert!(generations.claim_after(Generation(0)).unwrap().is_none());
+        assert_eq!((first.renew(), generations.held()), (Ok(Generation(2)), Some(Generation(2))));
+        first.leave_notes(&"first").unwrap();
+
+        let second = generations.claim_after(Generation(2)).unwrap().unwrap();
+        assert_eq!(generations.notes(), Some("first".to_owned()));
+        second.leave_notes(&"second").unwrap();
+        assert!(
+            first.leave_notes(&"late").is_err() && first.renew().is_err() && second.check().is_ok()
+        );
+        assert_eq!(generations.notes(), Some("second".to_owned()));
+        drop(second);
+        assert_eq!(generations.held(), None);
+    }
+}

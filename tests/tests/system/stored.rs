@@ -1,0 +1,64 @@
+//! What earlier releases stored. Nothing under `tests/stored` may ever change: a new format gets a
+//! new folder.
+
+use std::process::Command;
+
+use gradhive_tests::{Sandbox, in_repo};
+
+/// Where the job was made. Its files name that place, and the tests put their own in its stead.
+const ORIGIN: &str = "/tmp/gradhive-stored";
+
+fn format_1() -> Sandbox {
+    let sandbox = Sandbox::default();
+    assert!(
+        Command::new("cp")
+            .arg("-r")
+            .arg(in_repo("tests/stored/format-1/."))
+            .arg(sandbox.path(""))
+            .status()
+            .unwrap()
+            .success()
+    );
+    for name in ["job/job.toml", "job/data.json", "job/index.json"] {
+        let text = std::fs::read_to_string(sandbox.path(name)).unwrap();
+        sandbox.write(
+            name,
+            text.replace(ORIGIN, sandbox.path("").to_str().unwrap().trim_end_matches('/')),
+        );
+    }
+    sandbox
+}
+
+#[test]
+fn a_stored_export_and_checkpoint_score_as_they_did() {
+    let sandbox = format_1();
+    let then = sandbox.summary("job").metrics;
+    for saved in ["job/model", "job/checkpoints"] {
+        let now = sandbox
+            .evaluate(&format!("--model {saved} --validation-data data.csv --num-ps-pods 3"));
+        assert!(
+            then.len() == 4 && then.iter().all(|(name, value)| (now[name] - value).abs() < 1e-5),
+            "{now:?}"
+        );
+    }
+}
+
+#[test]
+fn a_stored_job_resumes_with_its_optimizer_state() {
+    let sandbox = format_1();
+    assert_eq!(sandbox.status("job")["status"], "succeeded");
+    sandbox.run("gradhive train job/job.toml").expect(0, "already succeeded");
+    sandbox
+        .run("gradhive train job/job.toml --num-epochs 3 --num-ps-pods 1")
+        .expect(0, "resuming from the checkpoint of step 8");
+    sandbox.train("straight", "job/job.toml --num-epochs 3");
+    // Not the bits: the stored steps may have been computed on another kind of CPU.
+    let (resumed, straight) = (sandbox.weights("job"), sandbox.weights("straight"));
+    assert!(
+        resumed
+            .values()
+            .flatten()
+            .zip(straight.values().flatten())
+            .all(|(a, b)| (a - b).abs() < 1e-3)
+    );
+}
