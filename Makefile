@@ -4,10 +4,11 @@
 PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
+SEEDS ?= 0..200
 CARGO_FLAGS := --release --workspace --locked
 LINT_ENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradhive/lint-$(shell cksum < scripts/lint-requirements.txt | cut -d' ' -f1)
 
-.PHONY: build libtorch demo test lint bench install
+.PHONY: build libtorch demo test lint chaos bench bench-recovery install
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -29,6 +30,13 @@ lint: libtorch
 	"$(LINT_ENV)/bin/ruff" format --check .
 	"$(LINT_ENV)/bin/ruff" check .
 	"$(LINT_ENV)/bin/mypy" scripts benches/compare.py benches/peers
+
+chaos: build
+	GRADHIVE_CHAOS_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test system chaos -- --nocapture
+
+bench-recovery: build
+	"$$($(PYTHON) scripts/find_libtorch.py --python)" benches/peers/ctr_data.py --csv "$(BIN)/ctr.csv"
+	"$(BIN)/bench-recovery" benches/ctr.toml "$(BIN)/ctr.csv"
 
 bench: build
 	"$$($(PYTHON) scripts/find_libtorch.py --python)" benches/compare.py "$(BIN)/gradhive"

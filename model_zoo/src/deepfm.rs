@@ -32,12 +32,10 @@ impl DeepFm {
 
 impl Model for DeepFm {
     fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
-        let vectors = cx.table_columns("embedding", 0..self.dim)?;
+        let (vectors, second) = cx.table_pairs("embedding", 0..self.dim)?;
         let first = sum_fields(&cx.table_columns("embedding", self.dim..self.dim + 1)?);
-        let (summed, flat) = (sum_fields(&vectors), vectors.flatten(1, 2));
-        let squared_norm = |x: &Tensor| (x * x).sum_dim_intlist(1, true, None);
-        let second = (squared_norm(&summed) - squared_norm(&flat)) * 0.5;
-        let deep = Tensor::cat(&[flat, cx.dense()], 1).apply_t(&self.mlp, cx.training());
+        let deep =
+            Tensor::cat(&[vectors.flatten(1, 2), cx.dense()], 1).apply_t(&self.mlp, cx.training());
         Ok(Outputs::prediction(first + second + deep))
     }
 

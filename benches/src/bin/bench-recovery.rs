@@ -1,4 +1,5 @@
-//! Measures how long training stands still after a SIGKILL, and during a checkpoint of a 2 GB table.
+//! Measures how long training stands still after a SIGKILL and during a checkpoint of a 2 GB table,
+//! and what the default checkpoints cost.
 //!
 //! Every worker notes when each of its minibatches begins. A pause is the longest gap between two
 //! such times, so it includes everything that a user would wait for.
@@ -128,8 +129,64 @@ fn large_checkpoint(mode: &str) -> Result<()> {
     Ok(())
 }
 
+/// What the default checkpoints, one an epoch, cost the job in `job_file`.
+///
+/// That is far less than two runs differ by. So one run takes them often, and its speed around
+/// them is compared with its speed between them.
+fn default_cost(job_file: &str, data: &str) -> Result<()> {
+    const SECONDS: f64 = 120.0;
+    let flags =
+        ["--use-async", "--num-epochs=1000", "--checkpoint-interval=3", "--training-data", data];
+    let cluster = Cluster::builder()
+        .launcher(Launcher::Train)
+        .args([job_file])
+        .args(flags)
+        .workers(2)
+        .servers(2)
+        .start()?;
+    let is_saving = || {
+        let mut folders =
+            fs::read_dir(cluster.job_dir().join("checkpoints")).into_iter().flatten().flatten();
+        folders.any(|folder| !folder.path().join("checkpoint.json").exists())
+    };
+    // From the second epoch on, when the table has its full size.
+    let mut last = cluster.wait_until("an epoch has ended", |status| {
+        status.records_total > 0 && status.records_trained > status.records_total / 1000
+    })?;
+    let (start, mut at, mut touched, mut checkpoints) = (now(), now(), true, 0.0);
+    // Records and seconds: between checkpoints, and around them.
+    let mut sums = [(0.0, 0.0); 2];
+    while at < start + SECONDS {
+        sleep(Duration::from_millis(20));
+        touched |= is_saving();
+        let Some(status) =
+            cluster.status().filter(|status| status.model_version != last.model_version)
+        else {
+            continue;
+        };
+        let is_completed = status.checkpoint_version != last.checkpoint_version;
+        let (records, seconds) = &mut sums[usize::from(touched || is_completed)];
+        *records += (status.records_trained - last.records_trained) as f64;
+        *seconds += now() - at;
+        checkpoints += f64::from(is_completed);
+        (last, at, touched) = (status, now(), is_saving());
+    }
+    let rate = sums[0].0 / sums[0].1;
+    let (lost, epoch) =
+        ((sums[1].1 - sums[1].0 / rate) / checkpoints, (last.records_total / 1000) as f64 / rate);
+    println!(
+        "{job_file}: each of {checkpoints} checkpoints cost {lost:.3} s of training, which is {:.1}% of an epoch of {epoch:.1} s",
+        100.0 * lost / epoch
+    );
+    Ok(())
+}
+
 fn main() -> Result<()> {
     const MODES: [&str; 2] = ["--use-async=false", "--use-async=true"];
+    let [_, job_file, data] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("give a job file and its training data, as `make bench-recovery` does".into());
+    };
+    default_cost(job_file, data)?;
     MODES.into_iter().try_for_each(|mode| kills(mode, 2))?;
     kills(MODES[0], 1)?;
     MODES.into_iter().try_for_each(large_checkpoint)

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use gradhive_core::{Applied, Result, printable};
 use gradhive_data::{JobData, Split};
 use gradhive_rpc::proto::{Process, ProgressResponse};
-use gradhive_storage::{Checkpoint, JobFolder};
+use gradhive_storage::JobFolder;
 use indicatif::HumanCount;
 use serde_json::json;
 
@@ -83,9 +83,7 @@ async fn ask(folder: &JobFolder) -> Option<ProgressResponse> {
 
 /// How far the latest sound checkpoint is.
 pub fn last_saved(folder: &JobFolder) -> Applied {
-    let shelf = folder.checkpoints();
-    let latest =
-        shelf.list().into_iter().rev().find_map(|id| Checkpoint::open(&shelf.path(id)).ok());
+    let latest = folder.checkpoints().latest_sound();
     latest.map(|checkpoint| checkpoint.contents().applied.clone()).unwrap_or_default()
 }
 

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
+use gradhive_core::settings::Span;
 use gradhive_core::{Error, ErrorKind, Result, Role};
 use gradhive_launch::{
     Order, Signals, Standing, describe_exit, find_marked, kill_orphans, timeout_awake,
@@ -45,8 +46,8 @@ pub fn run(order: Order) -> Result<Summary, Failure> {
             order,
         };
         loop {
-            if let Some(summary) = supervisor.turn().await? {
-                return Ok(summary);
+            if let Some(outcome) = supervisor.turn().await.transpose() {
+                return outcome.inspect_err(|failure| supervisor.leave_nothing(failure));
             }
         }
     })
@@ -79,6 +80,14 @@ impl Supervisor {
     async fn turn(&mut self) -> Result<Option<Summary>, Failure> {
         let start = Instant::now();
         let standing = self.order.clone().examine()?;
+        // `gradhive stop` came while there was no master.
+        if let Some(summary) = self
+            .folder
+            .summary()
+            .filter(|summary| summary.status == JobStatus::Stopped && self.events.is_some())
+        {
+            return Ok(Some(self.outcome(summary)?));
+        }
         match (self.folder.generations().held(), standing) {
             (_, Standing::Succeeded(summary)) => {
                 if self.events.is_none() {
@@ -108,7 +117,7 @@ impl Supervisor {
             Some(None) => self.follow(child.ended(), patience).await,
             Some(Some(offset)) => {
                 self.events.get_or_insert(offset);
-                self.follow(child.ended(), self.order.patience.silence_timeout.0).await
+                self.follow(child.ended(), self.master_patience().0).await
             }
         };
         let (status, complaints) = child.reap().await?;
@@ -124,7 +133,6 @@ impl Supervisor {
                 Ok(None)
             }
             (Some(code @ (1..=3)), _) | (Some(code @ (130 | 143)), Some(_)) => {
-                self.sweep();
                 self.display.clear();
                 let _ = std::io::stderr().write_all(&complaints);
                 Err(Failure::Told(code as u8))
@@ -139,7 +147,7 @@ impl Supervisor {
                     matches!(status.signal().or(code.map(|code| code - 128)), Some(2 | 15));
                 let cause = match interruption {
                     Some(_) => {
-                        format!("the master was silent for {}", self.order.patience.silence_timeout)
+                        format!("the master was silent for {}", self.master_patience())
                     }
                     None if preempted => "the master was asked to end".to_owned(),
                     None => format!("the master {} (see {})", describe_exit(status), log.display()),
@@ -165,9 +173,9 @@ impl Supervisor {
                 sleep(POLL).await;
             }
         };
-        // Twice as long, so that the command that started it acts first.
-        let silence = self.order.patience.silence_timeout;
-        let interruption = self.follow(gone, 2 * silence.0).await;
+        // Longer, so that the command that started it acts first.
+        let silence = Span(self.master_patience().0 * 3 / 2);
+        let interruption = self.follow(gone, silence.0).await;
         self.show_events();
         if interruption.is_some() {
             self.order.supersedes = folder.generations().held().or(held);
@@ -184,6 +192,11 @@ impl Supervisor {
             None => self.replace("the master ended without finishing the job".to_owned(), false)?,
         }
         Ok(())
+    }
+
+    /// Half of what servers and workers give a silent master, so that the next finds them alive.
+    fn master_patience(&self) -> Span {
+        Span(self.order.patience.silence_timeout.0 / 2)
     }
 
     /// Shows progress until `ended`, and passes a signal on.
@@ -244,10 +257,19 @@ impl Supervisor {
             self.order.predecessor = self.events.map(|_| cause);
             return Ok(());
         };
-        if self.events.is_some() {
-            end_without_master(&self.folder, &error)?;
-        }
         Err(error)
+    }
+
+    /// Ends a job that this command ran, and that no master has ended.
+    fn leave_nothing(&self, failure: &Failure) {
+        let error = match failure {
+            Failure::Own(error) => error.clone(),
+            Failure::Told(code) => Error::failed(format!("the master exited with status {code}")),
+        };
+        if self.events.is_some() && !self.folder.is_running() {
+            // The first error is the one to report.
+            let _ = end_without_master(&self.folder, &error);
+        }
     }
 
     fn outcome(&self, summary: Summary) -> Result<Summary> {
@@ -281,12 +303,17 @@ pub fn end_without_master(folder: &JobFolder, error: &Error) -> Result<()> {
         return Ok(());
     }
     let applied = crate::status::last_saved(folder);
+    let noted = folder.generations().notes::<serde_json::Value>();
+    let recoveries = noted
+        .and_then(|mut notes| serde_json::from_value(notes["recoveries"].take()).ok())
+        .unwrap_or_default();
     let (status, cause) = (JobStatus::of(error), error.message.clone());
     folder.finish(Summary {
         status,
         cause,
         model_version: applied.version(),
         records_trained: applied.records,
+        recoveries,
         ..Summary::default()
     })
 }

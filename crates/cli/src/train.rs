@@ -66,7 +66,8 @@ pub fn run_detached() -> Result<(), Failure> {
 async fn detach(order: Order) -> Result<(), Failure> {
     let folder = order.folder();
     let done = || Ok(print(&format!("{}\n", folder.path().display()))?);
-    if matches!(order.clone().examine()?, Standing::Succeeded(_)) || folder.is_running() {
+    // A running job is followed all the same: it may be about to stop, or have lost its own command.
+    if matches!(order.clone().examine()?, Standing::Succeeded(_)) {
         return done();
     }
     let mut command = Command::new(gradhive_launch::sibling_program("gradhive")?);

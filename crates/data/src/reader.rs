@@ -30,8 +30,8 @@ struct Block {
 
 struct Window {
     id: WindowId,
+    /// Already shuffled: that is cheap a column at a time, while the whole window is in the cache.
     columns: Columns,
-    order: Vec<u32>,
 }
 
 /// Reads minibatches, keeping the last few windows decoded.
@@ -43,6 +43,8 @@ pub struct BatchReader {
     sequence: Option<(u64, Vec<Block>)>,
     /// The least recently used first.
     windows: VecDeque<Window>,
+    /// A window as it is read.
+    scratch: Option<Columns>,
     files: RandomAccess,
     /// By file, as last verified.
     stamps: HashMap<usize, Vec<Stamp>>,
@@ -60,6 +62,7 @@ impl BatchReader {
             order,
             sequence: None,
             windows: VecDeque::new(),
+            scratch: None,
             files: RandomAccess::default(),
             stamps: HashMap::new(),
             parsers: HashMap::new(),
@@ -78,12 +81,13 @@ impl BatchReader {
             None => {
                 // One more than the lanes, since a lane may lag its neighbour by a window.
                 let surplus = self.windows.len().saturating_sub(lanes);
-                let reused = self.windows.drain(..surplus).next_back();
-                let columns = reused.map_or_else(|| Columns::new(&self.schema), |old| old.columns);
-                self.load(window_id, columns)?
+                self.windows.drain(..surplus);
+                self.load(window_id)?
             }
         };
-        let batch = window.columns.select(&self.schema, &window.order[part]);
+        let batch = window
+            .columns
+            .select(&self.schema, &(part.start as u32..part.end as u32).collect::<Vec<_>>());
         self.windows.push_back(window);
         Ok(batch)
     }
@@ -118,7 +122,8 @@ impl BatchReader {
         files.chain((rest > 0).then(|| format!("and {rest} more"))).collect::<Vec<_>>().join(", ")
     }
 
-    fn load(&mut self, id: WindowId, mut columns: Columns) -> Result<Window> {
+    fn load(&mut self, id: WindowId) -> Result<Window> {
+        let mut columns = self.scratch.take().unwrap_or_else(|| Columns::new(&self.schema));
         columns.clear();
         let parts = self.parts(id);
         let decoded = parts
@@ -131,7 +136,10 @@ impl BatchReader {
             stamps.iter_mut().try_for_each(Stamp::verify)?;
         }
         decoded?;
-        Ok(Window { id, order: self.order.record_order(id, columns.records()), columns })
+        let shuffled =
+            columns.reordered(&self.schema, &self.order.record_order(id, columns.records()));
+        self.scratch = Some(columns);
+        Ok(Window { id, columns: shuffled })
     }
 
     /// The blocks that make a window, each with the records that are taken from it.

@@ -6,7 +6,7 @@ use gradhive_data::{JobData, Notes, Pinned, Split};
 use gradhive_model::Schema;
 use gradhive_model::internal::{inherit_schema, list_mismatches};
 use gradhive_rpc::to_json;
-use gradhive_storage::{Checkpoint, Saved};
+use gradhive_storage::Saved;
 
 use crate::describe;
 use crate::job::Job;
@@ -65,8 +65,7 @@ fn fitting(job: &Job) -> Result<Fitting> {
     if let Some(path) = &job.order.evaluate_model {
         return Ok(Fitting::Given(Saved::to_score(path)?.model().inputs.clone()));
     }
-    let shelf = job.folder.checkpoints();
-    let own = shelf.list().into_iter().rev().find_map(|id| Checkpoint::open(&shelf.path(id)).ok());
+    let own = job.folder.checkpoints().latest_sound();
     Ok(match (own, &job.settings().checkpoint_dir_for_init) {
         (Some(own), _) => Fitting::Resumed(own.contents().model.inputs.clone()),
         (None, Some(path)) => Fitting::Warm(open_for_init(path)?.model().inputs.clone()),

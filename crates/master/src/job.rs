@@ -104,6 +104,12 @@ impl Job {
         let mut journal: Journal = folder.generations().notes().unwrap_or_default();
         journal.startup_s = journal.startup_s.filter(|_| order.predecessor.is_some());
         let seats = journal.holders.as_ref().map_or(&[][..], |holders| &holders.seats);
+        let saved = folder
+            .checkpoints()
+            .latest_sound()
+            .map(|checkpoint| checkpoint.contents().applied.clone())
+            .unwrap_or_default();
+        let (model_version, records_trained) = (saved.version(), saved.records);
         let state = State {
             scheduler: Scheduler::new(order.patience.silence_timeout.0, STALL),
             roster: Roster::new(seats, Instant::now()),
@@ -113,8 +119,8 @@ impl Job {
             description: None,
             spec: None,
             scores: Scores::default(),
-            progress: ProgressResponse::default(),
-            summary: Summary::default(),
+            progress: ProgressResponse { model_version, records_trained, ..Default::default() },
+            summary: Summary { model_version, records_trained, ..Default::default() },
             callers: BTreeMap::new(),
             launched: BTreeMap::new(),
             doomed: BTreeSet::new(),
@@ -157,6 +163,10 @@ impl Job {
     /// Fails if another master has taken over. Whatever changes the folder or a process asks first.
     pub(crate) fn check_tenure(&self) -> Result<()> {
         self.notes.lock().tenure.check()
+    }
+
+    pub(crate) fn generation(&self) -> Generation {
+        self.notes.lock().tenure.generation()
     }
 
     pub(crate) fn next_generation(&self) -> Result<Generation> {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gradhive_core::settings::Launcher;
+use gradhive_core::settings::{Launcher, Settings};
 use gradhive_core::{Error, ErrorKind, Generation, Result, Role};
 use gradhive_launch::{JobArgs, LocalProcesses, ORDER_FLAG, Order, Signals, Standing};
 use gradhive_rpc::proto::master_server::MasterServer;
@@ -58,6 +58,14 @@ pub fn run(args: Args) -> Result<()> {
         say(format!("{}; the model is in {}", summary.cause, folder.model().display()));
         return Ok(());
     }
+    let earlier =
+        folder.summary().zip(folder.settings()?).filter(|_| standing == Standing::Unfinished);
+    // `gradhive stop` came between the last master and this one.
+    if order.predecessor.is_some()
+        && earlier.as_ref().is_some_and(|(summary, _)| summary.status == JobStatus::Stopped)
+    {
+        return Err(Error::stopped(None));
+    }
     let mut signals = Signals::new()?;
     // Before the folder is claimed, so that a busy port leaves it untouched.
     let (incoming, addr) = listen(&order, &folder)?;
@@ -91,7 +99,7 @@ pub fn run(args: Args) -> Result<()> {
         if was_signalled && supervisor == Some(std::os::unix::process::parent_id()) {
             return outcome;
         }
-        let written = conclude(&job, &outcome);
+        let written = conclude(&job, &outcome, earlier);
         watch::dismiss(&job).await;
         if let Some(processes) = processes {
             processes.end(EXIT_GRACE).await;
@@ -200,7 +208,18 @@ async fn attend(
 }
 
 /// Writes the summary. From then on the job has ended, whatever becomes of this process.
-fn conclude(job: &Job, outcome: &Result<String>) -> Result<()> {
+/// A command that is refused before it has trained leaves the job as it had ended `earlier`.
+fn conclude(
+    job: &Job,
+    outcome: &Result<String>,
+    earlier: Option<(Summary, Settings)>,
+) -> Result<()> {
+    let is_refused = outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Input)
+        && !job.read(|state| state.progress.started);
+    if let Some((summary, settings)) = earlier.filter(|_| is_refused) {
+        job.update(|state| state.ended = true);
+        return job.folder.write_settings(&settings).and(job.folder.finish(summary));
+    }
     let (status, cause) = match outcome {
         Ok(cause) => (JobStatus::Succeeded, cause.clone()),
         Err(error) => (JobStatus::of(error), error.message.clone()),
@@ -215,7 +234,7 @@ fn conclude(job: &Job, outcome: &Result<String>) -> Result<()> {
         (journal.recoveries.clone(), journal.startup_s)
     });
     // First, since on a full disk it makes room for the rest.
-    job.folder.checkpoints().sweep(None);
+    job.folder.checkpoints().sweep(job.generation(), None);
     let elapsed_s = job.elapsed().as_secs_f64();
     let written =
         job.folder.finish(Summary { status, cause, elapsed_s, recoveries, startup_s, ..summary });

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use gradhive_core::settings::Span;
 use gradhive_core::{Error, Result, Role, WorkerId};
 use gradhive_launch::{Exit, LocalProcesses};
 
@@ -13,7 +14,7 @@ const TICK: Duration = Duration::from_millis(50);
 /// Returns only if the job can't go on.
 pub(crate) async fn keep_staffed(job: &Job, processes: &mut LocalProcesses) -> Result<String> {
     let mut staffing =
-        Staffing { job, processes, retiring: BTreeSet::new(), unseated_ticks: BTreeMap::new() };
+        Staffing { job, processes, retiring: BTreeSet::new(), absent_ticks: BTreeMap::new() };
     loop {
         job.check_tenure()?;
         staffing.reconcile()?;
@@ -28,8 +29,8 @@ struct Staffing<'a> {
     processes: &'a mut LocalProcesses,
     /// Asked to end, since the job was scaled down.
     retiring: BTreeSet<Role>,
-    /// For each server that runs, how long it has been out of touch.
-    unseated_ticks: BTreeMap<u32, u32>,
+    /// How long each that runs has been out of touch. Ticks, so that a pause of this process doesn't count.
+    absent_ticks: BTreeMap<Role, u32>,
 }
 
 fn is_surplus(state: &State, role: Role) -> bool {
@@ -43,7 +44,7 @@ fn is_surplus(state: &State, role: Role) -> bool {
 impl Staffing<'_> {
     fn reconcile(&mut self) -> Result<()> {
         let (job, running) = (self.job, self.processes.pids());
-        let silence = job.order.patience.silence_timeout;
+        let patience = job.order.patience;
         let (missing, surplus) = job.read(|state| {
             // Workers first: they have libtorch to load.
             let workers = (0..state.wanted.num_workers).map(Role::Worker);
@@ -53,26 +54,39 @@ impl Staffing<'_> {
             };
             let missing: Vec<Role> =
                 wanted.filter(|role| !running.contains_key(role)).filter(may_start).collect();
-            self.unseated_ticks = running
-                .keys()
-                .filter_map(|role| match *role {
-                    Role::Server(id) if state.roster.seat(id).is_none() => {
-                        Some((id, self.unseated_ticks.get(&id).map_or(0, |ticks| ticks + 1)))
-                    }
-                    _ => None,
-                })
-                .collect();
+            let is_absent = |role: &&Role| match **role {
+                Role::Server(id) => state.roster.seat(id).is_none(),
+                Role::Worker(id) => {
+                    !state.scheduler.has(WorkerId(id)) && state.description.is_some()
+                }
+                Role::Master => false,
+            };
+            let ticked =
+                |role: &Role| (*role, self.absent_ticks.get(role).map_or(0, |ticks| ticks + 1));
+            self.absent_ticks = running.keys().filter(is_absent).map(ticked).collect();
             (
                 missing,
                 running.keys().copied().filter(|&role| is_surplus(state, role)).collect::<Vec<_>>(),
             )
         });
-        for (&id, _) in self.unseated_ticks.iter().filter(|&(_, &ticks)| TICK * ticks > silence.0) {
-            let cause = format!("ps {id} didn't register in {silence}");
-            job.update(|state| {
-                state.mourned.entry(Role::Server(id)).or_insert(Departure::unasked(cause));
-                state.doomed.insert(Role::Server(id))
-            });
+        for (&role, &ticks) in &self.absent_ticks {
+            // A worker has a model to build. Half, so that its replacement has time too.
+            let limit = if matches!(role, Role::Server(_)) {
+                patience.silence_timeout
+            } else {
+                Span(patience.connect_timeout.0 / 2)
+            };
+            if TICK * ticks > limit.0 {
+                let cause = format!(
+                    "{role} didn't join in {limit} (see {}; --connect-timeout gives a worker longer)",
+                    job.folder.log(role).display()
+                );
+                let departure = Departure::unasked(cause.clone());
+                if job.update(|state| state.mourned.insert(role, departure)).is_none() {
+                    job.tell(cause);
+                }
+                self.processes.kill(role);
+            }
         }
         for role in surplus.into_iter().filter(|&role| self.retiring.insert(role)) {
             match role {
@@ -95,6 +109,7 @@ impl Staffing<'_> {
     fn note_exit(&mut self, Exit { role, code, preempted, description }: Exit) -> Result<()> {
         let (job, allowed) = (self.job, self.job.settings().max_relaunches);
         let retired = self.retiring.remove(&role);
+        self.absent_ticks.remove(&role);
         let own = Departure { cause: description, preempted: preempted || retired };
         // A loss that was reported before the exit has the truer cause.
         let earlier = job.read(|state| state.mourned.get(&role).cloned());

@@ -19,12 +19,14 @@ const TICK: Duration = Duration::from_millis(100);
 const PAUSED: Duration = Duration::from_millis(700);
 const PING_INTERVAL: Duration = Duration::from_millis(200);
 const PING_DEADLINE: Duration = Duration::from_secs(1);
+/// For the last checkpoint, of any size. A server may answer pings while its disk has hung.
+const STOP_LIMIT: Duration = Duration::from_secs(1800);
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// Keeps the job's timers until it ends, and ends it if it must.
 pub(crate) async fn keep_watch(job: Arc<Job>) {
     let (patience, mut pingers) = (job.order.patience, BTreeMap::<u32, JoinHandle<()>>::new());
-    let (mut last_tick, mut last_staffed) = (Instant::now(), Instant::now());
+    let [mut last_tick, mut last_staffed, mut last_running] = [Instant::now(); 3];
     while !job.read(|state| state.ended) {
         for id in 0..job.read(|state| state.server_places()) {
             pingers.entry(id).or_insert_with(|| tokio::spawn(ping_server(job.clone(), id)));
@@ -43,6 +45,15 @@ pub(crate) async fn keep_watch(job: Arc<Job>) {
                 "the job had no worker for {}; see their logs",
                 patience.connect_timeout
             )));
+        }
+        match job.read(|state| state.stop.clone()) {
+            Some(why) if now - last_running >= STOP_LIMIT => {
+                job.fail(Error::failed(format!(
+                    "{why}, but its checkpoint wasn't written in {STOP_LIMIT:?}; check the disk"
+                )));
+            }
+            Some(_) if !paused => {}
+            _ => last_running = now,
         }
         if let Some(limit) = job.settings().timeout.filter(|limit| job.elapsed() >= limit.0) {
             job.stop(Error::failed(format!("the job ran past its --timeout of {limit}")));

@@ -134,18 +134,26 @@ impl Columns {
 
     /// A batch of the given records, in that order.
     pub fn select(&self, schema: &Arc<Schema>, records: &[u32]) -> Batch {
+        Batch {
+            schema: schema.clone(),
+            columns: self.reordered(schema, records),
+            derived: Vec::new(),
+        }
+    }
+
+    /// The same, as columns.
+    pub fn reordered(&self, schema: &Schema, records: &[u32]) -> Self {
         let width = schema.dense_width();
         let mut dense = Vec::with_capacity(records.len() * width);
         for &record in records {
             dense.extend_from_slice(&self.dense[record as usize * width..][..width]);
         }
-        let columns = Self {
+        Self {
             dense,
             sparse: self.sparse.iter().map(|ids| ids.select(records)).collect(),
             labels: self.labels.iter().map(|labels| pick(labels, records)).collect(),
             weights: if self.weights.is_empty() { vec![] } else { pick(&self.weights, records) },
-        };
-        Batch { schema: schema.clone(), columns, derived: Vec::new() }
+        }
     }
 }
 

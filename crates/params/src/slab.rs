@@ -5,6 +5,9 @@ use crate::index::{Index, prefetch};
 /// Rows are allocated this many at a time, so growth copies little but the index.
 const CHUNK_ROWS: usize = 256;
 
+/// Every partition has one such chunk partly filled.
+const KEPT_CHUNK_VALUES: usize = 4096;
+
 /// What is needed to read a slab as it was: the earlier contents of the rows changed since.
 ///
 /// Rows, not pages: updates are so scattered that nearly every page would soon be copied.
@@ -81,9 +84,10 @@ impl Slab {
             return false;
         }
         frozen.is_kept[at / 64] |= bit;
-        let chunk = frozen.slots.len() / CHUNK_ROWS;
+        let chunk_rows = KEPT_CHUNK_VALUES.div_ceil(self.stride);
+        let chunk = frozen.slots.len() / chunk_rows;
         if chunk == frozen.kept.len() {
-            frozen.kept.push(Vec::with_capacity(CHUNK_ROWS.min(frozen.rows) * self.stride));
+            frozen.kept.push(Vec::with_capacity(chunk_rows.min(frozen.rows) * self.stride));
         }
         let row = &self.chunks[at / CHUNK_ROWS][at % CHUNK_ROWS * self.stride..][..self.stride];
         frozen.kept[chunk].extend_from_slice(row);

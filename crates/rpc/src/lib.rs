@@ -21,7 +21,7 @@ pub mod proto {
 pub use auth::{Guard, Token};
 pub use convert::{ShardConfig, from_json, to_json};
 pub use listen::{listen, server};
-pub use payload::{CHUNK_BYTES, Payload};
+pub use payload::{CHUNK_BYTES, Payload, Values};
 pub use peer::{CallError, MasterClient, Peer, ServerClient};
 pub use servers::{Reply, Servers};
 

@@ -1,6 +1,8 @@
 //! Ids and floats as raw bytes, in chunks, so that no model is too large for a message.
 
-use bytes::Bytes;
+use std::collections::VecDeque;
+
+use bytes::{Buf, Bytes};
 use tonic::Status;
 
 use crate::proto::Chunk;
@@ -48,6 +50,34 @@ impl Payload {
     /// Its size on the wire.
     pub fn bytes(&self) -> usize {
         size_of_val(self.ids.as_slice()) + size_of_val(self.values.as_slice())
+    }
+}
+
+/// Floats as they arrived, to be copied once, to where they are needed.
+#[derive(Debug, Default)]
+pub struct Values(VecDeque<Bytes>);
+
+impl Values {
+    pub(crate) fn add(&mut self, chunk: Chunk) {
+        self.0.push_back(chunk.values);
+    }
+
+    /// How many are left.
+    pub fn count(&self) -> usize {
+        self.0.iter().map(Bytes::len).sum::<usize>() / size_of::<f32>()
+    }
+
+    /// Moves the next ones to `target`, as far as there are any.
+    pub fn take(&mut self, target: &mut [f32]) {
+        let mut target: &mut [u8] = bytemuck::cast_slice_mut(target);
+        while let Some(source) = self.0.front_mut().filter(|_| !target.is_empty()) {
+            let (filled, rest) = target.split_at_mut(target.len().min(source.len()));
+            source.copy_to_slice(filled);
+            target = rest;
+            if source.is_empty() {
+                self.0.pop_front();
+            }
+        }
     }
 }
 

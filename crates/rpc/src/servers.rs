@@ -10,7 +10,7 @@ use gradhive_model::internal::{dense_share, partition_of, server_of};
 use tonic::Status;
 
 use crate::proto::{self, exchange_request, exchange_response, read_request, write_request};
-use crate::{CHUNK_BYTES, CallError, Payload, Peer, ServerClient, Token};
+use crate::{CHUNK_BYTES, CallError, Payload, Peer, ServerClient, Token, Values};
 
 const CHUNK_VALUES: usize = CHUNK_BYTES / size_of::<f32>();
 
@@ -26,7 +26,7 @@ pub struct Reply {
     /// The outcome and the server's version.
     pub header: exchange_response::Header,
     /// What was pulled.
-    pub values: Vec<f32>,
+    pub values: Values,
 }
 
 /// The servers, by id.
@@ -92,16 +92,15 @@ impl Servers {
             let messages = stream::iter(messages.clone());
             async move {
                 let mut answers = client.exchange(messages).await?.into_inner();
-                let mut payload =
-                    Payload { ids: Vec::new(), values: Vec::with_capacity(reply_values) };
+                let mut values = Values::default();
                 let mut header = None;
                 while let Some(answer) = answers.message().await? {
                     header = header.or(answer.header);
-                    payload.add(&answer.chunk.unwrap_or_default())?;
+                    values.add(answer.chunk.unwrap_or_default());
                 }
                 let header =
                     header.ok_or_else(|| Status::unavailable("the reply was cut short"))?;
-                Ok(Reply { header, values: payload.values })
+                Ok(Reply { header, values })
             }
         };
         self.peers[server.0 as usize].call(deadline, attempt).await

@@ -249,12 +249,16 @@ impl JobFolder {
     }
 
     /// Drops the lines of `metrics.jsonl` that will be written again: those of training after
-    /// `version`, and of evaluations after `judged_version`.
-    pub fn rewind_metrics(&self, version: u64, judged_version: u64) -> Result<()> {
+    /// `version`, and of evaluations after `judged_version`. Returns the furthest step that it had.
+    pub fn rewind_metrics(&self, version: u64, judged_version: u64) -> Result<u64> {
         let path = self.0.join(METRICS);
-        let Ok(bytes) = fs::read(&path) else { return Ok(()) };
+        let Ok(bytes) = fs::read(&path) else { return Ok(0) };
+        let mut furthest = 0;
         let stands = |line: &&[u8]| match serde_json::from_slice(line) {
-            Ok(MetricsLine::Train { model_version, .. }) => model_version <= version,
+            Ok(MetricsLine::Train { model_version, .. }) => {
+                furthest = furthest.max(model_version);
+                model_version <= version
+            }
             Ok(MetricsLine::Evaluation { model_version, .. }) => model_version <= judged_version,
             Err(_) => false,
         };
@@ -263,7 +267,10 @@ impl JobFolder {
             .filter(stands)
             .collect::<Vec<_>>()
             .concat();
-        if kept.len() == bytes.len() { Ok(()) } else { durable::write(&path, &kept, PUBLIC) }
+        if kept.len() < bytes.len() {
+            durable::write(&path, &kept, PUBLIC)?;
+        }
+        Ok(furthest)
     }
 
     /// The offset in `events.jsonl` of the next event.

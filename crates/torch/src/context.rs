@@ -3,17 +3,53 @@
 use std::ops::Range;
 
 use gradhive_core::{quoted, unknown_name};
-use gradhive_model::internal::{Gather, Inputs};
+use gradhive_model::internal::{Gather, Inputs, Pairs, RowGradients};
 use tch::{Device, Kind, Tensor};
 
-use crate::host::HostTensor;
+use crate::host::{HostRecords, HostTensor};
 use crate::{Ids, Result, Table};
 
 /// A tensor of rows that a model took, and the way back to their table.
 pub(crate) struct Gathered {
     pub table: usize,
-    pub gather: Gather,
-    pub leaf: Tensor,
+    gather: Gather,
+    host: HostTensor,
+    leaf: Tensor,
+    /// The term of [`Context::table_pairs`], and its own leaf.
+    pairs: Option<(Pairs, Tensor)>,
+}
+
+impl Gathered {
+    pub(crate) fn leaves(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.leaf].into_iter().chain(self.pairs.iter().map(|(_, leaf)| leaf))
+    }
+
+    /// Takes the gradients of [`Self::leaves`], and adds them to the rows'.
+    pub(crate) fn backward(
+        &self,
+        gradients: &mut impl Iterator<Item = Tensor>,
+        into: &mut RowGradients,
+    ) {
+        let direct =
+            gradients.next().filter(Tensor::defined).map(|gradient| HostRecords::of(&gradient));
+        let pairs = self.pairs.as_ref().and_then(|(pairs, _)| {
+            Some((pairs, HostTensor::of(&gradients.next().filter(Tensor::defined)?)))
+        });
+        if (direct.is_none() && pairs.is_none()) || self.gather.record_values() == 0 {
+            return;
+        }
+        let (direct, vectors) = (direct.as_ref().map(HostRecords::reader), self.host.values());
+        let pairs = pairs.as_ref().map(|(pairs, slopes)| (pairs, slopes.values()));
+        self.gather.backward(into, |record, gradient| {
+            match &direct {
+                Some(direct) => gradient.copy_from_slice(direct(record)),
+                None => gradient.fill(0.0),
+            }
+            pairs.inspect(|(pairs, slopes)| {
+                pairs.backward(record, slopes[record], vectors, gradient)
+            });
+        });
+    }
 }
 
 /// Gives [`Model::forward`](crate::Model::forward) its inputs. Gradients flow back to the rows
@@ -108,6 +144,21 @@ impl<'a> Context<'a> {
         Ok(self.gather(table, Gather::pooled(&all, *width, columns), &shape))
     }
 
+    /// [`Self::table_columns`], and `[records, 1]`: the sum of the dot products of all pairs of those
+    /// vectors. That is the second-order term of a factorization machine, and costs less here than
+    /// as tensor operations.
+    pub fn table_pairs(&mut self, name: &str, columns: Range<usize>) -> Result<(Tensor, Tensor)> {
+        let (vectors, mut term) = (
+            self.table_columns(name, columns.clone())?,
+            HostTensor::zeros(&[self.inputs.batch.records() as i64, 1]),
+        );
+        let gathered = self.gathered.last_mut().expect("it was just gathered");
+        let pairs = Pairs::forward(gathered.host.values(), columns.len(), term.values_mut());
+        let leaf = term.tensor().to(self.device).set_requires_grad(self.training);
+        gathered.pairs = Some((pairs, leaf.shallow_clone()));
+        Ok((vectors, leaf))
+    }
+
     /// `[records, width]`: the row of one feature, or the weighted sum of its rows.
     pub fn embedding(&mut self, feature: &str) -> Result<Tensor> {
         let (table, feature) = self.place_of(feature)?;
@@ -136,10 +187,16 @@ impl<'a> Context<'a> {
         let records = self.inputs.batch.records();
         let shape: Vec<i64> =
             [records].iter().chain(record_shape).map(|&size| size as i64).collect();
-        let mut host = HostTensor::zeros(&shape);
+        let mut host = HostTensor::unset(&shape);
         gather.forward(&self.inputs.rows[table], host.values_mut());
         let leaf = host.tensor().to(self.device).set_requires_grad(self.training);
-        self.gathered.push(Gathered { table, gather, leaf: leaf.shallow_clone() });
+        self.gathered.push(Gathered {
+            table,
+            gather,
+            host,
+            leaf: leaf.shallow_clone(),
+            pairs: None,
+        });
         leaf
     }
 

@@ -8,6 +8,7 @@ use gradhive_model::internal::{
 };
 use tch::{Device, Tensor};
 
+use crate::context::Gathered;
 use crate::host::HostTensor;
 use crate::{Context, Loss, Model, Result};
 
@@ -74,7 +75,7 @@ impl TorchEngine {
         let is_parameter = |index: usize| self.spec.tensors[index].optimizer.is_some();
         let parameters =
             self.variables.iter().enumerate().filter(|&(index, _)| is_parameter(index));
-        let leaves = cx.gathered.iter().map(|gathered| &gathered.leaf);
+        let leaves = cx.gathered.iter().flat_map(Gathered::leaves);
         let sources: Vec<&Tensor> =
             parameters.map(|(_, (tensor, _))| tensor).chain(leaves).collect();
         let mut gradients = Tensor::run_backward(&[&loss.mean], &sources, false, false).into_iter();
@@ -98,10 +99,8 @@ impl TorchEngine {
         {
             rows.reset(lookup, table.width);
         }
-        for (gathered, gradient) in cx.gathered.iter().zip(gradients).filter(|(_, g)| g.defined()) {
-            gathered
-                .gather
-                .backward(HostTensor::of(&gradient).values(), &mut update.rows[gathered.table]);
+        for gathered in &cx.gathered {
+            gathered.backward(&mut gradients, &mut update.rows[gathered.table]);
         }
         Ok(value)
     }

@@ -11,6 +11,11 @@ impl HostTensor {
         Self(Tensor::zeros(shape, (Kind::Float, Device::Cpu)))
     }
 
+    /// For a caller that sets every value before any is read.
+    pub(crate) fn unset(shape: &[i64]) -> Self {
+        Self(Tensor::empty(shape, (Kind::Float, Device::Cpu)))
+    }
+
     /// Shares `tensor`'s memory if it already has this form.
     pub(crate) fn of(tensor: &Tensor) -> Self {
         Self(tensor.to_device_(Device::Cpu, Kind::Float, false, false).contiguous())
@@ -36,5 +41,39 @@ impl HostTensor {
             // SAFETY: as in `values`.
             len => unsafe { std::slice::from_raw_parts_mut(self.0.data_ptr().cast(), len) },
         }
+    }
+}
+
+/// A float32 CPU tensor whose records are each contiguous, though perhaps far apart. The gradient of
+/// a tensor that was joined to others has that form, and is too large to copy for nothing.
+pub(crate) struct HostRecords {
+    tensor: Tensor,
+    /// Values from one record to the next, and in one.
+    stride: usize,
+    len: usize,
+    records: usize,
+}
+
+impl HostRecords {
+    pub(crate) fn of(tensor: &Tensor) -> Self {
+        let flat = tensor.to_device_(Device::Cpu, Kind::Float, false, false).flatten(1, -1);
+        let tensor = if flat.stride()[1] == 1 { flat } else { flat.contiguous() };
+        let (size, stride) = (tensor.size(), tensor.stride()[0] as usize);
+        Self { tensor, stride, len: size[1] as usize, records: size[0] as usize }
+    }
+
+    /// Gives each record by its number.
+    pub(crate) fn reader<'a>(&'a self) -> impl Fn(usize) -> &'a [f32] {
+        let all = match self.len.min(self.records) {
+            0 => &[][..],
+            // SAFETY: as in `HostTensor::values`. The span runs from the tensor's first value to its last.
+            _ => unsafe {
+                std::slice::from_raw_parts(
+                    self.tensor.data_ptr().cast(),
+                    (self.records - 1) * self.stride + self.len,
+                )
+            },
+        };
+        move |record| all.get(record * self.stride..).map_or(&[][..], |rest| &rest[..self.len])
     }
 }

@@ -139,27 +139,29 @@ impl Link {
     pub(crate) fn unpack(
         &mut self,
         pull: Pull,
-        replies: &[Reply],
+        replies: Vec<Reply>,
         dense: &mut [f32],
         rows: &mut [Vec<f32>],
     ) -> Result<()> {
-        rows.iter_mut().for_each(Vec::clear);
-        for (server, reply) in (0..).map(ServerId).zip(replies) {
-            let (found, expected) = (reply.values.len(), self.reply_values(server, pull));
+        for ((rows, lookup), width) in rows.iter_mut().zip(pull.lookups).zip(&self.widths) {
+            rows.resize(lookup.ids.len() * width, 0.0);
+        }
+        for (server, mut reply) in (0..).map(ServerId).zip(replies) {
+            let (found, expected) = (reply.values.count(), self.reply_values(server, pull));
             if found != expected {
                 return Err(Error::failed(format!(
                     "ps {server} sent {found} values, not {expected}"
                 )));
             }
-            let mut values = reply.values.as_slice();
-            let mut take = |count: usize| values.split_off(..count).expect("the size was checked");
+
             if pull.dense {
                 let share = dense_share(self.dense_len, server, self.servers.count());
-                dense[share.clone()].copy_from_slice(take(share.len()));
+                reply.values.take(&mut dense[share]);
                 self.versions[server.0 as usize] = reply.header.version;
             }
             for ((lookup, rows), width) in pull.lookups.iter().zip(&mut *rows).zip(&self.widths) {
-                rows.extend_from_slice(take(self.span(server, lookup).len() * width));
+                let span = self.span(server, lookup);
+                reply.values.take(&mut rows[span.start * width..span.end * width]);
             }
             self.rate_scale = reply.header.rate_scale;
         }

@@ -209,7 +209,7 @@ impl<'a> Trainer<'a> {
         let pull = Pull { step, dense, evaluation, lookups: &prepared.lookups };
         match (self.exchange(session, Some(pull))?, work) {
             (Pulled::Values(replies), _) => {
-                session.link.unpack(pull, &replies, self.engine.dense_mut(), &mut self.rows)?;
+                session.link.unpack(pull, replies, self.engine.dense_mut(), &mut self.rows)?;
                 if evaluation {
                     session.reuse.invalidate();
                 } else if dense {

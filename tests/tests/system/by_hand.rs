@@ -75,7 +75,11 @@ fn a_role_gives_up_on_a_peer_by_name() {
     }
     let master =
         format!("gradhive-master --job-dir job {CLICKS} --model-def lr --connect-timeout 1s");
-    sandbox.run(&master).expect(1, "gave up on ps 0 after 1s");
+    sandbox.run(&master).expect(1, "gave up on workers (0 of 1 joined) after 1s");
+    let master = sandbox.spawn(&format!("{TOKEN} {}", master.replace("1s", "10s")));
+    let _worker = sandbox
+        .spawn(&format!("{TOKEN} gradhive-worker --worker-id 0 --master-addr {}", master.addr()));
+    master.wait().expect(1, "gave up on ps 0 after 10s");
 }
 
 #[test]

@@ -100,8 +100,9 @@ fn a_checkpoint_of_another_model_or_a_newer_format_is_refused_and_kept() {
     resume().expect(2, "has format version 2, but this gradhive reads 1");
     fs::remove_dir_all(&own).unwrap();
     fs::rename(foreign, &own).unwrap();
-    resume().expect(2, "table `embedding` is saved with width 4, but has width 16 in the model");
-    assert!(own.join("checkpoint.json").exists() && sandbox.path("job/model/model.json").exists());
+    resume().expect(2, "table `embedding` is saved with width 5, but has width 17 in the model");
+    assert!(own.join("checkpoint.json").exists());
+    sandbox.run(&format!("gradhive train --job-dir job {flags}")).expect(0, "already succeeded");
 }
 
 #[test]

@@ -170,5 +170,5 @@ fn a_job_that_timed_out_resumes_where_it_was() {
     });
     sandbox
         .spawn(&line)
-        .await_output(&format!("resuming from the checkpoint of step {}\n", version.unwrap()));
+        .await_output(&format!("resuming from the checkpoint of step {}:", version.unwrap()));
 }

@@ -51,7 +51,7 @@ fn with_no_relaunch_the_loss_of_a_server_or_the_master_fails_the_job_by_name() {
         ("--ps-id=1", Signal::KILL, "ps 1 was killed by SIGKILL"),
         ("--ps-id=0", Signal::STOP, "ps 0 was silent for 3s"),
         ("gradhive-master", Signal::KILL, "the master was killed by SIGKILL"),
-        ("gradhive-master", Signal::STOP, "the master was silent for 3s"),
+        ("gradhive-master", Signal::STOP, "the master was silent for 1s 500ms"),
     ] {
         let (sandbox, job) = running("--silence-timeout 3 --max-relaunches 0");
         signal(sandbox.pid_of(victim), sent);

@@ -113,6 +113,15 @@ fn a_new_master_adopts_the_living_in_mid_epoch() {
 }
 
 #[test]
+fn a_frozen_master_is_replaced_while_the_servers_still_wait() {
+    let (_sandbox, cluster) =
+        under_way(|job| job.launcher(Launcher::Train).silence_timeout(Duration::from_secs(16)));
+    assert!(cluster.freeze(Role::Master));
+    assert_eq!(assert_unharmed(&cluster)[0].cause, "the master was silent for 8s");
+    assert!(events(&cluster).contains("with the same 2 servers"));
+}
+
+#[test]
 fn a_frozen_server_that_wakes_after_it_was_replaced_changes_nothing() {
     let (sandbox, cluster) = under_way(|job| job);
     assert!(cluster.freeze(Role::Server(0)));

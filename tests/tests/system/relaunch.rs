@@ -73,6 +73,21 @@ fn three_rollbacks_with_no_progress_fail_the_job() {
 }
 
 #[test]
+fn a_worker_that_hangs_before_it_joins_is_replaced() {
+    let sandbox = with_zoo(100);
+    sandbox.write(
+        "hangs",
+        "#!/bin/sh\n[ -e once ] || { touch once; sleep 1000; }\nexec ./zoo \"$@\"\n",
+    );
+    std::fs::set_permissions(sandbox.path("hangs"), PermissionsExt::from_mode(0o755)).unwrap();
+    let flags =
+        "--model-zoo hangs --model-def visits --training-data train.csv --connect-timeout 20";
+    sandbox
+        .run(&format!("gradhive train --job-dir job {flags}"))
+        .expect(0, "worker 0 didn't join in 10s");
+}
+
+#[test]
 fn replacements_are_started_together() {
     let sandbox = with_zoo(2000);
     // While the file `hold` exists, no worker gets past its start.

@@ -65,7 +65,7 @@ fn a_mismatch_is_refused_unless_a_partial_start_is_allowed() {
         .map(|(name, _)| name)
         .collect();
     assert!(
-        kept.len() == after.len() - 3
+        kept == ["embedding", "mlp.0.bias", "mlp.0.weight", "mlp.output.bias"]
             && after.values().all(|values| values.iter().any(|&value| value != 0.0)),
         "{kept:?}"
     );

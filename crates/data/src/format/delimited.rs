@@ -29,6 +29,35 @@ impl Delimited {
         Self { reader, separator, ends: vec![0; 64], raw: Vec::new(), width }
     }
 
+    /// Takes a whole line that has no quote, as most have none, and returns its length.
+    fn read_plain(&self, buffer: &[u8], row: &mut Row) -> Option<usize> {
+        let end =
+            memchr::memchr3(b'\n', b'\r', b'"', buffer).filter(|&end| end < MAX_RECORD_BYTES)?;
+        let len = match buffer[end..] {
+            [b'\n', ..] => end + 1,
+            [b'\r', b'\n', ..] => end + 2,
+            _ => return None,
+        };
+        row.bytes.resize(row.bytes.len().max(end), 0);
+        row.bytes[..end].copy_from_slice(&buffer[..end]);
+        row.cells.clear();
+        let mut start = 0;
+        for (base, block) in (0..).step_by(64).zip(buffer[..end].chunks(64)) {
+            // A mask, since a branch on each byte would be mispredicted at every field.
+            let mut found = block
+                .iter()
+                .zip(0..)
+                .fold(0u64, |mask, (&byte, bit)| mask | u64::from(byte == self.separator) << bit);
+            while found != 0 {
+                let at = base + found.trailing_zeros() as usize;
+                row.cells.push(std::mem::replace(&mut start, at + 1)..at);
+                found &= found - 1;
+            }
+        }
+        row.cells.push(start..end);
+        Some(len)
+    }
+
     fn read(
         &mut self,
         input: &mut dyn BufRead,
@@ -42,6 +71,11 @@ impl Delimited {
             at.lines += u64::from(byte == b'\n');
         }
         row.start = *at;
+        if let Some(len) = self.read_plain(input.fill_buf()?, row) {
+            input.consume(len);
+            (at.offset, at.lines) = (at.offset + len as u64, at.lines + 1);
+            return Ok(true);
+        }
         self.raw.clear();
         let (mut written, mut fields) = (0, 0);
         let first_line = self.reader.line();
@@ -213,7 +247,7 @@ pub(super) fn open(
     } else if first.cells.len() != column_names.len() {
         let (found, named) = (first.cells.len(), column_names.len());
         let why = format!(
-            "this row has {found} fields, but --column-names, or the saved model, has {named} names; give its own, or --column-names '' if it has a header"
+            "this row has {found} fields, but --column-names has {named} names (by default, a saved model's); give this file's, or --column-names '' if it has a header"
         );
         return Err(file.malformed(first.start, why));
     }

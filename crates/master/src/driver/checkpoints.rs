@@ -98,8 +98,13 @@ impl Driver<'_> {
             tracing::info!("completed checkpoint {id}");
         }
         job.journal(|journal| journal.pending = None);
-        shelf.prune(job.settings().keep_checkpoint_max, self.best_version(&decisions))?;
-        shelf.sweep(None);
+        job.check_tenure()?;
+        shelf.prune(
+            servers.generation(),
+            job.settings().keep_checkpoint_max,
+            self.best_version(&decisions),
+        )?;
+        shelf.sweep(servers.generation(), None);
         job.update(|State { progress, budget, scheduler, .. }| {
             if progress.checkpoint_version.replace(id.version) < Some(id.version) {
                 // A worker that never gets as far as joining has no part in that progress.

@@ -64,8 +64,12 @@ impl Driver<'_> {
         let (applied, judged) =
             (cluster::observe(servers, 0).await?.least, self.decisions().judged_version());
         let shelf = job.folder.checkpoints();
-        shelf.sweep(job.journal(|journal| journal.pending.as_ref().map(|pending| pending.id)));
-        job.folder.rewind_metrics(applied.version(), judged)?;
+        job.check_tenure()?;
+        shelf.sweep(
+            servers.generation(),
+            job.journal(|journal| journal.pending.as_ref().map(|pending| pending.id)),
+        );
+        let reached = reached.max(job.folder.rewind_metrics(applied.version(), judged)?);
         job.update(|state| {
             state.progress.checkpoint_version = shelf.list().pop().map(|id| id.version)
         });
@@ -101,7 +105,7 @@ impl Driver<'_> {
         let on = count(servers as u64, "server");
         match (is_adopted, is_first) {
             (true, _) => job.tell(format!("going on from step {version} with the same {on}: only minibatches in flight are redone")),
-            (false, true) if version > 0 => job.tell(format!("resuming from the checkpoint of step {version}")),
+            (false, true) if version > 0 => job.tell(format!("resuming from the checkpoint of step {version}: {cost}")),
             (false, true) => {}
             (false, false) => job.tell(format!("loaded the checkpoint of step {version} on {on}: {cost}")),
         }
@@ -123,8 +127,9 @@ impl Driver<'_> {
         else {
             return Ok(());
         };
-        self.rollbacks = if redone > 0 { 1 } else { self.rollbacks + 1 };
-        if self.rollbacks >= STRIKES {
+        let is_stuck = redone == 0 && self.rollbacks.1 == version;
+        self.rollbacks = (if is_stuck { self.rollbacks.0 + 1 } else { 1 }, version);
+        if self.rollbacks.0 >= STRIKES {
             return Err(Error::failed(format!(
                 "the job went back to step {version} {STRIKES} times with no progress between them; the last time, {}",
                 death.cause

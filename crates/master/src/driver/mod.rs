@@ -31,6 +31,8 @@ use crate::{describe, indexing, watch};
 const DOUBT: Duration = Duration::from_millis(1500);
 /// Between tries for a checkpoint that an asynchronous job's servers were not ready for.
 const RETRY: Duration = Duration::from_secs(1);
+/// The longest that a new master puts off a stop, to find the servers and a worker.
+const ADOPTION_WAIT: Duration = Duration::from_secs(5);
 const STOP_TRIES: u32 = 5;
 
 struct Driver<'a> {
@@ -45,8 +47,8 @@ struct Driver<'a> {
     is_live: bool,
     /// Whether this master has taken up any servers yet.
     has_loaded: bool,
-    /// Rollbacks since a step was last seen.
-    rollbacks: u32,
+    /// Rollbacks since a step was last seen, and the version that they went to.
+    rollbacks: (u32, u64),
     /// Numbers the pauses.
     serial: u64,
     /// The last checkpoint that was begun or loaded.
@@ -71,7 +73,7 @@ pub(crate) async fn drive(job: &Job) -> Result<String> {
         blame: Blame::default(),
         is_live: false,
         has_loaded: false,
-        rollbacks: 0,
+        rollbacks: (0, 0),
         serial: 0,
         saved: None,
         save_at: Instant::now(),
@@ -107,10 +109,21 @@ pub(crate) async fn drive(job: &Job) -> Result<String> {
     }
 }
 
+/// Runs `work`, which comes before any checkpoint can be taken. A stop ends it, but waits a little
+/// if living servers hold steps that would be lost.
 async fn unless_stopped<T>(job: &Job, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let stopped = async {
+        let why = job.until(|state| state.stop.clone()).await;
+        if let Some(holders) = job.journal(|journal| journal.holders.clone()) {
+            let are_gone =
+                job.until(|state| (!state.roster.still_has(&holders.seats)).then_some(()));
+            timeout_awake(job.order.patience.silence_timeout.0.min(ADOPTION_WAIT), are_gone).await;
+        }
+        why
+    };
     tokio::select! {
         biased;
-        why = job.until(|state| state.stop.clone()) => Err(why),
+        why = stopped => Err(why),
         outcome = work => outcome,
     }
 }

@@ -194,6 +194,10 @@ impl World {
         let worker = &mut self.workers[at];
         let (identity, requests) = (worker.identity, worker.requests());
         let call = worker.calls;
+        // A call is retried once its messages are lost, and now and then before.
+        let is_its = |message: &Message| matches!(*message, Message::Request(w, c, ..) | Message::Reply(w, c, ..) if (w, c) == (identity, call));
+        let is_due = !self.network.iter().any(is_its) || self.rng.below(20) == 0;
+        let requests = if is_due { requests } else { Vec::new() };
         self.network.extend(
             requests
                 .into_iter()

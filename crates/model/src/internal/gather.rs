@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::Lookup;
+use super::pairs::blockwise;
 use crate::Ids;
 
-/// Adds `weight` times row `row` to vector `slot` of the output.
+/// Adds `weight` times row `row` to vector `slot` of a record's output.
 #[derive(Clone, Copy, Debug)]
 struct Term {
     slot: u32,
@@ -13,10 +14,13 @@ struct Term {
     weight: f32,
 }
 
-/// A linear map from some columns of a table's rows to `slots` vectors.
+/// A linear map from some columns of a table's rows to `slots` vectors for each record.
 #[derive(Debug)]
 pub struct Gather {
     terms: Vec<Term>,
+    /// Where each record's terms end.
+    ends: Vec<usize>,
+    slots: usize,
     row_width: usize,
     columns: Range<usize>,
 }
@@ -27,27 +31,28 @@ impl Gather {
     pub fn pooled(features: &[(&Ids, &[u32])], row_width: usize, columns: Range<usize>) -> Self {
         let records = features.first().map_or(0, |(ids, _)| ids.records());
         let mut terms = Vec::with_capacity(features.iter().map(|(_, rows)| rows.len()).sum());
-        if features.iter().all(|(ids, _)| ids.is_single_valued()) {
-            for record in 0..records {
-                let slots = (record * features.len()) as u32..;
-                let term = |(&(_, rows), slot): (&(_, &[u32]), _)| Term {
+        let is_plain = features.iter().all(|(ids, _)| ids.is_single_valued());
+        let add = |record: usize| {
+            let slots = features.iter().zip(0..);
+            if is_plain {
+                terms.extend(slots.map(|(&(_, rows), slot)| Term {
                     slot,
                     row: rows[record],
                     weight: 1.0,
-                };
-                terms.extend(features.iter().zip(slots).map(term));
-            }
-            return Self { terms, row_width, columns };
-        }
-        for record in 0..records {
-            for (feature, (ids, rows)) in features.iter().enumerate() {
-                let slot = (record * features.len() + feature) as u32;
-                for at in ids.span(record) {
-                    terms.push(Term { slot, row: rows[at], weight: ids.weight(at) });
+                }));
+            } else {
+                for ((ids, rows), slot) in slots {
+                    terms.extend(ids.span(record).map(|at| Term {
+                        slot,
+                        row: rows[at],
+                        weight: ids.weight(at),
+                    }));
                 }
             }
-        }
-        Self { terms, row_width, columns }
+            terms.len()
+        };
+        let ends = (0..records).map(add).collect();
+        Self { terms, ends, slots: features.len(), row_width, columns }
     }
 
     /// `[records, length, columns]`: each record's weighted rows in order, then zeros.
@@ -58,51 +63,78 @@ impl Gather {
         columns: Range<usize>,
     ) -> Self {
         let mut terms = Vec::with_capacity(rows.len());
-        for record in 0..ids.records() {
-            for (slot, at) in ((record * length) as u32..).zip(ids.span(record)) {
-                terms.push(Term { slot, row: rows[at], weight: ids.weight(at) });
-            }
-        }
-        Self { terms, row_width, columns }
+        let add = |record: usize| {
+            terms.extend(ids.span(record).zip(0..).map(|(at, slot)| Term {
+                slot,
+                row: rows[at],
+                weight: ids.weight(at),
+            }));
+            terms.len()
+        };
+        let ends = (0..ids.records()).map(add).collect();
+        Self { terms, ends, slots: length, row_width, columns }
     }
 
-    /// Adds the gathered vectors to `output`, which starts as zeros.
+    /// Values in one record's output.
+    pub fn record_values(&self) -> usize {
+        self.slots * self.columns.len()
+    }
+
+    /// Sets `output` to the gathered vectors.
     pub fn forward(&self, rows: &[f32], output: &mut [f32]) {
-        self.each_term(|term, slot, row| add_scaled(&mut output[slot], &rows[row], term.weight));
+        // A record at a time, so that it is cleared and filled in the nearest cache.
+        for (terms, output) in self.by_record().zip(output.chunks_mut(self.record_values().max(1)))
+        {
+            output.fill(0.0);
+            self.each_term(terms, |term, slot, row| {
+                add_scaled(&mut output[slot], &rows[row], term.weight)
+            });
+        }
     }
 
-    /// Adds the output's gradient to the rows', in a fixed order.
-    pub fn backward(&self, output_gradient: &[f32], into: &mut RowGradients) {
+    /// Adds the output's gradient to the rows', in a fixed order. `of_record` sets one record's.
+    pub fn backward(&self, into: &mut RowGradients, mut of_record: impl FnMut(usize, &mut [f32])) {
         let (values, present) = (into.values.as_mut_slice(), into.present.as_mut_slice());
-        self.each_term(|term, slot, row| {
-            add_scaled(&mut values[row], &output_gradient[slot], term.weight);
-            present[term.row as usize] = true;
-        });
+        let mut gradient = vec![0.0; self.record_values()];
+        for (record, terms) in self.by_record().enumerate() {
+            of_record(record, &mut gradient);
+            self.each_term(terms, |term, slot, row| {
+                add_scaled(&mut values[row], &gradient[slot], term.weight);
+                present[term.row as usize] = true;
+            });
+        }
     }
 
-    /// Calls `visit` with each term's place in the output and in the rows.
+    fn by_record(&self) -> impl Iterator<Item = &[Term]> {
+        let starts = [0].into_iter().chain(self.ends.iter().copied());
+        starts.zip(&self.ends).map(|(start, &end)| &self.terms[start..end])
+    }
+
+    /// Calls `visit` with each term's place in its record's output and in the rows.
     #[inline(always)]
-    fn each_term(&self, mut visit: impl FnMut(Term, Range<usize>, Range<usize>)) {
+    fn each_term(&self, terms: &[Term], mut visit: impl FnMut(Term, Range<usize>, Range<usize>)) {
         let (row_width, first) = (self.row_width, self.columns.start);
-        let width = self.columns.len();
-        for &term in &self.terms {
-            let (slot, row) = (term.slot as usize * width, term.row as usize * row_width + first);
-            visit(term, slot..slot + width, row..row + width);
+        macro_rules! all {
+            ($width:expr) => {
+                for &term in terms {
+                    let (slot, row) =
+                        (term.slot as usize * $width, term.row as usize * row_width + first);
+                    visit(term, slot..slot + $width, row..row + $width);
+                }
+            };
+        }
+        // The commonest widths get loops of their own, with no loop inside.
+        match self.columns.len() {
+            1 => all!(1),
+            16 => all!(16),
+            width => all!(width),
         }
     }
 }
 
-#[inline]
+#[inline(always)]
 fn add_scaled(sum: &mut [f32], values: &[f32], weight: f32) {
-    // Fixed-size blocks, because rows are too short for the compiler's own loop unrolling.
-    let ((sum_blocks, sum_tail), (blocks, tail)) =
-        (sum.as_chunks_mut::<8>(), values.as_chunks::<8>());
-    for (sum, values) in sum_blocks.iter_mut().zip(blocks) {
-        *sum = std::array::from_fn(|lane| sum[lane] + weight * values[lane]);
-    }
-    for (sum, value) in sum_tail.iter_mut().zip(tail) {
-        *sum += weight * value;
-    }
+    blockwise(sum, values, values, |sum, value, _| sum + weight * value);
 }
 
 /// The gradient of each row of a [`Lookup`].
@@ -145,14 +177,14 @@ mod tests {
         assert_eq!(output, [7.0, 0.0]);
 
         let mut gradients = RowGradients { values: vec![0.0; 6], present: vec![false; 3] };
-        gather.backward(&[10.0, 20.0], &mut gradients);
+        gather.backward(&mut gradients, |record, gradient| gradient.fill([10.0, 20.0][record]));
         assert_eq!(gradients.values, [0.0, 5.0, 0.0, 0.0, 0.0, 10.0]);
         assert_eq!(gradients.present, [true, false, true]);
     }
 
     #[test]
     fn padding_keeps_order_and_leaves_zeros() {
-        let mut output = [0.0; 8];
+        let mut output = [9.0; 8];
         Gather::padded((&lists(), &[2, 0]), 2, 2, 0..2).forward(&ROWS, &mut output);
         assert_eq!(output, [5.0, 6.0, 0.5, 1.0, 0.0, 0.0, 0.0, 0.0]);
     }

@@ -31,18 +31,22 @@ impl Lookup {
 /// Makes [`Lookup`]s, reusing its memory.
 #[derive(Debug, Default)]
 pub struct Deduplicator {
-    seen: hashbrown::HashTable<u32>,
+    /// Open addressing, at most half full: one more than a position in `distinct`, or 0.
+    seen: Vec<u32>,
     distinct: Vec<u64>,
 }
 
 impl Deduplicator {
     /// Finds the distinct ids of `table`'s features in `batch`.
     pub fn lookup(&mut self, batch: &Batch, table: &Table) -> Result<Lookup> {
+        let features = table.features.iter().map(|feature| Ok(batch.ids(feature)?.values()));
+        let features: Vec<&[u64]> = features.collect::<Result<_>>()?;
+        let count: usize = features.iter().map(|values| values.len()).sum();
         self.seen.clear();
+        self.seen.resize((2 * count).next_power_of_two(), 0);
         self.distinct.clear();
         let mut positions = Vec::with_capacity(table.features.len());
-        for feature in &table.features {
-            let values = batch.ids(feature)?.values();
+        for values in features {
             positions.push(values.iter().map(|&id| self.intern(id)).collect::<Vec<u32>>());
         }
 
@@ -71,13 +75,17 @@ impl Deduplicator {
 
     #[inline]
     fn intern(&mut self, id: u64) -> u32 {
-        let distinct = &self.distinct;
-        let is_it = |&position: &u32| distinct[position as usize] == id;
-        let entry = self.seen.entry(mix(id), is_it, |&position| mix(distinct[position as usize]));
-        let position = *entry.or_insert(distinct.len() as u32).get();
-        if position as usize == distinct.len() {
-            self.distinct.push(id);
+        let (mask, mut place) = (self.seen.len() - 1, (mix(id) >> 32) as usize);
+        loop {
+            match self.seen[place & mask].checked_sub(1) {
+                Some(position) if self.distinct[position as usize] == id => return position,
+                Some(_) => place += 1,
+                None => {
+                    self.distinct.push(id);
+                    self.seen[place & mask] = self.distinct.len() as u32;
+                    return self.distinct.len() as u32 - 1;
+                }
+            }
         }
-        position
     }
 }

@@ -7,6 +7,7 @@ mod inherit;
 mod layout;
 mod lookup;
 mod metrics;
+mod pairs;
 mod spec;
 
 pub use engine::{Engine, Inputs, LossValue, ModelRequest, Transform, Update, panic_message};
@@ -15,6 +16,7 @@ pub use inherit::{Heir, Inheritance, inherit_schema, list_mismatches};
 pub use layout::{PARTITIONS, dense_share, partition_of, partitions_of, server_of};
 pub use lookup::{Deduplicator, Lookup};
 pub use metrics::{Metric, MetricState};
+pub use pairs::Pairs;
 pub use spec::{ModelSpec, TensorSpec};
 
 pub use crate::batch::Columns;

@@ -46,6 +46,16 @@ fn unreadable(path: &Path, error: &std::io::Error) -> Unusable {
     Unusable::Refused(Error::failed(format!("can't read {}: {error}", path.display())))
 }
 
+/// Missing bytes are damage. Any other error may pass, and says nothing of the checkpoint.
+fn failed_read(path: &Path, error: &std::io::Error) -> Unusable {
+    use std::io::ErrorKind::{NotFound, UnexpectedEof};
+    if matches!(error.kind(), NotFound | UnexpectedEof) {
+        damaged(path, error)
+    } else {
+        unreadable(path, error)
+    }
+}
+
 /// All of a checkpoint but its weights. docs/formats.md describes each field.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
@@ -132,7 +142,7 @@ impl Checkpoint {
                 ));
             }
             let path = folder.join(&file.name);
-            let found = fs::metadata(&path).map_err(|e| damaged(&path, e))?.len();
+            let found = fs::metadata(&path).map_err(|e| failed_read(&path, &e))?.len();
             if found != file.bytes {
                 return Err(damaged(&path, format!("it has {found} bytes, not {}", file.bytes)));
             }

@@ -13,7 +13,7 @@ use gradhive_model::internal::{ModelSpec, PARTITIONS};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Unusable, damaged, unreadable};
+use super::{Unusable, damaged, failed_read, unreadable};
 use crate::durable::{checksum, unwritable};
 
 /// A row's count of updates and its last step.
@@ -151,7 +151,7 @@ impl ShardReader {
         let path = folder.join(&entry.name);
         let file = File::open(&path).map_err(|e| unreadable(&path, &e))?;
         let mut index = vec![0; entry.bytes.saturating_sub(entry.index_offset) as usize];
-        file.read_exact_at(&mut index, entry.index_offset).map_err(|e| damaged(&path, e))?;
+        file.read_exact_at(&mut index, entry.index_offset).map_err(|e| failed_read(&path, &e))?;
         if checksum(&index) != entry.index_xxh3 {
             return Err(damaged(&path, "its index doesn't match its checksum"));
         }
@@ -181,7 +181,7 @@ impl ShardReader {
             .and_then(|()| {
                 self.file.read_exact_at(bytemuck::cast_slice_mut(&mut values), values_offset)
             })
-            .map_err(|e| damaged(&self.path, e))?;
+            .map_err(|e| failed_read(&self.path, &e))?;
         if block_checksum(&ids, &values) != block.xxh3 {
             let why = format!("the block at byte {} doesn't match its checksum", block.offset);
             return Err(damaged(&self.path, why));

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use gradhive_core::{Generation, Result};
 use serde::{Deserialize, Serialize};
 
-use super::MANIFEST;
+use super::{Checkpoint, MANIFEST};
 use crate::durable::{TEMPORARY, names, removed, unwritable};
 
 /// Names a checkpoint. Later ones sort later.
@@ -38,17 +38,19 @@ impl CheckpointId {
 
 /// The checkpoints of one job.
 #[derive(Clone, Debug)]
-pub struct Shelf(PathBuf);
+pub struct Shelf {
+    folder: PathBuf,
+}
 
 impl Shelf {
     /// Touches nothing.
     pub fn new(folder: &Path) -> Self {
-        Self(folder.to_owned())
+        Self { folder: folder.to_owned() }
     }
 
     /// A checkpoint's folder.
     pub fn path(&self, id: CheckpointId) -> PathBuf {
-        self.0.join(id.to_string())
+        self.folder.join(id.to_string())
     }
 
     /// Those that were completed, the latest last.
@@ -61,6 +63,11 @@ impl Shelf {
         self.list().into_iter().rfind(|id| id.version == version)
     }
 
+    /// The latest whose manifest is sound.
+    pub fn latest_sound(&self) -> Option<Checkpoint> {
+        self.list().into_iter().rev().find_map(|id| Checkpoint::open(&self.path(id)).ok())
+    }
+
     /// Makes the folder that servers will write to.
     pub fn begin(&self, id: CheckpointId) -> Result<PathBuf> {
         let path = self.path(id);
@@ -69,9 +76,13 @@ impl Shelf {
     }
 
     /// Removes all but those of the latest `keep` versions and of version `best`. 0 keeps every version.
-    pub fn prune(&self, keep: u32, best: Option<u64>) -> Result<()> {
-        let mut versions = Vec::new();
-        for id in self.list().into_iter().rev() {
+    /// A master of generation `own` that was frozen leaves its successor's shelf alone.
+    pub fn prune(&self, own: Generation, keep: u32, best: Option<u64>) -> Result<()> {
+        let (mut versions, whole) = (Vec::new(), self.list());
+        if whole.iter().any(|id| id.generation > own) {
+            return Ok(());
+        }
+        for id in whole.into_iter().rev() {
             let is_repeat = versions.last() == Some(&id.version);
             let is_old = keep != 0 && versions.len() >= keep as usize && best != Some(id.version);
             if is_repeat || is_old { self.remove(id)? } else { versions.push(id.version) }
@@ -79,9 +90,12 @@ impl Shelf {
         Ok(())
     }
 
-    /// Removes what is left of checkpoints that were never completed.
-    pub fn sweep(&self, except: Option<CheckpointId>) {
-        for id in self.all().into_iter().filter(|&id| !self.is_complete(id) && except != Some(id)) {
+    /// Removes what is left of checkpoints that were never completed, up to generation `own`.
+    pub fn sweep(&self, own: Generation, except: Option<CheckpointId>) {
+        let is_left = |&id: &CheckpointId| {
+            id.generation <= own && !self.is_complete(id) && except != Some(id)
+        };
+        for id in self.all().into_iter().filter(is_left) {
             // A server may still be writing there. The next sweep tries again.
             let _ = self.remove(id);
         }
@@ -89,7 +103,7 @@ impl Shelf {
 
     /// Keeps a damaged checkpoint under a name that no job uses.
     pub fn set_aside(&self, id: CheckpointId) -> Result<PathBuf> {
-        let aside = self.0.join(format!("damaged-{id}"));
+        let aside = self.folder.join(format!("damaged-{id}"));
         fs::rename(self.path(id), &aside).map_err(|e| unwritable(&aside, e))?;
         Ok(aside)
     }
@@ -113,7 +127,7 @@ impl Shelf {
 
     fn all(&self) -> Vec<CheckpointId> {
         let mut ids: Vec<_> =
-            names(&self.0).filter_map(|name| CheckpointId::parse(&name)).collect();
+            names(&self.folder).filter_map(|name| CheckpointId::parse(&name)).collect();
         ids.sort();
         ids
     }

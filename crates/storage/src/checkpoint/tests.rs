@@ -106,8 +106,14 @@ fn pruning_keeps_the_latest_the_best_and_whatever_is_not_ours() {
     let theirs = [shelf.path(id(1, 1)).join("notes.txt"), dir.path().join("step-1-copy")];
     theirs.iter().for_each(|path| fs::write(path, "mine").unwrap());
 
-    shelf.prune(2, Some(2)).unwrap();
-    shelf.sweep(Some(id(12, 8)));
+    shelf.prune(Generation(0), 1, None).unwrap();
+    shelf.sweep(Generation(0), None);
+    assert!(
+        shelf.list().len() == 6 && unfinished.iter().all(|path| path.exists()),
+        "a superseded master removes nothing"
+    );
+    shelf.prune(Generation(1), 2, Some(2)).unwrap();
+    shelf.sweep(Generation(1), Some(id(12, 8)));
     assert_eq!(shelf.list(), [id(2, 2), id(4, 4), id(10, 6)]);
     assert!(theirs.iter().all(|path| path.exists()) && !shelf.path(id(3, 3)).exists());
     assert_eq!(unfinished.map(|path| path.exists()), [false, true]);

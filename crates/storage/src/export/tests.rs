@@ -74,7 +74,9 @@ fn a_new_export_replaces_the_old_only_when_it_is_whole() {
     write(&folder, &[1.0], &[]).unwrap();
     assert!(write(&folder, &[f32::NAN], &[]).unwrap_err().message.contains("NaN"));
     assert_eq!(read(&folder).unwrap().0, [1.0]);
+    fs::write(folder.join("card.md"), "mine").unwrap();
     write(&folder, &[2.0], &[]).unwrap();
+    assert!(folder.join("card.md").exists());
     assert_eq!(read(&folder).unwrap().0, [2.0]);
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
 }

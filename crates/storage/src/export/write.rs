@@ -29,7 +29,7 @@ impl ExportWriter {
         for leftover in
             names(parent).filter(|name| name.starts_with(&prefix)).map(|name| parent.join(name))
         {
-            removed(&leftover, fs::remove_dir_all(&leftover))?;
+            clear(&leftover, destination);
         }
         // A name of its own, so that a master that wakes up can't disturb its successor's export.
         let staging = parent.join(prefix + &crate::random_token()?[..8]);
@@ -96,22 +96,12 @@ impl ExportWriter {
         };
         durable::write_json(&self.staging.join(MANIFEST), &manifest)?;
         let (staging, destination) = (&self.staging, &self.destination);
-        // Whatever someone added to the earlier export moves to this one.
-        let is_ours = |name: &str| {
-            let numbered = name.strip_suffix(".safetensors").and_then(|stem| stem.rsplit_once('-'));
-            let is_weights = numbered.is_some_and(|(stem, number)| {
-                (stem == "dense" || stem.starts_with("table-")) && number.parse::<u32>().is_ok()
-            });
-            is_weights || name == MANIFEST
-        };
-        for name in names(destination).filter(|name| !is_ours(name)) {
-            fs::rename(destination.join(&name), staging.join(&name))
-                .map_err(|e| unwritable(staging, e))?;
-        }
         // The swap needs an earlier export, and a file system that can do it: NFS can't.
         if renameat_with(CWD, staging, CWD, destination, RenameFlags::EXCHANGE).is_err() {
-            removed(destination, fs::remove_dir_all(destination))?;
+            let aside = staging.with_extension("old");
+            removed(destination, fs::rename(destination, &aside))?;
             fs::rename(staging, destination).map_err(|e| unwritable(destination, e))?;
+            clear(&aside, destination);
         }
         durable::sync_folder(destination.parent().unwrap_or(Path::new(".")))
             .map_err(|e| unwritable(destination, e))
@@ -121,8 +111,29 @@ impl ExportWriter {
 impl Drop for ExportWriter {
     fn drop(&mut self) {
         // It holds a failed export or the replaced one. The next export removes any leftover.
-        let _ = fs::remove_dir_all(&self.staging);
+        clear(&self.staging, &self.destination);
     }
+}
+
+/// Removes a failed or replaced export. Whatever someone added to it moves to `destination`.
+fn clear(folder: &Path, destination: &Path) {
+    let is_ours = |name: &str| {
+        let numbered = name.strip_suffix(".safetensors").and_then(|stem| stem.rsplit_once('-'));
+        let is_weights = numbered.is_some_and(|(stem, number)| {
+            (stem == "dense" || stem.starts_with("table-")) && number.parse::<u32>().is_ok()
+        });
+        is_weights || name == MANIFEST || name.starts_with(TEMPORARY)
+    };
+    // What can't be removed or moved stays, and so does the folder.
+    for name in names(folder) {
+        let path = folder.join(&name);
+        let _ = if is_ours(&name) {
+            fs::remove_file(path)
+        } else {
+            fs::rename(path, destination.join(name))
+        };
+    }
+    let _ = fs::remove_dir(folder);
 }
 
 fn floats<'a>(name: &str, shape: Vec<usize>, values: &'a [f32]) -> Result<TensorView<'a>> {
