@@ -3,6 +3,7 @@
 //! Internal to gradhive: nothing here is a stable API. The formats are: see docs/formats.md.
 
 mod checkpoint;
+mod direct;
 mod durable;
 mod export;
 mod folder;

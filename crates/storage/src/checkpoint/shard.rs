@@ -3,7 +3,7 @@
 //! A block is small and stands alone, so any number of servers can each load just their own.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{Unusable, damaged, failed_read, unreadable};
+use crate::direct::DirectWriter;
 use crate::durable::{checksum, unwritable};
 
 /// A row's count of updates and its last step.
@@ -84,7 +85,7 @@ fn block_checksum(ids: &[u64], values: &[f32]) -> String {
 #[derive(Debug)]
 pub struct ShardWriter {
     path: PathBuf,
-    file: io::BufWriter<File>,
+    file: DirectWriter,
     blocks: Vec<Block>,
     offset: u64,
 }
@@ -101,12 +102,7 @@ impl ShardWriter {
             )),
             _ => unwritable(&path, error),
         })?;
-        Ok(Self {
-            path,
-            file: io::BufWriter::with_capacity(1 << 18, file),
-            blocks: Vec::new(),
-            offset: 0,
-        })
+        Ok(Self { path, file: DirectWriter::new(file), blocks: Vec::new(), offset: 0 })
     }
 
     /// Appends a block.
@@ -122,15 +118,14 @@ impl ShardWriter {
         let index = serde_json::to_vec(&self.blocks).map_err(|e| unwritable(&self.path, e))?;
         let index_offset = self.offset;
         self.write(&index)?;
-        let synced = self.file.flush().and_then(|()| self.file.get_ref().sync_all());
-        synced.map_err(|e| unwritable(&self.path, e))?;
+        self.file.finish().map_err(|e| unwritable(&self.path, e))?;
         let name = self.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         Ok(ShardFile { name, bytes: self.offset, index_offset, index_xxh3: checksum(&index) })
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.offset += bytes.len() as u64;
-        self.file.write_all(bytes).map_err(|e| unwritable(&self.path, e))
+        self.file.write(bytes).map_err(|e| unwritable(&self.path, e))
     }
 }
 
