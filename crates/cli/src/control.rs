@@ -79,24 +79,38 @@ pub fn scale(args: ScaleArgs) -> Result<()> {
 pub fn stop(args: StopArgs) -> Result<()> {
     let folder = remote::job_folder(&args.job)?;
     let was_over = !folder.is_running() && folder.summary().is_some();
-    gradhive_launch::runtime(0)?.block_on(async {
+    let summary = gradhive_launch::runtime(0)?.block_on(async {
         let (mut remote, mut heard) = (Remote::new(&folder), Instant::now());
         // Asked again and again, since a master that dies takes the request with it.
         while remote::has_master(&folder).await {
+            if let Some(summary) = folder.summary() {
+                // A master that comes after this one is resuming the job, and is left alone.
+                let ending = folder.generations().held();
+                while ending.is_some()
+                    && folder.generations().held() == ending
+                    && folder.summary().is_some()
+                {
+                    check_silence(&folder, heard)?;
+                    sleep(POLL).await;
+                }
+                return Ok(summary);
+            }
             if remote.stop(0).await {
                 heard = Instant::now();
             }
             check_silence(&folder, heard)?;
             sleep(POLL).await;
         }
-        crate::supervise::end_without_master(&folder, &Error::stopped(None))
+        crate::supervise::end_without_master(&folder, &Error::stopped(None))?;
+        Ok::<_, Error>(folder.summary().unwrap_or_default())
     })?;
-    let summary = folder.summary().unwrap_or_default();
-    let saved = folder
-        .checkpoints()
-        .list()
-        .pop()
-        .map_or("its start".to_owned(), |id| format!("step {}", id.version));
+    let version = folder.checkpoints().list().pop().map_or(0, |id| id.version);
+    let saved = match summary.model_version.saturating_sub(version) {
+        0 => format!("step {version}"),
+        lost => format!(
+            "step {version}: no later checkpoint could be taken, so {lost} or more steps will be redone"
+        ),
+    };
     match summary.status {
         _ if was_over => print(&format!(
             "The job had already ended: {}\n",

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use gradhive_core::{Applied, Result, printable};
 use gradhive_data::{JobData, Split};
 use gradhive_rpc::proto::{Process, ProgressResponse};
-use gradhive_storage::JobFolder;
+use gradhive_storage::{JobFolder, Recovery};
 use indicatif::HumanCount;
 use serde_json::json;
 
@@ -28,6 +28,10 @@ pub fn run(args: Args) -> Result<()> {
     let is_running = summary.is_none() && (live.is_some() || folder.is_running());
     let mut progress =
         live.filter(|_| is_running).unwrap_or_else(|| from_folder(&folder, is_running));
+    // A new master answers for a moment before it has read the index.
+    if progress.records_total == 0 {
+        progress.records_total = from_folder(&folder, is_running).records_total;
+    }
     let (status, cause) = match &summary {
         Some(summary) => {
             (progress.model_version, progress.records_trained) =
@@ -87,6 +91,14 @@ pub fn last_saved(folder: &JobFolder) -> Applied {
     latest.map(|checkpoint| checkpoint.contents().applied.clone()).unwrap_or_default()
 }
 
+/// Those in the last master's notes.
+pub fn recoveries(folder: &JobFolder) -> Vec<Recovery> {
+    let notes = folder.generations().notes::<serde_json::Value>();
+    notes
+        .and_then(|mut notes| serde_json::from_value(notes.get_mut("recoveries")?.take()).ok())
+        .unwrap_or_default()
+}
+
 /// What can be said with no master to ask.
 fn from_folder(folder: &JobFolder, is_running: bool) -> ProgressResponse {
     let applied = last_saved(folder);
@@ -104,6 +116,7 @@ fn from_folder(folder: &JobFolder, is_running: bool) -> ProgressResponse {
         activity: "its master isn't answering".to_owned(),
         model_version: applied.version(),
         records_trained: applied.records,
+        recoveries: recoveries(folder).len() as u64,
         records_total: plan.map_or(0, |plan| plan.total_records()),
         checkpoint_version: folder.checkpoints().list().pop().map(|id| id.version),
         processes: marked

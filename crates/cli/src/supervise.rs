@@ -160,12 +160,16 @@ impl Supervisor {
 
     /// Follows a master that another command started.
     async fn attach(&mut self) -> Result<(), Failure> {
-        if self.events.is_none() {
-            self.display.line("this job is running; following it");
-        }
         // A job that was already ending has nothing to do with this command, which resumes it.
         let was_ending = self.events.is_none()
             && self.remote.progress().await.is_some_and(|progress| progress.ending);
+        if self.events.is_none() {
+            self.display.line(match was_ending {
+                true => "this job is ending; it will be resumed if it is unfinished",
+                false => "this job is running; following it. It keeps its own counts of processes, --timeout and \
+                          checkpoint flags, and any more epochs are trained after it ends",
+            });
+        }
         let (folder, held) = (self.folder.clone(), self.folder.generations().held());
         self.events.get_or_insert(folder.events_end());
         let gone = async {
@@ -303,10 +307,7 @@ pub fn end_without_master(folder: &JobFolder, error: &Error) -> Result<()> {
         return Ok(());
     }
     let applied = crate::status::last_saved(folder);
-    let noted = folder.generations().notes::<serde_json::Value>();
-    let recoveries = noted
-        .and_then(|mut notes| serde_json::from_value(notes["recoveries"].take()).ok())
-        .unwrap_or_default();
+    let recoveries = crate::status::recoveries(folder);
     let (status, cause) = (JobStatus::of(error), error.message.clone());
     folder.finish(Summary {
         status,

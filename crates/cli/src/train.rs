@@ -33,7 +33,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     }
     let folder = order.folder();
     let summary = supervise::run(order).inspect_err(|_| {
-        if folder.has_progress() && folder.summary().is_some_and(|summary| summary.status == JobStatus::Stopped) {
+        if folder.has_progress() && folder.summary().is_some_and(|summary| summary.status == JobStatus::Stopped || summary.cause.contains("--timeout")) {
             let line = format!("The job is unfinished, and has exported nothing new. To resume it, run this again with --job-dir {}\n", folder.path().display());
             let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
         }

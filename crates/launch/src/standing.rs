@@ -33,7 +33,7 @@ impl Order {
                 self.settings = settings;
                 let succeeded = summary.filter(|summary| summary.status == JobStatus::Succeeded);
                 let is_done = !self.settings.is_longer_than(&earlier)
-                    && Export::open(&folder.model()).is_ok();
+                    && Export::open(&folder.model()).is_ok_and(|export| export.is_whole());
                 Ok(succeeded
                     .filter(|_| is_done)
                     .map_or(Standing::Unfinished, |done| Standing::Succeeded(done.into())))

@@ -88,7 +88,9 @@ pub(crate) fn spares(settings: &Settings, workers: u32) -> Option<String> {
     let lanes = settings.lanes();
     (!settings.use_async && workers > lanes).then(|| {
         let spares = count(workers - lanes, "worker");
-        format!("--grads-to-wait is {lanes}, so {spares} will stand by as spares")
+        format!(
+            "--grads-to-wait is {lanes}, so {spares} will stand by, to replace any that is lost"
+        )
     })
 }
 

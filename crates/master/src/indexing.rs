@@ -34,7 +34,12 @@ pub(crate) async fn index(job: &Job) -> Result<JobData> {
         None => read(job).await?,
     };
     let description = (to_json(&data), digest(&(&data, job.settings().essentials())));
-    job.update(|state| state.description = Some(description));
+    let plan = data.plan();
+    job.update(|state| {
+        state.description = Some(description);
+        state.progress.records_total = plan.total_records();
+        state.progress.epochs = plan.steps().div_ceil(plan.epoch_steps());
+    });
     Ok(data)
 }
 

@@ -119,7 +119,13 @@ impl Job {
             description: None,
             spec: None,
             scores: Scores::default(),
-            progress: ProgressResponse { model_version, records_trained, ..Default::default() },
+            progress: ProgressResponse {
+                activity: "starting".to_owned(),
+                model_version,
+                records_trained,
+                checkpoint_version: folder.checkpoints().list().pop().map(|id| id.version),
+                ..Default::default()
+            },
             summary: Summary { model_version, records_trained, ..Default::default() },
             callers: BTreeMap::new(),
             launched: BTreeMap::new(),

@@ -12,8 +12,11 @@ use crate::job::Job;
 pub(crate) fn progress(job: &Job) -> ProgressResponse {
     let recoveries = job.journal(|journal| journal.recoveries.len() as u64);
     job.read(|state| {
-        let servers =
-            state.roster.all().map(|(id, seat)| (Role::Server(id), (seat.addr.clone(), seat.pid)));
+        let servers = state
+            .roster
+            .all()
+            .filter(|&(id, _)| state.roster.answers(id))
+            .map(|(id, seat)| (Role::Server(id), (seat.addr.clone(), seat.pid)));
         let workers = state.callers.iter().map(|(id, caller)| (Role::Worker(id.0), caller.clone()));
         let mut all: BTreeMap<Role, (String, u32)> = servers.chain(workers).collect();
         all.insert(Role::Master, (job.addr.clone(), std::process::id()));
@@ -29,6 +32,9 @@ pub(crate) fn progress(job: &Job) -> ProgressResponse {
         let (wanted, in_use) = (state.wanted.num_ps_pods, state.servers_in_use);
         let scaling = (in_use != 0 && wanted != in_use)
             .then(|| format!("moving from {} to {wanted}", count(in_use, "server")));
+        let silent = (0..in_use)
+            .filter(|&id| !state.roster.answers(id))
+            .map(|id| format!("ps {id} isn't answering, and the job waits for it"));
         ProgressResponse {
             processes: all.into_iter().map(process).collect(),
             ending: state.ended || state.stop.is_some() || state.failure.is_some(),
@@ -36,6 +42,7 @@ pub(crate) fn progress(job: &Job) -> ProgressResponse {
             notes: spares(job.settings(), state.scheduler.workers() as u32)
                 .into_iter()
                 .chain(scaling)
+                .chain(silent)
                 .collect(),
             ..state.progress.clone()
         }

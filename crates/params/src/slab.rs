@@ -2,8 +2,8 @@
 
 use crate::index::{Index, prefetch};
 
-/// Rows are allocated this many at a time, so growth copies little but the index.
-const CHUNK_ROWS: usize = 256;
+/// Rows are allocated up to this many values at a time, so growth copies little but the index.
+const CHUNK_VALUES: usize = 1 << 14;
 
 /// Every partition has one such chunk partly filled.
 const KEPT_CHUNK_VALUES: usize = 4096;
@@ -25,6 +25,8 @@ struct Frozen {
 #[derive(Debug)]
 pub(crate) struct Slab {
     stride: usize,
+    /// A chunk has two to this power of rows.
+    shift: u32,
     index: Index,
     /// The first grows by doubling, so that a small table stays small.
     chunks: Vec<Vec<f32>>,
@@ -33,7 +35,13 @@ pub(crate) struct Slab {
 
 impl Slab {
     pub(crate) fn new(stride: usize) -> Self {
-        Self { stride, index: Index::default(), chunks: Vec::new(), frozen: None }
+        Self {
+            stride,
+            shift: (CHUNK_VALUES / stride).max(1).ilog2(),
+            index: Index::default(),
+            chunks: Vec::new(),
+            frozen: None,
+        }
     }
 
     pub(crate) fn index(&self) -> &Index {
@@ -43,12 +51,12 @@ impl Slab {
     /// Adds a row of zeros for an `id` that has none.
     pub(crate) fn insert(&mut self, id: u64) -> u32 {
         let slot = self.index.insert(id);
-        let chunk = slot as usize / CHUNK_ROWS;
+        let chunk = slot as usize >> self.shift;
         if chunk == self.chunks.len() {
             self.chunks.push(Vec::with_capacity(if chunk == 0 {
                 0
             } else {
-                CHUNK_ROWS * self.stride
+                self.stride << self.shift
             }));
         }
         self.chunks[chunk].extend(std::iter::repeat_n(0.0, self.stride));
@@ -57,14 +65,19 @@ impl Slab {
 
     #[inline]
     pub(crate) fn row(&self, slot: u32) -> &[f32] {
-        let slot = slot as usize;
-        &self.chunks[slot / CHUNK_ROWS][slot % CHUNK_ROWS * self.stride..][..self.stride]
+        let (chunk, start) = self.place(slot);
+        &self.chunks[chunk][start..][..self.stride]
     }
 
     #[inline]
     pub(crate) fn row_mut(&mut self, slot: u32) -> &mut [f32] {
-        let slot = slot as usize;
-        &mut self.chunks[slot / CHUNK_ROWS][slot % CHUNK_ROWS * self.stride..][..self.stride]
+        let (chunk, start) = self.place(slot);
+        &mut self.chunks[chunk][start..][..self.stride]
+    }
+
+    #[inline]
+    fn place(&self, slot: u32) -> (usize, usize) {
+        ((slot >> self.shift) as usize, (slot & ((1 << self.shift) - 1)) as usize * self.stride)
     }
 
     /// From now on, [`Self::keep`] preserves rows for [`Self::thaw`].
@@ -78,6 +91,7 @@ impl Slab {
     /// Call before changing a row. True if the row was copied.
     #[inline]
     pub(crate) fn keep(&mut self, slot: u32) -> bool {
+        let (source, start) = self.place(slot);
         let Some(frozen) = &mut self.frozen else { return false };
         let (at, bit) = (slot as usize, 1 << (slot % 64));
         if at >= frozen.rows || frozen.is_kept[at / 64] & bit != 0 {
@@ -89,7 +103,7 @@ impl Slab {
         if chunk == frozen.kept.len() {
             frozen.kept.push(Vec::with_capacity(chunk_rows.min(frozen.rows) * self.stride));
         }
-        let row = &self.chunks[at / CHUNK_ROWS][at % CHUNK_ROWS * self.stride..][..self.stride];
+        let row = &self.chunks[source][start..][..self.stride];
         frozen.kept[chunk].extend_from_slice(row);
         frozen.slots.push(slot);
         true

@@ -117,6 +117,9 @@ async fn register(
             }
         };
         presence.hear(answer.job_ended);
+        if answer.taken && !was_seated && standing_since.is_none() {
+            tracing::info!("another server with this --ps-id still answers; waiting for it to go");
+        }
         if !answer.taken {
             was_seated = true;
             let _ = timeout(REGISTER_INTERVAL, presence.news.notified()).await;

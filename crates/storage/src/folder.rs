@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::durable::{self, PRIVATE, PUBLIC, TEMPORARY, names, read_json, removed, unwritable};
 use crate::export::MANIFEST;
-use crate::{Event, Generations, MasterContact, MetricsLine, Shelf, Summary, Tenure};
+use crate::{Event, Generations, JobStatus, MasterContact, MetricsLine, Shelf, Summary, Tenure};
 
 const FORMAT_VERSION: u32 = 1;
 /// Marks the folder as a job's, and holds its format version.
@@ -216,7 +216,7 @@ impl JobFolder {
         durable::write(&self.0.join(TOKEN), token.as_bytes(), PRIVATE)
     }
 
-    /// The token, while a master runs.
+    /// The token, until the job has succeeded.
     pub fn token(&self) -> Option<String> {
         fs::read_to_string(self.0.join(TOKEN)).ok()
     }
@@ -235,7 +235,9 @@ impl JobFolder {
     pub fn finish(&self, summary: Summary) -> Result<()> {
         let summary = Summary { format_version: FORMAT_VERSION, ..summary };
         let written = durable::write_json(&self.0.join(SUMMARY), &summary);
-        self.remove([CONTACT, TOKEN]).and(written)
+        // Processes that outlive a stop may join the job again when it is resumed.
+        let token = (summary.status == JobStatus::Succeeded).then_some(TOKEN);
+        self.remove([CONTACT].into_iter().chain(token)).and(written)
     }
 
     /// The summary, once the job has ended.

@@ -33,6 +33,21 @@ fn checkpoints_fall_on_their_steps_and_the_best_is_never_pruned() {
 }
 
 #[test]
+fn a_cut_export_is_made_again_and_a_sound_one_outlives_the_checkpoint_of_the_best_model() {
+    let sandbox = with_clicks(600);
+    let flags = format!("{CLICKS} {NOISY} --learning-rate 0.1");
+    let (summary, files) =
+        (sandbox.train("job", &format!("{flags} --num-epochs 30")), sandbox.export_files("job"));
+    sandbox.write("job/model/dense-00000.safetensors", "cut");
+    sandbox.train("job", &format!("{flags} --num-epochs 30"));
+    assert!(sandbox.export_files("job") == files);
+
+    fs::write(sandbox.checkpoints("job")[0].1.join("shard-00000.bin"), "cut").unwrap();
+    let longer = sandbox.train("job", &format!("{flags} --num-epochs 31"));
+    assert!(sandbox.export_files("job") == files && longer.metrics == summary.metrics);
+}
+
+#[test]
 fn n_steps_and_n_more_on_other_servers_are_2n_steps_for_every_optimizer() {
     let sandbox = with_clicks(1001);
     for (job, optimizer) in

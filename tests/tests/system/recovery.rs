@@ -105,7 +105,7 @@ fn a_new_master_adopts_the_living_in_mid_epoch() {
         }
         let [recovery] = &assert_unharmed(&cluster)[..] else { panic!("one recovery") };
         assert_eq!((recovery.role.as_str(), recovery.steps_redone), ("master", 0));
-        assert!(events(&cluster).contains("with the same 2 servers"));
+        assert!(events(&cluster).contains("with the same servers"));
         let worker_log =
             std::fs::read_to_string(cluster.job_dir().join("logs/worker-0.log")).unwrap();
         assert_eq!(worker_log.matches("libtorch is ready").count(), 1);
@@ -118,7 +118,7 @@ fn a_frozen_master_is_replaced_while_the_servers_still_wait() {
         under_way(|job| job.launcher(Launcher::Train).silence_timeout(Duration::from_secs(16)));
     assert!(cluster.freeze(Role::Master));
     assert_eq!(assert_unharmed(&cluster)[0].cause, "the master was silent for 8s");
-    assert!(events(&cluster).contains("with the same 2 servers"));
+    assert!(events(&cluster).contains("with the same servers"));
 }
 
 #[test]

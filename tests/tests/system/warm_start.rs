@@ -66,7 +66,7 @@ fn a_mismatch_is_refused_unless_a_partial_start_is_allowed() {
         .collect();
     assert!(
         kept == ["embedding", "mlp.0.bias", "mlp.0.weight", "mlp.output.bias"]
-            && after.values().all(|values| values.iter().any(|&value| value != 0.0)),
+            && after["mlp.1.weight"].iter().all(|&drawn| drawn != 0.0),
         "{kept:?}"
     );
 }

@@ -15,7 +15,7 @@ impl Settings {
     pub fn check(&self) -> Result<()> {
         refuse_if(
             self.model_def.is_empty(),
-            "no model is named; give --model-def, or a job file with `model_def`",
+            "no model is named; give --model-def, or a job file with `model_def`, such as a job's own job.toml",
         )?;
         refuse_if(self.training_data.0.is_empty(), "no data is named; give --training-data")?;
         refuse_if(

@@ -104,9 +104,10 @@ impl Driver<'_> {
         };
         let on = count(servers as u64, "server");
         match (is_adopted, is_first) {
-            (true, _) => job.tell(format!("going on from step {version} with the same {on}: only minibatches in flight are redone")),
+            (true, _) => job.tell(format!("going on from step {version} with the same servers: only minibatches in flight are redone")),
             (false, true) if version > 0 => job.tell(format!("resuming from the checkpoint of step {version}: {cost}")),
-            (false, true) => {}
+            (false, true) if redone > 0 => job.tell(format!("there is no later checkpoint, so the job starts from step 0: {cost}")),
+(false, true) => {}
             (false, false) => job.tell(format!("loaded the checkpoint of step {version} on {on}: {cost}")),
         }
         let interrupted =

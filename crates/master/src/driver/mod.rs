@@ -180,10 +180,6 @@ impl Driver<'_> {
                 .into_iter()
                 .for_each(|line| job.tell(line));
         }
-        job.update(|state| {
-            state.progress.records_total = self.plan.total_records();
-            state.progress.epochs = self.plan.steps().div_ceil(self.plan.epoch_steps());
-        });
     }
 
     /// Runs the job on `seats`. `None` if it goes on with other servers.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::{Error, MinibatchId, Result, Task};
 use gradhive_data::Split;
 use gradhive_rpc::Servers;
-use gradhive_storage::{Evaluation, MetricsLine};
+use gradhive_storage::{Evaluation, Export, MetricsLine};
 
 use super::Driver;
 use super::checkpoints::Urgency;
@@ -315,6 +315,12 @@ impl Driver<'_> {
             job.persist()?;
             if self.load_version(servers, best).await? {
                 chosen = decisions.best;
+            } else if Export::open(&job.folder.model())
+                .is_ok_and(|old| old.manifest().model_version == best && old.is_whole())
+            {
+                // From before the job was given more epochs.
+                self.summarize(best, decisions.best);
+                return Ok(());
             } else {
                 job.tell(format!("warning: the best model, of step {best}, has no checkpoint left; the last is exported"));
                 if !self.load_version(servers, last).await? {
@@ -326,12 +332,16 @@ impl Driver<'_> {
         }
         let version = chosen.as_ref().map_or(last, |evaluation| evaluation.model_version);
         export::save(job, servers, self.manifest(version)).await?;
-        let Evaluation { records, metrics, .. } = chosen.unwrap_or_default();
-        job.update(|State { summary, .. }| {
+        self.summarize(version, chosen);
+        Ok(())
+    }
+
+    fn summarize(&self, version: u64, evaluation: Option<Evaluation>) {
+        let Evaluation { records, metrics, .. } = evaluation.unwrap_or_default();
+        self.job.update(|State { summary, .. }| {
             (summary.exported_version, summary.records_evaluated, summary.metrics) =
                 (Some(version), records, metrics);
         });
-        Ok(())
     }
 
     async fn load_version(&mut self, servers: &mut Servers, version: u64) -> Result<bool> {

@@ -32,7 +32,9 @@ pub enum Unusable {
 impl From<Unusable> for Error {
     fn from(unusable: Unusable) -> Self {
         match unusable {
-            Unusable::Damaged(why) => Self::input(format!("{why}; name another checkpoint")),
+            Unusable::Damaged(why) => {
+                Self::input(format!("{why}; name an earlier one from the same checkpoints/ folder"))
+            }
             Unusable::Refused(error) => error,
         }
     }

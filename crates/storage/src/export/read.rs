@@ -28,7 +28,10 @@ pub struct TablePart {
 }
 
 fn damaged(path: &Path, why: impl Display) -> Error {
-    Error::input(format!("{} is damaged: {why}; copy the model again", path.display()))
+    Error::input(format!(
+        "{} is damaged: {why}; copy the model again, or remove it and run the job's `gradhive train` again",
+        path.display()
+    ))
 }
 
 impl Export {
@@ -61,6 +64,14 @@ impl Export {
             serde_json::from_slice(&bytes).map_err(|e| damaged(&path, e))?;
         check(&manifest).map_err(|e| damaged(&path, e))?;
         Ok(Self { folder, manifest })
+    }
+
+    /// Whether each file is there, at its full size.
+    pub fn is_whole(&self) -> bool {
+        let is_there = |file: &FileEntry| {
+            fs::metadata(self.folder.join(&file.name)).is_ok_and(|found| found.len() == file.bytes)
+        };
+        self.manifest.files.iter().all(is_there)
     }
 
     /// Where it is.
