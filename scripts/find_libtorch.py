@@ -4,9 +4,9 @@ Prints its folder, or with --python the interpreter that goes with it.
 Looks at $LIBTORCH, then this Python's torch, then gradhive's cache.
 """
 
+import argparse
 import fcntl
 import importlib.util
-import argparse
 import json
 import os
 import re

@@ -1,6 +1,14 @@
 //! The example jobs reach their scores on real data.
 
+use std::collections::BTreeMap;
+use std::io::Write;
+
 use gradhive_tests::{Sandbox, in_repo, optional_data};
+
+/// Shows a score although the test passes, which `eprintln!` would not.
+fn show(job: &str, metrics: &BTreeMap<String, f64>) {
+    std::io::stderr().write_all(format!("{job}: {metrics:.4?}\n").as_bytes()).unwrap();
+}
 
 fn sandbox() -> Sandbox {
     let sandbox = Sandbox::default();
@@ -19,6 +27,7 @@ fn census_reaches_its_scores_and_says_where_the_model_is() {
         "{ended:?}"
     );
     let summary = sandbox.summary("job");
+    show("census", &summary.metrics);
     assert!(summary.metrics["auc"] >= 0.905 && summary.metrics["accuracy"] >= 0.85, "{summary:?}");
     assert_eq!((summary.records_trained, summary.records_evaluated), (5 * 32_561, 16_281));
     for name in ["master", "ps-0", "ps-1", "worker-0", "worker-1"] {
@@ -40,6 +49,7 @@ fn census_learns_from_stale_gradients() {
     .enumerate()
     {
         let summary = sandbox.train(&format!("job{job}"), &format!("examples/census.toml {flags}"));
+        show(&format!("census {flags}"), &summary.metrics);
         assert!(summary.metrics["auc"] >= 0.90, "{flags}: {summary:?}");
     }
 }
@@ -53,6 +63,7 @@ fn frappe_reaches_its_test_auc() {
                  --validation-data data/frappe.validation.libfm.gz";
     sandbox.train("job", flags);
     let metrics = sandbox.evaluate("--model job/model --validation-data data/frappe.test.libfm.gz");
+    show("frappe", &metrics);
     assert!(metrics["auc"] >= 0.982, "{metrics:?}");
 }
 
@@ -60,6 +71,7 @@ fn frappe_reaches_its_test_auc() {
 fn fashion_mnist_reaches_its_accuracy() {
     if optional_data("/usr/share/datasets/fashion-mnist".into()).is_some() {
         let summary = sandbox().train("job", "examples/fashion_mnist.toml");
+        show("fashion_mnist", &summary.metrics);
         assert!(summary.metrics["accuracy"] >= 0.89, "{summary:?}");
     }
 }
