@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::settings::Launcher;
 use gradhive_core::{Error, Result};
 use gradhive_launch::{JobArgs, Order, Standing};
-use gradhive_storage::JobStatus;
+use gradhive_storage::{Breakdown, JobStatus};
 use indicatif::HumanCount;
 
 use crate::child::spawn_with;
@@ -47,6 +47,11 @@ pub fn run(args: Args) -> Result<(), Failure> {
         "\nThe job {cause}: {records} records{speed}, {:.1} s in all.\n",
         summary.elapsed_s
     );
+    if let Some(Breakdown { read, pull, compute, push, wait }) = summary.step_ms {
+        text += &format!(
+            "A minibatch took, in ms: read {read:.2}, pull {pull:.2}, compute {compute:.2}, push {push:.2}, wait {wait:.2}.\n"
+        );
+    }
     if let Some(version) = summary.exported_version.filter(|_| !summary.metrics.is_empty()) {
         text += &format!(
             "On the validation data, at step {version}:\n{}",

@@ -23,6 +23,7 @@ use crate::journal::Journal;
 use crate::judge::Scores;
 use crate::roster::Roster;
 use crate::scheduler::Scheduler;
+use crate::timesheet::Timesheet;
 
 /// A worker that answers, but is this long on one minibatch, loses its leases.
 pub(crate) const STALL: Duration = Duration::from_secs(600);
@@ -50,6 +51,7 @@ pub(crate) struct State {
     pub scores: Scores,
     pub progress: ProgressResponse,
     pub summary: Summary,
+    pub timesheet: Timesheet,
     /// Each worker's address and process id.
     pub callers: BTreeMap<WorkerId, (String, u32)>,
     /// The launcher's processes.
@@ -127,6 +129,7 @@ impl Job {
                 ..Default::default()
             },
             summary: Summary { model_version, records_trained, ..Default::default() },
+            timesheet: Timesheet::default(),
             callers: BTreeMap::new(),
             launched: BTreeMap::new(),
             doomed: BTreeSet::new(),

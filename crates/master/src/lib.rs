@@ -20,6 +20,7 @@ mod roster;
 pub mod scheduler;
 mod service;
 mod staffing;
+mod timesheet;
 mod watch;
 
 pub use role::{Args, run};

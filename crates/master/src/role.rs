@@ -227,7 +227,7 @@ fn conclude(
     tracing::info!(?status, "the job has ended");
     let summary = job.update(|state| {
         state.ended = true;
-        state.summary.clone()
+        Summary { step_ms: state.timesheet.breakdown(), ..state.summary.clone() }
     });
     let (recoveries, startup_s) = job.journal(|journal| {
         (journal.holders, journal.pending) = (None, None);

@@ -149,12 +149,16 @@ impl Master for Service {
     }
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Answer<proto::WatchResponse> {
-        let proto::WatchRequest { worker, revision, progress, waiting, pace_us } =
+        let proto::WatchRequest { worker, revision, progress, waiting, pace_us, times } =
             request.into_inner();
         let (job, worker) = (&self.0, identity(worker)?);
         let beat =
             Beat { progress, waiting, pace: Duration::from_micros(pace_us.min(u32::MAX.into())) };
-        job.update(|state| state.scheduler.hear(worker, beat, Instant::now())).map_err(refusal)?;
+        job.update(|state| {
+            state.scheduler.hear(worker, beat, Instant::now()).map_err(refusal)?;
+            state.timesheet.note(worker, times);
+            Ok::<_, Status>(())
+        })?;
         let has_news = |state: &State| {
             let unchanged =
                 state.scheduler.leases(worker).is_ok_and(|(current, _)| current == revision);
@@ -245,7 +249,8 @@ impl Service {
             .then(|| from_json::<MetricState>(&done.metrics_json))
             .transpose()?;
         self.0.update(|state| {
-            let held = state.scheduler.leases(worker).map_or(&[][..], |(_, leases)| leases);
+            let Ok((_, held)) = state.scheduler.leases(worker) else { return Ok(()) };
+            state.timesheet.note(worker, done.times);
             let task =
                 held.iter().find(|lease| lease.id.0 == done.lease).map(|lease| lease.task.clone());
             if let Some(Task::Evaluate { minibatches, .. }) = task {

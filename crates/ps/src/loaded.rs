@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use gradhive_core::Generation;
 use gradhive_params::TableShard;
-use gradhive_rpc::proto::exchange_response::{Header, Outcome};
 use gradhive_storage::{ShardFile, Unusable};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -15,19 +14,11 @@ use tonic::Status;
 
 use crate::chore::Chore;
 use crate::saving::{self, Snapshot};
-use crate::{Pull, Readiness, Refusal, Shard};
+use crate::{Refusal, Shard};
 
-/// Well inside the caller's deadline.
-const PULL_WAIT: Duration = Duration::from_secs(10);
-/// Work on more values than this would keep other calls and keep-alives waiting.
-pub(crate) const INLINE_VALUES: usize = 1 << 22;
 /// Rows kept for a checkpoint may take this part of the tables' memory, or this many bytes.
 const KEPT_SHARE: usize = 8;
 const KEPT_BYTES: usize = 32 << 20;
-
-pub(crate) fn work<T>(values: usize, task: impl FnOnce() -> T) -> T {
-    if values > INLINE_VALUES { tokio::task::block_in_place(task) } else { task() }
-}
 
 pub(crate) struct Loaded {
     pub loaded_in: Generation,
@@ -81,34 +72,6 @@ impl Loaded {
         while kept() > self.room_bytes.load(Relaxed) {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-    }
-
-    pub(crate) async fn answer(&self, pull: Option<Pull>) -> (Header, Vec<f32>) {
-        let readiness = |version| pull.as_ref().map(|pull| self.shard.readiness(pull, version));
-        if let Some(Readiness::Needs(version)) = readiness(self.shard.version()) {
-            self.await_version(version, PULL_WAIT).await;
-        }
-        let version = self.shard.version();
-        let (outcome, values) = match readiness(version).zip(pull.as_ref()) {
-            None => (Outcome::Done, Vec::new()),
-            Some((Readiness::Past, _)) => (Outcome::Past, Vec::new()),
-            Some((Readiness::Needs(_), _)) => (Outcome::NotYet, Vec::new()),
-            Some((Readiness::Ready, pull)) => {
-                let size = self.shard.dense_values() + pull.ids.len();
-                (Outcome::Done, work(size, || self.shard.pull(pull)))
-            }
-        };
-        let applied =
-            pull.is_some_and(|pull| !pull.evaluation && self.shard.has_applied(pull.step));
-        (
-            Header {
-                outcome: outcome.into(),
-                version,
-                rate_scale: self.shard.rate_scale(),
-                applied,
-            },
-            values,
-        )
     }
 
     /// Begins to read the checkpoint in `folder`, unless that has begun.

@@ -1,6 +1,7 @@
 //! A worker's exchange, checked in full before any of it takes effect.
 
-use gradhive_model::internal::{LossValue, dense_share, partition_of, partitions_of};
+use gradhive_core::settings::Precision;
+use gradhive_model::internal::{LossValue, all_finite, dense_share, partition_of, partitions_of};
 use gradhive_rpc::proto::exchange_request;
 pub use gradhive_rpc::proto::exchange_request::Confirmation;
 use gradhive_rpc::{Payload, ShardConfig};
@@ -39,11 +40,6 @@ pub(crate) fn require(holds: bool, otherwise: &'static str) -> Result<(), Refusa
     if holds { Ok(()) } else { Err(Refusal::Malformed(otherwise)) }
 }
 
-pub(crate) fn all_finite(values: &[f32]) -> bool {
-    // No early exit, so that it vectorises.
-    values.iter().fold(true, |finite, value| finite & value.is_finite())
-}
-
 /// One minibatch's gradients for this server.
 #[derive(Debug)]
 pub struct Push {
@@ -64,6 +60,7 @@ pub struct Pull {
     pub(crate) step: u64,
     pub(crate) dense: bool,
     pub(crate) evaluation: bool,
+    pub(crate) precision: Precision,
     /// For each table.
     pub(crate) rows: Vec<u32>,
     pub(crate) ids: Vec<u64>,
@@ -121,9 +118,10 @@ impl Exchange {
             "this job has no lanes to confirm",
         )?;
 
-        let pull = header.pull.map(|exchange_request::Pull { step, dense, evaluation, rows }| {
+        let pull = header.pull.map(|exchange_request::Pull { step, dense, evaluation, rows, bf16 }| {
             let count: usize = rows.iter().map(|&rows| rows as usize).sum();
-            Pull { step, dense, evaluation, rows, ids: payload.ids.split_off(size.0 - count) }
+            let precision = if bf16 { Precision::Bf16 } else { Precision::Float32 };
+            Pull { step, dense, evaluation, precision, rows, ids: payload.ids.split_off(size.0 - count) }
         });
         if let Some(pull) = &pull {
             check_ids(&pull.ids, &pull.rows, config)?;

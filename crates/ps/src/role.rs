@@ -7,11 +7,12 @@ use gradhive_core::{Error, Result, Role, ServerId};
 use gradhive_launch::{ListenArgs, PatienceArgs, RoleArgs, Signals};
 use gradhive_rpc::proto::RegisterServerRequest;
 use gradhive_rpc::proto::parameter_server_server::ParameterServerServer;
-use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES, MasterClient, Peer};
+use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES, MasterClient, Peer, route_exchanges};
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 use tonic::service::interceptor::InterceptedService;
 
+use crate::exchange::exchange;
 use crate::presence::{Contact, Presence};
 use crate::service::Service;
 
@@ -53,9 +54,11 @@ pub fn run(args: Args) -> Result<()> {
     tracing::info!("ps {id} listens on {addr}");
 
     let (presence, patience) = (Arc::new(Presence::new()), args.role.patience);
-    let service = ParameterServerServer::new(Service::new(id, presence.clone()));
-    let service =
-        InterceptedService::new(service.max_decoding_message_size(MAX_MESSAGE_BYTES), Guard(token));
+    let service = Arc::new(Service::new(id, presence.clone()));
+    let generated =
+        ParameterServerServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let routed = route_exchanges(move |messages| exchange(service.clone(), messages), generated);
+    let service = InterceptedService::new(routed, Guard(token));
     let serving = gradhive_rpc::server().serve_with_incoming(service, incoming);
     let (mut signals, mut signalled) = (Signals::new()?, None);
     let request = RegisterServerRequest {

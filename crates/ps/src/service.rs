@@ -12,10 +12,9 @@ use gradhive_rpc::{Payload, ShardConfig, from_json, to_json};
 use parking_lot::RwLock;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::loaded::{INLINE_VALUES, Loaded, work};
+use crate::loaded::Loaded;
 use crate::presence::Presence;
-use crate::request::require;
-use crate::{Exchange, Refusal, Shard};
+use crate::{Refusal, Shard};
 
 /// The longest that a call of the master's is held.
 const MOMENT: Duration = Duration::from_millis(200);
@@ -37,7 +36,7 @@ impl Service {
     }
 
     /// Equal shares of the dense vector could be swapped without any other check noticing.
-    fn check_addressee(&self, addressee: u32) -> Result<(), Status> {
+    pub(crate) fn check_addressee(&self, addressee: u32) -> Result<(), Status> {
         if addressee == self.id.0 {
             return Ok(());
         }
@@ -62,7 +61,7 @@ impl Service {
         }
     }
 
-    fn loaded(&self, generation: u64) -> Result<Arc<Loaded>, Status> {
+    pub(crate) fn loaded(&self, generation: u64) -> Result<Arc<Loaded>, Status> {
         self.within(generation, |loaded| Ok(loaded.clone()))
     }
 }
@@ -86,43 +85,9 @@ impl ParameterServer for Service {
 
     async fn exchange(
         &self,
-        request: Request<Streaming<proto::ExchangeRequest>>,
+        _: Request<Streaming<proto::ExchangeRequest>>,
     ) -> Answer<Self::ExchangeStream> {
-        let mut messages = request.into_inner();
-        let mut next = messages.message().await?;
-        let header = next.as_mut().and_then(|first| first.header.take());
-        let header = header.ok_or(Refusal::Malformed("the first message has no header"))?;
-        self.check_addressee(header.server)?;
-        let loaded = self.loaded(header.generation)?;
-        let shard = &loaded.shard;
-
-        // Memory grows with what arrives, not with what the header claims.
-        let (ids, values) = Exchange::payload_size(&header, shard.config())?;
-        let mut payload =
-            Payload { ids: Vec::new(), values: Vec::with_capacity(values.min(INLINE_VALUES)) };
-        while let Some(message) = next {
-            payload.add(&message.chunk.unwrap_or_default())?;
-            require(
-                payload.ids.len() <= ids && payload.values.len() <= values,
-                "the payload is too long",
-            )?;
-            next = messages.message().await?;
-        }
-        loaded.await_room().await;
-        let pull = work(values.max(shard.dense_values()), || {
-            let Exchange { push, confirmations, pull } =
-                Exchange::new(header, payload, shard.config())?;
-            shard.accept(push, &confirmations).map(|()| pull)
-        })?;
-        loaded.announce();
-
-        let (header, values) = loaded.answer(pull).await;
-        let mut header = Some(header);
-        let chunks = Payload { ids: Vec::new(), values }.into_chunks().into_iter();
-        items(
-            chunks
-                .map(|chunk| proto::ExchangeResponse { header: header.take(), chunk: Some(chunk) }),
-        )
+        unreachable!("`route_exchanges` gives these calls to `exchange::exchange`")
     }
 
     async fn load(&self, request: Request<proto::LoadRequest>) -> Answer<proto::LoadResponse> {

@@ -4,14 +4,14 @@
 use std::ops::Range;
 
 use gradhive_core::{Applied, StepSet};
-use gradhive_model::internal::{PARTITIONS, dense_share, partition_of, partitions_of};
-use gradhive_params::{Contribution, DenseShard, Missing, RowContribution, TableShard};
+use gradhive_model::internal::{PARTITIONS, all_finite, dense_share, partition_of, partitions_of};
+use gradhive_params::{Contribution, DenseShard, RowContribution, TableShard};
 use gradhive_rpc::{Payload, ShardConfig};
 use parking_lot::{Mutex, RwLock};
 
 use crate::gate::Gate;
 use crate::lanes::Lanes;
-use crate::request::{all_finite, require};
+use crate::request::require;
 use crate::{Confirmation, Pull, Push, Refusal};
 
 /// Whether a pull can be answered.
@@ -279,21 +279,6 @@ impl Shard {
             Some(needed) if version < needed => Readiness::Needs(needed),
             _ => Readiness::Ready,
         }
-    }
-
-    /// The values that `pull` asks for. Changes nothing.
-    pub fn pull(&self, pull: &Pull) -> Vec<f32> {
-        let dense = if pull.dense { self.dense.values() } else { 0 };
-        let tables = || self.tables.iter().zip(pull.rows.iter().map(|&rows| rows as usize));
-        let in_rows: usize = tables().map(|(table, rows)| rows * table.width()).sum();
-        let mut values = Vec::with_capacity(dense + in_rows);
-        self.dense.read(0..dense, &mut values);
-        let missing = if pull.evaluation { Missing::Zeros } else { Missing::Initial };
-        let mut ids = pull.ids.as_slice();
-        for (table, rows) in tables() {
-            table.read(take(&mut ids, rows), missing, &mut values);
-        }
-        values
     }
 
     /// Sets dense values from `offset` in the share.

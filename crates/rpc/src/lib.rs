@@ -7,6 +7,7 @@ compile_error!("tensors are sent and stored as they lie in memory, which must be
 
 mod auth;
 mod convert;
+mod exchange;
 mod listen;
 mod payload;
 mod peer;
@@ -20,10 +21,11 @@ pub mod proto {
 
 pub use auth::{Guard, Token};
 pub use convert::{ShardConfig, from_json, to_json};
+pub use exchange::{Inbound, Outbound, Reply, route_exchanges};
 pub use listen::{listen, server};
 pub use payload::{CHUNK_BYTES, Payload, Values};
 pub use peer::{CallError, MasterClient, Peer, ServerClient};
-pub use servers::{Reply, Servers};
+pub use servers::Servers;
 
 /// Tensors travel in chunks far below this. It leaves room for a job's index.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;

@@ -2,12 +2,15 @@
 
 use std::collections::VecDeque;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
+use gradhive_core::settings::Precision;
+use gradhive_model::internal::Floats;
+use half::bf16;
 use tonic::Status;
 
 use crate::proto::Chunk;
 
-/// The most of either kind of data in one chunk.
+/// The most of any kind of data in one chunk.
 pub const CHUNK_BYTES: usize = 1 << 20;
 
 /// The bulk data of one call.
@@ -27,6 +30,35 @@ impl<T: bytemuck::Pod> AsRef<[u8]> for AsBytes<T> {
     }
 }
 
+impl Chunk {
+    /// Just `ids`.
+    pub fn of_ids(ids: Vec<u64>) -> Self {
+        Self { ids: Bytes::from_owner(AsBytes(ids)), ..Self::default() }
+    }
+
+    /// Just `values`: in their own memory, or rounded to the nearest bfloat16.
+    pub fn of_values(values: Floats, precision: Precision) -> Self {
+        if precision == Precision::Float32 {
+            return Self { values: values.into_bytes(), ..Self::default() };
+        }
+        let rounded = values.iter().map(|&value| bf16::from_f32(value)).collect();
+        Self { bf16_values: Bytes::from_owner(AsBytes(rounded)), ..Self::default() }
+    }
+
+    fn check(&self) -> Result<(), Status> {
+        let sizes = [(&self.ids, 8), (&self.values, 4), (&self.bf16_values, 2)];
+        if sizes.iter().all(|(bytes, size)| bytes.len().is_multiple_of(*size)) {
+            return Ok(());
+        }
+        Err(Status::invalid_argument("a chunk ends in the middle of a number"))
+    }
+}
+
+fn widened(bytes: &[u8]) -> impl Iterator<Item = f32> {
+    let widen = |&bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
+    bytes.as_chunks().0.iter().map(widen)
+}
+
 impl Payload {
     /// At least one chunk, sharing the payload's memory.
     pub fn into_chunks(self) -> Vec<Chunk> {
@@ -34,16 +66,17 @@ impl Payload {
         let mut values = Bytes::from_owner(AsBytes(self.values));
         let count = ids.len().max(values.len()).div_ceil(CHUNK_BYTES).max(1);
         let take = |bytes: &mut Bytes| bytes.split_to(bytes.len().min(CHUNK_BYTES));
-        (0..count).map(|_| Chunk { ids: take(&mut ids), values: take(&mut values) }).collect()
+        let chunk = |_| Chunk { ids: take(&mut ids), values: take(&mut values), ..Chunk::default() };
+        (0..count).map(chunk).collect()
     }
 
     /// Appends a chunk.
     pub fn add(&mut self, chunk: &Chunk) -> Result<(), Status> {
-        let ((ids, []), (values, [])) = (chunk.ids.as_chunks(), chunk.values.as_chunks()) else {
-            return Err(Status::invalid_argument("a chunk ends in the middle of a number"));
-        };
-        self.ids.extend(ids.iter().map(|&bytes| u64::from_le_bytes(bytes)));
-        self.values.extend(values.iter().map(|&bytes| f32::from_le_bytes(bytes)));
+        chunk.check()?;
+        self.ids.extend(chunk.ids.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes)));
+        let values = chunk.values.as_chunks().0.iter();
+        self.values.extend(values.map(|&bytes| f32::from_le_bytes(bytes)));
+        self.values.extend(widened(&chunk.bf16_values));
         Ok(())
     }
 
@@ -55,28 +88,33 @@ impl Payload {
 
 /// Floats as they arrived, to be copied once, to where they are needed.
 #[derive(Debug, Default)]
-pub struct Values(VecDeque<Bytes>);
+pub struct Values(VecDeque<Chunk>);
 
 impl Values {
-    pub(crate) fn add(&mut self, chunk: Chunk) {
-        self.0.push_back(chunk.values);
+    /// Appends a chunk's.
+    pub fn add(&mut self, chunk: Chunk) -> Result<(), Status> {
+        chunk.check().map(|()| self.0.push_back(chunk))
     }
 
     /// How many are left.
     pub fn count(&self) -> usize {
-        self.0.iter().map(Bytes::len).sum::<usize>() / size_of::<f32>()
+        self.0.iter().map(|chunk| chunk.values.len() / 4 + chunk.bf16_values.len() / 2).sum()
     }
 
     /// Moves the next ones to `target`, as far as there are any.
-    pub fn take(&mut self, target: &mut [f32]) {
-        let mut target: &mut [u8] = bytemuck::cast_slice_mut(target);
-        while let Some(source) = self.0.front_mut().filter(|_| !target.is_empty()) {
-            let (filled, rest) = target.split_at_mut(target.len().min(source.len()));
-            source.copy_to_slice(filled);
-            target = rest;
-            if source.is_empty() {
-                self.0.pop_front();
+    pub fn take(&mut self, mut target: &mut [f32]) {
+        while let Some(Chunk { values, bf16_values, .. }) = self.0.front_mut() {
+            let (exact, rest) = target.split_at_mut(target.len().min(values.len() / 4));
+            let (rounded, rest) = rest.split_at_mut(rest.len().min(bf16_values.len() / 2));
+            let source = values.split_to(4 * exact.len());
+            bytemuck::cast_slice_mut(exact).copy_from_slice(&source);
+            let source = bf16_values.split_to(2 * rounded.len());
+            rounded.iter_mut().zip(widened(&source)).for_each(|(slot, value)| *slot = value);
+            if !values.is_empty() || !bf16_values.is_empty() {
+                return;
             }
+            self.0.pop_front();
+            target = rest;
         }
     }
 }

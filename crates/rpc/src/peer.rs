@@ -18,11 +18,13 @@ use crate::listen::{CONNECTION_WINDOW_BYTES, FRAME_BYTES, STREAM_WINDOW_BYTES};
 use crate::proto::{master_client, parameter_server_client};
 use crate::{MAX_MESSAGE_BYTES, Token};
 
+/// A channel whose calls carry the job's token.
+pub(crate) type Signed = InterceptedService<Channel, Token>;
 /// A client of the master.
-pub type MasterClient = master_client::MasterClient<InterceptedService<Channel, Token>>;
+pub type MasterClient = master_client::MasterClient<Signed>;
 /// A client of a server.
 pub type ServerClient =
-    parameter_server_client::ParameterServerClient<InterceptedService<Channel, Token>>;
+    parameter_server_client::ParameterServerClient<Signed>;
 
 /// Why a call failed for good.
 #[derive(Debug, thiserror::Error)]
@@ -121,12 +123,22 @@ fn master_client(addr: &str, token: &Token, patience: Duration) -> Result<Master
 impl Peer<ServerClient> {
     /// Server `id` at `addr`, with `patience` as for [`Peer::master`].
     pub fn server(id: ServerId, addr: &str, token: &Token, patience: Duration) -> Result<Self> {
-        let client = parameter_server_client::ParameterServerClient::with_interceptor(
-            channel(addr, patience)?,
-            token.clone(),
-        );
-        let place = Mutex::new((addr.to_owned(), client));
+        Ok(Peer::signed(id, addr, token, patience)?.generated())
+    }
+}
+
+impl Peer<Signed> {
+    pub(crate) fn signed(id: ServerId, addr: &str, token: &Token, patience: Duration) -> Result<Self> {
+        let signed = Signed::new(channel(addr, patience)?, token.clone());
+        let place = Mutex::new((addr.to_owned(), signed));
         Ok(Self { role: Role::Server(id.0), place: place.into(), relocate: None, patience })
+    }
+
+    /// The generated client, on the same channel.
+    pub(crate) fn generated(&self) -> Peer<ServerClient> {
+        let (addr, signed) = self.place.lock().clone();
+        let place = Mutex::new((addr, ServerClient::new(signed))).into();
+        Peer { role: self.role, place, relocate: None, patience: self.patience }
     }
 }
 

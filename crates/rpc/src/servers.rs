@@ -4,13 +4,12 @@ use std::ops::Range;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use futures_util::stream;
 use gradhive_core::{Generation, Result, ServerId};
 use gradhive_model::internal::{dense_share, partition_of, server_of};
-use tonic::Status;
 
-use crate::proto::{self, exchange_request, exchange_response, read_request, write_request};
-use crate::{CHUNK_BYTES, CallError, Payload, Peer, ServerClient, Token, Values};
+use crate::peer::Signed;
+use crate::proto::{self, Chunk, exchange_request, read_request, write_request};
+use crate::{CHUNK_BYTES, CallError, Outbound, Payload, Peer, Reply, ServerClient, Token, exchange};
 
 const CHUNK_VALUES: usize = CHUNK_BYTES / size_of::<f32>();
 
@@ -20,18 +19,11 @@ fn deadline(bytes: usize) -> Duration {
     Duration::from_secs(60 + (bytes / SLOWEST_BYTES_PER_S) as u64)
 }
 
-/// A server's answer to an exchange.
-#[derive(Debug)]
-pub struct Reply {
-    /// The outcome and the server's version.
-    pub header: exchange_response::Header,
-    /// What was pulled.
-    pub values: Values,
-}
-
 /// The servers, by id.
 #[derive(Clone)]
 pub struct Servers {
+    channels: Vec<Peer<Signed>>,
+    /// On the same channels.
     peers: Vec<Peer<ServerClient>>,
     generation: Generation,
 }
@@ -44,17 +36,18 @@ impl Servers {
         token: &Token,
         patience: Duration,
     ) -> Result<Self> {
-        let peer = |(id, addr): (u32, &String)| Peer::server(ServerId(id), addr, token, patience);
-        Ok(Self { peers: (0..).zip(addrs).map(peer).collect::<Result<_>>()?, generation })
+        let peer = |(id, addr): (u32, &String)| Peer::signed(ServerId(id), addr, token, patience);
+        Ok(Self::on((0..).zip(addrs).map(peer).collect::<Result<_>>()?, generation))
+    }
+
+    fn on(channels: Vec<Peer<Signed>>, generation: Generation) -> Self {
+        Self { peers: channels.iter().map(Peer::generated).collect(), channels, generation }
     }
 
     /// The same channels under another generation, retried for `patience`.
     #[must_use]
     pub fn renewed(&self, generation: Generation, patience: Duration) -> Self {
-        Self {
-            peers: self.peers.iter().map(|peer| peer.with_patience(patience)).collect(),
-            generation,
-        }
+        Self::on(self.channels.iter().map(|peer| peer.with_patience(patience)).collect(), generation)
     }
 
     /// The generation that every call carries.
@@ -73,37 +66,20 @@ impl Servers {
     }
 
     /// Makes one exchange with `server`, whose reply may hold up to `reply_values`.
-    pub async fn exchange(
+    pub fn exchange(
         &self,
         server: ServerId,
         header: exchange_request::Header,
-        payload: Payload,
+        chunks: Vec<Chunk>,
         reply_values: usize,
-    ) -> Result<Reply, CallError> {
-        let deadline = deadline(payload.bytes() + reply_values * size_of::<f32>());
-        let mut header = Some(exchange_request::Header {
-            generation: self.generation.0,
-            server: server.0,
-            ..header
-        });
-        let message = |chunk| proto::ExchangeRequest { header: header.take(), chunk: Some(chunk) };
-        let messages: Vec<_> = payload.into_chunks().into_iter().map(message).collect();
-        let attempt = |mut client: ServerClient| {
-            let messages = stream::iter(messages.clone());
-            async move {
-                let mut answers = client.exchange(messages).await?.into_inner();
-                let mut values = Values::default();
-                let mut header = None;
-                while let Some(answer) = answers.message().await? {
-                    header = header.or(answer.header);
-                    values.add(answer.chunk.unwrap_or_default());
-                }
-                let header =
-                    header.ok_or_else(|| Status::unavailable("the reply was cut short"))?;
-                Ok(Reply { header, values })
-            }
-        };
-        self.peers[server.0 as usize].call(deadline, attempt).await
+    ) -> impl Future<Output = Result<Reply, CallError>> + use<> {
+        let sent: usize = chunks.iter().map(prost::Message::encoded_len).sum();
+        let deadline = deadline(sent + reply_values * size_of::<f32>());
+        let header =
+            exchange_request::Header { generation: self.generation.0, server: server.0, ..header };
+        let attempt = move |signed| exchange::call(signed, Outbound::request(&header, chunks.clone()));
+        let peer = self.channels[server.0 as usize].clone();
+        async move { peer.call(deadline, attempt).await }
     }
 
     /// Sets `values` from `offset` in a flat vector of `dense_len`.

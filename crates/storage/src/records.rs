@@ -38,10 +38,22 @@ pub struct Summary {
     pub records_trained: u64,
     pub records_evaluated: u64,
     pub samples_per_s: Option<f64>,
+    pub step_ms: Option<Breakdown>,
     pub startup_s: Option<f64>,
     pub elapsed_s: f64,
     pub metrics: BTreeMap<String, f64>,
     pub recoveries: Vec<Recovery>,
+}
+
+/// A worker's mean milliseconds for one minibatch. docs/performance.md describes each field.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Breakdown {
+    pub read: f64,
+    pub pull: f64,
+    pub compute: f64,
+    pub push: f64,
+    pub wait: f64,
 }
 
 /// A loss that the job outlived. docs/formats.md describes each field.

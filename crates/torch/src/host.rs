@@ -1,5 +1,6 @@
 //! Float32 tensors in main memory, seen as slices.
 
+use gradhive_model::internal::Floats;
 use tch::{Device, Kind, Tensor};
 
 /// A contiguous float32 CPU tensor.
@@ -25,12 +26,16 @@ impl HostTensor {
         &self.0
     }
 
+    /// Nothing may write to the tensor after this.
+    pub(crate) fn into_floats(self) -> Floats {
+        Floats::new(self)
+    }
+
     pub(crate) fn values(&self) -> &[f32] {
         match self.0.numel() {
             0 => &[],
             // SAFETY: the tensor is contiguous float32 in main memory, and lives as long as `self`.
-            // Tensors that share its memory are used by this thread alone, and never while a
-            // slice is held.
+            // Tensors that share its memory are never written while a slice is held.
             len => unsafe { std::slice::from_raw_parts(self.0.data_ptr().cast(), len) },
         }
     }
@@ -41,6 +46,12 @@ impl HostTensor {
             // SAFETY: as in `values`.
             len => unsafe { std::slice::from_raw_parts_mut(self.0.data_ptr().cast(), len) },
         }
+    }
+}
+
+impl AsRef<[f32]> for HostTensor {
+    fn as_ref(&self) -> &[f32] {
+        self.values()
     }
 }
 

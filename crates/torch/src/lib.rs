@@ -36,12 +36,16 @@
 //! }
 //! ```
 
+mod autocast;
 mod context;
 mod device;
 mod engine;
 mod host;
 mod model;
+mod rows;
 mod setup;
+mod transfer;
+mod weights;
 mod zoo;
 
 pub use context::{Context, Sequence};

@@ -3,6 +3,7 @@
 use gradhive_core::unknown_name;
 use tch::{Kind, Reduction, Tensor};
 
+use crate::transfer::sent;
 use crate::{Batch, Context, LabelKind, Result};
 
 const PREDICTION: &str = "prediction";
@@ -64,7 +65,8 @@ impl Outputs {
         let expected = [batch.records(), batch.schema().label().outputs()].map(|size| size as i64);
         match prediction.size() {
             size if size == expected || (size == expected[..1] && expected[1] == 1) => {
-                Ok(prediction.reshape(expected))
+                // Under autocast it may be bfloat16.
+ Ok(prediction.reshape(expected).to_kind(Kind::Float))
             }
             size => {
                 Err(format!("the prediction has shape {size:?}, but the label needs {expected:?}")
@@ -92,12 +94,12 @@ impl Loss {
 
     /// The mean of a loss for each record, weighted by the batch's sample weights if it has any.
     pub fn per_record(losses: &Tensor, batch: &Batch) -> Result<Self> {
-        let losses = losses.f_reshape([batch.records() as i64])?;
+        let losses = losses.f_reshape([batch.records() as i64])?.to_kind(Kind::Float);
         let Some(weights) = batch.weights() else {
             return Ok(Self::new(losses.mean(Kind::Float), batch.records() as f64));
         };
         let total: f64 = weights.iter().map(|&weight| f64::from(weight)).sum();
-        let sum = losses.dot(&Tensor::from_slice(weights).to(losses.device()));
+        let sum = losses.dot(&sent(weights, losses.device()));
         Ok(Self::new(sum / if total > 0.0 { total } else { 1.0 }, total))
     }
 
@@ -105,7 +107,7 @@ impl Loss {
     /// [`Outputs::prediction`] against the batch's label.
     pub fn for_label(outputs: &Outputs, batch: &Batch) -> Result<Self> {
         let prediction = outputs.checked_prediction(batch)?;
-        let truth = Tensor::from_slice(batch.labels()).to(prediction.device());
+        let truth = sent(batch.labels(), prediction.device());
         let (none, each) = (None::<Tensor>, Reduction::None);
         let losses = match batch.schema().label().kind {
             LabelKind::Binary => {

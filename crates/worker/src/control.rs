@@ -11,6 +11,7 @@ use gradhive_data::JobData;
 use gradhive_model::internal::{MetricState, ModelSpec};
 use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome};
 use gradhive_rpc::{CallError, MasterClient, Peer, from_json, proto, to_json};
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tonic::Code;
 
@@ -37,6 +38,7 @@ struct Activity {
     progress: AtomicU64,
     waiting: AtomicBool,
     pace_us: AtomicU64,
+    times: Mutex<proto::StepTimes>,
 }
 
 /// The compute thread's end of the link.
@@ -79,7 +81,8 @@ impl Control {
     }
 
     pub(crate) fn report_done(&self, lease: LeaseId, score: Option<&MetricState>) {
-        let done = Done { lease: lease.0, metrics_json: score.map(to_json).unwrap_or_default() };
+        let (metrics_json, times) = (score.map(to_json).unwrap_or_default(), Some(*self.activity.times.lock()));
+        let done = Done { lease: lease.0, metrics_json, times };
         // The other end is gone only once the job has ended.
         let _ = self.reports.send((self.generation(), done));
     }
@@ -94,6 +97,10 @@ impl Control {
         self.activity
             .pace_us
             .store(if before == 0 { latest } else { (3 * before + latest) / 4 }, Relaxed);
+    }
+
+    pub(crate) fn note_times(&self, totals: proto::StepTimes) {
+        *self.activity.times.lock() = totals;
     }
 
     pub(crate) fn take_waited(&self) -> Duration {
@@ -264,6 +271,7 @@ impl Master {
                     progress: activity.progress.load(Relaxed),
                     waiting: activity.waiting.load(Relaxed),
                     pace_us: activity.pace_us.load(Relaxed),
+ times: Some(*activity.times.lock()),
                 };
                 let attempt = |mut client: MasterClient| async move { client.watch(request).await };
                 let answer = match self.peer.call(DEADLINE, attempt).await {

@@ -1,16 +1,24 @@
 //! Splits pushes and pulls over the servers, and joins their answers.
 
+use std::ops::Range;
+use std::time::Duration;
+
 use futures_util::future::try_join_all;
+use gradhive_core::settings::Precision;
 use gradhive_core::{Error, Result, ServerId};
-use gradhive_model::internal::{Lookup, LossValue, ModelSpec, Update, dense_share, partitions_of};
+use gradhive_model::internal::{
+    Engine, Lookup, ModelSpec, Update, dense_share, partitions_of, row_ranges,
+};
+use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::{self, Confirmation, Header};
 use gradhive_rpc::proto::exchange_response::Outcome;
-use gradhive_rpc::{CallError, Payload, Reply, Servers};
+use gradhive_rpc::{CallError, Reply, Servers};
 
 use crate::feed::Prepared;
+use crate::pack;
 
 /// A minibatch's gradients, split by server.
-pub(crate) struct Push(Vec<(exchange_request::Push, Payload)>);
+pub(crate) struct Push(Vec<(exchange_request::Push, Vec<Chunk>)>);
 
 /// What to read.
 #[derive(Clone, Copy)]
@@ -33,22 +41,31 @@ pub(crate) enum Pulled {
     Again,
 }
 
+/// The most that any server spent on each part of an exchange.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ServerTimes {
+    pub push: Duration,
+    pub wait: Duration,
+}
+
 /// The servers of one generation, as the compute thread sees them.
-pub(crate) struct Link {
+pub(crate) struct Link<'a> {
     pub servers: Servers,
+    spec: &'a ModelSpec,
+    ranges: Vec<Range<usize>>,
     dense_len: usize,
-    widths: Vec<usize>,
+    precision: Precision,
     /// Each server's version at the last pull of dense weights.
-    versions: Vec<u64>,
+    pub versions: Vec<u64>,
     /// The master's factor on the schedule, as last heard.
     pub rate_scale: f64,
 }
 
-impl Link {
-    pub(crate) fn new(servers: Servers, spec: &ModelSpec) -> Self {
-        let widths = spec.tables.iter().map(|table| table.width).collect();
+impl<'a> Link<'a> {
+    pub(crate) fn new(servers: Servers, spec: &'a ModelSpec, precision: Precision) -> Self {
+        let (ranges, dense_len) = (spec.tensor_ranges(), spec.dense_len());
         let versions = vec![0; servers.count() as usize];
-        Self { servers, dense_len: spec.dense_len(), widths, versions, rate_scale: 1.0 }
+        Self { servers, spec, ranges, dense_len, precision, versions, rate_scale: 1.0 }
     }
 
     /// The oldest version among the dense weights at hand.
@@ -57,129 +74,123 @@ impl Link {
     }
 
     /// Every server gets a push, even one with no rows, so that all of them count the step.
+    /// `versions` are those that `update` was computed from.
     pub(crate) fn pack(
         &self,
         (step, lane): (u64, u32),
+        versions: &[u64],
         prepared: &Prepared,
-        loss: LossValue,
         update: &Update,
     ) -> Push {
-        let for_server = |(server, _): (ServerId, _)| {
-            let dense = &update.dense[dense_share(self.dense_len, server, self.servers.count())];
-            let (id_count, value_count) = self.sizes(server, &prepared.lookups);
-            // The next pull's ids may follow.
-            let mut ids = Vec::with_capacity(3 * id_count);
-            let mut values = Vec::with_capacity(dense.len() + value_count);
-            values.extend_from_slice(dense);
-            let mut rows = Vec::with_capacity(self.widths.len());
-            for ((lookup, gradients), width) in
-                prepared.lookups.iter().zip(&update.rows).zip(&self.widths)
+        let absent = (0..).zip(&update.dense).filter(|(_, values)| values.is_none());
+        let for_server = |(server, &base_version): (ServerId, _)| {
+            let (mut chunks, mut rows) = (Vec::new(), Vec::new());
+            let share = (self.share(server), self.precision);
+            pack::dense((self.spec, &self.ranges), &update.dense, share, &mut chunks);
+            for ((lookup, gradients), table) in
+                prepared.lookups.iter().zip(&update.rows).zip(&self.spec.tables)
             {
-                let (span, before) = (self.span(server, lookup), ids.len());
-                let mut start = span.start;
-                for run in gradients.present[span].chunk_by(|a, b| a == b) {
-                    let end = start + run.len();
-                    if run[0] {
-                        ids.extend_from_slice(&lookup.ids[start..end]);
-                        values.extend_from_slice(&gradients.values[start * width..end * width]);
-                    }
-                    start = end;
-                }
-                rows.push((ids.len() - before) as u32);
+                let span = self.span(server, lookup);
+                let (ids, values) = pack::rows(&lookup.ids, gradients, span, table.width);
+                rows.push(ids.len() as u32);
+                chunks.extend([Chunk::of_values(values, self.precision), Chunk::of_ids(ids)]);
             }
             let header = exchange_request::Push {
                 step,
                 lane,
-                base_version: self.versions[server.0 as usize],
-                loss: loss.mean,
-                denominator: loss.denominator,
+                base_version,
+                loss: update.loss.mean,
+                denominator: update.loss.denominator,
                 records: prepared.batch.records() as u64,
-                absent: update.absent.clone(),
+                absent: absent.clone().map(|(tensor, _)| tensor).collect(),
                 rows,
             };
-            (header, Payload { ids, values })
+            (header, chunks)
         };
-        Push(self.servers.iter().map(for_server).collect())
+        Push((0..).map(ServerId).zip(versions).map(for_server).collect())
     }
 
-    /// One call to each server, all at once. When it returns, all have the push and confirmations.
-    pub(crate) async fn exchange(
+    /// One call to each server, all at once. When it ends, all have the push and confirmations.
+    pub(crate) fn exchange(
         &self,
         push: Option<Push>,
         confirmations: &[Confirmation],
-        pull: Option<Pull<'_>>,
-    ) -> Result<Pulled, CallError> {
+        pull: Option<Pull>,
+    ) -> impl Future<Output = Result<(Pulled, ServerTimes), CallError>> + use<> {
         let mut pushes = push.into_iter().flat_map(|push| push.0);
-        let calls = self.servers.iter().map(|(server, _)| {
-            let (push, payload) = pushes.next().unzip();
-            let mut payload = payload.unwrap_or_default();
+        let calls = try_join_all(self.servers.iter().map(|(server, _)| {
+            let (push, chunks) = pushes.next().unzip();
+            let mut chunks = chunks.unwrap_or_default();
             let reply_values = pull.map_or(0, |pull| self.reply_values(server, pull));
             let pull = pull.map(|Pull { step, dense, evaluation, lookups }| {
                 let own = lookups.iter().map(|lookup| &lookup.ids[self.span(server, lookup)]);
-                let rows = own
-                    .inspect(|ids| payload.ids.extend_from_slice(ids))
-                    .map(|ids| ids.len() as u32);
-                exchange_request::Pull { step, dense, evaluation, rows: rows.collect() }
+                chunks.extend(own.clone().map(|ids| Chunk::of_ids(ids.to_vec())));
+                let rows = own.map(|ids| ids.len() as u32).collect();
+                // An evaluation scores the weights that would be exported.
+                let bf16 = self.precision == Precision::Bf16 && !evaluation;
+                exchange_request::Pull { step, dense, evaluation, rows, bf16 }
             });
             let header =
                 Header { push, confirmations: confirmations.to_vec(), pull, ..Header::default() };
-            self.servers.exchange(server, header, payload, reply_values)
-        });
-        let replies = try_join_all(calls).await?;
-        let with = |outcome| replies.iter().filter(move |reply| reply.header.outcome() == outcome);
-        Ok(match with(Outcome::Past).map(|reply| reply.header.version).max() {
-            Some(version) => Pulled::Past(version),
-            None if with(Outcome::Done).count() < replies.len() => Pulled::Again,
-            None if replies.iter().all(|reply| reply.header.applied) => Pulled::Applied,
-            None => Pulled::Values(replies),
-        })
+            self.servers.exchange(server, header, chunks, reply_values)
+        }));
+        async { calls.await.map(verdict) }
     }
 
-    /// Puts the answers to `pull` in `dense`, and in each table's `rows`.
+    /// Gives `engine` the answers to `pull`.
     pub(crate) fn unpack(
         &mut self,
         pull: Pull,
-        replies: Vec<Reply>,
-        dense: &mut [f32],
-        rows: &mut [Vec<f32>],
+        mut replies: Vec<Reply>,
+        engine: &mut dyn Engine,
     ) -> Result<()> {
-        for ((rows, lookup), width) in rows.iter_mut().zip(pull.lookups).zip(&self.widths) {
-            rows.resize(lookup.ids.len() * width, 0.0);
-        }
-        for (server, mut reply) in (0..).map(ServerId).zip(replies) {
-            let (found, expected) = (reply.values.count(), self.reply_values(server, pull));
+        let tables = row_ranges(pull.lookups, &self.spec.tables);
+        for (server, Reply { header, values }) in (0..).map(ServerId).zip(&mut replies) {
+            let (found, expected) = (values.count(), self.reply_values(server, pull));
             if found != expected {
-                return Err(Error::failed(format!(
-                    "ps {server} sent {found} values, not {expected}"
-                )));
+                return Err(Error::failed(format!("ps {server} sent {found} values, not {expected}")));
             }
-
             if pull.dense {
-                let share = dense_share(self.dense_len, server, self.servers.count());
-                reply.values.take(&mut dense[share]);
-                self.versions[server.0 as usize] = reply.header.version;
+                values.take(&mut engine.dense_mut()[self.share(server)]);
+                self.versions[server.0 as usize] = header.version;
             }
-            for ((lookup, rows), width) in pull.lookups.iter().zip(&mut *rows).zip(&self.widths) {
+            let rows = engine.rows_mut(tables.last().map_or(0, |last| last.end))?;
+            for ((lookup, table), place) in pull.lookups.iter().zip(&self.spec.tables).zip(&tables) {
                 let span = self.span(server, lookup);
-                reply.values.take(&mut rows[span.start * width..span.end * width]);
+                values.take(&mut rows[place.start..][span.start * table.width..span.end * table.width]);
             }
-            self.rate_scale = reply.header.rate_scale;
+            self.rate_scale = header.rate_scale;
         }
         Ok(())
     }
 
-    fn span(&self, server: ServerId, lookup: &Lookup) -> std::ops::Range<usize> {
+    fn share(&self, server: ServerId) -> Range<usize> {
+        dense_share(self.dense_len, server, self.servers.count())
+    }
+
+    fn span(&self, server: ServerId, lookup: &Lookup) -> Range<usize> {
         lookup.span(partitions_of(server, self.servers.count()))
     }
 
-    /// How many of the ids in `lookups` are `server`'s, and how many values their rows have.
-    fn sizes(&self, server: ServerId, lookups: &[Lookup]) -> (usize, usize) {
-        let counts = lookups.iter().map(|lookup| self.span(server, lookup).len()).zip(&self.widths);
-        counts.fold((0, 0), |(ids, values), (count, width)| (ids + count, values + count * width))
-    }
-
     fn reply_values(&self, server: ServerId, pull: Pull) -> usize {
-        let dense = dense_share(self.dense_len, server, self.servers.count()).len();
-        self.sizes(server, pull.lookups).1 + if pull.dense { dense } else { 0 }
+        let tables = pull.lookups.iter().zip(&self.spec.tables);
+        let rows = tables.map(|(lookup, table)| self.span(server, lookup).len() * table.width);
+        rows.sum::<usize>() + if pull.dense { self.share(server).len() } else { 0 }
     }
+}
+
+fn verdict(replies: Vec<Reply>) -> (Pulled, ServerTimes) {
+    let headers = || replies.iter().map(|reply| &reply.header);
+    let times = ServerTimes {
+        push: Duration::from_micros(headers().map(|header| header.push_us).max().unwrap_or(0)),
+        wait: Duration::from_micros(headers().map(|header| header.wait_us).max().unwrap_or(0)),
+    };
+    let with = |outcome| headers().filter(move |header| header.outcome() == outcome);
+    let pulled = match with(Outcome::Past).map(|header| header.version).max() {
+        Some(version) => Pulled::Past(version),
+        None if with(Outcome::Done).count() < replies.len() => Pulled::Again,
+        None if headers().all(|header| header.applied) => Pulled::Applied,
+        None => Pulled::Values(replies),
+    };
+    (pulled, times)
 }

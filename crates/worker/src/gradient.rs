@@ -1,17 +1,10 @@
 //! What is done to a minibatch's gradients before any of them is pushed.
 
-use std::ops::Range;
-
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::{LossValue, ModelSpec, Update};
+use gradhive_model::internal::{Floats, LossValue, ModelSpec, Update, all_finite};
 
 const REMEDY: &str =
     "lower --learning-rate, set --clip-norm, or look for extreme values in the data";
-
-fn all_finite(values: &[f32]) -> bool {
-    // No early exit, so that it vectorises.
-    values.iter().fold(true, |finite, value| finite & value.is_finite())
-}
 
 pub(crate) fn check_loss(loss: LossValue) -> Result<()> {
     if !(loss.denominator.is_finite() && loss.denominator >= 0.0) {
@@ -35,15 +28,11 @@ pub(crate) fn check_predictions(predictions: &[f32]) -> Result<()> {
 }
 
 /// Names the first tensor or table with a value that is not finite.
-pub(crate) fn check_update(
-    update: &Update,
-    spec: &ModelSpec,
-    ranges: &[Range<usize>],
-) -> Result<()> {
-    let dense =
-        spec.tensors.iter().zip(ranges).map(|(t, range)| (&t.name, &update.dense[range.clone()]));
-    let rows =
-        spec.tables.iter().zip(&update.rows).map(|(table, rows)| (&table.name, &rows.values[..]));
+pub(crate) fn check_update(update: &Update, spec: &ModelSpec) -> Result<()> {
+    check_loss(update.loss)?;
+    let dense = spec.tensors.iter().zip(&update.dense);
+    let dense = dense.filter_map(|(tensor, values)| Some((&tensor.name, values.as_ref()?)));
+    let rows = spec.tables.iter().zip(&update.rows).map(|(table, rows)| (&table.name, &rows.values));
     match dense.chain(rows).find(|(_, values)| !all_finite(values)) {
         Some((name, _)) => Err(Error::failed(format!(
             "the update of {} is NaN or infinite; {REMEDY}",
@@ -54,18 +43,17 @@ pub(crate) fn check_update(
 }
 
 /// Scales all gradients together down to an L2 norm of `limit`, as `clip_grad_norm_` does.
-pub(crate) fn clip(update: &mut Update, spec: &ModelSpec, ranges: &[Range<usize>], limit: f64) {
-    let mut each_gradient = |visit: &mut dyn FnMut(&mut [f32])| {
-        for (_, range) in spec.tensors.iter().zip(ranges).filter(|(t, _)| t.optimizer.is_some()) {
-            visit(&mut update.dense[range.clone()]);
-        }
-        update.rows.iter_mut().for_each(|rows| visit(&mut rows.values));
-    };
-    let mut squares = 0.0;
-    each_gradient(&mut |values| squares += sum_of_squares(values));
+pub(crate) fn clip(update: &mut Update, spec: &ModelSpec, limit: f64) {
+    let dense = spec.tensors.iter().zip(&mut update.dense);
+    let dense = dense.filter_map(|(tensor, values)| tensor.optimizer.as_ref().and(values.as_mut()));
+    let all: Vec<_> = dense.chain(update.rows.iter_mut().map(|rows| &mut rows.values)).collect();
+    let squares: f64 = all.iter().map(|values| sum_of_squares(values)).sum();
     let scale = (limit / (squares.sqrt() + 1e-6)) as f32;
     if scale < 1.0 {
-        each_gradient(&mut |values| values.iter_mut().for_each(|value| *value *= scale));
+        // Copies, since two tensors may share one gradient.
+        for values in all {
+            *values = Floats::new(values.iter().map(|value| value * scale).collect::<Vec<_>>());
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 //! Internal to gradhive: nothing here is a stable API.
 //!
 //! A worker has three threads. The caller's computes and talks to the servers, one reads data
-//! ahead of it, and one keeps in touch with the master.
+//! ahead of it, and one keeps in touch with the master. With `--prefetch`, a fourth talks to the servers.
 
 mod access;
 mod agenda;
@@ -11,8 +11,11 @@ mod control;
 mod exchange;
 mod feed;
 mod gradient;
+mod pack;
 mod reuse;
 mod role;
+mod session;
+mod stopwatch;
 mod trainer;
 
 pub use agenda::{Agenda, Work};

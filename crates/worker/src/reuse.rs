@@ -1,7 +1,7 @@
 //! `--get-model-steps`: computing on dense weights that were pulled some minibatches ago.
 
 use gradhive_core::settings::Settings;
-use gradhive_model::internal::{ModelSpec, Update};
+use gradhive_model::internal::{Engine, ModelSpec, Update};
 use gradhive_params::{Contribution, DenseShard};
 
 /// Decides when the dense weights must be pulled, and keeps them moving in between.
@@ -36,24 +36,31 @@ impl DenseReuse {
         self.uses_left = 0;
     }
 
-    pub(crate) fn pulled(&mut self, dense: &[f32]) {
+    pub(crate) fn pulled(&mut self, engine: &mut dyn Engine) {
         self.uses_left = self.period;
         if let Some(local) = &self.local {
-            local.write(0, dense);
+            local.write(0, engine.dense_mut());
         }
     }
 
-    /// A minibatch was computed on `dense`.
-    pub(crate) fn used(&mut self, dense: &mut [f32], update: &Update, rate_factor: f64) {
+    /// A minibatch has begun on the weights at hand.
+    pub(crate) fn used(&mut self) {
         self.uses_left -= 1;
-        if let Some(local) = &self.local {
-            local.apply(
-                &[Contribution { values: &update.dense, absent: &update.absent, weight: 1.0 }],
-                rate_factor,
-            );
-            let mut moved = Vec::with_capacity(dense.len());
-            local.read(0..dense.len(), &mut moved);
-            dense.copy_from_slice(&moved);
+    }
+
+    /// Moves the weights at hand by the minibatch's own `update`, if they are to be used again.
+    pub(crate) fn follow(&self, engine: &mut dyn Engine, update: &Update, rate_factor: f64) {
+        let Some(local) = &self.local else { return };
+        let (mut values, mut absent) = (vec![0.0; local.values()], Vec::new());
+        for ((tensor, range), own) in (0..).zip(engine.spec().tensor_ranges()).zip(&update.dense) {
+            match own {
+                Some(own) => values[range].copy_from_slice(own),
+                None => absent.push(tensor),
+            }
         }
+        local.apply(&[Contribution { values: &values, absent: &absent, weight: 1.0 }], rate_factor);
+        values.clear();
+        local.read(0..local.values(), &mut values);
+        engine.dense_mut().copy_from_slice(&values);
     }
 }

@@ -80,7 +80,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
 
     let (control, heartbeat) = control::channel();
     let outcome = attend(&control_runtime, master.clone(), (spec.clone(), digest), heartbeat)?;
-    let runtime = gradhive_launch::runtime(0)?;
+    let runtime = gradhive_launch::runtime(settings.prefetch.into())?;
     let worked = {
         let _context = runtime.enter();
         let (addrs, silence) = (args.ps_addrs.clone(), patience.silence_timeout.0);

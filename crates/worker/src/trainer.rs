@@ -1,22 +1,22 @@
 //! The compute thread: pull, compute, push.
 
-use std::ops::Range;
 use std::time::Instant;
 
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
-use gradhive_core::{Generation, LeaseId, MinibatchId, Plan, Result};
+use gradhive_core::{Error, Generation, LeaseId, MinibatchId, Plan, Result};
 use gradhive_data::JobData;
-use gradhive_model::internal::{Engine, Inputs, MetricState, ModelSpec, Update};
-use gradhive_rpc::CallError;
-use gradhive_rpc::proto::exchange_request::Confirmation;
+use gradhive_model::internal::{Engine, Inputs, MetricState, ModelSpec};
+use gradhive_rpc::Reply;
 use tokio::runtime::Runtime;
 
 use crate::access::{Halt, ServerAccess};
 use crate::control::Control;
-use crate::exchange::{Link, Pull, Pulled, Push};
+use crate::exchange::{Link, Pull, Pulled};
 use crate::feed::{Feed, Prepared};
 use crate::reuse::DenseReuse;
+use crate::session::{Session, Waiter};
+use crate::stopwatch::{Phase, Stopwatch};
 use crate::{Agenda, Work, gradient};
 
 /// Builds the model again.
@@ -27,30 +27,15 @@ pub(crate) struct Trainer<'a> {
     settings: &'a Settings,
     plan: Plan,
     spec: &'a ModelSpec,
-    ranges: Vec<Range<usize>>,
     engine: Box<dyn Engine>,
     rebuild: Rebuild<'a>,
     /// The latest epoch that the engine has pulled weights for, if any.
     reached_epoch: Option<u64>,
     feed: Feed,
-    /// Pulled, for each table.
-    rows: Vec<Vec<f32>>,
-    update: Update,
     predictions: Vec<f32>,
-    /// Driven by this thread, so that a call needs no hand-over to another.
-    runtime: &'a Runtime,
+    watch: Stopwatch,
+    waiter: Waiter<'a>,
     control: &'a Control,
-}
-
-/// What a worker holds in one generation, and drops at the next.
-struct Session {
-    link: Link,
-    agenda: Agenda,
-    reuse: DenseReuse,
-    /// An asynchronous push waits to ride with the next pull.
-    unsent: Option<Push>,
-    /// Of each evaluation in progress.
-    scores: Vec<(LeaseId, MetricState)>,
 }
 
 impl<'a> Trainer<'a> {
@@ -64,19 +49,13 @@ impl<'a> Trainer<'a> {
             settings,
             plan: data.plan(),
             spec,
-            ranges: spec.tensor_ranges(),
             feed: Feed::start(data, spec.tables.clone(), engine.transform(), settings.seed),
             engine,
             rebuild,
             reached_epoch: None,
-            rows: vec![Vec::new(); spec.tables.len()],
-            update: Update {
-                dense: vec![0.0; spec.dense_len()],
-                absent: Vec::new(),
-                rows: vec![Default::default(); spec.tables.len()],
-            },
             predictions: Vec::new(),
-            runtime,
+            watch: Stopwatch::new(Instant::now()),
+            waiter: Waiter { runtime, control },
             control,
         }
     }
@@ -92,12 +71,16 @@ impl<'a> Trainer<'a> {
                 if session.as_ref().map(|s| s.link.servers.generation()) != Some(orders.generation)
                 {
                     session = self.open(access, orders.generation, &orders.server_addrs)?;
+ self.watch.discard(Instant::now());
                 }
                 session.iter_mut().for_each(|session| session.agenda.assign(&orders.leases));
             }
             match session.as_mut().map_or(Ok(false), |session| self.work(session)) {
                 Ok(true) => {}
-                Ok(false) => self.wait_for(self.control.orders_change()),
+                Ok(false) => {
+ self.waiter.wait_for(self.control.orders_change());
+ self.lap(Phase::Wait);
+ }
                 Err(Halt::Superseded) => session = None,
                 Err(Halt::Call(error)) => {
                     // A server may have been lost, and then the master will begin a generation.
@@ -106,7 +89,7 @@ impl<'a> Trainer<'a> {
                         access.grace(&error),
                         self.control.generation_ends(),
                     );
-                    self.wait_for(next).ok_or(Halt::Call(error))?;
+                    self.waiter.wait_for(next).ok_or(Halt::Call(error))?;
                     session = None;
                 }
                 Err(fault) => return Err(fault),
@@ -119,32 +102,35 @@ impl<'a> Trainer<'a> {
         access: &ServerAccess,
         generation: Generation,
         addrs: &[String],
-    ) -> Result<Option<Session>> {
+    ) -> Result<Option<Session<'a>>> {
         if addrs.is_empty() {
             return Ok(None);
         }
         self.control.enter(generation);
         Ok(Some(Session {
-            link: Link::new(access.connect(addrs, generation)?, self.spec),
+            link: Link::new(access.connect(addrs, generation)?, self.spec, self.settings.wire_precision),
             agenda: Agenda::new(self.plan),
             reuse: DenseReuse::new(self.settings, self.spec),
+            is_async: self.settings.use_async,
             unsent: None,
+            prefetched: None,
             scores: Vec::new(),
+            waiter: self.waiter,
         }))
     }
 
     /// Does one piece of work. False if there was none.
     fn work(&mut self, session: &mut Session) -> Result<bool, Halt> {
         let Some(work) = session.agenda.upcoming().next() else {
-            self.exchange(session, None)?;
+            session.prefetched = None;
+            session.exchange(None, &mut self.watch)?;
             return Ok(false);
         };
         match work {
             Work::Initialize { lease } => {
                 self.rewind_to(session, None)?;
-                let dense = &self.engine.dense_mut().to_vec();
-                let writing = session.link.servers.write_dense(dense.len(), 0, dense);
-                match self.call(writing) {
+                let dense = self.engine.dense_mut();
+                match self.waiter.call(session.link.servers.write_dense(dense.len(), 0, dense)) {
                     // Another worker did it while this one was thought dead.
                     Err(Halt::Call(error)) if error.code() == Some(tonic::Code::AlreadyExists) => {}
                     written => written?,
@@ -158,18 +144,9 @@ impl<'a> Trainer<'a> {
                 let start = Instant::now();
                 let dense = session.reuse.is_due(step, session.link.dense_version());
                 if let Some(prepared) = self.fetch(session, work, (step, dense))? {
-                    let place = || format!("step {} (minibatch {minibatch})", step + 1);
-                    let push = self
-                        .train(session, (step, lane), minibatch, &prepared)
-                        .map_err(|e| e.within(place()))?;
-                    self.control
-                        .note_pace(start.elapsed().saturating_sub(self.control.take_waited()));
-                    if self.settings.use_async {
-                        session.unsent = Some(push);
-                    } else {
-                        // Alone, since the next pull confirms it, and that needs every acknowledgement first.
-                        self.call(session.link.exchange(Some(push), &[], None))?;
-                    }
+                    self.train(session, (step, lane), minibatch, &prepared)?;
+                    self.control.note_pace(start.elapsed().saturating_sub(self.control.take_waited()));
+                    self.control.note_times(self.watch.end_minibatch());
                     session.agenda.advance(lease);
                 }
             }
@@ -180,6 +157,7 @@ impl<'a> Trainer<'a> {
                     self.evaluate(session, lease, (epochs, minibatch), &prepared)
                         .map_err(|e| e.within(place()))?;
                 }
+                self.watch.discard(Instant::now());
             }
         }
         self.control.note_progress();
@@ -192,6 +170,7 @@ impl<'a> Trainer<'a> {
         if epoch < std::mem::replace(&mut self.reached_epoch, epoch) {
             self.engine = (self.rebuild)()?;
             session.reuse.invalidate();
+            session.prefetched = None;
         }
         Ok(())
     }
@@ -203,18 +182,17 @@ impl<'a> Trainer<'a> {
         work: Work,
         (step, dense): (u64, bool),
     ) -> Result<Option<Prepared>, Halt> {
+        if let Some((_, prepared)) = session.prefetched.take().filter(|&(of, _)| of == work) {
+            return Ok(Some(prepared));
+        }
         let lanes = if self.settings.use_async { 1 } else { session.agenda.open_leases() };
         let prepared = self.feed.take(session.agenda.upcoming(), lanes)?;
+        self.lap(Phase::Read);
         let evaluation = matches!(work, Work::Evaluate { .. });
         let pull = Pull { step, dense, evaluation, lookups: &prepared.lookups };
-        match (self.exchange(session, Some(pull))?, work) {
+        match (session.exchange(Some(pull), &mut self.watch)?, work) {
             (Pulled::Values(replies), _) => {
-                session.link.unpack(pull, replies, self.engine.dense_mut(), &mut self.rows)?;
-                if evaluation {
-                    session.reuse.invalidate();
-                } else if dense {
-                    session.reuse.pulled(self.engine.dense_mut());
-                }
+                self.take_weights(session, pull, replies)?;
                 return Ok(Some(prepared));
             }
             (Pulled::Past(_), Work::Evaluate { lease, .. }) => session.agenda.abandon(lease),
@@ -225,54 +203,79 @@ impl<'a> Trainer<'a> {
         Ok(None)
     }
 
-    /// Sends all that the servers are owed, with `pull`, and then reports the leases that ended.
-    fn exchange(&self, session: &mut Session, pull: Option<Pull>) -> Result<Pulled, Halt> {
-        let lanes = session.agenda.confirmations().filter(|_| !self.settings.use_async);
-        let confirmations: Vec<_> =
-            lanes.map(|(lane, until)| Confirmation { lane, until }).collect();
-        let push = session.unsent.take();
-        let pulled = if push.is_some() || pull.is_some() || !confirmations.is_empty() {
-            let has_push = push.is_some();
-            let exchange = session.link.exchange(push, &confirmations, pull);
-            // A waiting pull may be waiting for a lane that this worker has just been given.
-            let answer = self.call(async {
-                tokio::select! {
-                    biased;
-                    answer = exchange => answer.map(Some),
-                    () = self.control.orders_change(), if !has_push => Ok(None),
-                }
-            })?;
-            let Some(answer) = answer else { return Ok(Pulled::Again) };
-            answer
-        } else {
-            Pulled::Again
-        };
-        session
-            .agenda
-            .take_finished()
-            .into_iter()
-            .for_each(|lease| self.control.report_done(lease, None));
-        Ok(pulled)
+    fn take_weights(&mut self, session: &mut Session, pull: Pull, replies: Vec<Reply>) -> Result<()> {
+        session.link.unpack(pull, replies, &mut *self.engine)?;
+        if pull.evaluation {
+            session.reuse.invalidate();
+        } else if pull.dense {
+            session.reuse.pulled(&mut *self.engine);
+        }
+        self.engine.upload()?;
+        self.lap(Phase::Pull);
+        Ok(())
     }
 
+    /// Computes a minibatch on the weights at hand, and pushes.
     fn train(
         &mut self,
         session: &mut Session,
         (step, lane): (u64, u32),
         minibatch: MinibatchId,
         prepared: &Prepared,
-    ) -> Result<Push> {
-        let inputs =
-            inputs(prepared, &self.rows, (self.settings.seed, minibatch), self.plan.epoch_of(step));
-        let loss = self.engine.train(inputs, &mut self.update)?;
-        gradient::check_loss(loss)?;
-        gradient::check_update(&self.update, self.spec, &self.ranges)?;
-        if let Some(limit) = self.settings.clip_norm {
-            gradient::clip(&mut self.update, self.spec, &self.ranges, limit);
-        }
+    ) -> Result<(), Halt> {
+        let placed = |e: Error| e.within(format!("step {} (minibatch {minibatch})", step + 1));
+        let inputs = inputs(prepared, (self.settings.seed, minibatch), self.plan.epoch_of(step));
+        let versions = session.link.versions.clone();
         let rate_factor = session.link.rate_scale * self.spec.schedule.factor(step, &self.plan);
-        session.reuse.used(self.engine.dense_mut(), &self.update, rate_factor);
-        Ok(session.link.pack((step, lane), prepared, loss, &self.update))
+        session.reuse.used();
+        let launch = |this: &mut Self| {
+            let pending = this.engine.train(inputs).map_err(placed)?;
+            this.lap(Phase::Compute);
+            Ok(pending)
+        };
+        let pending = match self.settings.prefetch {
+            true => self.prefetch_during(session, launch)?,
+            false => launch(self)?,
+        };
+        let mut update = pending().map_err(placed)?;
+        self.lap(Phase::Compute);
+        gradient::check_update(&update, self.spec).map_err(placed)?;
+        if let Some(limit) = self.settings.clip_norm {
+            gradient::clip(&mut update, self.spec, limit);
+        }
+        session.reuse.follow(&mut *self.engine, &update, rate_factor);
+        let push = session.link.pack((step, lane), &versions, prepared, &update);
+        drop(update);
+        session.push(push, &mut self.watch)
+    }
+
+    /// Sends the last push and pulls for the next minibatch, while `compute` does the present one.
+    fn prefetch_during<T>(
+        &mut self,
+        session: &mut Session,
+        compute: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T, Halt> {
+        let next = match session.agenda.upcoming().nth(1) {
+            Some(work @ Work::Train { step, .. }) => {
+                Some((work, step, self.feed.take(session.agenda.upcoming().skip(1), 1)?))
+            }
+            _ => None,
+        };
+        self.lap(Phase::Read);
+        let pull = next.as_ref().map(|&(_, step, Prepared { ref lookups, .. })| {
+            Pull { step, dense: true, evaluation: false, lookups }
+        });
+        let background = session.begin_exchange(pull);
+        let computed = compute(self)?;
+        let pulled = session.end_exchange(background)?;
+        self.lap(Phase::Pull);
+        if let (Some(pull), Pulled::Values(replies)) = (pull, pulled) {
+            self.take_weights(session, pull, replies)?;
+            session.prefetched = next.map(|(work, _, prepared)| (work, prepared));
+        } else if let Some((work, _, prepared)) = next {
+            self.feed.put_back(work, prepared);
+        }
+        Ok(computed)
     }
 
     fn evaluate(
@@ -282,7 +285,7 @@ impl<'a> Trainer<'a> {
         (epochs, minibatch): (u64, MinibatchId),
         prepared: &Prepared,
     ) -> Result<()> {
-        let inputs = inputs(prepared, &self.rows, (0, minibatch), epochs);
+        let inputs = inputs(prepared, (0, minibatch), epochs);
         self.predictions.clear();
         let wanted = (!self.spec.metrics.is_empty()).then_some(&mut self.predictions);
         let loss = self.engine.evaluate(inputs, wanted)?;
@@ -304,28 +307,12 @@ impl<'a> Trainer<'a> {
         Ok(())
     }
 
-    /// Waits for a call to the servers, unless their generation ends first.
-    fn call<T>(&self, call: impl Future<Output = Result<T, CallError>>) -> Result<T, Halt> {
-        self.wait_for(async {
-            tokio::select! {
-                biased;
-                answer = call => answer.map_err(Halt::Call),
-                () = self.control.generation_ends() => Err(Halt::Superseded),
-            }
-        })
-    }
-
-    fn wait_for<T>(&self, future: impl Future<Output = T>) -> T {
-        self.control.waiting(|| self.runtime.block_on(future))
+    fn lap(&mut self, phase: Phase) {
+        self.watch.lap(phase, Instant::now());
     }
 }
 
-fn inputs<'a>(
-    prepared: &'a Prepared,
-    rows: &'a [Vec<f32>],
-    (seed, minibatch): (u64, MinibatchId),
-    epoch: u64,
-) -> Inputs<'a> {
+fn inputs(prepared: &Prepared, (seed, minibatch): (u64, MinibatchId), epoch: u64) -> Inputs<'_> {
     let seed = Rng::new(seed, Purpose::Minibatch, &[minibatch.0]).bits();
-    Inputs { batch: &prepared.batch, lookups: &prepared.lookups, rows, seed, epoch }
+    Inputs { batch: &prepared.batch, lookups: &prepared.lookups, seed, epoch }
 }

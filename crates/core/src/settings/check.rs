@@ -91,7 +91,14 @@ impl Settings {
             );
             refuse_if(given && !stale, &message)?;
         }
-        Ok(())
+        refuse_if(
+            self.prefetch && !self.use_async,
+            "--prefetch computes on stale weights; add --use-async, or drop it",
+        )?;
+        refuse_if(
+            self.prefetch && self.get_model_steps > 1,
+            "--prefetch pulls the dense weights for every minibatch; drop it or --get-model-steps",
+        )
     }
 
     fn check_evaluation(&self) -> Result<()> {

@@ -33,6 +33,8 @@ macro_rules! settings {
 
         /// Every setting of a job.
         #[derive(Clone, Debug, Serialize, Deserialize)]
+        // What an earlier release stored lacks the later keys.
+        #[serde(default)]
         pub struct Settings {
             $($( $(#[doc = $doc])+ pub $name: $type, )*)*
             /// The model's own parameters.
@@ -93,8 +95,8 @@ fn typed<T: DeserializeOwned>(key: &str, value: toml::Value) -> Result<T> {
 }
 
 /// The flags that may stand without a value.
-pub(super) const SWITCHES: [&str; 4] =
-    ["--shuffle", "--use-async", "--lr-staleness-modulation", "--allow-partial-init"];
+pub(super) const SWITCHES: [&str; 5] =
+    ["--shuffle", "--use-async", "--prefetch", "--lr-staleness-modulation", "--allow-partial-init"];
 
 settings! {
     "Job" {
@@ -124,6 +126,8 @@ settings! {
         clip_norm: Option<f64>, flag(f64, value_name = "NORM");
         /// auto, cpu, cuda or cuda:N [default: auto]
         device: Device, flag(Device, value_name = "DEVICE");
+        /// bf16 runs matrix products and convolutions under autocast [default: float32]
+        compute_precision: Precision, flag(Precision, value_name = "TYPE");
         /// Compute threads in each worker [default: 1]
         worker_threads: u32 = 1, flag(u32, value_name = "N");
     }
@@ -168,12 +172,16 @@ settings! {
         distribution_strategy: Strategy, flag(Strategy, value_name = "NAME");
         /// Who starts the servers and workers [default: local; none for gradhive-master]
         launcher: Option<Launcher>, flag(Launcher, value_name = "NAME");
+        /// bf16 halves the traffic of weights and gradients in training [default: float32]
+        wire_precision: Precision, flag(Precision, value_name = "TYPE");
         /// Relaunch a process this many times between one checkpoint and the next [default: 10]
         max_relaunches: u32 = 10, flag(u32, value_name = "N");
     }
     "Consistency" {
         /// Apply each gradient as it arrives
         use_async: bool, flag(bool, value_name = "BOOL");
+        /// Push and pull while computing, on weights one minibatch older; needs --use-async
+        prefetch: bool, flag(bool, value_name = "BOOL");
         /// Minibatches in a synchronous step [default: the number of workers]
         grads_to_wait: Option<u32>, flag(u32, value_name = "N");
         /// Steps that a synchronous worker may run ahead of the servers [default: 0]

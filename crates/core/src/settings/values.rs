@@ -39,6 +39,11 @@ choice! {
     Launcher { Local, None }
 }
 choice! {
+    /// `--wire-precision` and `--compute-precision`.
+    #[derive(Default)]
+    Precision { #[default] Float32, Bf16 }
+}
+choice! {
     /// `--export`.
     Export { Best, Last }
 }

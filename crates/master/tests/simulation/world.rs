@@ -292,7 +292,7 @@ impl World {
             Some(Readiness::Past) => Reply::Past(shard.version()),
             Some(Readiness::Needs(_)) => Reply::NotYet,
             _ => Reply::Done {
-                values: pull.map(|pull| shard.pull(&pull)).unwrap_or_default(),
+                values: pull.map(|pull| read(shard, pull)).unwrap_or_default(),
                 applied: applied(shard),
             },
         })
@@ -365,4 +365,12 @@ impl World {
             self.scheduler.begin(lanes, Dealing::Lanes, self.now);
         }
     }
+}
+
+fn read(shard: &Shard, pull: gradhive_ps::Pull) -> Vec<f32> {
+    let (mut reading, mut payload) = (gradhive_ps::Reading::new(pull, shard), Payload::default());
+    while let Some(chunk) = reading.next(shard) {
+        payload.add(&chunk).unwrap();
+    }
+    payload.values
 }

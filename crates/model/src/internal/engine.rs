@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gradhive_core::Result;
 use gradhive_core::settings::Settings;
 
-use super::{Lookup, ModelSpec, RowGradients};
+use super::{Floats, Lookup, ModelSpec};
 use crate::{Batch, Schema};
 
 /// Changes a batch before its rows are pulled, given a seed and whether it is for training.
@@ -20,15 +20,13 @@ pub struct ModelRequest<'a> {
     pub schema: &'a Schema,
 }
 
-/// One minibatch with its rows.
+/// One minibatch.
 #[derive(Clone, Copy, Debug)]
 pub struct Inputs<'a> {
     /// The records.
     pub batch: &'a Batch,
     /// One for each table.
     pub lookups: &'a [Lookup],
-    /// For each table, the rows of its lookup.
-    pub rows: &'a [Vec<f32>],
     /// For dropout and other draws.
     pub seed: u64,
     /// Epochs finished before this minibatch.
@@ -44,16 +42,29 @@ pub struct LossValue {
     pub denominator: f64,
 }
 
-/// What a training minibatch pushes. The worker reuses one.
+/// The gradient of each row of a [`Lookup`].
+#[derive(Clone, Debug, Default)]
+pub struct RowGradients {
+    /// `[rows, width]`.
+    pub values: Floats,
+    /// False for a row that the loss didn't use: it is not pushed.
+    pub present: Vec<bool>,
+}
+
+/// What a training minibatch pushes. It is sent from where the framework left it.
 #[derive(Clone, Debug, Default)]
 pub struct Update {
-    /// The flat vector's layout: a gradient for each parameter, the new value for each buffer.
-    pub dense: Vec<f32>,
-    /// The tensors that got no gradient, ascending.
-    pub absent: Vec<u32>,
+    /// The minibatch's loss.
+    pub loss: LossValue,
+    /// For each tensor, a parameter's gradient if it got one, or a buffer's new value.
+    pub dense: Vec<Option<Floats>>,
     /// One for each table.
     pub rows: Vec<RowGradients>,
 }
+
+/// Waits for an update that a device may still be computing. Meanwhile the next minibatch's weights
+/// may be written and uploaded.
+pub type Pending = Box<dyn FnOnce() -> Result<Update>>;
 
 /// A built model in some framework.
 pub trait Engine {
@@ -66,8 +77,15 @@ pub trait Engine {
     /// The flat vector of dense values that the next call computes with.
     fn dense_mut(&mut self) -> &mut [f32];
 
+    /// Room for the rows that the next call computes with, laid out as
+    /// [`row_ranges`](super::row_ranges) says.
+    fn rows_mut(&mut self, values: usize) -> Result<&mut [f32]>;
+
+    /// Says that those are written, so that they can start for the device.
+    fn upload(&mut self) -> Result<()>;
+
     /// Forward and backward.
-    fn train(&mut self, inputs: Inputs, update: &mut Update) -> Result<LossValue>;
+    fn train(&mut self, inputs: Inputs) -> Result<Pending>;
 
     /// Forward alone. Appends `[records, outputs]` values to `predictions`, if given.
     fn evaluate(&mut self, inputs: Inputs, predictions: Option<&mut Vec<f32>>)

@@ -2,134 +2,153 @@
 
 use std::ops::Range;
 
-use super::Lookup;
+use multiversion::multiversion;
+
 use super::pairs::blockwise;
+use super::{Floats, RowGradients};
 use crate::Ids;
 
 /// Adds `weight` times row `row` to vector `slot` of a record's output.
 #[derive(Clone, Copy, Debug)]
-struct Term {
-    slot: u32,
-    row: u32,
-    weight: f32,
+#[allow(missing_docs)]
+pub struct Term {
+    pub slot: usize,
+    pub row: usize,
+    pub weight: f32,
 }
 
-/// A linear map from some columns of a table's rows to `slots` vectors for each record.
+/// A feature, with its entry of [`Lookup::positions`](super::Lookup::positions).
+type Feature<'a> = (&'a Ids, &'a [u32]);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Slots {
+    /// One for each feature, which has one row of weight 1.
+    Plain,
+    /// One for each feature.
+    Pooled,
+    /// This many, for the rows of one feature.
+    Padded(usize),
+}
+
+/// A linear map from some columns of a table's rows to a number of vectors for each record.
 #[derive(Debug)]
-pub struct Gather {
-    terms: Vec<Term>,
-    /// Where each record's terms end.
-    ends: Vec<usize>,
-    slots: usize,
+pub struct Gather<'a> {
+    features: Vec<Feature<'a>>,
+    slots: Slots,
     row_width: usize,
     columns: Range<usize>,
 }
 
-impl Gather {
+/// Runs `$work` with the commonest widths as constants, so that their loops have no loop inside.
+macro_rules! with_width {
+    ($width:ident = $value:expr, $work:expr) => {
+        match $value {
+            1 => with_width!(@ $width = 1, $work),
+            8 => with_width!(@ $width = 8, $work),
+            16 => with_width!(@ $width = 16, $work),
+            other => with_width!(@ $width = other, $work),
+        }
+    };
+    (@ $width:ident = $value:expr, $work:expr) => {{
+        let $width: usize = $value;
+        $work
+    }};
+}
+pub(super) use with_width;
+
+impl<'a> Gather<'a> {
     /// `[records, features, columns]`: the weighted sum of each record's rows in each feature.
-    /// A feature comes with its entry of [`Lookup::positions`].
-    pub fn pooled(features: &[(&Ids, &[u32])], row_width: usize, columns: Range<usize>) -> Self {
-        let records = features.first().map_or(0, |(ids, _)| ids.records());
-        let mut terms = Vec::with_capacity(features.iter().map(|(_, rows)| rows.len()).sum());
+    pub fn pooled(features: Vec<Feature<'a>>, row_width: usize, columns: Range<usize>) -> Self {
         let is_plain = features.iter().all(|(ids, _)| ids.is_single_valued());
-        let add = |record: usize| {
-            let slots = features.iter().zip(0..);
-            if is_plain {
-                terms.extend(slots.map(|(&(_, rows), slot)| Term {
-                    slot,
-                    row: rows[record],
-                    weight: 1.0,
-                }));
-            } else {
-                for ((ids, rows), slot) in slots {
-                    terms.extend(ids.span(record).map(|at| Term {
-                        slot,
-                        row: rows[at],
-                        weight: ids.weight(at),
-                    }));
-                }
-            }
-            terms.len()
-        };
-        let ends = (0..records).map(add).collect();
-        Self { terms, ends, slots: features.len(), row_width, columns }
+        let slots = if is_plain { Slots::Plain } else { Slots::Pooled };
+        Self { features, slots, row_width, columns }
     }
 
-    /// `[records, length, columns]`: each record's weighted rows in order, then zeros.
-    pub fn padded(
-        (ids, rows): (&Ids, &[u32]),
-        length: usize,
-        row_width: usize,
-        columns: Range<usize>,
-    ) -> Self {
-        let mut terms = Vec::with_capacity(rows.len());
-        let add = |record: usize| {
-            terms.extend(ids.span(record).zip(0..).map(|(at, slot)| Term {
-                slot,
-                row: rows[at],
-                weight: ids.weight(at),
-            }));
-            terms.len()
-        };
-        let ends = (0..ids.records()).map(add).collect();
-        Self { terms, ends, slots: length, row_width, columns }
+    /// `[records, length, row_width]`: each record's weighted rows in order, then zeros.
+    pub fn padded(feature: Feature<'a>, length: usize, row_width: usize) -> Self {
+        let slots = Slots::Padded(length);
+        Self { features: vec![feature], slots, row_width, columns: 0..row_width }
+    }
+
+    /// The part of each row that is taken.
+    pub fn columns(&self) -> Range<usize> {
+        self.columns.clone()
+    }
+
+    /// Vectors in one record's output.
+    pub fn slots(&self) -> usize {
+        if let Slots::Padded(length) = self.slots { length } else { self.features.len() }
     }
 
     /// Values in one record's output.
     pub fn record_values(&self) -> usize {
-        self.slots * self.columns.len()
+        self.slots() * self.columns.len()
     }
 
-    /// Sets `output` to the gathered vectors.
-    pub fn forward(&self, rows: &[f32], output: &mut [f32]) {
-        // A record at a time, so that it is cleared and filled in the nearest cache.
-        for (terms, output) in self.by_record().zip(output.chunks_mut(self.record_values().max(1)))
-        {
-            output.fill(0.0);
-            self.each_term(terms, |term, slot, row| {
-                add_scaled(&mut output[slot], &rows[row], term.weight)
-            });
-        }
+    /// Whether each slot has exactly one term, of weight 1.
+    pub fn is_plain(&self) -> bool {
+        self.slots == Slots::Plain
     }
 
-    /// Adds the output's gradient to the rows', in a fixed order. `of_record` sets one record's.
-    pub fn backward(&self, into: &mut RowGradients, mut of_record: impl FnMut(usize, &mut [f32])) {
-        let (values, present) = (into.values.as_mut_slice(), into.present.as_mut_slice());
-        let mut gradient = vec![0.0; self.record_values()];
-        for (record, terms) in self.by_record().enumerate() {
-            of_record(record, &mut gradient);
-            self.each_term(terms, |term, slot, row| {
-                add_scaled(&mut values[row], &gradient[slot], term.weight);
-                present[term.row as usize] = true;
-            });
-        }
-    }
-
-    fn by_record(&self) -> impl Iterator<Item = &[Term]> {
-        let starts = [0].into_iter().chain(self.ends.iter().copied());
-        starts.zip(&self.ends).map(|(start, &end)| &self.terms[start..end])
-    }
-
-    /// Calls `visit` with each term's place in its record's output and in the rows.
+    /// Calls `visit` on a record's terms, by slot.
     #[inline(always)]
-    fn each_term(&self, terms: &[Term], mut visit: impl FnMut(Term, Range<usize>, Range<usize>)) {
-        let (row_width, first) = (self.row_width, self.columns.start);
-        macro_rules! all {
-            ($width:expr) => {
-                for &term in terms {
-                    let (slot, row) =
-                        (term.slot as usize * $width, term.row as usize * row_width + first);
-                    visit(term, slot..slot + $width, row..row + $width);
-                }
-            };
+    pub fn each_term(&self, record: usize, mut visit: impl FnMut(Term)) {
+        if self.is_plain() {
+            for (slot, (_, rows)) in self.features.iter().enumerate() {
+                visit(Term { slot, row: rows[record] as usize, weight: 1.0 });
+            }
+            return;
         }
-        // The commonest widths get loops of their own, with no loop inside.
-        match self.columns.len() {
-            1 => all!(1),
-            16 => all!(16),
-            width => all!(width),
+        for (feature, (ids, rows)) in self.features.iter().enumerate() {
+            for (place, at) in ids.span(record).enumerate() {
+                let slot = if self.slots == Slots::Pooled { feature } else { place };
+                visit(Term { slot, row: rows[at] as usize, weight: ids.weight(at) });
+            }
         }
     }
+
+    /// Sets `output` to one record's vectors.
+    pub fn forward(&self, record: usize, rows: &[f32], output: &mut [f32]) {
+        forward(self, record, rows, output);
+    }
+
+    /// Adds the `gradient` of one record's vectors to its rows'.
+    pub fn backward(&self, record: usize, gradient: &[f32], into: &mut RowSums) {
+        backward(self, record, gradient, &mut into.values, &mut into.present);
+    }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn forward(gather: &Gather, record: usize, rows: &[f32], output: &mut [f32]) {
+    let (stride, first, is_plain) = (gather.row_width, gather.columns.start, gather.is_plain());
+    if !is_plain {
+        output.fill(0.0);
+    }
+    with_width!(width = gather.columns.len(), {
+        gather.each_term(record, #[inline(always)] |Term { slot, row, weight }| {
+            let vector = &mut output[slot * width..][..width];
+            let row = &rows[row * stride + first..][..width];
+            if is_plain { vector.copy_from_slice(row) } else { add_scaled(vector, row, weight) }
+        })
+    })
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn backward(
+    gather: &Gather,
+    record: usize,
+    gradient: &[f32],
+    sums: &mut [f32],
+    present: &mut [bool],
+) {
+    let (stride, first) = (gather.row_width, gather.columns.start);
+    with_width!(width = gather.columns.len(), {
+        gather.each_term(record, #[inline(always)] |Term { slot, row, weight }| {
+            let sum = &mut sums[row * stride + first..][..width];
+            add_scaled(sum, &gradient[slot * width..][..width], weight);
+            present[row] = true;
+        })
+    })
 }
 
 #[inline(always)]
@@ -137,22 +156,23 @@ fn add_scaled(sum: &mut [f32], values: &[f32], weight: f32) {
     blockwise(sum, values, values, |sum, value, _| sum + weight * value);
 }
 
-/// The gradient of each row of a [`Lookup`].
-#[derive(Clone, Debug, Default)]
-pub struct RowGradients {
-    /// `[rows, width]`.
-    pub values: Vec<f32>,
-    /// False for a row that the loss didn't use: it is not pushed.
-    pub present: Vec<bool>,
+/// [`RowGradients`] while they are being added up.
+#[derive(Debug)]
+pub struct RowSums {
+    values: Vec<f32>,
+    present: Vec<bool>,
 }
 
-impl RowGradients {
-    /// Makes every row of `lookup` absent.
-    pub fn reset(&mut self, lookup: &Lookup, width: usize) {
-        self.values.clear();
-        self.values.resize(lookup.ids.len() * width, 0.0);
-        self.present.clear();
-        self.present.resize(lookup.ids.len(), false);
+impl RowSums {
+    /// Every row absent.
+    pub fn new(rows: usize, width: usize) -> Self {
+        Self { values: vec![0.0; rows * width], present: vec![false; rows] }
+    }
+}
+
+impl From<RowSums> for RowGradients {
+    fn from(RowSums { values, present }: RowSums) -> Self {
+        Self { values: Floats::new(values), present }
     }
 }
 
@@ -171,21 +191,23 @@ mod tests {
 
     #[test]
     fn pooling_sums_weighted_rows_and_its_gradient_is_the_transpose() {
-        let gather = Gather::pooled(&[(&lists(), &[2, 0])], 2, 1..2);
-        let mut output = [0.0; 2];
-        gather.forward(&ROWS, &mut output);
-        assert_eq!(output, [7.0, 0.0]);
-
-        let mut gradients = RowGradients { values: vec![0.0; 6], present: vec![false; 3] };
-        gather.backward(&mut gradients, |record, gradient| gradient.fill([10.0, 20.0][record]));
-        assert_eq!(gradients.values, [0.0, 5.0, 0.0, 0.0, 0.0, 10.0]);
-        assert_eq!(gradients.present, [true, false, true]);
+        let (ids, mut sums) = (lists(), RowSums::new(3, 2));
+        let gather = Gather::pooled(vec![(&ids, &[2, 0])], 2, 1..2);
+        for (record, expected, gradient) in [(0, 7.0, 10.0), (1, 0.0, 20.0)] {
+            let mut output = [9.0];
+            gather.forward(record, &ROWS, &mut output);
+            assert_eq!(output, [expected]);
+            gather.backward(record, &[gradient], &mut sums);
+        }
+        assert_eq!(sums.values, [0.0, 5.0, 0.0, 0.0, 0.0, 10.0]);
+        assert_eq!(sums.present, [true, false, true]);
     }
 
     #[test]
     fn padding_keeps_order_and_leaves_zeros() {
-        let mut output = [9.0; 8];
-        Gather::padded((&lists(), &[2, 0]), 2, 2, 0..2).forward(&ROWS, &mut output);
-        assert_eq!(output, [5.0, 6.0, 0.5, 1.0, 0.0, 0.0, 0.0, 0.0]);
+        let (ids, mut output) = (lists(), [[9.0; 4]; 2]);
+        let gather = Gather::padded((&ids, &[2, 0]), 2, 2);
+        (0..2).for_each(|record| gather.forward(record, &ROWS, &mut output[record]));
+        assert_eq!(output, [[5.0, 6.0, 0.5, 1.0], [0.0; 4]]);
     }
 }

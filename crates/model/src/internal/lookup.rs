@@ -28,6 +28,17 @@ impl Lookup {
     }
 }
 
+/// Where the rows of each table's lookup lie, when all are laid end to end.
+pub fn row_ranges(lookups: &[Lookup], tables: &[Table]) -> Vec<Range<usize>> {
+    let mut end = 0;
+    let place = |(lookup, table): (&Lookup, &Table)| {
+        let start = end;
+        end += lookup.ids.len() * table.width;
+        start..end
+    };
+    lookups.iter().zip(tables).map(place).collect()
+}
+
 /// Makes [`Lookup`]s, reusing its memory.
 #[derive(Debug, Default)]
 pub struct Deduplicator {

@@ -2,6 +2,7 @@
 
 mod auc;
 mod engine;
+mod floats;
 mod gather;
 mod inherit;
 mod layout;
@@ -10,11 +11,12 @@ mod metrics;
 mod pairs;
 mod spec;
 
-pub use engine::{Engine, Inputs, LossValue, ModelRequest, Transform, Update, panic_message};
-pub use gather::{Gather, RowGradients};
+pub use engine::{Engine, Inputs, LossValue, ModelRequest, Pending, RowGradients, Transform, Update, panic_message};
+pub use floats::{Floats, all_finite};
+pub use gather::{Gather, RowSums, Term};
 pub use inherit::{Heir, Inheritance, inherit_schema, list_mismatches};
 pub use layout::{PARTITIONS, dense_share, partition_of, partitions_of, server_of};
-pub use lookup::{Deduplicator, Lookup};
+pub use lookup::{Deduplicator, Lookup, row_ranges};
 pub use metrics::{Metric, MetricState};
 pub use pairs::Pairs;
 pub use spec::{ModelSpec, TensorSpec};

@@ -1,52 +1,58 @@
 //! The second-order term of a factorization machine, with its gradient.
 //!
-//! As tensor operations it takes ten passes over the largest tensor of a click model. Here it takes two.
+//! As tensor operations it takes ten passes over the largest tensor of a click model. Here a record
+//! is done while the gather has it in the nearest cache.
+
+use multiversion::multiversion;
+
+use super::gather::with_width;
 
 /// For each record, the sum of its fields' vectors.
 #[derive(Debug)]
 pub struct Pairs {
     width: usize,
-    record_values: usize,
     sums: Vec<f32>,
+    products: Vec<f32>,
 }
 
 impl Pairs {
-    /// Sets each of `output` to `Σ(i<j) v[i]·v[j]`, from `vectors` of `[records, fields, width]`.
-    pub fn forward(vectors: &[f32], width: usize, output: &mut [f32]) -> Self {
-        let record_values = vectors.len() / output.len();
-        let (mut sums, mut products) = (vec![0.0; output.len() * width], vec![0.0; width]);
-        if record_values > 0 {
-            for ((record, sum), output) in
-                vectors.chunks(record_values).zip(sums.chunks_mut(width)).zip(output)
-            {
-                products.fill(0.0);
-                for vector in record.chunks_exact(width) {
-                    blockwise(&mut products, sum, vector, |product, sum, value| {
-                        product + sum * value
-                    });
-                    blockwise(sum, vector, vector, |sum, value, _| sum + value);
-                }
-                *output = products.iter().sum();
-            }
-        }
-        Self { width, record_values, sums }
+    /// For `records` of vectors of `width`.
+    pub fn new(records: usize, width: usize) -> Self {
+        Self { width, sums: vec![0.0; records * width], products: vec![0.0; width] }
     }
 
-    /// Adds the gradient of one record's output, `slope`, to that of its `vectors`.
-    #[inline]
-    pub fn backward(&self, record: usize, slope: f32, vectors: &[f32], gradient: &mut [f32]) {
-        let (sum, own) = (
-            &self.sums[record * self.width..][..self.width],
-            &vectors[record * self.record_values..],
-        );
-        for (gradient, vector) in
-            gradient.chunks_exact_mut(self.width).zip(own.chunks_exact(self.width))
-        {
-            blockwise(gradient, sum, vector, |gradient, sum, value| {
-                gradient + slope * (sum - value)
-            });
-        }
+    /// `Σ(i<j) v[i]·v[j]` over one record's `vectors`. Call it once for each record.
+    pub fn forward(&mut self, record: usize, vectors: &[f32]) -> f32 {
+        forward(vectors, &mut self.sums[record * self.width..][..self.width], &mut self.products)
     }
+
+    /// Replaces one record's `vectors` by their gradient: `direct`, and what comes through the
+    /// term, whose own is `slope`.
+    pub fn backward(&self, record: usize, slope: f32, direct: &[f32], vectors: &mut [f32]) {
+        backward(slope, &self.sums[record * self.width..][..self.width], direct, vectors);
+    }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn forward(vectors: &[f32], sum: &mut [f32], products: &mut [f32]) -> f32 {
+    with_width!(width = sum.len(), {
+        let (sum, products) = (&mut sum[..width], &mut products[..width]);
+        products.fill(0.0);
+        for vector in vectors.chunks_exact(width) {
+            blockwise(products, sum, vector, |product, sum, value| product + sum * value);
+            blockwise(sum, vector, vector, |sum, value, _| sum + value);
+        }
+        products.iter().sum()
+    })
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn backward(slope: f32, sum: &[f32], direct: &[f32], vectors: &mut [f32]) {
+    with_width!(width = sum.len(), {
+        for (vector, direct) in vectors.chunks_exact_mut(width).zip(direct.chunks_exact(width)) {
+            blockwise(vector, &sum[..width], direct, |value, sum, direct| direct + slope * (sum - value));
+        }
+    })
 }
 
 /// Fixed-size blocks, because rows are too short for the compiler's own loop unrolling.
@@ -73,11 +79,10 @@ mod tests {
 
     #[test]
     fn the_term_is_the_sum_over_pairs_and_each_vectors_gradient_is_the_sum_of_the_others() {
-        let (vectors, mut output) = ([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [0.0]);
-        let pairs = Pairs::forward(&vectors, 2, &mut output);
-        assert_eq!(output, [11.0 + 17.0 + 39.0]);
-        let mut gradient = [1.0; 6];
-        pairs.backward(0, 2.0, &vectors, &mut gradient);
+        let (vectors, mut pairs) = ([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], Pairs::new(1, 2));
+        assert_eq!(pairs.forward(0, &vectors), 11.0 + 17.0 + 39.0);
+        let mut gradient = vectors;
+        pairs.backward(0, 2.0, &[1.0; 6], &mut gradient);
         assert_eq!(gradient, [17.0, 21.0, 13.0, 17.0, 9.0, 13.0]);
     }
 }

@@ -1,0 +1,84 @@
+//! The peers' `embed` workload, which loads the servers alone: a worker with no framework pulls a
+//! minibatch's distinct rows, and pushes each less 1 as its gradient.
+
+use gradhive_core::settings::Settings;
+use gradhive_core::{Result, WorkerId};
+use gradhive_model::Table;
+use gradhive_model::internal::{
+    Engine, Floats, Inputs, LossValue, ModelRequest, ModelSpec, Pending, RowGradients, Transform,
+    Update,
+};
+use gradhive_worker::Framework;
+
+const WIDTH: usize = 16;
+const TARGET: f32 = 1.0;
+
+struct Embed;
+
+impl Framework for Embed {
+    fn prepare(&mut self, _: &Settings, _: WorkerId) -> Result<()> {
+        Ok(())
+    }
+
+    fn build(&self, request: ModelRequest) -> Result<Box<dyn Engine>> {
+        let table = Table::new("embedding", WIDTH, request.schema.sparse_names());
+        let tables = vec![table.with_optimizer("adagrad".parse()?)];
+        let spec = ModelSpec { tensors: vec![], tables, schedule: Default::default(), metrics: vec![] };
+        Ok(Box::new(Rows { spec, values: Vec::new() }))
+    }
+}
+
+struct Rows {
+    spec: ModelSpec,
+    values: Vec<f32>,
+}
+
+impl Rows {
+    /// Turns the rows into their gradients, and gives the mean square of those.
+    fn descend(&mut self) -> LossValue {
+        let mut squares = [0.0; WIDTH];
+        for row in self.values.as_chunks_mut::<WIDTH>().0 {
+            *row = row.map(|value| value - TARGET);
+            squares = std::array::from_fn(|column| squares[column] + row[column] * row[column]);
+        }
+        let mean = f64::from(squares.iter().sum::<f32>()) / self.values.len() as f64;
+        LossValue { mean, denominator: 1.0 }
+    }
+}
+
+impl Engine for Rows {
+    fn spec(&self) -> &ModelSpec {
+        &self.spec
+    }
+
+    fn transform(&self) -> Option<Transform> {
+        None
+    }
+
+    fn dense_mut(&mut self) -> &mut [f32] {
+        &mut []
+    }
+
+    fn rows_mut(&mut self, values: usize) -> Result<&mut [f32]> {
+        self.values.resize(values, 0.0);
+        Ok(&mut self.values)
+    }
+
+    fn upload(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn train(&mut self, inputs: Inputs) -> Result<Pending> {
+        let (loss, present) = (self.descend(), vec![true; inputs.lookups[0].ids.len()]);
+        let rows = vec![RowGradients { values: Floats::new(std::mem::take(&mut self.values)), present }];
+        Ok(Box::new(move || Ok(Update { loss, dense: vec![], rows })))
+    }
+
+    fn evaluate(&mut self, _: Inputs, _: Option<&mut Vec<f32>>) -> Result<LossValue> {
+        Ok(self.descend())
+    }
+}
+
+fn main() -> std::process::ExitCode {
+    gradhive_worker::main(Embed)
+}

@@ -1,0 +1,100 @@
+//! A worker's one call, from its first message to its answer.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gradhive_rpc::proto::exchange_response::{self, Outcome};
+use gradhive_rpc::proto::{Chunk, ExchangeRequest, exchange_request};
+use gradhive_rpc::{Inbound, Outbound, Payload};
+use tonic::Status;
+
+use crate::loaded::Loaded;
+use crate::request::require;
+use crate::service::Service;
+use crate::{Exchange, Pull, Readiness, Reading, Refusal};
+
+/// Well inside the caller's deadline.
+const PULL_WAIT: Duration = Duration::from_secs(10);
+/// Work on more values than this would keep other calls and keep-alives waiting.
+const INLINE_VALUES: usize = 1 << 22;
+
+pub(crate) async fn exchange(
+    service: Arc<Service>,
+    mut messages: Inbound,
+) -> Result<Outbound, Status> {
+    let start = Instant::now();
+    let ExchangeRequest { header, chunk } = messages.next().await?.unwrap_or_default();
+    let header = header.ok_or(Refusal::Malformed("the first message has no header"))?;
+    service.check_addressee(header.server)?;
+    let loaded = service.loaded(header.generation)?;
+    let shard = &loaded.shard;
+    let payload = receive(&loaded, &header, chunk, messages).await?;
+
+    let mut waited = timed(loaded.await_room()).await;
+    let is_large = payload.values.len().max(shard.dense_values()) > INLINE_VALUES;
+    let accept = || {
+        let Exchange { push, confirmations, pull } = Exchange::new(header, payload, shard.config())?;
+        shard.accept(push, &confirmations).map(|()| pull)
+    };
+    let pull = if is_large { tokio::task::block_in_place(accept) } else { accept() }?;
+    loaded.announce();
+    let push_us = (start.elapsed() - waited).as_micros() as u64;
+
+    let readiness = |version| pull.as_ref().map(|pull| shard.readiness(pull, version));
+    if let Some(Readiness::Needs(version)) = readiness(shard.version()) {
+        waited += timed(loaded.await_version(version, PULL_WAIT)).await;
+    }
+    let version = shard.version();
+    let outcome = match readiness(version) {
+        None | Some(Readiness::Ready) => Outcome::Done,
+        Some(Readiness::Past) => Outcome::Past,
+        Some(Readiness::Needs(_)) => Outcome::NotYet,
+    };
+    let header = exchange_response::Header {
+        outcome: outcome.into(),
+        version,
+        rate_scale: shard.rate_scale(),
+        applied: pull.as_ref().is_some_and(|pull| !pull.evaluation && shard.has_applied(pull.step)),
+        push_us,
+        wait_us: waited.as_micros() as u64,
+    };
+    let pull = pull.filter(|_| outcome == Outcome::Done);
+    Ok(Outbound::response(&header, pull.map(|pull| chunks(&loaded, pull)).into_iter().flatten()))
+}
+
+async fn timed(wait: impl Future<Output = ()>) -> Duration {
+    let start = Instant::now();
+    wait.await;
+    start.elapsed()
+}
+
+async fn receive(
+    loaded: &Loaded,
+    header: &exchange_request::Header,
+    first: Option<Chunk>,
+    mut messages: Inbound,
+) -> Result<Payload, Status> {
+    // Beyond the dense share, memory grows with what arrives, not with what the header claims.
+    let (ids, values) = Exchange::payload_size(header, loaded.shard.config())?;
+    let mut payload = Payload {
+        ids: Vec::with_capacity(ids.min(INLINE_VALUES)),
+        values: Vec::with_capacity(values.min(loaded.shard.dense_values() + INLINE_VALUES)),
+    };
+    let mut next = Some(first.unwrap_or_default());
+    while let Some(chunk) = next {
+        payload.add(&chunk)?;
+        drop(chunk);
+        require(payload.ids.len() <= ids && payload.values.len() <= values, "the payload is too long")?;
+        next = messages.next().await?.map(|more: ExchangeRequest| more.chunk.unwrap_or_default());
+    }
+    Ok(payload)
+}
+
+/// A worker that has stopped reading doesn't keep a replaced model in memory.
+fn chunks(loaded: &Arc<Loaded>, pull: Pull) -> impl Iterator<Item = Result<Chunk, Status>> + use<> {
+    let (mut reading, loaded) = (Reading::new(pull, &loaded.shard), Arc::downgrade(loaded));
+    std::iter::from_fn(move || match loaded.upgrade() {
+        Some(loaded) => reading.next(&loaded.shard).map(Ok),
+        None => Some(Err(Status::aborted("another model was loaded during the pull"))),
+    })
+}

@@ -1,0 +1,62 @@
+//! From a minibatch's distinct rows to a model's inputs, and back for the gradients.
+
+mod on_device;
+mod on_host;
+
+use gradhive_model::internal::{Gather, LossValue, Pending, Update};
+pub(crate) use on_device::DeviceRows;
+pub(crate) use on_host::HostRows;
+use tch::Tensor;
+
+use crate::Result;
+use crate::host::HostTensor;
+
+/// One minibatch's rows.
+pub(crate) enum Rows<'a> {
+    Host(HostRows<'a>),
+    Device(DeviceRows<'a>),
+}
+
+impl<'a> Rows<'a> {
+    /// `[records, slots, columns]`, and with `pairs` its second-order term.
+    pub(crate) fn gather(
+        &mut self,
+        table: usize,
+        gather: Gather<'a>,
+        pairs: bool,
+    ) -> (Tensor, Option<Tensor>) {
+        match self {
+            Self::Host(rows) => rows.gather(table, gather, pairs),
+            Self::Device(rows) => rows.gather(table, gather, pairs),
+        }
+    }
+
+    /// The tensors whose gradients [`Self::update`] needs.
+    pub(crate) fn sources(&self) -> Vec<&Tensor> {
+        match self {
+            Self::Host(rows) => rows.sources().collect(),
+            Self::Device(rows) => rows.sources().collect(),
+        }
+    }
+
+    /// Brings everything that is pushed to main memory. `dense` won't change any more.
+    pub(crate) fn update(
+        &self,
+        (mean, denominator): (&Tensor, f64),
+        dense: Vec<Option<Tensor>>,
+        gradients: impl Iterator<Item = Option<Tensor>>,
+    ) -> Result<Pending> {
+        match self {
+            Self::Host(rows) => {
+                let floats = |tensor: Tensor| HostTensor::of(&tensor).into_floats();
+                let update = Update {
+                    loss: LossValue { mean: f64::try_from(mean)?, denominator },
+                    dense: dense.into_iter().map(|tensor| tensor.map(floats)).collect(),
+                    rows: rows.backward(gradients),
+                };
+                Ok(Box::new(|| Ok(update)))
+            }
+            Self::Device(rows) => Ok(rows.download((mean, denominator), dense, gradients)),
+        }
+    }
+}

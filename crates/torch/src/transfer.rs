@@ -1,0 +1,84 @@
+//! Copies to and from a GPU that don't hold up the caller. On the CPU they are plain copies.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use libloading::Library;
+use tch::kind::Element;
+use tch::{Cuda, Device, Kind, Tensor};
+
+use crate::Result;
+use crate::host::HostTensor;
+
+/// `values` on `device`. CUDA takes its own copy of them before this returns.
+pub(crate) fn sent<T: Element>(values: &[T], device: Device) -> Tensor {
+    Tensor::from_slice(values).to_device_(device, T::KIND, true, false)
+}
+
+/// `tensor` in pinned memory. Read it only after [`wait`].
+pub(crate) fn fetched(tensor: &Tensor) -> Tensor {
+    tensor.to_device_(Device::Cpu, Kind::Float, true, false)
+}
+
+/// Returns when `device` has done all that it was given.
+pub(crate) fn wait(device: Device) {
+    if let Device::Cuda(index) = device {
+        Cuda::synchronize(index as i64);
+    }
+}
+
+/// Zeros in memory that `device` can read while it computes.
+pub(crate) fn pinned(len: usize, device: Device) -> HostTensor {
+    // `tch`'s `pin_memory` passes an argument that libtorch warns of.
+    let zeros = fetched(&Tensor::zeros([len as i64], (Kind::Float, device)));
+    wait(device);
+    HostTensor::of(&zeros)
+}
+
+/// A second CUDA stream, so that a copy runs beside the model's kernels. `tch` has no streams, so
+/// this uses libtorch's stable C interface.
+pub(crate) struct CopyStream {
+    library: Library,
+    stream: *mut c_void,
+    index: i32,
+}
+
+type Outcome = i32;
+
+fn check(outcome: Outcome) -> Result<()> {
+    if outcome == 0 { Ok(()) } else { Err("CUDA has no stream for copies; see the worker's log".into()) }
+}
+
+impl CopyStream {
+    /// `None` for the CPU.
+    pub(crate) fn new(device: Device) -> Result<Option<Self>> {
+        let Device::Cuda(index) = device else { return Ok(None) };
+        let (mut stream, index) = (null_mut(), index as i32);
+        // SAFETY: the library is loaded already, and the type is that of torch/csrc/stable/c/shim.h.
+        let library = unsafe {
+            let library = Library::new("libtorch_cuda.so")?;
+            let from_pool = library.get::<unsafe extern "C" fn(bool, i32, *mut *mut c_void) -> Outcome>(
+                b"torch_get_cuda_stream_from_pool",
+            )?;
+            check(from_pool(false, index, &mut stream))?;
+            library
+        };
+        Ok(Some(Self { library, stream, index }))
+    }
+
+    /// Puts what `copy` starts on this stream.
+    pub(crate) fn run<T>(&self, copy: impl FnOnce() -> Result<T>) -> Result<T> {
+        type Enter = unsafe extern "C" fn(*mut c_void, i32, *mut *mut c_void) -> Outcome;
+        type Leave = unsafe extern "C" fn(*mut c_void) -> Outcome;
+        // SAFETY: the types are those of torch/csrc/inductor/aoti_torch/c/shim.h. A pool's stream
+        // lasts as long as the process, and the guard is deleted once, on the thread that made it.
+        unsafe {
+            let enter = self.library.get::<Enter>(b"aoti_torch_create_cuda_stream_guard")?;
+            let leave = self.library.get::<Leave>(b"aoti_torch_delete_cuda_stream_guard")?;
+            let mut guard = null_mut();
+            check(enter(self.stream, self.index, &mut guard))?;
+            let copied = crate::engine::guarded(copy);
+            check(leave(guard)).and(copied)
+        }
+    }
+}
