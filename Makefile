@@ -5,10 +5,12 @@ PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
 SEEDS ?= 0..200
+DEVICE ?= cuda
+TORCH_PYTHON = "$$($(PYTHON) scripts/find_libtorch.py --python)"
 CARGO_FLAGS := --release --workspace --locked
 LINT_ENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradhive/lint-$(shell cksum < scripts/lint-requirements.txt | cut -d' ' -f1)
 
-.PHONY: build libtorch demo test lint chaos bench bench-recovery install
+.PHONY: build libtorch demo test lint chaos bench bench-parts bench-recovery bench-growth ctr-data gpu-check install
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -29,17 +31,27 @@ lint: libtorch
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	"$(LINT_ENV)/bin/ruff" format --check .
 	"$(LINT_ENV)/bin/ruff" check .
-	"$(LINT_ENV)/bin/mypy" scripts benches/compare.py benches/peers
+	"$(LINT_ENV)/bin/mypy" scripts benches/peers
+	"$(LINT_ENV)/bin/mypy" benches/*.py
 
 chaos: build
 	GRADHIVE_CHAOS_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test system chaos -- --nocapture
 
-bench-recovery: build
-	"$$($(PYTHON) scripts/find_libtorch.py --python)" benches/peers/ctr_data.py --csv "$(BIN)/ctr.csv"
-	"$(BIN)/bench-recovery" benches/ctr.toml "$(BIN)/ctr.csv"
-
 bench: build
-	"$$($(PYTHON) scripts/find_libtorch.py --python)" benches/compare.py "$(BIN)/gradhive"
+	$(TORCH_PYTHON) benches/compare.py "$(BIN)" $(ARGS)
+
+bench-parts: build
+	cargo bench --workspace --locked --bench parts -- $(ARGS)
+
+ctr-data: build
+	$(TORCH_PYTHON) benches/peers/ctr_data.py --csv "$(BIN)/ctr.csv"
+
+bench-recovery bench-growth: ctr-data
+	"$(BIN)/$@" benches/ctr.toml "$(BIN)/ctr.csv" $(ARGS)
+
+# With PROGRAMS=FOLDER it builds and installs nothing, and $(PYTHON) must have torch.
+gpu-check: $(if $(PROGRAMS),,build)
+	$(if $(PROGRAMS),$(PYTHON),$(TORCH_PYTHON)) benches/gpu_check.py "$(or $(PROGRAMS),$(BIN))" --device $(DEVICE) $(ARGS)
 
 install: build
 	scripts/install.sh "$(BIN)" "$$($(PYTHON) scripts/find_libtorch.py)" "$(PREFIX)"

@@ -1,80 +1,152 @@
-"""Run PyTorch RPC and gradhive in turn on the ctr workload, and print their speeds and AUCs.
+"""Run the peers and gradhive in turn, on the same data and cores, and print the ratios.
 
-Start it with a Python that has torch and NumPy. In each round gradhive trains on as many samples
-as the peer did, so that their AUCs can be compared.
+Start it with a Python that has torch and NumPy. Every run of a workload trains on the same number
+of samples, so that the scores can be compared.
 """
 
 import argparse
-import json
+import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-HERE = Path(__file__).resolve().parent
-MINIBATCH = 512
+from runs import HERE, Run, describe, header, print_tables, row, run_gradhive, run_peer, write_ctr
+
+TENSORFLOW = "2.22.0"
+MINIBATCHES = {"ctr": 2048, "sync": 2048, "cnn": 1872, "embed": 8192, "census": 64}
+# gradhive counts records, and the embed peers count minibatches.
+EMBED_MINIBATCH = 512
+AUC_MARGIN = 0.003
+WORKLOADS = (*MINIBATCHES, "options")
 
 
-class Run(NamedTuple):
-    samples_per_s: float
-    auc: float
-    samples: int
+class Target(NamedTuple):
+    ours: str
+    theirs: str
+    figure: str
+    ratio: float
 
 
-def run_peer(seconds: float) -> Run:
-    command = [sys.executable, str(HERE / "peers/bench.py"), "torch-rpc", "ctr"]
-    output = subprocess.check_output([*command, "--seconds", str(seconds)])
-    result = json.loads(output)
-    return Run(result["samples_per_s"], result["test_auc"], result["samples_seen"])
+TARGETS = (
+    Target("ctr, gradhive", "ctr, PyTorch RPC", "per_s", 1.6),
+    Target("ctr, gradhive", "ctr, TensorFlow", "per_s", 2.2),
+    Target("ctr, gradhive", "ctr, ceiling", "per_s", 0.75),
+    Target("sync, gradhive", "sync, PyTorch DDP", "per_s", 1.7),
+    Target("cnn, gradhive", "cnn, TensorFlow", "per_s", 1.15),
+    Target("cnn, gradhive", "cnn, ceiling", "per_s", 0.9),
+    Target("embed, gradhive", "embed, PyTorch RPC", "per_s", 2.5),
+    Target("census, gradhive", "census, PyTorch RPC", "startup_s", 0.5),
+    Target("ctr, gradhive", "ctr, PyTorch RPC", "pss_mb", 0.5),
+)
 
 
-def run_gradhive(program: Path, data: Path, samples: int) -> Run:
-    with tempfile.TemporaryDirectory() as job:
-        flags = {
-            "--job-dir": job,
-            "--training-data": data / "train.csv",
-            "--validation-data": data / "test.csv",
-            "--max-steps": samples // MINIBATCH,
-            "--num-epochs": 1000,
-        }
-        command = [str(program), "train", str(HERE / "ctr.toml"), "--use-async"]
-        command += [f"{flag}={value}" for flag, value in flags.items()]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        summary = json.loads((Path(job) / "summary.json").read_text())
-    return Run(summary["samples_per_s"], summary["metrics"]["auc"], summary["records_trained"])
+def tensorflow_python() -> str:
+    """Install TensorFlow in gradhive's cache, unless $TF_PYTHON names a Python that has it."""
+    if given := os.environ.get("TF_PYTHON"):
+        return given
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradhive"
+    venv = cache / f"tensorflow-{TENSORFLOW}"
+    python, complete = str(venv / "bin/python"), venv / "complete"
+    if not complete.exists():
+        print(f"Installing TensorFlow {TENSORFLOW} into {venv}", file=sys.stderr)
+        install = [python, "-m", "pip", "install", "--quiet", f"tensorflow-cpu=={TENSORFLOW}"]
+        for command in ([sys.executable, "-m", "venv", str(venv)], install):
+            if subprocess.run(command).returncode:
+                sys.exit(f"error: `{' '.join(command)}` failed; or set TF_PYTHON")
+        complete.touch()
+    return python
 
 
-def describe(name: str, runs: list[Run]) -> str:
-    speeds, aucs = [run.samples_per_s for run in runs], [run.auc for run in runs]
-    return (
-        f"{name:<10} {median(speeds):>8,.0f} samples/s ({min(speeds):,.0f} to {max(speeds):,.0f}), "
-        f"AUC {median(aucs):.4f} after {median(run.samples for run in runs):,.0f} samples"
+def contestants(programs: Path, data: Sequence[str]) -> dict[str, Callable[[], Run]]:
+    """By "workload, name", in the order in which they run."""
+
+    def peer(name: str, workload: str) -> Run:
+        python = tensorflow_python() if name == "tf-ps" else sys.executable
+        return run_peer(python, name, workload, f"--minibatches={MINIBATCHES[workload]}")
+
+    def ours(workload: str, job_file: str, *flags: str) -> Run:
+        steps = MINIBATCHES[workload] // (2 if workload == "sync" else 1)
+        length = ("--num-epochs=100", f"--max-steps={steps}")
+        return run_gradhive(programs, str(HERE / job_file), *length, *flags)
+
+    def embed() -> Run:
+        run = ours("embed", "embed.toml", data[0], f"--model-zoo={programs}/bench-embed")
+        return replace(run, per_s=run.per_s / EMBED_MINIBATCH)
+
+    ctr = partial(ours, "ctr", "ctr.toml", "--use-async", *data)
+    sync = partial(ours, "sync", "ctr.toml", *data)
+    return {
+        "ctr, TensorFlow": partial(peer, "tf-ps", "ctr"),
+        "ctr, PyTorch RPC": partial(peer, "torch-rpc", "ctr"),
+        "ctr, gradhive": ctr,
+        "ctr, ceiling": partial(peer, "torch-compute", "ctr"),
+        "sync, PyTorch DDP": partial(peer, "torch-ddp", "ctr"),
+        "sync, gradhive": sync,
+        "cnn, TensorFlow": partial(peer, "tf-ps", "cnn"),
+        "cnn, gradhive": partial(ours, "cnn", "cnn.toml"),
+        "cnn, ceiling": partial(peer, "torch-compute", "cnn"),
+        "embed, PyTorch RPC": partial(peer, "torch-rpc", "embed"),
+        "embed, gradhive": embed,
+        "census, PyTorch RPC": partial(peer, "torch-rpc", "census"),
+        "census, gradhive": partial(ours, "census", "census.toml"),
+        "options, ctr": ctr,
+        "options, ctr with prefetch": partial(ctr, "--prefetch"),
+        "options, ctr with 8 servers": partial(ctr, "--num-ps-pods=8"),
+        "options, sync": sync,
+        "options, sync with bf16 on the wire": partial(sync, "--wire-precision=bf16"),
+        "options, sync with bf16 autocast": partial(sync, "--compute-precision=bf16"),
+    }
+
+
+def verdict(target: Target, runs: Mapping[str, Sequence[Run]]) -> str:
+    both = runs[target.ours], runs[target.theirs]
+    ours, theirs = ([getattr(run, target.figure) for run in side] for side in both)
+    ratio, by_round = median(ours) / median(theirs), [a / b for a, b in zip(ours, theirs)]
+    is_speed = target.figure == "per_s"
+    is_met = ratio >= target.ratio if is_speed else ratio <= target.ratio
+    scores = [[run.score for run in side if run.score is not None] for side in both]
+    gap = ""
+    if is_speed and all(scores):
+        difference = median(scores[0]) - median(scores[1])
+        gap = f"{difference:+.4f}"
+        # cnn's score is an accuracy, which varies by more than this from run to run.
+        is_met &= difference >= -AUC_MARGIN or target.ours.startswith("cnn")
+    return row(
+        target.theirs,
+        {"per_s": "speed", "startup_s": "start-up", "pss_mb": "memory"}[target.figure],
+        f"{ratio:.2f} ({min(by_round):.2f} to {max(by_round):.2f})",
+        gap,
+        f"{'≥' if is_speed else '≤'} {target.ratio}",
+        "met" if is_met else "MISSED",
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gradhive", type=Path, help="the gradhive program")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=12, help="the peer's timed window")
+    parser.add_argument("programs", type=Path, help="the folder that holds gradhive's programs")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(MINIBATCHES))
     args = parser.parse_args()
-    peer: list[Run] = []
-    ours: list[Run] = []
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    runs: dict[str, list[Run]] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for split in ("train", "test"):
-            make = [sys.executable, str(HERE / "peers/ctr_data.py"), "--split", split]
-            subprocess.run([*make, "--csv", f"{scratch}/{split}.csv"], check=True)
+        everyone = contestants(args.programs.resolve(), write_ctr(Path(scratch)))
         for _ in range(args.rounds):
-            peer.append(run_peer(args.seconds))
-            ours.append(run_gradhive(args.gradhive, Path(scratch), peer[-1].samples))
-            print(describe("torch-rpc", peer[-1:]), describe("gradhive", ours[-1:]), sep="\n")
-    print("\nMedians:", describe("torch-rpc", peer), describe("gradhive", ours), sep="\n")
-    ratio = median(r.samples_per_s for r in ours) / median(r.samples_per_s for r in peer)
-    print(f"gradhive trains {ratio:.2f} times as many samples/s")
+            for name, contestant in everyone.items():
+                if name.split(",")[0] in args.only:
+                    runs.setdefault(name, []).append(contestant())
+                    print(describe(name, runs[name][-1:]), file=sys.stderr)
+    print_tables(runs)
+    if targets := [target for target in TARGETS if target.ours in runs]:
+        print(header("gradhive against", "In", "Ratio (single rounds)", "Score", "Target", ""))
+        print(*(verdict(target, runs) for target in targets), sep="\n")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ impl Framework for Embed {
     fn build(&self, request: ModelRequest) -> Result<Box<dyn Engine>> {
         let table = Table::new("embedding", WIDTH, request.schema.sparse_names());
         let tables = vec![table.with_optimizer("adagrad".parse()?)];
-        let spec = ModelSpec { tensors: vec![], tables, schedule: Default::default(), metrics: vec![] };
+        let spec =
+            ModelSpec { tensors: vec![], tables, schedule: Default::default(), metrics: vec![] };
         Ok(Box::new(Rows { spec, values: Vec::new() }))
     }
 }
@@ -70,7 +71,8 @@ impl Engine for Rows {
 
     fn train(&mut self, inputs: Inputs) -> Result<Pending> {
         let (loss, present) = (self.descend(), vec![true; inputs.lookups[0].ids.len()]);
-        let rows = vec![RowGradients { values: Floats::new(std::mem::take(&mut self.values)), present }];
+        let rows =
+            vec![RowGradients { values: Floats::new(std::mem::take(&mut self.values)), present }];
         Ok(Box::new(move || Ok(Update { loss, dense: vec![], rows })))
     }
 

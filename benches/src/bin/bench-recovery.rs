@@ -1,67 +1,21 @@
 //! Measures how long training stands still after a SIGKILL and during a checkpoint of a 2 GB table,
 //! and what the default checkpoints cost.
-//!
-//! Every worker notes when each of its minibatches begins. A pause is the longest gap between two
-//! such times, so it includes everything that a user would wait for.
 
 use std::fs;
-use std::path::{Path, PathBuf};
 use std::thread::sleep;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use gradhive_harness::{Builder, Cluster, Launcher, Result, Role};
+use gradhive_benches::{clocked_job, gaps, memory_bytes, now};
+use gradhive_harness::{Cluster, Launcher, Result, Role};
 
 const ROUNDS: usize = 7;
 /// A row of width 16 with its Adagrad state and usage.
 const ROW_BYTES: u64 = 136;
 
-fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
-}
-
-/// A job of `records` with `ids` rows each, which notes its minibatches in the returned file.
-fn job(scratch: &Path, records: u64, ids: u64) -> Result<(Builder, PathBuf)> {
-    let (data, clock) = (scratch.join("data.csv"), scratch.join("clock"));
-    fs::write(
-        &data,
-        (0..records)
-            .fold("x,label\n".to_owned(), |text, number| text + &format!("{number},{number}\n")),
-    )?;
-    let job = Cluster::builder()
-        .launcher(Launcher::Train)
-        .silence_timeout(Duration::from_secs(25))
-        .worker_program(std::env::current_exe()?.with_file_name("bench-zoo"))
-        .args([
-            "--model-def=clocked",
-            "--label-type=regression",
-            "--num-epochs=1000000",
-            "--max-relaunches=100",
-        ])
-        .args([
-            format!("--training-data={}", data.display()),
-            format!("--model-params=ids={ids},clock='{}'", clock.display()),
-        ]);
-    Ok((job, clock))
-}
-
-/// The gaps between minibatches, of those that end from `start` to `end`, longest last.
-fn gaps(clock: &Path, (start, end): (f64, f64)) -> Result<Vec<f64>> {
-    let mut times: Vec<f64> =
-        fs::read(clock)?.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect();
-    times.sort_by(f64::total_cmp);
-    let mut gaps: Vec<f64> = times
-        .windows(2)
-        .filter(|pair| pair[1] >= start && pair[0] <= end)
-        .map(|pair| pair[1] - pair[0])
-        .collect();
-    gaps.sort_by(f64::total_cmp);
-    Ok(gaps)
-}
-
 fn kills(mode: &str, workers: u32) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     // Epochs of a few milliseconds, so that nothing gets far without a master.
-    let (job, clock) = job(scratch.path(), 5120, 4)?;
+    let (job, clock) = clocked_job(scratch.path(), 5120, 4)?;
     let cluster = job.args([mode]).workers(workers).servers(2).start()?;
     for role in [Role::Worker(0), Role::Server(0), Role::Master] {
         let mut pauses = Vec::new();
@@ -88,34 +42,22 @@ fn kills(mode: &str, workers: u32) -> Result<()> {
     Ok(())
 }
 
-fn memory_kb(cluster: &Cluster, key: &str) -> Result<f64> {
-    let status = fs::read_to_string(format!(
-        "/proc/{}/status",
-        cluster.pid(Role::Server(0)).ok_or("no server")?
-    ))?;
-    Ok(status
-        .split(key)
-        .nth(1)
-        .and_then(|rest| rest.split_whitespace().next())
-        .ok_or("no such figure")?
-        .parse()?)
-}
-
 /// Watches the checkpoint after the first epoch, which is written while every row is updated again.
 fn large_checkpoint(mode: &str) -> Result<()> {
     const RECORDS: u64 = 256 * 1024;
     let (scratch, ids) = (tempfile::tempdir()?, (2u64 << 30).div_ceil(RECORDS * ROW_BYTES));
-    let (job, clock) = job(scratch.path(), RECORDS, ids)?;
+    let (job, clock) = clocked_job(scratch.path(), RECORDS, ids)?;
     let cluster = job.args([mode, "--keep-checkpoint-max=1"]).workers(2).start()?;
     let full = cluster
         .wait_until("the table is full", |status| status.records_trained >= RECORDS * 19 / 20)?;
     // Read just before the checkpoint can begin, and scaled up for the rows still to come.
-    let before_kb = memory_kb(&cluster, "VmRSS:")? * RECORDS as f64 / full.records_trained as f64;
+    let server = cluster.pid(Role::Server(0)).ok_or("no server")?;
+    let before = memory_bytes(server, "VmRSS:")? * RECORDS as f64 / full.records_trained as f64;
     let start = now();
     cluster.wait_until("it is saved", |status| status.checkpoint_version > Some(0))?;
     let end = now();
     sleep(Duration::from_secs(1));
-    let (gaps, peak_kb) = (gaps(&clock, (start, end))?, memory_kb(&cluster, "VmHWM:")?);
+    let (gaps, peak) = (gaps(&clock, (start, end))?, memory_bytes(server, "VmHWM:")?);
     println!(
         "{mode}: a checkpoint of {:.2} GiB of rows took {:.1} s and paused training {:.0} ms (median gap {:.0} ms); \
          the server's peak rose {:.1}% from {:.2} GiB",
@@ -123,8 +65,8 @@ fn large_checkpoint(mode: &str) -> Result<()> {
         end - start,
         1e3 * gaps[gaps.len() - 1],
         1e3 * gaps[gaps.len() / 2],
-        100.0 * (peak_kb / before_kb - 1.0),
-        before_kb / f64::from(1 << 20),
+        100.0 * (peak / before - 1.0),
+        before / f64::from(1 << 30),
     );
     Ok(())
 }

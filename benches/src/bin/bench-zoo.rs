@@ -1,39 +1,63 @@
-//! A model that fills a table of any size, and notes the time of each minibatch.
+//! Models of any size, which note the time of each minibatch.
 
 use std::fs::File;
 use std::io::Write;
 use std::time::SystemTime;
 
-use gradhive_torch::tch::Kind;
+use gradhive_torch::tch::{Kind, Tensor, nn};
 use gradhive_torch::{Batch, Context, Ids, Loss, Model, Outputs, Result, Setup, Table, Zoo};
 
-/// Record number n, which is its label, has `ids` rows of its own, of width 16 under Adagrad.
+/// Minimises the mean of its one output.
 struct Clocked {
     clock: File,
+    /// Dense layers, if any, in place of the table.
+    layers: Vec<nn::Linear>,
 }
+
+/// Of a layer, which then has 25 MB.
+const WIDTH: i64 = 2500;
 
 impl Clocked {
     fn new(setup: &mut Setup) -> Result<Self> {
-        let (each, clock): (u64, String) =
-            (setup.param("ids", 1)?, setup.param("clock", String::new())?);
+        let (clock, each): (String, u64) =
+            (setup.param("clock", String::new())?, setup.param("ids", 1)?);
         setup.metrics(&[])?;
-        setup.optimizer("adagrad".parse()?);
-        setup.table(Table::new("rows", 16, ["own"]));
-        setup.transform(move |batch, _| {
-            let mut ids = Ids::default();
-            batch.labels().iter().for_each(|&record| {
-                ids.push_list((0..each).map(|n| (each * record as u64 + n, 1.0)))
-            });
-            batch.set_ids("own", ids)
-        });
-        Ok(Self { clock: File::options().create(true).append(true).open(clock)? })
+        let count: u32 = setup.param("layers", 0)?;
+        let layer = |number| nn::linear(&setup.vars() / number, WIDTH, WIDTH, Default::default());
+        let layers: Vec<_> = (0..count).map(layer).collect();
+        if layers.is_empty() {
+            add_table(setup, each)?;
+        } else {
+            setup.optimizer("sgd".parse()?);
+        }
+        Ok(Self { clock: File::options().create(true).append(true).open(clock)?, layers })
     }
 }
 
+/// Record number n, which is its label, has `each` rows of its own, of width 16 under Adagrad.
+fn add_table(setup: &mut Setup, each: u64) -> Result<()> {
+    setup.optimizer("adagrad".parse()?);
+    setup.table(Table::new("rows", 16, ["own"]));
+    setup.transform(move |batch, _| {
+        let mut ids = Ids::default();
+        for &record in batch.labels() {
+            ids.push_list((0..each).map(|n| (each * record as u64 + n, 1.0)));
+        }
+        batch.set_ids("own", ids)
+    });
+    Ok(())
+}
+
 impl Model for Clocked {
-    fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
+    fn forward(&self, batch: &Batch, cx: &mut Context) -> Result<Outputs> {
         (&self.clock).write_all(&SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64().to_le_bytes())?;
-        Ok(Outputs::new().with("mean", cx.sequence("own")?.mean()))
+        let output = if self.layers.is_empty() {
+            cx.sequence("own")?.mean()
+        } else {
+            let ones = Tensor::ones([batch.records() as i64, WIDTH], (Kind::Float, cx.device()));
+            self.layers.iter().fold(ones, |x, layer| x.apply(layer).tanh())
+        };
+        Ok(Outputs::new().with("mean", output))
     }
 
     fn loss(&self, outputs: &Outputs, _: &Batch) -> Result<Loss> {

@@ -18,12 +18,34 @@ pub(crate) fn is_missing_number(text: &[u8]) -> bool {
 /// A dense cell's value, or `None` if it is missing.
 #[inline]
 pub(crate) fn dense_value(text: &[u8], column: &str) -> Result<Option<f32>, String> {
+    if let Some(value) = short_decimal(text) {
+        return Ok(Some(value));
+    }
     match fast_float2::parse::<f32, _>(text) {
         Ok(value) if value.is_finite() => Ok(Some(value)),
         Ok(value) if value.is_nan() => Ok(None),
         _ if is_missing_number(text) => Ok(None),
         _ => Err(not_a_number(text, column)),
     }
+}
+
+/// Up to seven digits, perhaps with a point, as most cells are. The digits and the power of ten are
+/// both exact in float32, so their quotient is rounded as a full parser would round it.
+#[inline]
+fn short_decimal(text: &[u8]) -> Option<f32> {
+    const POWERS: [f32; 7] = [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6];
+    if !(1..=POWERS.len()).contains(&text.len()) || text == b"." {
+        return None;
+    }
+    let (mut digits, mut decimals) = (0, None);
+    for (at, &byte) in text.iter().enumerate() {
+        match byte {
+            b'0'..=b'9' => digits = 10 * digits + i32::from(byte - b'0'),
+            b'.' if decimals.is_none() => decimals = Some(text.len() - 1 - at),
+            _ => return None,
+        }
+    }
+    Some(digits as f32 / POWERS[decimals.unwrap_or(0)])
 }
 
 #[cold]
@@ -131,5 +153,25 @@ impl Decoder {
         }
         out.labels[0].push(self.label.code(row.text(self.binding.label))?);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_decimals_have_the_bits_that_the_standard_parser_gives() {
+        let odd =
+            ["", ".", "1.2.", "-1", "1e3", "5.", ".5", "9999999", "16777217"].map(String::from);
+        let points = (0..1_000_000).step_by(7).map(|number| {
+            let mut text = number.to_string();
+            text.insert(number % (text.len() + 1), '.');
+            text
+        });
+        for text in points.chain(odd) {
+            let found = dense_value(text.as_bytes(), "x").ok().flatten();
+            assert_eq!(found, text.parse().ok(), "{text}");
+        }
     }
 }

@@ -43,7 +43,13 @@ impl Timesheet {
         let mean = |seconds: f64| (1e6 * seconds / all.minibatches as f64).round() / 1e3;
         let means = [all.read_s, all.pull_s, all.compute_s, all.push_s, all.wait_s].map(mean);
         let [read, pull, compute, push, wait] = means;
-        means.iter().all(|mean| mean.is_finite()).then_some(Breakdown { read, pull, compute, push, wait })
+        means.iter().all(|mean| mean.is_finite()).then_some(Breakdown {
+            read,
+            pull,
+            compute,
+            push,
+            wait,
+        })
     }
 }
 
@@ -55,7 +61,9 @@ mod tests {
     fn late_totals_are_dropped_and_a_replaced_workers_still_count() {
         let mut sheet = Timesheet::default();
         assert_eq!(sheet.breakdown(), None);
-        for (id, incarnation, minibatches, compute_s) in [(0, 1, 2, 1.0), (0, 1, 1, 9.0), (0, 2, 1, 2.0), (1, 1, 5, 1.0)] {
+        for (id, incarnation, minibatches, compute_s) in
+            [(0, 1, 2, 1.0), (0, 1, 1, 9.0), (0, 2, 1, 2.0), (1, 1, 5, 1.0)]
+        {
             let totals = StepTimes { minibatches, compute_s, ..Default::default() };
             sheet.note(Identity { id: WorkerId(id), incarnation }, Some(totals));
         }

@@ -47,7 +47,8 @@ impl Ids {
         &self.values[self.span(record)]
     }
 
-    pub(crate) fn is_single_valued(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_single_valued(&self) -> bool {
         self.ends.is_empty()
     }
 

@@ -8,6 +8,7 @@ use gradhive_model::internal::ModelSpec;
 use parking_lot::RwLock;
 
 use crate::Rule;
+use crate::spread::spread;
 
 /// Small enough to stay in cache while lanes are summed, and for pushes to overlap.
 const PIECE_VALUES: usize = 1 << 14;
@@ -95,6 +96,7 @@ impl DenseShard {
     /// Appends the values in `range` of the share to `out`.
     pub fn read(&self, range: Range<usize>, out: &mut Vec<f32>) {
         let base = out.len();
+        out.reserve(range.len());
         for (piece, overlap) in self.overlapping(range.clone()) {
             out.resize(base + overlap.start - range.start, 0.0);
             let start = overlap.start - piece.range.start;
@@ -116,8 +118,14 @@ impl DenseShard {
     /// Makes one update from the weighted sum of `parts`, added in order. A buffer becomes their
     /// mean. A parameter that is absent from all of them is left alone, state and all.
     pub fn apply(&self, parts: &[Contribution], rate_factor: f64) {
+        spread(self.pieces.len(), self.len * parts.len(), |run| {
+            Self::update(&self.pieces[run], parts, rate_factor)
+        });
+    }
+
+    fn update(pieces: &[Piece], parts: &[Contribution], rate_factor: f64) {
         let mut sum = Vec::new();
-        for piece in &self.pieces {
+        for piece in pieces {
             let present =
                 || parts.iter().filter(|p| p.absent.binary_search(&piece.tensor).is_err());
             let Some(first) = present().next() else { continue };

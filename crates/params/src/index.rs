@@ -5,6 +5,7 @@
 //! place known from the id alone.
 
 use gradhive_core::random::mix;
+use gradhive_model::internal::prefetch;
 
 const EMPTY: u32 = u32::MAX;
 
@@ -17,31 +18,22 @@ struct Entry {
 }
 
 /// Gives each new id the next slot.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Index {
     /// At most three quarters full.
     entries: Vec<Entry>,
     len: usize,
-}
-
-/// The low bits of `mix(id)` chose the partition, so they are the same for all of its rows.
-#[inline]
-pub(crate) fn hash(id: u64) -> u64 {
-    mix(id).rotate_right(24)
-}
-
-/// Starts loading `value` into the cache.
-#[inline]
-pub(crate) fn prefetch<T>(_value: &T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64, and a prefetch has no effect that a program can see.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(_value).cast());
-    }
+    /// Of `entries`, once there is one.
+    first_size: usize,
 }
 
 impl Index {
+    /// Partitions fill at the same rate. With different `phase`s they grow at different times, so
+    /// that no one push pays for all, and their memory doesn't jump together.
+    pub(crate) fn new(phase: usize) -> Self {
+        Self { entries: Vec::new(), len: 0, first_size: 32 + phase % 16 }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.len
     }
@@ -53,11 +45,10 @@ impl Index {
 
     #[inline]
     pub(crate) fn prefetch(&self, id: u64) {
-        // A probe often runs on into the next cache line.
-        let home = self.home(id);
-        for entry in [home, home + 4].into_iter().filter_map(|place| self.entries.get(place)) {
-            prefetch(entry);
-        }
+        // Both ends of the first few entries, which often lie in two cache lines.
+        let home = self.entries.as_ptr().wrapping_add(self.home(id)).addr();
+        prefetch(home, 1);
+        prefetch(home + 3 * size_of::<Entry>() - 1, 1);
     }
 
     #[inline]
@@ -70,7 +61,10 @@ impl Index {
         assert!(self.len < EMPTY as usize, "a partition holds fewer than 2^32 rows");
         if 4 * (self.len + 1) > 3 * self.entries.len() {
             // By half, not double, so that the index is never under half full.
-            let larger = vec![Entry { id: 0, slot: EMPTY }; (self.entries.len() * 3 / 2).max(8)];
+            let larger = vec![
+                Entry { id: 0, slot: EMPTY };
+                (self.entries.len() * 3 / 2).max(self.first_size)
+            ];
             let old = std::mem::replace(&mut self.entries, larger);
             old.into_iter().filter(|entry| entry.slot != EMPTY).for_each(|entry| self.put(entry));
         }

@@ -5,7 +5,10 @@
 mod dense;
 mod index;
 mod kernel;
+mod located;
 mod slab;
+mod spread;
+mod sums;
 mod table;
 
 pub use dense::{Contribution, DensePiece, DenseShard};

@@ -1,6 +1,8 @@
 //! One partition of a table: an index over rows stored end to end.
 
-use crate::index::{Index, prefetch};
+use gradhive_model::internal::prefetch;
+
+use crate::index::Index;
 
 /// Rows are allocated up to this many values at a time, so growth copies little but the index.
 const CHUNK_VALUES: usize = 1 << 14;
@@ -34,11 +36,11 @@ pub(crate) struct Slab {
 }
 
 impl Slab {
-    pub(crate) fn new(stride: usize) -> Self {
+    pub(crate) fn new(stride: usize, partition: usize) -> Self {
         Self {
             stride,
             shift: (CHUNK_VALUES / stride).max(1).ilog2(),
-            index: Index::default(),
+            index: Index::new(partition),
             chunks: Vec::new(),
             frozen: None,
         }
@@ -132,19 +134,19 @@ impl Slab {
         self.frozen.take().map_or(0, |frozen| frozen.slots.len())
     }
 
-    /// Finds the slot of each of `ids`, and starts loading the first `values` of each row.
-    pub(crate) fn resolve(&self, ids: &[u64], values: usize, slots: &mut Vec<Option<u32>>) {
-        const LINE_VALUES: usize = 16;
-        const MOST_VALUES: usize = 8 * LINE_VALUES;
-        slots.clear();
-        for &id in ids {
-            let slot = self.index.find(id);
-            if let Some(slot) = slot {
-                let row = &self.row(slot)[..values.min(MOST_VALUES)];
-                row.iter().step_by(LINE_VALUES).for_each(prefetch);
-                row.last().into_iter().for_each(prefetch);
-            }
-            slots.push(slot);
+    /// Starts loading the place of the next few `rows`.
+    pub(crate) fn prefetch_free(&self, rows: usize) {
+        if let Some(last) = self.chunks.last() {
+            prefetch(
+                last.as_ptr_range().end.addr(),
+                (rows * self.stride * size_of::<f32>()).min(1024),
+            );
         }
+    }
+
+    /// Starts loading what finding the rows of `ids` will read.
+    pub(crate) fn prefetch(&self, ids: &[u64]) {
+        prefetch(self.chunks.as_ptr().addr(), size_of_val(&self.chunks[..]).min(16 * ids.len()));
+        ids.iter().for_each(|&id| self.index.prefetch(id));
     }
 }

@@ -6,12 +6,13 @@ use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Initializer, Optimizer};
 use gradhive_model::Table;
 use gradhive_model::internal::{Namespace, PARTITIONS, partition_of};
-use hashbrown::HashTable;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::Rule;
-use crate::index::hash;
+use crate::located::{Located, Recent};
 use crate::slab::Slab;
+use crate::spread::spread;
+use crate::sums::Sums;
 
 /// After a row's weights and optimizer state: its count of updates and the low 32 bits of its
 /// last step, each stored as the bits of a float.
@@ -39,8 +40,7 @@ pub struct RowContribution<'a> {
 
 /// Rows with their optimizer state. Each partition has its own lock.
 ///
-/// Ids may come in any order, but are fastest grouped by partition: a group is found and
-/// prefetched before any of it is touched, so that its cache misses overlap.
+/// Ids may come in any order, but are fastest grouped by partition.
 #[derive(Debug)]
 pub struct TableShard {
     width: usize,
@@ -51,6 +51,7 @@ pub struct TableShard {
     seed: u64,
     salt: u64,
     partitions: Vec<RwLock<Slab>>,
+    recent: Mutex<Recent>,
     /// Rows copied for a checkpoint that is being written.
     kept_rows: AtomicUsize,
 }
@@ -60,7 +61,7 @@ impl TableShard {
     pub fn new(table: &Table, seed: u64) -> Self {
         let optimizer = table.optimizer.clone().expect("a checked table has an optimizer");
         let cell = table.width * (1 + optimizer.state_slots());
-        let partition = |_| RwLock::new(Slab::new(cell + USAGE_VALUES));
+        let partition = |number| RwLock::new(Slab::new(cell + USAGE_VALUES, number));
         Self {
             width: table.width,
             cell,
@@ -69,6 +70,7 @@ impl TableShard {
             seed,
             salt: Namespace::new(&table.name).0,
             partitions: (0..PARTITIONS).map(partition).collect(),
+            recent: Mutex::default(),
             kept_rows: AtomicUsize::new(0),
         }
     }
@@ -88,23 +90,27 @@ impl TableShard {
         self.partitions.iter().map(|slab| slab.read().index().len() as u64).sum()
     }
 
-    /// Appends the rows of `ids` to `out`. Stores nothing.
+    /// Appends the rows of `ids` to `out`. Stores no row.
     pub fn read(&self, ids: &[u64], missing: Missing, out: &mut Vec<f32>) {
-        let mut slots = Vec::new();
-        for (partition, group) in self.by_partition(ids) {
-            let slab = self.partitions[partition].read();
-            slab.resolve(group, self.width, &mut slots);
-            for (&id, slot) in group.iter().zip(&slots) {
-                if let Some(slot) = *slot {
+        let located = self.locate(ids);
+        out.reserve(ids.len() * self.width);
+        for (partition, run) in &located.runs {
+            let slab = self.partitions[*partition].read();
+            for at in run.clone() {
+                if let Some(slot) = located.slot(at, self.width) {
                     out.extend_from_slice(&slab.row(slot)[..self.width]);
                     continue;
                 }
                 let start = out.len();
                 out.resize(start + self.width, 0.0);
                 if missing == Missing::Initial {
-                    self.initialize(id, &mut out[start..]);
+                    self.initialize(ids[at], &mut out[start..]);
                 }
             }
+        }
+        if missing == Missing::Initial && !ids.is_empty() {
+            let ids = ids.to_vec();
+            self.recent.lock().add(ids, located);
         }
     }
 
@@ -112,8 +118,37 @@ impl TableShard {
     ///
     /// Rows that aren't named keep their state. Adam's bias correction goes by the step.
     pub fn apply(&self, ids: &[u64], gradients: &[f32], rate_factor: f64, step: u64) {
+        self.update(ids, &self.recall(ids), gradients, rate_factor, step);
+    }
+
+    /// Applies the weighted sum of `parts`, added in order. Each has its ids in partition order.
+    pub fn apply_sum(&self, parts: &[RowContribution], rate_factor: f64, step: u64) {
+        /// Few enough for their sums to stay in the cache.
+        const TOGETHER: usize = 16;
+        if let [RowContribution { ids, gradients, weight: 1.0 }] = parts {
+            return self.apply(ids, gradients, rate_factor, step);
+        }
+        let parts: Vec<_> = parts.iter().map(|part| (part, self.recall(part.ids))).collect();
+        let values = parts.iter().map(|(part, _)| part.gradients.len()).sum();
+        spread(PARTITIONS, values, |share| {
+            let mut sums = Sums::default();
+            for start in share.clone().step_by(TOGETHER) {
+                sums.add_up(&parts, start..share.end.min(start + TOGETHER), self.width);
+                self.update(&sums.ids, &sums.located, &sums.values, rate_factor, step);
+            }
+        });
+    }
+
+    fn update(
+        &self,
+        ids: &[u64],
+        located: &Located,
+        gradients: &[f32],
+        rate_factor: f64,
+        step: u64,
+    ) {
         let rule = Rule::new(&self.optimizer, rate_factor, step + 1);
-        self.change(ids, gradients, self.width, |row, gradient| {
+        self.change(ids, located, gradients, self.width, |row, gradient| {
             let (cell, usage) = row.split_at_mut(self.cell);
             rule.apply(cell, gradient);
             usage[0] = f32::from_bits(usage[0].to_bits().saturating_add(1));
@@ -121,42 +156,9 @@ impl TableShard {
         });
     }
 
-    /// Applies the weighted sum of `parts`, added in order. Each has its ids in partition order.
-    pub fn apply_sum(&self, parts: &[RowContribution], rate_factor: f64, step: u64) {
-        if let [RowContribution { ids, gradients, weight: 1.0 }] = parts {
-            return self.apply(ids, gradients, rate_factor, step);
-        }
-        let mut parts = parts.to_vec();
-        let (mut seen, mut ids, mut sums) = (HashTable::<u32>::new(), Vec::new(), Vec::new());
-        let next_partition = |part: &RowContribution| part.ids.first().map(|&id| partition_of(id));
-        while let Some(partition) = parts.iter().filter_map(next_partition).min() {
-            for part in &mut parts {
-                while next_partition(part) == Some(partition) {
-                    let id = part.ids[0];
-                    let is_it = |&row: &u32| ids[row as usize] == id;
-                    let entry = seen.entry(hash(id), is_it, |&row| hash(ids[row as usize]));
-                    let row = *entry.or_insert(ids.len() as u32).get() as usize;
-                    if row == ids.len() {
-                        ids.push(id);
-                        sums.resize(ids.len() * self.width, 0.0);
-                    }
-                    let (gradient, rest) = part.gradients.split_at(self.width);
-                    for (sum, value) in sums[row * self.width..].iter_mut().zip(gradient) {
-                        *sum += part.weight * value;
-                    }
-                    (part.ids, part.gradients) = (&part.ids[1..], rest);
-                }
-            }
-            self.apply(&ids, &sums, rate_factor, step);
-            seen.clear();
-            ids.clear();
-            sums.clear();
-        }
-    }
-
     /// Sets the weights of `ids`.
     pub fn write(&self, ids: &[u64], rows: &[f32]) {
-        self.change(ids, rows, self.width, |row, weights| {
+        self.change(ids, &self.locate(ids), rows, self.width, |row, weights| {
             row[..self.width].copy_from_slice(weights)
         });
     }
@@ -164,7 +166,7 @@ impl TableShard {
     /// Takes whole `rows` of `stride` values from a checkpoint, with or without their optimizer state.
     pub fn restore(&self, ids: &[u64], rows: &[f32], stride: usize, with_state: bool) {
         let taken = if with_state { self.cell } else { self.width };
-        self.change(ids, rows, stride, |row, saved| {
+        self.change(ids, &self.locate(ids), rows, stride, |row, saved| {
             row[..taken].copy_from_slice(&saved[..taken]);
             row[self.cell..].copy_from_slice(&saved[stride - USAGE_VALUES..]);
         });
@@ -212,19 +214,25 @@ impl TableShard {
     }
 
     /// Calls `edit` on each id's row, created if need be, with its `each` of `values`.
-    fn change(&self, ids: &[u64], values: &[f32], each: usize, edit: impl Fn(&mut [f32], &[f32])) {
+    fn change(
+        &self,
+        ids: &[u64],
+        located: &Located,
+        values: &[f32],
+        each: usize,
+        edit: impl Fn(&mut [f32], &[f32]),
+    ) {
         assert_eq!(values.len(), ids.len() * each);
         let mut values = values.chunks_exact(each);
-        let mut slots = Vec::new();
-        for (partition, group) in self.by_partition(ids) {
-            let mut slab = self.partitions[partition].write();
-            slab.resolve(group, self.stride(), &mut slots);
-            let mut kept = 0;
-            for ((&id, slot), values) in group.iter().zip(&slots).zip(&mut values) {
-                // Looked for again, in case the id came earlier in this group.
-                let slot = slot.or_else(|| slab.index().find(id)).unwrap_or_else(|| {
-                    let slot = slab.insert(id);
-                    self.initialize(id, &mut slab.row_mut(slot)[..self.width]);
+        for (number, (partition, run)) in located.runs.iter().enumerate() {
+            located.prefetch_missing(number + 1, ids, &self.partitions);
+            let (mut slab, mut kept) = (self.partitions[*partition].write(), 0);
+            for (at, values) in run.clone().zip(&mut values) {
+                // Looked for again, since it may have been created meanwhile.
+                let found = located.slot(at, self.stride()).or_else(|| slab.index().find(ids[at]));
+                let slot = found.unwrap_or_else(|| {
+                    let slot = slab.insert(ids[at]);
+                    self.initialize(ids[at], &mut slab.row_mut(slot)[..self.width]);
                     slot
                 });
                 kept += usize::from(slab.keep(slot));
@@ -236,19 +244,13 @@ impl TableShard {
         }
     }
 
-    /// Runs of ids in one partition. Each run's index entries are prefetched a turn early.
-    fn by_partition<'a>(&self, mut ids: &'a [u64]) -> impl Iterator<Item = (usize, &'a [u64])> {
-        let mut advance = move || {
-            let partition = partition_of(*ids.first()?);
-            let len = ids.iter().take_while(|&&id| partition_of(id) == partition).count();
-            let run = ids.split_off(..len)?;
-            if let Some(slab) = self.partitions[partition].try_read() {
-                run.iter().for_each(|&id| slab.index().prefetch(id));
-            }
-            Some((partition, run))
-        };
-        let mut next = advance();
-        std::iter::from_fn(move || std::mem::replace(&mut next, advance()))
+    fn locate(&self, ids: &[u64]) -> Located {
+        Located::new(ids, &self.partitions)
+    }
+
+    fn recall(&self, ids: &[u64]) -> Located {
+        let pulled = self.recent.lock().take(ids);
+        pulled.unwrap_or_else(|| self.locate(ids))
     }
 
     fn initialize(&self, id: u64, weights: &mut [f32]) {

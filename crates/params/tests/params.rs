@@ -206,3 +206,64 @@ fn rows_keep_their_values_as_a_table_grows() {
     table.write(&ids, &written);
     assert!(rows(&table, &ids, Missing::Zeros) == written);
 }
+
+fn in_partition_order(ids: impl IntoIterator<Item = u64>) -> Vec<u64> {
+    let mut ids = Vec::from_iter(ids);
+    ids.sort_by_key(|&id| partition_of(id));
+    ids
+}
+
+/// A push takes the places that its pull found, which other pushes may have outdated.
+#[test]
+fn a_row_that_was_created_or_moved_after_its_pull_is_updated_once() {
+    let (table, ids) = (table(1, "sgd(lr=1)", 0), in_partition_order(0..1000));
+    table.write(&ids[..500], &[0.0; 500]);
+    rows(&table, &ids, Missing::Initial);
+    let more = Vec::from_iter(0..100_000);
+    table.write(&more, &vec![5.0; more.len()]);
+    table.apply(&ids, &[1.0; 1000], 1.0, 0);
+    assert_eq!((table.rows(), rows(&table, &ids, Missing::Zeros)), (100_000, vec![4.0; 1000]));
+}
+
+#[test]
+fn an_update_that_is_spread_over_the_cores_has_the_bits_of_small_ones() {
+    const WIDTH: usize = 64;
+    let ids = [in_partition_order(0..30_000), in_partition_order(20_000..50_000)];
+    let gradients = [0.3, -0.7]
+        .map(|scale| Vec::from_iter((0..30_000 * WIDTH).map(|at| scale * (at % 1021) as f32)));
+    let trained = |together: usize| {
+        let table = table(WIDTH, "adam", 0);
+        for first in (0..gradhive_model::internal::PARTITIONS).step_by(together) {
+            let lanes = [0, 1].map(|lane| {
+                let [start, end] = [first, first + together]
+                    .map(|bound| ids[lane].partition_point(|&id| partition_of(id) < bound));
+                RowContribution {
+                    ids: &ids[lane][start..end],
+                    gradients: &gradients[lane][start * WIDTH..end * WIDTH],
+                    weight: 0.5,
+                }
+            });
+            table.apply_sum(&lanes, 1.0, 0);
+        }
+        rows(&table, &Vec::from_iter(0..50_000), Missing::Zeros)
+    };
+    assert!(trained(1) == trained(gradhive_model::internal::PARTITIONS));
+
+    let spec = spec(&[(gradients[0].len(), "adam")]);
+    let dense = |len: usize| -> Vec<f32> {
+        let share = |start: usize| {
+            let shard = DenseShard::new(&spec, start..start + len);
+            shard.apply(
+                &gradients.each_ref().map(|all| Contribution {
+                    values: &all[start..][..len],
+                    absent: &[],
+                    weight: 0.5,
+                }),
+                1.0,
+            );
+            values(&shard)
+        };
+        (0..spec.dense_len()).step_by(len).flat_map(share).collect()
+    };
+    assert!(dense(30_000) == dense(spec.dense_len()));
+}

@@ -33,7 +33,8 @@ pub(crate) async fn exchange(
     let mut waited = timed(loaded.await_room()).await;
     let is_large = payload.values.len().max(shard.dense_values()) > INLINE_VALUES;
     let accept = || {
-        let Exchange { push, confirmations, pull } = Exchange::new(header, payload, shard.config())?;
+        let Exchange { push, confirmations, pull } =
+            Exchange::new(header, payload, shard.config())?;
         shard.accept(push, &confirmations).map(|()| pull)
     };
     let pull = if is_large { tokio::task::block_in_place(accept) } else { accept() }?;
@@ -84,7 +85,10 @@ async fn receive(
     while let Some(chunk) = next {
         payload.add(&chunk)?;
         drop(chunk);
-        require(payload.ids.len() <= ids && payload.values.len() <= values, "the payload is too long")?;
+        require(
+            payload.ids.len() <= ids && payload.values.len() <= values,
+            "the payload is too long",
+        )?;
         next = messages.next().await?.map(|more: ExchangeRequest| more.chunk.unwrap_or_default());
     }
     Ok(payload)

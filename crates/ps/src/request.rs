@@ -118,11 +118,19 @@ impl Exchange {
             "this job has no lanes to confirm",
         )?;
 
-        let pull = header.pull.map(|exchange_request::Pull { step, dense, evaluation, rows, bf16 }| {
-            let count: usize = rows.iter().map(|&rows| rows as usize).sum();
-            let precision = if bf16 { Precision::Bf16 } else { Precision::Float32 };
-            Pull { step, dense, evaluation, precision, rows, ids: payload.ids.split_off(size.0 - count) }
-        });
+        let pull =
+            header.pull.map(|exchange_request::Pull { step, dense, evaluation, rows, bf16 }| {
+                let count: usize = rows.iter().map(|&rows| rows as usize).sum();
+                let precision = if bf16 { Precision::Bf16 } else { Precision::Float32 };
+                Pull {
+                    step,
+                    dense,
+                    evaluation,
+                    precision,
+                    rows,
+                    ids: payload.ids.split_off(size.0 - count),
+                }
+            });
         if let Some(pull) = &pull {
             check_ids(&pull.ids, &pull.rows, config)?;
         }

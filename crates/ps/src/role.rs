@@ -55,8 +55,8 @@ pub fn run(args: Args) -> Result<()> {
 
     let (presence, patience) = (Arc::new(Presence::new()), args.role.patience);
     let service = Arc::new(Service::new(id, presence.clone()));
-    let generated =
-        ParameterServerServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let generated = ParameterServerServer::from_arc(service.clone())
+        .max_decoding_message_size(MAX_MESSAGE_BYTES);
     let routed = route_exchanges(move |messages| exchange(service.clone(), messages), generated);
     let service = InterceptedService::new(routed, Guard(token));
     let serving = gradhive_rpc::server().serve_with_incoming(service, incoming);

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use gradhive_core::{Error, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
@@ -13,8 +14,17 @@ pub(crate) const STREAM_WINDOW_BYTES: u32 = 16 << 20;
 pub(crate) const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
 pub(crate) const FRAME_BYTES: u32 = 4 << 20;
 
+/// Raises this process's limit on open files as far as it may. The usual 1,024 is too few for a
+/// connection from each of a thousand workers.
+pub fn allow_many_connections() {
+    let limit = getrlimit(Resource::Nofile);
+    // Without it, smaller jobs still run.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
 /// Binds `addr`, and returns the address with its port filled in.
 pub fn listen(addr: SocketAddr) -> Result<(TcpIncoming, SocketAddr)> {
+    allow_many_connections();
     let bound = TcpIncoming::bind(addr).and_then(|incoming| Ok((incoming.local_addr()?, incoming)));
     let (addr, incoming) = bound.map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => Error::input(format!(

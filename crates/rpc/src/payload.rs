@@ -66,7 +66,8 @@ impl Payload {
         let mut values = Bytes::from_owner(AsBytes(self.values));
         let count = ids.len().max(values.len()).div_ceil(CHUNK_BYTES).max(1);
         let take = |bytes: &mut Bytes| bytes.split_to(bytes.len().min(CHUNK_BYTES));
-        let chunk = |_| Chunk { ids: take(&mut ids), values: take(&mut values), ..Chunk::default() };
+        let chunk =
+            |_| Chunk { ids: take(&mut ids), values: take(&mut values), ..Chunk::default() };
         (0..count).map(chunk).collect()
     }
 

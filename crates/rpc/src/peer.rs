@@ -23,8 +23,7 @@ pub(crate) type Signed = InterceptedService<Channel, Token>;
 /// A client of the master.
 pub type MasterClient = master_client::MasterClient<Signed>;
 /// A client of a server.
-pub type ServerClient =
-    parameter_server_client::ParameterServerClient<Signed>;
+pub type ServerClient = parameter_server_client::ParameterServerClient<Signed>;
 
 /// Why a call failed for good.
 #[derive(Debug, thiserror::Error)]
@@ -128,7 +127,12 @@ impl Peer<ServerClient> {
 }
 
 impl Peer<Signed> {
-    pub(crate) fn signed(id: ServerId, addr: &str, token: &Token, patience: Duration) -> Result<Self> {
+    pub(crate) fn signed(
+        id: ServerId,
+        addr: &str,
+        token: &Token,
+        patience: Duration,
+    ) -> Result<Self> {
         let signed = Signed::new(channel(addr, patience)?, token.clone());
         let place = Mutex::new((addr.to_owned(), signed));
         Ok(Self { role: Role::Server(id.0), place: place.into(), relocate: None, patience })

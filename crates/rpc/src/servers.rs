@@ -9,7 +9,9 @@ use gradhive_model::internal::{dense_share, partition_of, server_of};
 
 use crate::peer::Signed;
 use crate::proto::{self, Chunk, exchange_request, read_request, write_request};
-use crate::{CHUNK_BYTES, CallError, Outbound, Payload, Peer, Reply, ServerClient, Token, exchange};
+use crate::{
+    CHUNK_BYTES, CallError, Outbound, Payload, Peer, Reply, ServerClient, Token, exchange,
+};
 
 const CHUNK_VALUES: usize = CHUNK_BYTES / size_of::<f32>();
 
@@ -47,7 +49,10 @@ impl Servers {
     /// The same channels under another generation, retried for `patience`.
     #[must_use]
     pub fn renewed(&self, generation: Generation, patience: Duration) -> Self {
-        Self::on(self.channels.iter().map(|peer| peer.with_patience(patience)).collect(), generation)
+        Self::on(
+            self.channels.iter().map(|peer| peer.with_patience(patience)).collect(),
+            generation,
+        )
     }
 
     /// The generation that every call carries.
@@ -77,7 +82,8 @@ impl Servers {
         let deadline = deadline(sent + reply_values * size_of::<f32>());
         let header =
             exchange_request::Header { generation: self.generation.0, server: server.0, ..header };
-        let attempt = move |signed| exchange::call(signed, Outbound::request(&header, chunks.clone()));
+        let attempt =
+            move |signed| exchange::call(signed, Outbound::request(&header, chunks.clone()));
         let peer = self.channels[server.0 as usize].clone();
         async move { peer.call(deadline, attempt).await }
     }

@@ -50,7 +50,10 @@ mod tests {
             let _ = weight.detach().fill_(value);
             let _autocast = Autocast::new(Precision::Bf16, Device::Cpu);
             let square = weight.matmul(&weight);
-            assert_eq!((square.kind(), square.double_value(&[0, 0])), (Kind::BFloat16, value * value));
+            assert_eq!(
+                (square.kind(), square.double_value(&[0, 0])),
+                (Kind::BFloat16, value * value)
+            );
         }
         assert_eq!(weight.matmul(&weight).kind(), Kind::Float);
     }

@@ -101,6 +101,29 @@ impl<'a> Context<'a> {
         Ok((vectors, term.expect("it was asked for")))
     }
 
+    /// Takes each of a table's rows as a vector followed by one weight. Returns `[records, values]`:
+    /// each record's vectors and then its dense features, side by side; and `[records, 1]`: the sum
+    /// of its weights and of the dot products of all pairs of its vectors. On the CPU this is the
+    /// fastest way to DeepFM's inputs.
+    pub fn factorization(&mut self, name: &str) -> Result<(Tensor, Tensor)> {
+        let table = self.table_index(name)?;
+        let dim = self.tables[table].width - 1;
+        if dim == 0 {
+            return Err(
+                format!("table {} has no room for vectors; make it wider", quoted(name)).into()
+            );
+        }
+        if let Rows::Host(rows) = &mut self.rows
+            && let Some(fused) = rows.machine(table)
+        {
+            return Ok(fused);
+        }
+        let (vectors, pairs) = self.table_pairs(name, 0..dim)?;
+        let weights =
+            self.table_columns(name, dim..dim + 1)?.sum_dim_intlist(1, false, Kind::Float);
+        Ok((Tensor::cat(&[vectors.flatten(1, 2), self.dense()], 1), weights + pairs))
+    }
+
     /// `[records, width]`: the row of one feature, or the weighted sum of its rows.
     pub fn embedding(&mut self, feature: &str) -> Result<Tensor> {
         let (table, feature) = self.place_of(feature)?;
@@ -122,14 +145,25 @@ impl<'a> Context<'a> {
         Ok(Sequence { rows: self.rows.gather(table, gather, false).0, mask })
     }
 
-    fn pooled(&mut self, name: &str, columns: Range<usize>, pairs: bool) -> Result<(Tensor, Option<Tensor>)> {
+    fn pooled(
+        &mut self,
+        name: &str,
+        columns: Range<usize>,
+        pairs: bool,
+    ) -> Result<(Tensor, Option<Tensor>)> {
         let table = self.table_index(name)?;
         let Table { width, features, .. } = &self.tables[table];
         if columns.start > columns.end || columns.end > *width {
-            return Err(format!("table {} has {width} columns, not {columns:?}", quoted(name)).into());
+            return Err(
+                format!("table {} has {width} columns, not {columns:?}", quoted(name)).into()
+            );
         }
         let all = (0..features.len()).map(|feature| self.ids(table, feature));
-        Ok(self.rows.gather(table, Gather::pooled(all.collect::<Result<_>>()?, *width, columns), pairs))
+        Ok(self.rows.gather(
+            table,
+            Gather::pooled(all.collect::<Result<_>>()?, *width, columns),
+            pairs,
+        ))
     }
 
     fn ids(&self, table: usize, feature: usize) -> Result<(&'a Ids, &'a [u32])> {

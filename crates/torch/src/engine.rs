@@ -69,9 +69,17 @@ impl TorchEngine {
             let loss = self.model.loss(&outputs, inputs.batch)?;
             drop(autocast);
             if loss.mean.numel() != 1 {
-                return Err(format!("the loss has shape {:?}; take its mean", loss.mean.size()).into());
+                return Err(
+                    format!("the loss has shape {:?}; take its mean", loss.mean.size()).into()
+                );
             }
-            finish(Pass { spec: &self.spec, variables: &self.variables, rows: cx.rows, outputs, loss })
+            finish(Pass {
+                spec: &self.spec,
+                variables: &self.variables,
+                rows: cx.rows,
+                outputs,
+                loss,
+            })
         };
         guarded(run).map_err(in_model)
     }
@@ -96,7 +104,8 @@ impl Pass<'_> {
         let parameters = variables.clone().filter_map(|(learns, tensor)| learns.then_some(tensor));
         let sources: Vec<&Tensor> = parameters.chain(rows.sources()).collect();
         let gradients = Tensor::run_backward(&[&loss.mean], &sources, false, false);
-        let mut gradients = gradients.into_iter().map(|gradient| gradient.defined().then_some(gradient));
+        let mut gradients =
+            gradients.into_iter().map(|gradient| gradient.defined().then_some(gradient));
         // A buffer is copied, since the next pull writes over it.
         let pushed = |(learns, variable): (bool, &Tensor)| match learns {
             true => gradients.next().flatten(),

@@ -66,7 +66,7 @@ impl Outputs {
         match prediction.size() {
             size if size == expected || (size == expected[..1] && expected[1] == 1) => {
                 // Under autocast it may be bfloat16.
- Ok(prediction.reshape(expected).to_kind(Kind::Float))
+                Ok(prediction.reshape(expected).to_kind(Kind::Float))
             }
             size => {
                 Err(format!("the prediction has shape {size:?}, but the label needs {expected:?}")

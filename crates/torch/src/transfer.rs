@@ -46,7 +46,11 @@ pub(crate) struct CopyStream {
 type Outcome = i32;
 
 fn check(outcome: Outcome) -> Result<()> {
-    if outcome == 0 { Ok(()) } else { Err("CUDA has no stream for copies; see the worker's log".into()) }
+    if outcome == 0 {
+        Ok(())
+    } else {
+        Err("CUDA has no stream for copies; see the worker's log".into())
+    }
 }
 
 impl CopyStream {
@@ -57,9 +61,10 @@ impl CopyStream {
         // SAFETY: the library is loaded already, and the type is that of torch/csrc/stable/c/shim.h.
         let library = unsafe {
             let library = Library::new("libtorch_cuda.so")?;
-            let from_pool = library.get::<unsafe extern "C" fn(bool, i32, *mut *mut c_void) -> Outcome>(
-                b"torch_get_cuda_stream_from_pool",
-            )?;
+            let from_pool = library
+                .get::<unsafe extern "C" fn(bool, i32, *mut *mut c_void) -> Outcome>(
+                    b"torch_get_cuda_stream_from_pool",
+                )?;
             check(from_pool(false, index, &mut stream))?;
             library
         };

@@ -13,7 +13,10 @@ const FORCE_VARIABLE: &str = "GRADHIVE_GPU_PATH";
 
 pub(crate) enum Weights {
     /// The model's variables are views of `dense`.
-    InPlace { dense: HostTensor, rows: Vec<f32> },
+    InPlace {
+        dense: HostTensor,
+        rows: Vec<f32>,
+    },
     Staged(Staging),
 }
 
@@ -35,7 +38,10 @@ impl Weights {
     /// Zeros.
     pub(crate) fn new(dense_len: usize, device: Device) -> Result<Self> {
         if device == Device::Cpu && std::env::var_os(FORCE_VARIABLE).is_none() {
-            return Ok(Self::InPlace { dense: HostTensor::zeros(&[dense_len as i64]), rows: Vec::new() });
+            return Ok(Self::InPlace {
+                dense: HostTensor::zeros(&[dense_len as i64]),
+                rows: Vec::new(),
+            });
         }
         tracing::info!(?device, "weights are staged, and rows are gathered on the device");
         Ok(Self::Staged(Staging {
@@ -82,10 +88,17 @@ impl Weights {
     }
 
     /// Puts what was uploaded to use, for one minibatch.
-    pub(crate) fn begin<'a>(&'a mut self, inputs: Inputs<'a>, tables: &'a [Table], training: bool) -> Result<Rows<'a>> {
+    pub(crate) fn begin<'a>(
+        &'a mut self,
+        inputs: Inputs<'a>,
+        tables: &'a [Table],
+        training: bool,
+    ) -> Result<Rows<'a>> {
         Ok(match self {
             Self::InPlace { rows, .. } => Rows::Host(HostRows::new(inputs, tables, rows, training)),
-            Self::Staged(staging) => Rows::Device(DeviceRows::new(inputs, tables, &staging.land()?, training)),
+            Self::Staged(staging) => {
+                Rows::Device(DeviceRows::new(inputs, tables, &staging.land()?, training))
+            }
         })
     }
 }

@@ -83,7 +83,13 @@ impl Framework for Torch {
             let model = constructor(&mut setup)?;
             setup.params.finish().map_err(|error| error.within("model_params"))?;
             let transform = setup.transform.take();
-            TorchEngine::new(model, setup.finish()?, transform, self.device, settings.compute_precision)
+            TorchEngine::new(
+                model,
+                setup.finish()?,
+                transform,
+                self.device,
+                settings.compute_precision,
+            )
         });
         Ok(Box::new(built.map_err(|error| Error::input(error).within(&settings.model_def))?))
     }

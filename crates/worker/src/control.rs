@@ -81,7 +81,8 @@ impl Control {
     }
 
     pub(crate) fn report_done(&self, lease: LeaseId, score: Option<&MetricState>) {
-        let (metrics_json, times) = (score.map(to_json).unwrap_or_default(), Some(*self.activity.times.lock()));
+        let (metrics_json, times) =
+            (score.map(to_json).unwrap_or_default(), Some(*self.activity.times.lock()));
         let done = Done { lease: lease.0, metrics_json, times };
         // The other end is gone only once the job has ended.
         let _ = self.reports.send((self.generation(), done));
@@ -271,7 +272,7 @@ impl Master {
                     progress: activity.progress.load(Relaxed),
                     waiting: activity.waiting.load(Relaxed),
                     pace_us: activity.pace_us.load(Relaxed),
- times: Some(*activity.times.lock()),
+                    times: Some(*activity.times.lock()),
                 };
                 let attempt = |mut client: MasterClient| async move { client.watch(request).await };
                 let answer = match self.peer.call(DEADLINE, attempt).await {

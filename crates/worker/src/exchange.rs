@@ -148,16 +148,21 @@ impl<'a> Link<'a> {
         for (server, Reply { header, values }) in (0..).map(ServerId).zip(&mut replies) {
             let (found, expected) = (values.count(), self.reply_values(server, pull));
             if found != expected {
-                return Err(Error::failed(format!("ps {server} sent {found} values, not {expected}")));
+                return Err(Error::failed(format!(
+                    "ps {server} sent {found} values, not {expected}"
+                )));
             }
             if pull.dense {
                 values.take(&mut engine.dense_mut()[self.share(server)]);
                 self.versions[server.0 as usize] = header.version;
             }
             let rows = engine.rows_mut(tables.last().map_or(0, |last| last.end))?;
-            for ((lookup, table), place) in pull.lookups.iter().zip(&self.spec.tables).zip(&tables) {
+            for ((lookup, table), place) in pull.lookups.iter().zip(&self.spec.tables).zip(&tables)
+            {
                 let span = self.span(server, lookup);
-                values.take(&mut rows[place.start..][span.start * table.width..span.end * table.width]);
+                values.take(
+                    &mut rows[place.start..][span.start * table.width..span.end * table.width],
+                );
             }
             self.rate_scale = header.rate_scale;
         }

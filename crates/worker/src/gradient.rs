@@ -32,7 +32,8 @@ pub(crate) fn check_update(update: &Update, spec: &ModelSpec) -> Result<()> {
     check_loss(update.loss)?;
     let dense = spec.tensors.iter().zip(&update.dense);
     let dense = dense.filter_map(|(tensor, values)| Some((&tensor.name, values.as_ref()?)));
-    let rows = spec.tables.iter().zip(&update.rows).map(|(table, rows)| (&table.name, &rows.values));
+    let rows =
+        spec.tables.iter().zip(&update.rows).map(|(table, rows)| (&table.name, &rows.values));
     match dense.chain(rows).find(|(_, values)| !all_finite(values)) {
         Some((name, _)) => Err(Error::failed(format!(
             "the update of {} is NaN or infinite; {REMEDY}",

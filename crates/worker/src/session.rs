@@ -40,9 +40,14 @@ pub(crate) struct Background {
 
 impl Session<'_> {
     /// Sends all that the servers are owed, with `pull`, and then reports the leases that ended.
-    pub(crate) fn exchange(&mut self, pull: Option<Pull>, watch: &mut Stopwatch) -> Result<Pulled, Halt> {
+    pub(crate) fn exchange(
+        &mut self,
+        pull: Option<Pull>,
+        watch: &mut Stopwatch,
+    ) -> Result<Pulled, Halt> {
         let lanes = self.agenda.confirmations().filter(|_| !self.is_async);
-        let confirmations: Vec<_> = lanes.map(|(lane, until)| Confirmation { lane, until }).collect();
+        let confirmations: Vec<_> =
+            lanes.map(|(lane, until)| Confirmation { lane, until }).collect();
         let (push, control) = (self.unsent.take(), self.waiter.control);
         let mut pulled = Pulled::Again;
         if push.is_some() || pull.is_some() || !confirmations.is_empty() {
@@ -83,7 +88,8 @@ impl Session<'_> {
 
     /// Starts an asynchronous job's [`Self::exchange`] on the runtime's own thread.
     pub(crate) fn begin_exchange(&mut self, pull: Option<Pull>) -> Background {
-        let (mut call, exchange) = (JoinSet::new(), self.link.exchange(self.unsent.take(), &[], pull));
+        let (mut call, exchange) =
+            (JoinSet::new(), self.link.exchange(self.unsent.take(), &[], pull));
         call.spawn_on(exchange, self.waiter.runtime.handle());
         Background { call, finished: self.agenda.take_finished() }
     }
@@ -93,7 +99,10 @@ impl Session<'_> {
             let joined = background.call.join_next().await.expect("one call was started");
             joined.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
         })?;
-        background.finished.into_iter().for_each(|lease| self.waiter.control.report_done(lease, None));
+        background
+            .finished
+            .into_iter()
+            .for_each(|lease| self.waiter.control.report_done(lease, None));
         Ok(pulled)
     }
 }
@@ -108,7 +117,10 @@ pub(crate) struct Waiter<'a> {
 
 impl Waiter<'_> {
     /// Waits for a call to the servers, unless their generation ends first.
-    pub(crate) fn call<T>(self, call: impl Future<Output = Result<T, CallError>>) -> Result<T, Halt> {
+    pub(crate) fn call<T>(
+        self,
+        call: impl Future<Output = Result<T, CallError>>,
+    ) -> Result<T, Halt> {
         self.wait_for(async {
             tokio::select! {
                 biased;

@@ -72,11 +72,23 @@ mod tests {
         watch.lap(Phase::Wait, at(70));
         watch.discard(at(100));
         watch.lap(Phase::Read, at(101));
-        watch.lap_exchange(ServerTimes { push: seconds(2), wait: seconds(3) }, Phase::Pull, at(110));
+        watch.lap_exchange(
+            ServerTimes { push: seconds(2), wait: seconds(3) },
+            Phase::Pull,
+            at(110),
+        );
         watch.lap(Phase::Compute, at(120));
         // Two servers' longest times may add up to more than the call took.
-        watch.lap_exchange(ServerTimes { push: seconds(4), wait: seconds(4) }, Phase::Push, at(125));
-        let StepTimes { minibatches, read_s, pull_s, compute_s, push_s, wait_s } = watch.end_minibatch();
-        assert_eq!((minibatches, [read_s, pull_s, compute_s, push_s, wait_s]), (1, [1.0, 4.0, 10.0, 3.0, 7.0]));
+        watch.lap_exchange(
+            ServerTimes { push: seconds(4), wait: seconds(4) },
+            Phase::Push,
+            at(125),
+        );
+        let StepTimes { minibatches, read_s, pull_s, compute_s, push_s, wait_s } =
+            watch.end_minibatch();
+        assert_eq!(
+            (minibatches, [read_s, pull_s, compute_s, push_s, wait_s]),
+            (1, [1.0, 4.0, 10.0, 3.0, 7.0])
+        );
     }
 }

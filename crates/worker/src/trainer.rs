@@ -71,16 +71,16 @@ impl<'a> Trainer<'a> {
                 if session.as_ref().map(|s| s.link.servers.generation()) != Some(orders.generation)
                 {
                     session = self.open(access, orders.generation, &orders.server_addrs)?;
- self.watch.discard(Instant::now());
+                    self.watch.discard(Instant::now());
                 }
                 session.iter_mut().for_each(|session| session.agenda.assign(&orders.leases));
             }
             match session.as_mut().map_or(Ok(false), |session| self.work(session)) {
                 Ok(true) => {}
                 Ok(false) => {
- self.waiter.wait_for(self.control.orders_change());
- self.lap(Phase::Wait);
- }
+                    self.waiter.wait_for(self.control.orders_change());
+                    self.lap(Phase::Wait);
+                }
                 Err(Halt::Superseded) => session = None,
                 Err(Halt::Call(error)) => {
                     // A server may have been lost, and then the master will begin a generation.
@@ -108,7 +108,11 @@ impl<'a> Trainer<'a> {
         }
         self.control.enter(generation);
         Ok(Some(Session {
-            link: Link::new(access.connect(addrs, generation)?, self.spec, self.settings.wire_precision),
+            link: Link::new(
+                access.connect(addrs, generation)?,
+                self.spec,
+                self.settings.wire_precision,
+            ),
             agenda: Agenda::new(self.plan),
             reuse: DenseReuse::new(self.settings, self.spec),
             is_async: self.settings.use_async,
@@ -145,7 +149,8 @@ impl<'a> Trainer<'a> {
                 let dense = session.reuse.is_due(step, session.link.dense_version());
                 if let Some(prepared) = self.fetch(session, work, (step, dense))? {
                     self.train(session, (step, lane), minibatch, &prepared)?;
-                    self.control.note_pace(start.elapsed().saturating_sub(self.control.take_waited()));
+                    self.control
+                        .note_pace(start.elapsed().saturating_sub(self.control.take_waited()));
                     self.control.note_times(self.watch.end_minibatch());
                     session.agenda.advance(lease);
                 }
@@ -203,7 +208,12 @@ impl<'a> Trainer<'a> {
         Ok(None)
     }
 
-    fn take_weights(&mut self, session: &mut Session, pull: Pull, replies: Vec<Reply>) -> Result<()> {
+    fn take_weights(
+        &mut self,
+        session: &mut Session,
+        pull: Pull,
+        replies: Vec<Reply>,
+    ) -> Result<()> {
         session.link.unpack(pull, replies, &mut *self.engine)?;
         if pull.evaluation {
             session.reuse.invalidate();
@@ -262,8 +272,11 @@ impl<'a> Trainer<'a> {
             _ => None,
         };
         self.lap(Phase::Read);
-        let pull = next.as_ref().map(|&(_, step, Prepared { ref lookups, .. })| {
-            Pull { step, dense: true, evaluation: false, lookups }
+        let pull = next.as_ref().map(|&(_, step, Prepared { ref lookups, .. })| Pull {
+            step,
+            dense: true,
+            evaluation: false,
+            lookups,
         });
         let background = session.begin_exchange(pull);
         let computed = compute(self)?;

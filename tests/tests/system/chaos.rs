@@ -219,8 +219,8 @@ fn no_faults_change_the_bits_or_the_count_of_visits() {
         "{CLICKS} {NOISY} --learning-rate 0.05 --learning-rate-scheduler plateau(factor=0.7)"
     ));
     let counting = format!("{ZOO} --model-def visits --validation-data test.csv --export last");
-    let counters =
-        [job(&format!("{counting} --grads-to-wait 3")), job(&format!("{counting} --use-async"))];
+    let counters = ["--grads-to-wait 3", "--use-async", "--use-async --prefetch"]
+        .map(|mode| job(&format!("{counting} {mode}")));
     let calm = noisy.start().unwrap().wait().unwrap();
     assert!(calm.exit_code == Some(0) && calm.export.len() == 3);
 
@@ -230,9 +230,11 @@ fn no_faults_change_the_bits_or_the_count_of_visits() {
         0 | 1 => run(&noisy, seed, |_, rough| {
             assert!(rough.export == calm.export && rough.metrics == calm.metrics, "seed {seed}")
         }),
-        mode => run(&counters[mode as usize - 2], seed, |cluster, _| {
-            assert_visits(cluster.job_dir(), (ROWS, EPOCHS))
-        }),
+        mode => {
+            run(&counters[mode as usize - 2 + usize::from(seed % 12 == 7)], seed, |cluster, _| {
+                assert_visits(cluster.job_dir(), (ROWS, EPOCHS))
+            })
+        }
     };
     let work = || {
         while let Some(seed) = { seeds.lock().unwrap().next() } {

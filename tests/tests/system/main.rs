@@ -8,6 +8,7 @@ mod commands;
 mod endings;
 mod evaluation;
 mod examples;
+mod options;
 mod plugins;
 mod pytorch;
 mod recovery;

@@ -16,6 +16,7 @@ fn every_record_is_visited_once_an_epoch_in_every_mode() {
             "--sync-version-tolerance 3 --validation-data test.csv --evaluation-steps 25 --export last",
         ),
         ("async", "--use-async --records-per-task 35"),
+        ("async-prefetching", "--use-async --prefetch --records-per-task 35"),
         ("async-reusing", "--use-async --get-model-steps 3"),
     ] {
         let flags = format!(

@@ -5,7 +5,7 @@ use gradhive_tests::{CLICKS, Sandbox, in_repo, with_clicks};
 use crate::NOISY;
 
 #[track_caller]
-fn assert_same_on_any_cluster(sandbox: &Sandbox, flags: &str) {
+pub fn assert_same_on_any_cluster(sandbox: &Sandbox, flags: &str) {
     let exports = [(1, 1), (2, 3), (4, 2)].map(|(workers, servers)| {
         let job = format!("job-{workers}-{servers}");
         sandbox.train(

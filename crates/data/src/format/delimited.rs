@@ -5,6 +5,7 @@ use std::path::Path;
 
 use csv_core::ReadRecordResult;
 use gradhive_core::{Error, Result, quoted};
+use wide::u8x16;
 
 use super::{DataFile, Fault, Format, MAX_RECORD_BYTES, Parser, Position, Row};
 use crate::Notes;
@@ -12,6 +13,7 @@ use crate::Notes;
 /// On a tie the last wins: a comma inside the cells of a TSV is likelier than the reverse.
 const SEPARATORS: [u8; 4] = [b'|', b',', b';', b'\t'];
 const SAMPLE_ROWS: usize = 100;
+const BLOCK_BYTES: usize = 64;
 
 pub(super) struct Delimited {
     reader: csv_core::Reader,
@@ -38,16 +40,19 @@ impl Delimited {
             [b'\r', b'\n', ..] => end + 2,
             _ => return None,
         };
-        row.bytes.resize(row.bytes.len().max(end), 0);
+        // Whole blocks, of which the last ends in zeros.
+        let padded = end.next_multiple_of(BLOCK_BYTES);
+        row.bytes.resize(row.bytes.len().max(padded), 0);
         row.bytes[..end].copy_from_slice(&buffer[..end]);
+        row.bytes[end..padded].fill(0);
         row.cells.clear();
-        let mut start = 0;
-        for (base, block) in (0..).step_by(64).zip(buffer[..end].chunks(64)) {
+        let (mut start, separator) = (0, u8x16::splat(self.separator));
+        let blocks = row.bytes[..padded].as_chunks::<BLOCK_BYTES>().0;
+        for (base, block) in (0..).step_by(BLOCK_BYTES).zip(blocks) {
             // A mask, since a branch on each byte would be mispredicted at every field.
-            let mut found = block
-                .iter()
-                .zip(0..)
-                .fold(0u64, |mask, (&byte, bit)| mask | u64::from(byte == self.separator) << bit);
+            let mut found = block.as_chunks().0.iter().rfold(0u64, |mask, &bytes| {
+                mask << 16 | u8x16::new(bytes).simd_eq(separator).to_bitmask() as u64
+            });
             while found != 0 {
                 let at = base + found.trailing_zeros() as usize;
                 row.cells.push(std::mem::replace(&mut start, at + 1)..at);

@@ -125,11 +125,15 @@ fn forward(gather: &Gather, record: usize, rows: &[f32], output: &mut [f32]) {
         output.fill(0.0);
     }
     with_width!(width = gather.columns.len(), {
-        gather.each_term(record, #[inline(always)] |Term { slot, row, weight }| {
-            let vector = &mut output[slot * width..][..width];
-            let row = &rows[row * stride + first..][..width];
-            if is_plain { vector.copy_from_slice(row) } else { add_scaled(vector, row, weight) }
-        })
+        gather.each_term(
+            record,
+            #[inline(always)]
+            |Term { slot, row, weight }| {
+                let vector = &mut output[slot * width..][..width];
+                let row = &rows[row * stride + first..][..width];
+                if is_plain { vector.copy_from_slice(row) } else { add_scaled(vector, row, weight) }
+            },
+        )
     })
 }
 
@@ -143,24 +147,29 @@ fn backward(
 ) {
     let (stride, first) = (gather.row_width, gather.columns.start);
     with_width!(width = gather.columns.len(), {
-        gather.each_term(record, #[inline(always)] |Term { slot, row, weight }| {
-            let sum = &mut sums[row * stride + first..][..width];
-            add_scaled(sum, &gradient[slot * width..][..width], weight);
-            present[row] = true;
-        })
+        gather.each_term(
+            record,
+            #[inline(always)]
+            |Term { slot, row, weight }| {
+                let sum = &mut sums[row * stride + first..][..width];
+                add_scaled(sum, &gradient[slot * width..][..width], weight);
+                present[row] = true;
+            },
+        )
     })
 }
 
+/// Adds `weight` times a row's `values` to `sum`.
 #[inline(always)]
-fn add_scaled(sum: &mut [f32], values: &[f32], weight: f32) {
+pub fn add_scaled(sum: &mut [f32], values: &[f32], weight: f32) {
     blockwise(sum, values, values, |sum, value, _| sum + weight * value);
 }
 
 /// [`RowGradients`] while they are being added up.
 #[derive(Debug)]
 pub struct RowSums {
-    values: Vec<f32>,
-    present: Vec<bool>,
+    pub(super) values: Vec<f32>,
+    pub(super) present: Vec<bool>,
 }
 
 impl RowSums {

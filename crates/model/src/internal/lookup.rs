@@ -42,61 +42,96 @@ pub fn row_ranges(lookups: &[Lookup], tables: &[Table]) -> Vec<Range<usize>> {
 /// Makes [`Lookup`]s, reusing its memory.
 #[derive(Debug, Default)]
 pub struct Deduplicator {
-    /// Open addressing, at most half full: one more than a position in `distinct`, or 0.
+    /// Open addressing, at most half full: a position in `distinct`, or [`UNSEEN`].
     seen: Vec<u32>,
+    /// In the order of their first use, each with its partition.
     distinct: Vec<u64>,
+    partitions: Vec<u8>,
 }
+
+const UNSEEN: u32 = u32::MAX;
+const _: () = assert!(PARTITIONS <= 1 << u8::BITS);
 
 impl Deduplicator {
     /// Finds the distinct ids of `table`'s features in `batch`.
     pub fn lookup(&mut self, batch: &Batch, table: &Table) -> Result<Lookup> {
         let features = table.features.iter().map(|feature| Ok(batch.ids(feature)?.values()));
-        let features: Vec<&[u64]> = features.collect::<Result<_>>()?;
-        let count: usize = features.iter().map(|values| values.len()).sum();
-        self.seen.clear();
-        self.seen.resize((2 * count).next_power_of_two(), 0);
-        self.distinct.clear();
-        let mut positions = Vec::with_capacity(table.features.len());
-        for values in features {
-            positions.push(values.iter().map(|&id| self.intern(id)).collect::<Vec<u32>>());
-        }
+        let (mut positions, count) = self.number(&features.collect::<Result<Vec<_>>>()?);
 
         // A counting sort by partition.
-        let mut partition_starts = vec![0u32; PARTITIONS + 1];
-        for &id in &self.distinct {
-            partition_starts[partition_of(id) + 1] += 1;
-        }
-        for partition in 0..PARTITIONS {
-            partition_starts[partition + 1] += partition_starts[partition];
-        }
-        let mut next = partition_starts.clone();
-        let mut ids = vec![0; self.distinct.len()];
-        let place = |&id: &u64| {
-            let next = &mut next[partition_of(id)];
+        let (distinct, partitions) = (&self.distinct[..count], &self.partitions[..count]);
+        let mut next = [0u32; PARTITIONS + 1];
+        partitions.iter().for_each(|&partition| next[usize::from(partition) + 1] += 1);
+        (0..PARTITIONS).for_each(|partition| next[partition + 1] += next[partition]);
+        let (partition_starts, mut ids) = (next.to_vec(), vec![0; count]);
+        let place = |(&id, &partition): (&u64, &u8)| {
+            let next = &mut next[usize::from(partition)];
             ids[*next as usize] = id;
             *next += 1;
             *next - 1
         };
-        let moved_to: Vec<u32> = self.distinct.iter().map(place).collect();
-        for position in positions.iter_mut().flatten() {
-            *position = moved_to[*position as usize];
+        let moved_to: Vec<u32> = distinct.iter().zip(partitions).map(place).collect();
+        for positions in &mut positions {
+            positions.iter_mut().for_each(|position| *position = moved_to[*position as usize]);
         }
         Ok(Lookup { ids, positions, partition_starts })
     }
 
-    #[inline]
-    fn intern(&mut self, id: u64) -> u32 {
-        let (mask, mut place) = (self.seen.len() - 1, (mix(id) >> 32) as usize);
-        loop {
-            match self.seen[place & mask].checked_sub(1) {
-                Some(position) if self.distinct[position as usize] == id => return position,
-                Some(_) => place += 1,
-                None => {
-                    self.distinct.push(id);
-                    self.seen[place & mask] = self.distinct.len() as u32;
-                    return self.distinct.len() as u32 - 1;
+    /// Gives each value's position in `distinct`, and how many of those are filled.
+    fn number(&mut self, features: &[&[u64]]) -> (Vec<Vec<u32>>, usize) {
+        let values: usize = features.iter().map(|values| values.len()).sum();
+        self.seen.clear();
+        self.seen.resize((2 * values).next_power_of_two(), UNSEEN);
+        self.distinct.resize(values, 0);
+        self.partitions.resize(values, 0);
+        let (seen, distinct) = (&mut self.seen[..], &mut self.distinct[..]);
+        let (partitions, mask, mut count) = (&mut self.partitions[..], seen.len() - 1, 0);
+        let mut all = Vec::with_capacity(features.len());
+        for ids in features {
+            let home = |&id: &u64| (mix(id) >> 32) as u32;
+            let mut positions: Vec<u32> = ids.iter().map(home).collect();
+            for (&id, position) in ids.iter().zip(&mut positions) {
+                // About half of all ids are new, so no branch asks which. Each is written down as if it were.
+                (distinct[count as usize], partitions[count as usize]) =
+                    (id, partition_of(id) as u8);
+                let mut place = *position as usize & mask;
+                while distinct[seen[place].min(count) as usize] != id {
+                    place = (place + 1) & mask;
                 }
+                *position = seen[place].min(count);
+                seen[place] = *position;
+                count += u32::from(*position == count);
             }
+            all.push(positions);
+        }
+        (all, count as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gradhive_core::random::{Purpose, Rng};
+
+    use super::*;
+
+    #[test]
+    fn ids_are_numbered_by_first_use_whatever_the_last_minibatch_left() {
+        let mut deduplicator = Deduplicator::default();
+        for seed in 0..500 {
+            let mut rng = Rng::new(seed, Purpose::Minibatch, &[]);
+            let variety = 1 + rng.below(300);
+            let features = [rng.below(200), rng.below(3)].map(|len| {
+                Vec::from_iter((0..len).map(|_| (rng.below(variety) as u64).wrapping_sub(1)))
+            });
+            let (positions, count) = deduplicator.number(&features.each_ref().map(Vec::as_slice));
+            let mut seen = Vec::new();
+            for (id, &position) in features.iter().flatten().zip(positions.iter().flatten()) {
+                if !seen.contains(id) {
+                    seen.push(*id);
+                }
+                assert_eq!(seen[position as usize], *id, "seed {seed}");
+            }
+            assert_eq!(deduplicator.distinct[..count], seen);
         }
     }
 }

@@ -50,7 +50,9 @@ fn forward(vectors: &[f32], sum: &mut [f32], products: &mut [f32]) -> f32 {
 fn backward(slope: f32, sum: &[f32], direct: &[f32], vectors: &mut [f32]) {
     with_width!(width = sum.len(), {
         for (vector, direct) in vectors.chunks_exact_mut(width).zip(direct.chunks_exact(width)) {
-            blockwise(vector, &sum[..width], direct, |value, sum, direct| direct + slope * (sum - value));
+            blockwise(vector, &sum[..width], direct, |value, sum, direct| {
+                direct + slope * (sum - value)
+            });
         }
     })
 }

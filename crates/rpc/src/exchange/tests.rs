@@ -97,7 +97,8 @@ fn a_large_tensor_is_neither_copied_in_sending_nor_in_receiving() {
 
 #[test]
 fn an_error_in_the_middle_of_a_response_is_its_status() {
-    let items = [Ok(Chunk::of_ids(vec![1])), Err(Status::aborted("gone")), Ok(Chunk::of_ids(vec![2]))];
+    let items =
+        [Ok(Chunk::of_ids(vec![1])), Err(Status::aborted("gone")), Ok(Chunk::of_ids(vec![2]))];
     let mut messages = Inbound::new(Body::new(Outbound::response(&header(), items.into_iter())));
     assert_eq!(chunks(read_all(&mut messages).unwrap()).count(), 1);
     assert_eq!(messages.status().unwrap().code(), Code::Aborted);

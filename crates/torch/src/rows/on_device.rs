@@ -5,10 +5,10 @@ use gradhive_model::internal::{
 };
 use tch::{Device, Kind, Tensor};
 
+use crate::Table;
 use crate::engine::{guarded, in_model};
 use crate::host::HostTensor;
 use crate::transfer::{self, sent};
-use crate::Table;
 
 pub(crate) struct DeviceRows<'a> {
     inputs: Inputs<'a>,
@@ -20,7 +20,12 @@ pub(crate) struct DeviceRows<'a> {
 }
 
 impl<'a> DeviceRows<'a> {
-    pub(crate) fn new(inputs: Inputs<'a>, tables: &[Table], values: &Tensor, training: bool) -> Self {
+    pub(crate) fn new(
+        inputs: Inputs<'a>,
+        tables: &[Table],
+        values: &Tensor,
+        training: bool,
+    ) -> Self {
         let places = row_ranges(inputs.lookups, tables).into_iter().zip(tables);
         let leaves = places.map(|(place, table)| {
             let shape = [place.len() / table.width, table.width].map(|size| size as i64);
@@ -30,8 +35,14 @@ impl<'a> DeviceRows<'a> {
         Self { inputs, device: values.device(), leaves: leaves.collect(), gathered: Vec::new() }
     }
 
-    pub(super) fn gather(&mut self, table: usize, gather: Gather<'a>, pairs: bool) -> (Tensor, Option<Tensor>) {
-        let (records, slots, columns) = (self.inputs.batch.records(), gather.slots(), gather.columns());
+    pub(super) fn gather(
+        &mut self,
+        table: usize,
+        gather: Gather<'a>,
+        pairs: bool,
+    ) -> (Tensor, Option<Tensor>) {
+        let (records, slots, columns) =
+            (self.inputs.batch.records(), gather.slots(), gather.columns());
         let (mut rows, mut weights, mut starts) = (Vec::new(), Vec::new(), Vec::new());
         for record in 0..records {
             gather.each_term(record, |Term { slot, row, weight }| {
@@ -54,7 +65,16 @@ impl<'a> DeviceRows<'a> {
             const SUM: i64 = 0;
             starts.resize(records * slots, rows.len() as i32);
             let (starts, weights) = (sent(&starts, self.device), Some(sent(&weights, self.device)));
-            let bags = Tensor::embedding_bag(&source.contiguous(), &indices, &starts, false, SUM, false, weights, false);
+            let bags = Tensor::embedding_bag(
+                &source.contiguous(),
+                &indices,
+                &starts,
+                false,
+                SUM,
+                false,
+                weights,
+                false,
+            );
             bags.0.view(shape)
         };
         let term = pairs.then(|| {
@@ -62,8 +82,8 @@ impl<'a> DeviceRows<'a> {
             sum(&(sum(&vectors, false).square() - sum(&vectors.square(), false)), true) * 0.5
         });
         if vectors.requires_grad() {
- self.gathered.push((table, gather, vectors.shallow_clone()));
- }
+            self.gathered.push((table, gather, vectors.shallow_clone()));
+        }
         (vectors, term)
     }
 
@@ -90,7 +110,8 @@ impl<'a> DeviceRows<'a> {
         let tables: Vec<_> = gradients.by_ref().take(self.leaves.len()).map(&mut add).collect();
         let arriving = transfer::fetched(&Tensor::cat(&parts, 0));
 
-        let mut present: Vec<_> = self.inputs.lookups.iter().map(|l| vec![false; l.ids.len()]).collect();
+        let mut present: Vec<_> =
+            self.inputs.lookups.iter().map(|l| vec![false; l.ids.len()]).collect();
         for ((table, gather, _), gradient) in self.gathered.iter().zip(gradients) {
             if gradient.is_some() && gather.record_values() > 0 {
                 for record in 0..self.inputs.batch.records() {

@@ -1,0 +1,153 @@
+"""Compare a GPU's results with the CPU's, then its speed with that of the PyTorch peers.
+
+Start it with a Python that has torch and NumPy. It builds and downloads nothing, and makes its own
+data. With `--device cpu` it runs the GPU's code path on the CPU.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from peers import ctr_data
+from runs import HERE, Run, header, print_tables, row, run_gradhive, run_peer, train, write_ctr
+
+RECORDS = 4000
+JOB = "--minibatch-size=100 --grads-to-wait=2 --num-ps-pods=2 --optimizer=sgd(lr=0.1)"
+CLICKS = "--training-data={}/clicks.csv --dense-features=I1..I13 --sparse-features=C1..C26"
+# Makes a worker on the CPU stage its weights and gather with libtorch, as on a GPU.
+GPU_PATH = {"GRADHIVE_GPU_PATH": "1"}
+Weights = dict[str, np.ndarray]
+
+
+class Case(NamedTuple):
+    name: str
+    flags: str
+    # As a share of how far training moved the weights.
+    tolerance: float
+    device_flags: str = ""
+
+
+CASES = (
+    Case("deepfm", f"{CLICKS} --model-def=deepfm --model-params=dim=21,batch_norm=true", 0.01),
+    Case("wide_deep, weighted lists", "--training-data={}/a.libsvm --model-def=wide_deep", 0.01),
+    # cuDNN rounds a convolution's inputs to 10 bits.
+    Case("cnn", "--training-data={}/a-images-idx3-ubyte --model-def=cnn", 0.1),
+    Case("deepfm, autocast", f"{CLICKS} --model-def=deepfm", 0.1, "--compute-precision=bf16"),
+)
+
+
+def write_data(folder: Path) -> None:
+    ctr_data.write_csv(str(folder / "clicks.csv"), ctr_data.generate("train", RECORDS))
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 2, RECORDS, np.uint8)
+    with open(folder / "a.libsvm", "w") as out:
+        for label in labels:
+            ids = np.unique(rng.integers(1, 200, rng.integers(0, 9))) + 50 * int(label)
+            print(label, *(f"{id}:{rng.random():.3f}" for id in ids), file=out)
+    images = rng.integers(0, 128, (RECORDS, 20, 20), np.uint8) + 64 * labels[:, None, None]
+    for name, values in (("a-images-idx3-ubyte", images), ("a-labels-idx1-ubyte", labels)):
+        start = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
+        (folder / name).write_bytes(start + values.tobytes())
+
+
+def exported(job: Path) -> Weights:
+    """The float tensors of an export."""
+    weights = {}
+    for file in (job / "model").glob("*.safetensors"):
+        content = file.read_bytes()
+        start = 8 + int.from_bytes(content[:8], "little")
+        for name, tensor in json.loads(content[8:start]).items():
+            if tensor.get("dtype") == "F32":
+                first, end = tensor["data_offsets"]
+                weights[name] = np.frombuffer(content[start + first : start + end], "<f4")
+    return weights
+
+
+def distance(a: Weights, b: Weights, is_table: bool) -> float:
+    names = [name for name in a if name.endswith(".rows") == is_table]
+    return float(np.sqrt(sum(np.square(a[name] - b[name]).sum() for name in names)))
+
+
+def check(case: Case, programs: Path, folder: Path, device: str) -> bool:
+    def weights(*more: str, on_device: bool = False) -> Weights:
+        job = Path(tempfile.mkdtemp(dir=folder))
+        flags = [flag.format(folder) for flag in (*JOB.split(), *case.flags.split(), *more)]
+        flags.append(f"--device={device if on_device else 'cpu'}")
+        train(programs, job, flags, GPU_PATH if on_device else {})
+        if on_device != ("weights are staged" in (job / "logs/worker-0.log").read_text()):
+            sys.exit(f"error: {case.name} took the wrong path; unset GRADHIVE_GPU_PATH")
+        return exported(job)
+
+    # With a rate of zero, the export is the start.
+    start = weights("--learning-rate-scheduler=piecewise(steps=[0],factors=[0])")
+    expected = weights()
+    one, two = (
+        weights(*case.device_flags.split(), f"--num-workers={n}", f"--min-workers={n}", on_device=True)
+        for n in (1, 2)
+    )
+    # Tables apart, since they move far less than the dense weights.
+    moved = {is_table: distance(expected, start, is_table) for is_table in (False, True)}
+    error = max(distance(one, expected, kind) / far for kind, far in moved.items() if far)
+    is_same = all(np.array_equal(one[name], two[name]) for name in one)
+    # Some of CUDA's kernels add in an order that varies.
+    is_sound = error <= case.tolerance and (is_same or device != "cpu")
+    sameness = "yes" if is_same else "no"
+    print(row(case.name, f"{error:.1e}", case.tolerance, sameness, "ok" if is_sound else "FAILED"))
+    return is_sound
+
+
+def race(programs: Path, data: Sequence[str], device: str, rounds: int) -> None:
+    def peer(name: str) -> Callable[[], Run]:
+        return partial(run_peer, sys.executable, name, "ctr", f"--device={device}")
+
+    job = (str(HERE / "ctr.toml"), *data, f"--device={device}")
+    ours = partial(run_gradhive, programs, *job, variables=GPU_PATH)
+    contestants = {
+        "ctr, PyTorch RPC": peer("torch-rpc"),
+        "ctr, gradhive": partial(ours, "--use-async"),
+        "ctr, gradhive with prefetch": partial(ours, "--use-async", "--prefetch"),
+        "ctr, the same with autocast": partial(ours, "--use-async", "--prefetch", "--compute-precision=bf16"),
+        "ctr, ceiling": peer("torch-compute"),
+        "sync, PyTorch DDP": peer("torch-ddp"),
+        "sync, gradhive": ours,
+    }
+    results = [{name: run() for name, run in contestants.items()} for _ in range(rounds)]
+    print_tables({name: [result[name] for result in results] for name in contestants})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("programs", type=Path, help="the folder that holds gradhive's programs")
+    parser.add_argument("--device", default="cuda", help="cuda, cuda:K or cpu")
+    parser.add_argument("--rounds", type=int, default=3, help="of the benchmark; 0 for none")
+    args = parser.parse_args()
+    programs = args.programs.resolve()
+    if not (programs / "gradhive").exists():
+        parser.error(f"{programs} has no gradhive; give the folder that holds the built programs")
+    if args.device != "cpu" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU; --device cpu (DEVICE=cpu) runs the same path without one")
+    # The programs may have been built on another machine.
+    libraries = [str(Path(torch.__file__).parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]
+    os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
+    name = "the CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
+    print(f"On {name}, with torch {torch.__version__}")
+    print(header("Model", "Difference from the CPU", "Allowed", "Same bits on 1 and 2 workers", ""))
+    with tempfile.TemporaryDirectory() as scratch:
+        write_data(Path(scratch))
+        if not all([check(case, programs, Path(scratch), args.device) for case in CASES]):
+            sys.exit("error: the results differ from the CPU's")
+        if args.rounds > 0:
+            race(programs, write_ctr(Path(scratch)), args.device, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

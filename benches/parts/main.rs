@@ -1,0 +1,13 @@
+//! Criterion benchmarks of the parts on the hot path, at the sizes of the ctr workload.
+
+mod codec;
+mod params;
+mod readers;
+
+fn main() {
+    let mut criterion = criterion::Criterion::default().configure_from_args();
+    for group in [params::kernels, params::table, codec::codec, readers::readers] {
+        group(&mut criterion);
+    }
+    criterion.final_summary();
+}
