@@ -84,7 +84,7 @@ def contestants(programs: Path, data: Sequence[str]) -> dict[str, Callable[[], R
     return {
         "ctr, TensorFlow": partial(peer, "tf-ps", "ctr"),
         "ctr, PyTorch RPC": partial(peer, "torch-rpc", "ctr"),
-        "ctr, gradhive": ctr,
+        "ctr, gradhive": partial(ctr, "--prefetch"),
         "ctr, ceiling": partial(peer, "torch-compute", "ctr"),
         "sync, PyTorch DDP": partial(peer, "torch-ddp", "ctr"),
         "sync, gradhive": sync,

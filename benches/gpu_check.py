@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-
 from peers import ctr_data
 from runs import HERE, Run, header, print_tables, row, run_gradhive, run_peer, train, write_ctr
 
@@ -91,7 +90,9 @@ def check(case: Case, programs: Path, folder: Path, device: str) -> bool:
     start = weights("--learning-rate-scheduler=piecewise(steps=[0],factors=[0])")
     expected = weights()
     one, two = (
-        weights(*case.device_flags.split(), f"--num-workers={n}", f"--min-workers={n}", on_device=True)
+        weights(
+            *case.device_flags.split(), f"--num-workers={n}", f"--min-workers={n}", on_device=True
+        )
         for n in (1, 2)
     )
     # Tables apart, since they move far less than the dense weights.
@@ -111,11 +112,13 @@ def race(programs: Path, data: Sequence[str], device: str, rounds: int) -> None:
 
     job = (str(HERE / "ctr.toml"), *data, f"--device={device}")
     ours = partial(run_gradhive, programs, *job, variables=GPU_PATH)
-    contestants = {
+    contestants: dict[str, Callable[[], Run]] = {
         "ctr, PyTorch RPC": peer("torch-rpc"),
         "ctr, gradhive": partial(ours, "--use-async"),
         "ctr, gradhive with prefetch": partial(ours, "--use-async", "--prefetch"),
-        "ctr, the same with autocast": partial(ours, "--use-async", "--prefetch", "--compute-precision=bf16"),
+        "ctr, the same with autocast": partial(
+            ours, "--use-async", "--prefetch", "--compute-precision=bf16"
+        ),
         "ctr, ceiling": peer("torch-compute"),
         "sync, PyTorch DDP": peer("torch-ddp"),
         "sync, gradhive": ours,
@@ -134,7 +137,9 @@ def main() -> None:
     if not (programs / "gradhive").exists():
         parser.error(f"{programs} has no gradhive; give the folder that holds the built programs")
     if args.device != "cpu" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU; --device cpu (DEVICE=cpu) runs the same path without one")
+        parser.error(
+            "PyTorch sees no GPU; --device cpu (DEVICE=cpu) runs the same path without one"
+        )
     # The programs may have been built on another machine.
     libraries = [str(Path(torch.__file__).parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]
     os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))

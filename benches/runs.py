@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from statistics import median
 from peers.usage import pss_mb
 
 HERE = Path(__file__).resolve().parent
-SAMPLE_INTERVAL_S = 1
+# Reading PSS costs CPU, so it is done often only while a job may still be a short one.
+FIRST_SAMPLE_S, SAMPLE_INTERVAL_S = 0.1, 1.0
 
 
 @dataclass(frozen=True)
@@ -63,17 +65,22 @@ def train(programs: Path, job: Path, flags: Sequence[str], variables: Mapping[st
     command = [str(programs / "gradhive"), "train", *flags, f"--job-dir={job}"]
     peak = 0.0
     with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, **variables})
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, env={**os.environ, **variables}
+        )
+        interval = FIRST_SAMPLE_S
         while process.poll() is None:
+            time.sleep(interval)
             peak = max(peak, sum(map(pss_mb, family(process.pid))))
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(SAMPLE_INTERVAL_S)
+            interval = min(2 * interval, SAMPLE_INTERVAL_S)
         if process.returncode:
             output.seek(0)
             sys.exit(f"{output.read()}\nerror: `{' '.join(command)}` failed")
     summary = json.loads((job / "summary.json").read_text())
     score = summary["metrics"].get("auc", summary["metrics"].get("accuracy"))
-    return Run(summary["samples_per_s"], score, summary["startup_s"], peak, summary["step_ms"] or {})
+    return Run(
+        summary["samples_per_s"], score, summary["startup_s"], peak, summary["step_ms"] or {}
+    )
 
 
 def run_gradhive(programs: Path, *flags: str, variables: Mapping[str, str] | None = None) -> Run:

@@ -5,6 +5,7 @@ mod params;
 mod readers;
 
 fn main() {
+    gradhive_launch::tune_process();
     let mut criterion = criterion::Criterion::default().configure_from_args();
     for group in [params::kernels, params::table, codec::codec, readers::readers] {
         group(&mut criterion);

@@ -10,7 +10,6 @@ from pathlib import Path
 from urllib.parse import urlparse
 
 import torch
-
 import torch_models as tm
 import workloads as wl
 from job import Job, measure, report
@@ -21,10 +20,15 @@ def compute_only(job: Job) -> None:
     data = cycle(list(islice(tm.batches(job), 4)))
     n = wl.BATCH["ctr"] * wl.FIELDS
     shapes = [(n, wl.DIM), (n,)] if job.workload == "ctr" else []
-    rows = [torch.empty(shape, device=job.device).uniform_(-wl.TABLE_INIT, wl.TABLE_INIT) for shape in shapes]
+    rows = [
+        torch.empty(shape, device=job.device).uniform_(-wl.TABLE_INIT, wl.TABLE_INIT)
+        for shape in shapes
+    ]
 
     def step() -> tuple[int, float]:
-        return wl.BATCH[job.workload], tm.backward(model, next(data), *(r.detach().requires_grad_() for r in rows))
+        return wl.BATCH[job.workload], tm.backward(
+            model, next(data), *(r.detach().requires_grad_() for r in rows)
+        )
 
     def barrier() -> None:  # rates can be summed only if the timed windows coincide
         folder = Path(urlparse(job.rendezvous).path).parent

@@ -8,6 +8,7 @@ mod local;
 mod marked;
 mod process;
 mod standing;
+mod tuning;
 
 pub use args::{
     JobArgs, ListenArgs, ORDER_FLAG, Order, PatienceArgs, TOKEN_VARIABLE, parse_args,
@@ -16,7 +17,6 @@ pub use args::{
 pub use entry::RoleArgs;
 pub use local::{Exit, LocalProcesses, describe_exit, sibling_program};
 pub use marked::{Marked, find_marked, kill_orphans, mark};
-pub use process::{
-    Signals, exit_with, incarnation, runtime, start_logging, timeout_awake, tune_process,
-};
+pub use process::{Signals, exit_with, incarnation, runtime, start_logging, timeout_awake};
 pub use standing::Standing;
+pub use tuning::{advise_huge_pages, tune_process};

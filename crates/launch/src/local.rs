@@ -139,7 +139,7 @@ impl LocalProcesses {
             command.arg(format!("--host={}", listen.host));
             command.args(listen.allow_plaintext.then_some("--allow-plaintext"));
         }
-        // Huge pages: a table's rows are far too scattered for the TLB otherwise.
+        // Huge pages for large tensors, which lie outside the heap that `advise_huge_pages` covers.
         if std::env::var_os("GLIBC_TUNABLES").is_none() {
             command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
         }

@@ -14,29 +14,6 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::prelude::*;
 
-/// Sets up a server or a worker for throughput. Call it before any thread starts.
-pub fn tune_process() {
-    // SAFETY: both calls concern this thread alone, and the parameter is plain integers.
-    unsafe {
-        // A woken server then takes the core that its caller has left, where by default it
-        // interrupts another worker and that core idles.
-        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
-            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
-        }
-    }
-    // Keeps freed tensors and buffers in the heap. By default glibc gives each back to the kernel,
-    // and they are faulted in again at every step.
-    #[cfg(target_env = "gnu")]
-    // SAFETY: `mallopt` takes the allocator's lock, and these values only change its policy.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 256 << 20);
-        libc::mallopt(libc::M_TOP_PAD, 16 << 20);
-        // Only the main arena gets huge pages.
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-    }
-}
-
 /// Sends `tracing` to `file`, or else to standard error.
 pub fn start_logging(level: LogLevel, file: Option<File>) {
     let level = match level {

@@ -2,16 +2,19 @@
 //!
 //! Which file holds what depends only on the model, so any number of servers gives the same bytes.
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use gradhive_core::Result;
 use gradhive_model::internal::{Inheritance, ModelSpec, PARTITIONS};
-use gradhive_rpc::{Payload, Servers};
+use gradhive_rpc::Servers;
 use gradhive_storage::{Export, ExportWriter, Manifest};
 
 use crate::cluster;
 use crate::job::Job;
 
-/// The master holds a few times this in memory. A single dense tensor may be larger.
+/// The master holds about twice this in memory. A single dense tensor may be larger.
 const FILE_BYTES: usize = 256 << 20;
+/// Each is a copy of a partition, on its server and here.
+const READS_AT_ONCE: usize = 4;
 
 /// Writes the servers' model to the job's folder. They must be at a cut.
 pub(crate) async fn save(job: &Job, servers: &Servers, manifest: Manifest) -> Result<()> {
@@ -40,12 +43,16 @@ pub(crate) async fn save(job: &Job, servers: &Servers, manifest: Manifest) -> Re
         for first in (0..PARTITIONS).step_by(PARTITIONS / files) {
             let reads = (first..first + PARTITIONS / files)
                 .map(|partition| servers.read_partition(index, partition));
-            let mut file = Payload::default();
-            for part in futures_util::future::try_join_all(reads).await? {
-                file.ids.extend(part.ids);
-                file.values.extend(part.values);
+            // With room for a partition that is fuller than its share.
+            let room = rows as usize / files * 9 / 8;
+            let (mut ids, mut values) =
+                (Vec::with_capacity(room), Vec::with_capacity(room * table.width));
+            let mut parts = stream::iter(reads).buffered(READS_AT_ONCE);
+            while let Some(part) = parts.try_next().await? {
+                ids.extend(part.ids);
+                values.extend(part.values);
             }
-            writer.add_rows(table, &file.ids, &file.values)?;
+            writer.add_rows(table, ids, values)?;
         }
     }
     job.check_tenure()?;

@@ -161,6 +161,8 @@ fn each<const N: usize>(
     let mut at = 0;
     while at + 16 <= gradient.len() {
         block::<N, 16>(cell, gradient, at, decay, &step);
+        // Or the compiler vectorizes SGD across blocks too, with gathers, at a tenth of the speed.
+        std::hint::black_box(());
         at += 16;
     }
     while at + 4 <= gradient.len() {

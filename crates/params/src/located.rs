@@ -10,7 +10,9 @@ use parking_lot::RwLock;
 use crate::slab::Slab;
 
 /// Rows are asked for this far ahead of the one in hand, so that its arithmetic hides their misses.
-const AHEAD: usize = 12;
+const AHEAD: usize = 48;
+/// The same for the index, in runs of ids.
+const RUNS_AHEAD: usize = 2;
 /// Of a row. The processor follows a longer one by itself.
 const PREFETCHED_VALUES: usize = 128;
 /// Room for a pull from each of several hundred workers.
@@ -44,7 +46,7 @@ impl Located {
         }
         let mut places = Vec::with_capacity(ids.len());
         for (number, (partition, run)) in runs.iter().enumerate() {
-            if let Some((next, run)) = runs.get(number + 1)
+            if let Some((next, run)) = runs.get(number + RUNS_AHEAD)
                 && let Some(slab) = slabs[*next].try_read()
             {
                 slab.prefetch(&ids[run.clone()]);

@@ -23,6 +23,7 @@ pub(crate) async fn exchange(
     mut messages: Inbound,
 ) -> Result<Outbound, Status> {
     let start = Instant::now();
+    gradhive_launch::advise_huge_pages();
     let ExchangeRequest { header, chunk } = messages.next().await?.unwrap_or_default();
     let header = header.ok_or(Refusal::Malformed("the first message has no header"))?;
     service.check_addressee(header.server)?;

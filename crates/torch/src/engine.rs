@@ -112,7 +112,7 @@ impl Pass<'_> {
             false => Some(variable.detach().copy()),
         };
         let dense = variables.map(pushed).collect();
-        rows.update((&loss.mean, loss.denominator), dense, gradients)
+        rows.update(&loss, dense, gradients)
     }
 }
 
@@ -156,7 +156,7 @@ impl Engine for TorchEngine {
                 let prediction = outputs.checked_prediction(inputs.batch)?;
                 predictions.extend_from_slice(HostTensor::of(&prediction).values());
             }
-            Ok(LossValue { mean: f64::try_from(&loss.mean)?, denominator: loss.denominator })
+            Ok(loss.valuer()(f64::try_from(&loss.mean)?))
         })
     }
 }

@@ -41,6 +41,7 @@ mod context;
 mod device;
 mod engine;
 mod host;
+mod loss;
 mod model;
 mod rows;
 mod setup;
@@ -53,7 +54,8 @@ pub use gradhive_model::{
     Batch, DenseFeature, Error, Ids, Initializer, Label, LabelKind, Optimizer, Result, Schedule,
     Schema, SparseFeature, Table, cross_id, value_id,
 };
-pub use model::{Loss, Model, Outputs};
+pub use loss::Loss;
+pub use model::{Model, Outputs};
 pub use setup::{Setup, TransformContext};
 pub use tch;
 pub use zoo::Zoo;

@@ -1,10 +1,9 @@
 //! The contract that a model meets.
 
 use gradhive_core::unknown_name;
-use tch::{Kind, Reduction, Tensor};
+use tch::{Kind, Tensor};
 
-use crate::transfer::sent;
-use crate::{Batch, Context, LabelKind, Result};
+use crate::{Batch, Context, Loss, Result};
 
 const PREDICTION: &str = "prediction";
 
@@ -73,57 +72,5 @@ impl Outputs {
                     .into())
             }
         }
-    }
-}
-
-/// A mean loss, with what it is a mean over.
-///
-/// A synchronous step weights each minibatch's gradient by its denominator, so the step equals
-/// one on all of their records together.
-#[derive(Debug)]
-pub struct Loss {
-    pub(crate) mean: Tensor,
-    pub(crate) denominator: f64,
-}
-
-impl Loss {
-    /// `mean` is a single value. `denominator` counts the records, weight or tokens behind it.
-    pub fn new(mean: Tensor, denominator: f64) -> Self {
-        Self { mean, denominator }
-    }
-
-    /// The mean of a loss for each record, weighted by the batch's sample weights if it has any.
-    pub fn per_record(losses: &Tensor, batch: &Batch) -> Result<Self> {
-        let losses = losses.f_reshape([batch.records() as i64])?.to_kind(Kind::Float);
-        let Some(weights) = batch.weights() else {
-            return Ok(Self::new(losses.mean(Kind::Float), batch.records() as f64));
-        };
-        let total: f64 = weights.iter().map(|&weight| f64::from(weight)).sum();
-        let sum = losses.dot(&sent(weights, losses.device()));
-        Ok(Self::new(sum / if total > 0.0 { total } else { 1.0 }, total))
-    }
-
-    /// Cross-entropy for classes, or squared error for regression, of
-    /// [`Outputs::prediction`] against the batch's label.
-    pub fn for_label(outputs: &Outputs, batch: &Batch) -> Result<Self> {
-        let prediction = outputs.checked_prediction(batch)?;
-        let truth = sent(batch.labels(), prediction.device());
-        let (none, each) = (None::<Tensor>, Reduction::None);
-        let losses = match batch.schema().label().kind {
-            LabelKind::Binary => {
-                prediction.view(-1).binary_cross_entropy_with_logits(&truth, none, None, each)
-            }
-            LabelKind::Multiclass => {
-                prediction.cross_entropy_loss(&truth.to_kind(Kind::Int64), none, each, -100, 0.0)
-            }
-            _ => prediction.view(-1).mse_loss(&truth, each),
-        };
-        Self::per_record(&losses, batch)
-    }
-
-    /// Adds a single value to the mean, such as a penalty or a second loss.
-    #[must_use]
-    pub fn plus(self, term: &Tensor) -> Self {
-        Self { mean: self.mean + term, ..self }
     }
 }

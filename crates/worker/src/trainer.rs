@@ -130,6 +130,7 @@ impl<'a> Trainer<'a> {
             session.exchange(None, &mut self.watch)?;
             return Ok(false);
         };
+        gradhive_launch::advise_huge_pages();
         match work {
             Work::Initialize { lease } => {
                 self.rewind_to(session, None)?;

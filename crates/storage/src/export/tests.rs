@@ -12,7 +12,7 @@ fn write(folder: &Path, dense: &[f32], ids: &[u64]) -> gradhive_core::Result<()>
     let table = Table::new("t", 1, ["f"]).with_optimizer("sgd".parse().unwrap());
     let mut writer = ExportWriter::new(folder)?;
     writer.add_dense(&[(&tensor, dense)])?;
-    writer.add_rows(&table, ids, &ids.iter().map(|&id| id as f32).collect::<Vec<_>>())?;
+    writer.add_rows(&table, ids.to_vec(), ids.iter().map(|&id| id as f32).collect())?;
     writer.finish(Manifest {
         plugin: Plugin { model_def: "m".into(), model_params: Params::default() },
         model_version: 1,

@@ -47,18 +47,21 @@ impl ExportWriter {
     }
 
     /// Writes one file of a table's rows, which may come in any order.
-    pub fn add_rows(&mut self, table: &Table, ids: &[u64], rows: &[f32]) -> Result<()> {
+    pub fn add_rows(&mut self, table: &Table, ids: Vec<u64>, rows: Vec<f32>) -> Result<()> {
         // Signed, since that is how other frameworks will read and search them.
-        let mut order: Vec<(i64, usize)> = ids.iter().map(|id| id.cast_signed()).zip(0..).collect();
+        let mut order: Vec<(i64, usize)> = ids.into_iter().map(u64::cast_signed).zip(0..).collect();
         order.sort_unstable();
         let sorted_ids: Vec<i64> = order.iter().map(|&(id, _)| id).collect();
         let mut sorted_rows = Vec::with_capacity(rows.len());
         for &(_, row) in &order {
             sorted_rows.extend_from_slice(&rows[row * table.width..][..table.width]);
         }
+        // Before the file's bytes are made, which are another copy.
+        drop((order, rows));
         let (ids_name, rows_name) = (format!("{}.ids", table.name), format!("{}.rows", table.name));
-        let ids = TensorView::new(Dtype::I64, vec![order.len()], bytemuck::cast_slice(&sorted_ids));
-        let rows = floats(&rows_name, vec![order.len(), table.width], &sorted_rows)?;
+        let ids =
+            TensorView::new(Dtype::I64, vec![sorted_ids.len()], bytemuck::cast_slice(&sorted_ids));
+        let rows = floats(&rows_name, vec![sorted_ids.len(), table.width], &sorted_rows)?;
         self.add_file(
             Some(&table.name),
             vec![(ids_name, ids.map_err(Error::failed)?), (rows_name, rows)],

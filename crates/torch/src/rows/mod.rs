@@ -3,13 +3,13 @@
 mod on_device;
 mod on_host;
 
-use gradhive_model::internal::{Gather, LossValue, Pending, Update};
+use gradhive_model::internal::{Gather, Pending, Update};
 pub(crate) use on_device::DeviceRows;
 pub(crate) use on_host::HostRows;
 use tch::Tensor;
 
-use crate::Result;
 use crate::host::HostTensor;
+use crate::{Loss, Result};
 
 /// One minibatch's rows.
 pub(crate) enum Rows<'a> {
@@ -42,7 +42,7 @@ impl<'a> Rows<'a> {
     /// Brings everything that is pushed to main memory. `dense` won't change any more.
     pub(crate) fn update(
         &self,
-        (mean, denominator): (&Tensor, f64),
+        loss: &Loss,
         dense: Vec<Option<Tensor>>,
         gradients: impl Iterator<Item = Option<Tensor>>,
     ) -> Result<Pending> {
@@ -50,13 +50,13 @@ impl<'a> Rows<'a> {
             Self::Host(rows) => {
                 let floats = |tensor: Tensor| HostTensor::of(&tensor).into_floats();
                 let update = Update {
-                    loss: LossValue { mean: f64::try_from(mean)?, denominator },
+                    loss: loss.valuer()(f64::try_from(&loss.mean)?),
                     dense: dense.into_iter().map(|tensor| tensor.map(floats)).collect(),
                     rows: rows.backward(gradients),
                 };
                 Ok(Box::new(|| Ok(update)))
             }
-            Self::Device(rows) => Ok(rows.download((mean, denominator), dense, gradients)),
+            Self::Device(rows) => Ok(rows.download(loss, dense, gradients)),
         }
     }
 }

@@ -1,14 +1,12 @@
 //! Gathers for a GPU. Only distinct rows cross the bus, in both directions.
 
-use gradhive_model::internal::{
-    Gather, Inputs, LossValue, Pending, RowGradients, Term, Update, row_ranges,
-};
+use gradhive_model::internal::{Gather, Inputs, Pending, RowGradients, Term, Update, row_ranges};
 use tch::{Device, Kind, Tensor};
 
-use crate::Table;
 use crate::engine::{guarded, in_model};
 use crate::host::HostTensor;
 use crate::transfer::{self, sent};
+use crate::{Loss, Table};
 
 pub(crate) struct DeviceRows<'a> {
     inputs: Inputs<'a>,
@@ -95,11 +93,11 @@ impl<'a> DeviceRows<'a> {
     /// Starts one transfer of the loss, `dense`, and the tables' `gradients`.
     pub(super) fn download(
         &self,
-        (mean, denominator): (&Tensor, f64),
+        loss: &Loss,
         dense: Vec<Option<Tensor>>,
         mut gradients: impl Iterator<Item = Option<Tensor>>,
     ) -> Pending {
-        let (mut parts, mut end) = (vec![mean.detach().to_kind(Kind::Float).view(1)], 1);
+        let (mut parts, mut end) = (vec![loss.mean.detach().to_kind(Kind::Float).view(1)], 1);
         let mut add = |tensor: Option<Tensor>| {
             let (tensor, start) = (tensor?.reshape(-1), end);
             end += tensor.numel();
@@ -119,7 +117,7 @@ impl<'a> DeviceRows<'a> {
                 }
             }
         }
-        let device = self.device;
+        let (device, value) = (self.device, loss.valuer());
         Box::new(move || {
             let arrived = guarded(|| {
                 transfer::wait(device);
@@ -131,7 +129,7 @@ impl<'a> DeviceRows<'a> {
                 present,
             });
             Ok(Update {
-                loss: LossValue { mean: all[0].into(), denominator },
+                loss: value(all[0].into()),
                 dense: dense.into_iter().map(|place| Some(all.part(place?))).collect(),
                 rows: rows.collect(),
             })

@@ -1,0 +1,53 @@
+//! What servers and workers ask of the kernel and the allocator, for throughput.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// The end of the heap, as far as it has been given huge pages.
+static ADVISED: AtomicUsize = AtomicUsize::new(0);
+
+/// Sets up a server or a worker for throughput. Call it before any thread starts.
+pub fn tune_process() {
+    // SAFETY: both calls concern this thread alone, and the parameter is plain integers.
+    unsafe {
+        // A woken server then takes the core that its caller has left, where by default it
+        // interrupts another worker and that core idles.
+        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
+    }
+    // Keeps freed tensors and buffers in the heap. By default glibc gives each back to the kernel,
+    // and they are faulted in again at every step.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `mallopt` takes the allocator's lock, and these values only change its policy.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 256 << 20);
+        libc::mallopt(libc::M_TOP_PAD, 16 << 20);
+        // Only the main arena gets huge pages.
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+    ADVISED.store(heap_end(), Relaxed);
+}
+
+/// Asks for huge pages where the heap has grown since the last call, which costs nothing if it
+/// hasn't. A table's rows are far too scattered for the TLB otherwise.
+///
+/// `glibc.malloc.hugetlb=1` is meant to do this, but glibc 2.36 ignores it in some programs.
+pub fn advise_huge_pages() {
+    let (start, end) = (ADVISED.load(Relaxed), heap_end());
+    if start == 0 || start == end {
+        return;
+    }
+    ADVISED.store(end, Relaxed);
+    // From the page that holds `start`, so that the heap stays one mapping.
+    let page = start & !(rustix::param::page_size() - 1);
+    if start < end {
+        // SAFETY: this advice changes no contents, and an error only leaves the pages small.
+        unsafe { libc::madvise(page as *mut libc::c_void, end - page, libc::MADV_HUGEPAGE) };
+    }
+}
+
+fn heap_end() -> usize {
+    // SAFETY: an increment of 0 only reads the break.
+    unsafe { libc::sbrk(0) as usize }
+}
