@@ -19,7 +19,7 @@ from typing import NamedTuple
 from runs import HERE, Run, describe, header, print_tables, row, run_gradhive, run_peer, write_ctr
 
 TENSORFLOW = "2.22.0"
-MINIBATCHES = {"ctr": 2048, "sync": 2048, "cnn": 1872, "embed": 8192, "census": 64}
+MINIBATCHES = {"ctr": 2048, "sync": 2048, "cnn": 1872, "embed": 8192, "census": 512}
 # gradhive counts records, and the embed peers count minibatches.
 EMBED_MINIBATCH = 512
 AUC_MARGIN = 0.003
@@ -37,6 +37,9 @@ TARGETS = (
     Target("ctr, gradhive", "ctr, PyTorch RPC", "per_s", 1.6),
     Target("ctr, gradhive", "ctr, TensorFlow", "per_s", 2.2),
     Target("ctr, gradhive", "ctr, ceiling", "per_s", 0.75),
+    Target("ctr, gradhive with prefetch", "ctr, PyTorch RPC with prefetch", "per_s", 1.6),
+    Target("ctr, gradhive with prefetch", "ctr, TensorFlow", "per_s", 2.2),
+    Target("ctr, gradhive with prefetch", "ctr, ceiling", "per_s", 0.75),
     Target("sync, gradhive", "sync, PyTorch DDP", "per_s", 1.7),
     Target("cnn, gradhive", "cnn, TensorFlow", "per_s", 1.15),
     Target("cnn, gradhive", "cnn, ceiling", "per_s", 0.9),
@@ -66,9 +69,9 @@ def tensorflow_python() -> str:
 def contestants(programs: Path, data: Sequence[str]) -> dict[str, Callable[[], Run]]:
     """By "workload, name", in the order in which they run."""
 
-    def peer(name: str, workload: str) -> Run:
+    def peer(name: str, workload: str, *flags: str) -> Run:
         python = tensorflow_python() if name == "tf-ps" else sys.executable
-        return run_peer(python, name, workload, f"--minibatches={MINIBATCHES[workload]}")
+        return run_peer(python, name, workload, f"--minibatches={MINIBATCHES[workload]}", *flags)
 
     def ours(workload: str, job_file: str, *flags: str) -> Run:
         steps = MINIBATCHES[workload] // (2 if workload == "sync" else 1)
@@ -84,7 +87,9 @@ def contestants(programs: Path, data: Sequence[str]) -> dict[str, Callable[[], R
     return {
         "ctr, TensorFlow": partial(peer, "tf-ps", "ctr"),
         "ctr, PyTorch RPC": partial(peer, "torch-rpc", "ctr"),
-        "ctr, gradhive": partial(ctr, "--prefetch"),
+        "ctr, PyTorch RPC with prefetch": partial(peer, "torch-rpc", "ctr", "--prefetch"),
+        "ctr, gradhive": ctr,
+        "ctr, gradhive with prefetch": partial(ctr, "--prefetch"),
         "ctr, ceiling": partial(peer, "torch-compute", "ctr"),
         "sync, PyTorch DDP": partial(peer, "torch-ddp", "ctr"),
         "sync, gradhive": sync,
@@ -96,7 +101,6 @@ def contestants(programs: Path, data: Sequence[str]) -> dict[str, Callable[[], R
         "census, PyTorch RPC": partial(peer, "torch-rpc", "census"),
         "census, gradhive": partial(ours, "census", "census.toml"),
         "options, ctr": ctr,
-        "options, ctr with prefetch": partial(ctr, "--prefetch"),
         "options, ctr with 8 servers": partial(ctr, "--num-ps-pods=8"),
         "options, sync": sync,
         "options, sync with bf16 on the wire": partial(sync, "--wire-precision=bf16"),
@@ -118,7 +122,8 @@ def verdict(target: Target, runs: Mapping[str, Sequence[Run]]) -> str:
         # cnn's score is an accuracy, which varies by more than this from run to run.
         is_met &= difference >= -AUC_MARGIN or target.ours.startswith("cnn")
     return row(
-        target.theirs,
+        target.ours,
+        target.theirs.split(", ")[1],
         {"per_s": "speed", "startup_s": "start-up", "pss_mb": "memory"}[target.figure],
         f"{ratio:.2f} ({min(by_round):.2f} to {max(by_round):.2f})",
         gap,
@@ -145,7 +150,7 @@ def main() -> None:
                     print(describe(name, runs[name][-1:]), file=sys.stderr)
     print_tables(runs)
     if targets := [target for target in TARGETS if target.ours in runs]:
-        print(header("gradhive against", "In", "Ratio (single rounds)", "Score", "Target", ""))
+        print(header("Run", "Against", "In", "Ratio (single rounds)", "Score", "Target", "Result"))
         print(*(verdict(target, runs) for target in targets), sep="\n")
 
 

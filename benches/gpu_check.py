@@ -7,6 +7,7 @@ data. With `--device cpu` it runs the GPU's code path on the CPU.
 import argparse
 import json
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -14,13 +15,18 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-import torch
+try:
+    import numpy as np
+    import torch
+except ImportError as missing:
+    sys.exit(
+        f"error: {sys.executable} lacks {missing.name}; set PYTHON to one with torch and NumPy"
+    )
 from peers import ctr_data
 from runs import HERE, Run, header, print_tables, row, run_gradhive, run_peer, train, write_ctr
 
 RECORDS = 4000
-JOB = "--minibatch-size=100 --grads-to-wait=2 --num-ps-pods=2 --optimizer=sgd(lr=0.1)"
+JOB = "--minibatch-size=100 --num-ps-pods=2 --optimizer=sgd(lr=0.1)"
 CLICKS = "--training-data={}/clicks.csv --dense-features=I1..I13 --sparse-features=C1..C26"
 # Makes a worker on the CPU stage its weights and gather with libtorch, as on a GPU.
 GPU_PATH = {"GRADHIVE_GPU_PATH": "1"}
@@ -33,6 +39,7 @@ class Case(NamedTuple):
     # As a share of how far training moved the weights.
     tolerance: float
     device_flags: str = ""
+    mode: str = "--grads-to-wait=2"
 
 
 CASES = (
@@ -41,6 +48,13 @@ CASES = (
     # cuDNN rounds a convolution's inputs to 10 bits.
     Case("cnn", "--training-data={}/a-images-idx3-ubyte --model-def=cnn", 0.1),
     Case("deepfm, autocast", f"{CLICKS} --model-def=deepfm", 0.1, "--compute-precision=bf16"),
+    # Only here do transfers overlap compute. One worker with one task has a fixed order.
+    Case(
+        "deepfm, prefetch",
+        f"{CLICKS} --model-def=deepfm",
+        0.01,
+        mode=f"--use-async --prefetch --records-per-task={RECORDS}",
+    ),
 )
 
 
@@ -79,7 +93,9 @@ def distance(a: Weights, b: Weights, is_table: bool) -> float:
 def check(case: Case, programs: Path, folder: Path, device: str) -> bool:
     def weights(*more: str, on_device: bool = False) -> Weights:
         job = Path(tempfile.mkdtemp(dir=folder))
-        flags = [flag.format(folder) for flag in (*JOB.split(), *case.flags.split(), *more)]
+        flags = [
+            flag.format(folder) for flag in (*f"{JOB} {case.flags} {case.mode}".split(), *more)
+        ]
         flags.append(f"--device={device if on_device else 'cpu'}")
         train(programs, job, flags, GPU_PATH if on_device else {})
         if on_device != ("weights are staged" in (job / "logs/worker-0.log").read_text()):
@@ -89,16 +105,15 @@ def check(case: Case, programs: Path, folder: Path, device: str) -> bool:
     # With a rate of zero, the export is the start.
     start = weights("--learning-rate-scheduler=piecewise(steps=[0],factors=[0])")
     expected = weights()
-    one, two = (
-        weights(
-            *case.device_flags.split(), f"--num-workers={n}", f"--min-workers={n}", on_device=True
-        )
-        for n in (1, 2)
-    )
+    counts = (1, 1) if "--use-async" in case.mode else (1, 2)
+    staffs = [f"--num-workers={n} --min-workers={n} {case.device_flags}".split() for n in counts]
+    found = [weights(*flags, on_device=True) for flags in staffs]
     # Tables apart, since they move far less than the dense weights.
     moved = {is_table: distance(expected, start, is_table) for is_table in (False, True)}
-    error = max(distance(one, expected, kind) / far for kind, far in moved.items() if far)
-    is_same = all(np.array_equal(one[name], two[name]) for name in one)
+    error = max(
+        distance(run, expected, kind) / far for run in found for kind, far in moved.items() if far
+    )
+    is_same = all(np.array_equal(found[0][name], found[1][name]) for name in expected)
     # Some of CUDA's kernels add in an order that varies.
     is_sound = error <= case.tolerance and (is_same or device != "cpu")
     sameness = "yes" if is_same else "no"
@@ -107,13 +122,14 @@ def check(case: Case, programs: Path, folder: Path, device: str) -> bool:
 
 
 def race(programs: Path, data: Sequence[str], device: str, rounds: int) -> None:
-    def peer(name: str) -> Callable[[], Run]:
-        return partial(run_peer, sys.executable, name, "ctr", f"--device={device}")
+    def peer(name: str, *flags: str) -> Callable[[], Run]:
+        return partial(run_peer, sys.executable, name, "ctr", f"--device={device}", *flags)
 
     job = (str(HERE / "ctr.toml"), *data, f"--device={device}")
     ours = partial(run_gradhive, programs, *job, variables=GPU_PATH)
     contestants: dict[str, Callable[[], Run]] = {
         "ctr, PyTorch RPC": peer("torch-rpc"),
+        "ctr, PyTorch RPC with prefetch": peer("torch-rpc", "--prefetch"),
         "ctr, gradhive": partial(ours, "--use-async"),
         "ctr, gradhive with prefetch": partial(ours, "--use-async", "--prefetch"),
         "ctr, the same with autocast": partial(
@@ -134,8 +150,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of the benchmark; 0 for none")
     args = parser.parse_args()
     programs = args.programs.resolve()
-    if not (programs / "gradhive").exists():
-        parser.error(f"{programs} has no gradhive; give the folder that holds the built programs")
+    for program in ("gradhive", "gradhive-master", "gradhive-ps", "gradhive-worker"):
+        if not (programs / program).exists():
+            parser.error(f"{programs} has no {program}; copy it from the build's target/release")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", args.device):
+        parser.error(f"--device is {args.device}; give cuda, cuda:K or cpu")
+    if args.rounds < 0:
+        parser.error("--rounds must be 0 or more")
     if args.device != "cpu" and not torch.cuda.is_available():
         parser.error(
             "PyTorch sees no GPU; --device cpu (DEVICE=cpu) runs the same path without one"
@@ -145,7 +166,7 @@ def main() -> None:
     os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
     name = "the CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
     print(f"On {name}, with torch {torch.__version__}")
-    print(header("Model", "Difference from the CPU", "Allowed", "Same bits on 1 and 2 workers", ""))
+    print(header("Model", "Error / distance trained", "Allowed", "Two runs alike", "Result"))
     with tempfile.TemporaryDirectory() as scratch:
         write_data(Path(scratch))
         if not all([check(case, programs, Path(scratch), args.device) for case in CASES]):

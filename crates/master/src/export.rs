@@ -11,7 +11,7 @@ use gradhive_storage::{Export, ExportWriter, Manifest};
 use crate::cluster;
 use crate::job::Job;
 
-/// The master holds about twice this in memory. A single dense tensor may be larger.
+/// The master holds a little more than this in memory. A single dense tensor may be larger.
 const FILE_BYTES: usize = 256 << 20;
 /// Each is a copy of a partition, on its server and here.
 const READS_AT_ONCE: usize = 4;

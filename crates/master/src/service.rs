@@ -117,6 +117,15 @@ impl Master for Service {
         let (worker, spec) =
             (identity(request.worker)?, from_json::<ModelSpec>(&request.spec_json)?);
         spec.check().map_err(|error| Status::invalid_argument(error.message))?;
+        if job.settings().has_speed_settings() && !request.knows_speed_settings {
+            let error = Error::input(
+                "this worker's program is too old for --prefetch and bf16; build your plugin again, or drop them",
+            );
+            if job.launches_locally() {
+                job.fail(error.clone());
+            }
+            return Err(Status::out_of_range(error.message));
+        }
         // A worker of an earlier master may call before this one has its data.
         let described = timeout(HOLD, job.until(|state| Some(state.description.as_ref()?.1))).await;
         if described.map_err(|_| Status::unavailable("it is reading the data"))? != request.digest {

@@ -1,7 +1,7 @@
 //! Writes that survive a crash whole or not at all.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -27,6 +27,17 @@ pub(crate) fn unwritable(path: &Path, error: impl Into<io::Error>) -> Error {
 
 pub(crate) fn checksum(bytes: &[u8]) -> String {
     format!("{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))
+}
+
+/// Puts a written file on disk, and gives its length and [`checksum`].
+pub(crate) fn seal(path: &Path) -> io::Result<(u64, String)> {
+    let (mut file, mut hasher) = (File::open(path)?, xxhash_rust::xxh3::Xxh3::new());
+    file.sync_all()?;
+    let mut buffer = vec![0; 1 << 20];
+    while let read @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..read]);
+    }
+    Ok((file.metadata()?.len(), format!("{:016x}", hasher.digest())))
 }
 
 /// What `folder` holds, if it exists.

@@ -64,7 +64,8 @@ impl TorchEngine {
             tch::manual_seed((inputs.seed >> 1) as i64);
             let _no_gradients = (!training).then(tch::no_grad_guard);
             let mut cx = Context::new(inputs, &self.spec.tables, self.device, training, rows);
-            let autocast = Autocast::new(self.precision, self.device);
+            // Not in evaluation, so that a job's scores are those of its export.
+            let autocast = training.then(|| Autocast::new(self.precision, self.device));
             let outputs = self.model.forward(inputs.batch, &mut cx)?;
             let loss = self.model.loss(&outputs, inputs.batch)?;
             drop(autocast);

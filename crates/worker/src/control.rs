@@ -241,6 +241,7 @@ impl Master {
             spec_json: to_json(spec),
             digest,
             pid: std::process::id(),
+            knows_speed_settings: true,
         };
         let reporting = async {
             while let Some((generation, done)) = reports.recv().await {

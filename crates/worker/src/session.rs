@@ -94,11 +94,21 @@ impl Session<'_> {
         Background { call, finished: self.agenda.take_finished() }
     }
 
-    pub(crate) fn end_exchange(&self, mut background: Background) -> Result<Pulled, Halt> {
-        let (pulled, _) = self.waiter.call(async {
+    pub(crate) fn end_exchange(
+        &self,
+        mut background: Background,
+        watch: &mut Stopwatch,
+    ) -> Result<Pulled, Halt> {
+        let (pulled, times) = self.waiter.call(async {
             let joined = background.call.join_next().await.expect("one call was started");
             joined.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
         })?;
+        // The push was applied first, so during compute.
+        watch.lap_exchange(
+            ServerTimes { wait: times.wait, ..Default::default() },
+            Phase::Pull,
+            Instant::now(),
+        );
         background
             .finished
             .into_iter()

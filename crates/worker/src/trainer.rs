@@ -147,7 +147,9 @@ impl<'a> Trainer<'a> {
                 self.rewind_to(session, Some(self.plan.epoch_of(step)))?;
                 self.control.take_waited();
                 let start = Instant::now();
-                let dense = session.reuse.is_due(step, session.link.dense_version());
+                // Weights that were prefetched for other work may be of any age.
+                let dense = self.settings.prefetch
+                    || session.reuse.is_due(step, session.link.dense_version());
                 if let Some(prepared) = self.fetch(session, work, (step, dense))? {
                     self.train(session, (step, lane), minibatch, &prepared)?;
                     self.control
@@ -281,8 +283,7 @@ impl<'a> Trainer<'a> {
         });
         let background = session.begin_exchange(pull);
         let computed = compute(self)?;
-        let pulled = session.end_exchange(background)?;
-        self.lap(Phase::Pull);
+        let pulled = session.end_exchange(background, &mut self.watch)?;
         if let (Some(pull), Pulled::Values(replies)) = (pull, pulled) {
             self.take_weights(session, pull, replies)?;
             session.prefetched = next.map(|(work, _, prepared)| (work, prepared));

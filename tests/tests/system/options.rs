@@ -28,6 +28,8 @@ fn bf16_changes_the_weights_but_hardly_the_score() {
             .metrics["auc"];
         assert!(exact > 0.8 && (auc - exact).abs() < 0.003, "{flag}: {auc} against {exact}");
         assert!(sandbox.weights(flag) != sandbox.weights("exact"), "{flag}");
+        let flags = format!("--model {flag} --validation-data test.csv --minibatch-size 50");
+        assert_eq!(sandbox.evaluate(&flags)["auc"], auc, "{flag}");
     }
 }
 
@@ -68,7 +70,7 @@ fn the_gpu_check_passes_on_the_cpu() {
     let output = command.output().unwrap();
     let [said, errors] =
         [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    assert!(output.status.success() && said.matches("| ok |").count() == 4, "{said}{errors}");
+    assert!(output.status.success() && said.matches("| ok |").count() == 5, "{said}{errors}");
 }
 
 /// Unused rows and tensors, padded sequences, and rows that count their visits.

@@ -45,8 +45,12 @@ impl Simulated {
         let tables = vec![Table::new("rows", 16, ["own"]).with_optimizer("adagrad".parse()?)];
         let spec =
             ModelSpec { tensors: vec![], tables, schedule: Default::default(), metrics: vec![] };
-        let request =
-            &proto::JoinRequest { worker: self.worker, spec_json: to_json(&spec), digest, pid: 0 };
+        let request = &proto::JoinRequest {
+            worker: self.worker,
+            spec_json: to_json(&spec),
+            digest,
+            ..Default::default()
+        };
         let join = |mut client: MasterClient| async move { client.join(request.clone()).await };
         Ok(self.master.call(DEADLINE, join).await.map(drop)?)
     }

@@ -56,6 +56,12 @@ impl Settings {
             .collect()
     }
 
+    /// Whether any setting is in use that the first release's workers don't know.
+    pub fn has_speed_settings(&self) -> bool {
+        self.prefetch
+            || [self.wire_precision, self.compute_precision].contains(&super::Precision::Bf16)
+    }
+
     /// Whether this allows more steps than `earlier` did.
     pub fn is_longer_than(&self, earlier: &Self) -> bool {
         self.num_epochs > earlier.num_epochs

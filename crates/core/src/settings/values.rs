@@ -41,7 +41,7 @@ choice! {
 choice! {
     /// `--wire-precision` and `--compute-precision`.
     #[derive(Default)]
-    Precision { #[default] Float32, Bf16 }
+    Precision { #[default] Float32, #[serde(alias = "bfloat16")] #[value(alias = "bfloat16")] Bf16 }
 }
 choice! {
     /// `--export`.

@@ -6,6 +6,7 @@
 
 mod checkpoints;
 mod loading;
+mod runs;
 mod training;
 
 use std::sync::Arc;

@@ -10,6 +10,7 @@ use gradhive_storage::{Evaluation, Export, MetricsLine};
 
 use super::Driver;
 use super::checkpoints::Urgency;
+use super::runs::{runs, tapered};
 use crate::attempts::STRIKES;
 use crate::cluster::{self, Reading};
 use crate::job::State;
@@ -25,13 +26,6 @@ const POLL: Duration = Duration::from_millis(100);
 const EVALUATION_TASK_RECORDS: u64 = 4096;
 /// Of a minibatch that kills workers. The log names them all.
 const ROWS_NAMED: usize = 12;
-
-fn runs(range: Range<u64>, len: u64) -> impl Iterator<Item = Range<u64>> {
-    range
-        .clone()
-        .step_by(len as usize)
-        .map(move |start| start..range.end.min(start.saturating_add(len)))
-}
 
 impl Driver<'_> {
     pub(super) async fn score(&mut self, servers: &Servers) -> Result<String> {
@@ -182,9 +176,11 @@ impl Driver<'_> {
             let lanes = (0..self.plan.lanes).map(|lane| Task::Train { lane, steps: start..cut });
             return (lanes.collect(), Dealing::Lanes);
         }
-        let len =
-            settings.records_per_task.map(|records| records.div_ceil(self.plan.minibatch_size));
-        let len = len.unwrap_or_else(|| {
+        let lacking = reading.lacking(cut).into_iter().map(|(start, end)| start..end);
+        let tasks = if let Some(records) = settings.records_per_task {
+            let len = records.div_ceil(self.plan.minibatch_size);
+            lacking.flat_map(|steps| runs(steps, len)).collect()
+        } else {
             // A whole window is cheapest to read, but every worker should get a few tasks.
             let window = self
                 .data
@@ -194,11 +190,9 @@ impl Driver<'_> {
             let workers = self
                 .job
                 .read(|state| state.scheduler.workers().max(state.wanted.num_workers as usize));
-            window.min((cut - start).div_ceil(4 * workers as u64))
-        });
-        let lacking =
-            reading.lacking(cut).into_iter().flat_map(|(start, end)| runs(start..end, len));
-        (lacking.map(|steps| Task::Train { lane: 0, steps }).collect(), Dealing::Queue)
+            tapered(lacking, window.min((cut - start).div_ceil(4 * workers as u64)), workers)
+        };
+        (tasks.into_iter().map(|steps| Task::Train { lane: 0, steps }).collect(), Dealing::Queue)
     }
 
     pub(super) fn publish(&self) {

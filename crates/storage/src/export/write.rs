@@ -7,11 +7,11 @@ use gradhive_core::{Error, Result, quoted};
 use gradhive_model::internal::{ID_HASH, TensorSpec};
 use gradhive_model::{LabelKind, Table};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use safetensors::Dtype;
 use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensorError};
 
 use super::*;
-use crate::durable::{self, PUBLIC, TEMPORARY, checksum, names, removed, unwritable};
+use crate::durable::{self, TEMPORARY, names, removed, unwritable};
 
 /// An export in progress. Dropping it leaves any earlier export as it was.
 #[derive(Debug)]
@@ -47,21 +47,16 @@ impl ExportWriter {
     }
 
     /// Writes one file of a table's rows, which may come in any order.
-    pub fn add_rows(&mut self, table: &Table, ids: Vec<u64>, rows: Vec<f32>) -> Result<()> {
+    pub fn add_rows(&mut self, table: &Table, ids: Vec<u64>, mut rows: Vec<f32>) -> Result<()> {
         // Signed, since that is how other frameworks will read and search them.
         let mut order: Vec<(i64, usize)> = ids.into_iter().map(u64::cast_signed).zip(0..).collect();
         order.sort_unstable();
         let sorted_ids: Vec<i64> = order.iter().map(|&(id, _)| id).collect();
-        let mut sorted_rows = Vec::with_capacity(rows.len());
-        for &(_, row) in &order {
-            sorted_rows.extend_from_slice(&rows[row * table.width..][..table.width]);
-        }
-        // Before the file's bytes are made, which are another copy.
-        drop((order, rows));
+        rearrange(&mut rows, table.width, order.into_iter().map(|(_, row)| row).collect());
         let (ids_name, rows_name) = (format!("{}.ids", table.name), format!("{}.rows", table.name));
         let ids =
             TensorView::new(Dtype::I64, vec![sorted_ids.len()], bytemuck::cast_slice(&sorted_ids));
-        let rows = floats(&rows_name, vec![sorted_ids.len(), table.width], &sorted_rows)?;
+        let rows = floats(&rows_name, vec![sorted_ids.len(), table.width], &rows)?;
         self.add_file(
             Some(&table.name),
             vec![(ids_name, ids.map_err(Error::failed)?), (rows_name, rows)],
@@ -74,10 +69,19 @@ impl ExportWriter {
         let name = format!("{stem}-{number:05}.safetensors");
         let path = self.staging.join(&name);
         let held = tensors.iter().map(|(name, _)| name.clone()).collect();
-        let bytes = safetensors::serialize(tensors, None).map_err(Error::failed)?;
-        durable::write(&path, &bytes, PUBLIC)?;
-        let (table, xxh3) = (table.map(str::to_owned), checksum(&bytes));
-        self.files.push(FileEntry { name, table, tensors: held, bytes: bytes.len() as u64, xxh3 });
+        // Straight to the file, since its bytes in memory would be a second copy of the weights.
+        safetensors::serialize_to_file(tensors, None, &path).map_err(|error| match error {
+            SafeTensorError::IoError(error) => unwritable(&path, error),
+            other => Error::failed(other),
+        })?;
+        let (bytes, xxh3) = durable::seal(&path).map_err(|e| unwritable(&path, e))?;
+        self.files.push(FileEntry {
+            name,
+            table: table.map(str::to_owned),
+            tensors: held,
+            bytes,
+            xxh3,
+        });
         Ok(())
     }
 
@@ -139,6 +143,27 @@ fn clear(folder: &Path, destination: &Path) {
     let _ = fs::remove_dir(folder);
 }
 
+/// Puts row `sources[n]` in place `n`, with no second copy of `rows`.
+fn rearrange(rows: &mut [f32], width: usize, mut sources: Vec<usize>) {
+    let mut displaced = vec![0.0; width];
+    for start in 0..sources.len() {
+        if sources[start] == start {
+            continue;
+        }
+        displaced.copy_from_slice(&rows[start * width..][..width]);
+        let mut place = start;
+        loop {
+            let source = std::mem::replace(&mut sources[place], place);
+            if source == start {
+                break;
+            }
+            rows.copy_within(source * width..(source + 1) * width, place * width);
+            place = source;
+        }
+        rows[place * width..][..width].copy_from_slice(&displaced);
+    }
+}
+
 fn floats<'a>(name: &str, shape: Vec<usize>, values: &'a [f32]) -> Result<TensorView<'a>> {
     if !values.iter().all(|value| value.is_finite()) {
         return Err(Error::failed(format!(
@@ -147,4 +172,20 @@ fn floats<'a>(name: &str, shape: Vec<usize>, values: &'a [f32]) -> Result<Tensor
         )));
     }
     TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(values)).map_err(Error::failed)
+}
+
+#[cfg(test)]
+mod tests {
+    use gradhive_core::random::{Purpose, Rng};
+
+    #[test]
+    fn rows_are_rearranged_by_any_permutation() {
+        for len in 0..200 {
+            let sources = Rng::new(1, Purpose::BlockOrder, &[len as u64]).permutation(len);
+            let row = |number: u32| [number as f32, -(number as f32)];
+            let mut rows = Vec::from_iter((0..len as u32).flat_map(row));
+            super::rearrange(&mut rows, 2, sources.iter().map(|&at| at as usize).collect());
+            assert_eq!(rows, Vec::from_iter(sources.into_iter().flat_map(row)));
+        }
+    }
 }
