@@ -65,6 +65,7 @@ impl Located {
         if let Some((partition, run)) = self.runs.get(number)
             && let Some(slab) = slabs[*partition].try_read()
         {
+            slab.prefetch_chunks(run.len());
             let missing = run.clone().filter(|&at| self.places[at].slot.is_none());
             slab.prefetch_free(missing.inspect(|&at| slab.index().prefetch(ids[at])).count());
         }
@@ -73,8 +74,12 @@ impl Located {
     /// The slot of the id at `at`. Starts loading the first `values` of a later row.
     #[inline]
     pub(crate) fn slot(&self, at: usize, values: usize) -> Option<u32> {
-        if let Some(Place { slot: Some(_), address }) = self.places.get(at + AHEAD) {
-            prefetch(*address, values.min(PREFETCHED_VALUES) * size_of::<f32>());
+        // The first row asks for all that come before the usual distance.
+        let later = if at == 0 { 1 } else { at + AHEAD };
+        let later =
+            self.places.get(later..self.places.len().min(at + AHEAD + 1)).unwrap_or_default();
+        for place in later.iter().filter(|place| place.slot.is_some()) {
+            prefetch(place.address, values.min(PREFETCHED_VALUES) * size_of::<f32>());
         }
         self.places[at].slot
     }

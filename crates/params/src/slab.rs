@@ -146,7 +146,12 @@ impl Slab {
 
     /// Starts loading what finding the rows of `ids` will read.
     pub(crate) fn prefetch(&self, ids: &[u64]) {
-        prefetch(self.chunks.as_ptr().addr(), size_of_val(&self.chunks[..]).min(16 * ids.len()));
+        self.prefetch_chunks(ids.len());
         ids.iter().for_each(|&id| self.index.prefetch(id));
+    }
+
+    /// Starts loading the list of chunks, as far as that is worth it for so many `rows`.
+    pub(crate) fn prefetch_chunks(&self, rows: usize) {
+        prefetch(self.chunks.as_ptr().addr(), size_of_val(&self.chunks[..]).min(32 * rows));
     }
 }
