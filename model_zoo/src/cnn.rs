@@ -5,10 +5,10 @@ use gradhive_torch::tch::{Tensor, nn};
 use gradhive_torch::{Batch, Context, Loss, Model, Outputs, Result, Setup};
 
 use crate::layers::{glorot, linear};
+use crate::vision::Image;
 
 pub struct Cnn {
-    /// Height, width and channels.
-    image: [i64; 3],
+    image: Image,
     convs: [nn::Conv2D; 3],
     hidden: nn::Linear,
     output: nn::Linear,
@@ -16,20 +16,7 @@ pub struct Cnn {
 
 impl Cnn {
     pub fn new(setup: &mut Setup) -> Result<Self> {
-        let shapes: Vec<&[usize]> =
-            setup.schema().dense.iter().map(|f| f.shape.as_slice()).collect();
-        let (height, width, channels) = match shapes[..] {
-            [&[height @ 18..=usize::MAX, width @ 18..=usize::MAX, ref rest @ ..]]
-                if rest.len() < 2 =>
-            {
-                (height, width, rest.iter().product())
-            }
-            _ => {
-                return Err(
-                    "it needs one feature of images, 18×18 or larger, such as an IDX file".into()
-                );
-            }
-        };
+        let image @ Image { height, width, channels } = Image::new(setup, 18)?;
         let vars = setup.vars();
         let conv = |index: usize, inputs: usize, outputs: usize| {
             let config =
@@ -38,10 +25,10 @@ impl Cnn {
         };
         let shrunk = |size: usize| ((size - 2) / 2 - 2) / 2 - 2;
         Ok(Self {
-            image: [height, width, channels].map(|size| size as i64),
+            image,
             convs: [conv(0, channels, 32), conv(1, 32, 64), conv(2, 64, 64)],
             hidden: linear(&vars / "hidden", shrunk(height) * shrunk(width) * 64, 64),
-            output: linear(&vars / "output", 64, setup.schema().label().outputs()),
+            output: linear(&vars / "output", 64, setup.schema().outputs()),
         })
     }
 }
@@ -54,10 +41,7 @@ fn pooled(conv: &nn::Conv2D, input: &Tensor) -> Tensor {
 
 impl Model for Cnn {
     fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
-        // Channels stay last in memory, where convolutions are fastest.
-        let [height, width, channels] = self.image;
-        let x = cx.dense().view([-1, height, width, channels]).permute([0, 3, 1, 2]);
-        let x = pooled(&self.convs[1], &pooled(&self.convs[0], &x));
+        let x = pooled(&self.convs[1], &pooled(&self.convs[0], &self.image.pixels(cx)));
         let x = x.apply(&self.convs[2]).relu_().permute([0, 2, 3, 1]).flatten(1, 3);
         Ok(Outputs::prediction(x.apply(&self.hidden).relu_().apply(&self.output)))
     }

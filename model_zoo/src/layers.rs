@@ -2,7 +2,7 @@
 
 use gradhive_torch::tch::nn::{self, Init, ModuleT};
 use gradhive_torch::tch::{Kind, Tensor};
-use gradhive_torch::{Result, Setup};
+use gradhive_torch::{Context, Result, Setup, Table};
 
 pub fn glorot(fan_in: usize, fan_out: usize) -> Init {
     let bound = (6.0 / (fan_in + fan_out) as f64).sqrt();
@@ -23,52 +23,193 @@ pub fn sum_fields(rows: &Tensor) -> Tensor {
     rows.sum_dim_intlist(1, false, Kind::Float)
 }
 
-/// Hidden layers of linear, optional BatchNorm, ReLU and dropout, then one linear layer.
-/// Reads the parameters `hidden`, `batch_norm` and `dropout`.
+/// A parameter that must be above 0.
+pub fn size(setup: &mut Setup, key: &str, default: u16) -> Result<usize> {
+    match setup.param(key, default)? {
+        0 => Err(format!("--model-params: `{key}` must be above 0").into()),
+        size => Ok(size.into()),
+    }
+}
+
+/// A list of such.
+pub fn sizes(setup: &mut Setup, key: &str, default: &[usize]) -> Result<Vec<usize>> {
+    let sizes = setup.param(key, default.to_vec())?;
+    if sizes.contains(&0) {
+        return Err(format!("--model-params: `{key}` needs widths above 0").into());
+    }
+    Ok(sizes)
+}
+
+/// A parameter that lists some of the job's features.
+pub fn features(setup: &mut Setup, key: &str) -> Result<Vec<String>> {
+    #[derive(serde::Deserialize)]
+    #[serde(untagged, expecting = "a feature's name, or a list of them")]
+    enum Names {
+        One(String),
+        Many(Vec<String>),
+    }
+    let names = match setup.param(key, Names::Many(Vec::new()))? {
+        Names::One(name) => vec![name],
+        Names::Many(names) => names,
+    };
+    let schema = setup.schema();
+    let known: Vec<_> =
+        schema.dense.iter().map(|f| f.name.clone()).chain(schema.sparse_names()).collect();
+    match names.iter().find(|name| !known.contains(name)) {
+        Some(name) => {
+            Err(format!("unknown feature {name:?} in `{key}`; choose from {known:?}").into())
+        }
+        None => Ok(names),
+    }
+}
+
+/// The one table that most models have. Features with one namespace share its rows.
+pub const EMBEDDING: &str = "embedding";
+
+/// A vector of `dim` values for each sparse feature, and the dense values.
+#[derive(Clone, Copy, Debug)]
+pub struct Fields {
+    pub count: usize,
+    pub dim: usize,
+    pub dense: usize,
+}
+
+impl Fields {
+    /// Declares [`EMBEDDING`], with `extra` values after each vector, and reads `dim`.
+    pub fn new(setup: &mut Setup, least: usize, extra: usize) -> Result<Self> {
+        let (schema, dim) = (setup.schema(), size(setup, "dim", 16)?);
+        if schema.sparse.len() < least {
+            return Err(format!(
+                "it needs {least} or more sparse features; give --sparse-features, or use dnn"
+            )
+            .into());
+        }
+        setup.table(Table::new(EMBEDDING, dim + extra, schema.sparse_names()));
+        Ok(Self { count: schema.sparse.len(), dim, dense: schema.dense_width() })
+    }
+
+    /// Values in [`Self::flat`].
+    pub fn width(self) -> usize {
+        self.count * self.dim + self.dense
+    }
+
+    /// `[records, width]`: the vectors and then the dense values.
+    pub fn flat(self, cx: &mut Context) -> Result<Tensor> {
+        if self.count == 0 {
+            return Ok(cx.dense());
+        }
+        Ok(Tensor::cat(&[cx.table_columns(EMBEDDING, 0..self.dim)?.flatten(1, 2), cx.dense()], 1))
+    }
+}
+
+/// Some features side by side: the vector of each sparse one, and the values of each dense one.
+#[derive(Debug)]
+pub struct Selection {
+    /// Each with whether it is sparse.
+    features: Vec<(String, bool)>,
+    pub width: usize,
+}
+
+impl Selection {
+    pub fn new(setup: &Setup, names: Vec<String>, dim: usize) -> Self {
+        let dense = |name: &str| setup.schema().dense.iter().find(|f| f.name == name);
+        let width = names.iter().map(|name| dense(name).map_or(dim, |f| f.width())).sum();
+        let features = names.iter().map(|name| (name.clone(), dense(name).is_none())).collect();
+        Self { features, width }
+    }
+
+    pub fn take(&self, cx: &mut Context) -> Result<Tensor> {
+        let parts = self.features.iter().map(|(name, is_sparse)| match is_sparse {
+            true => cx.embedding(name),
+            false => Ok(cx.feature(name)?.unsqueeze(-1).flatten(1, -1)),
+        });
+        Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1))
+    }
+}
+
+pub fn norm_config() -> nn::BatchNormConfig {
+    nn::BatchNormConfig { ws_init: Init::Const(1.0), ..Default::default() }
+}
+
+/// One value for each channel has no variance, so it is normalised by the running statistics.
+pub fn normalized(x: &Tensor, norm: &nn::BatchNorm, training: bool) -> Tensor {
+    x.apply_t(norm, training && x.numel() as i64 > x.size()[1])
+}
+
+/// Layers of linear, optional BatchNorm, ReLU and dropout. Reads `batch_norm` and `dropout`.
+#[derive(Debug)]
+pub struct Hidden {
+    layers: Vec<(nn::Linear, Option<nn::BatchNorm>)>,
+    dropout: f64,
+    pub outputs: usize,
+}
+
+impl Hidden {
+    pub fn new(
+        setup: &mut Setup,
+        path: &nn::Path,
+        inputs: usize,
+        widths: &[usize],
+    ) -> Result<Self> {
+        let (batch_norm, dropout) =
+            (setup.param("batch_norm", false)?, setup.param("dropout", 0.0)?);
+        if !(0.0..1.0).contains(&dropout) {
+            return Err("--model-params: `dropout` needs a value in [0, 1)".into());
+        }
+        let (mut layers, mut outputs) = (Vec::new(), inputs);
+        for (index, &width) in widths.iter().enumerate() {
+            let norm = batch_norm
+                .then(|| nn::batch_norm1d(path / index / "norm", width as i64, norm_config()));
+            layers.push((linear(path / index, outputs, width), norm));
+            outputs = width;
+        }
+        Ok(Self { layers, dropout, outputs })
+    }
+}
+
+impl ModuleT for Hidden {
+    fn forward_t(&self, input: &Tensor, training: bool) -> Tensor {
+        self.layers.iter().fold(input.shallow_clone(), |x, (linear, norm)| {
+            let x = norm.iter().fold(x.apply(linear), |x, norm| normalized(&x, norm, training));
+            { x }.relu_().dropout(self.dropout, training)
+        })
+    }
+}
+
+/// [`Hidden`], then one linear layer.
 #[derive(Debug)]
 pub struct Mlp {
-    hidden: Vec<(nn::Linear, Option<nn::BatchNorm>)>,
-    dropout: f64,
+    hidden: Hidden,
     output: nn::Linear,
 }
 
 impl Mlp {
-    pub fn new(setup: &mut Setup, mut inputs: usize, default_hidden: &[usize]) -> Result<Self> {
-        let widths = setup.param("hidden", default_hidden.to_vec())?;
-        let (batch_norm, dropout) =
-            (setup.param("batch_norm", false)?, setup.param("dropout", 0.0)?);
-        if widths.contains(&0) || !(0.0..1.0).contains(&dropout) {
-            return Err(
-                "--model-params: `hidden` needs widths above 0, and `dropout` a value in [0, 1)"
-                    .into(),
-            );
-        }
-        let path = setup.vars() / "mlp";
-        let mut hidden = Vec::new();
-        for (index, width) in widths.into_iter().enumerate() {
-            let config = nn::BatchNormConfig { ws_init: Init::Const(1.0), ..Default::default() };
-            let norm =
-                batch_norm.then(|| nn::batch_norm1d(&path / index / "norm", width as i64, config));
-            hidden.push((linear(&path / index, inputs, width), norm));
-            inputs = width;
-        }
-        let output = linear(path / "output", inputs, setup.schema().label().outputs());
-        Ok(Self { hidden, dropout, output })
+    /// The one called `mlp`, which ends in the prediction. Reads `hidden`.
+    pub fn new(setup: &mut Setup, inputs: usize, default_hidden: &[usize]) -> Result<Self> {
+        let (widths, outputs) = (sizes(setup, "hidden", default_hidden)?, setup.schema().outputs());
+        Self::at(setup, &(setup.vars() / "mlp"), (inputs, &widths, outputs))
+    }
+
+    pub fn at(
+        setup: &mut Setup,
+        path: &nn::Path,
+        (inputs, widths, outputs): (usize, &[usize], usize),
+    ) -> Result<Self> {
+        let hidden = Hidden::new(setup, path, inputs, widths)?;
+        Ok(Self { output: linear(path / "output", hidden.outputs, outputs), hidden })
     }
 }
 
 impl ModuleT for Mlp {
     fn forward_t(&self, input: &Tensor, training: bool) -> Tensor {
-        // One record has no variance, so it is normalised by the running statistics.
-        let batch_statistics = training && input.size()[0] > 1;
-        let mut x = input.shallow_clone();
-        for (linear, norm) in &self.hidden {
-            x = x
-                .apply(linear)
-                .apply_opt_t(norm, batch_statistics)
-                .relu_()
-                .dropout(self.dropout, training);
-        }
-        x.apply(&self.output)
+        input.apply_t(&self.hidden, training).apply(&self.output)
+    }
+}
+
+/// For models that add one score to their prediction.
+pub fn require_one_output(setup: &Setup) -> Result<()> {
+    match setup.schema().outputs() {
+        1 => Ok(()),
+        _ => Err("it needs one label that is not multiclass; use dnn, dcn_v2 or mmoe".into()),
     }
 }

@@ -12,7 +12,7 @@ pub struct Linear {
 
 impl Linear {
     pub fn new(setup: &mut Setup) -> Result<Self> {
-        let (schema, outputs) = (setup.schema(), setup.schema().label().outputs());
+        let (schema, outputs) = (setup.schema(), setup.schema().outputs());
         setup.table(
             Table::new("linear", outputs, schema.sparse_names()).with_initializer("zeros".parse()?),
         );

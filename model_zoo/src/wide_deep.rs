@@ -24,9 +24,7 @@ impl WideDeep {
         }
         let wide =
             schema.sparse_names().into_iter().chain(crosses.iter().map(|pair| pair.join(" × ")));
-        setup.table(
-            Table::new("wide", schema.label().outputs(), wide).with_initializer("zeros".parse()?),
-        );
+        setup.table(Table::new("wide", schema.outputs(), wide).with_initializer("zeros".parse()?));
         setup.table(Table::new("deep", dim, schema.sparse_names()));
         setup.transform(move |batch, _| {
             crosses

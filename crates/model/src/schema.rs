@@ -86,6 +86,11 @@ impl Schema {
         &self.labels[0]
     }
 
+    /// Numbers that a model predicts for one record: each label's [`Label::outputs`] in turn.
+    pub fn outputs(&self) -> usize {
+        self.labels.iter().map(Label::outputs).sum()
+    }
+
     #[doc(hidden)]
     pub fn new(dense: Vec<DenseFeature>, sparse: Vec<SparseFeature>, label: Label) -> Self {
         Self { dense, sparse, labels: vec![label], weight: None, libsvm_fields: None }
