@@ -8,7 +8,9 @@ SEEDS ?= 0..200
 DEVICE ?= cuda
 TORCH_PYTHON = "$$($(PYTHON) scripts/find_libtorch.py --python)"
 CARGO_FLAGS := --release --workspace --locked
-LINT_ENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradhive/lint-$(shell cksum < scripts/lint-requirements.txt | cut -d' ' -f1)
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradhive
+LINT_ENV := $(CACHE)/lint-$(shell cksum < scripts/lint-requirements.txt | cut -d' ' -f1)
+TEST_TOOLS := $(CACHE)/test-$(shell cksum < scripts/test-requirements.txt | cut -d' ' -f1)
 
 .PHONY: build libtorch demo test lint chaos bench bench-parts bench-recovery bench-growth ctr-data gpu-check install
 
@@ -22,7 +24,8 @@ demo: build
 	"$(BIN)/gradhive" train examples/census.toml
 
 test: build
-	cargo test $(CARGO_FLAGS) --no-fail-fast
+	PYTHON="$(PYTHON)" scripts/install_test_tools.sh "$(TEST_TOOLS)"
+	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" cargo test $(CARGO_FLAGS) --no-fail-fast
 
 lint: libtorch
 	@test -x "$(LINT_ENV)/bin/mypy" || { $(PYTHON) -m venv "$(LINT_ENV)" && \
@@ -31,7 +34,7 @@ lint: libtorch
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	"$(LINT_ENV)/bin/ruff" format --check .
 	"$(LINT_ENV)/bin/ruff" check .
-	"$(LINT_ENV)/bin/mypy" scripts benches/peers
+	"$(LINT_ENV)/bin/mypy" scripts benches/peers examples/daily
 	"$(LINT_ENV)/bin/mypy" benches/*.py
 
 chaos: build

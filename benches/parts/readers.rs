@@ -6,7 +6,7 @@ use criterion::{Criterion, Throughput};
 use gradhive_core::MinibatchId;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::{JobFile, Settings};
-use gradhive_data::{Notes, Split, fit};
+use gradhive_data::{BadRecords, Notes, Split, fit};
 use gradhive_model::Table;
 use gradhive_model::internal::Deduplicator;
 
@@ -51,7 +51,8 @@ pub fn readers(criterion: &mut Criterion) {
         let text = format!("training_data = '{name}'\nminibatch_size = {MINIBATCH}\n{keys}");
         let job = JobFile { path: "job.toml".as_ref(), text: &text };
         let settings = Settings::resolve(Some(job), Default::default(), scratch.path()).unwrap();
-        let (schema, dataset) = fit(&settings, &mut Notes::default()).unwrap();
+        let (schema, dataset) =
+            fit(&settings, &mut BadRecords::new(0), &mut Notes::default()).unwrap();
         let schema = Arc::new(schema);
         // On through the epochs, so that no window is read twice.
         let (mut reader, mut ids) = (Split::training(dataset, &settings).reader(&schema), 0..);

@@ -1,6 +1,7 @@
 //! What the whole-system tests share: real processes in a scratch folder, and small data.
 
 mod jobs;
+mod s3;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use gradhive_storage::{JobFolder, Summary};
 pub use jobs::{CLICKS, assert_visits, clicks, weights, with_clicks};
 use rustix::process::{Pid, Signal, kill_process};
+pub use s3::{S3Server, s3_variables};
 
 /// Only turns a hang into a failure: no test depends on speed.
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -36,6 +38,12 @@ pub fn optional_data(path: PathBuf) -> Option<PathBuf> {
         std::io::Write::write_all(&mut std::io::stderr(), reason.as_bytes()).unwrap();
     }
     path.exists().then_some(path)
+}
+
+/// A program that `make test` installs, if it could.
+pub fn test_tool(name: &str) -> Option<PathBuf> {
+    let folder = std::env::var_os("GRADHIVE_TEST_TOOLS").unwrap_or("$GRADHIVE_TEST_TOOLS".into());
+    optional_data(Path::new(&folder).join(name))
 }
 
 /// Waits until `look` finds something.
@@ -98,7 +106,13 @@ impl Sandbox {
         let child = Command::new(programs.join(words[0]))
             .args(&words[1..])
             .current_dir(self.dir.path())
-            .env_remove("GRADHIVE_TOKEN")
+            .env_clear()
+            .envs(std::env::vars().filter(|(name, _)| {
+                name != "GRADHIVE_TOKEN"
+                    && !name.starts_with("AWS_")
+                    && !name.to_lowercase().ends_with("_proxy")
+            }))
+            .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
             .env("CUDA_VISIBLE_DEVICES", "")
             .envs(variables.iter().filter_map(|word| word.split_once('=')))
             .env(MARK, self.dir.path())
@@ -114,6 +128,16 @@ impl Sandbox {
         let ended = self.spawn(line).wait();
         self.await_no_process();
         ended
+    }
+
+    /// Runs a command of `tests/references.py` to success, and returns what it printed. `None` if the test is skipped.
+    pub fn reference(&self, arguments: &str) -> Option<String> {
+        let (python, script) = (test_tool("python/bin/python")?, in_repo("tests/references.py"));
+        Some(
+            self.run(&format!("{} {} {arguments}", python.display(), script.display()))
+                .expect(0, "")
+                .stdout,
+        )
     }
 
     /// Runs `gradhive train` to success in the job folder `job`.

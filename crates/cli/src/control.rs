@@ -45,7 +45,7 @@ fn check_silence(folder: &JobFolder, heard: Instant) -> Result<()> {
         .map_or(String::new(), |contact| format!(" (pid {} at {})", contact.pid, contact.addr));
     Err(Error::failed(format!(
         "the master{master} didn't answer for {longest:?}; see {}, and run this as the job's user",
-        folder.log(Role::Master).display()
+        folder.logs().path(Role::Master).display()
     )))
 }
 

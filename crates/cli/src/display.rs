@@ -77,7 +77,13 @@ fn clock(seconds: f64) -> String {
 
 /// One metric to a line.
 pub fn metrics_table(metrics: &BTreeMap<String, f64>) -> String {
-    metrics.iter().map(|(name, value)| format!("  {name:<9} {value:.4}\n")).collect()
+    let width = metrics.keys().map(|name| name.chars().count()).fold(9, usize::max);
+    metrics
+        .iter()
+        .map(|(name, value)| {
+            format!("  {:<width$} {value:.4}\n", name.replace(char::is_control, " "))
+        })
+        .collect()
 }
 
 /// Writes a command's result to standard output.

@@ -1,13 +1,13 @@
 //! `gradhive logs`: the logs of a job's processes, merged by time.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use gradhive_core::{Error, Result, Role};
 use gradhive_storage::JobFolder;
+use gradhive_storage::store::{Reader, Stream};
 
 use crate::remote;
 
@@ -31,7 +31,9 @@ pub struct Args {
 
 /// One log, read a line ahead.
 struct Source {
-    reader: BufReader<File>,
+    reader: BufReader<Stream>,
+    /// Bytes read.
+    offset: u64,
     line: Vec<u8>,
     /// Of the last line that had one: a panic's lines have none.
     time: Vec<u8>,
@@ -42,7 +44,9 @@ impl Source {
     fn has_line(&mut self) -> bool {
         const TIME_BYTES: usize = "2026-01-31T23:59:59.000000Z".len();
         if !self.line.ends_with(b"\n") {
+            let before = self.line.len();
             let _ = self.reader.read_until(b'\n', &mut self.line);
+            self.offset += (self.line.len() - before) as u64;
             if let Some(time @ [b'0'..=b'9', .., b'Z']) = self.line.get(..TIME_BYTES) {
                 self.time = time.to_vec();
             }
@@ -58,23 +62,25 @@ struct Merged<'a> {
 }
 
 impl Merged<'_> {
-    fn open_new(&mut self) -> Result<()> {
+    /// Opens each log anew, since a longer copy may have replaced one in S3.
+    fn reopen(&mut self) -> Result<()> {
         let Args { role: kind, id, .. } = self.args;
         let is_wanted = |role: &Role| {
             kind.as_ref().is_none_or(|kind| kind == role.parts().0)
                 && id.is_none_or(|id| id == role.parts().1)
         };
-        for role in self.folder.logged_roles().into_iter().filter(is_wanted) {
-            if let std::collections::btree_map::Entry::Vacant(entry) = self.sources.entry(role) {
-                let path = self.folder.log(role);
-                let file = File::open(&path)
-                    .map_err(|e| Error::failed(format!("can't read {}: {e}", path.display())))?;
-                entry.insert(Source {
-                    reader: BufReader::new(file),
-                    line: Vec::new(),
-                    time: Vec::new(),
-                });
-            }
+        for role in self.folder.logs().roles().into_iter().filter(is_wanted) {
+            let (path, earlier) = (self.folder.logs().path(role), self.sources.remove(&role));
+            let (offset, line, time) =
+                earlier.map(|old| (old.offset, old.line, old.time)).unwrap_or_default();
+            let opened = Reader::open(&path).and_then(|file| {
+                let mut stream = file.stream();
+                stream.seek(SeekFrom::Start(offset)).map(|_| stream)
+            });
+            let stream =
+                opened.map_err(|e| Error::failed(format!("can't read {}: {e}", path.display())))?;
+            self.sources
+                .insert(role, Source { reader: BufReader::new(stream), offset, line, time });
         }
         Ok(())
     }
@@ -101,10 +107,10 @@ impl Iterator for Merged<'_> {
 pub fn run(args: Args) -> Result<()> {
     let folder = remote::job_folder(&args.job)?;
     let mut merged = Merged { folder: &folder, args: &args, sources: BTreeMap::new() };
-    merged.open_new()?;
+    merged.reopen()?;
     if merged.sources.is_empty() && !args.follow {
         let known =
-            folder.logged_roles().into_iter().map(Role::name).collect::<Vec<_>>().join(", ");
+            folder.logs().roles().into_iter().map(Role::name).collect::<Vec<_>>().join(", ");
         return Err(Error::input(format!(
             "{} has no such log; it has: {known}",
             args.job.display()
@@ -113,7 +119,7 @@ pub fn run(args: Args) -> Result<()> {
     let (runtime, mut tail) = (gradhive_launch::runtime(0)?, args.tail);
     loop {
         let goes_on = args.follow && runtime.block_on(remote::has_master(&folder));
-        merged.open_new()?;
+        merged.reopen()?;
         let written = match tail.take() {
             Some(count) => write(last(&mut merged, count).into_iter()),
             None => write(&mut merged),

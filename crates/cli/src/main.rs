@@ -4,8 +4,12 @@ mod child;
 mod control;
 mod display;
 mod evaluate;
+mod follow;
+mod inspect;
 mod logs;
+mod predict;
 mod remote;
+mod scoring;
 mod status;
 mod supervise;
 mod train;
@@ -23,8 +27,12 @@ enum Command {
   gradhive train examples/census.toml --num-workers 4 --use-async
   gradhive train --model-def lr --training-data clicks.csv --label clicked")]
     Train(Box<train::Args>),
-    /// Score an export or a checkpoint
+    /// Score an export or a checkpoint, or each checkpoint of a running job
     Evaluate(evaluate::Args),
+    /// Write a model's prediction for each row of some data
+    Predict(predict::Args),
+    /// Show how data would be read
+    Inspect(Box<inspect::Args>),
     /// Show how far a job is, and its processes
     Status(status::Args),
     /// Change the number of workers or servers of a running job
@@ -42,6 +50,8 @@ fn main() -> ExitCode {
     let outcome = match gradhive_launch::parse_args() {
         Command::Train(args) => train::run(*args),
         Command::Evaluate(args) => evaluate::run(args),
+        Command::Predict(args) => predict::run(args),
+        Command::Inspect(args) => inspect::run(*args).map_err(Failure::Own),
         Command::Status(args) => status::run(args).map_err(Failure::Own),
         Command::Scale(args) => control::scale(args).map_err(Failure::Own),
         Command::Stop(args) => control::stop(args).map_err(Failure::Own),

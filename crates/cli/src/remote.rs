@@ -14,10 +14,13 @@ pub const RELAUNCH_WAIT: Duration = Duration::from_secs(2);
 
 /// The job that a command's argument names.
 pub fn job_folder(path: &Path) -> Result<JobFolder> {
-    let folder = JobFolder::new(&gradhive_launch::working_dir()?.join(path));
+    let folder =
+        JobFolder::new(&gradhive_core::paths::anchored(&gradhive_launch::working_dir()?, path));
     match folder.is_job() {
         Ok(true) => Ok(folder),
-        Err(error) if path.join(".gradhive").exists() => Err(error),
+        Err(error) if path.join(".gradhive").exists() || gradhive_core::paths::is_remote(path) => {
+            Err(error)
+        }
         _ => Err(Error::input(format!(
             "{} is not a job folder; name a job's --job-dir",
             path.display()
@@ -76,12 +79,12 @@ impl Remote {
 
 /// Whether the job has a master, or gets one in a moment.
 pub async fn has_master(folder: &JobFolder) -> bool {
-    const POLL: Duration = Duration::from_millis(20);
-    for _ in 0..RELAUNCH_WAIT.as_millis() / POLL.as_millis() {
+    let poll = folder.poll_interval(Duration::from_millis(20));
+    for _ in 0..RELAUNCH_WAIT.as_millis() / poll.as_millis() {
         if folder.is_running() || folder.summary().is_some() {
             break;
         }
-        tokio::time::sleep(POLL).await;
+        tokio::time::sleep(poll).await;
     }
     folder.is_running()
 }

@@ -142,7 +142,7 @@ impl Supervisor {
                 Ok(Some(self.outcome(summary)?))
             }
             (code, None) => {
-                let log = self.folder.log(Role::Master);
+                let log = self.folder.logs().path(Role::Master);
                 let preempted =
                     matches!(status.signal().or(code.map(|code| code - 128)), Some(2 | 15));
                 let cause = match interruption {
@@ -174,7 +174,7 @@ impl Supervisor {
         self.events.get_or_insert(folder.events_end());
         let gone = async {
             while remote::has_master(&folder).await {
-                sleep(POLL).await;
+                sleep(folder.poll_interval(POLL)).await;
             }
         };
         // Longer, so that the command that started it acts first.
@@ -219,7 +219,7 @@ impl Supervisor {
                     self.remote.stop(number).await;
                 }
                 let progress = self.remote.progress().await;
-                sleep(POLL).await;
+                sleep(self.folder.poll_interval(POLL)).await;
                 progress
             };
             tokio::select! {
@@ -303,9 +303,11 @@ impl Supervisor {
 /// Kills what a lost master left, and writes the summary that it didn't.
 pub fn end_without_master(folder: &JobFolder, error: &Error) -> Result<()> {
     kill_orphans(folder);
+    folder.logs().close();
     if folder.summary().is_some() {
         return Ok(());
     }
+    folder.check_sight()?;
     let applied = crate::status::last_saved(folder);
     let recoveries = crate::status::recoveries(folder);
     let (status, cause) = (JobStatus::of(error), error.message.clone());

@@ -9,6 +9,7 @@ mod ids;
 mod initializer;
 mod optimizer;
 mod params;
+pub mod paths;
 mod plan;
 pub mod random;
 mod schedule;

@@ -43,6 +43,11 @@ impl Split {
         Order::new(&self.dataset, schema, self.plan, self.shuffle_seed)
     }
 
+    /// Records that are read together when they are in order. A task is best made of whole blocks.
+    pub fn block_records(&self) -> u64 {
+        self.dataset.block_records
+    }
+
     /// A reader of its minibatches.
     pub fn reader(&self, schema: &Arc<Schema>) -> BatchReader {
         BatchReader::new(self.dataset.clone(), schema.clone(), self.order(schema))
@@ -66,6 +71,12 @@ impl JobData {
         let files =
             self.training.iter().chain(&self.validation).flat_map(|split| &split.dataset.files);
         Pinned { files: files.flat_map(|file| file.stamps.clone()).collect() }
+    }
+
+    /// Whether the first release's workers would read it rightly.
+    pub fn is_basic(&self) -> bool {
+        self.schema.is_basic()
+            && self.training.iter().chain(&self.validation).all(|split| split.dataset.is_basic())
     }
 
     /// The plan that the servers follow.

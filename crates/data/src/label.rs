@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use gradhive_core::settings::{LabelType, Settings};
+use gradhive_core::settings::{LabelSettings, LabelType};
 use gradhive_core::{Error, Result, quoted, unknown_name};
 use gradhive_model::{Label, LabelKind};
 
-use crate::decode::is_missing_number;
+use crate::decode::number::is_missing_number;
 use crate::format::{DataFile, Position};
 
 const MAX_CLASSES: usize = 100_000;
@@ -35,6 +35,32 @@ fn check_present(text: &[u8], name: &str) -> Result<(), String> {
     Ok(())
 }
 
+/// Refuses a label that is missing, or among `strays`.
+pub(crate) fn check(
+    text: &[u8],
+    name: &str,
+    strays: &HashMap<String, String>,
+) -> Result<(), String> {
+    check_present(text, name)?;
+    (!strays.is_empty())
+        .then(|| strays.get(&canonical(text)))
+        .flatten()
+        .map_or(Ok(()), |why| Err(why.clone()))
+}
+
+/// Why a label can't be fitted.
+pub(crate) struct Unfit {
+    pub error: Error,
+    /// The value to blame, its number of rows, and what is wrong with each.
+    pub stray: Option<(String, u64, String)>,
+}
+
+impl From<Error> for Unfit {
+    fn from(error: Error) -> Self {
+        Self { error, stray: None }
+    }
+}
+
 /// How often a value came, and where it first did: a file's number and a place in it.
 #[derive(Clone, Copy, Debug)]
 struct Seen {
@@ -57,7 +83,6 @@ impl LabelCensus {
         name: &str,
         at: (usize, Position),
     ) -> Result<(), String> {
-        check_present(text, name)?;
         if let Some(seen) = self.values.get_mut(text) {
             seen.count += 1;
         } else if self.values.len() < MAX_CLASSES {
@@ -74,27 +99,44 @@ impl LabelCensus {
         Ok(())
     }
 
+    /// Adds those of a later file.
+    pub(crate) fn merge(&mut self, other: Self) {
+        self.overflowed |= other.overflowed;
+        for (text, seen) in other.values {
+            if let Some(own) = self.values.get_mut(&text) {
+                own.count += seen.count;
+            } else if self.values.len()
+                < if number(&text).is_some() { MAX_CLASSES } else { 2 * MAX_CLASSES }
+            {
+                self.values.insert(text, seen);
+            } else {
+                self.overflowed = true;
+            }
+        }
+    }
+
     /// The label's only value, if it never varies.
     pub(crate) fn only_value(&self) -> Option<String> {
         let mut values = self.values.keys().map(|text| canonical(text));
         values.next().filter(|first| values.all(|other| other == *first))
     }
 
-    /// Decides the label's kind and classes. `images` says that the labels are classes.
+    /// Decides the label's kind and classes, without its `strays`. `images` says that the labels are classes.
     pub(crate) fn fit(
-        self,
-        name: &str,
-        images: bool,
-        settings: &Settings,
+        &self,
+        (name, images): (&str, bool),
+        settings: &LabelSettings,
+        strays: &HashMap<String, String>,
         files: &[DataFile],
-    ) -> Result<Label> {
+    ) -> Result<Label, Unfit> {
         let mut merged: HashMap<String, Seen> = HashMap::new();
-        for (text, seen) in self.values {
-            let entry = merged.entry(canonical(&text)).or_insert(Seen { count: 0, ..seen });
+        for (text, &seen) in &self.values {
+            let entry = merged.entry(canonical(text)).or_insert(Seen { count: 0, ..seen });
             entry.count += seen.count;
             entry.first = std::cmp::min_by_key(entry.first, seen.first, |at| (at.0, at.1.offset));
         }
-        let mut values: Vec<(String, Seen)> = merged.into_iter().collect();
+        let mut values: Vec<(String, Seen)> =
+            merged.into_iter().filter(|(value, _)| !strays.contains_key(value)).collect();
         let rank = |text: &str| text.parse::<f64>().unwrap_or(f64::INFINITY);
         values.sort_by(|(a, _), (b, _)| rank(a).total_cmp(&rank(b)).then(a.cmp(b)));
         let census = Sorted { name, values, files };
@@ -110,13 +152,14 @@ impl LabelCensus {
         if settings.positive_label.is_some() && kind != LabelKind::Binary {
             return Err(Error::input(
                 "--positive-label needs a binary label; drop it or --label-type",
-            ));
+            )
+            .into());
         }
         let classes = match kind {
             LabelKind::Binary => census.two_classes(settings.positive_label.as_deref())?,
             LabelKind::Multiclass if self.overflowed || census.values.len() < 2 => {
                 let name = quoted(name);
-                return Err(Error::input(format!("{name} needs 2 to {MAX_CLASSES} classes")));
+                return Err(Error::input(format!("{name} needs 2 to {MAX_CLASSES} classes")).into());
             }
             LabelKind::Multiclass => census.values.into_iter().map(|(value, _)| value).collect(),
             _ => match census.values.iter().find(|(value, _)| number(value.as_bytes()).is_none()) {
@@ -136,10 +179,10 @@ struct Sorted<'a> {
 }
 
 impl Sorted<'_> {
-    fn odd(&self, (value, seen): &(String, Seen), why: &str) -> Error {
-        let (name, value) = (quoted(self.name), quoted(value));
-        self.files[seen.first.0]
-            .malformed(seen.first.1, format!("{value} in the label {name} {why}"))
+    fn odd(&self, (value, seen): &(String, Seen), why: &str) -> Unfit {
+        let why = format!("{} in the label {} {why}", quoted(value), quoted(self.name));
+        let error = self.files[seen.first.0].malformed(seen.first.1, &why);
+        Unfit { error, stray: (self.values.len() > 1).then(|| (value.clone(), seen.count, why)) }
     }
 
     /// The values after the two commonest.
@@ -150,7 +193,7 @@ impl Sorted<'_> {
     }
 
     /// Where a few rows would change the kind, they are likelier to be mistakes: ask.
-    fn infer_kind(&self) -> Result<LabelKind> {
+    fn infer_kind(&self) -> Result<LabelKind, Unfit> {
         const ASK: &str = "mend the row, or give --label-type";
         let rows = |values: &[&(String, Seen)]| values.iter().map(|(_, s)| s.count).sum::<u64>();
         let (numbers, words): (Vec<_>, Vec<_>) =
@@ -181,7 +224,7 @@ impl Sorted<'_> {
         })
     }
 
-    fn two_classes(&self, positive: Option<&str>) -> Result<Vec<String>> {
+    fn two_classes(&self, positive: Option<&str>) -> Result<Vec<String>, Unfit> {
         if let Some(third) = self.beyond_two().first() {
             return Err(self.odd(third, "is a third value, but the label is binary; mend the row"));
         }
@@ -196,7 +239,9 @@ impl Sorted<'_> {
         match positive.map(|value| canonical(value.as_bytes())) {
             Some(value) if value == classes[0] => classes.reverse(),
             Some(value) if value != classes[1] => {
-                return Err(unknown_name("value", &value, &classes).within("--positive-label"));
+                return Err(unknown_name("value", &value, &classes)
+                    .within("--positive-label")
+                    .into());
             }
             _ => {}
         }

@@ -5,22 +5,35 @@
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
+mod blocks;
 mod dataset;
 mod decode;
+mod features;
 mod files;
 mod format;
+mod inspect;
 mod job;
 mod label;
+mod notes;
 mod order;
+mod output;
+mod pass;
 mod reader;
 mod roles;
 mod scan;
 mod source;
 mod stamp;
+mod statistics;
+mod survey;
+mod value;
 
 pub use dataset::Dataset;
+pub use inspect::{Column, Inspection, describe_label, inspect};
 pub use job::{JobData, Split};
+pub use notes::Notes;
 pub use order::Order;
+pub use output::Output;
+pub use pass::BadRecords;
 pub use reader::BatchReader;
-pub use scan::{Notes, fit, index};
+pub use scan::{fit, index};
 pub use stamp::Pinned;

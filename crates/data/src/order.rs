@@ -17,6 +17,9 @@ const WINDOW_RECORDS: u64 = 1 << 14;
 const WINDOW_VALUES: u64 = 1 << 22;
 /// A window draws on at least this many places in the data.
 const WINDOW_BLOCKS: u64 = 16;
+/// Streamed blocks are large, so mixing takes more of them, as far as they fit in so many values.
+const STREAMED_WINDOW_BLOCKS: u64 = 64;
+const STREAMED_WINDOW_VALUES: u64 = 1 << 26;
 
 /// The order of a dataset's records.
 #[derive(Clone, Copy, Debug)]
@@ -38,9 +41,13 @@ impl Order {
     /// The order for `plan`, shuffled if there is a `seed`.
     pub fn new(dataset: &Dataset, schema: &Schema, plan: Plan, seed: Option<u64>) -> Self {
         let record_values = (schema.dense_width() + 2 * schema.sparse.len() + 1) as u64;
-        let shuffled_records = (WINDOW_VALUES / record_values)
-            .min(WINDOW_RECORDS)
-            .max(WINDOW_BLOCKS * dataset.block_records);
+        let blocks = match dataset.is_streamed {
+            true => (STREAMED_WINDOW_VALUES / record_values / dataset.block_records)
+                .clamp(WINDOW_BLOCKS, STREAMED_WINDOW_BLOCKS),
+            false => WINDOW_BLOCKS,
+        };
+        let shuffled_records =
+            (WINDOW_VALUES / record_values).min(WINDOW_RECORDS).max(blocks * dataset.block_records);
         let records = if seed.is_some() { shuffled_records } else { dataset.block_records };
         Self { plan, seed, window_minibatches: records.div_ceil(plan.minibatch_size) }
     }

@@ -2,21 +2,22 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use gradhive_core::{Error, MinibatchId, Result};
 use gradhive_model::internal::Columns;
 use gradhive_model::{Batch, Schema};
 
+use crate::blocks::OpenFiles;
 use crate::decode::Decoder;
-use crate::format::{Parser, Row};
+use crate::format::{Parsing, Row};
 use crate::order::WindowId;
-use crate::source::RandomAccess;
-use crate::stamp::Stamp;
 use crate::{Dataset, Order};
 
 const MAX_CACHED_PARSERS: usize = 256;
+/// Of blocks that are slow to fetch.
+const FETCHES_AT_ONCE: usize = 8;
 
 /// One block in an epoch's sequence.
 #[derive(Clone, Copy, Debug)]
@@ -45,12 +46,10 @@ pub struct BatchReader {
     windows: VecDeque<Window>,
     /// A window as it is read.
     scratch: Option<Columns>,
-    files: RandomAccess,
-    /// By file, as last verified.
-    stamps: HashMap<usize, Vec<Stamp>>,
-    parsers: HashMap<usize, (Box<dyn Parser>, Decoder)>,
-    bytes: Vec<u8>,
-    row: Row,
+    files: OpenFiles,
+    parsers: HashMap<usize, (Parsing, Decoder)>,
+    /// Blocks that were fetched together.
+    fetched: [Vec<u8>; FETCHES_AT_ONCE],
 }
 
 impl BatchReader {
@@ -63,11 +62,9 @@ impl BatchReader {
             sequence: None,
             windows: VecDeque::new(),
             scratch: None,
-            files: RandomAccess::default(),
-            stamps: HashMap::new(),
+            files: OpenFiles::default(),
             parsers: HashMap::new(),
-            bytes: Vec::new(),
-            row: Row::default(),
+            fetched: Default::default(),
         }
     }
 
@@ -126,14 +123,15 @@ impl BatchReader {
         let mut columns = self.scratch.take().unwrap_or_else(|| Columns::new(&self.schema));
         columns.clear();
         let parts = self.parts(id);
-        let decoded = parts
-            .iter()
-            .try_for_each(|(block, part)| self.decode(block, part.clone(), &mut columns));
+        let decoded = parts.chunks(FETCHES_AT_ONCE).try_for_each(|parts| {
+            self.fetch(parts)?;
+            parts.iter().enumerate().try_for_each(|(slot, (block, part))| {
+                self.decode((block, slot), part.clone(), &mut columns)
+            })
+        });
         // Afterwards, so that a change while they were being read is seen too.
         for file in parts.iter().map(|(block, _)| block.file).collect::<BTreeSet<_>>() {
-            let stamps =
-                self.stamps.entry(file).or_insert_with(|| self.dataset.files[file].stamps.clone());
-            stamps.iter_mut().try_for_each(Stamp::verify)?;
+            self.files.verify(&self.dataset, file)?;
         }
         decoded?;
         let shuffled =
@@ -181,33 +179,55 @@ impl BatchReader {
         self.order.block_order(epoch, in_files.len()).into_iter().map(place).collect()
     }
 
-    /// Appends `part` of a block's records to `columns`.
-    fn decode(&mut self, block: &Block, part: Range<u64>, columns: &mut Columns) -> Result<()> {
+    fn fetch(&mut self, parts: &[(Block, Range<u64>)]) -> Result<()> {
+        let (dataset, files) = (&*self.dataset, &mut self.files);
+        std::thread::scope(|scope| {
+            let mut slow = Vec::new();
+            for ((block, _), out) in parts.iter().zip(&mut self.fetched) {
+                let access = files.get(dataset, block.file)?;
+                let is_slow = access.is_slow();
+                let mut fetch = move || access.fetch(&dataset.files[block.file], block.number, out);
+                if is_slow { slow.push(scope.spawn(fetch)) } else { fetch()? }
+            }
+            slow.into_iter().try_for_each(|fetch| {
+                fetch.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+        })
+    }
+
+    /// Appends `part` of the records of a block, which was fetched into `slot`, to `columns`.
+    fn decode(
+        &mut self,
+        (block, slot): (&Block, usize),
+        part: Range<u64>,
+        columns: &mut Columns,
+    ) -> Result<()> {
         let indexed = &self.dataset.files[block.file];
         let (file, start) = (&indexed.file, indexed.bounds[block.number]);
-        let end = indexed.bounds[block.number + 1];
         if self.parsers.len() > MAX_CACHED_PARSERS {
             self.parsers.clear();
         }
         let (parser, decoder) = match self.parsers.entry(block.file) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                entry.insert((file.parser()?, Decoder::new(&self.schema, file)?))
-            }
+            Entry::Vacant(entry) => entry.insert((
+                file.parser()?,
+                Decoder::new(&self.schema, file, self.dataset.is_unlabelled)?,
+            )),
         };
         // The master checked every row, so only a change to the file can make one fail.
         let changed = |error: Error| error.within("the data changed after the job indexed it");
-        self.files.read(&file.path, start.offset..end.offset, &mut self.bytes)?;
         let mut seen = 0;
-        let visit = |row: &Row| {
-            if seen >= part.start {
-                decoder.decode(row, columns)?;
+        let visit = |at, row: Result<&Row, String>| {
+            if !indexed.skips(at) {
+                let decoded = row.and_then(|row| {
+                    if seen < part.start { Ok(()) } else { decoder.decode(row, columns) }
+                });
+                decoded.map_err(|why| file.malformed(at, why))?;
+                seen += 1;
             }
-            seen += 1;
-            Ok(seen < part.end)
+            Ok(if seen < part.end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         };
-        file.parse((&mut **parser, &mut self.row), &mut self.bytes.as_slice(), start, visit)
-            .map_err(changed)?;
+        file.parse(parser, (&mut self.fetched[slot].as_slice(), start), visit).map_err(changed)?;
         if seen < part.end {
             return Err(changed(file.malformed(start, "records are missing")));
         }

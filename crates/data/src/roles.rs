@@ -2,186 +2,188 @@
 
 use std::collections::HashMap;
 
-use gradhive_core::settings::{FeatureSettings, NameList, Settings};
+use gradhive_core::settings::{FeatureSettings, NameList, Scaling, Settings};
 use gradhive_core::{Error, Result, quoted, unknown_name};
-use gradhive_model::{DenseFeature, Label, LabelKind, Schema, SparseFeature};
+use gradhive_model::{Label, LabelKind, Schema};
 
-use crate::decode::is_missing_number;
+use crate::Notes;
+use crate::features::{self, Planned, Sections, Side};
 use crate::format::libsvm::{self, Layout};
-use crate::format::{DataFile, Format};
+use crate::format::{DataFile, Format, find_keys, position_of};
+use crate::survey::{Tally, survey};
 
 const USUAL_LABELS: [&str; 3] = ["label", "target", "y"];
-const SAMPLE_ROWS: u64 = 10_000;
 
-/// The schema before anything is fitted: numbers are unscaled and the label has no classes.
-pub(crate) fn assign(files: &[DataFile], settings: &Settings) -> Result<Schema> {
-    let file = &files[0];
-    let find = |flag: &str, name: &String| file.column(name).map_err(|e| e.within(flag));
-    let find_all = |flag: &str, names: &NameList| -> Result<Vec<usize>> {
-        names.0.iter().map(|name| find(flag, name)).collect()
+/// A schema before anything is fitted: numbers are unscaled and labels have no classes.
+pub(crate) struct Draft {
+    pub schema: Schema,
+    /// For each dense feature.
+    pub is_standardized: Vec<bool>,
+}
+
+/// The names of the labels, as the job gives them.
+pub(crate) fn labels(files: &mut [DataFile], settings: &Settings) -> Result<Vec<String>> {
+    let Some(given) = &settings.label else { return Ok(vec![usual_label(&files[0])?]) };
+    // A column's own name may have a comma.
+    let names = if files[0].column(&given.0).is_ok() {
+        vec![given.0.clone()]
+    } else {
+        given.0.parse::<NameList>()?.0
     };
-    let label =
-        settings.label.as_ref().map_or_else(|| usual_label(file), |name| find("--label", name))?;
-    let weight = settings.weight.as_ref().map(|name| find("--weight", name)).transpose()?;
-    let mut dense = find_all("--dense-features", &settings.dense_features)?;
-    let mut sparse = find_all("--sparse-features", &settings.sparse_features)?;
-    if dense.is_empty() && sparse.is_empty() {
-        let numeric = numeric_columns(files)?;
-        // A column with no name is the row number that pandas writes.
-        let is_feature =
-            |&c: &usize| c != label && Some(c) != weight && !file.columns[c].is_empty();
-        (dense, sparse) =
-            (0..numeric.len()).filter(is_feature).partition(|&column| numeric[column]);
+    if names.is_empty() {
+        return Err(Error::input("--label names no column"));
     }
-    if dense.is_empty() && sparse.is_empty() {
+    require(files, "--label", &names).map(|()| names)
+}
+
+fn require(files: &mut [DataFile], flag: &str, names: &[String]) -> Result<()> {
+    find_keys(files, &Vec::from_iter(names.iter().map(String::as_str)))?;
+    names.iter().try_for_each(|name| files[0].column(name).map(drop).map_err(|e| e.within(flag)))
+}
+
+fn usual_label(file: &DataFile) -> Result<String> {
+    USUAL_LABELS
+        .iter()
+        .find_map(|name| file.names().nth(position_of(file.names(), name)?).cloned())
+        .ok_or_else(|| {
+            let columns: Vec<String> =
+                file.columns.iter().take(50).map(|name| quoted(name)).collect();
+            Error::input(format!(
+                "{} has no column called label, target or y; pick one of {} with --label, \
+             and give --column-names if the file has no header",
+                file.path.display(),
+                columns.join(", ")
+            ))
+        })
+}
+
+pub(crate) fn assign(
+    files: &mut [DataFile],
+    labels: &[String],
+    settings: &Settings,
+    notes: &mut Notes,
+) -> Result<Draft> {
+    let sections = Sections::new(settings)?;
+    let (dense, sparse) = (&settings.dense_features.0, &settings.sparse_features.0);
+    let mut flags = HashMap::new();
+    for (flag, names) in [
+        ("--label", labels),
+        ("--weight", settings.weight.as_slice()),
+        ("--dense-features", dense),
+        ("--sparse-features", sparse),
+    ] {
+        require(
+            files,
+            flag,
+            &Vec::from_iter(names.iter().filter(|name| !sections.derives(name)).cloned()),
+        )?;
+        for name in names {
+            let spelt = position_of(files[0].names(), name)
+                .and_then(|at| files[0].names().nth(at))
+                .unwrap_or(name);
+            if let Some(earlier) = flags.insert(spelt.clone(), flag) {
+                return Err(Error::input(format!(
+                    "{} is in {earlier} and again in {flag}; keep one",
+                    quoted(name)
+                )));
+            }
+        }
+    }
+    require(files, "--group", settings.group.as_slice())?;
+    let sources = sections.columns();
+    require(files, "[features]", &sources)?;
+
+    let (file, is_inferred) = (&files[0], dense.is_empty() && sparse.is_empty());
+    let mut named: Vec<(String, Option<Side>)> = match is_inferred {
+        true => {
+            let is_feature = |name: &&String| {
+                !flags.contains_key(*name) && !sections.weighs_with(name) && !is_aside(file, name)
+            };
+            file.columns.iter().filter(is_feature).map(|name| (name.clone(), None)).collect()
+        }
+        false => {
+            let sided = |names: &[String], side| {
+                Vec::from_iter(names.iter().map(|name| (name.clone(), Some(side))))
+            };
+            [sided(dense, Side::Dense), sided(sparse, Side::Sparse)].concat()
+        }
+    };
+    for (name, _) in sections.iter() {
+        if position_of(named.iter().map(|(known, _)| known), name).is_none() {
+            if !sections.derives(name) {
+                return Err(unknown_name("feature", name, named.iter().map(|(known, _)| known))
+                    .within("[features]"));
+            }
+            named.push((name.clone(), None));
+        }
+    }
+
+    let none = FeatureSettings::default();
+    let own = |name: &str| sections.get(name).unwrap_or(&none);
+    let columns: Vec<&str> =
+        named.iter().map(|(name, _)| own(name).column.as_deref().unwrap_or(name)).collect();
+    let tallies = match is_inferred || !sources.is_empty() || !file.format.is_untyped() {
+        true => survey(files, &columns)?,
+        false => vec![Tally::default(); columns.len()],
+    };
+    let mut schema =
+        Schema::new(Vec::new(), Vec::new(), Label::new("", LabelKind::Regression, Vec::new()));
+    let mut is_standardized = Vec::new();
+    for (((name, side), column), tally) in named.iter().zip(columns).zip(&tallies) {
+        match &tally.unusable {
+            Some(kind) if side.is_none() && sections.get(name).is_none() => {
+                notes.add(format!(
+                    "passed over the column {}, since no model can use its type, {kind}",
+                    quoted(name)
+                ));
+                continue;
+            }
+            Some(kind) => {
+                return Err(Error::input(format!(
+                    "column {} {}",
+                    quoted(column),
+                    crate::value::unusable(kind)
+                ))
+                .within(file.path.display()));
+            }
+            None => {}
+        }
+        match features::plan((name, column), (*side, own(name)), tally, file)
+            .map_err(|why| Error::input(format!("[features]: {} {why}", quoted(name))))?
+        {
+            Planned::Dense(feature) => {
+                schema.dense.push(feature);
+                is_standardized.push(own(name).transform != Some(Scaling::None));
+            }
+            Planned::Sparse(feature) => schema.sparse.push(feature),
+        }
+    }
+    if schema.dense.is_empty() && schema.sparse.is_empty() {
         return Err(Error::input(format!(
             "{} has no column to use as a feature",
             file.path.display()
         )));
     }
-    let mut flags = HashMap::new();
-    for (flag, columns) in [
-        ("--label", &[label][..]),
-        ("--weight", weight.as_slice()),
-        ("--dense-features", &dense),
-        ("--sparse-features", &sparse),
-    ] {
-        for &column in columns {
-            if let Some(earlier) = flags.insert(column, flag) {
-                let name = quoted(&file.columns[column]);
-                return Err(Error::input(format!(
-                    "{name} is in {earlier} and again in {flag}; keep one"
-                )));
-            }
-        }
+    if !labels.is_empty() {
+        schema.labels =
+            labels.iter().map(|name| Label::new(name, LabelKind::Regression, Vec::new())).collect();
     }
-
-    let dense_feature = |column: usize| match &file.format {
-        Format::Idx(header) => DenseFeature::new(&file.columns[column], header.shape.clone()),
-        _ => DenseFeature::new(&file.columns[column], Vec::new()),
-    };
-    let sparse_feature = |column: usize| {
-        let name = &file.columns[column];
-        match &file.format {
-            // An index means the same wherever it stands in the row.
-            Format::Libsvm(Layout::Fields(_)) => SparseFeature::new(name, libsvm::FEATURES, false),
-            format => SparseFeature::new(name, name, *format == Format::Libsvm(Layout::List)),
-        }
-    };
-    let mut schema = Schema::new(
-        dense.into_iter().map(dense_feature).collect(),
-        sparse.into_iter().map(sparse_feature).collect(),
-        Label::new(&file.columns[label], LabelKind::Regression, Vec::new()),
-    );
-    schema.weight = weight.map(|column| file.columns[column].clone());
+    (schema.weight, schema.group) = (settings.weight.clone(), settings.group.clone());
     if let Format::Libsvm(Layout::Fields(count)) = file.format {
         schema.libsvm_fields = Some(count);
     }
-    Ok(schema)
+    let parts = features::finish_crosses(&mut schema)?;
+    require(files, "[features]", &parts)?;
+    Ok(Draft { schema, is_standardized })
 }
 
-fn usual_label(file: &DataFile) -> Result<usize> {
-    USUAL_LABELS.iter().find_map(|name| file.column(name).ok()).ok_or_else(|| {
-        let columns: Vec<String> = file.columns.iter().take(50).map(|name| quoted(name)).collect();
-        Error::input(format!(
-            "{} has no column called label, target or y; pick one of {} with --label, \
-             and give --column-names if the file has no header",
-            file.path.display(),
-            columns.join(", ")
-        ))
-    })
-}
-
-/// Which of the first file's columns hold numbers, by the data's first rows.
-fn numeric_columns(files: &[DataFile]) -> Result<Vec<bool>> {
-    let columns = &files[0].columns;
-    match &files[0].format {
-        Format::Delimited { .. } => {}
-        Format::Libsvm(Layout::Dense(_)) | Format::Idx(_) => return Ok(vec![true; columns.len()]),
-        Format::Libsvm(_) => return Ok(vec![false; columns.len()]),
-    }
-    let mut tallies = vec![Tally::default(); columns.len()];
-    let mut rows = 0;
-    for file in files {
-        if rows >= SAMPLE_ROWS {
-            break;
-        }
-        let places: Vec<_> = columns.iter().map(|name| file.column(name).ok()).collect();
-        file.scan(|row| {
-            for (tally, place) in tallies.iter_mut().zip(&places) {
-                tally.add(place.map_or(b"", |column| row.text(column)));
-            }
-            rows += 1;
-            Ok(rows < SAMPLE_ROWS)
-        })?;
-    }
-    Ok(tallies
-        .iter()
-        .zip(columns)
-        .map(|(tally, name)| tally.is_numeric() && !names_an_id(name))
-        .collect())
-}
-
-fn names_an_id(name: &str) -> bool {
-    let lower = name.to_lowercase();
-    lower == "id"
-        || ["_id", "-id", " id"].iter().any(|end| lower.ends_with(end))
-        || name.ends_with("Id")
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Tally {
-    numbers: u64,
-    words: u64,
-    /// Some value, such as `007`, is a code however much it looks like a number.
-    padded: bool,
-}
-
-impl Tally {
-    fn add(&mut self, text: &[u8]) {
-        // `1,5`, `1 163` and `$5` count as numbers, so that they are refused later rather than hashed.
-        let bare = String::from_utf8_lossy(text)
-            .replace([',', ' ', '\u{a0}', '\u{202f}', '$', '€', '£', '%'], "");
-        if fast_float2::parse::<f64, _>(bare).is_ok() {
-            self.numbers += 1;
-            self.padded |= matches!(text, [b'0', b'0'..=b'9', ..]);
-        } else if !is_missing_number(text) {
-            self.words += 1;
-        }
-    }
-
-    /// A few words among numbers are mistakes to report, not a reason to hash the column.
-    fn is_numeric(&self) -> bool {
-        self.numbers > 2 * self.words && !self.padded
-    }
-}
-
-/// The `[features.NAME]` table of each feature that has one.
-pub(crate) fn feature_settings<'a>(
-    schema: &Schema,
-    settings: &'a Settings,
-) -> Result<HashMap<String, &'a FeatureSettings>> {
-    let dense = schema.dense.iter().map(|feature| (&feature.name, true));
-    let known: Vec<_> = dense.chain(schema.sparse.iter().map(|f| (&f.name, false))).collect();
-    let mut by_name = HashMap::new();
-    for (names, own) in &settings.features {
-        for name in names.parse::<NameList>()?.0 {
-            let refuse = |why: &str| Error::input(format!("[features]: {} {why}", quoted(&name)));
-            match known.iter().find(|(known, _)| **known == name) {
-                None => {
-                    let names = known.iter().map(|(name, _)| name);
-                    return Err(unknown_name("feature", &name, names).within("[features]"));
-                }
-                Some((_, true)) if own.namespace.is_some() => {
-                    return Err(refuse("is dense, so it takes no `namespace`"));
-                }
-                Some((_, false)) if own.transform.is_some() => {
-                    return Err(refuse("is sparse, so it takes no `transform`"));
-                }
-                _ if by_name.contains_key(&name) => return Err(refuse("is given twice")),
-                _ => by_name.insert(name, own),
-            };
-        }
-    }
-    Ok(by_name)
+/// Whether a column is a feature only if the job says so.
+fn is_aside(file: &DataFile, name: &str) -> bool {
+    // pandas writes its row numbers under these.
+    name.is_empty()
+        || name.starts_with("__index_level_")
+        || matches!(
+            (&file.format, name),
+            (Format::Images, "path") | (Format::Libsvm(_), libsvm::QID)
+        )
 }

@@ -1,170 +1,237 @@
-//! The master's one pass over the data: it checks every row, fits the schema and builds the index.
+//! The master's pass over the data: it checks every row, fits the schema and builds the index.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use gradhive_core::settings::{Scaling, Settings};
-use gradhive_core::{Error, Result};
+use gradhive_core::settings::{LabelSettings, Settings};
+use gradhive_core::{Error, Result, quoted, unknown_name};
 use gradhive_model::Schema;
 use gradhive_model::internal::Columns;
 
-use crate::decode::{Binding, Decoder, dense_value, weight_value};
-use crate::format::{DataFile, Format, Row, libsvm};
-use crate::label::LabelCensus;
-use crate::stamp::Stamp;
-use crate::{Dataset, files, roles};
-
-/// What the user should be told about how files were read.
-#[derive(Debug, Default)]
-pub struct Notes {
-    lines: Vec<String>,
-    left_out: usize,
-}
-
-impl Notes {
-    pub(crate) fn add(&mut self, line: String) {
-        const MOST: usize = 10;
-        if self.lines.len() < MOST { self.lines.push(line) } else { self.left_out += 1 }
-    }
-
-    /// The first few notes, and a count of the rest.
-    pub fn into_lines(mut self) -> Vec<String> {
-        self.lines.extend((self.left_out > 0).then(|| format!("… and {} more", self.left_out)));
-        self.lines
-    }
-}
+use crate::decode::{Decoder, Needs, Observed};
+use crate::format::{
+    ColumnNames, DataFile, Format, Position, Row, find_keys, libsvm, open_all, position_of,
+};
+use crate::pass::{self, BadRecords, Visitor};
+use crate::roles::Draft;
+use crate::statistics::Statistics;
+use crate::{Dataset, Notes, label, roles};
 
 /// Indexes the job's training data, and fits a schema to it.
-pub fn fit(settings: &Settings, notes: &mut Notes) -> Result<(Schema, Dataset)> {
-    let mut files = open(&settings.training_data.0, &settings.column_names.0, notes)?;
-    libsvm::fit_layout(&mut files)?;
-    let mut schema = roles::assign(&files, settings)?;
-    let own_settings = roles::feature_settings(&schema, settings)?;
-
-    let mut dataset = Dataset::new();
-    let mut moments = vec![Moments::default(); schema.dense.len()];
-    let mut census = LabelCensus::default();
-    for (number, file) in files.iter().enumerate() {
-        let binding = Binding::new(&schema, file)?;
-        add_file(&mut dataset, file, |row| {
-            for ((feature, &column), moments) in
-                schema.dense.iter().zip(&binding.dense).zip(&mut moments)
-            {
-                if !feature.shape.is_empty() {
-                    moments.add_bytes(row.raw(column));
-                } else if let Some(value) = dense_value(row.text(column), &feature.name)? {
-                    moments.add(value);
-                }
-            }
-            binding.weight.map(|column| weight_value(row.text(column))).transpose()?;
-            census.add(row.text(binding.label), &schema.label().name, (number, row.start))
-        })?;
-    }
-    check_not_empty(&dataset, &files)?;
-
-    if let Some(value) = census.only_value() {
-        notes.add(format!(
-            "warning: every training label is {}; check --label",
-            gradhive_core::quoted(&value)
-        ));
-    }
-    let images = matches!(files[0].format, Format::Idx(_));
-    schema.labels[0] = census.fit(&schema.label().name, images, settings, &files)?;
-    for (feature, moments) in schema.dense.iter_mut().zip(moments) {
-        if own_settings.get(&feature.name).and_then(|own| own.transform) != Some(Scaling::None) {
-            (feature.mean, feature.std) = moments.mean_and_std();
-        }
-    }
-    for feature in &mut schema.sparse {
-        if let Some(namespace) =
-            own_settings.get(&feature.name).and_then(|own| own.namespace.clone())
-        {
-            feature.namespace = namespace;
-        }
-    }
-    Ok((schema, dataset))
+pub fn fit(
+    settings: &Settings,
+    bad: &mut BadRecords,
+    notes: &mut Notes,
+) -> Result<(Schema, Dataset)> {
+    let mut files = open_to_fit(settings, notes)?;
+    let labels = roles::labels(&mut files, settings)?;
+    let draft = roles::assign(&mut files, &labels, settings, notes)?;
+    fit_draft(files, draft, (settings, bad), notes)
 }
 
-/// Indexes data to evaluate on, and checks that every row decodes under `schema`.
+pub(crate) fn open_to_fit(settings: &Settings, notes: &mut Notes) -> Result<Vec<DataFile>> {
+    let mut files = open_all(
+        &settings.training_data.0,
+        ColumnNames { all: &settings.column_names.0, fewer: &[] },
+        notes,
+    )?;
+    libsvm::fit_layout(&mut files, notes).map(|()| files)
+}
+
+pub(crate) fn fit_draft(
+    mut files: Vec<DataFile>,
+    Draft { mut schema, is_standardized }: Draft,
+    (settings, bad): (&Settings, &mut BadRecords),
+    notes: &mut Notes,
+) -> Result<(Schema, Dataset)> {
+    let wishes = label_settings(&schema, settings)?;
+    project(&mut files, &Needs::of(&schema, false), notes)?;
+    let are_classes = matches!(files[0].format, Format::Idx(_) | Format::Images);
+    let mut fitting = Fitting {
+        strays: vec![HashMap::new(); schema.labels.len()],
+        schema: schema.clone().into(),
+    };
+    // A stray label shows only at the end. If its rows may be skipped, the data is read again without them.
+    loop {
+        let (mut own_bad, mut is_clean) = (bad.clone(), true);
+        let (dataset, statistics) =
+            pass::run(&files, Dataset::new(settings, false), &fitting, &mut own_bad)?;
+        let (dataset, mut room) = (finished(dataset, &files, &own_bad)?, own_bad.room());
+        for (number, census) in statistics.labels.iter().enumerate() {
+            let (name, strays) = (&fitting.schema.labels[number].name, &mut fitting.strays[number]);
+            schema.labels[number] = loop {
+                match census.fit((name, are_classes), &wishes[number], strays, &files) {
+                    Ok(label) => break label,
+                    Err(label::Unfit { stray: Some((value, rows, why)), .. }) if rows <= room => {
+                        (room, is_clean) = (room - rows, false);
+                        strays.insert(value, why);
+                    }
+                    Err(unfit) => return Err(unfit.error),
+                }
+            };
+        }
+        if is_clean {
+            for (label, value) in schema
+                .labels
+                .iter()
+                .zip(&statistics.labels)
+                .filter_map(|(label, census)| Some((label, census.only_value()?)))
+            {
+                notes.add(format!(
+                    "warning: every training label is {} in {}; check --label",
+                    quoted(&value),
+                    quoted(&label.name)
+                ));
+            }
+            statistics.fit_features(&mut schema, &is_standardized);
+            *bad = own_bad;
+            return Ok((schema, dataset));
+        }
+    }
+}
+
+/// For each label: its own table, over the flags.
+fn label_settings(schema: &Schema, settings: &Settings) -> Result<Vec<LabelSettings>> {
+    let names = schema.labels.iter().map(|label| &label.name);
+    let shared = LabelSettings {
+        label_type: settings.label_type,
+        positive_label: settings.positive_label.clone(),
+    };
+    let mut all = vec![shared; schema.labels.len()];
+    for (name, own) in &settings.labels {
+        let at = position_of(names.clone(), name)
+            .ok_or_else(|| unknown_name("label", name, names.clone()).within("[labels]"))?;
+        all[at] = own.clone();
+    }
+    Ok(all)
+}
+
+/// Indexes data to evaluate on, or to predict if it `is_unlabelled`, and checks that every row decodes under `schema`.
 pub fn index(
     paths: &[PathBuf],
-    column_names: &[String],
-    schema: &Schema,
+    (schema, is_unlabelled): (&Schema, bool),
+    (settings, bad): (&Settings, &mut BadRecords),
     notes: &mut Notes,
 ) -> Result<Dataset> {
-    let mut files = open(paths, column_names, notes)?;
+    let mut files = open_to_read(paths, (schema, is_unlabelled), settings, notes)?;
+    project(&mut files, &Needs::of(schema, is_unlabelled), notes)?;
+    let checking = Checking { schema: schema.clone().into(), is_unlabelled };
+    finished(
+        pass::run(&files, Dataset::new(settings, is_unlabelled), &checking, bad)?.0,
+        &files,
+        bad,
+    )
+}
+
+pub(crate) fn open_to_read(
+    paths: &[PathBuf],
+    (schema, is_unlabelled): (&Schema, bool),
+    settings: &Settings,
+    notes: &mut Notes,
+) -> Result<Vec<DataFile>> {
+    let (all, labels) = (&settings.column_names.0, schema.labels.iter().map(|label| &label.name));
+    let fewer: Vec<String> = all
+        .iter()
+        .filter(|name| is_unlabelled && position_of(labels.clone(), name).is_none())
+        .cloned()
+        .collect();
+    let mut files = open_all(paths, ColumnNames { all, fewer: &fewer }, notes)?;
     libsvm::match_layout(&mut files, schema);
-    let (mut dataset, mut scratch) = (Dataset::new(), Columns::new(schema));
-    let schema = Arc::new(schema.clone());
-    for file in &files {
-        let mut decoder = Decoder::new(&schema, file)?;
-        add_file(&mut dataset, file, |row| {
-            scratch.clear();
-            decoder.decode(row, &mut scratch)
-        })?;
-    }
-    check_not_empty(&dataset, &files)?;
-    Ok(dataset)
+    Ok(files)
 }
 
-fn open(paths: &[PathBuf], column_names: &[String], notes: &mut Notes) -> Result<Vec<DataFile>> {
-    files::list(paths)?.iter().map(|path| DataFile::open(path, column_names, notes)).collect()
+pub(crate) fn project(files: &mut [DataFile], needs: &Needs, notes: &mut Notes) -> Result<()> {
+    find_keys(files, &needs.all)?;
+    files.iter_mut().try_for_each(|file| {
+        file.keep(&needs.all).map(|()| file.read_as_numbers(&needs.numbers, notes))
+    })
 }
 
-fn add_file(
-    dataset: &mut Dataset,
-    file: &DataFile,
-    mut visit: impl FnMut(&Row) -> Result<(), String>,
-) -> Result<()> {
-    let mut stamps = vec![Stamp::take(&file.path)?];
-    if let Format::Idx(header) = &file.format {
-        stamps.push(Stamp::take(&header.labels)?);
+fn finished(dataset: Dataset, files: &[DataFile], bad: &BadRecords) -> Result<Dataset> {
+    match (dataset.records(), bad.found.last()) {
+        (0, Some(last)) if dataset.skipped() > 0 => Err(last.clone().within("every record is bad")),
+        (0, _) => {
+            Err(Error::input(format!("{} has a header and no rows", files[0].path.display())))
+        }
+        _ => Ok(dataset.finished()),
     }
-    dataset.begin_file(file, stamps);
-    let end = file.scan(|row| {
-        dataset.add_record(row.start);
-        visit(row).map(|()| true)
-    })?;
-    dataset.end_file(end);
-    Ok(())
 }
 
-fn check_not_empty(dataset: &Dataset, files: &[DataFile]) -> Result<()> {
-    if dataset.records() > 0 {
-        return Ok(());
-    }
-    Err(Error::input(format!("{} has a header and no rows", files[0].path.display())))
+struct Fitting {
+    schema: Arc<Schema>,
+    /// For each label: the values whose rows are bad, and why.
+    strays: Vec<HashMap<String, String>>,
 }
 
-/// Sums about the first value, so that a large mean doesn't drown a small spread.
-#[derive(Clone, Copy, Debug, Default)]
-struct Moments {
-    origin: Option<f64>,
-    count: f64,
-    sum: f64,
-    squares: f64,
+impl Visitor for Fitting {
+    type Part = (Decoder, Observed);
+    type Total = Statistics;
+
+    fn row_values(&self) -> usize {
+        self.schema.dense_width()
+    }
+
+    fn part(&self, file: &DataFile) -> Result<Self::Part> {
+        Ok((Decoder::new(&self.schema, file, false)?, Observed::default()))
+    }
+
+    fn visit(&self, (decoder, observed): &mut Self::Part, row: &Row) -> Result<(), String> {
+        decoder.observe(row, observed, |number, text| {
+            label::check(text, &self.schema.labels[number].name, &self.strays[number])
+        })
+    }
+
+    fn total(&self) -> Statistics {
+        Statistics::new(&self.schema)
+    }
+
+    fn add(
+        &self,
+        total: &mut Statistics,
+        (_, observed): Self::Part,
+        place: (usize, &[Position]),
+    ) -> Result<(), (Position, String)> {
+        total.add(&self.schema, &observed, place)
+    }
+
+    fn merge(&self, total: &mut Statistics, later: Statistics) {
+        total.merge(later);
+    }
 }
 
-impl Moments {
-    fn add(&mut self, value: f32) {
-        let offset = f64::from(value) - *self.origin.get_or_insert(value.into());
-        self.count += 1.0;
-        self.sum += offset;
-        self.squares += offset * offset;
+pub(crate) struct Checking {
+    pub schema: Arc<Schema>,
+    pub is_unlabelled: bool,
+}
+
+impl Visitor for Checking {
+    type Part = (Decoder, Columns);
+    type Total = ();
+
+    fn row_values(&self) -> usize {
+        self.schema.dense_width()
     }
 
-    /// Adds an image's pixels, about an origin of zero.
-    fn add_bytes(&mut self, bytes: &[u8]) {
-        self.count += bytes.len() as f64;
-        self.sum += bytes.iter().map(|&byte| u64::from(byte)).sum::<u64>() as f64;
-        self.squares += bytes.iter().map(|&byte| u64::from(byte).pow(2)).sum::<u64>() as f64;
+    fn part(&self, file: &DataFile) -> Result<Self::Part> {
+        Ok((Decoder::new(&self.schema, file, self.is_unlabelled)?, Columns::new(&self.schema)))
     }
 
-    /// A column that never varies is centred and left unscaled.
-    fn mean_and_std(&self) -> (f32, f32) {
-        let count = self.count.max(1.0);
-        let mean = self.sum / count;
-        let std = (self.squares / count - mean * mean).max(0.0).sqrt() as f32;
-        ((self.origin.unwrap_or(0.0) + mean) as f32, if std.is_normal() { std } else { 1.0 })
+    fn visit(&self, (decoder, scratch): &mut Self::Part, row: &Row) -> Result<(), String> {
+        scratch.clear();
+        decoder.decode(row, scratch)
     }
+
+    fn total(&self) {}
+
+    fn add(
+        &self,
+        (): &mut (),
+        _: Self::Part,
+        _: (usize, &[Position]),
+    ) -> Result<(), (Position, String)> {
+        Ok(())
+    }
+
+    fn merge(&self, (): &mut (), (): ()) {}
 }

@@ -1,20 +1,24 @@
-//! The bytes of a data file, plain or gzipped.
+//! The bytes of a data file, out of gzip, zstd and UTF-16.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
-use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::cell::Cell;
+use std::fmt::Display;
+use std::io::{self, BufRead, BufReader, Read};
+use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
+use std::sync::Once;
 
 use flate2::bufread::MultiGzDecoder;
-use gradhive_core::{Error, Result};
+use gradhive_core::{Error, printable};
+use gradhive_storage::store::Reader;
+use serde::{Deserialize, Serialize};
 
 const BUFFER_BYTES: usize = 1 << 18;
-const MAX_OPEN_FILES: usize = 64;
 
 pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Error {
     let remedy = match error.kind() {
+        io::ErrorKind::NotFound if gradhive_core::paths::has_other_scheme(path) => {
+            "; of URLs only s3:// is read, so copy the data, or mount its store"
+        }
         io::ErrorKind::NotFound => "; check the path",
         io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData => {
             "; the file is cut short or damaged, so copy it again"
@@ -24,75 +28,70 @@ pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Error {
     Error::input(format!("can't read {}: {error}{remedy}", path.display()))
 }
 
-fn is_gzip(file: &File) -> bool {
-    let mut magic = [0; 2];
-    file.read_exact_at(&mut magic, 0).is_ok() && magic == [0x1f, 0x8b]
+pub(crate) fn damage(why: impl Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, printable(&why.to_string()))
 }
 
-/// The file's contents from the start, decompressed.
-pub(crate) fn stream(path: &Path) -> Result<Box<dyn BufRead>> {
-    let file = File::open(path).map_err(|e| unreadable(path, &e))?;
-    let gzip = is_gzip(&file);
-    let file = BufReader::with_capacity(BUFFER_BYTES, file);
-    Ok(if gzip {
-        Box::new(BufReader::with_capacity(BUFFER_BYTES, MultiGzDecoder::new(file)))
-    } else {
-        Box::new(file)
-    })
+/// A library may panic on some kinds of damage. That is an error here, and prints nothing.
+pub(crate) fn guarded<T>(read: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    static HOOK: Once = Once::new();
+    thread_local!(static IS_GUARDED: Cell<bool> = const { Cell::new(false) });
+    HOOK.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_GUARDED.get() {
+                usual(info)
+            }
+        }));
+    });
+    IS_GUARDED.set(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(read));
+    IS_GUARDED.set(false);
+    outcome.unwrap_or_else(|_| Err(damage("its contents are inconsistent")))
 }
 
-/// Reads any range of any file's decompressed contents.
-///
-/// Gzip has no random access, so such a file is unpacked once into an unlinked temporary file.
-#[derive(Debug, Default)]
-pub(crate) struct RandomAccess {
-    plain: HashMap<PathBuf, File>,
-    /// Where each gzipped file starts in the spool. One spool keeps open files few.
-    unpacked: HashMap<PathBuf, u64>,
-    spool: Option<File>,
+/// What a file's contents are inside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Wrapping {
+    Gzip,
+    Zstd,
+    Utf16,
 }
 
-impl RandomAccess {
-    /// Replaces `out` with the bytes in `range`.
-    pub(crate) fn read(&mut self, path: &Path, range: Range<u64>, out: &mut Vec<u8>) -> Result<()> {
-        if !self.plain.contains_key(path) && !self.unpacked.contains_key(path) {
-            self.open(path)?;
+impl Wrapping {
+    fn of(head: &[u8]) -> Option<Self> {
+        match head {
+            // A TFRecord file starts with a length, which may look like anything.
+            _ if crate::format::is_tfrecord(head) => None,
+            [0x1f, 0x8b, ..] => Some(Self::Gzip),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
+            [0xff, 0xfe, 0, 0, ..] => None,
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Some(Self::Utf16),
+            _ => None,
         }
-        let (file, base) = match self.spool.as_ref().zip(self.unpacked.get(path)) {
-            Some((spool, &base)) => (spool, base),
-            None => (&self.plain[path], 0),
+    }
+}
+
+/// The file's contents from the start.
+pub(crate) fn stream(path: &Path) -> io::Result<Box<dyn BufRead + Send>> {
+    Ok(unwrapped(path)?.0)
+}
+
+/// [`stream`], and what it took off, the outermost first.
+pub(crate) fn unwrapped(path: &Path) -> io::Result<(Box<dyn BufRead + Send>, Vec<Wrapping>)> {
+    fn buffered(input: impl Read + Send + 'static) -> Box<dyn BufRead + Send> {
+        Box::new(BufReader::with_capacity(BUFFER_BYTES, input))
+    }
+    let (mut input, mut wrappings) = (buffered(Reader::open(path)?.stream()), Vec::new());
+    while let Some(wrapping) =
+        Wrapping::of(input.fill_buf()?).filter(|found| !wrappings.contains(found))
+    {
+        wrappings.push(wrapping);
+        input = match wrapping {
+            Wrapping::Gzip => buffered(MultiGzDecoder::new(input)),
+            Wrapping::Zstd => buffered(zstd::Decoder::with_buffer(input)?),
+            Wrapping::Utf16 => buffered(encoding_rs_io::DecodeReaderBytes::new(input)),
         };
-        out.resize((range.end - range.start) as usize, 0);
-        file.read_exact_at(out, base + range.start).map_err(|e| unreadable(path, &e))
     }
-
-    fn open(&mut self, path: &Path) -> Result<()> {
-        let file = File::open(path).map_err(|e| unreadable(path, &e))?;
-        if is_gzip(&file) {
-            let base = self.unpack(MultiGzDecoder::new(BufReader::new(file))).map_err(|e| {
-                Error::failed(format!(
-                    "can't unpack {} into {}: {e}; point TMPDIR at a folder with room",
-                    path.display(),
-                    std::env::temp_dir().display()
-                ))
-            })?;
-            self.unpacked.insert(path.to_owned(), base);
-            return Ok(());
-        }
-        if self.plain.len() == MAX_OPEN_FILES {
-            self.plain.clear();
-        }
-        self.plain.insert(path.to_owned(), file);
-        Ok(())
-    }
-
-    fn unpack(&mut self, contents: impl Read) -> io::Result<u64> {
-        let spool = match &mut self.spool {
-            Some(spool) => spool,
-            none => none.insert(tempfile::tempfile()?),
-        };
-        let base = spool.seek(SeekFrom::End(0))?;
-        io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, contents), spool)?;
-        Ok(base)
-    }
+    Ok((input, wrappings))
 }

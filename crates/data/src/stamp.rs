@@ -5,12 +5,16 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use gradhive_core::paths::is_remote;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result};
+use gradhive_storage::store::Reader;
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::files;
+use crate::format::{self, DataFile, Format, images};
 use crate::source::unreadable;
+use crate::{Notes, files};
 
 /// A file's contents at one time.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,12 +23,63 @@ pub(crate) struct Stamp {
     bytes: u64,
     /// Seconds and nanoseconds. While it stands, the file isn't read again.
     modified: (i64, i64),
+    /// For an object in S3, of its ETag. For images, of their names and lengths.
     xxh3: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_images: bool,
+}
+
+fn digest(bytes: &[u8]) -> String {
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))
 }
 
 impl Stamp {
-    pub(crate) fn take(path: &Path) -> Result<Self> {
+    /// Of `file`, and of any that it is read with.
+    pub(crate) fn all_of(file: &DataFile) -> Result<Vec<Self>> {
+        if file.format == Format::Images {
+            return Ok(vec![Self::of_images(&file.path)?]);
+        }
+        [&file.path].into_iter().chain(file.companions()).map(|path| Self::take(path)).collect()
+    }
+
+    /// Whether verifying it takes a request or a listing, and so is not for every read.
+    pub(crate) fn is_costly(&self) -> bool {
+        self.is_images || is_remote(&self.path)
+    }
+
+    fn of_images(path: &Path) -> Result<Self> {
+        let mut found = files::expand(path)?.files;
+        found.retain(|(file, _)| images::is_image_name(file));
+        let (bytes, names) = (
+            found.iter().map(|(_, size)| size).sum(),
+            serde_json::to_vec(&found).map_err(Error::failed)?,
+        );
+        Ok(Self {
+            path: path.to_owned(),
+            bytes,
+            modified: (0, 0),
+            xxh3: digest(&names),
+            is_images: true,
+        })
+    }
+
+    fn take(path: &Path) -> Result<Self> {
+        let stamp = |bytes, modified, xxh3| Self {
+            path: path.to_owned(),
+            bytes,
+            modified,
+            xxh3,
+            is_images: false,
+        };
         let attempt = || {
+            if is_remote(path) {
+                let object = Reader::open(path)?;
+                return Ok(stamp(
+                    object.size(),
+                    (0, 0),
+                    digest(object.etag().unwrap_or_default().as_bytes()),
+                ));
+            }
             let mut file = File::open(path)?;
             let (metadata, mut hasher) = (file.metadata()?, xxhash_rust::xxh3::Xxh3::new());
             let mut buffer = vec![0; 1 << 18];
@@ -33,13 +88,22 @@ impl Stamp {
             }
             let (modified, xxh3) =
                 ((metadata.mtime(), metadata.mtime_nsec()), format!("{:016x}", hasher.digest()));
-            Ok(Self { path: path.to_owned(), bytes: metadata.len(), modified, xxh3 })
+            Ok(stamp(metadata.len(), modified, xxh3))
         };
         attempt().map_err(|e| unreadable(path, &e))
     }
 
     /// Fails if the contents differ now. A file that was only touched or copied passes.
     pub(crate) fn verify(&mut self) -> Result<()> {
+        if self.is_costly() {
+            let fresh =
+                if self.is_images { Self::of_images(&self.path) } else { Self::take(&self.path) };
+            return if fresh? == *self {
+                Ok(())
+            } else {
+                Err(changed(&self.path, "has other contents"))
+            };
+        }
         let now = fs::metadata(&self.path).map_err(|e| unreadable(&self.path, &e))?;
         if now.len() != self.bytes {
             return Err(changed(
@@ -75,11 +139,21 @@ pub struct Pinned {
 impl Pinned {
     /// Fails unless the paths in `settings` lead to these same files, unchanged.
     pub fn verify(mut self, settings: &Settings) -> Result<()> {
-        self.files.iter_mut().try_for_each(Stamp::verify)?;
-        let known: std::collections::HashSet<&PathBuf> =
-            self.files.iter().map(|stamp| &stamp.path).collect();
+        self.files
+            .par_iter_mut()
+            .map(Stamp::verify)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .collect::<Result<()>>()?;
+        let known: std::collections::HashSet<&Path> =
+            self.files.iter().map(|stamp| stamp.path.as_path()).collect();
         for paths in [&settings.training_data, &settings.validation_data] {
-            if let Some(new) = files::list(&paths.0)?.iter().find(|path| !known.contains(path)) {
+            let found = files::list(&paths.0, &mut Notes::default())?;
+            if let Some(new) = found
+                .iter()
+                .map(files::Entry::path)
+                .find(|path| !known.contains(path) && !format::is_empty(path))
+            {
                 return Err(changed(new, "is new"));
             }
         }

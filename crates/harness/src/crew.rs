@@ -91,7 +91,7 @@ impl Crew {
         let log = if is_train {
             File::options().create(true).append(true).open(&self.command_log)?
         } else {
-            self.folder.open_log(role)?
+            self.folder.logs().open(role)?
         };
         command
             .stdin(Stdio::null())

@@ -89,7 +89,8 @@ impl Outcome {
 /// The end of each log, under its name.
 pub(crate) fn log_tails(folder: &JobFolder, command_log: &std::path::Path) -> String {
     const LINES: usize = 60;
-    let logs = folder.logged_roles().into_iter().map(|role| (role.name(), folder.log(role)));
+    let logs =
+        folder.logs().roles().into_iter().map(|role| (role.name(), folder.logs().path(role)));
     let tail = |(name, path)| {
         let text = String::from_utf8_lossy(&fs::read(path).ok()?).into_owned();
         let lines: Vec<&str> = text.lines().collect();

@@ -1,7 +1,7 @@
 //! Flags that several programs share.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use gradhive_core::settings::{JobFile, JobFlags, Launcher, Settings, Span, normalize_args};
@@ -116,6 +116,8 @@ pub struct Order {
     pub settings: Settings,
     /// Score this export or checkpoint instead of training.
     pub evaluate_model: Option<PathBuf>,
+    /// Keep that model's outputs for the validation data, which needs no label.
+    pub predicts: bool,
     /// `--ps-addrs`.
     pub ps_addrs: Vec<String>,
     /// Where the master listens.
@@ -140,6 +142,7 @@ impl Order {
         Self {
             settings,
             evaluate_model,
+            predicts: false,
             ps_addrs,
             listen,
             patience,
@@ -156,19 +159,26 @@ impl Order {
     }
 }
 
+/// Lays `flags` over the job file at `path`, if there is one.
+pub fn resolve_settings(path: Option<&Path>, flags: JobFlags) -> Result<Settings> {
+    let read = |path: &Path| {
+        // Windows editors may save UTF-16.
+        let bytes = gradhive_storage::store::read(path);
+        let text = bytes.and_then(|bytes| {
+            std::io::read_to_string(encoding_rs_io::DecodeReaderBytes::new(&bytes[..]))
+        });
+        text.map_err(|e| Error::input(format!("can't read the job file {}: {e}", path.display())))
+    };
+    let text = path.map(read).transpose()?;
+    let file = path.zip(text.as_deref()).map(|(path, text)| JobFile { path, text });
+    Settings::resolve(file, flags, &working_dir()?)
+}
+
 impl JobArgs {
     /// Reads the job file, lays the flags over it, and checks the result.
     pub fn into_order(self, default_launcher: Launcher) -> Result<Order> {
         let here = working_dir()?;
-        let text = self.file.as_ref().map(|path| {
-            let unreadable =
-                |e| Error::input(format!("can't read the job file {}: {e}", path.display()));
-            std::fs::read_to_string(path).map_err(unreadable)
-        });
-        let text = text.transpose()?;
-        let file =
-            self.file.as_deref().zip(text.as_deref()).map(|(path, text)| JobFile { path, text });
-        let mut settings = Settings::resolve(file, self.flags, &here)?;
+        let mut settings = resolve_settings(self.file.as_deref(), self.flags)?;
         settings
             .job_dir
             .get_or_insert_with(|| here.join("jobs").join(folder_name(&settings.job_name)));

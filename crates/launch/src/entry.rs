@@ -37,7 +37,7 @@ struct EndWatch(Option<Instant>);
 
 impl EndWatch {
     fn has_ended(&mut self, folder: &JobFolder) -> bool {
-        let is_over = !folder.is_running() && folder.summary().is_some();
+        let is_over = folder.summary().is_some() && !folder.is_running();
         self.0 = is_over.then(|| self.0.unwrap_or_else(Instant::now));
         self.0.is_some_and(|since| since.elapsed() >= RESUME_WAIT)
     }
@@ -64,8 +64,9 @@ impl RoleArgs {
         };
         start_logging(
             self.log_level,
-            folder.as_ref().map(|folder| folder.open_log(role)).transpose()?,
+            folder.as_ref().map(|folder| folder.logs().open(role)).transpose()?,
         );
+        self.own_folder().iter().for_each(crate::keep_shipping);
         let Some((secret, addr)) = found else {
             tracing::info!("the job has ended");
             return Ok(None);
@@ -80,6 +81,16 @@ impl RoleArgs {
                 None => master,
             });
         Ok(Some((token, master)))
+    }
+
+    /// Call as the process ends.
+    pub fn leave(&self) {
+        self.own_folder().iter().for_each(|folder| folder.logs().ship());
+    }
+
+    /// The job's folder, unless a master on this machine started the process, and looks after its log.
+    fn own_folder(&self) -> Option<JobFolder> {
+        self.job_dir.as_deref().filter(|_| !crate::marked::is_marked()).map(JobFolder::new)
     }
 
     /// Returns if the job's folder shows that it ended without a word to this process.
@@ -106,13 +117,14 @@ impl RoleArgs {
             if watch.has_ended(folder) {
                 return Ok(None);
             }
+            folder.check_sight()?;
             if start.elapsed() >= patience.0 {
                 let folder = folder.path().display();
                 return Err(Error::failed(format!(
                     "no master appeared in {folder} in {patience}; check --job-dir"
                 )));
             }
-            std::thread::sleep(Duration::from_millis(20));
+            std::thread::sleep(folder.poll_interval(Duration::from_millis(20)));
         }
     }
 }

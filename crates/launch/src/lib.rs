@@ -12,11 +12,13 @@ mod tuning;
 
 pub use args::{
     JobArgs, ListenArgs, ORDER_FLAG, Order, PatienceArgs, TOKEN_VARIABLE, parse_args,
-    token_from_env, working_dir,
+    resolve_settings, token_from_env, working_dir,
 };
 pub use entry::RoleArgs;
 pub use local::{Exit, LocalProcesses, describe_exit, sibling_program};
 pub use marked::{Marked, find_marked, kill_orphans, mark};
-pub use process::{Signals, exit_with, incarnation, runtime, start_logging, timeout_awake};
+pub use process::{
+    Signals, exit_with, incarnation, keep_shipping, runtime, start_logging, timeout_awake,
+};
 pub use standing::Standing;
 pub use tuning::{advise_huge_pages, tune_process};

@@ -98,8 +98,8 @@ impl LocalProcesses {
         // Both streams, so that a panic or a message from libtorch is in the log too.
         command
             .stdin(Stdio::null())
-            .stdout(self.folder.open_log(role)?)
-            .stderr(self.folder.open_log(role)?);
+            .stdout(self.folder.logs().open(role)?)
+            .stderr(self.folder.logs().open(role)?);
         let program = command.get_program().to_owned();
         let spawned = tokio::process::Command::from(command).spawn();
         let mut child =
@@ -165,12 +165,13 @@ impl LocalProcesses {
         let (process, status) = ended.expect("watching a process doesn't panic");
         // For whatever a plugin had started.
         process.kill();
-        let (role, log) = (process.role, self.folder.log(process.role));
+        let (role, log) = (process.role, self.folder.logs().path(process.role));
         self.running.remove(&role);
         let code = status.and_then(|status| status.code());
         let signal = status.and_then(|status| status.signal()).or(code.map(|code| code - 128));
         let how = status.map_or("ended".to_owned(), describe_exit);
-        let last_words = last_line(&log).filter(|_| signal != Some(libc::SIGKILL));
+        let last_words = last_line(&self.folder.logs().local_path(role))
+            .filter(|_| signal != Some(libc::SIGKILL));
         let last_words = last_words.map_or(String::new(), |line| format!(", which ends: {line}"));
         Exit {
             role,

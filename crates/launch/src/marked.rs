@@ -26,7 +26,8 @@ pub struct Marked {
 
 /// The folder's path without links, as far as it exists.
 fn suffix(folder: &JobFolder) -> OsString {
-    let real = folder.path().ancestors().find_map(|base| {
+    let is_local = !gradhive_core::paths::is_remote(folder.path());
+    let real = folder.path().ancestors().filter(|_| is_local).find_map(|base| {
         Some(base.canonicalize().ok()?.join(folder.path().strip_prefix(base).ok()?))
     });
     let mut text = OsString::from(":");
@@ -41,6 +42,11 @@ pub fn mark(command: &mut Command, role: Role, folder: &JobFolder) {
     let mut value = OsString::from(role.name());
     value.push(suffix(folder));
     command.env(VARIABLE, value).process_group(0);
+}
+
+/// Whether this process has the mark.
+pub(crate) fn is_marked() -> bool {
+    std::env::var_os(VARIABLE).is_some()
 }
 
 /// Whether `pid` lives and leads its group, as a child of a plugin does not.

@@ -23,12 +23,26 @@ pub fn start_logging(level: LogLevel, file: Option<File>) {
         LogLevel::Debug => Level::DEBUG,
         LogLevel::Trace => Level::TRACE,
     };
-    let libraries = ["h2", "hyper", "tonic", "tower"].map(|name| (name, level.min(Level::INFO)));
+    let libraries = ["h2", "hyper", "object_store", "reqwest", "rustls", "tonic", "tower"]
+        .map(|name| (name, level.min(Level::INFO)));
     let filter = Targets::new().with_default(level).with_targets(libraries);
     let writer = file.map_or_else(|| BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new);
     let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
     // A plugin may have set up a subscriber of its own.
     let _ = tracing_subscriber::registry().with(layer.with_filter(filter)).try_init();
+}
+
+/// Copies this machine's logs to a job folder in S3, for as long as the process lives.
+pub fn keep_shipping(folder: &gradhive_storage::JobFolder) {
+    if gradhive_core::paths::is_remote(folder.path()) {
+        let logs = folder.logs();
+        std::thread::spawn(move || {
+            loop {
+                std::thread::sleep(Duration::from_secs(10));
+                logs.ship();
+            }
+        });
+    }
 }
 
 /// A tokio runtime with `threads` of its own, or none but the caller's.

@@ -21,6 +21,11 @@ pub enum Standing {
 impl Order {
     /// Refuses a folder that holds another job, and otherwise fixes the number of lanes.
     pub fn examine(&mut self) -> Result<Standing> {
+        let standing = self.look();
+        self.folder().check_sight().and(standing)
+    }
+
+    fn look(&mut self) -> Result<Standing> {
         let folder = self.folder();
         let earlier = if folder.is_job()? { folder.settings()? } else { None };
         // In this order, so that a job that ends meanwhile is seen as one or the other.

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Plan, quoted};
-use gradhive_data::JobData;
-use gradhive_model::{LabelKind, Schema};
+use gradhive_core::{Error, Plan};
+use gradhive_data::{JobData, describe_label};
+use gradhive_model::Schema;
 
 pub(crate) fn count(number: impl Into<u64>, noun: &str) -> String {
     let number = number.into();
@@ -27,6 +27,7 @@ pub(crate) fn data(data: &JobData) -> Vec<String> {
     let splits = [("training", &data.training), ("validation", &data.validation)];
     let sizes = splits.into_iter().filter_map(|(name, split)| {
         let dataset = &split.as_ref()?.dataset;
+        let name = if dataset.is_unlabelled() { "prediction" } else { name };
         Some(format!(
             "{name} data: {} in {}",
             count(dataset.records(), "record"),
@@ -36,22 +37,36 @@ pub(crate) fn data(data: &JobData) -> Vec<String> {
     sizes.chain(data.training.iter().flat_map(|_| roles(&data.schema))).collect()
 }
 
+/// The first few records that were skipped, and their number.
+pub(crate) fn skipped(records: &[Error]) -> Vec<String> {
+    const MOST: usize = 10;
+    let rest = if records.len() > MOST { "; the master's log names them all" } else { "" };
+    let total = (!records.is_empty())
+        .then(|| format!("warning: skipped {}{rest}", count(records.len() as u64, "bad record")));
+    records.iter().take(MOST).map(|record| format!("skipped {record}")).chain(total).collect()
+}
+
 fn roles(schema: &Schema) -> Vec<String> {
-    let label = schema.label();
-    let kind = match label.kind {
-        LabelKind::Binary => format!("binary, with {} as positive", quoted(&label.classes[1])),
-        LabelKind::Multiclass => format!("{} classes", label.classes.len()),
-        _ => "regression".to_owned(),
-    };
+    let labels =
+        schema.labels.iter().map(|label| format!("{} ({})", label.name, describe_label(label)));
     let dense = schema.dense.iter().map(|feature| match feature.shape.as_slice() {
         [] => feature.name.clone(),
         shape => format!("{} {shape:?}", feature.name),
     });
     let lines = [
-        ("label", format!("{} ({kind})", listed([label.name.clone()].into_iter()))),
+        ("label", listed(labels)),
         ("weight", listed(schema.weight.iter().cloned())),
+        ("group", listed(schema.group.iter().cloned())),
         ("dense features", listed(dense)),
-        ("sparse features", listed(schema.sparse_names().into_iter())),
+        (
+            "sparse features",
+            listed(
+                schema
+                    .sparse
+                    .iter()
+                    .map(|f| f.name.clone() + if f.multi_valued { " (list)" } else { "" }),
+            ),
+        ),
     ];
     lines
         .into_iter()
@@ -95,5 +110,10 @@ pub(crate) fn spares(settings: &Settings, workers: u32) -> Option<String> {
 }
 
 pub(crate) fn metrics(values: &BTreeMap<String, f64>) -> String {
-    values.iter().map(|(name, value)| format!("{name} {value:.4}")).collect::<Vec<_>>().join(", ")
+    values
+        .iter()
+        .map(|(name, value)| format!("{name} {value:.4}"))
+        .collect::<Vec<_>>()
+        .join(", ")
+        .replace(char::is_control, " ")
 }

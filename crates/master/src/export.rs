@@ -37,6 +37,8 @@ pub(crate) async fn save(job: &Job, servers: &Servers, manifest: Manifest) -> Re
     }
 
     let row_counts = cluster::observe(servers, 0).await?.rows;
+    let names = spec.tables.iter().map(|table| table.name.clone());
+    job.update(|state| state.summary.table_rows = names.zip(row_counts.iter().copied()).collect());
     for (index, (table, rows)) in spec.tables.iter().zip(row_counts).enumerate() {
         let bytes = rows as usize * (size_of::<u64>() + table.width * size_of::<f32>());
         let files = bytes.div_ceil(FILE_BYTES).next_power_of_two().min(PARTITIONS);

@@ -2,7 +2,7 @@
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result};
-use gradhive_data::{JobData, Notes, Pinned, Split};
+use gradhive_data::{BadRecords, JobData, Notes, Pinned, Split};
 use gradhive_model::Schema;
 use gradhive_model::internal::{inherit_schema, list_mismatches};
 use gradhive_rpc::to_json;
@@ -11,6 +11,7 @@ use gradhive_storage::Saved;
 use crate::describe;
 use crate::job::Job;
 use crate::journal::digest;
+use crate::predictions::Predictions;
 
 /// Names the layout of `index.json`. An index of any other is made again.
 const INDEX_LAYOUT: &str = concat!("1 of ", env!("CARGO_PKG_VERSION"));
@@ -35,7 +36,16 @@ pub(crate) async fn index(job: &Job) -> Result<JobData> {
     };
     let description = (to_json(&data), digest(&(&data, job.settings().essentials())));
     let plan = data.plan();
+    let predictions = job
+        .order
+        .predicts
+        .then(|| Predictions::new(job.folder.predictions(), plan, data.schema.outputs()))
+        .transpose()?;
+    let splits = data.training.iter().chain(&data.validation);
     job.update(|state| {
+        state.predictions = predictions;
+        state.needs_format_2 |= !data.is_basic();
+        state.summary.records_skipped = splits.map(|split| split.dataset.skipped()).sum();
         state.description = Some(description);
         state.progress.records_total = plan.total_records();
         state.progress.epochs = plan.steps().div_ceil(plan.epoch_steps());
@@ -55,10 +65,10 @@ fn cached(job: &Job) -> Option<JobData> {
 
 async fn read(job: &Job) -> Result<JobData> {
     job.set_activity("reading the data");
-    let (settings, fitting) = (job.settings().clone(), fitting(job)?);
+    let (settings, fitting, predicts) = (job.settings().clone(), fitting(job)?, job.order.predicts);
     let (sender, indexed) = tokio::sync::oneshot::channel();
     // Not one of the runtime's threads, which it would wait for after a signal.
-    std::thread::spawn(move || sender.send(read_through(&settings, fitting)).is_ok());
+    std::thread::spawn(move || sender.send(read_through(&settings, fitting, predicts)).is_ok());
     let (data, notes) = indexed.await.map_err(|_| Error::failed("reading the data panicked"))??;
     notes.into_iter().chain(describe::data(&data)).for_each(|line| job.tell(line));
     job.check_tenure()?;
@@ -97,12 +107,17 @@ pub(crate) fn allow_mismatches(
     Ok((!mismatches.is_empty()).then(|| format!("the warm start is partial: {listed}")))
 }
 
-fn read_through(settings: &Settings, fitting: Fitting) -> Result<(JobData, Vec<String>)> {
-    let (mut notes, mut remark) = (Notes::default(), None);
+fn read_through(
+    settings: &Settings,
+    fitting: Fitting,
+    predicts: bool,
+) -> Result<(JobData, Vec<String>)> {
+    let (mut notes, mut remark, mut bad) =
+        (Notes::default(), None, BadRecords::new(settings.max_bad_records));
     let (schema, training) = match fitting {
         Fitting::Given(schema) => (schema, None),
         trained => {
-            let (mut schema, dataset) = gradhive_data::fit(settings, &mut notes)?;
+            let (mut schema, dataset) = gradhive_data::fit(settings, &mut bad, &mut notes)?;
             match trained {
                 Fitting::Warm(saved) => {
                     remark = allow_mismatches(settings, &inherit_schema(&mut schema, &saved))?
@@ -114,9 +129,12 @@ fn read_through(settings: &Settings, fitting: Fitting) -> Result<(JobData, Vec<S
         }
     };
     let paths = &settings.validation_data.0;
-    let validation = (!paths.is_empty())
-        .then(|| gradhive_data::index(paths, &settings.column_names.0, &schema, &mut notes));
+    let validation = (!paths.is_empty()).then(|| {
+        gradhive_data::index(paths, (&schema, predicts), (settings, &mut bad), &mut notes)
+    });
     let validation = validation.transpose()?.map(|dataset| Split::validation(dataset, settings));
-    let lines = notes.into_lines().into_iter().chain(remark).collect();
+    let lines =
+        notes.into_lines().into_iter().chain(describe::skipped(&bad.found)).chain(remark).collect();
+    bad.found.iter().for_each(|record| tracing::warn!("skipped {record}"));
     Ok((JobData { schema: schema.into(), training, validation }, lines))
 }

@@ -21,6 +21,7 @@ use tokio::sync::Notify;
 use crate::attempts::{Budget, Death};
 use crate::journal::Journal;
 use crate::judge::Scores;
+use crate::predictions::Predictions;
 use crate::roster::Roster;
 use crate::scheduler::Scheduler;
 use crate::timesheet::Timesheet;
@@ -46,9 +47,13 @@ pub(crate) struct State {
     pub serving: Option<(Generation, Vec<String>)>,
     /// The indexed data, and a digest of it with the settings.
     pub description: Option<(Bytes, u64)>,
+    /// Whether the job needs workers that know format 2.
+    pub needs_format_2: bool,
     /// From the first worker to join.
     pub spec: Option<Arc<ModelSpec>>,
     pub scores: Scores,
+    /// Where the outputs go, if the job predicts.
+    pub predictions: Option<Predictions>,
     pub progress: ProgressResponse,
     pub summary: Summary,
     pub timesheet: Timesheet,
@@ -119,8 +124,10 @@ impl Job {
             servers_in_use: seats.len() as u32,
             serving: None,
             description: None,
+            needs_format_2: !order.settings.is_basic(),
             spec: None,
             scores: Scores::default(),
+            predictions: None,
             progress: ProgressResponse {
                 activity: "starting".to_owned(),
                 model_version,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Plateau, Result, unknown_name};
+use gradhive_model::Schema;
 use gradhive_model::internal::{Metric, MetricState, ModelSpec};
 use gradhive_storage::{Decisions, Evaluation};
 
@@ -41,23 +42,22 @@ pub(crate) struct Verdict {
 #[derive(Debug)]
 pub(crate) struct Judge {
     /// Absent for the model's own loss.
-    monitor: Option<Metric>,
+    monitor: Option<(String, Metric)>,
     plateau: Option<Plateau>,
     stop_patience: Option<u32>,
 }
 
 impl Judge {
-    pub(crate) fn new(settings: &Settings, spec: &ModelSpec) -> Result<Self> {
+    pub(crate) fn new(settings: &Settings, spec: &ModelSpec, schema: &Schema) -> Result<Self> {
+        let all = Metric::reported(&spec.metrics, schema);
+        let mut reported = all.iter().map(|(name, _, metric)| (name.clone(), *metric));
         let monitor = match settings.monitor.as_deref() {
-            None => spec.metrics.first().copied(),
+            None => reported.next(),
             Some(Metric::LOSS) => None,
             Some(name) => {
-                let known = spec.metrics.iter().map(|metric| metric.name()).chain([Metric::LOSS]);
-                let found = spec.metrics.iter().find(|metric| metric.name() == name);
-                Some(
-                    *found
-                        .ok_or_else(|| unknown_name("metric", name, known).within("--monitor"))?,
-                )
+                let known = all.iter().map(|(name, ..)| name.as_str()).chain([Metric::LOSS]);
+                let found = reported.find(|(known, _)| known == name);
+                Some(found.ok_or_else(|| unknown_name("metric", name, known).within("--monitor"))?)
             }
         };
         let plateau = spec.schedule.plateau();
@@ -71,18 +71,18 @@ impl Judge {
     }
 
     /// The name of the deciding metric, and a score that is higher for a better model.
-    fn score(&self, evaluation: &Evaluation) -> (&'static str, f64) {
+    fn score(&self, evaluation: &Evaluation) -> (&str, f64) {
         // AUC is undefined on data of one class.
-        let monitor = self.monitor.filter(|metric| evaluation.metrics.contains_key(metric.name()));
-        let (name, sign) = (
-            monitor.map_or(Metric::LOSS, Metric::name),
-            if monitor.is_some_and(Metric::rises) { 1.0 } else { -1.0 },
-        );
+        let monitor =
+            self.monitor.as_ref().filter(|(name, _)| evaluation.metrics.contains_key(name));
+        let (name, sign) = monitor.map_or((Metric::LOSS, -1.0), |(name, metric)| {
+            (name, if metric.rises() { 1.0 } else { -1.0 })
+        });
         (name, evaluation.metrics.get(name).map_or(f64::NEG_INFINITY, |value| sign * value))
     }
 
     /// If the job is to stop early, the metric that no longer improves.
-    pub(crate) fn stops(&self, decisions: &Decisions) -> Option<&'static str> {
+    pub(crate) fn stops(&self, decisions: &Decisions) -> Option<&str> {
         let is_spent = self.stop_patience.is_some_and(|patience| decisions.since_best >= patience);
         decisions.latest.as_ref().filter(|_| is_spent).map(|latest| self.score(latest).0)
     }
@@ -111,6 +111,7 @@ impl Judge {
 #[cfg(test)]
 mod tests {
     use gradhive_model::internal::LossValue;
+    use gradhive_model::{Label, LabelKind};
 
     use super::*;
 
@@ -127,9 +128,11 @@ mod tests {
             schedule: schedule.parse().unwrap(),
             metrics: vec![metric],
         };
-        let (judge, mut decisions) = (Judge::new(&settings, &spec).unwrap(), Decisions::default());
+        let schema = Schema::new(vec![], vec![], Label::new("y", LabelKind::Binary, vec![]));
+        let (judge, mut decisions) =
+            (Judge::new(&settings, &spec, &schema).unwrap(), Decisions::default());
         let letter = |&score: &f64| {
-            let metrics = [(metric.name().to_owned(), score)].into();
+            let metrics = [(metric.to_string(), score)].into();
             match judge.judge(&mut decisions, Evaluation { metrics, ..Evaluation::default() }) {
                 _ if judge.stops(&decisions).is_some() => 's',
                 Verdict { best: true, .. } => 'b',

@@ -15,6 +15,7 @@ mod judge;
 mod losses;
 mod meter;
 mod operations;
+mod predictions;
 mod role;
 mod roster;
 pub mod scheduler;

@@ -74,9 +74,18 @@ pub fn run(args: Args) -> Result<()> {
     let secret = gradhive_launch::token_from_env().or_else(|| folder.token());
     let secret = secret.map_or_else(gradhive_storage::random_token, Ok)?;
     let token = Token::new(&secret)?;
-    gradhive_launch::start_logging(order.settings.log_level, Some(folder.open_log(Role::Master)?));
+    gradhive_launch::start_logging(
+        order.settings.log_level,
+        Some(folder.logs().open(Role::Master)?),
+    );
     folder.write_settings(&order.settings)?;
-    folder.write_token(&secret)?;
+    gradhive_launch::keep_shipping(&folder);
+    // A bucket may have many readers, and a token in the environment needs no copy.
+    if !gradhive_core::paths::is_remote(folder.path())
+        || gradhive_launch::token_from_env().is_none()
+    {
+        folder.write_token(&secret)?;
+    }
     folder.write_contact(&MasterContact { addr: addr.to_string(), pid: std::process::id() })?;
     tracing::info!(generation = %tenure.generation(), "the master listens on {addr}");
     say(format!("listening on {addr}; the job is in {}", folder.path().display()));
@@ -104,6 +113,7 @@ pub fn run(args: Args) -> Result<()> {
         if let Some(processes) = processes {
             processes.end(EXIT_GRACE).await;
         }
+        job.folder.logs().close();
         outcome.and_then(|cause| written.map(|()| cause))
     });
     outcome.map(|cause| say(format!("{cause}; the model is in {}", folder.model().display())))
@@ -112,7 +122,10 @@ pub fn run(args: Args) -> Result<()> {
 /// The generation of the folder's living master, if it doesn't answer in time.
 async fn silent_master(folder: &JobFolder, order: &Order) -> Option<Generation> {
     let held = folder.generations().held()?;
-    let (token, contact) = (Token::new(&folder.token()?).ok()?, folder.contact()?);
+    let (token, contact) = (
+        Token::new(&folder.token().or_else(gradhive_launch::token_from_env)?).ok()?,
+        folder.contact()?,
+    );
     let master = Peer::master(&contact.addr, &token, order.patience.silence_timeout.0).ok()?;
     let attempt =
         |mut client: MasterClient| async move { client.progress(proto::ProgressRequest {}).await };

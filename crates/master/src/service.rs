@@ -94,11 +94,17 @@ impl Master for Service {
         &self,
         request: Request<proto::DescribeRequest>,
     ) -> Answer<proto::DescribeResponse> {
-        let wants_data = request.into_inner().wait_for_data;
+        let proto::DescribeRequest { wait_for_data: wants_data, knows_format_2 } =
+            request.into_inner();
         let ready = |state: &State| {
             (!wants_data || state.ended || state.description.is_some()).then_some(())
         };
         let _ = timeout(HOLD, self.0.until(ready)).await;
+        if !knows_format_2 && self.0.read(|state| state.needs_format_2) {
+            return Err(
+                self.too_old("this job's data, features or tables; build your plugin again")
+            );
+        }
         let (job_ended, description) =
             self.0.read(|state| (state.ended, state.description.clone()));
         let (data_json, digest) = description.filter(|_| wants_data).unwrap_or_default();
@@ -118,13 +124,7 @@ impl Master for Service {
             (identity(request.worker)?, from_json::<ModelSpec>(&request.spec_json)?);
         spec.check().map_err(|error| Status::invalid_argument(error.message))?;
         if job.settings().has_speed_settings() && !request.knows_speed_settings {
-            let error = Error::input(
-                "this worker's program is too old for --prefetch and bf16; build your plugin again, or drop them",
-            );
-            if job.launches_locally() {
-                job.fail(error.clone());
-            }
-            return Err(Status::out_of_range(error.message));
+            return Err(self.too_old("--prefetch and bf16; build your plugin again, or drop them"));
         }
         // A worker of an earlier master may call before this one has its data.
         let described = timeout(HOLD, job.until(|state| Some(state.description.as_ref()?.1))).await;
@@ -253,6 +253,14 @@ impl Master for Service {
 }
 
 impl Service {
+    fn too_old(&self, needs: &str) -> Status {
+        let error = Error::input(format!("this worker's program is too old for {needs}"));
+        if self.0.launches_locally() {
+            self.0.fail(error.clone());
+        }
+        Status::out_of_range(error.message)
+    }
+
     fn complete(&self, worker: Identity, done: &Done) -> Result<(), Status> {
         let score = (!done.metrics_json.is_empty())
             .then(|| from_json::<MetricState>(&done.metrics_json))
@@ -265,6 +273,14 @@ impl Service {
             if let Some(Task::Evaluate { minibatches, .. }) = task {
                 let score = score
                     .ok_or_else(|| Status::invalid_argument("the evaluation has no result"))?;
+                if let Some(Err(error)) = state
+                    .predictions
+                    .as_ref()
+                    .map(|all| all.put(minibatches.clone(), &done.outputs))
+                {
+                    state.failure.get_or_insert(error);
+                    return Ok(());
+                }
                 state.scores.add(minibatches, score);
             }
             state.scheduler.complete(worker, LeaseId(done.lease), Instant::now());

@@ -79,7 +79,7 @@ impl Staffing<'_> {
             if TICK * ticks > limit.0 {
                 let cause = format!(
                     "{role} didn't join in {limit} (see {}; --connect-timeout gives a worker longer)",
-                    job.folder.log(role).display()
+                    job.folder.logs().path(role).display()
                 );
                 let departure = Departure::unasked(cause.clone());
                 if job.update(|state| state.mourned.insert(role, departure)).is_none() {

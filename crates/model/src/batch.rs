@@ -107,6 +107,8 @@ pub struct Columns {
     pub labels: Vec<Vec<f32>>,
     /// Empty if the schema has no weight.
     pub weights: Vec<f32>,
+    /// Empty if the schema has no group.
+    pub groups: Vec<u64>,
 }
 
 impl Columns {
@@ -125,6 +127,7 @@ impl Columns {
     pub fn clear(&mut self) {
         self.dense.clear();
         self.weights.clear();
+        self.groups.clear();
         self.labels.iter_mut().for_each(Vec::clear);
         for ids in &mut self.sparse {
             ids.values.clear();
@@ -154,6 +157,7 @@ impl Columns {
             sparse: self.sparse.iter().map(|ids| ids.select(records)).collect(),
             labels: self.labels.iter().map(|labels| pick(labels, records)).collect(),
             weights: if self.weights.is_empty() { vec![] } else { pick(&self.weights, records) },
+            groups: if self.groups.is_empty() { vec![] } else { pick(&self.groups, records) },
         }
     }
 }
@@ -218,6 +222,11 @@ impl Batch {
     /// The values of the first label.
     pub fn labels(&self) -> &[f32] {
         &self.columns.labels[0]
+    }
+
+    #[doc(hidden)]
+    pub fn columns(&self) -> &Columns {
+        &self.columns
     }
 
     /// The sample weights, if the job has any.

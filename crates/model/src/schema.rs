@@ -1,5 +1,6 @@
 //! The features and label of a job, with the transforms fitted to its training data.
 
+use gradhive_core::settings::Pooling;
 use serde::{Deserialize, Serialize};
 
 /// What every [`Batch`](crate::Batch) of a job holds.
@@ -17,32 +18,74 @@ pub struct Schema {
     /// Pairs in every row, if the training data was libsvm with a fixed number.
     #[doc(hidden)]
     pub libsvm_fields: Option<usize>,
+    /// The column whose values make the groups of per-group metrics.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
 }
 
 /// A number or an array of numbers. The model sees `(value - mean) / std`, and a missing value as 0.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DenseFeature {
-    /// Its column.
+    /// Its name, which is usually its column's.
     pub name: String,
-    /// Of one record: empty for a number, `[height, width]` for a grey image.
+    /// Of one record: empty for a number, `[height, width]` for a grey image, `[height, width, 3]` for one in colour.
     pub shape: Vec<usize>,
     /// Subtracted from each value.
     pub mean: f32,
     /// Then divides each value.
     pub std: f32,
+    /// Whether a value first becomes `sign(value) · ln(1 + |value|)`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub log: bool,
+    /// For a vector: a mean and a deviation for each place in it, in place of the one pair.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub scales: Vec<(f32, f32)>,
+    /// Its column, if that isn't its name.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub column: Option<String>,
 }
 
 /// A category, or a list of them, hashed to ids.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SparseFeature {
-    /// Its column.
+    /// Its name, which is usually its column's.
     pub name: String,
     /// Salts [`value_id`](crate::value_id).
     pub namespace: String,
     /// Whether a record holds any number of weighted ids, rather than exactly one.
     pub multi_valued: bool,
+    #[doc(hidden)]
+    #[serde(flatten)]
+    pub recipe: Recipe,
+}
+
+/// How a sparse feature's ids are made, where that is more than hashing its column.
+/// docs/features.md describes each field.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Recipe {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub column: Option<String>,
+    /// If the boundaries were fitted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantiles: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boundaries: Option<Vec<f32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cross: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub separator: Option<String>,
+    /// Set for every list but libsvm's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pooling: Option<Pooling>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_length: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weights: Option<String>,
 }
 
 /// A column to predict.
@@ -91,9 +134,35 @@ impl Schema {
         self.labels.iter().map(Label::outputs).sum()
     }
 
+    /// What `label`'s metric or output is called: `LABEL/name` if there are several.
+    #[doc(hidden)]
+    pub fn headed(&self, label: &Label, name: &str) -> String {
+        if self.labels.len() > 1 { format!("{}/{name}", label.name) } else { name.to_owned() }
+    }
+
+    /// Each label with its place among [`Self::outputs`].
+    #[doc(hidden)]
+    pub fn heads(&self) -> impl Iterator<Item = (&Label, std::ops::Range<usize>)> {
+        self.labels.iter().scan(0, |end, label| {
+            let start = std::mem::replace(end, *end + label.outputs());
+            Some((label, start..*end))
+        })
+    }
+
+    /// Whether format 1 can describe it.
+    #[doc(hidden)]
+    pub fn is_basic(&self) -> bool {
+        self.labels.len() == 1
+            && self.group.is_none()
+            && self.dense.iter().all(|feature| {
+                !feature.log && feature.scales.is_empty() && feature.column.is_none()
+            })
+            && self.sparse.iter().all(|feature| feature.recipe == Recipe::default())
+    }
+
     #[doc(hidden)]
     pub fn new(dense: Vec<DenseFeature>, sparse: Vec<SparseFeature>, label: Label) -> Self {
-        Self { dense, sparse, labels: vec![label], weight: None, libsvm_fields: None }
+        Self { dense, sparse, labels: vec![label], weight: None, libsvm_fields: None, group: None }
     }
 }
 
@@ -105,14 +174,27 @@ impl DenseFeature {
 
     #[doc(hidden)]
     pub fn new(name: &str, shape: Vec<usize>) -> Self {
-        Self { name: name.to_owned(), shape, mean: 0.0, std: 1.0 }
+        Self {
+            name: name.to_owned(),
+            shape,
+            mean: 0.0,
+            std: 1.0,
+            log: false,
+            scales: Vec::new(),
+            column: None,
+        }
     }
 }
 
 impl SparseFeature {
     #[doc(hidden)]
     pub fn new(name: &str, namespace: &str, multi_valued: bool) -> Self {
-        Self { name: name.to_owned(), namespace: namespace.to_owned(), multi_valued }
+        Self {
+            name: name.to_owned(),
+            namespace: namespace.to_owned(),
+            multi_valued,
+            recipe: Recipe::default(),
+        }
     }
 }
 

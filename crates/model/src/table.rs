@@ -18,6 +18,21 @@ pub struct Table {
     pub initializer: Initializer,
     /// The model's optimizer, if absent.
     pub optimizer: Option<Optimizer>,
+    #[doc(hidden)]
+    #[serde(flatten)]
+    pub bounds: Bounds,
+}
+
+/// What keeps a table from growing for ever. docs/features.md describes each field.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Bounds {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_count: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_age: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_rows: Option<u64>,
 }
 
 impl Table {
@@ -29,7 +44,14 @@ impl Table {
     ) -> Self {
         let features = features.into_iter().map(Into::into).collect();
         let initializer = Initializer::default();
-        Self { name: name.to_owned(), width, features, initializer, optimizer: None }
+        Self {
+            name: name.to_owned(),
+            width,
+            features,
+            initializer,
+            optimizer: None,
+            bounds: Bounds::default(),
+        }
     }
 
     /// Sets how rows start.

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gradhive_model::internal::{Metric, MetricState};
-use gradhive_model::{Label, LabelKind};
+use gradhive_model::internal::{Columns, Metric, MetricState};
+use gradhive_model::{Label, LabelKind, Schema};
 
 #[derive(serde::Deserialize)]
 struct Reference {
@@ -16,6 +16,7 @@ struct Case {
     predictions: Vec<f32>,
     truth: Vec<f32>,
     weights: Option<Vec<f32>>,
+    groups: Vec<u64>,
     expected: BTreeMap<String, f64>,
 }
 
@@ -23,27 +24,36 @@ struct Case {
 fn metrics_match_scikit_learn_however_the_records_are_split() {
     let Reference { cases } = serde_json::from_str(include_str!("metrics_reference.json")).unwrap();
     assert_eq!(cases.len(), 6);
-    for Case { kind, predictions, truth, weights, expected } in cases {
+    for Case { kind, predictions, truth, weights, groups, expected } in cases {
         let outputs = predictions.len() / truth.len();
-        let label = Label::new("y", kind, vec![String::new(); outputs.max(2)]);
+        let mut schema =
+            Schema::new(vec![], vec![], Label::new("y", kind, vec![String::new(); outputs.max(2)]));
+        schema.group = Some("user".into());
         let metrics: Vec<_> =
-            expected.keys().map(|name| Metric::named(name, &label).unwrap()).collect();
+            expected.keys().map(|name| Metric::named(name, &schema).unwrap()).collect();
         for part in [1, 7, truth.len()] {
             let mut merged = MetricState::default();
             for start in (0..truth.len()).step_by(part) {
                 let (end, mut state) = (truth.len().min(start + part), MetricState::default());
-                let weights = weights.as_ref().map(|weights| &weights[start..end]);
+                let columns = Columns {
+                    labels: vec![truth[start..end].to_vec()],
+                    weights: weights
+                        .iter()
+                        .flat_map(|weights| weights[start..end].to_vec())
+                        .collect(),
+                    groups: groups[start..end].to_vec(),
+                    ..Columns::default()
+                };
                 state.add(
-                    &label,
+                    (&schema, &metrics),
                     &predictions[start * outputs..end * outputs],
-                    &truth[start..end],
-                    weights,
+                    &columns,
                 );
                 // As a worker sends it.
                 merged
                     .merge(&serde_json::from_slice(&serde_json::to_vec(&state).unwrap()).unwrap());
             }
-            let found = merged.values(&metrics);
+            let found = merged.values(&schema, &metrics);
             for (name, expected) in &expected {
                 assert!((found[name] - expected).abs() < 1e-12, "{kind:?} {name}: {found:?}");
             }
@@ -52,8 +62,13 @@ fn metrics_match_scikit_learn_however_the_records_are_split() {
 }
 
 #[test]
-fn auc_on_one_class_is_left_out() {
-    let mut state = MetricState::default();
-    state.add(&Label::new("y", LabelKind::Binary, vec![]), &[0.5, -1.0], &[1.0, 1.0], None);
-    assert_eq!(state.values(&[Metric::Auc, Metric::Accuracy]), [("accuracy".into(), 0.5)].into());
+fn each_label_gets_the_metrics_that_suit_it_and_auc_on_one_class_is_left_out() {
+    let mut schema = Schema::new(vec![], vec![], Label::new("click", LabelKind::Binary, vec![]));
+    schema.labels.push(Label::new("spend", LabelKind::Regression, vec![]));
+    let (mut state, metrics) = (MetricState::default(), [Metric::Auc, Metric::Accuracy]);
+    let truth = Columns { labels: vec![vec![1.0, 1.0], vec![2.0, 5.0]], ..Columns::default() };
+    state.add((&schema, &metrics), &[0.5, 3.0, -1.0, 2.0], &truth);
+    assert_eq!(state.clone().values(&schema, &metrics), [("click/accuracy".into(), 0.5)].into());
+    assert_eq!(state.values(&schema, &[Metric::Mae])["spend/mae"], 2.0);
+    assert!(Metric::named("gauc", &schema).unwrap_err().message.contains("give --group"));
 }

@@ -1,6 +1,7 @@
 """Write metrics_reference.json: scikit-learn's metrics on seeded predictions."""
 
 import json
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,28 @@ def classes(truth, probabilities, weights):
     }
 
 
+def ranking(positive, scores, weights, groups):
+    weights = np.ones(RECORDS) if weights is None else weights
+    areas, sizes, recalls = [], [], []
+    for group in np.unique(groups):
+        own = (groups == group) & (weights > 0)
+        y, score, weight = positive[own], scores[own], weights[own]
+        if y.any() and not y.all():
+            areas.append(metrics.roc_auc_score(y, score, sample_weight=weight))
+            sizes.append(weight.sum())
+        if y.any():
+            recalls.append(in_top(2, score) @ (y * weight) / (y * weight).sum())
+    return {"gauc": np.average(areas, weights=sizes), "recall@2": np.mean(recalls)}
+
+
+def in_top(k, scores):
+    """How often each score is in the top k, over every way to break ties."""
+    orders = [np.lexsort((order, -scores)) for order in permutations(range(len(scores)))]
+    return np.mean([order.argsort() < k for order in orders], 0)
+
+
 def case(kind, weights):
+    groups = np.arange(RECORDS) % 24
     predictions = draws(RECORDS, 4 if kind == "multiclass" else 1)
     if kind == "binary":
         positive = 1 / (1 + np.exp(-predictions[:, 0]))
@@ -38,18 +60,23 @@ def case(kind, weights):
         expected = classes(truth, np.stack([1 - positive, positive], 1), weights)
         expected |= errors(truth, positive, weights)
         expected["auc"] = metrics.roc_auc_score(truth, positive, sample_weight=weights)
+        expected |= ranking(truth > 0, positive, weights, groups)
     elif kind == "multiclass":
         truth = (predictions + draws(RECORDS, 4)).argmax(1)
         softmax = np.exp(predictions) / np.exp(predictions).sum(1, keepdims=True)
         expected = classes(truth, softmax, weights)
+        hits = [in_top(2, scores)[own] for scores, own in zip(predictions, truth)]
+        expected["recall@2"] = np.average(hits, weights=weights)
     else:
         truth = draws(RECORDS)
         expected = errors(truth, predictions[:, 0], weights)
+        expected |= ranking(truth > 0, predictions[:, 0], weights, groups)
     return {
         "kind": kind,
         "predictions": predictions.ravel().tolist(),
         "truth": truth.tolist(),
         "weights": None if weights is None else weights.tolist(),
+        "groups": groups.tolist(),
         "expected": expected,
     }
 

@@ -2,6 +2,8 @@
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
+mod bounds;
+mod candidates;
 mod dense;
 mod index;
 mod kernel;
@@ -11,6 +13,7 @@ mod spread;
 mod sums;
 mod table;
 
+pub use candidates::Candidates;
 pub use dense::{Contribution, DensePiece, DenseShard};
 pub use kernel::Rule;
 pub use table::{Missing, RowContribution, TableShard, USAGE_VALUES};

@@ -19,7 +19,7 @@ const PREFETCHED_VALUES: usize = 128;
 const RECENT_PULLS: usize = 512;
 const RECENT_IDS: usize = 1 << 19;
 
-/// A row's slot never changes. Its address may, so that is only a hint.
+/// A row's address may change, so that is only a hint. So is its slot, in a table that removes rows.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Place {
     /// `None` if there was no row then.

@@ -33,6 +33,9 @@ pub(crate) struct Slab {
     /// The first grows by doubling, so that a small table stays small.
     chunks: Vec<Vec<f32>>,
     frozen: Option<Box<Frozen>>,
+    /// The ids and rows as they were frozen, once rows have moved.
+    set_aside: Option<(Vec<u64>, Vec<f32>)>,
+    partition: usize,
 }
 
 impl Slab {
@@ -43,6 +46,8 @@ impl Slab {
             index: Index::new(partition),
             chunks: Vec::new(),
             frozen: None,
+            set_aside: None,
+            partition,
         }
     }
 
@@ -82,6 +87,33 @@ impl Slab {
         ((slot >> self.shift) as usize, (slot & ((1 << self.shift) - 1)) as usize * self.stride)
     }
 
+    /// Removes the rows that fail `stays`, and gives the rest new slots. Returns how many rows were
+    /// copied for [`Self::thaw`].
+    pub(crate) fn retain(&mut self, stays: impl Fn(u64, &[f32]) -> bool) -> usize {
+        let mut copied = 0;
+        if self.frozen.is_some() {
+            let (mut ids, mut rows) = (Vec::new(), Vec::new());
+            let earlier = self.thaw(&mut ids, &mut rows);
+            copied = ids.len() - earlier;
+            self.set_aside = Some((ids, rows));
+        }
+        let mut ids = vec![0; self.index.len()];
+        self.index.iter().for_each(|(id, slot)| ids[slot as usize] = id);
+        let old = std::mem::replace(self, Self::new(self.stride, self.partition));
+        self.set_aside = old.set_aside;
+        // A chunk at a time, so that each is freed for the next.
+        let mut ids = ids.into_iter();
+        for chunk in old.chunks {
+            for (row, id) in
+                chunk.chunks_exact(self.stride).zip(&mut ids).filter(|&(row, id)| stays(id, row))
+            {
+                let slot = self.insert(id);
+                self.row_mut(slot).copy_from_slice(row);
+            }
+        }
+        copied
+    }
+
     /// From now on, [`Self::keep`] preserves rows for [`Self::thaw`].
     pub(crate) fn freeze(&mut self) {
         let rows = self.index.len();
@@ -113,6 +145,10 @@ impl Slab {
 
     /// Replaces `ids` and `rows` with the slab as it was frozen. Returns how many had been copied.
     pub(crate) fn thaw(&mut self, ids: &mut Vec<u64>, rows: &mut Vec<f32>) -> usize {
+        if let Some(set_aside) = self.set_aside.take() {
+            (*ids, *rows) = set_aside;
+            return ids.len();
+        }
         ids.clear();
         rows.clear();
         let Some(frozen) = self.frozen.take() else { return 0 };
@@ -131,7 +167,8 @@ impl Slab {
 
     /// Stops preserving rows. Returns how many had been copied.
     pub(crate) fn forget(&mut self) -> usize {
-        self.frozen.take().map_or(0, |frozen| frozen.slots.len())
+        let moved = self.set_aside.take().map_or(0, |(ids, _)| ids.len());
+        moved + self.frozen.take().map_or(0, |frozen| frozen.slots.len())
     }
 
     /// Starts loading the place of the next few `rows`.

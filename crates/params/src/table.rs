@@ -5,14 +5,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Initializer, Optimizer};
 use gradhive_model::Table;
-use gradhive_model::internal::{Namespace, PARTITIONS, partition_of};
+use gradhive_model::internal::{Bounds, Namespace, PARTITIONS, partition_of};
 use parking_lot::{Mutex, RwLock};
 
-use crate::Rule;
+use crate::bounds::{Cull, touch, usage};
 use crate::located::{Located, Recent};
 use crate::slab::Slab;
 use crate::spread::spread;
 use crate::sums::Sums;
+use crate::{Candidates, Rule};
 
 /// After a row's weights and optimizer state: its count of updates and the low 32 bits of its
 /// last step, each stored as the bits of a float.
@@ -51,6 +52,10 @@ pub struct TableShard {
     seed: u64,
     salt: u64,
     partitions: Vec<RwLock<Slab>>,
+    bounds: Bounds,
+    /// Whether rows are ever removed, and the others moved.
+    culls: bool,
+    candidates: Option<Candidates>,
     recent: Mutex<Recent>,
     /// Rows copied for a checkpoint that is being written.
     kept_rows: AtomicUsize,
@@ -70,6 +75,9 @@ impl TableShard {
             seed,
             salt: Namespace::new(&table.name).0,
             partitions: (0..PARTITIONS).map(partition).collect(),
+            bounds: table.bounds,
+            culls: table.bounds.max_age.is_some() || table.bounds.max_rows.is_some(),
+            candidates: table.bounds.min_count.filter(|&count| count > 1).map(Candidates::new),
             recent: Mutex::default(),
             kept_rows: AtomicUsize::new(0),
         }
@@ -97,13 +105,15 @@ impl TableShard {
         for (partition, run) in &located.runs {
             let slab = self.partitions[*partition].read();
             for at in run.clone() {
-                if let Some(slot) = located.slot(at, self.width) {
+                let slot = located.slot(at, self.width);
+                if let Some(slot) = if self.culls { slab.index().find(ids[at]) } else { slot } {
                     out.extend_from_slice(&slab.row(slot)[..self.width]);
                     continue;
                 }
                 let start = out.len();
                 out.resize(start + self.width, 0.0);
-                if missing == Missing::Initial {
+                // An id may never be admitted, so the model must learn what evaluation will show it.
+                if missing == Missing::Initial && self.candidates.is_none() {
                     self.initialize(ids[at], &mut out[start..]);
                 }
             }
@@ -148,33 +158,63 @@ impl TableShard {
         step: u64,
     ) {
         let rule = Rule::new(&self.optimizer, rate_factor, step + 1);
-        self.change(ids, located, gradients, self.width, |row, gradient| {
+        let admits = |id| self.candidates.as_ref().is_none_or(|waiting| waiting.admit(id, step));
+        self.change((ids, located), (gradients, self.width), admits, |row, gradient| {
             let (cell, usage) = row.split_at_mut(self.cell);
             rule.apply(cell, gradient);
-            usage[0] = f32::from_bits(usage[0].to_bits().saturating_add(1));
-            usage[1] = f32::from_bits(step as u32);
+            touch(usage, step);
         });
+    }
+
+    /// Removes what has expired or is over the limit, once `step` has been applied.
+    pub fn tidy(&self, step: u64) {
+        if !self.culls {
+            return;
+        }
+        for (number, slab) in self.partitions.iter().enumerate() {
+            let cull = Cull::new(self.bounds, 1, number, step);
+            if cull.has_work(&slab.read()) {
+                // Counted under the lock, so before any thaw takes it off.
+                let mut slab = slab.write();
+                self.kept_rows.fetch_add(cull.apply(&mut slab), Relaxed);
+            }
+        }
+        self.candidates.iter().for_each(|waiting| waiting.tidy(self.bounds, step));
+    }
+
+    /// The ids that wait for a row, if the table has a `min_count`.
+    pub fn candidates(&self) -> Option<&Candidates> {
+        self.candidates.as_ref()
     }
 
     /// Sets the weights of `ids`.
     pub fn write(&self, ids: &[u64], rows: &[f32]) {
-        self.change(ids, &self.locate(ids), rows, self.width, |row, weights| {
-            row[..self.width].copy_from_slice(weights)
-        });
+        self.change(
+            (ids, &self.locate(ids)),
+            (rows, self.width),
+            |_| true,
+            |row, weights| row[..self.width].copy_from_slice(weights),
+        );
     }
 
     /// Takes whole `rows` of `stride` values from a checkpoint, with or without their optimizer state.
     pub fn restore(&self, ids: &[u64], rows: &[f32], stride: usize, with_state: bool) {
         let taken = if with_state { self.cell } else { self.width };
-        self.change(ids, &self.locate(ids), rows, stride, |row, saved| {
-            row[..taken].copy_from_slice(&saved[..taken]);
-            row[self.cell..].copy_from_slice(&saved[stride - USAGE_VALUES..]);
-        });
+        self.change(
+            (ids, &self.locate(ids)),
+            (rows, stride),
+            |_| true,
+            |row, saved| {
+                row[..taken].copy_from_slice(&saved[..taken]);
+                row[self.cell..].copy_from_slice(&saved[stride - USAGE_VALUES..]);
+            },
+        );
     }
 
     /// Lets each partition be read later as it is now, while updates go on.
     pub fn freeze(&self) {
         self.partitions.iter().for_each(|slab| slab.write().freeze());
+        self.candidates.iter().for_each(|waiting| waiting.each(Slab::freeze));
     }
 
     /// Replaces `ids` and `rows` with a partition as it was frozen, in whole rows. It works once.
@@ -187,6 +227,7 @@ impl TableShard {
         for slab in &self.partitions {
             self.kept_rows.fetch_sub(slab.write().forget(), Relaxed);
         }
+        self.candidates.iter().for_each(|waiting| waiting.each(|slab| _ = slab.forget()));
     }
 
     /// Memory that holds the earlier contents of frozen rows.
@@ -209,17 +250,15 @@ impl TableShard {
     /// How many updates a row has had, and the step of the last.
     pub fn usage(&self, id: u64) -> Option<(u32, u32)> {
         let slab = self.partitions[partition_of(id)].read();
-        let usage = &slab.row(slab.index().find(id)?)[self.cell..];
-        Some((usage[0].to_bits(), usage[1].to_bits()))
+        Some(usage(slab.row(slab.index().find(id)?)))
     }
 
-    /// Calls `edit` on each id's row, created if need be, with its `each` of `values`.
+    /// Calls `edit` on each id's row, with its `each` of `values`. A missing row is created if `admits` allows.
     fn change(
         &self,
-        ids: &[u64],
-        located: &Located,
-        values: &[f32],
-        each: usize,
+        (ids, located): (&[u64], &Located),
+        (values, each): (&[f32], usize),
+        admits: impl Fn(u64) -> bool,
         edit: impl Fn(&mut [f32], &[f32]),
     ) {
         assert_eq!(values.len(), ids.len() * each);
@@ -229,7 +268,13 @@ impl TableShard {
             let (mut slab, mut kept) = (self.partitions[*partition].write(), 0);
             for (at, values) in run.clone().zip(&mut values) {
                 // Looked for again, since it may have been created meanwhile.
-                let found = located.slot(at, self.stride()).or_else(|| slab.index().find(ids[at]));
+                let found = located
+                    .slot(at, self.stride())
+                    .filter(|_| !self.culls)
+                    .or_else(|| slab.index().find(ids[at]));
+                if found.is_none() && !admits(ids[at]) {
+                    continue;
+                }
                 let slot = found.unwrap_or_else(|| {
                     let slot = slab.insert(ids[at]);
                     self.initialize(ids[at], &mut slab.row_mut(slot)[..self.width]);

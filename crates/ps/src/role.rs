@@ -38,6 +38,13 @@ pub struct Args {
 
 /// Runs a server until its job ends.
 pub fn run(args: Args) -> Result<()> {
+    let role = args.role.clone();
+    let outcome = run_role(args);
+    role.leave();
+    outcome
+}
+
+fn run_role(args: Args) -> Result<()> {
     gradhive_launch::tune_process();
     if !args.role.can_find_master() && args.listen.port == 0 {
         return Err(Error::input(

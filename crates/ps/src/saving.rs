@@ -62,6 +62,16 @@ impl Snapshot {
                         &values,
                     )?;
                 }
+                if let Some(waiting) = rows.candidates() {
+                    waiting.thaw(partition, &mut ids, &mut values);
+                    if !ids.is_empty() {
+                        writer.add(
+                            Part::Candidates { table, partition, rows: ids.len() },
+                            &ids,
+                            &values,
+                        )?;
+                    }
+                }
             }
         }
         Ok(writer)
@@ -101,6 +111,15 @@ pub(crate) fn restore(
                             updates,
                             cell: cell.into(),
                         });
+                    }
+                }
+                Part::Candidates { table, partition, .. } => {
+                    let heir = heirs.tables[table].filter(|_| partitions.contains(&partition));
+                    if let Some(waiting) =
+                        heir.and_then(|heir| shard.tables()[heir.index].candidates())
+                    {
+                        let (ids, rows) = file.read(block)?;
+                        waiting.restore(&ids, &rows);
                     }
                 }
                 Part::Rows { table, partition, stride, .. } => {

@@ -228,10 +228,10 @@ impl Shard {
     /// Makes one step from `pushes`, each weighted by its share of the denominators.
     fn apply(&self, pushes: &[Push], rate_scale: f64) {
         let denominator: f64 = pushes.iter().map(|push| push.loss.denominator).sum();
+        // Rows count the steps of earlier jobs too, for their ages and for Adam.
+        let step = self.config.prior_steps.saturating_add(pushes[0].step);
         // A step whose records all weigh nothing has no gradient.
         if denominator > 0.0 {
-            // Rows count the steps of earlier jobs too, for their ages and for Adam.
-            let step = self.config.prior_steps.saturating_add(pushes[0].step);
             let factor = rate_scale * self.rate_factor(pushes);
             let weight = |push: &Push| (push.loss.denominator / denominator) as f32;
             let mut unread: Vec<_> =
@@ -251,6 +251,7 @@ impl Shard {
                 table.apply_sum(&rows.collect::<Vec<_>>(), factor, step);
             }
         }
+        self.tables.iter().for_each(|table| table.tidy(step));
         let mut applied = self.applied.lock();
         applied.steps.insert(pushes[0].step);
         applied.denominator_sum += denominator;

@@ -5,7 +5,12 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result};
+use object_store::PutMode;
+use parking_lot::Mutex;
+
+use crate::store::{self, Object};
 
 pub(crate) const PUBLIC: u32 = 0o666;
 pub(crate) const PRIVATE: u32 = 0o600;
@@ -29,21 +34,53 @@ pub(crate) fn checksum(bytes: &[u8]) -> String {
     format!("{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))
 }
 
-/// Puts a written file on disk, and gives its length and [`checksum`].
-pub(crate) fn seal(path: &Path) -> io::Result<(u64, String)> {
-    let (mut file, mut hasher) = (File::open(path)?, xxhash_rust::xxh3::Xxh3::new());
-    file.sync_all()?;
+/// Gives a written file's length and [`checksum`], and then puts it at `path` for good.
+pub(crate) fn seal(written: &Path, path: &Path) -> io::Result<(u64, String)> {
+    let (mut file, mut hasher) = (File::open(written)?, xxhash_rust::xxh3::Xxh3::new());
+    let mut upload = Object::at(path)?.map(|object| object.upload()).transpose()?;
     let mut buffer = vec![0; 1 << 20];
     while let read @ 1.. = file.read(&mut buffer)? {
         hasher.update(&buffer[..read]);
+        upload.iter_mut().try_for_each(|upload| upload.write(&buffer[..read]))?;
     }
+    upload.map_or_else(|| file.sync_all(), |upload| upload.finish())?;
     Ok((file.metadata()?.len(), format!("{:016x}", hasher.digest())))
+}
+
+/// The first look at S3 that got no answer.
+static BLIND_SPOT: Mutex<Option<Error>> = Mutex::new(None);
+
+/// What a look at `path` found. A failure reads as absence, so it is kept for [`check_sight`].
+pub(crate) fn seen<T>(path: &Path, outcome: io::Result<T>) -> Option<T> {
+    let failure = outcome.as_ref().err().filter(|error| error.kind() != io::ErrorKind::NotFound);
+    if let Some(error) = failure.filter(|_| is_remote(path)) {
+        BLIND_SPOT
+            .lock()
+            .get_or_insert(Error::failed(format!("can't read {}: {error}", path.display())));
+    }
+    outcome.ok()
+}
+
+/// Fails if this process may have taken something in S3 for absent, and so must not act on that.
+pub(crate) fn check_sight() -> Result<()> {
+    BLIND_SPOT.lock().clone().map_or(Ok(()), Err)
 }
 
 /// What `folder` holds, if it exists.
 pub(crate) fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().into_string().ok())
+    seen(folder, store::names(folder)).into_iter().flatten()
+}
+
+pub(crate) fn exists(path: &Path) -> bool {
+    seen(path, store::size(path)).is_some()
+}
+
+pub(crate) fn read(path: &Path) -> Option<Vec<u8>> {
+    seen(path, store::read(path))
+}
+
+pub(crate) fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 pub(crate) fn temporary(folder: &Path, mode: u32) -> io::Result<tempfile::NamedTempFile> {
@@ -52,22 +89,50 @@ pub(crate) fn temporary(folder: &Path, mode: u32) -> io::Result<tempfile::NamedT
 }
 
 pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
+    serde_json::from_slice(&read(path)?).ok()
 }
 
 pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
-    File::open(folder)?.sync_all()
+    store::on_disk(folder, |folder| File::open(folder)?.sync_all())
+}
+
+pub(crate) fn put_in_place(file: tempfile::NamedTempFile, path: &Path) -> io::Result<()> {
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    sync_folder(parent(path))
 }
 
 /// Puts `contents` at `path` in one step, once they are on disk.
 pub(crate) fn write(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
-    let folder = path.parent().unwrap_or(Path::new("."));
     let attempt = || {
-        let mut file = temporary(folder, mode)?;
+        if let Some(object) = Object::at(path)? {
+            return object.put(contents, PutMode::Overwrite);
+        }
+        let mut file = temporary(parent(path), mode)?;
         file.write_all(contents)?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        sync_folder(folder)
+        put_in_place(file, path)
+    };
+    attempt().map_err(|e| unwritable(path, e))
+}
+
+pub(crate) fn open_to_append(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).open(path)
+}
+
+/// Adds a line of JSON. An object can't grow, so it is written again.
+pub(crate) fn append_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let attempt = || {
+        let line = serde_json::to_string(value)? + "\n";
+        let Some(object) = Object::at(path)? else {
+            return open_to_append(path)?.write_all(line.as_bytes());
+        };
+        let _turn = ONE_AT_A_TIME.lock();
+        let before = match object.get() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Default::default(),
+            found => found?,
+        };
+        object.put(&[&before, line.as_bytes()].concat(), PutMode::Overwrite)
     };
     attempt().map_err(|e| unwritable(path, e))
 }

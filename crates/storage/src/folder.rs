@@ -1,17 +1,23 @@
 //! The job folder.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
+use gradhive_core::paths::{has_other_scheme, is_remote};
 use gradhive_core::settings::{JobFile, JobFlags, Settings};
-use gradhive_core::{Error, Result, Role};
+use gradhive_core::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::durable::{self, PRIVATE, PUBLIC, TEMPORARY, names, read_json, removed, unwritable};
+use crate::durable::{
+    self, PRIVATE, PUBLIC, TEMPORARY, append_json, names, read_json, removed, unwritable,
+};
 use crate::export::MANIFEST;
-use crate::{Event, Generations, JobStatus, MasterContact, MetricsLine, Shelf, Summary, Tenure};
+use crate::store::{self, Reader};
+use crate::{
+    Event, Generations, JobStatus, Logs, MasterContact, MetricsLine, Shelf, Summary, Tenure,
+};
 
 const FORMAT_VERSION: u32 = 1;
 /// Marks the folder as a job's, and holds its format version.
@@ -80,29 +86,18 @@ impl JobFolder {
 
     /// Whether it holds a model, or the checkpoint of any step.
     pub fn has_progress(&self) -> bool {
-        self.model().join(MANIFEST).exists()
+        durable::exists(&self.model().join(MANIFEST))
             || self.checkpoints().list().iter().any(|id| id.version > 0)
     }
 
-    /// A process's log.
-    pub fn log(&self, role: Role) -> PathBuf {
-        self.0.join(LOGS).join(role.name() + ".log")
+    /// Its processes' logs.
+    pub fn logs(&self) -> Logs {
+        Logs::new(self.0.join(LOGS))
     }
 
-    /// The processes that have a log.
-    pub fn logged_roles(&self) -> Vec<Role> {
-        let role = |name: String| Role::from_name(name.strip_suffix(".log")?);
-        let mut roles: Vec<Role> = names(&self.0.join(LOGS)).filter_map(role).collect();
-        roles.sort();
-        roles
-    }
-
-    /// Opens a log for appending.
-    pub fn open_log(&self, role: Role) -> Result<File> {
-        let path = self.log(role);
-        fs::create_dir_all(self.0.join(LOGS))
-            .and_then(|()| append(&path))
-            .map_err(|e| unwritable(&path, e))
+    /// Where the master of `gradhive predict` puts the model's outputs, as raw float32.
+    pub fn predictions(&self) -> PathBuf {
+        self.0.join("predictions.f32")
     }
 
     /// Whether it is a job's folder already. Refuses one of a newer format, or one that holds
@@ -110,12 +105,19 @@ impl JobFolder {
     pub fn is_job(&self) -> Result<bool> {
         let marker = self.0.join(MARKER);
         let others = [CONTACT, TOKEN, MODEL, CHECKPOINTS, GENERATIONS];
-        // Looked for first: a master that is starting now writes its marker before any of these.
-        let taken = RECORDS
-            .into_iter()
-            .chain(others)
-            .find(|name| self.0.join(name).symlink_metadata().is_ok());
-        if marker.exists() {
+        if has_other_scheme(&self.0) {
+            return Err(self.refuse("is neither a folder nor an s3:// URL".to_owned()));
+        }
+        // Listed first: a master that is starting now writes its marker before any of these.
+        let present = match store::names(&self.0) {
+            Err(error) if is_remote(&self.0) => {
+                return Err(Error::input(format!("can't read {}: {error}", self.0.display())));
+            }
+            found => found.unwrap_or_default(),
+        };
+        let taken =
+            RECORDS.into_iter().chain(others).find(|name| present.iter().any(|p| p == name));
+        if durable::exists(&marker) {
             return match read_json(&marker) {
                 Some(Marker { format_version: FORMAT_VERSION }) => Ok(true),
                 Some(Marker { format_version }) => Err(Error::input(format!(
@@ -132,10 +134,13 @@ impl JobFolder {
 
     /// Makes it a job's folder, unless it is one.
     pub fn create(&self) -> Result<()> {
-        if self.is_job()? {
+        let is_job = self.is_job()?;
+        crate::lease::check_store(&self.0)?;
+        if is_job {
             return Ok(());
         }
-        fs::create_dir_all(&self.0).map_err(|e| self.refuse(format!("can't be made ({e})")))?;
+        store::on_disk(&self.0, fs::create_dir_all)
+            .map_err(|e| self.refuse(format!("can't be made ({e})")))?;
         let marker = Marker { format_version: FORMAT_VERSION };
         durable::write_json(&self.0.join(MARKER), &marker)
             .map_err(|error| self.refuse(format!("can't be used ({error})")))
@@ -161,19 +166,19 @@ impl JobFolder {
     pub fn reopen(&self) -> Result<()> {
         let leftovers = names(&self.0).filter(|name| name.starts_with(TEMPORARY));
         self.remove(
-            leftovers.filter(|name| self.0.join(name).is_file()).chain([SUMMARY.to_owned()]),
+            leftovers.filter(|name| !self.0.join(name).is_dir()).chain([SUMMARY.to_owned()]),
         )
     }
 
     fn remove(&self, names: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
         let mut paths = names.into_iter().map(|name| self.0.join(name));
-        paths.try_for_each(|path| removed(&path, fs::remove_file(&path)))
+        paths.try_for_each(|path| removed(&path, store::remove(&path)))
     }
 
     /// What `job.toml` says, once it has been written.
     pub fn settings(&self) -> Result<Option<Settings>> {
         let path = self.0.join(SETTINGS);
-        match fs::read_to_string(&path) {
+        match store::read(&path).and_then(|bytes| io::read_to_string(bytes.as_slice())) {
             Ok(text) => Settings::resolve(
                 Some(JobFile { path: &path, text: &text }),
                 JobFlags::default(),
@@ -218,7 +223,7 @@ impl JobFolder {
 
     /// The token, until the job has succeeded.
     pub fn token(&self) -> Option<String> {
-        fs::read_to_string(self.0.join(TOKEN)).ok()
+        String::from_utf8(durable::read(&self.0.join(TOKEN))?).ok()
     }
 
     /// Says where the master listens.
@@ -229,6 +234,16 @@ impl JobFolder {
     /// Where the master listens, while one runs.
     pub fn contact(&self) -> Option<MasterContact> {
         read_json(&self.0.join(CONTACT))
+    }
+
+    /// Fails if S3 has left a look unanswered, so that what seemed absent may not be.
+    pub fn check_sight(&self) -> Result<()> {
+        durable::check_sight()
+    }
+
+    /// How long to wait between looks at it, if a disk would be given `local`.
+    pub fn poll_interval(&self, local: std::time::Duration) -> std::time::Duration {
+        if is_remote(&self.0) { local.max(std::time::Duration::from_millis(250)) } else { local }
     }
 
     /// Writes `summary.json`, and removes what only a running job needs.
@@ -254,7 +269,7 @@ impl JobFolder {
     /// `version`, and of evaluations after `judged_version`. Returns the furthest step that it had.
     pub fn rewind_metrics(&self, version: u64, judged_version: u64) -> Result<u64> {
         let path = self.0.join(METRICS);
-        let Ok(bytes) = fs::read(&path) else { return Ok(0) };
+        let Some(bytes) = durable::read(&path) else { return Ok(0) };
         let mut furthest = 0;
         let stands = |line: &&[u8]| match serde_json::from_slice(line) {
             Ok(MetricsLine::Train { model_version, .. }) => {
@@ -277,7 +292,7 @@ impl JobFolder {
 
     /// The offset in `events.jsonl` of the next event.
     pub fn events_end(&self) -> u64 {
-        fs::metadata(self.0.join(EVENTS)).map_or(0, |metadata| metadata.len())
+        store::size(&self.0.join(EVENTS)).unwrap_or(0)
     }
 
     /// Adds a line to `events.jsonl`.
@@ -287,27 +302,13 @@ impl JobFolder {
 
     /// The whole lines of `events.jsonl` after byte `offset`, which moves past them.
     pub fn events_after(&self, offset: &mut u64) -> Vec<Event> {
-        let mut bytes = Vec::new();
-        let read = File::open(self.0.join(EVENTS)).and_then(|mut file| {
-            file.seek(SeekFrom::Start(*offset))?;
-            file.read_to_end(&mut bytes)
-        });
-        let lines = bytes[..read.unwrap_or(0)].split_inclusive(|&byte| byte == b'\n');
+        let file = Reader::open(&self.0.join(EVENTS));
+        let bytes = file.and_then(|file| file.range(*offset..file.size())).unwrap_or_default();
+        let lines = bytes.split_inclusive(|&byte| byte == b'\n');
         let whole =
             lines.filter(|line| line.ends_with(b"\n")).inspect(|line| *offset += line.len() as u64);
         whole.filter_map(|line| serde_json::from_slice(line).ok()).collect()
     }
-}
-
-fn append(path: &Path) -> io::Result<File> {
-    File::options().create(true).append(true).open(path)
-}
-
-fn append_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    let line = serde_json::to_string(value).map_err(|e| unwritable(path, e))? + "\n";
-    append(path)
-        .and_then(|mut file| file.write_all(line.as_bytes()))
-        .map_err(|e| unwritable(path, e))
 }
 
 #[cfg(test)]

@@ -7,8 +7,11 @@ mod direct;
 mod durable;
 mod export;
 mod folder;
+mod lease;
+mod logs;
 mod records;
 mod saved;
+pub mod store;
 mod tenure;
 
 pub use checkpoint::{
@@ -17,6 +20,7 @@ pub use checkpoint::{
 };
 pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart};
 pub use folder::{JobFolder, random_token};
+pub use logs::Logs;
 pub use records::{
     Breakdown, Decisions, Evaluation, Event, JobStatus, MasterContact, MetricsLine, Recovery,
     Summary,

@@ -43,6 +43,10 @@ pub struct Summary {
     pub elapsed_s: f64,
     pub metrics: BTreeMap<String, f64>,
     pub recoveries: Vec<Recovery>,
+    #[serde(default)]
+    pub records_skipped: u64,
+    #[serde(default)]
+    pub table_rows: BTreeMap<String, u64>,
 }
 
 /// A worker's mean milliseconds for one minibatch. docs/performance.md describes each field.

@@ -5,6 +5,7 @@ use std::path::Path;
 use gradhive_core::{Error, Result};
 
 use crate::checkpoint::{self, Checkpoint, Shelf};
+use crate::durable::{check_sight, exists};
 use crate::{Export, JobFolder, Manifest, export};
 
 /// An export or a checkpoint.
@@ -19,10 +20,13 @@ impl Saved {
     /// For scoring. A job folder gives its export, or else its latest checkpoint.
     pub fn to_score(path: &Path) -> Result<Self> {
         let folder = JobFolder::new(path);
-        if [path, &folder.model()].iter().any(|folder| folder.join(export::MANIFEST).is_file()) {
-            return Export::open(path).map(Self::Export);
+        for place in [path, &folder.model()] {
+            if exists(&place.join(export::MANIFEST)) {
+                return Export::open(place).map(Self::Export);
+            }
+            check_sight().map_err(Error::input)?;
         }
-        if path.join(checkpoint::MANIFEST).is_file() {
+        if exists(&path.join(checkpoint::MANIFEST)) {
             return Ok(Self::Checkpoint(Checkpoint::open(path)?));
         }
         let shelves = [folder.checkpoints(), Shelf::new(path)];

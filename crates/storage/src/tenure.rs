@@ -1,19 +1,22 @@
 //! Which master owns a job folder.
 //!
 //! A master claims the next generation by creating `generations/N`, which must not exist, and keeps
-//! that file locked. A higher number supersedes it. Its notes for a successor go in `N.json`, so a
+//! that file locked, or in S3 [leased](crate::lease). A higher number supersedes it. Its notes for a successor go in `N.json`, so a
 //! master that was frozen can't write over its successor's.
 
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Generation, Result};
 use rustix::fs::{FlockOperation, flock};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::durable::{self, PUBLIC, names, removed, unwritable};
+use crate::lease::{self, Lease};
+use crate::store::{self, Object};
 
 /// A job folder's `generations/`.
 #[derive(Clone, Debug)]
@@ -33,10 +36,15 @@ impl Generations {
     pub fn held(&self) -> Option<Generation> {
         loop {
             let latest = self.latest();
-            let file = File::open(self.claim_path(latest)).ok()?;
-            if flock(&file, FlockOperation::NonBlockingLockShared)
-                == Err(rustix::io::Errno::WOULDBLOCK)
-            {
+            let path = self.claim_path(latest);
+            let is_held = match is_remote(&path) {
+                true => lease::is_held(&path),
+                false => {
+                    flock(File::open(path).ok()?, FlockOperation::NonBlockingLockShared)
+                        == Err(rustix::io::Errno::WOULDBLOCK)
+                }
+            };
+            if is_held {
                 return Some(latest);
             }
             // Its master may have moved on to the next just now.
@@ -49,16 +57,20 @@ impl Generations {
     /// Claims the generation after `latest`. `None` if another master was first.
     pub fn claim_after(&self, latest: Generation) -> Result<Option<Tenure>> {
         let generation = Generation(latest.0 + 1);
+        durable::check_sight()?;
         let attempt = || {
+            if let Some(object) = Object::at(&self.claim_path(generation))? {
+                return Lease::take(object).map(|_lease| Hold::Remote { _lease });
+            }
             fs::create_dir_all(&self.0)?;
             // Locked before it has its name, so that it is never seen unlocked.
             let file = durable::temporary(&self.0, PUBLIC)?;
             flock(file.as_file(), FlockOperation::NonBlockingLockExclusive)?;
-            let lock = file.persist_noclobber(self.claim_path(generation))?;
-            durable::sync_folder(&self.0).map(|()| lock)
+            let _lock = file.persist_noclobber(self.claim_path(generation))?;
+            durable::sync_folder(&self.0).map(|()| Hold::Local { _lock })
         };
         match attempt() {
-            Ok(lock) => Ok(Some(Tenure { generations: self.clone(), generation, _lock: lock })),
+            Ok(_hold) => Ok(Some(Tenure { generations: self.clone(), generation, _hold })),
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
             Err(error) => Err(unwritable(&self.0, error)),
         }
@@ -73,7 +85,7 @@ impl Generations {
     pub(crate) fn drop_notes(&self, end: Generation) -> Result<()> {
         let mut old =
             self.noted().filter(|&generation| generation < end).map(|g| self.notes_path(g));
-        old.try_for_each(|path| removed(&path, fs::remove_file(&path)))
+        old.try_for_each(|path| removed(&path, store::remove(&path)))
     }
 
     fn noted(&self) -> impl Iterator<Item = Generation> {
@@ -94,7 +106,13 @@ impl Generations {
 pub struct Tenure {
     generations: Generations,
     generation: Generation,
-    _lock: File,
+    _hold: Hold,
+}
+
+#[derive(Debug)]
+enum Hold {
+    Local { _lock: File },
+    Remote { _lease: Lease },
 }
 
 impl Tenure {
@@ -105,9 +123,9 @@ impl Tenure {
 
     /// Fails once another master has claimed a later generation.
     pub fn check(&self) -> Result<()> {
-        match self.generations.claim_path(Generation(self.generation.0 + 1)).exists() {
+        match durable::exists(&self.generations.claim_path(Generation(self.generation.0 + 1))) {
             true => Err(superseded()),
-            false => Ok(()),
+            false => durable::check_sight(),
         }
     }
 

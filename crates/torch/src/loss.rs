@@ -38,17 +38,36 @@ impl Loss {
     }
 
     /// Cross-entropy for classes, or squared error for regression, of
-    /// [`Outputs::prediction`] against the batch's label.
+    /// [`Outputs::prediction`] against the batch's label. With several labels it is their sum.
     pub fn for_label(outputs: &Outputs, batch: &Batch) -> Result<Self> {
-        let prediction = outputs.checked_prediction(batch)?;
-        let kind = batch.schema().label().kind;
+        let (prediction, schema) = (outputs.checked_prediction(batch)?, batch.schema());
+        if let [label] = &schema.labels[..] {
+            return Self::for_head(&prediction, label.kind, batch.labels(), batch);
+        }
+        let losses = schema.heads().map(|(label, place)| {
+            let own = prediction.narrow(1, place.start as i64, place.len() as i64).contiguous();
+            Self::for_head(&own, label.kind, batch.label(&label.name)?, batch)
+        });
+        let add = |sum: Self, loss: Self| Self {
+            offset: sum.offset + loss.offset,
+            ..sum.plus(&loss.mean)
+        };
+        Ok(losses.collect::<Result<Vec<_>>>()?.into_iter().reduce(add).expect("there are labels"))
+    }
+
+    fn for_head(
+        prediction: &Tensor,
+        kind: LabelKind,
+        labels: &[f32],
+        batch: &Batch,
+    ) -> Result<Self> {
         if kind == LabelKind::Binary
             && prediction.requires_grad()
             && prediction.device() == Device::Cpu
         {
-            return Self::logistic(&prediction.view(-1), batch.labels(), batch.weights());
+            return Self::logistic(&prediction.view(-1), labels, batch.weights());
         }
-        let truth = sent(batch.labels(), prediction.device());
+        let truth = sent(labels, prediction.device());
         let (none, each) = (None::<Tensor>, Reduction::None);
         let losses = match kind {
             LabelKind::Binary => {

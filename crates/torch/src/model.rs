@@ -36,8 +36,8 @@ impl Outputs {
     }
 
     /// The output called `prediction`, which metrics read. It holds
-    /// [`Label::outputs`](crate::Label::outputs) values for each record: logits for classes, and
-    /// the value itself for regression.
+    /// [`Schema::outputs`](crate::Schema::outputs) values for each record, each label's in turn:
+    /// logits for classes, and the value itself for regression.
     pub fn prediction(tensor: Tensor) -> Self {
         Self::new().with(PREDICTION, tensor)
     }
@@ -61,7 +61,7 @@ impl Outputs {
     /// The prediction as `[records, outputs]`.
     pub(crate) fn checked_prediction(&self, batch: &Batch) -> Result<Tensor> {
         let prediction = self.get(PREDICTION)?;
-        let expected = [batch.records(), batch.schema().label().outputs()].map(|size| size as i64);
+        let expected = [batch.records(), batch.schema().outputs()].map(|size| size as i64);
         match prediction.size() {
             size if size == expected || (size == expected[..1] && expected[1] == 1) => {
                 // Under autocast it may be bfloat16.

@@ -42,7 +42,7 @@ impl<'a> Setup<'a> {
             optimizer: "adam".parse().expect("adam is an optimizer"),
             groups: Vec::new(),
             schedule: Schedule::default(),
-            metrics: Metric::defaults(schema.label()),
+            metrics: Metric::defaults(schema),
             transform: None,
         }
     }
@@ -87,7 +87,7 @@ impl<'a> Setup<'a> {
     /// Sets the metrics, by their names in `--metrics`. The default suits the label. With none, the
     /// model needs no [`prediction`](crate::Outputs::prediction), and is judged by its loss.
     pub fn metrics(&mut self, names: &[&str]) -> Result<()> {
-        let named = names.iter().map(|name| Metric::named(name, self.schema.label()));
+        let named = names.iter().map(|name| Metric::named(name, self.schema));
         self.metrics = named.collect::<Result<_, _>>()?;
         Ok(())
     }

@@ -22,6 +22,14 @@ const LAST_WORD: Duration = Duration::from_secs(3);
 /// The description holds the index of the data.
 const DESCRIBE_DEADLINE: Duration = Duration::from_secs(60);
 
+/// The result of an evaluation's task.
+#[derive(Debug, Default)]
+pub(crate) struct Score {
+    pub metrics: MetricState,
+    /// Only for data to predict.
+    pub outputs: Vec<f32>,
+}
+
 /// What the master wants of this worker now.
 #[derive(Clone, Debug)]
 pub(crate) struct Orders {
@@ -80,10 +88,17 @@ impl Control {
         self.generation.set(generation);
     }
 
-    pub(crate) fn report_done(&self, lease: LeaseId, score: Option<&MetricState>) {
-        let (metrics_json, times) =
-            (score.map(to_json).unwrap_or_default(), Some(*self.activity.times.lock()));
-        let done = Done { lease: lease.0, metrics_json, times };
+    pub(crate) fn report_done(&self, lease: LeaseId, score: Option<&Score>) {
+        let done = Done {
+            lease: lease.0,
+            metrics_json: score.map(|score| to_json(&score.metrics)).unwrap_or_default(),
+            times: Some(*self.activity.times.lock()),
+            outputs: score
+                .iter()
+                .flat_map(|score| &score.outputs)
+                .flat_map(|value| value.to_le_bytes())
+                .collect(),
+        };
         // The other end is gone only once the job has ended.
         let _ = self.reports.send((self.generation(), done));
     }
@@ -185,7 +200,7 @@ impl Master {
     }
 
     async fn describe(&self, wait_for_data: bool) -> Result<proto::DescribeResponse> {
-        let request = proto::DescribeRequest { wait_for_data };
+        let request = proto::DescribeRequest { wait_for_data, knows_format_2: true };
         let attempt = |mut client: MasterClient| async move { client.describe(request).await };
         Ok(self
             .peer

@@ -45,7 +45,10 @@ struct Args {
 /// The whole of a worker program.
 pub fn main(mut framework: impl Framework) -> ExitCode {
     gradhive_launch::tune_process();
-    gradhive_launch::exit_with(run(&gradhive_launch::parse_args(), &mut framework))
+    let args: Args = gradhive_launch::parse_args();
+    let status = gradhive_launch::exit_with(run(&args, &mut framework));
+    args.role.leave();
+    status
 }
 
 fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {

@@ -3,14 +3,13 @@
 use std::time::Instant;
 
 use gradhive_core::LeaseId;
-use gradhive_model::internal::MetricState;
 use gradhive_rpc::CallError;
 use gradhive_rpc::proto::exchange_request::Confirmation;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
 use crate::access::Halt;
-use crate::control::Control;
+use crate::control::{Control, Score};
 use crate::exchange::{Link, Pull, Pulled, Push, ServerTimes};
 use crate::feed::Prepared;
 use crate::reuse::DenseReuse;
@@ -27,7 +26,7 @@ pub(crate) struct Session<'a> {
     /// A minibatch whose weights the engine has already.
     pub prefetched: Option<(Work, Prepared)>,
     /// Of each evaluation in progress.
-    pub scores: Vec<(LeaseId, MetricState)>,
+    pub scores: Vec<(LeaseId, Score)>,
     pub waiter: Waiter<'a>,
 }
 

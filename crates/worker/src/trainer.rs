@@ -6,12 +6,12 @@ use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Generation, LeaseId, MinibatchId, Plan, Result};
 use gradhive_data::JobData;
-use gradhive_model::internal::{Engine, Inputs, MetricState, ModelSpec};
+use gradhive_model::internal::{Engine, Inputs, ModelSpec};
 use gradhive_rpc::Reply;
 use tokio::runtime::Runtime;
 
 use crate::access::{Halt, ServerAccess};
-use crate::control::Control;
+use crate::control::{Control, Score};
 use crate::exchange::{Link, Pull, Pulled};
 use crate::feed::{Feed, Prepared};
 use crate::reuse::DenseReuse;
@@ -32,6 +32,8 @@ pub(crate) struct Trainer<'a> {
     /// The latest epoch that the engine has pulled weights for, if any.
     reached_epoch: Option<u64>,
     feed: Feed,
+    /// Whether the job wants the outputs of its evaluation, and has no labels.
+    predicts: bool,
     predictions: Vec<f32>,
     watch: Stopwatch,
     waiter: Waiter<'a>,
@@ -53,6 +55,7 @@ impl<'a> Trainer<'a> {
             engine,
             rebuild,
             reached_epoch: None,
+            predicts: data.validation.as_ref().is_some_and(|split| split.dataset.is_unlabelled()),
             predictions: Vec::new(),
             watch: Stopwatch::new(Instant::now()),
             waiter: Waiter { runtime, control },
@@ -302,17 +305,25 @@ impl<'a> Trainer<'a> {
     ) -> Result<()> {
         let inputs = inputs(prepared, (0, minibatch), epochs);
         self.predictions.clear();
-        let wanted = (!self.spec.metrics.is_empty()).then_some(&mut self.predictions);
+        let wanted =
+            (self.predicts || !self.spec.metrics.is_empty()).then_some(&mut self.predictions);
         let loss = self.engine.evaluate(inputs, wanted)?;
-        gradient::check_loss(loss)?;
         gradient::check_predictions(&self.predictions)?;
 
         let earlier = session.scores.iter().position(|&(id, _)| id == lease);
-        let mut score =
-            earlier.map_or_else(MetricState::default, |at| session.scores.swap_remove(at).1);
+        let mut score = earlier.map_or_else(Score::default, |at| session.scores.swap_remove(at).1);
         let batch = &prepared.batch;
-        score.add_loss(batch.records(), loss);
-        score.add(batch.schema().label(), &self.predictions, batch.labels(), batch.weights());
+        if self.predicts {
+            score.outputs.extend(&self.predictions);
+        } else {
+            gradient::check_loss(loss)?;
+            score.metrics.add_loss(batch.records(), loss);
+            score.metrics.add(
+                (batch.schema(), &self.spec.metrics),
+                &self.predictions,
+                batch.columns(),
+            );
+        }
         session.agenda.advance(lease);
         if session.agenda.take_finished().contains(&lease) {
             self.control.report_done(lease, Some(&score));

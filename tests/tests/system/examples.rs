@@ -6,7 +6,7 @@ use std::io::Write;
 use gradhive_tests::{Sandbox, in_repo, optional_data};
 
 /// Shows a score although the test passes, which `eprintln!` would not.
-fn show(job: &str, metrics: &BTreeMap<String, f64>) {
+pub fn show(job: &str, metrics: &BTreeMap<String, f64>) {
     std::io::stderr().write_all(format!("{job}: {metrics:.4?}\n").as_bytes()).unwrap();
 }
 
@@ -54,17 +54,31 @@ fn census_learns_from_stale_gradients() {
     }
 }
 
-#[test]
-fn frappe_reaches_its_test_auc() {
+fn assert_frappe_reaches(job_file: &str, auc: f64) {
     let Some(data) = optional_data(in_repo("../shared/data/frappe")) else { return };
     let sandbox = sandbox();
     sandbox.link("data", &data);
-    let flags = "examples/frappe.toml --training-data data/frappe.train-rebuilt.libfm.gz \
-                 --validation-data data/frappe.validation.libfm.gz";
-    sandbox.train("job", flags);
+    let data = "--training-data data/frappe.train-rebuilt.libfm.gz --validation-data data/frappe.validation.libfm.gz";
+    sandbox.train("job", &format!("examples/{job_file} {data}"));
     let metrics = sandbox.evaluate("--model job/model --validation-data data/frappe.test.libfm.gz");
-    show("frappe", &metrics);
-    assert!(metrics["auc"] >= 0.982, "{metrics:?}");
+    show(job_file, &metrics);
+    assert!(metrics["auc"] >= auc, "{metrics:?}");
+}
+
+#[test]
+fn frappe_reaches_its_test_auc() {
+    assert_frappe_reaches("frappe.toml", 0.982);
+}
+
+#[test]
+fn frappe_does_with_dcn_v2_and_xdeepfm() {
+    assert_frappe_reaches("frappe/dcn_v2.toml", 0.982);
+    assert_frappe_reaches("frappe/xdeepfm.toml", 0.982);
+}
+
+#[test]
+fn frappe_reaches_deepfms_published_auc_with_final_mlp() {
+    assert_frappe_reaches("frappe/final_mlp.toml", 0.9842);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The real programs, as separate processes. One test program, because each takes long to link.
 
 mod bad_input;
+mod bounded;
 mod by_hand;
 mod chaos;
 mod checkpoints;
@@ -8,15 +9,19 @@ mod commands;
 mod endings;
 mod evaluation;
 mod examples;
+mod formats;
 mod options;
 mod plugins;
+mod predicting;
 mod pytorch;
 mod recovery;
 mod relaunch;
+mod s3;
 mod same_bits;
 mod server;
 mod stored;
 mod warm_start;
+mod zoo;
 
 use gradhive_harness::{Builder, Cluster};
 use gradhive_tests::{Sandbox, with_clicks};

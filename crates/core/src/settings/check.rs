@@ -37,6 +37,8 @@ impl Settings {
             ("worker-threads", wide(self.worker_threads), 1, 1024),
             ("minibatch-size", wide(self.minibatch_size), 1, 1 << 24),
             ("num-epochs", wide(self.num_epochs), 1, u32::MAX.into()),
+            ("shuffle-block-records", self.shuffle_block_records.and_then(wide), 1, 1 << 20),
+            ("max-bad-records", wide(self.max_bad_records), 0, 1_000_000),
             ("max-steps", self.max_steps, 1, ANY),
             ("records-per-task", self.records_per_task, 1, ANY),
             ("num-workers", wide(self.num_workers), 1, 4096),

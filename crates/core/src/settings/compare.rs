@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::Settings;
 
 /// Settings that don't change what is learnt, and so may differ when a job is resumed.
-const FREE: [&str; 16] = [
+const FREE: [&str; 17] = [
     "job_dir",
     "job_name",
     "timeout",
@@ -14,6 +14,7 @@ const FREE: [&str; 16] = [
     "model_zoo",
     "device",
     "records_per_task",
+    "max_bad_records",
     "num_workers",
     "min_workers",
     "num_ps_pods",
@@ -60,6 +61,20 @@ impl Settings {
     pub fn has_speed_settings(&self) -> bool {
         self.prefetch
             || [self.wire_precision, self.compute_precision].contains(&super::Precision::Bf16)
+    }
+
+    /// Whether it names no feature, table or metric that the first release's workers can't parse or would pass over.
+    pub fn is_basic(&self) -> bool {
+        let is_basic = |own: &super::FeatureSettings| {
+            own.transform != Some(super::Scaling::Log)
+                && own.given().iter().all(|key| ["transform", "namespace"].contains(key))
+        };
+        let is_unbounded = |own: &super::TableSettings| {
+            (own.min_count, own.max_age, own.max_rows) == (None, None, None)
+        };
+        self.features.values().all(is_basic)
+            && self.tables.values().all(is_unbounded)
+            && !self.metrics.0.iter().any(|name| name.contains('@'))
     }
 
     /// Whether this allows more steps than `earlier` did.

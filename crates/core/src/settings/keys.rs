@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::sections::*;
 use super::values::*;
 use crate::{Error, Optimizer, Params, Result, Schedule, unknown_name};
 
@@ -41,6 +42,9 @@ macro_rules! settings {
             pub model_params: Params,
             /// The `[features.NAME]` tables. A name may be a list or a range.
             pub features: BTreeMap<String, FeatureSettings>,
+            /// The `[labels.NAME]` tables.
+            #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+            pub labels: BTreeMap<String, LabelSettings>,
             /// The `[tables.NAME]` tables.
             pub tables: BTreeMap<String, TableSettings>,
         }
@@ -51,6 +55,7 @@ macro_rules! settings {
                     $($( $name: settings!(@default $($default)?), )*)*
                     model_params: Params::default(),
                     features: BTreeMap::new(),
+                    labels: BTreeMap::new(),
                     tables: BTreeMap::new(),
                 }
             }
@@ -67,9 +72,13 @@ macro_rules! settings {
                     $($( stringify!($name) => self.$name = typed(key, value)?, )*)*
                     "model_params" => self.model_params = typed(key, value)?,
                     "features" => self.features = typed(key, value)?,
+                    "labels" if !value.is_table() => {
+                        return Err(Error::input("`labels` holds [labels.NAME] tables; name the columns in `label`"));
+                    }
+                    "labels" => self.labels = typed(key, value)?,
                     "tables" => self.tables = typed(key, value)?,
                     _ => {
-                        let keys = [$($(stringify!($name),)*)* "model_params", "features", "tables"];
+                        let keys = [$($(stringify!($name),)*)* "model_params", "features", "labels", "tables"];
                         return Err(unknown_name("key", key, keys));
                     }
                 }
@@ -83,9 +92,12 @@ fn typed<T: DeserializeOwned>(key: &str, value: toml::Value) -> Result<T> {
     value.try_into().map_err(|e: toml::de::Error| {
         let plain = [
             ("\n", " "),
+            ("a nonzero u32", "a whole number above 0"),
+            ("a nonzero u16", "a whole number from 1 to 65535"),
             ("u32", "a whole number"),
             ("u64", "a whole number"),
             ("f64", "a number"),
+            ("invalid type: unit variant, expected string only", "expected a name in quotes"),
         ];
         let why = plain
             .iter()
@@ -100,7 +112,7 @@ pub(super) const SWITCHES: [&str; 5] =
 
 settings! {
     "Job" {
-        /// Where logs, checkpoints and the model go; a job already there is resumed [default: jobs/NAME-TIME-PID]
+        /// The folder or s3:// URL for logs, checkpoints and the model; a job already there is resumed [default: jobs/NAME-TIME-PID]
         job_dir: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
         /// The job's name [default: the job file's]
         job_name: String = "job".into(), flag(String, value_name = "NAME");
@@ -114,7 +126,7 @@ settings! {
     "Model" {
         /// A worker program that holds your own models [default: gradhive-worker]
         model_zoo: Option<PathBuf>, flag(PathBuf, value_name = "PROGRAM");
-        /// The model; the built-in ones are lr, wide_deep, deepfm and cnn
+        /// The model: lr, wide_deep, dnn, fm, deepfm, dcn_v2, xdeepfm, final_mlp, dlrm, din, mmoe, two_tower, cnn, resnet, mobilenet_v2, or a plugin's
         model_def: String, flag(String, value_name = "NAME");
         /// sgd, adam, adamw, amsgrad, adagrad, rmsprop or ftrl, as name or name(key=value,…)
         optimizer: Option<Optimizer>, flag(Optimizer, value_name = "NAME");
@@ -132,26 +144,32 @@ settings! {
         worker_threads: u32 = 1, flag(u32, value_name = "N");
     }
     "Data" {
-        /// Files or folders to train on, comma-separated: CSV, TSV, libsvm or IDX, plain or gzipped
+        /// Files, folders, globs or s3:// URLs to train on, comma-separated
         training_data: PathList, flag(PathList, value_name = "PATHS");
-        /// Files or folders to evaluate on
+        /// The same, to evaluate on
         validation_data: PathList, flag(PathList, value_name = "PATHS");
         /// The columns of files that have no header; C1..C26 is a range
         column_names: NameList, flag(NameList, value_name = "NAMES");
-        /// The column to predict [default: the one called label, target or y]
-        label: Option<String>, flag(String, value_name = "COLUMN");
+        /// The column to predict, or several [default: the one called label, target or y]
+        label: Option<LabelNames>, flag(LabelNames, value_name = "COLUMNS");
         /// What the label is [default: inferred]
         label_type: Option<LabelType>, flag(LabelType, value_name = "TYPE");
         /// The value of a binary label that counts as 1 [default: inferred]
         positive_label: Option<String>, flag(String, value_name = "VALUE");
         /// A column of sample weights
         weight: Option<String>, flag(String, value_name = "COLUMN");
+        /// The column, such as a user's id, whose values make the groups of gauc and recall@K
+        group: Option<String>, flag(String, value_name = "COLUMN");
         /// Columns of numbers [default: inferred, if neither list is given]
         dense_features: NameList, flag(NameList, value_name = "COLUMNS");
         /// Columns of categories or ids
         sparse_features: NameList, flag(NameList, value_name = "COLUMNS");
         /// Shuffle the records anew in each epoch [default: true]
         shuffle: bool = true, flag(bool, value_name = "BOOL");
+        /// Records that the shuffle reads together [default: chosen from the data]
+        shuffle_block_records: Option<u32>, flag(u32, value_name = "N");
+        /// Skip and report up to this many malformed records [default: 0]
+        max_bad_records: u32, flag(u32, value_name = "N");
         /// Records in a minibatch [default: 256]
         minibatch_size: u32 = 256, flag(u32, value_name = "N");
         /// Passes over the data [default: 1]
@@ -206,7 +224,7 @@ settings! {
     "Evaluation" {
         /// Evaluate every N steps [default: every epoch]
         evaluation_steps: Option<u64>, flag(u64, value_name = "N");
-        /// The metrics to report: auc, logloss, accuracy, mae, rmse [default: the model's]
+        /// The metrics to report: auc, logloss, accuracy, mae, rmse, gauc, recall@K [default: the model's]
         metrics: NameList, flag(NameList, value_name = "NAMES");
         /// The metric that picks the best model and finds plateaus [default: the first]
         monitor: Option<String>, flag(String, value_name = "METRIC");

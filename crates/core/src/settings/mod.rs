@@ -4,13 +4,15 @@ mod argv;
 mod check;
 mod compare;
 mod keys;
+mod sections;
 mod values;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub use argv::normalize_args;
 pub use keys::{JobFlags, Settings};
+pub use sections::*;
 pub use values::*;
 
 use crate::{Error, Result, quoted};
@@ -37,7 +39,9 @@ impl Settings {
                 settings.job_name = stem.to_string_lossy().into_owned();
             }
             settings.read(file)?;
-            settings.anchor_paths(working_dir.join(file.path).parent().unwrap_or(working_dir));
+            settings.anchor_paths(
+                crate::paths::anchored(working_dir, file.path).parent().unwrap_or(working_dir),
+            );
         }
         settings.overlay(flags);
         settings.anchor_paths(working_dir);
@@ -101,7 +105,7 @@ impl Settings {
         let lists = self.training_data.0.iter_mut().chain(&mut self.validation_data.0);
         let singles = [&mut self.job_dir, &mut self.model_zoo, &mut self.checkpoint_dir_for_init];
         for path in lists.chain(singles.into_iter().flatten()) {
-            *path = base.join(&*path).components().collect::<PathBuf>();
+            *path = crate::paths::anchored(base, path);
         }
     }
 }

@@ -1,5 +1,7 @@
 use clap::Parser;
 
+use std::path::PathBuf;
+
 use super::*;
 
 #[derive(Parser)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Error, Initializer, Optimizer, Result, quoted};
+use crate::{Error, Result, quoted};
 
 macro_rules! choice {
     ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident),* }) => {
@@ -47,30 +47,29 @@ choice! {
     /// `--export`.
     Export { Best, Last }
 }
-choice! {
-    /// What is done to a dense feature's numbers.
-    Scaling { #[serde(alias = "standardise")] Standardize, None }
+
+/// `--label`: a column, or several with commas between. A TOML array is joined.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct LabelNames(pub String);
+
+impl TryFrom<Value> for LabelNames {
+    type Error = Error;
+
+    fn try_from(value: Value) -> Result<Self> {
+        match value {
+            Value::String(text) => Ok(Self(text)),
+            other => Ok(Self(list_items(other)?.join(","))),
+        }
+    }
 }
 
-/// One `[features.NAME]` table.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct FeatureSettings {
-    /// For a dense feature.
-    pub transform: Option<Scaling>,
-    /// For a sparse feature: features with one namespace give equal values equal ids.
-    pub namespace: Option<String>,
-}
+impl FromStr for LabelNames {
+    type Err = Error;
 
-/// One `[tables.NAME]` table. It beats the job-wide settings, and those beat the model's.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[allow(missing_docs)]
-pub struct TableSettings {
-    pub initializer: Option<Initializer>,
-    pub optimizer: Option<Optimizer>,
-    pub learning_rate: Option<f64>,
-    pub weight_decay: Option<f64>,
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(Self(text.to_owned()))
+    }
 }
 
 /// `--device`.

@@ -1,18 +1,14 @@
-//! CSV and TSV: the separator, title lines and header are found from the file's first lines.
+//! The records of CSV and TSV.
 
 use std::io::BufRead;
-use std::path::Path;
 
 use csv_core::ReadRecordResult;
-use gradhive_core::{Error, Result, quoted};
+use gradhive_core::quoted;
 use wide::u8x16;
 
-use super::{DataFile, Fault, Format, MAX_RECORD_BYTES, Parser, Position, Row};
-use crate::Notes;
+use super::row::MAX_RECORD_BYTES;
+use super::{Fault, Parser, Position, Row};
 
-/// On a tie the last wins: a comma inside the cells of a TSV is likelier than the reverse.
-const SEPARATORS: [u8; 4] = [b'|', b',', b';', b'\t'];
-const SAMPLE_ROWS: usize = 100;
 const BLOCK_BYTES: usize = 64;
 
 pub(super) struct Delimited {
@@ -23,23 +19,18 @@ pub(super) struct Delimited {
     raw: Vec<u8>,
     /// Fields that every row must have.
     width: Option<usize>,
+    decimal_commas: Vec<usize>,
 }
 
 impl Delimited {
-    pub(super) fn new(separator: u8, width: Option<usize>) -> Self {
+    pub(super) fn new(separator: u8, width: Option<usize>, decimal_commas: Vec<usize>) -> Self {
         let reader = csv_core::ReaderBuilder::new().delimiter(separator).build();
-        Self { reader, separator, ends: vec![0; 64], raw: Vec::new(), width }
+        Self { reader, separator, ends: vec![0; 64], raw: Vec::new(), width, decimal_commas }
     }
 
     /// Takes a whole line that has no quote, as most have none, and returns its length.
     fn read_plain(&self, buffer: &[u8], row: &mut Row) -> Option<usize> {
-        let end =
-            memchr::memchr3(b'\n', b'\r', b'"', buffer).filter(|&end| end < MAX_RECORD_BYTES)?;
-        let len = match buffer[end..] {
-            [b'\n', ..] => end + 1,
-            [b'\r', b'\n', ..] => end + 2,
-            _ => return None,
-        };
+        let (end, len) = plain_line(buffer)?;
         // Whole blocks, of which the last ends in zeros.
         let padded = end.next_multiple_of(BLOCK_BYTES);
         row.bytes.resize(row.bytes.len().max(padded), 0);
@@ -78,7 +69,7 @@ impl Delimited {
         row.start = *at;
         if let Some(len) = self.read_plain(input.fill_buf()?, row) {
             input.consume(len);
-            (at.offset, at.lines) = (at.offset + len as u64, at.lines + 1);
+            at.pass_line(len);
             return Ok(true);
         }
         self.raw.clear();
@@ -99,12 +90,12 @@ impl Delimited {
             (written, fields) = (written + wrote, fields + ended);
             if (at.offset - row.start.offset) as usize > MAX_RECORD_BYTES {
                 let why = "this record is over 16 MiB; look for a quote that is never closed";
-                return Err(Fault::Malformed(why.into()));
+                return Err(Fault::Broken(why.into()));
             }
             match result {
                 ReadRecordResult::InputEmpty if closing => {
                     let why = "a quote opens in this record and is never closed; close it";
-                    return Err(Fault::Malformed(why.into()));
+                    return Err(Fault::Broken(why.into()));
                 }
                 ReadRecordResult::InputEmpty => {}
                 ReadRecordResult::OutputFull => row.bytes.resize(row.bytes.len() * 2 + 1024, 0),
@@ -117,7 +108,7 @@ impl Delimited {
         if has_quotes && swallows_rows(&self.raw, self.separator) {
             let why =
                 "a stray quote in this row joins it to later ones; double it, and quote its field";
-            return Err(Fault::Malformed(why.into()));
+            return Err(Fault::Broken(why.into()));
         }
         at.lines += self.reader.line() - first_line;
         // A carriage return alone ends a line too. With a line feed, that is counted next time.
@@ -127,8 +118,59 @@ impl Delimited {
         let mut start = 0;
         row.cells
             .extend(self.ends[..fields].iter().map(|&end| std::mem::replace(&mut start, end)..end));
+        if self.raw.windows(3).any(|three| three == [self.separator, b' ', b'"'])
+            || self.raw.starts_with(b" \"")
+        {
+            unquote_padded(row);
+        }
         Ok(true)
     }
+}
+
+/// The length of a whole line that has no quote, without its end and with it.
+fn plain_line(buffer: &[u8]) -> Option<(usize, usize)> {
+    let end = memchr::memchr3(b'\n', b'\r', b'"', buffer).filter(|&end| end < MAX_RECORD_BYTES)?;
+    match buffer[end..] {
+        [b'\n', ..] => Some((end, end + 1)),
+        [b'\r', b'\n', ..] => Some((end, end + 2)),
+        _ => None,
+    }
+}
+
+/// The library takes a quote after a space for text.
+fn unquote_padded(row: &mut Row) {
+    for column in 0..row.cells.len() {
+        if let ([b' ', ..], [b'"', inside @ .., b'"']) =
+            (&row.bytes[row.cells[column].clone()], row.text(column))
+        {
+            let mut inside = inside.to_vec();
+            let mut is_first = false;
+            inside.retain(|&byte| {
+                is_first = byte == b'"' && !is_first;
+                !is_first
+            });
+            let start = row.cells[column].start;
+            row.bytes[start..][..inside.len()].copy_from_slice(&inside);
+            row.cells[column] = start..start + inside.len();
+        }
+    }
+}
+
+fn with_decimal_point(cell: &mut [u8]) -> Result<(), Fault> {
+    if cell.contains(&b'.') && cell.iter().any(u8::is_ascii_digit) {
+        let text = quoted(String::from_utf8_lossy(cell).trim());
+        return Err(Fault::Malformed(format!(
+            "{text} has a point, but this file's numbers have decimal commas; write them all one way, with no thousands marks"
+        )));
+    }
+    let mut commas = cell.iter().enumerate().filter(|(_, byte)| **byte == b',');
+    if let (Some((at, _)), None) = (commas.next(), commas.next()) {
+        cell[at] = b'.';
+        if fast_float2::parse::<f64, _>(cell.trim_ascii()).is_err() {
+            cell[at] = b',';
+        }
+    }
+    Ok(())
 }
 
 /// Whether a quoted field runs over a line end, and then goes on after its closing quote. The library
@@ -170,107 +212,33 @@ impl Parser for Delimited {
                     "this row has {found} fields, but there are {width} columns; \
                      mend the row, and quote any field that holds the separator"
                 ))),
-                _ => Ok(true),
+                _ => self
+                    .decimal_commas
+                    .iter()
+                    .try_for_each(|&column| {
+                        with_decimal_point(&mut row.bytes[row.cells[column].clone()])
+                    })
+                    .map(|()| true),
             };
         }
         Ok(false)
     }
 
+    fn skip(
+        &mut self,
+        input: &mut dyn BufRead,
+        at: &mut Position,
+        row: &mut Row,
+    ) -> Result<bool, Fault> {
+        let Some((_, len)) = plain_line(input.fill_buf()?) else {
+            return self.read(input, at, row);
+        };
+        input.consume(len);
+        at.pass_line(len);
+        Ok(true)
+    }
+
     fn reset(&mut self) {
         self.reader.reset();
-    }
-}
-
-/// One of a file's first rows.
-struct Sampled {
-    cells: Vec<String>,
-    start: Position,
-    end: Position,
-}
-
-fn sample((mut head, whole): (&[u8], bool), mut at: Position, separator: u8) -> Vec<Sampled> {
-    let (mut parser, mut row, mut rows) =
-        (Delimited::new(separator, None), Row::default(), Vec::new());
-    while rows.len() < SAMPLE_ROWS && matches!(parser.next(&mut head, &mut at, &mut row), Ok(true))
-    {
-        if head.is_empty() && !whole {
-            break;
-        }
-        let cell = |column| String::from_utf8_lossy(row.text(column)).into_owned();
-        rows.push(Sampled {
-            cells: (0..row.cells.len()).map(cell).collect(),
-            start: row.start,
-            end: at,
-        });
-    }
-    rows
-}
-
-/// How many rows have the commonest number of fields above one, and that number.
-fn agreement(rows: &[Sampled]) -> (usize, usize) {
-    let widths = || rows.iter().map(|row| row.cells.len()).filter(|&width| width > 1);
-    widths().map(|width| (widths().filter(|&w| w == width).count(), width)).max().unwrap_or((0, 1))
-}
-
-pub(super) fn open(
-    path: &Path,
-    head: (&[u8], bool),
-    start: Position,
-    column_names: &[String],
-    notes: &mut Notes,
-) -> Result<DataFile> {
-    let samples = SEPARATORS.map(|separator| (separator, sample(head, start, separator)));
-    let best = samples.into_iter().max_by_key(|(_, rows)| agreement(rows));
-    let (separator, rows) = best.expect("there are separators");
-    let format = Format::Delimited { separator };
-    let mut file =
-        DataFile { path: path.to_owned(), format, columns: column_names.to_vec(), start };
-
-    let is_title = |row: &&Sampled| {
-        let filled = row.cells.iter().filter(|cell| !cell.is_empty()).count();
-        // A spreadsheet pads its title with separators, but so does a sparse row of data.
-        // Excel may begin with `sep=,`.
-        row.cells.len() == 1
-            || (filled == 1 && row.cells[0] == "sep=")
-            || (filled == 1 && row.cells.len() > 2 && column_names.is_empty())
-    };
-    let titles = rows.iter().take_while(is_title).count();
-    let Some(first) = rows.get(titles) else {
-        let why = "found no columns; separate them with commas, tabs, semicolons or |";
-        return Err(file.malformed(start, why));
-    };
-    for title in &rows[..titles] {
-        let (line, text) = (title.start.lines + 1, quoted(&title.cells.concat()));
-        notes.add(format!("{}:{line}: passed over the title {text}", path.display()));
-    }
-
-    let is_named = |cell: &String| column_names.iter().any(|name| name.eq_ignore_ascii_case(cell));
-    let has_header = column_names.is_empty() || first.cells.iter().all(is_named);
-    file.start = if has_header { first.end } else { first.start };
-    if has_header {
-        file.columns = first.cells.clone();
-    } else if first.cells.len() != column_names.len() {
-        let (found, named) = (first.cells.len(), column_names.len());
-        let why = format!(
-            "this row has {found} fields, but --column-names has {named} names (by default, a saved model's); give this file's, or --column-names '' if it has a header"
-        );
-        return Err(file.malformed(first.start, why));
-    }
-    check_names(&file.columns).map_err(|why| file.malformed(first.start, why))?;
-    Ok(file)
-}
-
-fn check_names(columns: &[String]) -> Result<()> {
-    let named = || columns.iter().filter(|name| !name.is_empty());
-    if named().all(|name| name.parse::<f64>().is_ok()) {
-        return Err(Error::input("this looks like data, not a header; give --column-names"));
-    }
-    let mut seen = std::collections::HashSet::new();
-    match named().find(|name| !seen.insert(*name)) {
-        Some(name) => Err(Error::input(format!(
-            "two columns are called {}; rename one, or give --column-names if there is no header",
-            quoted(name)
-        ))),
-        None => Ok(()),
     }
 }

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use gradhive_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{DataFile, Fault, Format, MAX_RECORD_BYTES, Parser, Position, Row};
+use super::row::MAX_RECORD_BYTES;
+use super::{Fault, Parser, Position, Row};
 use crate::source::{stream, unreadable};
+use crate::value::{self, Value};
 
 const UNSIGNED_BYTE: u8 = 0x08;
 
@@ -37,7 +39,7 @@ fn dimensions(head: &[u8]) -> Option<(Vec<usize>, usize)> {
     ))
 }
 
-pub(super) fn open(path: &Path, head: &[u8]) -> Result<DataFile> {
+pub(super) fn open(path: &Path, head: &[u8]) -> Result<(Header, Position)> {
     let refuse = |why: &str| Error::input(format!("{} {why}", path.display()));
     let (sizes, header_len) = dimensions(head)
         .ok_or_else(|| refuse("is IDX, but cut short or not of unsigned bytes; convert it"))?;
@@ -55,19 +57,19 @@ pub(super) fn open(path: &Path, head: &[u8]) -> Result<DataFile> {
     let usual = name.replace("images", "labels").replace(&format!("idx{}", sizes.len()), "idx1");
     let plain = usual.trim_end_matches(".gz");
     let candidates = [&usual, plain, &format!("{plain}.gz")].map(|name| path.with_file_name(name));
-    let labels = candidates.into_iter().find(|labels| labels != path && labels.is_file());
+    let labels = candidates
+        .into_iter()
+        .find(|labels| labels != path && gradhive_storage::store::size(labels).is_ok());
     let labels = labels.ok_or_else(|| {
         refuse(
             "has no labels file beside it; name the two as in \
                 train-images-idx3-ubyte and train-labels-idx1-ubyte",
         )
     })?;
-    Ok(DataFile {
-        path: path.to_owned(),
-        format: Format::Idx(Header { shape, records: sizes[0], labels }),
-        columns: vec!["label".to_owned(), "image".to_owned()],
-        start: Position { offset: header_len as u64, lines: 0 },
-    })
+    Ok((
+        Header { shape, records: sizes[0], labels },
+        Position { offset: header_len as u64, lines: 0 },
+    ))
 }
 
 pub(super) struct Idx {
@@ -80,9 +82,8 @@ impl Idx {
         let (path, records) = (&header.labels, header.records);
         let mut bytes = Vec::new();
         let one_too_many = records as u64 + 9;
-        stream(path)?
-            .take(one_too_many)
-            .read_to_end(&mut bytes)
+        stream(path)
+            .and_then(|file| file.take(one_too_many).read_to_end(&mut bytes))
             .map_err(|e| unreadable(path, &e))?;
         match dimensions(&bytes) {
             Some((sizes, header_len))
@@ -106,21 +107,23 @@ impl Parser for Idx {
         at: &mut Position,
         row: &mut Row,
     ) -> Result<bool, Fault> {
-        row.clear(*at);
+        row.clear(*at, true);
         let records = self.labels.len();
         let damaged = |how: &str| {
-            Fault::Malformed(format!("the file is {how} than its {records} images; copy it again"))
+            Fault::Broken(format!("the file is {how} than its {records} images; copy it again"))
         };
         let Some(label) = self.labels.get(at.lines as usize) else {
             return if input.fill_buf()?.is_empty() { Ok(false) } else { Err(damaged("longer")) };
         };
-        row.push(label.to_string().as_bytes());
-        let start = row.bytes.len();
-        if input.take(self.image_len as u64).read_to_end(&mut row.bytes)? < self.image_len {
+        row.push_with(|out| value::pack_integer(*label, out));
+        let read = row.push_with(|out| {
+            Value::Pixels(&[]).pack(out);
+            input.take(self.image_len as u64).read_to_end(out)
+        });
+        if read? < self.image_len {
             return Err(damaged("shorter"));
         }
-        row.cells.push(start..row.bytes.len());
-        *at = Position { offset: at.offset + self.image_len as u64, lines: at.lines + 1 };
+        at.pass_line(self.image_len);
         Ok(true)
     }
 }

@@ -1,16 +1,20 @@
 //! libsvm and libFM: `label index:value index:value … # comment`.
 
 use std::collections::BTreeSet;
-use std::io::{BufRead, Read};
+use std::io::BufRead;
 
 use gradhive_core::{Result, quoted};
 use gradhive_model::Schema;
 use serde::{Deserialize, Serialize};
 
-use super::{DataFile, Fault, Format, MAX_RECORD_BYTES, Parser, Position, Row};
+use super::row::read_line;
+use super::{DataFile, Fault, Format, Parser, Position, Row};
+use crate::Notes;
 
 /// The column of [`Layout::List`], and the namespace of every index in any layout.
 pub(crate) const FEATURES: &str = "features";
+/// The last column, if the first rows have it.
+pub(crate) const QID: &str = "qid";
 const MAX_DENSE_COLUMNS: usize = 1024;
 
 /// Which columns a row's pairs become.
@@ -25,13 +29,13 @@ pub(crate) enum Layout {
 }
 
 impl Layout {
-    pub(super) fn columns(&self) -> Vec<String> {
+    pub(super) fn columns(&self, has_qid: bool) -> Vec<String> {
         let features = match self {
             Self::Fields(count) => (1..=*count).map(|n| format!("F{n}")).collect(),
             Self::Dense(indices) => indices.iter().map(|index| format!("X{index}")).collect(),
             Self::List => vec![FEATURES.to_owned()],
         };
-        [vec!["label".to_owned()], features].concat()
+        [vec!["label".to_owned()], features, vec![QID.to_owned(); has_qid.into()]].concat()
     }
 }
 
@@ -40,26 +44,37 @@ fn libsvm_files(files: &mut [DataFile]) -> impl Iterator<Item = &mut DataFile> {
 }
 
 fn set_layout(file: &mut DataFile, layout: Layout) {
-    file.columns = layout.columns();
+    file.columns = layout.columns(file.columns.last().is_some_and(|name| name == QID));
     file.format = Format::Libsvm(layout);
 }
 
 /// Reads the libsvm files among `files` through, and gives them the layout that fits them all.
-pub(crate) fn fit_layout(files: &mut [DataFile]) -> Result<()> {
+pub(crate) fn fit_layout(files: &mut [DataFile], notes: &mut Notes) -> Result<()> {
     let (mut fewest, mut most, mut all_ones, mut indices) = (usize::MAX, 0, true, BTreeSet::new());
+    let (mut own, mut repeat) = (Vec::new(), None);
     for file in libsvm_files(files) {
-        file.scan(|row| {
-            let mut count = 0;
-            for pair in pairs(row.text(1)) {
-                let pair = pair?;
-                count += 1;
-                all_ones &= pair.value == 1.0;
-                if indices.len() <= MAX_DENSE_COLUMNS {
-                    indices.insert(pair.index);
+        file.sample(|row| {
+            own.clear();
+            if pairs(row.text(1))
+                .try_for_each(|pair| pair.map(|pair| own.push((pair.index, pair.value))))
+                .is_err()
+            {
+                return true;
+            }
+            all_ones &= own.iter().all(|&(_, value)| value == 1.0);
+            (fewest, most) = (fewest.min(own.len()), most.max(own.len()));
+            if indices.len() <= MAX_DENSE_COLUMNS {
+                indices.extend(own.iter().map(|&(index, _)| index));
+                own.sort_by_key(|&(index, _)| index);
+                if let Some(twice) =
+                    own.windows(2).find(|two| two[0].0 == two[1].0 && repeat.is_none())
+                {
+                    repeat = Some(
+                        file.malformed(row.start, format!("index {} comes twice", twice[0].0)),
+                    );
                 }
             }
-            (fewest, most) = (fewest.min(count), most.max(count));
-            Ok(true)
+            true
         })?;
     }
     let layout = match all_ones {
@@ -67,13 +82,16 @@ pub(crate) fn fit_layout(files: &mut [DataFile]) -> Result<()> {
         false if indices.len() <= MAX_DENSE_COLUMNS => Layout::Dense(indices.into_iter().collect()),
         _ => Layout::List,
     };
+    if let (Layout::Dense(_), Some(repeat)) = (&layout, repeat) {
+        notes.add(format!("warning: {repeat}; here and in any other row, the last value is taken"));
+    }
     libsvm_files(files).for_each(|file| set_layout(file, layout.clone()));
     Ok(())
 }
 
 /// Gives the libsvm files among `files` the layout that `schema` was fitted to.
 pub(crate) fn match_layout(files: &mut [DataFile], schema: &Schema) {
-    let names = schema.dense.iter().map(|f| &f.name).chain(schema.sparse.iter().map(|f| &f.name));
+    let names = crate::decode::Needs::of(schema, false).all.into_iter();
     let indices: BTreeSet<u64> =
         names.filter_map(|name| name.strip_prefix('X')?.parse().ok()).collect();
     let layout = match schema.libsvm_fields {
@@ -89,12 +107,25 @@ pub(super) fn recognizes(head: &[u8]) -> bool {
     let mut with_pairs = lines.filter(|(_, rest)| !rest.is_empty());
     // Only a first pair is tried, so that a bad one later is reported as bad libsvm.
     with_pairs.next().is_some_and(|(label, rest)| {
-        fast_float2::parse::<f32, _>(label).is_ok() && matches!(pairs(rest).next(), Some(Ok(_)))
+        let has_pair = |text| matches!(pairs(text).next(), Some(Ok(_)));
+        (fast_float2::parse::<f32, _>(label).is_ok() || has_pair(label)) && has_pair(rest)
     })
 }
 
+pub(super) fn has_qid(head: &[u8]) -> bool {
+    head.split(|&byte| byte == b'\n').take(100).any(|line| qid(split_label(line).1).is_some())
+}
+
+fn qid(pairs: &[u8]) -> Option<&[u8]> {
+    pairs.split(u8::is_ascii_whitespace).find_map(|token| token.strip_prefix(b"qid:"))
+}
+
+fn without_comment(line: &[u8]) -> &[u8] {
+    line.split(|&byte| byte == b'#').next().unwrap_or(line).trim_ascii()
+}
+
 fn split_label(line: &[u8]) -> (&[u8], &[u8]) {
-    let line = line.split(|&byte| byte == b'#').next().unwrap_or(line).trim_ascii();
+    let line = without_comment(line);
     let (label, rest) =
         line.split_at(line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len()));
     (label, rest.trim_ascii())
@@ -129,12 +160,13 @@ pub(crate) fn pairs(text: &[u8]) -> impl Iterator<Item = Result<Pair<'_>, String
 
 pub(super) struct Libsvm {
     layout: Layout,
+    has_qid: bool,
     line: Vec<u8>,
 }
 
 impl Libsvm {
-    pub(super) fn new(layout: Layout) -> Self {
-        Self { layout, line: Vec::new() }
+    pub(super) fn new(layout: Layout, columns: &[String]) -> Self {
+        Self { layout, has_qid: columns.last().is_some_and(|name| name == QID), line: Vec::new() }
     }
 
     fn push_features(&self, text: &[u8], row: &mut Row) -> Result<(), String> {
@@ -155,14 +187,10 @@ impl Libsvm {
             }
             Layout::Dense(indices) => {
                 row.push(b"0");
-                let zero = row.cells[1].clone();
-                row.cells.resize(1 + indices.len(), zero.clone());
+                row.cells.resize(1 + indices.len(), row.cells[1].clone());
                 for pair in pairs(text) {
                     let pair = pair?;
                     if let Ok(column) = indices.binary_search(&pair.index) {
-                        if row.cells[1 + column] != zero {
-                            return Err(format!("index {} comes twice; keep one", pair.index));
-                        }
                         row.push(pair.value_text);
                         row.cells.swap_remove(1 + column);
                     }
@@ -180,28 +208,33 @@ impl Parser for Libsvm {
         at: &mut Position,
         row: &mut Row,
     ) -> Result<bool, Fault> {
-        loop {
-            row.clear(*at);
-            self.line.clear();
-            let read = input.take(MAX_RECORD_BYTES as u64 + 1).read_until(b'\n', &mut self.line)?;
-            if read == 0 {
-                return Ok(false);
-            }
-            if read > MAX_RECORD_BYTES {
-                return Err(Fault::Malformed(
-                    "this line is over 16 MiB; check its line ends".into(),
-                ));
-            }
-            *at = Position { offset: at.offset + read as u64, lines: at.lines + 1 };
+        while self.skip(input, at, row)? {
             let (label, rest) = split_label(&self.line);
-            if label.contains(&b':') {
-                return Err(Fault::Malformed("this row has no label before its pairs".into()));
-            }
-            if !label.is_empty() {
+            // Data to predict has none.
+            let (label, rest) = if label.contains(&b':') {
+                (&b""[..], without_comment(&self.line))
+            } else {
+                (label, rest)
+            };
+            if !(label.is_empty() && rest.is_empty()) {
                 row.push(label);
                 self.push_features(rest, row).map_err(Fault::Malformed)?;
+                if self.has_qid {
+                    row.push(qid(rest).unwrap_or_default());
+                }
                 return Ok(true);
             }
         }
+        Ok(false)
+    }
+
+    fn skip(
+        &mut self,
+        input: &mut dyn BufRead,
+        at: &mut Position,
+        row: &mut Row,
+    ) -> Result<bool, Fault> {
+        row.clear(*at, false);
+        read_line(input, at, &mut self.line)
     }
 }

@@ -1,39 +1,84 @@
 //! File formats. Each turns a file into rows of named cells; the rest of the crate sees only those.
 
+mod arrow;
 mod delimited;
+mod dialect;
+mod example;
 pub(crate) mod idx;
+pub(crate) mod images;
+mod jsonl;
+mod keyed;
 pub(crate) mod libsvm;
+pub(crate) mod numpy;
+mod open;
+mod packed;
+mod parquet;
+mod recordio;
+mod row;
 
 use std::fmt::Display;
 use std::io::{self, BufRead, Read};
-use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
 
+pub(crate) use example::recognizes as is_tfrecord;
 use gradhive_core::{Error, Result};
+pub(crate) use open::{ColumnNames, find_keys, is_empty, open_all};
+pub(crate) use packed::Records;
+pub(crate) use row::{Fault, Parser, Position, Row};
 use serde::{Deserialize, Serialize};
 
-use crate::Notes;
-use crate::source::{stream, unreadable};
+use crate::source::{self, Wrapping, unreadable};
 
-/// A longer record is refused, rather than let an unclosed quote swallow a file.
-const MAX_RECORD_BYTES: usize = 16 << 20;
-/// How much of a file its format is told from.
-const HEAD_BYTES: u64 = 1 << 20;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Format {
-    Delimited { separator: u8 },
+    Delimited {
+        separator: u8,
+        /// Columns whose numbers are written like `1,5`.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        decimal_commas: Vec<usize>,
+    },
     Libsvm(libsvm::Layout),
     Idx(idx::Header),
+    Jsonl,
+    Tfrecord,
+    Recordio,
+    Parquet,
+    Numpy(numpy::Slots),
+    Images,
 }
 
-/// A place in a file's decompressed contents.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Position {
-    pub offset: u64,
-    /// Lines before it; in a binary file, records.
-    pub lines: u64,
+impl Format {
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Delimited { separator: b'\t', .. } => "tsv",
+            Self::Delimited { .. } => "csv",
+            Self::Libsvm(_) => "libsvm",
+            Self::Idx(_) => "idx",
+            Self::Jsonl => "jsonl",
+            Self::Tfrecord => "tfrecord",
+            Self::Recordio => "recordio",
+            Self::Parquet => "parquet",
+            Self::Numpy(_) => "numpy",
+            Self::Images => "images",
+        }
+    }
+
+    /// Whether its cells are plain text.
+    pub(crate) fn is_untyped(&self) -> bool {
+        matches!(self, Self::Delimited { .. } | Self::Libsvm(_))
+    }
+
+    /// Whether its columns are found by name, so that any may be left unread.
+    fn selects(&self) -> bool {
+        !self.is_untyped() && !matches!(self, Self::Idx(_))
+    }
+
+    fn is_keyed(&self) -> bool {
+        matches!(self, Self::Jsonl | Self::Tfrecord | Self::Recordio)
+    }
 }
 
 /// A file whose format is known.
@@ -44,157 +89,216 @@ pub(crate) struct DataFile {
     pub columns: Vec<String>,
     /// After any title and header.
     pub start: Position,
+    /// More columns, each with one value: the Hive partitions that it is in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub partitions: Vec<(String, String)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub wrappings: Vec<Wrapping>,
 }
 
-/// One record.
-#[derive(Debug, Default)]
-pub(crate) struct Row {
-    bytes: Vec<u8>,
-    cells: Vec<Range<usize>>,
-    pub start: Position,
-}
+/// A parser, and the row that it fills.
+pub(crate) type Parsing = (Box<dyn Parser>, Row);
 
-impl Row {
-    /// A cell as it is in the file.
-    #[inline]
-    pub(crate) fn raw(&self, column: usize) -> &[u8] {
-        &self.bytes[self.cells[column].clone()]
-    }
-
-    /// A cell of text, without the spaces around it.
-    #[inline]
-    pub(crate) fn text(&self, column: usize) -> &[u8] {
-        self.raw(column).trim_ascii()
-    }
-
-    fn clear(&mut self, start: Position) {
-        self.bytes.clear();
-        self.cells.clear();
-        self.start = start;
-    }
-
-    fn push(&mut self, cell: &[u8]) {
-        self.cells.push(self.bytes.len()..self.bytes.len() + cell.len());
-        self.bytes.extend_from_slice(cell);
-    }
-}
-
-/// Why a parser stopped.
-#[derive(Debug)]
-pub(crate) enum Fault {
-    Io(io::Error),
-    Malformed(String),
-}
-
-impl From<io::Error> for Fault {
-    fn from(error: io::Error) -> Self {
-        Self::Io(error)
-    }
-}
-
-/// Reads records of one format.
-pub(crate) trait Parser: Send {
-    /// Reads the record at `at`, and moves `at` past it. False at the end of the input.
-    fn next(
-        &mut self,
-        input: &mut dyn BufRead,
-        at: &mut Position,
-        row: &mut Row,
-    ) -> Result<bool, Fault>;
-
-    /// Forgets the last input, before another.
-    fn reset(&mut self) {}
+/// The place of `name`, in that letter case or else in any.
+pub(crate) fn position_of<'a>(
+    names: impl Iterator<Item = &'a String> + Clone,
+    name: &str,
+) -> Option<usize> {
+    names
+        .clone()
+        .position(|known| known == name)
+        .or_else(|| { names }.position(|known| known.eq_ignore_ascii_case(name)))
 }
 
 impl DataFile {
-    /// Tells a file's format from its contents. A libsvm file's layout is chosen later.
-    pub(crate) fn open(path: &Path, column_names: &[String], notes: &mut Notes) -> Result<Self> {
-        let refuse = |why: &str| Err(Error::input(format!("{} {why}", path.display())));
-        let mut head = Vec::new();
-        stream(path)?.take(HEAD_BYTES).read_to_end(&mut head).map_err(|e| unreadable(path, &e))?;
-        let whole = (head.len() as u64) < HEAD_BYTES;
-        let text = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&head);
-        let start = Position { offset: (head.len() - text.len()) as u64, lines: 0 };
-        if text.trim_ascii().is_empty() {
-            refuse("is empty; remove it from the job's data")
-        } else if idx::recognizes(&head) {
-            idx::open(path, &head)
-        } else if head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff") {
-            refuse("is UTF-16; save it as UTF-8")
-        } else if let Some(at) = text.iter().take(4096).position(|&byte| byte == 0) {
-            let line = 1 + text[..at].iter().filter(|&&byte| byte == b'\n').count();
-            refuse(&format!(
-                "is not CSV, TSV, libsvm or IDX, plain or gzipped (line {line} has a zero byte); mend or convert it"
-            ))
-        } else if libsvm::recognizes(text) {
-            let layout = libsvm::Layout::List;
-            let columns = layout.columns();
-            Ok(Self { path: path.to_owned(), format: Format::Libsvm(layout), columns, start })
-        } else {
-            delimited::open(path, (text, whole), start, column_names, notes)
-        }
+    /// Its columns, and then its partitions.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &String> + Clone {
+        self.columns.iter().chain(self.partitions.iter().map(|(name, _)| name))
     }
 
-    pub(crate) fn parser(&self) -> Result<Box<dyn Parser>> {
-        Ok(match &self.format {
-            Format::Delimited { separator } => {
-                Box::new(delimited::Delimited::new(*separator, Some(self.columns.len())))
-            }
-            Format::Libsvm(layout) => Box::new(libsvm::Libsvm::new(layout.clone())),
-            Format::Idx(header) => Box::new(idx::Idx::new(header)?),
+    /// The column called `name`, in that letter case or else in any.
+    pub(crate) fn column(&self, name: &str) -> Result<usize> {
+        position_of(self.names(), name).ok_or_else(|| {
+            let mut error = gradhive_core::unknown_name("column", name, self.names());
+            let hint = match self.format {
+                _ if error.message.ends_with('?') => "",
+                Format::Delimited { .. } => ". If the file has no header, give --column-names",
+                Format::Libsvm(_) => {
+                    ". This file is libsvm; give all of a job's data in one format"
+                }
+                Format::Numpy(_) => {
+                    ". Split a matrix with --column-names, or save y.npy beside x.npy"
+                }
+                _ => "",
+            };
+            error.message += hint;
+            error.within(self.path.display())
         })
     }
 
-    /// Calls `visit` on each row of `input`, which begins at `at`, until it returns false.
-    /// `visit` fails with what is wrong with the row. Returns where reading ended.
-    pub(crate) fn parse(
-        &self,
-        (parser, row): (&mut dyn Parser, &mut Row),
-        input: &mut dyn BufRead,
-        mut at: Position,
-        mut visit: impl FnMut(&Row) -> Result<bool, String>,
-    ) -> Result<Position> {
-        parser.reset();
-        loop {
-            match parser.next(input, &mut at, row) {
-                Ok(true) if visit(row).map_err(|why| self.malformed(row.start, why))? => {}
-                Ok(_) => return Ok(at),
-                Err(Fault::Io(error)) => return Err(unreadable(&self.path, &error)),
-                Err(Fault::Malformed(why)) => return Err(self.malformed(row.start, why)),
+    /// The shape of a column's arrays, if the file declares one.
+    pub(crate) fn shape(&self, column: usize) -> &[usize] {
+        match (&self.format, self.columns.get(column)) {
+            (Format::Idx(header), _) if column == 1 => &header.shape,
+            (Format::Numpy(slots), Some(name)) => &slots[name].shape,
+            _ => &[],
+        }
+    }
+
+    /// Leaves unread what is not among `names`, where the format can.
+    pub(crate) fn keep(&mut self, names: &[&str]) -> Result<()> {
+        let kept = names
+            .iter()
+            .map(|name| self.column(name))
+            .collect::<Result<std::collections::BTreeSet<_>>>()?;
+        let mut numbers = 0..;
+        let mut is_kept = || numbers.next().is_some_and(|number| kept.contains(&number));
+        let selects = self.format.selects();
+        self.columns.retain(|_| is_kept() || !selects);
+        self.partitions.retain(|_| is_kept());
+        Ok(())
+    }
+
+    /// Says which columns hold numbers. If one showed a decimal comma, all are read with them.
+    pub(crate) fn read_as_numbers(&mut self, names: &[&str], notes: &mut crate::Notes) {
+        let numbers: Vec<usize> =
+            names.iter().filter_map(|name| position_of(self.columns.iter(), name)).collect();
+        if let Format::Delimited { decimal_commas, .. } = &mut self.format {
+            let has_commas = decimal_commas.iter().any(|column| numbers.contains(column));
+            *decimal_commas = if has_commas { numbers } else { Vec::new() };
+            decimal_commas.sort_unstable();
+            decimal_commas.dedup();
+            if has_commas {
+                notes
+                    .add(format!("{} has decimal commas: 1,5 is read as 1.5", self.path.display()));
             }
         }
     }
 
-    /// As [`Self::parse`], from the file's first record.
-    pub(crate) fn scan(&self, visit: impl FnMut(&Row) -> Result<bool, String>) -> Result<Position> {
-        let mut input = stream(&self.path)?;
-        io::copy(&mut input.by_ref().take(self.start.offset), &mut io::sink())
-            .map_err(|e| unreadable(&self.path, &e))?;
-        self.parse((&mut *self.parser()?, &mut Row::default()), &mut input, self.start, visit)
+    /// The other files that it is read with.
+    pub(crate) fn companions(&self) -> Vec<&PathBuf> {
+        match &self.format {
+            Format::Idx(header) => vec![&header.labels],
+            Format::Numpy(slots) => {
+                slots.values().map(|slot| &slot.file).filter(|file| **file != self.path).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether [`Self::contents`] is just the bytes of the file.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.wrappings.is_empty()
+            && !matches!(
+                self.format,
+                Format::Recordio | Format::Parquet | Format::Numpy(_) | Format::Images
+            )
+    }
+
+    /// Access by record number, if the format has it.
+    pub(crate) fn records(&self) -> io::Result<Option<Box<dyn Records>>> {
+        Ok(match self.format {
+            Format::Parquet => {
+                Some(Box::new(parquet::Parquet::open(&self.path, Some(&self.columns))?))
+            }
+            Format::Images => Some(Box::new(images::Images::open(&self.path, &self.columns)?)),
+            _ => None,
+        })
+    }
+
+    /// The bytes that [`Position`]s count in.
+    pub(crate) fn contents(&self) -> io::Result<Box<dyn BufRead + Send>> {
+        match (self.records()?, &self.format) {
+            (Some(records), _) => records.packed(0..u64::MAX),
+            (_, Format::Numpy(slots)) => numpy::stream(slots, &self.columns),
+            (_, Format::Recordio) => source::stream(&self.path).map(recordio::unpacked),
+            _ => source::stream(&self.path),
+        }
+    }
+
+    /// [`Self::contents`] from the first record.
+    pub(crate) fn body(&self) -> Result<Box<dyn BufRead + Send>> {
+        let attempt = || {
+            let mut input = self.contents()?;
+            io::copy(&mut input.by_ref().take(self.start.offset), &mut io::sink()).map(|_| input)
+        };
+        attempt().map_err(|e| unreadable(&self.path, &e))
+    }
+
+    pub(crate) fn parser(&self) -> Result<Parsing> {
+        let parser: Box<dyn Parser> = match &self.format {
+            Format::Delimited { separator, decimal_commas } => Box::new(delimited::Delimited::new(
+                *separator,
+                Some(self.columns.len()),
+                decimal_commas.clone(),
+            )),
+            Format::Libsvm(layout) => Box::new(libsvm::Libsvm::new(layout.clone(), &self.columns)),
+            Format::Idx(header) => Box::new(idx::Idx::new(header)?),
+            Format::Jsonl => Box::new(jsonl::Jsonl::new(&self.columns)),
+            Format::Tfrecord | Format::Recordio => {
+                Box::new(example::Examples::new(&self.columns, self.format == Format::Tfrecord))
+            }
+            Format::Parquet | Format::Numpy(_) | Format::Images => {
+                Box::new(packed::Packed(self.columns.len()))
+            }
+        };
+        Ok((parser, Row { partitions: self.partitions.clone(), ..Row::default() }))
+    }
+
+    /// Calls `visit` on each record of `input`, which begins at `at`: with its place, and its row or
+    /// what is wrong with it.
+    pub(crate) fn parse(
+        &self,
+        (parser, row): &mut Parsing,
+        (input, mut at): (&mut dyn BufRead, Position),
+        mut visit: impl FnMut(Position, Result<&Row, String>) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        parser.reset();
+        while !input.fill_buf().map_err(|e| unreadable(&self.path, &e))?.is_empty() {
+            let flow = match parser.next(input, &mut at, row) {
+                Ok(true) => visit(row.start, Ok(row))?,
+                Ok(false) => break,
+                Err(Fault::Malformed(why)) => visit(row.start, Err(why))?,
+                Err(fault) => return Err(self.explain(row.start, fault)),
+            };
+            if flow.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls `visit` on the sound rows from the first, until it returns false. Others are for the
+    /// full pass to report.
+    pub(crate) fn sample(&self, mut visit: impl FnMut(&Row) -> bool) -> Result<()> {
+        self.parse(&mut self.parser()?, (&mut self.body()?, self.start), |_, row| {
+            Ok(if row.is_ok_and(|row| !visit(row)) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            })
+        })
+    }
+
+    pub(crate) fn explain(&self, at: Position, fault: Fault) -> Error {
+        match fault {
+            Fault::Io(error) => unreadable(&self.path, &error),
+            Fault::Malformed(why) | Fault::Broken(why) => self.malformed(at, why),
+        }
     }
 
     /// The error for the record at `at`.
     pub(crate) fn malformed(&self, at: Position, why: impl Display) -> Error {
         let (path, number) = (self.path.display(), at.lines + 1);
-        Error::input(match self.format {
-            Format::Idx(_) => format!("{path}, record {number}: {why}"),
-            _ => format!("{path}:{number}: {why}"),
-        })
-    }
-
-    /// The column called `name`, in that letter case or else in any.
-    pub(crate) fn column(&self, name: &str) -> Result<usize> {
-        let exact = self.columns.iter().position(|column| column == name);
-        let found =
-            exact.or_else(|| self.columns.iter().position(|c| c.eq_ignore_ascii_case(name)));
-        found.ok_or_else(|| {
-            let mut error = gradhive_core::unknown_name("column", name, &self.columns);
-            if matches!(self.format, Format::Delimited { .. }) && !error.message.ends_with('?') {
-                error.message += ". If the file has no header, give --column-names";
-            } else if matches!(self.format, Format::Libsvm(_)) {
-                error.message += ". This file is libsvm; give all of a job's data in one format";
+        let image = (self.format == Format::Images)
+            .then(|| images::path_of(&self.path, at.lines))
+            .flatten();
+        Error::input(match (&self.format, image) {
+            (_, Some(image)) => format!("{}: {why}", image.display()),
+            (Format::Delimited { .. } | Format::Libsvm(_) | Format::Jsonl, _) => {
+                format!("{path}:{number}: {why}")
             }
-            error.within(self.path.display())
+            _ => format!("{path}, record {number}: {why}"),
         })
     }
 }

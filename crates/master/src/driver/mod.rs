@@ -67,8 +67,8 @@ pub(crate) async fn drive(job: &Job) -> Result<String> {
     let mut driver = Driver {
         job,
         plan: data.plan(),
+        judge: Judge::new(job.settings(), &spec, &data.schema)?,
         data,
-        judge: Judge::new(job.settings(), &spec)?,
         spec,
         meter: Meter::new(Instant::now()),
         blame: Blame::default(),

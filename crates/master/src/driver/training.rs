@@ -24,6 +24,8 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(100);
 /// Fixed, since the order of a metric's sums must not depend on the number of workers.
 const EVALUATION_TASK_RECORDS: u64 = 4096;
+/// Bounds the predictions in one report.
+const EVALUATION_TASK_OUTPUTS: u64 = 1 << 22;
 /// Of a minibatch that kills workers. The log names them all.
 const ROWS_NAMED: usize = 12;
 
@@ -260,19 +262,23 @@ impl Driver<'_> {
         epochs: u64,
     ) -> Result<Evaluation> {
         self.job.set_activity("evaluating");
-        let minibatches =
-            self.data.validation.as_ref().map_or(0, |split| split.plan.epoch_minibatches());
-        let runs = runs(0..minibatches, EVALUATION_TASK_RECORDS.div_ceil(self.plan.minibatch_size));
+        let split = self.data.validation.as_ref().expect("there is data to evaluate on");
+        let mut records = EVALUATION_TASK_RECORDS.max(split.block_records());
+        if self.job.order.predicts {
+            records =
+                records.min(EVALUATION_TASK_OUTPUTS.div_ceil(self.data.schema.outputs() as u64));
+        }
+        let runs =
+            runs(0..split.plan.epoch_minibatches(), records.div_ceil(self.plan.minibatch_size));
         self.run_tasks(
             servers,
             runs.map(|minibatches| Task::Evaluate { version, epochs, minibatches }),
         )
         .await?;
         let merged = self.job.update(|state| std::mem::take(&mut state.scores)).into_merged();
-        let mut metrics = merged.values(&self.spec.metrics);
-        // JSON has no other numbers.
-        metrics.retain(|_, value| value.is_finite());
-        Ok(Evaluation { model_version: version, records: merged.records, metrics })
+        let (records, metrics) =
+            (merged.records, merged.values(&self.data.schema, &self.spec.metrics));
+        Ok(Evaluation { model_version: version, records, metrics })
     }
 
     pub(super) async fn run_tasks(

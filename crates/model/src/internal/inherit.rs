@@ -2,8 +2,8 @@
 
 use gradhive_core::{Optimizer, quoted};
 
-use super::ModelSpec;
-use crate::{LabelKind, Schema};
+use super::{ModelSpec, Recipe};
+use crate::{Label, LabelKind, Schema, SparseFeature};
 
 /// Where a saved tensor or table goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,9 +92,17 @@ fn pair(
 /// that saved weights keep their meaning. Returns what doesn't match, in words.
 pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
     let names = |schema: &Schema| -> Vec<String> {
-        let dense = schema.dense.iter().map(|f| format!("dense feature {}", quoted(&f.name)));
+        let dense = schema.dense.iter().map(|f| {
+            format!("dense feature {}{}", quoted(&f.name), if f.log { " (log)" } else { "" })
+        });
         let sparse = schema.sparse.iter().map(|f| {
-            format!("sparse feature {} (namespace {})", quoted(&f.name), quoted(&f.namespace))
+            let made = match &f.recipe {
+                Recipe { quantiles: Some(count), .. } => format!(", {count} quantiles"),
+                Recipe { boundaries: Some(all), .. } => format!(", boundaries {all:?}"),
+                Recipe { cross: Some(parts), .. } => format!(", cross {parts:?}"),
+                _ => String::new(),
+            };
+            format!("sparse feature {} (namespace {}{made})", quoted(&f.name), quoted(&f.namespace))
         });
         dense.chain(sparse).collect()
     };
@@ -107,30 +115,61 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
         .collect();
 
     for feature in &mut schema.dense {
-        if let Some(old) = saved.dense.iter().find(|old| old.name == feature.name) {
-            (feature.mean, feature.std) = (old.mean, old.std);
+        if let Some(old) = saved.dense.iter().find(|old| {
+            old.name == feature.name && (old.log, old.width()) == (feature.log, feature.width())
+        }) {
+            (feature.mean, feature.std, feature.scales) = (old.mean, old.std, old.scales.clone());
+        }
+    }
+    for SparseFeature { name, recipe, .. } in
+        schema.sparse.iter_mut().filter(|f| f.recipe.quantiles.is_some())
+    {
+        if let Some(old) = saved
+            .sparse
+            .iter()
+            .find(|old| old.name == *name && old.recipe.quantiles == recipe.quantiles)
+        {
+            recipe.boundaries.clone_from(&old.recipe.boundaries);
         }
     }
     let place = |position: Option<usize>| position.unwrap_or(usize::MAX);
     schema.dense.sort_by_key(|f| place(saved.dense.iter().position(|old| old.name == f.name)));
     schema.sparse.sort_by_key(|f| place(saved.sparse.iter().position(|old| old.name == f.name)));
 
-    // One day's data may lack a class.
-    let (label, old) = (&mut schema.labels[0], saved.label());
-    let fits = match (label.kind, old.kind) {
+    // A label may have another name, unless that would leave its outputs in doubt.
+    if schema.labels.len().max(saved.labels.len()) > 1 {
+        schema
+            .labels
+            .sort_by_key(|label| place(saved.labels.iter().position(|old| old.name == label.name)));
+        let names = |schema: &Schema| {
+            Vec::from_iter(schema.labels.iter().map(|label| quoted(&label.name))).join(", ")
+        };
+        if names(schema) != names(saved) {
+            mismatches.push(format!("the labels are {}, but were {}", names(schema), names(saved)));
+        }
+    }
+    for (label, old) in schema.labels.iter_mut().zip(&saved.labels) {
+        if fits(label, old) {
+            (label.kind, label.classes) = (old.kind, old.classes.clone());
+        } else {
+            mismatches.push(format!(
+                "label {} has other classes than the saved one",
+                quoted(&label.name)
+            ));
+        }
+    }
+    mismatches
+}
+
+/// One day's data may lack a class.
+fn fits(label: &Label, old: &Label) -> bool {
+    match (label.kind, old.kind) {
         (LabelKind::Regression, other) | (other, LabelKind::Regression) => {
             other == LabelKind::Regression
         }
         (LabelKind::Binary, LabelKind::Binary) => label.classes == old.classes,
         _ => label.classes.iter().all(|class| old.classes.contains(class)),
-    };
-    if fits {
-        (label.kind, label.classes) = (old.kind, old.classes.clone());
-    } else {
-        mismatches
-            .push(format!("label {} has other classes than the saved one", quoted(&label.name)));
     }
-    mismatches
 }
 
 /// The first few of `mismatches`, as one clause.
@@ -146,8 +185,8 @@ pub fn list_mismatches(mismatches: &[String]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::DenseFeature;
     use crate::internal::TensorSpec;
-    use crate::{DenseFeature, Label};
 
     fn spec(tensors: &[(&str, usize, &str)]) -> ModelSpec {
         let tensor = |&(name, len, optimizer): &(&str, usize, &str)| TensorSpec {

@@ -2,70 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use gradhive_core::{Error, Result, unknown_name};
 use serde::{Deserialize, Serialize};
 
-use super::LossValue;
 use super::auc::Auc;
-use crate::{Label, LabelKind};
-
-/// A built-in metric.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[allow(missing_docs)]
-pub enum Metric {
-    Auc,
-    Accuracy,
-    LogLoss,
-    Rmse,
-    Mae,
-}
-
-impl Metric {
-    /// The name of the model's own loss, which every evaluation reports.
-    pub const LOSS: &str = "loss";
-    const ALL: [Self; 5] = [Self::Auc, Self::Accuracy, Self::LogLoss, Self::Rmse, Self::Mae];
-
-    /// The metric called `name`, if it suits `label`.
-    pub fn named(name: &str, label: &Label) -> Result<Self> {
-        let metric = Self::ALL.into_iter().find(|metric| metric.name() == name);
-        let metric =
-            metric.ok_or_else(|| unknown_name("metric", name, Self::ALL.map(Self::name)))?;
-        let suited = Self::defaults(label);
-        // A binary model's errors are those of its probability.
-        if suited.contains(&metric) || label.kind == LabelKind::Binary {
-            return Ok(metric);
-        }
-        let suited: Vec<&str> = suited.into_iter().map(Self::name).collect();
-        let kind = format!("{:?}", label.kind).to_lowercase();
-        Err(Error::input(format!("{name} doesn't suit a {kind} label; use {}", suited.join(", "))))
-    }
-
-    /// The usual metrics for `label`, the main one first.
-    pub fn defaults(label: &Label) -> Vec<Self> {
-        match label.kind {
-            LabelKind::Binary => vec![Self::Auc, Self::LogLoss, Self::Accuracy],
-            LabelKind::Multiclass => vec![Self::Accuracy, Self::LogLoss],
-            LabelKind::Regression => vec![Self::Rmse, Self::Mae],
-        }
-    }
-
-    /// Its name in flags and reports.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Auc => "auc",
-            Self::Accuracy => "accuracy",
-            Self::LogLoss => "logloss",
-            Self::Rmse => "rmse",
-            Self::Mae => "mae",
-        }
-    }
-
-    /// Whether higher is better.
-    pub fn rises(self) -> bool {
-        matches!(self, Self::Auc | Self::Accuracy)
-    }
-}
+use super::grouped::{self, Ranked};
+use super::{Columns, LossValue, Metric};
+use crate::{LabelKind, Schema};
 
 /// Weighted sums over some records.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -74,12 +16,25 @@ pub struct MetricState {
     pub records: u64,
     loss: f64,
     loss_denominator: f64,
+    #[serde(flatten)]
+    first: Head,
+    #[serde(default)]
+    others: Vec<Head>,
+}
+
+/// The sums for one label.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Head {
     weight: f64,
     correct: f64,
     log_loss: f64,
     squared_error: f64,
     absolute_error: f64,
     auc: Auc,
+    ranked: Vec<Ranked>,
+    /// For each k, the weight of the records whose class was in the top k.
+    in_top: Vec<(u32, f64)>,
 }
 
 impl MetricState {
@@ -93,26 +48,65 @@ impl MetricState {
     /// Scores `predictions`: logits for classes, values for regression, `[records, outputs]`.
     pub fn add(
         &mut self,
-        label: &Label,
+        (schema, metrics): (&Schema, &[Metric]),
         predictions: &[f32],
-        truth: &[f32],
-        weights: Option<&[f32]>,
+        truth: &Columns,
     ) {
-        for (record, (prediction, &truth)) in
-            predictions.chunks(label.outputs()).zip(truth).enumerate()
-        {
-            let weight = weights.map_or(1.0, |weights| f64::from(weights[record]));
-            self.weight += weight;
-            match label.kind {
-                LabelKind::Binary => self.add_binary(prediction[0], truth, weight),
-                LabelKind::Multiclass => self.add_multiclass(prediction, truth as usize, weight),
-                LabelKind::Regression => {
-                    self.add_error(f64::from(prediction[0]) - f64::from(truth), weight);
+        let is_ranked =
+            metrics.iter().any(|metric| matches!(metric, Metric::GroupAuc | Metric::Recall(_)));
+        for (number, ((label, place), values)) in schema.heads().zip(&truth.labels).enumerate() {
+            let head = self.head(number);
+            for (record, (outputs, &value)) in
+                predictions.chunks(schema.outputs()).zip(values).enumerate()
+            {
+                let (outputs, own_weight) =
+                    (&outputs[place.clone()], truth.weights.get(record).copied().unwrap_or(1.0));
+                let weight = f64::from(own_weight);
+                head.weight += weight;
+                match label.kind {
+                    LabelKind::Binary => head.add_binary(outputs[0], value, weight),
+                    LabelKind::Multiclass => {
+                        head.add_multiclass(outputs, value as usize, weight, metrics)
+                    }
+                    LabelKind::Regression => {
+                        head.add_error(f64::from(outputs[0]) - f64::from(value), weight)
+                    }
+                }
+                if let (Some(&group), &[score], true) =
+                    (truth.groups.get(record), outputs, is_ranked)
+                    && weight > 0.0
+                {
+                    head.ranked.push(Ranked(group, score, value > 0.0, own_weight));
                 }
             }
         }
     }
 
+    /// Adds the records of `other`.
+    pub fn merge(&mut self, other: &Self) {
+        self.records += other.records;
+        self.loss += other.loss;
+        self.loss_denominator += other.loss_denominator;
+        for (number, head) in [&other.first].into_iter().chain(&other.others).enumerate() {
+            self.head(number).merge(head);
+        }
+    }
+
+    /// The loss and `metrics` by name. One that is undefined (AUC on one class) is left out.
+    pub fn values(mut self, schema: &Schema, metrics: &[Metric]) -> BTreeMap<String, f64> {
+        let loss = (Metric::LOSS.to_owned(), self.loss / self.loss_denominator);
+        let named = Metric::reported(metrics, schema).into_iter();
+        let named = named.map(|(name, number, metric)| (name, self.head(number).value(metric)));
+        named.chain([loss]).filter(|(_, value)| value.is_finite()).collect()
+    }
+
+    fn head(&mut self, number: usize) -> &mut Head {
+        self.others.resize_with(self.others.len().max(number), Head::default);
+        if number == 0 { &mut self.first } else { &mut self.others[number - 1] }
+    }
+}
+
+impl Head {
     fn add_binary(&mut self, logit: f32, truth: f32, weight: f64) {
         self.auc.add(logit, truth == 1.0, weight);
         let (logit, truth) = (f64::from(logit), f64::from(truth));
@@ -121,13 +115,27 @@ impl MetricState {
         self.add_error(1.0 / (1.0 + (-logit).exp()) - truth, weight);
     }
 
-    fn add_multiclass(&mut self, logits: &[f32], class: usize, weight: f64) {
+    fn add_multiclass(&mut self, logits: &[f32], class: usize, weight: f64, metrics: &[Metric]) {
         let best =
             (1..logits.len()).fold(0, |best, c| if logits[c] > logits[best] { c } else { best });
         let below_best = |logit: f32| f64::from(logit) - f64::from(logits[best]);
         let total: f64 = logits.iter().map(|&logit| below_best(logit).exp()).sum();
         self.correct += weight * f64::from(best == class);
         self.log_loss += weight * (total.ln() - below_best(logits[class]));
+        for (place, &metric) in metrics.iter().enumerate() {
+            if let (Metric::Recall(k), false) = (metric, metrics[..place].contains(&metric)) {
+                let above = logits.iter().filter(|&&logit| logit > logits[class]).count();
+                let tied = logits.iter().filter(|&&logit| logit == logits[class]).count();
+                self.add_in_top(k, weight * grouped::chance_in_top(k, above, tied));
+            }
+        }
+    }
+
+    fn add_in_top(&mut self, k: u32, weight: f64) {
+        match self.in_top.iter_mut().find(|(own, _)| *own == k) {
+            Some((_, sum)) => *sum += weight,
+            None => self.in_top.push((k, weight)),
+        }
     }
 
     fn add_error(&mut self, error: f64, weight: f64) {
@@ -135,30 +143,29 @@ impl MetricState {
         self.absolute_error += weight * error.abs();
     }
 
-    /// Adds the records of `other`.
-    pub fn merge(&mut self, other: &Self) {
-        self.records += other.records;
-        self.loss += other.loss;
-        self.loss_denominator += other.loss_denominator;
+    fn merge(&mut self, other: &Self) {
         self.weight += other.weight;
         self.correct += other.correct;
         self.log_loss += other.log_loss;
         self.squared_error += other.squared_error;
         self.absolute_error += other.absolute_error;
         self.auc.merge(&other.auc);
+        self.ranked.extend(&other.ranked);
+        other.in_top.iter().for_each(|&(k, weight)| self.add_in_top(k, weight));
     }
 
-    /// The loss and `metrics` by name. One that is undefined (AUC on one class) is left out.
-    pub fn values(&self, metrics: &[Metric]) -> BTreeMap<String, f64> {
-        let value = |metric: &Metric| match metric {
+    fn value(&self, metric: Metric) -> f64 {
+        match metric {
             Metric::Auc => self.auc.value().unwrap_or(f64::NAN),
             Metric::Accuracy => self.correct / self.weight,
             Metric::LogLoss => self.log_loss / self.weight,
             Metric::Rmse => (self.squared_error / self.weight).sqrt(),
             Metric::Mae => self.absolute_error / self.weight,
-        };
-        let named = metrics.iter().map(|metric| (metric.name(), value(metric)));
-        let all = named.chain([(Metric::LOSS, self.loss / self.loss_denominator)]);
-        all.filter(|(_, value)| value.is_finite()).map(|(name, v)| (name.to_owned(), v)).collect()
+            Metric::GroupAuc => grouped::auc(&self.ranked),
+            Metric::Recall(k) => match self.in_top.iter().find(|(own, _)| *own == k) {
+                Some((_, weight)) => weight / self.weight,
+                None => grouped::recall(&self.ranked, k),
+            },
+        }
     }
 }

@@ -7,7 +7,7 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Optimizer, Result, Schedule, quoted, unknown_name};
 use serde::{Deserialize, Serialize};
 
-use super::Metric;
+use super::{Bounds, Metric, PARTITIONS};
 use crate::{Schema, Table};
 
 /// Tensors start on a cache line, as libtorch's own do: its kernels are faster for it.
@@ -63,6 +63,15 @@ impl ModelSpec {
         self.tensor_ranges().last().map_or(0, |range| range.end)
     }
 
+    /// Whether format 1 can describe it.
+    pub fn is_basic(&self) -> bool {
+        self.tables.iter().all(|table| table.bounds == Bounds::default())
+            && !self
+                .metrics
+                .iter()
+                .any(|metric| matches!(metric, Metric::GroupAuc | Metric::Recall(_)))
+    }
+
     /// Lays the job's settings over the model's defaults.
     pub fn apply_settings(&mut self, settings: &Settings, schema: &Schema) -> Result<()> {
         let dense = self.tensors.iter_mut().map(|tensor| &mut tensor.optimizer);
@@ -74,6 +83,8 @@ impl ModelSpec {
                 let known = self.tables.iter().map(|table| &table.name);
                 return Err(unknown_name("table", name, known).within("[tables]"));
             };
+            table.bounds =
+                Bounds { min_count: own.min_count, max_age: own.max_age, max_rows: own.max_rows };
             table.initializer = own.initializer.unwrap_or(table.initializer);
             if let Some(optimizer) = &mut table.optimizer {
                 override_optimizer(optimizer, &own.optimizer, own.learning_rate, own.weight_decay);
@@ -83,7 +94,7 @@ impl ModelSpec {
             self.schedule = schedule.clone();
         }
         if !settings.metrics.0.is_empty() {
-            let named = settings.metrics.0.iter().map(|name| Metric::named(name, schema.label()));
+            let named = settings.metrics.0.iter().map(|name| Metric::named(name, schema));
             self.metrics = named.collect::<Result<_>>().map_err(|e| e.within("--metrics"))?;
         }
         Ok(())
@@ -106,6 +117,16 @@ impl ModelSpec {
             }
             if !(1..=MAX_TABLE_WIDTH).contains(&table.width) {
                 return refuse(&format!("needs a width from 1 to {MAX_TABLE_WIDTH}"));
+            }
+            let Bounds { min_count, max_age, max_rows } = table.bounds;
+            if max_rows.is_some_and(|rows| rows < PARTITIONS as u64) {
+                return refuse(&format!(
+                    "needs a `max_rows` of {PARTITIONS} or more, one for each partition"
+                ));
+            }
+            // Steps are kept in 32 bits, and compared by their difference.
+            if [min_count, max_age].iter().flatten().any(|steps| !(1..=1 << 30).contains(steps)) {
+                return refuse("needs a `min_count` and a `max_age` from 1 to 2^30 steps");
             }
             if table.optimizer.is_none() {
                 return refuse("has no optimizer");

@@ -5,7 +5,6 @@ mod shard;
 mod shelf;
 
 use std::fmt::Display;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use gradhive_core::{Applied, Error, Result, quoted};
@@ -15,10 +14,10 @@ pub use shard::{Block, Part, ShardFile, ShardReader, ShardWriter};
 pub use shelf::{CheckpointId, Shelf};
 
 use crate::durable::{self, checksum, unwritable};
-use crate::{Decisions, Manifest};
+use crate::export::FORMAT_VERSION;
+use crate::{Decisions, Manifest, store};
 
 pub(crate) const MANIFEST: &str = "checkpoint.json";
-const FORMAT_VERSION: u32 = 1;
 
 /// Why a checkpoint can't be used.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,19 +95,21 @@ impl Checkpoint {
     pub fn commit(folder: &Path, contents: Contents, files: Vec<ShardFile>) -> Result<()> {
         let path = folder.join(MANIFEST);
         if let Some(unseen) =
-            files.iter().map(|file| folder.join(&file.name)).find(|file| !file.exists())
+            files.iter().map(|file| folder.join(&file.name)).find(|file| !durable::exists(file))
         {
+            durable::check_sight()?;
             return Err(Error::failed(format!(
                 "a server wrote {}, but the master can't see it; put --job-dir on a file system that they share",
                 unseen.display()
             )));
         }
+        let format_version = contents.model.format_version();
         let text = serde_json::to_string_pretty(&Body { contents, files });
         let checkpoint = text.and_then(RawValue::from_string).map_err(|e| unwritable(&path, e))?;
         let xxh3 = checksum(checkpoint.get().as_bytes());
         // The files' names reach the disk before the manifest that lists them.
         durable::sync_folder(folder).map_err(|e| unwritable(folder, e))?;
-        durable::write_json(&path, &Envelope { format_version: FORMAT_VERSION, xxh3, checkpoint })?;
+        durable::write_json(&path, &Envelope { format_version, xxh3, checkpoint })?;
         let shelf = folder.parent().unwrap_or(folder);
         durable::sync_folder(shelf).map_err(|e| unwritable(shelf, e))
     }
@@ -120,7 +121,7 @@ impl Checkpoint {
             format_version: u32,
         }
         let path = folder.join(MANIFEST);
-        let bytes = fs::read(&path).map_err(|e| unreadable(&path, &e))?;
+        let bytes = store::read(&path).map_err(|e| unreadable(&path, &e))?;
         let Version { format_version } =
             serde_json::from_slice(&bytes).map_err(|e| damaged(&path, e))?;
         if format_version > FORMAT_VERSION {
@@ -131,10 +132,13 @@ impl Checkpoint {
         }
         let envelope: Envelope = serde_json::from_slice(&bytes).map_err(|e| damaged(&path, e))?;
         let text = envelope.checkpoint.get();
-        if format_version != FORMAT_VERSION || checksum(text.as_bytes()) != envelope.xxh3 {
+        if checksum(text.as_bytes()) != envelope.xxh3 {
             return Err(damaged(&path, "it doesn't match its checksum"));
         }
         let body: Body = serde_json::from_str(text).map_err(|e| damaged(&path, e))?;
+        if format_version != body.contents.model.format_version() {
+            return Err(damaged(&path, "its format version is not that of its contents"));
+        }
         body.contents.model.check().map_err(|e| damaged(&path, e))?;
         for file in &body.files {
             if file.name.contains('/') {
@@ -144,7 +148,7 @@ impl Checkpoint {
                 ));
             }
             let path = folder.join(&file.name);
-            let found = fs::metadata(&path).map_err(|e| failed_read(&path, &e))?.len();
+            let found = store::size(&path).map_err(|e| failed_read(&path, &e))?;
             if found != file.bytes {
                 return Err(damaged(&path, format!("it has {found} bytes, not {}", file.bytes)));
             }

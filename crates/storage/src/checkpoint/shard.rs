@@ -3,11 +3,11 @@
 //! A block is small and stands alone, so any number of servers can each load just their own.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result, ServerId};
 use gradhive_model::internal::{ModelSpec, PARTITIONS};
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::{Unusable, damaged, failed_read, unreadable};
 use crate::direct::DirectWriter;
 use crate::durable::{checksum, unwritable};
+use crate::store::{Reader, Writer};
 
 /// A row's count of updates and its last step.
 const USAGE_VALUES: usize = 2;
@@ -38,6 +39,8 @@ pub enum Part {
     Dense { tensor: usize, range: Range<usize>, updates: u64 },
     /// The ids of a partition's rows, then `stride` values for each.
     Rows { table: usize, partition: usize, rows: usize, stride: usize },
+    /// The ids of a partition that have no row yet, then the count and last step of each.
+    Candidates { table: usize, partition: usize, rows: usize },
 }
 
 impl Part {
@@ -51,6 +54,10 @@ impl Part {
                 let tensor = spec.tensors.get(tensor)?;
                 (!range.is_empty() && range.end <= tensor.values())
                     .then(|| (0, range.len() * slots(&tensor.optimizer)))
+            }
+            Self::Candidates { table, partition, rows } => {
+                let fits = table < spec.tables.len() && partition < PARTITIONS;
+                fits.then_some((rows, rows.checked_mul(USAGE_VALUES)?))
             }
             Self::Rows { table, partition, rows, stride } => {
                 let table = spec.tables.get(table)?;
@@ -81,11 +88,17 @@ fn block_checksum(ids: &[u64], values: &[f32]) -> String {
     format!("{:016x}", hasher.digest())
 }
 
+#[derive(Debug)]
+enum Sink {
+    Disk(DirectWriter),
+    Bucket(Writer),
+}
+
 /// A server's file, being written.
 #[derive(Debug)]
 pub struct ShardWriter {
     path: PathBuf,
-    file: DirectWriter,
+    file: Sink,
     blocks: Vec<Block>,
     offset: u64,
 }
@@ -95,14 +108,18 @@ impl ShardWriter {
     /// given up leaves nothing behind.
     pub fn new(folder: &Path, server: ServerId) -> Result<Self> {
         let path = folder.join(format!("shard-{:05}.bin", server.0));
-        let file = File::create(&path).map_err(|error| match error.kind() {
+        let file = match is_remote(&path) {
+            true => Writer::new(&path).map(Sink::Bucket),
+            false => File::create(&path).map(|file| Sink::Disk(DirectWriter::new(file))),
+        };
+        let file = file.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => Error::failed(format!(
                 "ps {server} can't see {}; servers need the job folder at the master's path",
                 folder.display()
             )),
             _ => unwritable(&path, error),
         })?;
-        Ok(Self { path, file: DirectWriter::new(file), blocks: Vec::new(), offset: 0 })
+        Ok(Self { path, file, blocks: Vec::new(), offset: 0 })
     }
 
     /// Appends a block.
@@ -118,14 +135,22 @@ impl ShardWriter {
         let index = serde_json::to_vec(&self.blocks).map_err(|e| unwritable(&self.path, e))?;
         let index_offset = self.offset;
         self.write(&index)?;
-        self.file.finish().map_err(|e| unwritable(&self.path, e))?;
+        let finished = match self.file {
+            Sink::Disk(file) => file.finish(),
+            Sink::Bucket(object) => object.finish(),
+        };
+        finished.map_err(|e| unwritable(&self.path, e))?;
         let name = self.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         Ok(ShardFile { name, bytes: self.offset, index_offset, index_xxh3: checksum(&index) })
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.offset += bytes.len() as u64;
-        self.file.write(bytes).map_err(|e| unwritable(&self.path, e))
+        let written = match &mut self.file {
+            Sink::Disk(file) => file.write(bytes),
+            Sink::Bucket(object) => object.write_all(bytes),
+        };
+        written.map_err(|e| unwritable(&self.path, e))
     }
 }
 
@@ -133,7 +158,7 @@ impl ShardWriter {
 #[derive(Debug)]
 pub struct ShardReader {
     path: PathBuf,
-    file: File,
+    file: Reader,
     blocks: Vec<Block>,
 }
 
@@ -144,7 +169,7 @@ impl ShardReader {
         spec: &ModelSpec,
     ) -> Result<Self, Unusable> {
         let path = folder.join(&entry.name);
-        let file = File::open(&path).map_err(|e| unreadable(&path, &e))?;
+        let file = Reader::open(&path).map_err(|e| unreadable(&path, &e))?;
         let mut index = vec![0; entry.bytes.saturating_sub(entry.index_offset) as usize];
         file.read_exact_at(&mut index, entry.index_offset).map_err(|e| failed_read(&path, &e))?;
         if checksum(&index) != entry.index_xxh3 {

@@ -8,7 +8,8 @@ use gradhive_core::{Generation, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Checkpoint, MANIFEST};
-use crate::durable::{TEMPORARY, names, removed, unwritable};
+use crate::durable::{TEMPORARY, exists, names, removed, unwritable};
+use crate::store;
 
 /// Names a checkpoint. Later ones sort later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -71,7 +72,7 @@ impl Shelf {
     /// Makes the folder that servers will write to.
     pub fn begin(&self, id: CheckpointId) -> Result<PathBuf> {
         let path = self.path(id);
-        fs::create_dir_all(&path).map_err(|e| unwritable(&path, e))?;
+        store::on_disk(&path, fs::create_dir_all).map_err(|e| unwritable(&path, e))?;
         Ok(path)
     }
 
@@ -104,12 +105,20 @@ impl Shelf {
     /// Keeps a damaged checkpoint under a name that no job uses.
     pub fn set_aside(&self, id: CheckpointId) -> Result<PathBuf> {
         let aside = self.folder.join(format!("damaged-{id}"));
-        fs::rename(self.path(id), &aside).map_err(|e| unwritable(&aside, e))?;
+        let (folder, unmoved) = (self.path(id), |error| unwritable(&aside, error));
+        if gradhive_core::paths::is_remote(&folder) {
+            for name in names(&folder) {
+                store::rename(&folder.join(&name), &aside.join(name)).map_err(unmoved)?;
+            }
+        } else {
+            fs::rename(folder, &aside).map_err(unmoved)?;
+        }
         Ok(aside)
     }
 
     /// Removes a checkpoint. Its manifest goes first, so that what is left never passes for whole.
     pub fn remove(&self, id: CheckpointId) -> Result<()> {
+        crate::durable::check_sight()?;
         let folder = self.path(id);
         let is_ours = |name: &str| {
             let number = name.strip_prefix("shard-").and_then(|rest| rest.strip_suffix(".bin"));
@@ -118,10 +127,10 @@ impl Shelf {
         };
         let shards = names(&folder).filter(|name| is_ours(name));
         for path in [MANIFEST.to_owned()].into_iter().chain(shards).map(|name| folder.join(name)) {
-            removed(&path, fs::remove_file(&path))?;
+            removed(&path, store::remove(&path))?;
         }
         // It stays if someone put a file of their own in it.
-        let _ = fs::remove_dir(&folder);
+        let _ = store::on_disk(&folder, fs::remove_dir);
         Ok(())
     }
 
@@ -133,6 +142,6 @@ impl Shelf {
     }
 
     fn is_complete(&self, id: CheckpointId) -> bool {
-        self.path(id).join(MANIFEST).exists()
+        exists(&self.path(id).join(MANIFEST))
     }
 }

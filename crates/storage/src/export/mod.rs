@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 pub use write::ExportWriter;
 
 pub(crate) const MANIFEST: &str = "model.json";
-const FORMAT_VERSION: u32 = 1;
+/// The latest, of exports and of checkpoints.
+pub(crate) const FORMAT_VERSION: u32 = 2;
 
 /// The model's code, by name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,14 +39,21 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// The earliest that can hold the model, so that earlier releases read all that they would read rightly.
+    pub(crate) fn format_version(&self) -> u32 {
+        if self.inputs.is_basic() && self.spec.is_basic() { 1 } else { FORMAT_VERSION }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
-        match self.inputs.labels.as_slice() {
-            [label] if label.kind == LabelKind::Regression || label.classes.len() >= 2 => {
-                self.spec.check()
-            }
-            [_] => Err(Error::input("its label lacks classes")),
-            _ => Err(Error::input("it needs one label")),
+        let labels = &self.inputs.labels;
+        if labels.is_empty() {
+            return Err(Error::input("it has no label"));
         }
+        if labels.iter().any(|label| label.kind != LabelKind::Regression && label.classes.len() < 2)
+        {
+            return Err(Error::input("its label lacks classes"));
+        }
+        self.spec.check()
     }
 }
 

@@ -1,7 +1,6 @@
 //! Opens an export, and checks each file as it is read.
 
 use std::fmt::Display;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use gradhive_core::{Error, Result, quoted};
@@ -9,7 +8,8 @@ use gradhive_model::internal::ID_HASH;
 use safetensors::{Dtype, SafeTensors};
 
 use super::*;
-use crate::durable::checksum;
+use crate::durable::{checksum, exists};
+use crate::store;
 
 /// An export on disk.
 #[derive(Debug)]
@@ -34,11 +34,18 @@ fn damaged(path: &Path, why: impl Display) -> Error {
     ))
 }
 
+fn unreadable(path: &Path, error: std::io::Error) -> Error {
+    match error.kind() {
+        std::io::ErrorKind::NotFound => damaged(path, error),
+        _ => Error::input(format!("can't read {}: {error}", path.display())),
+    }
+}
+
 impl Export {
     /// Opens a model folder, or the one inside a job folder.
     pub fn open(path: &Path) -> Result<Self> {
         let folders = [path.to_owned(), path.join("model")];
-        let folder = folders.into_iter().find(|folder| folder.join(MANIFEST).is_file());
+        let folder = folders.into_iter().find(|folder| exists(&folder.join(MANIFEST)));
         let folder = folder.ok_or_else(|| {
             let path = path.display();
             Error::input(format!(
@@ -46,7 +53,7 @@ impl Export {
             ))
         })?;
         let path = folder.join(MANIFEST);
-        let bytes = fs::read(&path).map_err(|e| damaged(&path, e))?;
+        let bytes = store::read(&path).map_err(|e| unreadable(&path, e))?;
 
         #[derive(serde::Deserialize)]
         struct Version {
@@ -54,7 +61,7 @@ impl Export {
         }
         let Version { format_version } =
             serde_json::from_slice(&bytes).map_err(|e| damaged(&path, e))?;
-        if format_version != FORMAT_VERSION {
+        if !(1..=FORMAT_VERSION).contains(&format_version) {
             return Err(Error::input(format!(
                 "{} has format version {format_version}, but this gradhive reads {FORMAT_VERSION}; upgrade it",
                 path.display()
@@ -69,7 +76,7 @@ impl Export {
     /// Whether each file is there, at its full size.
     pub fn is_whole(&self) -> bool {
         let is_there = |file: &FileEntry| {
-            fs::metadata(self.folder.join(&file.name)).is_ok_and(|found| found.len() == file.bytes)
+            store::size(&self.folder.join(&file.name)).is_ok_and(|found| found == file.bytes)
         };
         self.manifest.files.iter().all(is_there)
     }
@@ -117,7 +124,7 @@ impl Export {
 
     fn read<T>(&self, file: &FileEntry, take: impl FnOnce(&SafeTensors) -> Result<T>) -> Result<T> {
         let path = self.folder.join(&file.name);
-        let bytes = fs::read(&path).map_err(|e| damaged(&path, e))?;
+        let bytes = store::read(&path).map_err(|e| unreadable(&path, e))?;
         if bytes.len() as u64 != file.bytes {
             return Err(damaged(
                 &path,

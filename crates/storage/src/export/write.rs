@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result, quoted};
 use gradhive_model::internal::{ID_HASH, TensorSpec};
 use gradhive_model::{LabelKind, Table};
@@ -12,6 +13,7 @@ use safetensors::{Dtype, SafeTensorError};
 
 use super::*;
 use crate::durable::{self, TEMPORARY, names, removed, unwritable};
+use crate::store;
 
 /// An export in progress. Dropping it leaves any earlier export as it was.
 #[derive(Debug)]
@@ -33,7 +35,7 @@ impl ExportWriter {
         }
         // A name of its own, so that a master that wakes up can't disturb its successor's export.
         let staging = parent.join(prefix + &crate::random_token()?[..8]);
-        fs::create_dir(&staging).map_err(|e| unwritable(&staging, e))?;
+        store::on_disk(&staging, fs::create_dir).map_err(|e| unwritable(&staging, e))?;
         Ok(Self { destination: destination.to_owned(), staging, files: Vec::new() })
     }
 
@@ -69,12 +71,15 @@ impl ExportWriter {
         let name = format!("{stem}-{number:05}.safetensors");
         let path = self.staging.join(&name);
         let held = tensors.iter().map(|(name, _)| name.clone()).collect();
+        let scratch = is_remote(&path).then(tempfile::tempdir).transpose();
+        let scratch = scratch.map_err(|e| unwritable(&std::env::temp_dir(), e))?;
+        let local = scratch.as_ref().map_or(path.clone(), |folder| folder.path().join(&name));
         // Straight to the file, since its bytes in memory would be a second copy of the weights.
-        safetensors::serialize_to_file(tensors, None, &path).map_err(|error| match error {
-            SafeTensorError::IoError(error) => unwritable(&path, error),
+        safetensors::serialize_to_file(tensors, None, &local).map_err(|error| match error {
+            SafeTensorError::IoError(error) => unwritable(&local, error),
             other => Error::failed(other),
         })?;
-        let (bytes, xxh3) = durable::seal(&path).map_err(|e| unwritable(&path, e))?;
+        let (bytes, xxh3) = durable::seal(&local, &path).map_err(|e| unwritable(&path, e))?;
         self.files.push(FileEntry {
             name,
             table: table.map(str::to_owned),
@@ -87,22 +92,27 @@ impl ExportWriter {
 
     /// Writes `model.json`, and replaces any earlier export.
     pub fn finish(mut self, model: Manifest) -> Result<()> {
-        let label = model.inputs.label();
-        let activation = match label.kind {
-            LabelKind::Binary => "sigmoid",
-            LabelKind::Multiclass => "softmax",
-            _ => "none",
+        let output = |label: &gradhive_model::Label| {
+            let activation = match label.kind {
+                LabelKind::Binary => "sigmoid",
+                LabelKind::Multiclass => "softmax",
+                _ => "none",
+            };
+            let name = model.inputs.headed(label, "prediction");
+            Output { name, shape: vec![label.outputs()], activation: activation.to_owned() }
         };
-        let (name, shape) = ("prediction".to_owned(), vec![label.outputs()]);
         let manifest = ManifestFile {
-            format_version: FORMAT_VERSION,
+            format_version: model.format_version(),
             id_hash: ID_HASH.to_owned(),
-            outputs: vec![Output { name, shape, activation: activation.to_owned() }],
+            outputs: model.inputs.labels.iter().map(output).collect(),
             files: std::mem::take(&mut self.files),
             model,
         };
         durable::write_json(&self.staging.join(MANIFEST), &manifest)?;
         let (staging, destination) = (&self.staging, &self.destination);
+        if is_remote(destination) {
+            return publish(staging, destination, &manifest);
+        }
         // The swap needs an earlier export, and a file system that can do it: NFS can't.
         if renameat_with(CWD, staging, CWD, destination, RenameFlags::EXCHANGE).is_err() {
             let aside = staging.with_extension("old");
@@ -122,25 +132,41 @@ impl Drop for ExportWriter {
     }
 }
 
+/// S3 can't rename a folder. `model.json` goes first and comes last, so that a mixture never passes for a model.
+fn publish(staging: &Path, destination: &Path, manifest: &ManifestFile) -> Result<()> {
+    let withdraw = || {
+        let weights = names(destination).filter(|name| is_weights(name));
+        let mut paths =
+            [MANIFEST.to_owned()].into_iter().chain(weights).map(|name| destination.join(name));
+        paths.try_for_each(|path| removed(&path, store::remove(&path)))
+    };
+    withdraw()?;
+    let mut staged = manifest.files.iter().map(|file| file.name.as_str()).chain([MANIFEST]);
+    staged
+        .try_for_each(|name| store::rename(&staging.join(name), &destination.join(name)))
+        .inspect_err(|_| drop(withdraw()))
+        .map_err(|e| unwritable(destination, e))
+}
+
+fn is_weights(name: &str) -> bool {
+    let numbered = name.strip_suffix(".safetensors").and_then(|stem| stem.rsplit_once('-'));
+    numbered.is_some_and(|(stem, number)| {
+        (stem == "dense" || stem.starts_with("table-")) && number.parse::<u32>().is_ok()
+    })
+}
+
 /// Removes a failed or replaced export. Whatever someone added to it moves to `destination`.
 fn clear(folder: &Path, destination: &Path) {
-    let is_ours = |name: &str| {
-        let numbered = name.strip_suffix(".safetensors").and_then(|stem| stem.rsplit_once('-'));
-        let is_weights = numbered.is_some_and(|(stem, number)| {
-            (stem == "dense" || stem.starts_with("table-")) && number.parse::<u32>().is_ok()
-        });
-        is_weights || name == MANIFEST || name.starts_with(TEMPORARY)
-    };
     // What can't be removed or moved stays, and so does the folder.
     for name in names(folder) {
         let path = folder.join(&name);
-        let _ = if is_ours(&name) {
-            fs::remove_file(path)
+        let _ = if is_weights(&name) || name == MANIFEST || name.starts_with(TEMPORARY) {
+            store::remove(&path)
         } else {
-            fs::rename(path, destination.join(name))
+            store::rename(&path, &destination.join(name))
         };
     }
-    let _ = fs::remove_dir(folder);
+    let _ = store::on_disk(folder, fs::remove_dir);
 }
 
 /// Puts row `sources[n]` in place `n`, with no second copy of `rows`.

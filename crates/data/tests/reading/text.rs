@@ -1,55 +1,9 @@
-//! Files of each format and spelling, through the index, to batches.
+//! CSV, TSV, libsvm and IDX, and the order of records.
 
-use std::io::Write;
-use std::sync::Arc;
-
-use gradhive_core::settings::{JobFile, Settings};
-use gradhive_core::{MinibatchId, Result};
-use gradhive_data::{Notes, Split, fit, index};
-use gradhive_model::{Batch, LabelKind, Schema, value_id};
+use gradhive_model::{LabelKind, value_id};
 use proptest::prelude::*;
-use tempfile::TempDir;
 
-struct Data {
-    _dir: TempDir,
-    schema: Arc<Schema>,
-    split: Split,
-    notes: Vec<String>,
-}
-
-impl Data {
-    fn batch(&self, id: u64) -> Batch {
-        self.split.reader(&self.schema).read(MinibatchId(id), 1).unwrap()
-    }
-}
-
-/// Writes `files` to a folder, and fits a job with the keys in `job` to it.
-fn open(files: &[(&str, &[u8])], job: &str) -> Result<Data> {
-    let dir = tempfile::tempdir().unwrap();
-    files.iter().for_each(|(name, bytes)| std::fs::write(dir.path().join(name), bytes).unwrap());
-    let shuffle = if job.contains("shuffle") { "" } else { "shuffle = false" };
-    let text = format!("training_data = '.'\n{shuffle}\n{job}");
-    let file = JobFile { path: "job.toml".as_ref(), text: &text };
-    let (settings, mut notes) =
-        (Settings::resolve(Some(file), Default::default(), dir.path())?, Notes::default());
-    let (schema, dataset) = fit(&settings, &mut notes)?;
-    Ok(Data {
-        _dir: dir,
-        schema: schema.into(),
-        split: Split::training(dataset, &settings),
-        notes: notes.into_lines(),
-    })
-}
-
-fn read(text: &str, job: &str) -> Data {
-    open(&[("a.csv", text.as_bytes())], job).unwrap()
-}
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder.write_all(bytes).unwrap();
-    encoder.finish().unwrap()
-}
+use super::*;
 
 const CLEAN: &str = "age,city,label\n10,New York,1\n30,,0\n,007,1\n";
 
@@ -81,6 +35,8 @@ fn other_spellings_give_the_same_batch() {
         CLEAN.replace('\n', "\n\n,,\n"),
         CLEAN.trim_end().to_owned(),
         CLEAN.replace("New York", "\"New York\""),
+        CLEAN.replace("New York", " \"New York\""),
+        CLEAN.replace(',', ";").replace("10;", "10,0;"),
         CLEAN.replace("\n,", "\nNA,"),
         CLEAN.replace(",1\n", ",+1.0\n"),
         format!("\u{feff}{CLEAN}"),
@@ -88,6 +44,11 @@ fn other_spellings_give_the_same_batch() {
         format!("Report,,\n{CLEAN}"),
     ] {
         assert_eq!(read(&text, "").batch(0), expected, "{text:?}");
+    }
+    let utf16: Vec<u8> =
+        format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [gzip(&utf16), zstd::encode_all(CLEAN.as_bytes(), 1).unwrap(), utf16] {
+        assert_eq!(open(&[("a", &bytes)], "").unwrap().batch(0), expected);
     }
     let members = [gzip(&CLEAN.as_bytes()[..20]), gzip(&CLEAN.as_bytes()[20..])].concat();
     assert_eq!(open(&[("a.gz", &members)], "").unwrap().batch(0), expected);
@@ -149,10 +110,11 @@ fn bad_data_is_refused_with_its_file_line_and_cause() {
         ),
         ("x,y\n1,0\ninf,1\n", "", "a.csv:3: `inf` in column `x`"),
         (
-            "x;y\n1,5;0\n2,5;1\n",
+            "x;y\n1,500;0\n2,500;1\n",
             "",
-            "a.csv:2: `1,5` in column `x` is not a finite number; write numbers",
+            "a.csv:2: `1,500` in column `x` is not a finite number; write numbers",
         ),
+        ("x;y\n1,5;0\n2.500;1\n", "", "a.csv:3: `2.500` has a point, but"),
         ("x,y\n1,0\n2,\n", "", "a.csv:3: the label `y` is missing"),
         ("x,y\n1,0\n2,1\n3,oops\n", "", "a.csv:4: `oops` in the label `y` is not a number"),
         (
@@ -177,7 +139,8 @@ fn bad_data_is_refused_with_its_file_line_and_cause() {
         ),
         (CLEAN, "[features.town]", "unknown feature `town`"),
         ("1 3:1\n0 3:1 x\n", "", "a.csv:2: `x` is not a pair"),
-        ("PAR1\0\0", "", "a.csv is not CSV, TSV, libsvm or IDX"),
+        ("PAR1\0\0", "", "the file is cut short or damaged"),
+        ("\0\0\0\0", "", "a.csv is in no format that gradhive reads"),
     ] {
         let message = open(&[("a.csv", text.as_bytes())], job).err().expect(text).message;
         assert!(message.contains(expected), "{text:?} gave: {message}");
@@ -193,7 +156,7 @@ fn validation_data_is_read_with_the_training_transforms() {
     let (data, dir) = (read(CLEAN, ""), tempfile::tempdir().unwrap());
     let indexed = |text: &str| {
         std::fs::write(dir.path().join("v.csv"), text).unwrap();
-        index(&[dir.path().to_owned()], &[], &data.schema, &mut Notes::default())
+        index_to_evaluate(dir.path(), &data.schema)
     };
     let split = Split::validation(
         indexed("label,extra,city,age\n0,x,Oslo,50\n").unwrap(),
@@ -220,7 +183,7 @@ fn libsvm_pairs_become_fields_numbers_or_a_list() {
 
     let (schema, dir) = (read("1 3:1\n0 4:1\n", "").schema, tempfile::tempdir().unwrap());
     std::fs::write(dir.path().join("v"), "1 2:1 3:1\n").unwrap();
-    let error = index(&[dir.path().to_owned()], &[], &schema, &mut Notes::default()).unwrap_err();
+    let error = index_to_evaluate(dir.path(), &schema).unwrap_err();
     assert!(error.message.contains("v:1: this row needs 1 pairs"), "{error}");
 
     let numbers = read("1 5:4 2:0.5\n0 2:1.5\n", "[features.'X2,X5']\ntransform = 'none'").batch(0);

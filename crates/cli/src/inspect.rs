@@ -1,0 +1,108 @@
+//! `gradhive inspect`.
+
+use std::path::PathBuf;
+
+use gradhive_core::settings::{JobFlags, LabelNames, LabelType, NameList, PathList};
+use gradhive_core::{Error, Result};
+use gradhive_data::Inspection;
+use indicatif::HumanCount;
+
+use crate::display::print;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Files, folders, globs or s3:// URLs; or a job file, for its training data and features
+    #[arg(value_name = "PATH")]
+    path: PathList,
+    /// Print it as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also show the first N rows, as they are read
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    head: usize,
+    /// A job file whose settings apply to PATH
+    #[arg(long, value_name = "JOB.toml")]
+    job_file: Option<PathBuf>,
+    /// As for `train`
+    #[arg(long, value_name = "NAMES")]
+    column_names: Option<NameList>,
+    /// As for `train`
+    #[arg(long, value_name = "COLUMNS")]
+    label: Option<LabelNames>,
+    /// As for `train`
+    #[arg(long, value_name = "TYPE")]
+    label_type: Option<LabelType>,
+    /// As for `train`
+    #[arg(long, value_name = "COLUMN")]
+    weight: Option<String>,
+    /// As for `train`
+    #[arg(long, value_name = "COLUMNS")]
+    dense_features: Option<NameList>,
+    /// As for `train`
+    #[arg(long, value_name = "COLUMNS")]
+    sparse_features: Option<NameList>,
+    /// As for `train`
+    #[arg(long, value_name = "N")]
+    max_bad_records: Option<u32>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let Args {
+        path,
+        json,
+        head,
+        job_file,
+        column_names,
+        label,
+        label_type,
+        weight,
+        dense_features,
+        sparse_features,
+        max_bad_records,
+    } = args;
+    let (job_file, training_data) = match &path.0[..] {
+        [only] if only.extension().is_some_and(|extension| extension == "toml") => {
+            (Some(only.clone()), None)
+        }
+        _ => (job_file, Some(path)),
+    };
+    let flags = JobFlags {
+        training_data,
+        column_names,
+        label,
+        label_type,
+        weight,
+        dense_features,
+        sparse_features,
+        max_bad_records,
+        ..JobFlags::default()
+    };
+    let settings = gradhive_launch::resolve_settings(job_file.as_deref(), flags)?;
+    settings.check_ranges()?;
+    let found = gradhive_data::inspect(&settings, head)?;
+    print(&if json {
+        serde_json::to_string(&found).map_err(Error::failed)? + "\n"
+    } else {
+        table(&found)
+    })?;
+    found.error.map_or(Ok(()), |why| Err(Error::input(why)))
+}
+
+fn table(Inspection { format, files, rows, columns, head, notes, .. }: &Inspection) -> String {
+    let cells =
+        columns.iter().map(|column| [&column.name, &column.r#type, column.role, &column.detail]);
+    let lines: Vec<[&str; 4]> = [["column", "type", "role", ""]].into_iter().chain(cells).collect();
+    let [name, kind, role] = [0, 1, 2]
+        .map(|at| lines.iter().map(|line| line[at].chars().count().min(40)).max().unwrap_or(0));
+    let mut text = vec![
+        format!("format: {format}"),
+        format!("files: {files}"),
+        format!("rows: {}", HumanCount(*rows)),
+        String::new(),
+    ];
+    text.extend(lines.iter().map(|[a, b, c, d]| format!("{a:name$}  {b:kind$}  {c:role$}  {d}")));
+    text.extend((!head.is_empty() || !notes.is_empty()).then(String::new));
+    text.extend(head.iter().map(|row| serde_json::Value::from(row.as_slice()).to_string()));
+    text.extend(notes.iter().map(|note| format!("note: {note}")));
+    text.iter().map(|line| line.trim_end().replace(char::is_control, " ") + "\n").collect()
+}

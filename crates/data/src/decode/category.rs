@@ -1,0 +1,243 @@
+//! From a row to the ids of a sparse feature.
+
+use gradhive_core::Result;
+use gradhive_core::settings::Pooling;
+use gradhive_model::internal::{Namespace, Recipe};
+use gradhive_model::{Schema, SparseFeature, cross_id};
+
+use super::number::{self, in_column};
+use crate::format::{DataFile, Format, Row, libsvm};
+use crate::value::Value;
+
+/// Of one feature in one record, after `max_length`.
+const MAX_LIST_IDS: usize = 1 << 20;
+
+/// Ids with their weights.
+pub(super) type List = Vec<(u64, f32)>;
+
+#[derive(Debug)]
+enum Kind {
+    Single,
+    Bucket(Vec<f32>),
+    /// libsvm's.
+    Pairs,
+    List {
+        separator: Option<Vec<u8>>,
+        weights: Option<(usize, String)>,
+    },
+    Cross(Vec<Source>),
+}
+
+/// Where one file has a feature, and how its ids are made.
+#[derive(Debug)]
+pub(super) struct Source {
+    column: usize,
+    name: String,
+    namespace: Namespace,
+    kind: Kind,
+    max_length: usize,
+    pooling: Option<Pooling>,
+}
+
+pub(crate) fn column_of(feature: &SparseFeature) -> &str {
+    feature.recipe.column.as_ref().unwrap_or(&feature.name)
+}
+
+/// A part of a cross is a feature, or else a column.
+pub(super) fn part<'a>(schema: &'a Schema, name: &str) -> Option<&'a SparseFeature> {
+    schema.sparse.iter().find(|feature| feature.name == name && feature.recipe.cross.is_none())
+}
+
+impl Source {
+    pub(super) fn new(feature: &SparseFeature, schema: &Schema, file: &DataFile) -> Result<Self> {
+        let (name, recipe) = (column_of(feature), &feature.recipe);
+        let column = if recipe.cross.is_some() { 0 } else { file.column(name)? };
+        let kind = match recipe {
+            Recipe { cross: Some(names), .. } => {
+                let source = |name: &String| {
+                    Self::new(
+                        part(schema, name).unwrap_or(&SparseFeature::new(name, name, false)),
+                        schema,
+                        file,
+                    )
+                };
+                Kind::Cross(names.iter().map(source).collect::<Result<_>>()?)
+            }
+            Recipe { boundaries: Some(all), .. } => Kind::Bucket(all.clone()),
+            _ if !feature.multi_valued => Kind::Single,
+            _ if file.format == Format::Libsvm(libsvm::Layout::List) => Kind::Pairs,
+            Recipe { separator, weights, .. } => Kind::List {
+                separator: separator.clone().map(String::into_bytes),
+                weights: weights
+                    .as_ref()
+                    .map(|name| file.column(name).map(|at| (at, name.clone())))
+                    .transpose()?,
+            },
+        };
+        let (namespace, max_length) = (
+            Namespace::new(&feature.namespace),
+            recipe.max_length.map_or(usize::MAX, |most| most as usize),
+        );
+        Ok(Self {
+            column,
+            name: name.to_owned(),
+            namespace,
+            kind,
+            max_length,
+            pooling: recipe.pooling,
+        })
+    }
+
+    /// Whether any text is a value of it.
+    pub(super) fn takes_any_text(&self) -> bool {
+        matches!(self.kind, Kind::Single)
+    }
+
+    /// The id of a feature that has one for each record.
+    #[inline]
+    pub(super) fn id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {
+        match &self.kind {
+            Kind::Single => self.hash(row.value(self.column), scratch),
+            _ => self.made_id(row, scratch),
+        }
+    }
+
+    #[inline]
+    fn hash(&self, value: Value, scratch: &mut Vec<u8>) -> Result<u64, String> {
+        let token = value.token(scratch).map_err(|why| in_column(&self.name, &why))?;
+        Ok(self.namespace.id(Some(token).filter(|token| !token.is_empty())))
+    }
+
+    fn made_id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {
+        match &self.kind {
+            Kind::Cross(parts) => parts
+                .iter()
+                .try_fold(self.namespace.0, |id, part| Ok(cross_id(id, part.id(row, scratch)?))),
+            Kind::Bucket(boundaries) => {
+                let (number, mut digits) =
+                    (number::number(row.value(self.column), &self.name)?, itoa::Buffer::new());
+                let bucket =
+                    number.map(|number| boundaries.partition_point(|&boundary| boundary <= number));
+                Ok(self.namespace.id(bucket.map(|bucket| digits.format(bucket).as_bytes())))
+            }
+            _ => self.hash(row.value(self.column), scratch),
+        }
+    }
+
+    /// Replaces `out` with the ids of any feature.
+    pub(super) fn list(
+        &self,
+        row: &Row,
+        scratch: &mut Vec<u8>,
+        out: &mut List,
+    ) -> Result<(), String> {
+        out.clear();
+        match &self.kind {
+            Kind::Single | Kind::Bucket(_) => out.push((self.id(row, scratch)?, 1.0)),
+            Kind::Pairs => {
+                for pair in libsvm::pairs(row.value(self.column).token(scratch)?) {
+                    out.push(pair.map(|pair| (self.namespace.id(Some(pair.name)), pair.value))?);
+                }
+            }
+            Kind::List { separator, weights } => {
+                let separator = separator.as_deref();
+                each_item(row.value(self.column), separator, |item| {
+                    self.hash(item, scratch).map(|id| out.push((id, 1.0)))
+                })?;
+                if let Some((column, name)) = weights {
+                    let mut found = Vec::new();
+                    each_item(row.value(*column), separator, |item| {
+                        number::number(item, name).map(|weight| found.push(weight))
+                    })?;
+                    if found.len() != out.len() || found.contains(&None) {
+                        return Err(in_column(
+                            name,
+                            &format!(
+                                "needs a number for each of the {} ids; mend the row",
+                                out.len()
+                            ),
+                        ));
+                    }
+                    out.iter_mut()
+                        .zip(found.into_iter().flatten())
+                        .for_each(|(pair, weight)| pair.1 = weight);
+                }
+            }
+            Kind::Cross(parts) => {
+                let mut own = List::new();
+                out.push((self.namespace.0, 1.0));
+                for part in parts {
+                    part.list(row, scratch, &mut own)?;
+                    self.check_length(out.len() * own.len())?;
+                    *out = out
+                        .iter()
+                        .flat_map(|a| own.iter().map(|b| (cross_id(a.0, b.0), a.1 * b.1)))
+                        .collect();
+                }
+            }
+        }
+        out.drain(..out.len().saturating_sub(self.max_length));
+        self.check_length(out.len())?;
+        let divisor = match self.pooling {
+            Some(Pooling::Mean) => out.iter().map(|pair| pair.1).sum(),
+            Some(Pooling::Sqrtn) => out.iter().map(|pair| pair.1 * pair.1).sum::<f32>().sqrt(),
+            _ => return Ok(()),
+        };
+        out.iter_mut()
+            .for_each(|pair| pair.1 = if divisor.is_normal() { pair.1 / divisor } else { 0.0 });
+        Ok(())
+    }
+
+    fn check_length(&self, ids: usize) -> Result<(), String> {
+        if ids <= MAX_LIST_IDS {
+            return Ok(());
+        }
+        let name = gradhive_core::quoted(&self.name);
+        Err(format!(
+            "{name} has {ids} ids, over the limit of {MAX_LIST_IDS}; give its lists a `max_length`"
+        ))
+    }
+}
+
+/// Calls `visit` on each item of a list, in any of its spellings.
+fn each_item(
+    value: Value,
+    separator: Option<&[u8]>,
+    mut visit: impl FnMut(Value) -> Result<(), String>,
+) -> Result<(), String> {
+    let mut visit_text = |item: &[u8]| match item.trim_ascii() {
+        [] => Ok(()),
+        item => visit(Value::Untyped(item)),
+    };
+    match (value, separator) {
+        (Value::Missing, _) => Ok(()),
+        (Value::Untyped(text) | Value::Text(text), Some(separator)) => {
+            let mut start = 0;
+            let mut ends = memchr::memmem::find_iter(text, separator).chain([text.len()]);
+            ends.try_for_each(|end| {
+                visit_text(&text[std::mem::replace(&mut start, end + separator.len())..end])
+            })
+        }
+        (Value::Untyped([b'[', inside @ .., b']']), None) => {
+            let mut quote = None;
+            // pandas writes `['a', 'b']`, and NumPy `['a' 'b']`.
+            let has_commas =
+                inside.contains(&b',') && !inside.contains(&b'\'') && !inside.contains(&b'"');
+            let mut items = inside.split(|&byte| match quote {
+                Some(open) => quote.take_if(|_| byte == open).is_some(),
+                None => {
+                    quote = Some(byte).filter(|byte| b"'\"".contains(byte));
+                    quote.is_some() || byte == b',' || (!has_commas && byte.is_ascii_whitespace())
+                }
+            });
+            items.try_for_each(visit_text)
+        }
+        (Value::Untyped(text), None) => text.split(|&byte| byte == b'|').try_for_each(visit_text),
+        (Value::Text(text), None) => visit_text(text),
+        (Value::List(items), _) => items.iter().try_for_each(visit),
+        (Value::Pixels(bytes), _) => {
+            bytes.iter().try_for_each(|&byte| visit(Value::Single(byte.into())))
+        }
+        (single, _) => visit(single),
+    }
+}

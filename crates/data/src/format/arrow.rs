@@ -1,0 +1,199 @@
+//! From Arrow's arrays to packed values. A struct's fields are the columns `outer.inner`.
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::*;
+use arrow_array::{Array, ArrayRef, RecordBatch};
+use arrow_schema::{DataType, Fields, TimeUnit};
+
+use crate::value::{self, MAX_DEPTH, Value, framed};
+
+/// Appends the value in one row.
+type Packer<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
+
+#[derive(Clone, Debug)]
+pub(super) struct Column {
+    pub name: String,
+    /// The names of the fields that lead to it.
+    path: Vec<String>,
+    /// Its number among Parquet's own columns. Absent if its type is of no use, and so isn't read.
+    pub leaf: Option<usize>,
+    type_name: &'static str,
+}
+
+pub(super) fn columns(fields: &Fields) -> Vec<Column> {
+    fn add(fields: &Fields, outer: &[String], leaf: &mut usize, all: &mut Vec<Column>) {
+        for field in fields {
+            let path = [outer, &[field.name().clone()]].concat();
+            if let DataType::Struct(inner) = field.data_type() {
+                add(inner, &path, leaf, all);
+                continue;
+            }
+            let unusable = unusable(field.data_type(), 0);
+            let name = path.join(".").trim().to_owned();
+            all.push(Column {
+                name,
+                path,
+                leaf: unusable.is_none().then_some(*leaf),
+                type_name: unusable.unwrap_or_default(),
+            });
+            *leaf += leaves(field.data_type());
+        }
+    }
+    let mut all = Vec::new();
+    add(fields, &[], &mut 0, &mut all);
+    all
+}
+
+fn leaves(data_type: &DataType) -> usize {
+    match data_type {
+        DataType::Struct(fields) => fields.iter().map(|field| leaves(field.data_type())).sum(),
+        DataType::List(item) | DataType::Map(item, _) => leaves(item.data_type()),
+        _ => 1,
+    }
+}
+
+/// The name of a type that can't be read.
+fn unusable(data_type: &DataType, depth: usize) -> Option<&'static str> {
+    match data_type {
+        DataType::List(item) if depth < MAX_DEPTH => unusable(item.data_type(), depth + 1),
+        DataType::List(_) => Some("deeply nested list"),
+        DataType::Map(..) => Some(if depth == 0 { "map" } else { "list of maps" }),
+        DataType::Struct(_) => Some("list of structs"),
+        DataType::Interval(_) => Some("interval"),
+        _ => None,
+    }
+}
+
+impl Column {
+    pub(super) fn packer<'a>(&'a self, batch: &'a RecordBatch) -> Packer<'a> {
+        let inner =
+            |array: &'a ArrayRef, name: &String| array.as_struct_opt()?.column_by_name(name);
+        let root = batch.column_by_name(&self.path[0]);
+        // The reader has made the fields of a null struct null, unless they may never be.
+        let structs: Vec<_> = (1..self.path.len())
+            .filter_map(|len| self.path[1..len].iter().try_fold(root?, inner))
+            .collect();
+        match root
+            .and_then(|root| self.path[1..].iter().try_fold(root, inner))
+            .filter(|_| self.leaf.is_some())
+        {
+            Some(array) if structs.is_empty() => packer(array),
+            Some(array) => {
+                let pack = packer(array);
+                Box::new(move |row, out| {
+                    if structs.iter().all(|outer| outer.is_valid(row)) {
+                        pack(row, out)
+                    }
+                })
+            }
+            None => Box::new(|_, out| Value::Unusable(self.type_name.as_bytes()).pack(out)),
+        }
+    }
+}
+
+fn packer(array: &ArrayRef) -> Packer<'_> {
+    macro_rules! each {
+        ($typed:expr, |$values:ident, $row:ident, $out:ident| $pack:expr) => {{
+            let $values = $typed;
+            Box::new(move |$row, $out: &mut Vec<u8>| {
+                if $values.is_valid($row) {
+                    $pack
+                }
+            })
+        }};
+    }
+    macro_rules! integers {
+        ($type:ty) => {
+            each!(array.as_primitive::<$type>(), |values, row, out| value::pack_integer(
+                values.value(row),
+                out
+            ))
+        };
+    }
+    macro_rules! decimals {
+        ($type:ty) => {
+            each!(array.as_primitive::<$type>(), |values, row, out| Value::Numeral(
+                values.value_as_string(row).as_bytes()
+            )
+            .pack(out))
+        };
+    }
+    // As a CSV file would have them. One beyond the calendar keeps its number.
+    macro_rules! times {
+        ($type:ty, $convert:ident) => {
+            each!(array.as_primitive::<$type>(), |values, row, out| match values.$convert(row) {
+                Some(time) => Value::Text(time.to_string().as_bytes()).pack(out),
+                None => value::pack_integer(values.value(row), out),
+            })
+        };
+    }
+    match array.data_type() {
+        DataType::Null => Box::new(|_, _| {}),
+        DataType::Boolean => {
+            each!(array.as_boolean(), |values, row, out| value::pack_truth(values.value(row), out))
+        }
+        DataType::Int8 => integers!(Int8Type),
+        DataType::Int16 => integers!(Int16Type),
+        DataType::Int32 => integers!(Int32Type),
+        DataType::Int64 => integers!(Int64Type),
+        DataType::UInt8 => integers!(UInt8Type),
+        DataType::UInt16 => integers!(UInt16Type),
+        DataType::UInt32 => integers!(UInt32Type),
+        DataType::UInt64 => integers!(UInt64Type),
+        DataType::Float16 => {
+            each!(array.as_primitive::<Float16Type>(), |values, row, out| Value::Single(
+                values.value(row).into()
+            )
+            .pack(out))
+        }
+        DataType::Float32 => {
+            each!(array.as_primitive::<Float32Type>(), |values, row, out| Value::Single(
+                values.value(row)
+            )
+            .pack(out))
+        }
+        DataType::Float64 => {
+            each!(array.as_primitive::<Float64Type>(), |values, row, out| Value::Double(
+                values.value(row)
+            )
+            .pack(out))
+        }
+        DataType::Decimal128(..) => decimals!(Decimal128Type),
+        DataType::Decimal256(..) => decimals!(Decimal256Type),
+        DataType::Utf8 => each!(array.as_string::<i32>(), |values, row, out| Value::Text(
+            values.value(row).as_bytes()
+        )
+        .pack(out)),
+        DataType::Binary => {
+            each!(array.as_binary::<i32>(), |values, row, out| Value::Text(values.value(row))
+                .pack(out))
+        }
+        DataType::FixedSizeBinary(_) => {
+            each!(array.as_fixed_size_binary(), |values, row, out| Value::Text(values.value(row))
+                .pack(out))
+        }
+        DataType::Date32 => times!(Date32Type, value_as_date),
+        DataType::Time32(TimeUnit::Millisecond) => times!(Time32MillisecondType, value_as_time),
+        DataType::Time64(TimeUnit::Microsecond) => times!(Time64MicrosecondType, value_as_time),
+        DataType::Time64(TimeUnit::Nanosecond) => times!(Time64NanosecondType, value_as_time),
+        DataType::Timestamp(TimeUnit::Millisecond, _) => {
+            times!(TimestampMillisecondType, value_as_datetime)
+        }
+        DataType::Timestamp(TimeUnit::Microsecond, _) => {
+            times!(TimestampMicrosecondType, value_as_datetime)
+        }
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => {
+            times!(TimestampNanosecondType, value_as_datetime)
+        }
+        DataType::List(_) => {
+            let pack = packer(array.as_list::<i32>().values());
+            each!(array.as_list::<i32>(), |lists, row, out| {
+                value::begin_list(out);
+                for item in lists.value_offsets()[row]..lists.value_offsets()[row + 1] {
+                    framed(out, |out| pack(item as usize, out));
+                }
+            })
+        }
+        other => Box::new(move |_, out| Value::Unusable(other.to_string().as_bytes()).pack(out)),
+    }
+}

@@ -1,0 +1,136 @@
+//! Finds a CSV or TSV file's separator, title lines, header and decimal mark from its first lines.
+
+use gradhive_core::{Error, Result, quoted};
+
+use super::delimited::Delimited;
+use super::{ColumnNames, DataFile, Format, Parser, Position, Row};
+use crate::Notes;
+
+/// On a tie the last wins: a comma inside the cells of a TSV is likelier than the reverse.
+const SEPARATORS: [u8; 4] = [b'|', b',', b';', b'\t'];
+const SAMPLE_ROWS: usize = 100;
+
+/// One of a file's first rows.
+struct Sampled {
+    cells: Vec<String>,
+    start: Position,
+    end: Position,
+}
+
+fn sample((mut head, whole): (&[u8], bool), mut at: Position, separator: u8) -> Vec<Sampled> {
+    let (mut parser, mut row, mut rows) =
+        (Delimited::new(separator, None, Vec::new()), Row::default(), Vec::new());
+    while rows.len() < SAMPLE_ROWS && matches!(parser.next(&mut head, &mut at, &mut row), Ok(true))
+    {
+        if head.is_empty() && !whole {
+            break;
+        }
+        let cell = |column| String::from_utf8_lossy(row.text(column)).into_owned();
+        rows.push(Sampled {
+            cells: (0..row.cells.len()).map(cell).collect(),
+            start: row.start,
+            end: at,
+        });
+    }
+    rows
+}
+
+/// How many rows have the commonest number of fields above one, and that number.
+fn agreement(rows: &[Sampled]) -> (usize, usize) {
+    let widths = || rows.iter().map(|row| row.cells.len()).filter(|&width| width > 1);
+    widths().map(|width| (widths().filter(|&w| w == width).count(), width)).max().unwrap_or((0, 1))
+}
+
+/// Completes `file`, whose text begins with `head`.
+pub(super) fn open(
+    mut file: DataFile,
+    head: (&[u8], bool),
+    names: ColumnNames,
+    notes: &mut Notes,
+) -> Result<DataFile> {
+    let (path, start) = (file.path.clone(), file.start);
+    if let Err(error) = str::from_utf8(head.0)
+        && error.error_len().is_some()
+    {
+        let line = 1 + head.0[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
+        notes.add(format!(
+            "warning: {}:{line} is not UTF-8, so its categories won't match those of a file that is; save it as UTF-8",
+            path.display()
+        ));
+    }
+    let samples = SEPARATORS.map(|separator| (separator, sample(head, start, separator)));
+    let best = samples.into_iter().max_by_key(|(_, rows)| agreement(rows));
+    let (separator, rows) = best.expect("there are separators");
+    let column_names = if agreement(&rows).1 == names.fewer.len() && !names.all.is_empty() {
+        names.fewer
+    } else {
+        names.all
+    };
+    file.columns = column_names.to_vec();
+
+    let is_title = |row: &&Sampled| {
+        let filled = row.cells.iter().filter(|cell| !cell.is_empty()).count();
+        // A spreadsheet pads its title with separators, but so does a sparse row of data.
+        // Excel may begin with `sep=,`.
+        row.cells.len() == 1
+            || (filled == 1 && row.cells[0] == "sep=")
+            || (filled == 1 && row.cells.len() > 2 && column_names.is_empty())
+    };
+    let titles = rows.iter().take_while(is_title).count();
+    let Some(first) = rows.get(titles) else {
+        let why = "found no columns; separate them with commas, tabs, semicolons or |";
+        return Err(file.malformed(start, why));
+    };
+    for title in &rows[..titles] {
+        let (line, text) = (title.start.lines + 1, quoted(&title.cells.concat()));
+        notes.add(format!("{}:{line}: passed over the title {text}", path.display()));
+    }
+
+    let is_named = |cell: &String| names.all.iter().any(|name| name.eq_ignore_ascii_case(cell));
+    let has_header = column_names.is_empty() || first.cells.iter().all(is_named);
+    file.start = if has_header { first.end } else { first.start };
+    if has_header {
+        file.columns = first.cells.clone();
+    } else if first.cells.len() != column_names.len() {
+        let (found, named) = (first.cells.len(), column_names.len());
+        let why = format!(
+            "this row has {found} fields, but --column-names has {named} names (by default, a saved model's); give this file's, or --column-names '' if it has a header"
+        );
+        return Err(file.malformed(first.start, why));
+    }
+    check_names(&file.columns).map_err(|why| file.malformed(first.start, why))?;
+    let shows_comma = |&column: &usize| {
+        rows.iter().any(|row| row.cells.get(column).is_some_and(|cell| has_decimal_comma(cell)))
+    };
+    file.format = Format::Delimited {
+        separator,
+        decimal_commas: (0..file.columns.len()).filter(shows_comma).collect(),
+    };
+    Ok(file)
+}
+
+fn check_names(columns: &[String]) -> Result<()> {
+    let named = || columns.iter().filter(|name| !name.is_empty());
+    if named().all(|name| name.parse::<f64>().is_ok()) {
+        return Err(Error::input("this looks like data, not a header; give --column-names"));
+    }
+    let mut seen = std::collections::HashSet::new();
+    match named().find(|name| !seen.insert(*name)) {
+        Some(name) => Err(Error::input(format!(
+            "two columns are called {}; rename one, or give --column-names if there is no header",
+            quoted(name)
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Whether `cell` is like `1,5` or `0,125`, and so can't have a thousands mark as `1,125` may.
+fn has_decimal_comma(cell: &str) -> bool {
+    cell.trim_start_matches(['-', '+']).split_once(',').is_some_and(|(whole, fraction)| {
+        let is_grouped =
+            fraction.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0');
+        !is_grouped
+            && fraction.starts_with(|c: char| c.is_ascii_digit())
+            && cell.replacen(',', ".", 1).parse::<f64>().is_ok()
+    })
+}

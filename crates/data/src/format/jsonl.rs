@@ -1,0 +1,161 @@
+//! JSON Lines: an object on each line. The fields of an inner object are the columns `outer.inner`.
+
+use std::borrow::Cow;
+use std::io::BufRead;
+
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::keyed::Keys;
+use super::row::read_line;
+use super::{Fault, Parser, Position, Row};
+use crate::value::{self, MAX_DEPTH, Value, framed};
+
+pub(super) fn recognizes(text: &[u8]) -> bool {
+    text.trim_ascii_start()
+        .strip_prefix(b"{")
+        .is_some_and(|rest| matches!(rest.trim_ascii_start(), [b'"' | b'}' | b'\'', ..]))
+}
+
+pub(super) fn is_array(text: &[u8]) -> bool {
+    text.trim_ascii_start().strip_prefix(b"[").is_some_and(recognizes)
+}
+
+#[derive(serde::Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// An object's fields in order, unparsed, so that numbers keep their digits.
+struct Fields;
+
+impl<'a> Visitor<'a> for Fields {
+    type Value = Vec<(Text<'a>, &'a RawValue)>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<M: MapAccess<'a>>(self, mut map: M) -> Result<Self::Value, M::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect()
+    }
+}
+
+fn fields(json: &[u8]) -> serde_json::Result<Vec<(Text<'_>, &RawValue)>> {
+    let mut reader = serde_json::Deserializer::from_slice(json);
+    let fields = reader.deserialize_map(Fields)?;
+    reader.end().map(|()| fields)
+}
+
+fn explained(error: serde_json::Error) -> String {
+    let why = error.to_string().replace("at line 1 column", "at byte");
+    format!(
+        "this is not JSON ({}); write one whole object on each line",
+        gradhive_core::printable(&why)
+    )
+}
+
+/// Python writes `NaN`, which JSON lacks.
+fn with_nan_as_null(json: &[u8]) -> Vec<u8> {
+    let (mut out, mut in_text, mut is_escaped) = (Vec::new(), false, false);
+    for &byte in json {
+        out.push(byte);
+        in_text ^= byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        if !in_text && out.ends_with(b"NaN") {
+            out.splice(out.len() - 3.., *b"null");
+        }
+    }
+    out
+}
+
+fn pack(json: &str, depth: usize, out: &mut Vec<u8>) -> Result<(), String> {
+    match json.as_bytes() {
+        b"null" => {}
+        [b'"', ..] => {
+            Value::Text(serde_json::from_str::<Text>(json).map_err(explained)?.0.as_bytes())
+                .pack(out)
+        }
+        [b'[', ..] if depth < MAX_DEPTH => {
+            value::begin_list(out);
+            for item in serde_json::from_str::<Vec<&RawValue>>(json).map_err(explained)? {
+                framed(out, |out| pack(item.get(), depth + 1, out))?;
+            }
+        }
+        [b'[' | b'{', ..] => Value::Unusable(b"nested object").pack(out),
+        truth @ (b"true" | b"false") => Value::Text(truth).pack(out),
+        digits => Value::Numeral(digits).pack(out),
+    }
+    Ok(())
+}
+
+pub(super) struct Jsonl {
+    keys: Keys,
+    line: Vec<u8>,
+}
+
+impl Jsonl {
+    pub(super) fn new(columns: &[String]) -> Self {
+        Self { keys: Keys::new(columns), line: Vec::new() }
+    }
+}
+
+fn fill(
+    keys: &mut Keys,
+    row: &mut Row,
+    object: Vec<(Text, &RawValue)>,
+    (prefix, depth): (&str, usize),
+) -> Result<(), String> {
+    for (Text(key), json) in object {
+        let key = if prefix.is_empty() { key } else { format!("{prefix}.{key}").into() };
+        match json.get() {
+            inner if inner.starts_with('{') && depth < MAX_DEPTH => {
+                fill(keys, row, fields(inner.as_bytes()).map_err(explained)?, (&key, depth + 1))?;
+            }
+            json => keys.set(row, &key, |out| pack(json, 0, out))?,
+        }
+    }
+    Ok(())
+}
+
+impl Parser for Jsonl {
+    fn next(
+        &mut self,
+        input: &mut dyn BufRead,
+        at: &mut Position,
+        row: &mut Row,
+    ) -> Result<bool, Fault> {
+        while self.skip(input, at, row)? {
+            let (line, mended);
+            line =
+                self.line.strip_prefix(super::BYTE_ORDER_MARK).unwrap_or(&self.line).trim_ascii();
+            if line.is_empty() {
+                continue;
+            }
+            let object = match fields(line) {
+                Ok(object) => object,
+                Err(error) => {
+                    mended = with_nan_as_null(line);
+                    fields(&mended).map_err(|_| Fault::Malformed(explained(error)))?
+                }
+            };
+            self.keys.begin(row, row.start);
+            return fill(&mut self.keys, row, object, ("", 0))
+                .map(|()| true)
+                .map_err(Fault::Malformed);
+        }
+        Ok(false)
+    }
+
+    fn skip(
+        &mut self,
+        input: &mut dyn BufRead,
+        at: &mut Position,
+        row: &mut Row,
+    ) -> Result<bool, Fault> {
+        row.start = *at;
+        read_line(input, at, &mut self.line)
+    }
+
+    fn keys(&mut self) -> Option<&mut Vec<String>> {
+        Some(&mut self.keys.met)
+    }
+}

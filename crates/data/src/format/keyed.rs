@@ -1,0 +1,76 @@
+//! What JSON Lines and `tf.Example` share: each record names its fields, and may leave any out.
+
+use std::collections::{HashMap, HashSet};
+
+use gradhive_core::quoted;
+
+use super::{Position, Row};
+
+/// Of distinct keys. Records that use ids as keys would otherwise have no end of them.
+const MAX_KEYS: usize = 100_000;
+
+pub(super) struct Keys {
+    columns: Vec<String>,
+    /// Each key met, with its column and whether the letter case is the column's.
+    places: HashMap<String, Option<(usize, bool)>>,
+    /// The columns that this record has given under their exact names.
+    given: Vec<bool>,
+    /// In the order in which they were met.
+    pub met: Vec<String>,
+}
+
+impl Keys {
+    pub(super) fn new(columns: &[String]) -> Self {
+        Self {
+            columns: columns.to_vec(),
+            places: HashMap::new(),
+            given: Vec::new(),
+            met: Vec::new(),
+        }
+    }
+
+    /// Begins a record with every value missing.
+    pub(super) fn begin(&mut self, row: &mut Row, start: Position) {
+        row.clear(start, true);
+        row.cells.resize(self.columns.len(), 0..0);
+        self.given.clear();
+        self.given.resize(self.columns.len(), false);
+    }
+
+    /// Sets the column of `key`, if it has one, to what `fill` packs.
+    pub(super) fn set(
+        &mut self,
+        row: &mut Row,
+        key: &str,
+        fill: impl FnOnce(&mut Vec<u8>) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let place = self.places.get(key).copied().unwrap_or_else(|| {
+            let place = super::position_of(self.columns.iter(), key.trim())
+                .map(|at| (at, self.columns[at] == key));
+            if self.places.len() < MAX_KEYS {
+                self.places.insert(key.to_owned(), place);
+                self.met.push(key.trim().to_owned());
+            }
+            place
+        });
+        match place {
+            Some((column, true)) if self.given[column] => {
+                Err(format!("{} comes twice; keep one", quoted(key)))
+            }
+            Some((column, is_exact)) if !self.given[column] => {
+                self.given[column] = is_exact;
+                row.push_with(fill)?;
+                row.cells.swap_remove(column);
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Adds the `names` that `columns` lacks in any letter case.
+pub(super) fn unite(columns: &mut Vec<String>, names: &[String]) {
+    let known: HashSet<String> = columns.iter().map(|name| name.to_ascii_lowercase()).collect();
+    columns
+        .extend(names.iter().filter(|name| !known.contains(&name.to_ascii_lowercase())).cloned());
+}

@@ -1,0 +1,196 @@
+//! Tells each file's format and columns from its contents.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use gradhive_core::{Error, Result, quoted};
+use rayon::prelude::*;
+
+use super::*;
+use crate::Notes;
+use crate::files::{self, Entry};
+
+/// How much of a file its format is told from.
+const HEAD_BYTES: u64 = 1 << 20;
+/// Of each file whose records name their fields, to find its columns.
+const KEY_SAMPLE_RECORDS: u64 = 1000;
+
+/// The columns of files that have no header.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ColumnNames<'a> {
+    pub all: &'a [String],
+    /// Taken for a file with just so many columns: those of data to predict, which has no label.
+    pub fewer: &'a [String],
+}
+
+fn head(path: &Path) -> io::Result<(Vec<u8>, Vec<Wrapping>)> {
+    let ((input, wrappings), mut head) = (source::unwrapped(path)?, Vec::new());
+    input.take(HEAD_BYTES).read_to_end(&mut head)?;
+    Ok((head, wrappings))
+}
+
+fn is_blank(head: &[u8]) -> bool {
+    (head.len() as u64) < HEAD_BYTES
+        && head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head).trim_ascii().is_empty()
+}
+
+pub(crate) fn is_empty(path: &Path) -> bool {
+    head(path).is_ok_and(|(head, _)| is_blank(&head))
+}
+
+/// Opens all that `paths` lead to. A libsvm file's layout is chosen later.
+pub(crate) fn open_all(
+    paths: &[PathBuf],
+    names: ColumnNames,
+    notes: &mut Notes,
+) -> Result<Vec<DataFile>> {
+    let entries = files::list(paths, notes)?;
+    let open = |entry| {
+        let mut notes = Notes::default();
+        (open(entry, names, &mut notes), notes)
+    };
+    let (opened, mut files): (Vec<_>, _) = (entries.par_iter().map(open).collect(), Vec::new());
+    let empty = |entry: &Entry| {
+        Error::input(format!("{} is empty; remove it from the job's data", entry.path().display()))
+    };
+    for (entry, (file, own_notes)) in entries.iter().zip(opened) {
+        notes.merge(own_notes);
+        match file? {
+            Some(file) => files.push(file),
+            None if matches!(entry, Entry::Named(_)) => return Err(empty(entry)),
+            // Spark writes one for a partition with no rows.
+            None => notes.add(format!("passed over {}, which is empty", entry.path().display())),
+        }
+    }
+    if files.is_empty() {
+        return Err(entries.first().map_or(Error::input("no data is named"), empty));
+    }
+    share_keys(&mut files);
+    Ok(files)
+}
+
+/// `None` if it is empty.
+fn open(entry: &Entry, names: ColumnNames, notes: &mut Notes) -> Result<Option<DataFile>> {
+    let path = entry.path();
+    let (unreadable, refuse) = (
+        |e| unreadable(path, &e),
+        |why: &str| Err(Error::input(format!("{} {why}", path.display()))),
+    );
+    let new = |format, columns| DataFile {
+        path: path.to_owned(),
+        format,
+        columns,
+        start: Position::default(),
+        partitions: files::partitions(path),
+        wrappings: Vec::new(),
+    };
+    if matches!(entry, Entry::Images(_)) {
+        return Ok(Some(new(Format::Images, images::COLUMNS.map(String::from).into())));
+    }
+    let (head, wrappings) = head(path).map_err(unreadable)?;
+    let new = |format, columns| DataFile { wrappings: wrappings.clone(), ..new(format, columns) };
+    let text = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&head);
+    let in_text = |format, columns| DataFile {
+        start: Position { offset: (head.len() - text.len()) as u64, lines: 0 },
+        ..new(format, columns)
+    };
+    let zero = text.iter().take(4096).position(|&byte| byte == 0);
+    let mut file = if is_blank(&head) {
+        return Ok(None);
+    } else if example::recognizes(&head) {
+        new(Format::Tfrecord, Vec::new())
+    } else if recordio::recognizes(&head) {
+        new(Format::Recordio, Vec::new())
+    } else if parquet::recognizes(&head) && zero.is_some() {
+        if !wrappings.is_empty() {
+            return refuse(
+                "is Parquet inside gzip or zstd; unpack it, since Parquet compresses its own pages",
+            );
+        }
+        new(Format::Parquet, parquet::Parquet::open(path, None).map_err(unreadable)?.names())
+    } else if numpy::recognizes(&head) {
+        let slots = numpy::open(path, &head, names.all).map_err(unreadable)?;
+        let columns = slots.iter().map(|(name, _)| name.clone()).collect();
+        new(Format::Numpy(slots.into_iter().collect()), columns)
+    } else if idx::recognizes(&head) {
+        let (header, start) = idx::open(path, &head)?;
+        DataFile { start, ..new(Format::Idx(header), vec!["label".to_owned(), "image".to_owned()]) }
+    } else if let Some(at) = zero {
+        let line = 1 + text[..at].iter().filter(|&&byte| byte == b'\n').count();
+        return refuse(&format!(
+            "is in no format that gradhive reads, or is damaged (line {line} has a zero byte); convert it to \
+             Parquet or CSV. Text must be UTF-8, or UTF-16 with a byte-order mark"
+        ));
+    } else if jsonl::is_array(text) {
+        return refuse("is one JSON array; write it as JSON Lines, with an object on each line");
+    } else if jsonl::recognizes(text) {
+        in_text(Format::Jsonl, Vec::new())
+    } else if libsvm::recognizes(text) {
+        in_text(
+            Format::Libsvm(libsvm::Layout::List),
+            libsvm::Layout::List.columns(libsvm::has_qid(text)),
+        )
+    } else {
+        let is_whole = (head.len() as u64) < HEAD_BYTES;
+        let unread =
+            in_text(Format::Delimited { separator: b',', decimal_commas: Vec::new() }, Vec::new());
+        dialect::open(unread, (text, is_whole), names, notes)?
+    };
+    if file.format.is_keyed() {
+        file.columns = keys(&file, KEY_SAMPLE_RECORDS)?;
+    }
+    let mut seen = std::collections::HashSet::new();
+    if let Some(name) = file.columns.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
+        return refuse(&format!("has two columns called {}; rename one", quoted(name)));
+    }
+    Ok(Some(file))
+}
+
+/// The keys in a file's first `records`.
+fn keys(file: &DataFile, records: u64) -> Result<Vec<String>> {
+    let (mut parser, mut seen, mut first_fault) = (file.parser()?, 0, None);
+    file.parse(&mut parser, (&mut file.body()?, file.start), |at, row| {
+        first_fault = first_fault.take().or(row.err().map(|why| (at, why)));
+        seen += 1;
+        Ok(if seen < records { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+    })?;
+    let mut keys = parser.0.keys().map(std::mem::take).unwrap_or_default();
+    if let Some((at, why)) = first_fault.filter(|_| keys.is_empty()) {
+        return Err(file.malformed(at, why));
+    }
+    // A `tf.Example` holds its features in any order.
+    if file.format != Format::Jsonl {
+        keys.sort();
+    }
+    let mut seen = std::collections::HashSet::new();
+    keys.retain(|key| seen.insert(key.to_ascii_lowercase()));
+    Ok(keys)
+}
+
+/// A key that one file has is a missing value in the others.
+fn share_keys(files: &mut [DataFile]) {
+    let mut all = Vec::new();
+    files
+        .iter()
+        .filter(|file| file.format.is_keyed())
+        .for_each(|file| keyed::unite(&mut all, &file.columns));
+    files
+        .iter_mut()
+        .filter(|file| file.format.is_keyed())
+        .for_each(|file| keyed::unite(&mut file.columns, &all));
+}
+
+/// Reads on through files whose records name their fields, until all of `names` have been met.
+pub(crate) fn find_keys(files: &mut [DataFile], names: &[&str]) -> Result<()> {
+    for at in 0..files.len() {
+        let file = &files[at];
+        if file.format.is_keyed() && names.iter().any(|name| file.column(name).is_err()) {
+            let found = keys(file, u64::MAX)?;
+            files
+                .iter_mut()
+                .filter(|file| file.format.is_keyed())
+                .for_each(|file| keyed::unite(&mut file.columns, &found));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,26 @@
+//! What the user should be told about how files were read.
+
+/// The first few remarks.
+#[derive(Debug, Default)]
+pub struct Notes {
+    lines: Vec<String>,
+    left_out: usize,
+}
+
+impl Notes {
+    pub(crate) fn add(&mut self, line: String) {
+        const MOST: usize = 10;
+        if self.lines.len() < MOST { self.lines.push(line) } else { self.left_out += 1 }
+    }
+
+    pub(crate) fn merge(&mut self, other: Self) {
+        other.lines.into_iter().for_each(|line| self.add(line));
+        self.left_out += other.left_out;
+    }
+
+    /// The first few notes, and a count of the rest.
+    pub fn into_lines(mut self) -> Vec<String> {
+        self.lines.extend((self.left_out > 0).then(|| format!("… and {} more", self.left_out)));
+        self.lines
+    }
+}

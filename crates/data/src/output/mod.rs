@@ -1,0 +1,221 @@
+//! What `gradhive predict` writes: each input row's kept columns, and then its predictions.
+
+mod sink;
+
+use std::io::Read;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use gradhive_core::settings::Settings;
+use gradhive_core::{Error, Result, quoted};
+use gradhive_model::{LabelKind, Schema};
+use gradhive_storage::store::Writer;
+use sink::{Kind, Sink};
+
+use crate::decode::Needs;
+use crate::format::{DataFile, Row};
+use crate::scan::{open_to_read, project};
+use crate::stamp::Stamp;
+use crate::value::Value;
+use crate::{Dataset, Notes};
+
+/// A file of predictions that is not yet written. Dropping it leaves any earlier one as it was.
+pub struct Output<'a> {
+    path: PathBuf,
+    writer: Writer,
+    is_parquet: bool,
+    schema: &'a Schema,
+    files: Vec<DataFile>,
+    kept: &'a [String],
+}
+
+fn unwritable(path: &Path, error: impl std::fmt::Display) -> Error {
+    Error::failed(format!("can't write {}: {error}", path.display()))
+}
+
+impl<'a> Output<'a> {
+    /// Checks all that can be checked before the predictions are made. The data is the validation data of `settings`.
+    pub fn new(
+        path: &Path,
+        schema: &'a Schema,
+        settings: &Settings,
+        kept: &'a [String],
+    ) -> Result<Self> {
+        let refuse = |why: &str| Err(Error::input(format!("--output {} {why}", path.display())));
+        let is_parquet = match path
+            .extension()
+            .and_then(|extension| extension.to_str())
+            .map(str::to_lowercase)
+            .as_deref()
+        {
+            _ if gradhive_core::paths::has_other_scheme(path) => {
+                return refuse("is neither a file nor an s3:// URL");
+            }
+            _ if path.exists() && !path.is_file() => {
+                return refuse("is a folder or a device; name a file");
+            }
+            Some("parquet" | "pq") => true,
+            Some("csv") | None => false,
+            Some(_) => return refuse("must end in .csv or .parquet"),
+        };
+        let mut files = open_to_read(
+            &settings.validation_data.0,
+            (schema, true),
+            settings,
+            &mut Notes::default(),
+        )?;
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        if files.iter().any(|file| real(&file.path) == real(path)) {
+            return refuse("is among the data to predict; name another file");
+        }
+        let (all, numbers) =
+            (kept.iter().map(String::as_str).collect(), Needs::of(schema, false).numbers);
+        project(&mut files, &Needs { all, numbers }, &mut Notes::default())
+            .map_err(|e| e.within("--keep-columns"))?;
+        let mut names: Vec<String> =
+            predicted_columns(schema).into_iter().map(|(name, _)| name).collect();
+        for name in kept {
+            if names.contains(name) {
+                return Err(Error::input(format!(
+                    "--keep-columns: the output would have {} twice; leave it out",
+                    quoted(name)
+                )));
+            }
+            names.push(name.clone());
+        }
+        let writer = Writer::new(path).map_err(|error| {
+            Error::input(format!("{}; check --output", unwritable(path, error)))
+        })?;
+        Ok(Self { path: path.to_owned(), writer, is_parquet, schema, files, kept })
+    }
+
+    /// Writes it from the model's raw `outputs` for `dataset`. A skipped record gets empty predictions.
+    /// Returns the number of rows.
+    pub fn write(self, dataset: &Dataset, mut outputs: impl Read) -> Result<u64> {
+        if !self
+            .files
+            .iter()
+            .map(|file| &file.path)
+            .eq(dataset.files.iter().map(|indexed| &indexed.file.path))
+        {
+            return Err(Error::input(
+                "files came or went in --prediction-data while it was read; run this again",
+            ));
+        }
+        let mut kinds =
+            vec![if self.is_parquet { Kind::Unknown } else { Kind::Text }; self.kept.len()];
+        if self.is_parquet {
+            each_row(&self.files, self.kept, dataset, |cells, _| {
+                kinds.iter_mut().zip(cells).for_each(|(kind, &value)| *kind = kind.with(value));
+                Ok(())
+            })?;
+        }
+        let columns =
+            self.kept.iter().cloned().zip(kinds).chain(predicted_columns(self.schema)).collect();
+        let failed = |error| unwritable(&self.path, error);
+        let mut sink = Sink::new(self.writer, columns, self.is_parquet).map_err(failed)?;
+        let (mut raw, mut rows) = (vec![[0; 4]; self.schema.outputs()], 0);
+        each_row(&self.files, self.kept, dataset, |cells, is_skipped| {
+            let mut row = cells.to_vec();
+            if !is_skipped {
+                outputs
+                    .read_exact(raw.as_flattened_mut())
+                    .map_err(|e| Error::failed(format!("predictions are missing: {e}")))?;
+                activate(self.schema, &raw, &mut row);
+            }
+            rows += 1;
+            sink.add(&row).map_err(failed)
+        })?;
+        dataset
+            .files
+            .iter()
+            .flat_map(|indexed| indexed.stamps.clone())
+            .try_for_each(|mut stamp| Stamp::verify(&mut stamp))?;
+        sink.finish().map_err(failed).map(|()| rows)
+    }
+}
+
+/// Calls `visit` with the `kept` cells of each record, and whether the job skipped it.
+fn each_row(
+    files: &[DataFile],
+    kept: &[String],
+    dataset: &Dataset,
+    mut visit: impl FnMut(&[Value], bool) -> Result<()>,
+) -> Result<()> {
+    for (file, indexed) in files.iter().zip(&dataset.files) {
+        if kept.is_empty() {
+            let mut skipped = indexed.skipped.iter().peekable();
+            for record in 0..=indexed.records {
+                while skipped.next_if(|skipped| skipped.after == record).is_some() {
+                    visit(&[], true)?;
+                }
+                (record < indexed.records).then(|| visit(&[], false)).transpose()?;
+            }
+            continue;
+        }
+        let places = kept.iter().map(|name| file.column(name)).collect::<Result<Vec<_>>>()?;
+        file.parse(&mut file.parser()?, (&mut file.body()?, file.start), |at, row| {
+            let row: Option<&Row> = if indexed.skips(at) {
+                row.ok()
+            } else {
+                Some(row.map_err(|why| file.malformed(at, why))?)
+            };
+            let cells: Vec<_> = places
+                .iter()
+                .map(|&column| row.map_or(Value::Missing, |row| row.value(column)))
+                .collect();
+            if let Some((name, Value::Unusable(kind))) =
+                kept.iter().zip(&cells).find(|(_, cell)| matches!(cell, Value::Unusable(_)))
+            {
+                let why = format!(
+                    "column {} is of type {}, which can't be kept; leave it out",
+                    quoted(name),
+                    String::from_utf8_lossy(kind)
+                );
+                return Err(file.malformed(at, why).within("--keep-columns"));
+            }
+            visit(&cells, indexed.skips(at)).map(ControlFlow::Continue)
+        })?;
+    }
+    Ok(())
+}
+
+fn predicted_columns(schema: &Schema) -> Vec<(String, Kind)> {
+    let mut columns = Vec::new();
+    for label in &schema.labels {
+        let mut add = |name: &str, kind| columns.push((schema.headed(label, name), kind));
+        match label.kind {
+            LabelKind::Binary => add("probability", Kind::Double),
+            LabelKind::Multiclass => {
+                add("prediction", Kind::Text);
+                label
+                    .classes
+                    .iter()
+                    .for_each(|class| add(&format!("probability_{class}"), Kind::Double));
+            }
+            _ => add("prediction", Kind::Double),
+        }
+    }
+    columns
+}
+
+/// In 64 bits, so that confident predictions keep their order.
+fn activate<'a>(schema: &'a Schema, raw: &[[u8; 4]], row: &mut Vec<Value<'a>>) {
+    for (label, place) in schema.heads() {
+        let outputs: Vec<f64> =
+            raw[place].iter().map(|&bytes| f32::from_le_bytes(bytes).into()).collect();
+        match label.kind {
+            LabelKind::Binary => row.push(Value::Double(1.0 / (1.0 + (-outputs[0]).exp()))),
+            LabelKind::Multiclass => {
+                let best = (1..outputs.len()).fold(0, |best, class| {
+                    if outputs[class] > outputs[best] { class } else { best }
+                });
+                let odds = outputs.iter().map(|logit| (logit - outputs[best]).exp());
+                let total: f64 = odds.clone().sum();
+                row.push(Value::Text(label.classes[best].as_bytes()));
+                row.extend(odds.map(|odds| Value::Double(odds / total)));
+            }
+            _ => row.push(Value::Single(outputs[0] as f32)),
+        }
+    }
+}

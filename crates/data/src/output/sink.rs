@@ -1,0 +1,162 @@
+//! Writes rows as CSV or as Parquet.
+
+use std::borrow::Cow;
+use std::io;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_array::builder::{
+    ArrayBuilder, BinaryBuilder, Float64Builder, Int64Builder, StringBuilder, make_builder,
+};
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use gradhive_storage::store::Writer;
+use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
+
+use crate::value::Value;
+
+/// Few enough for Arrow's 32-bit offsets, although a kept cell may have 16 MiB.
+const BATCH_ROWS: usize = 100;
+const GROUP_BYTES: usize = 64 << 20;
+
+/// The type of a Parquet column. Each holds all that those before it do, but for [`Self::Long`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Kind {
+    Unknown,
+    Integer,
+    /// Integers, some too long for a float.
+    Long,
+    Double,
+    Text,
+    Bytes,
+}
+
+impl Kind {
+    /// The narrowest that holds `value` too, with nothing lost.
+    pub(super) fn with(self, value: Value) -> Self {
+        let text = text(value);
+        let own = match (value, str::from_utf8(&text)) {
+            (_, Ok("")) => Self::Unknown,
+            (_, Err(_)) => Self::Bytes,
+            (Value::Single(_) | Value::Double(_), _) => Self::Double,
+            (Value::Untyped(_) | Value::Numeral(_), Ok(text)) => match text.parse::<i64>() {
+                Ok(number) if number.to_string() != text => Self::Text,
+                Ok(number) if number.unsigned_abs() > 1 << 53 => Self::Long,
+                Ok(_) => Self::Integer,
+                Err(_) if text.contains('.') && text.len() <= 24 && text.parse::<f64>().is_ok() => {
+                    Self::Double
+                }
+                Err(_) => Self::Text,
+            },
+            _ => Self::Text,
+        };
+        if (self.min(own), self.max(own)) == (Self::Long, Self::Double) {
+            Self::Text
+        } else {
+            self.max(own)
+        }
+    }
+
+    fn data_type(self) -> DataType {
+        match self {
+            Self::Integer | Self::Long => DataType::Int64,
+            Self::Double => DataType::Float64,
+            Self::Unknown | Self::Text => DataType::Utf8,
+            Self::Bytes => DataType::Binary,
+        }
+    }
+}
+
+/// Empty for a missing value, and JSON for a list.
+fn text(value: Value<'_>) -> Cow<'_, [u8]> {
+    match value {
+        Value::Untyped(text) | Value::Text(text) | Value::Numeral(text) => text.into(),
+        Value::Missing => Cow::default(),
+        Value::Single(number) => format!("{number:?}").into_bytes().into(),
+        Value::Double(number) => format!("{number:?}").into_bytes().into(),
+        other => other.to_json().to_string().into_bytes().into(),
+    }
+}
+
+pub(super) enum Sink {
+    Csv(Box<csv::Writer<Writer>>, usize),
+    Parquet(Box<ArrowWriter<Writer>>, SchemaRef, Vec<Box<dyn ArrayBuilder>>),
+}
+
+impl Sink {
+    pub(super) fn new(
+        file: Writer,
+        columns: Vec<(String, Kind)>,
+        is_parquet: bool,
+    ) -> io::Result<Self> {
+        if !is_parquet {
+            let mut writer = csv::Writer::from_writer(file);
+            writer.write_record(columns.iter().map(|(name, _)| name))?;
+            return Ok(Self::Csv(writer.into(), columns.len()));
+        }
+        let fields: Vec<_> = columns
+            .into_iter()
+            .map(|(name, kind)| Field::new(name, kind.data_type(), true))
+            .collect();
+        let builders = fields.iter().map(|field| make_builder(field.data_type(), 0)).collect();
+        let (schema, properties) = (
+            Arc::new(Schema::new(fields)),
+            WriterProperties::builder().set_compression(Compression::SNAPPY).build(),
+        );
+        Ok(Self::Parquet(
+            ArrowWriter::try_new(file, schema.clone(), Some(properties))?.into(),
+            schema,
+            builders,
+        ))
+    }
+
+    /// Values that `row` lacks at its end are missing.
+    pub(super) fn add(&mut self, row: &[Value]) -> io::Result<()> {
+        let cells = row.iter().copied().chain(std::iter::repeat(Value::Missing));
+        let builders = match self {
+            Self::Csv(writer, width) => {
+                return Ok(writer.write_record(cells.take(*width).map(text))?);
+            }
+            Self::Parquet(.., builders) => builders,
+        };
+        for (builder, value) in builders.iter_mut().zip(cells) {
+            let (bytes, builder) = (text(value), builder.as_any_mut());
+            let bytes =
+                Some(&*bytes).filter(|bytes| !bytes.is_empty() || matches!(value, Value::Text(_)));
+            let text = bytes.and_then(|bytes| str::from_utf8(bytes).ok());
+            if let Some(builder) = builder.downcast_mut::<Int64Builder>() {
+                builder.append_option(text.and_then(|text| text.parse().ok()));
+            } else if let Some(builder) = builder.downcast_mut::<Float64Builder>() {
+                builder.append_option(text.and_then(|text| text.parse().ok()));
+            } else if let Some(builder) = builder.downcast_mut::<StringBuilder>() {
+                builder.append_option(text);
+            } else if let Some(builder) = builder.downcast_mut::<BinaryBuilder>() {
+                builder.append_option(bytes);
+            }
+        }
+        if builders[0].len() >= BATCH_ROWS { self.flush() } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if let Self::Parquet(writer, schema, builders) = self {
+            let arrays = builders.iter_mut().map(|builder| builder.finish()).collect();
+            writer
+                .write(&RecordBatch::try_new(schema.clone(), arrays).map_err(io::Error::other)?)?;
+            if writer.in_progress_size() > GROUP_BYTES {
+                writer.flush()?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(mut self) -> io::Result<()> {
+        self.flush()?;
+        match self {
+            Self::Csv(writer, _) => {
+                writer.into_inner().map_err(|error| error.into_error())?.finish()
+            }
+            Self::Parquet(writer, ..) => writer.into_inner()?.finish(),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Files of each format and spelling, through the index, to batches.
+
+mod features;
+mod formats;
+mod skipping;
+mod text;
+mod writers;
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use gradhive_core::settings::{JobFile, Settings};
+use gradhive_core::{MinibatchId, Result};
+use gradhive_data::{BadRecords, Dataset, Notes, Split, fit, index};
+use gradhive_model::{Batch, Schema};
+use tempfile::TempDir;
+
+struct Data {
+    _dir: TempDir,
+    schema: Arc<Schema>,
+    split: Split,
+    notes: Vec<String>,
+    skipped: Vec<String>,
+}
+
+impl Data {
+    fn batch(&self, id: u64) -> Batch {
+        self.split.reader(&self.schema).read(MinibatchId(id), 1).unwrap()
+    }
+}
+
+/// Writes `files` to a folder, and fits a job with the keys in `job` to it.
+fn open(files: &[(&str, &[u8])], job: &str) -> Result<Data> {
+    let dir = tempfile::tempdir().unwrap();
+    for (name, bytes) in files {
+        std::fs::create_dir_all(dir.path().join(name).parent().unwrap()).unwrap();
+        std::fs::write(dir.path().join(name), bytes).unwrap();
+    }
+    let shuffle = if job.contains("shuffle =") { "" } else { "shuffle = false" };
+    let data = if job.contains("training_data") { "" } else { "training_data = '.'" };
+    let text = format!("{data}\n{shuffle}\n{job}");
+    let file = JobFile { path: "job.toml".as_ref(), text: &text };
+    let (settings, mut notes) =
+        (Settings::resolve(Some(file), Default::default(), dir.path())?, Notes::default());
+    let mut bad = BadRecords::new(settings.max_bad_records);
+    let (schema, dataset) = fit(&settings, &mut bad, &mut notes)?;
+    Ok(Data {
+        _dir: dir,
+        schema: schema.into(),
+        split: Split::training(dataset, &settings),
+        notes: notes.into_lines(),
+        skipped: bad.found.into_iter().map(|error| error.message).collect(),
+    })
+}
+
+fn read(text: &str, job: &str) -> Data {
+    open(&[("a.csv", text.as_bytes())], job).unwrap()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn refusal(files: &[(&str, &[u8])], job: &str) -> String {
+    open(files, job).err().expect("it is refused").message
+}
+
+fn index_to_evaluate(folder: &Path, schema: &Schema) -> Result<Dataset> {
+    index(
+        &[folder.to_owned()],
+        (schema, false),
+        (&Settings::default(), &mut BadRecords::new(0)),
+        &mut Notes::default(),
+    )
+}

@@ -1,0 +1,54 @@
+//! `--max-bad-records`.
+
+use proptest::prelude::*;
+
+use super::*;
+
+fn all(data: &Data) -> Vec<Batch> {
+    let mut reader = data.split.reader(&data.schema);
+    (0..data.split.plan.epoch_minibatches())
+        .map(|id| reader.read(MinibatchId(id), 1).unwrap())
+        .collect()
+}
+
+#[test]
+fn one_too_many_names_itself_and_the_first() {
+    let files = [("a.csv", &b"x,y\n1,0\n2\n3,1\n"[..]), ("b.csv", b"x,y\n1,0\n4,1\n5,\n")];
+    let message = refusal(&files, "max_bad_records = 1");
+    assert!(
+        message.contains("b.csv:4: the label")
+            && message.contains("--max-bad-records 1; the first was")
+            && message.contains("a.csv:3"),
+        "{message}"
+    );
+    assert!(refusal(&files, "").contains("--max-bad-records N skips"));
+    assert_eq!(open(&files, "max_bad_records = 2").unwrap().split.dataset.records(), 4);
+}
+
+#[test]
+fn damage_that_hides_where_records_start_is_never_skipped() {
+    let message = refusal(&[("a.csv", b"x,y\na,0\n\"b,1\nc,0\n")], "max_bad_records = 9");
+    assert!(message.contains("a.csv:3: a quote opens"), "{message}");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_file_with_skipped_rows_trains_as_the_clean_file_does(
+        rows in 1000..9000usize,
+        spoilt in prop::collection::vec((any::<prop::sample::Index>(), 0..5usize), 1..6),
+    ) {
+        let mut lines: Vec<String> = (0..rows).map(|n| format!("{},\"u\n{}\",{}\n", n * n % 97, n % 13, n % 2)).collect();
+        let job = "shuffle = true\nmax_bad_records = 5";
+        let clean = read(&format!("x,u,y\n{}", lines.concat()), job);
+        for (at, kind) in &spoilt {
+            lines.insert(at.index(lines.len() + 1), ["1,2\n", "oops,u,1\n", "1e9,u,\n", "1e9,u,7\n", "1e9,u,maybe\n"][*kind].into());
+        }
+        let dirty = read(&format!("x,u,y\n{}", lines.concat()), job);
+        prop_assert_eq!(dirty.skipped.len(), spoilt.len());
+        let line = 2 + 2 * lines.iter().position(|line| !line.contains('"')).unwrap();
+        prop_assert!(dirty.skipped[0].contains(&format!("a.csv:{line}: ")), "{:?}", dirty.skipped);
+        prop_assert!(all(&dirty) == all(&clean));
+    }
+}

@@ -1,0 +1,87 @@
+//! Admission, expiry and eviction.
+//!
+//! Each goes by a partition's rows and the step alone, never by where rows lie or which server holds
+//! them, so a bounded table has the same rows on any number of servers and after any recovery.
+
+use gradhive_model::internal::{Bounds, PARTITIONS};
+
+use crate::USAGE_VALUES;
+use crate::slab::Slab;
+
+/// A partition is searched for expired rows this many times in `max_age` steps.
+const SWEEPS: u64 = 8;
+/// A full partition gives up this part of its rows, so that the search is paid for by many inserts.
+const EVICTED_PART: u64 = 16;
+/// Ids that wait for admission, for each row of `max_rows`.
+pub(crate) const CANDIDATES_PER_ROW: u64 = 2;
+
+/// The count of updates and the last step, which end a row.
+pub(crate) fn usage(row: &[f32]) -> (u32, u32) {
+    let usage = &row[row.len() - USAGE_VALUES..];
+    (usage[0].to_bits(), usage[1].to_bits())
+}
+
+/// Counts an update. An asynchronous step that comes late doesn't make the row older.
+#[inline]
+pub(crate) fn touch(usage: &mut [f32], step: u64) {
+    let (count, last) = (usage[0].to_bits(), usage[1].to_bits());
+    usage[0] = f32::from_bits(count.saturating_add(1));
+    usage[1] = f32::from_bits(if count > 0 && age(last, step) < 0 { last } else { step as u32 });
+}
+
+#[inline]
+fn age(last: u32, step: u64) -> i32 {
+    (step as u32).wrapping_sub(last).cast_signed()
+}
+
+/// What a partition must give up after one step.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cull {
+    step: u64,
+    /// Set if it is the partition's turn to be searched.
+    max_age: Option<u32>,
+    max_rows: u64,
+}
+
+impl Cull {
+    /// `scale` multiplies the limit on rows.
+    pub(crate) fn new(bounds: Bounds, scale: u64, partition: usize, step: u64) -> Self {
+        let (partition, partitions) = (partition as u64, PARTITIONS as u64);
+        let is_due = |&max_age: &u32| {
+            (step + partition).is_multiple_of((u64::from(max_age) / SWEEPS).max(1))
+        };
+        let share =
+            |rows: u64| (rows / partitions + u64::from(partition < rows % partitions)) * scale;
+        Self {
+            step,
+            max_age: bounds.max_age.filter(is_due),
+            max_rows: bounds.max_rows.map_or(u64::MAX, share),
+        }
+    }
+
+    pub(crate) fn has_work(self, slab: &Slab) -> bool {
+        let rows = slab.index().len() as u64;
+        rows > self.max_rows || (rows > 0 && self.max_age.is_some())
+    }
+
+    /// Returns how many rows were copied for a checkpoint.
+    pub(crate) fn apply(self, slab: &mut Slab) -> usize {
+        // The lowest stay: the latest, then the most used, then by id.
+        let rank = |id: u64, row: &[f32]| {
+            let (count, last) = usage(row);
+            (age(last, self.step), !count, id)
+        };
+        let oldest = self.max_age.map_or(i32::MAX, u32::cast_signed);
+        let ranks = slab.index().iter().map(|(id, slot)| rank(id, slab.row(slot)));
+        let mut ranks: Vec<_> = ranks.filter(|rank| rank.0 <= oldest).collect();
+        let last_kept = if ranks.len() as u64 > self.max_rows {
+            let kept = self.max_rows - self.max_rows / EVICTED_PART;
+            *ranks.select_nth_unstable(kept as usize - 1).1
+        } else if ranks.len() < slab.index().len() {
+            (oldest, u32::MAX, u64::MAX)
+        } else {
+            return 0;
+        };
+        slab.retain(|id, row| rank(id, row) <= last_kept)
+    }
+}

@@ -1,0 +1,68 @@
+//! The ids that a table has seen too seldom to give them a row.
+
+use gradhive_model::internal::{Bounds, PARTITIONS, partition_of};
+use parking_lot::Mutex;
+
+use crate::USAGE_VALUES;
+use crate::bounds::{CANDIDATES_PER_ROW, Cull, touch, usage};
+use crate::slab::Slab;
+
+/// Each id with its count and last step. They expire and are evicted as rows are.
+#[derive(Debug)]
+pub struct Candidates {
+    min_count: u32,
+    partitions: Vec<Mutex<Slab>>,
+}
+
+impl Candidates {
+    pub(crate) fn new(min_count: u32) -> Self {
+        let partitions = (0..PARTITIONS).map(|number| Mutex::new(Slab::new(USAGE_VALUES, number)));
+        Self { min_count, partitions: partitions.collect() }
+    }
+
+    /// Counts a step that has `id`. True if that earns it a row.
+    pub(crate) fn admit(&self, id: u64, step: u64) -> bool {
+        self.edit(id, |row| {
+            touch(row, step);
+            let is_admitted = usage(row).0 >= self.min_count;
+            if is_admitted {
+                // It must earn the next one afresh, and this entry is among the first to go.
+                row.copy_from_slice(&[0, (step as u32).wrapping_sub(1 << 30)].map(f32::from_bits));
+            }
+            is_admitted
+        })
+    }
+
+    pub(crate) fn tidy(&self, bounds: Bounds, step: u64) {
+        for (number, slab) in self.partitions.iter().enumerate() {
+            let (cull, slab) =
+                (Cull::new(bounds, CANDIDATES_PER_ROW, number, step), &mut slab.lock());
+            if cull.has_work(slab) {
+                cull.apply(slab);
+            }
+        }
+    }
+
+    pub(crate) fn each(&self, act: impl Fn(&mut Slab)) {
+        self.partitions.iter().for_each(|slab| act(&mut slab.lock()));
+    }
+
+    /// As [`TableShard::thaw`](crate::TableShard::thaw).
+    pub fn thaw(&self, partition: usize, ids: &mut Vec<u64>, rows: &mut Vec<f32>) {
+        self.partitions[partition].lock().thaw(ids, rows);
+    }
+
+    /// Takes what [`Self::thaw`] gave.
+    pub fn restore(&self, ids: &[u64], rows: &[f32]) {
+        for (&id, saved) in ids.iter().zip(rows.chunks_exact(USAGE_VALUES)) {
+            self.edit(id, |row| row.copy_from_slice(saved));
+        }
+    }
+
+    fn edit<T>(&self, id: u64, edit: impl FnOnce(&mut [f32]) -> T) -> T {
+        let mut slab = self.partitions[partition_of(id)].lock();
+        let slot = slab.index().find(id).unwrap_or_else(|| slab.insert(id));
+        slab.keep(slot);
+        edit(slab.row_mut(slot))
+    }
+}

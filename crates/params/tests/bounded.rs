@@ -1,0 +1,126 @@
+//! Admission, expiry and eviction, against what must hold of them at every step.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gradhive_core::random::{Purpose, Rng};
+use gradhive_model::Table;
+use gradhive_model::internal::{Bounds, PARTITIONS, partition_of};
+use gradhive_params::{Missing, TableShard};
+
+type Contents = BTreeMap<(bool, u64), Vec<u32>>;
+
+fn table(bounds: Bounds) -> TableShard {
+    let mut table = Table::new("t", 1, ["f"]).with_optimizer("adagrad(lr=0.1)".parse().unwrap());
+    table.bounds = bounds;
+    TableShard::new(&table, 0)
+}
+
+/// The rows and candidates of a frozen table, which also go `into` another in reverse order.
+fn thawed(table: &TableShard, into: &TableShard) -> Contents {
+    let (mut all, mut ids, mut values) = (Contents::new(), Vec::new(), Vec::new());
+    let bits = |row: &[f32]| row.iter().map(|value| value.to_bits()).collect();
+    for partition in 0..PARTITIONS {
+        table.thaw(partition, &mut ids, &mut values);
+        for (&id, row) in ids.iter().zip(values.chunks(table.stride())).rev() {
+            into.restore(&[id], row, table.stride(), true);
+            all.insert((true, id), bits(row));
+        }
+        if let Some((own, other)) = table.candidates().zip(into.candidates()) {
+            own.thaw(partition, &mut ids, &mut values);
+            other.restore(&ids, &values);
+            all.extend(ids.iter().zip(values.chunks(2)).map(|(&id, row)| ((false, id), bits(row))));
+        }
+    }
+    all
+}
+
+/// Common ids, rare ones, and ones that never come again.
+fn step(table: &TableShard, seed: u64, step: u64) -> BTreeSet<u64> {
+    let mut rng = Rng::new(seed, Purpose::Minibatch, &[step]);
+    let distinct: BTreeSet<u64> = (0..300)
+        .map(|n| [50, 3000, usize::MAX][n % 3])
+        .map(|bound| rng.below(bound) as u64)
+        .collect();
+    let mut ids = Vec::from_iter(distinct.iter().copied());
+    ids.sort_by_key(|&id| partition_of(id));
+    let mut pulled = Vec::new();
+    table.read(&ids, Missing::Initial, &mut pulled);
+    // As in an asynchronous job, rows move between a pull and its push.
+    table.tidy(step.saturating_sub(1) + seed % 2);
+    table.apply(
+        &ids,
+        &Vec::from_iter(pulled.iter().zip(&ids).map(|(value, id)| value + (id % 7) as f32)),
+        1.0,
+        step,
+    );
+    table.tidy(step);
+    distinct
+}
+
+#[test]
+fn limits_hold_at_every_step_and_a_checkpoint_taken_meanwhile_leads_to_the_same_table() {
+    for seed in 0..24u64 {
+        let some = |bit: u64| seed >> bit & 1 == 1;
+        let bounds = Bounds {
+            min_count: some(1).then_some(3),
+            max_age: some(2).then_some(16),
+            max_rows: some(3).then_some(700 + seed),
+        };
+        let (live, restored) = (table(bounds), table(bounds));
+        let mut seen: BTreeMap<u64, (u32, u64)> = BTreeMap::new();
+        for number in 0..60 {
+            if number == 35 {
+                live.freeze();
+            }
+            for id in step(&live, seed, number) {
+                seen.insert(id, (seen.get(&id).map_or(1, |own| own.0 + 1), number));
+            }
+            assert!(live.rows() <= bounds.max_rows.unwrap_or(u64::MAX));
+            for (&id, &(count, last)) in seen.iter().filter(|_| number % 10 == 9) {
+                let (has_row, age) = (live.usage(id).is_some(), number - last);
+                assert!(
+                    !has_row
+                        || (count >= bounds.min_count.unwrap_or(1)
+                            && age <= bounds.max_age.map_or(u64::MAX, |_| 18)),
+                    "seed {seed}"
+                );
+                let is_safe = bounds.max_rows.is_none()
+                    && bounds.max_age.is_none_or(|_| bounds.min_count.is_none() && age <= 16);
+                assert!(
+                    has_row || !is_safe || count < bounds.min_count.unwrap_or(1),
+                    "seed {seed}"
+                );
+            }
+        }
+        thawed(&live, &restored);
+        assert_eq!(live.kept_bytes(), 0);
+        (35..60).for_each(|number| drop(step(&restored, seed, number)));
+        let [a, b] = [live, restored].map(|own| {
+            own.freeze();
+            thawed(&own, &table(bounds))
+        });
+        assert!(a == b, "seed {seed}");
+        assert!(
+            a.keys().filter(|(is_row, _)| !is_row).count() as u64
+                <= bounds.max_rows.map_or(u64::MAX, |rows| 2 * rows)
+        );
+    }
+}
+
+#[test]
+fn a_full_partition_keeps_its_latest_rows_and_then_its_most_used() {
+    let table = table(Bounds { max_rows: Some(2 * PARTITIONS as u64), ..Bounds::default() });
+    let ids: Vec<u64> = (0..).filter(|&id| partition_of(id) == 0).take(4).collect();
+    for (step, (used, kept)) in
+        [(&[0, 3][..], [0, 3]), (&[1, 2, 3], [1, 3]), (&[0], [0, 3])].into_iter().enumerate()
+    {
+        table.apply(
+            &Vec::from_iter(used.iter().map(|&at| ids[at])),
+            &vec![1.0; used.len()],
+            1.0,
+            step as u64,
+        );
+        table.tidy(step as u64);
+        assert_eq!(Vec::from_iter((0..4).filter(|&at| table.usage(ids[at]).is_some())), kept);
+    }
+}

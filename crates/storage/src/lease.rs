@@ -1,0 +1,140 @@
+//! A claim in S3, which has no locks. Its holder keeps writing the time into it.
+//!
+//! This only tells whether a master lives. A wrong answer costs time, not safety: a superseded master
+//! finds the next generation, and stops.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+use gradhive_core::{Error, Result};
+use object_store::PutMode;
+use serde::{Deserialize, Serialize};
+
+use crate::durable::{self, TEMPORARY, unwritable};
+use crate::store::Object;
+
+const TERM: Duration = Duration::from_secs(20);
+const RENEWAL: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Claim {
+    /// Where process ids mean the same. There a death is seen at once.
+    machine: Option<String>,
+    pid: u32,
+    /// Tells the process from a later one with its id.
+    started: Option<String>,
+    until: SystemTime,
+}
+
+fn this_machine() -> Option<String> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(format!("{} {}", boot.trim(), fs::read_link("/proc/self/ns/pid").ok()?.display()))
+}
+
+/// `None` unless the process lives.
+fn start_of(pid: u32) -> Option<String> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let mut fields = stat.rsplit(')').next()?.split_whitespace();
+    fields.next().filter(|state| !matches!(*state, "Z" | "X"))?;
+    fields.nth(18).map(str::to_owned)
+}
+
+impl Claim {
+    fn own(until: SystemTime) -> Vec<u8> {
+        let pid = std::process::id();
+        serde_json::to_vec(&Self { machine: this_machine(), pid, started: start_of(pid), until })
+            .expect("the time is after 1970")
+    }
+
+    fn is_held(&self, machine: Option<String>, now: SystemTime) -> bool {
+        match machine.is_some() && machine == self.machine {
+            true => self.until > SystemTime::UNIX_EPOCH && start_of(self.pid) == self.started,
+            false => now < self.until,
+        }
+    }
+}
+
+pub(crate) fn is_held(path: &Path) -> bool {
+    durable::read_json(path)
+        .is_some_and(|claim: Claim| claim.is_held(this_machine(), SystemTime::now()))
+}
+
+/// Ends when dropped.
+#[derive(Debug)]
+pub(crate) struct Lease(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+
+impl Lease {
+    /// Fails with [`ErrorKind::AlreadyExists`] if another was first.
+    pub(crate) fn take(object: Object) -> io::Result<Self> {
+        let claim = Claim::own(SystemTime::now() + TERM);
+        match object.put(&claim, PutMode::Create) {
+            // A retry finds the first try's object, if only the answer was lost.
+            Err(error)
+                if error.kind() == ErrorKind::AlreadyExists
+                    && object.get().is_ok_and(|found| found == claim) => {}
+            created => created?,
+        }
+        let (alive, dropped) = mpsc::channel();
+        let keeper = std::thread::spawn(move || {
+            // If S3 is away, the master's own writes say so.
+            let extend = |until| drop(object.put(&Claim::own(until), PutMode::Overwrite));
+            while dropped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
+                extend(SystemTime::now() + TERM);
+            }
+            extend(SystemTime::UNIX_EPOCH);
+        });
+        Ok(Self(Some((alive, keeper))))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some((alive, keeper)) = self.0.take() {
+            drop(alive);
+            let _ = keeper.join();
+        }
+    }
+}
+
+/// Refuses a store that would let two masters claim one generation.
+pub(crate) fn check_store(folder: &Path) -> Result<()> {
+    let path = folder.join(format!("{TEMPORARY}{}", &crate::random_token()?[..8]));
+    let unusable = |error| Error::input(unwritable(folder, error).message);
+    let Some(probe) = Object::at(&path).map_err(unusable)? else { return Ok(()) };
+    probe.put(b"1", PutMode::Overwrite).map_err(unusable)?;
+    let second = probe.put(b"2", PutMode::Create);
+    probe.delete().map_err(unusable)?;
+    match second {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        Err(error) if error.kind() != ErrorKind::Unsupported => Err(unusable(error)),
+        _ => Err(Error::input(format!(
+            "the store of {} doesn't honour create-if-absent (If-None-Match), which keeps two masters \
+             from running one job; upgrade it, or put --job-dir elsewhere. Data may stay there",
+            folder.display()
+        ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_machine_goes_by_the_term_and_this_one_by_the_process() {
+        let now = SystemTime::now();
+        let claim: Claim = serde_json::from_slice(&Claim::own(now + TERM)).unwrap();
+        let elsewhere = || Some("another".to_owned());
+        assert!(claim.is_held(elsewhere(), now) && !claim.is_held(elsewhere(), now + TERM));
+        assert!(claim.is_held(this_machine(), now + 2 * TERM));
+        for ended in [
+            Claim { started: Some("0".into()), ..claim.clone() },
+            Claim { until: SystemTime::UNIX_EPOCH, ..claim.clone() },
+        ] {
+            assert!(!ended.is_held(this_machine(), now));
+        }
+    }
+}

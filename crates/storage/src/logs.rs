@@ -1,0 +1,108 @@
+//! A job's `logs/`. An object can't be appended to, so for S3 they are written on each machine, and copied.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use gradhive_core::paths::is_remote;
+use gradhive_core::{Result, Role};
+
+use crate::durable::{self, checksum, names, unwritable};
+use crate::store::{self, Writer};
+
+/// The logs of one job.
+#[derive(Clone, Debug)]
+pub struct Logs(PathBuf);
+
+fn file_name(role: Role) -> String {
+    role.name() + ".log"
+}
+
+fn roles_in(folder: &Path) -> Vec<Role> {
+    let role = |name: String| Role::from_name(name.strip_suffix(".log")?);
+    let mut roles: Vec<Role> = names(folder).filter_map(role).collect();
+    roles.sort();
+    roles
+}
+
+impl Logs {
+    pub(crate) fn new(folder: PathBuf) -> Self {
+        Self(folder)
+    }
+
+    /// Where a user finds a process's log.
+    pub fn path(&self, role: Role) -> PathBuf {
+        self.0.join(file_name(role))
+    }
+
+    /// Where this machine writes it.
+    pub fn local_path(&self, role: Role) -> PathBuf {
+        self.local().join(file_name(role))
+    }
+
+    /// The processes that have a log.
+    pub fn roles(&self) -> Vec<Role> {
+        roles_in(&self.0)
+    }
+
+    /// Opens a log for appending.
+    pub fn open(&self, role: Role) -> Result<File> {
+        let path = self.local_path(role);
+        let attempt = || {
+            if !is_remote(&self.0) {
+                return fs::create_dir_all(&self.0).and_then(|()| durable::open_to_append(&path));
+            }
+            DirBuilder::new().recursive(true).mode(0o700).create(self.local())?;
+            if self.local().symlink_metadata()?.uid() != rustix::process::geteuid().as_raw() {
+                return Err(io::Error::other("its folder is another user's; set TMPDIR"));
+            }
+            // So that the copy doesn't replace what another machine logged.
+            if let Some(earlier) =
+                (!path.exists()).then(|| durable::read(&self.path(role))).flatten()
+            {
+                fs::write(&path, earlier)?;
+            }
+            durable::open_to_append(&path)
+        };
+        attempt().map_err(|e| unwritable(&path, e))
+    }
+
+    /// Copies to S3 the logs that have grown on this machine. No job fails for want of them.
+    pub fn ship(&self) {
+        for role in is_remote(&self.0).then(|| roles_in(&self.local())).into_iter().flatten() {
+            let _ = (|| {
+                let mut file = File::open(self.local_path(role))?;
+                if file.metadata()?.len() <= store::size(&self.path(role)).unwrap_or(0) {
+                    return Ok(());
+                }
+                let mut copy = Writer::new(&self.path(role))?;
+                io::copy(&mut file, &mut copy).and_then(|_| copy.finish())
+            })();
+        }
+    }
+
+    /// Ships them for the last time, once this machine's processes have ended.
+    pub fn close(&self) {
+        if is_remote(&self.0) {
+            self.ship();
+            let is_shipped = |&role: &Role| {
+                store::size(&self.path(role)).ok()
+                    >= store::size(&self.local_path(role)).ok().filter(|&size| size > 0)
+            };
+            for role in roles_in(&self.local()).into_iter().filter(is_shipped) {
+                let _ = fs::remove_file(self.local_path(role));
+            }
+            let _ = fs::remove_dir(self.local());
+        }
+    }
+
+    fn local(&self) -> PathBuf {
+        if !is_remote(&self.0) {
+            return self.0.clone();
+        }
+        let (user, job) =
+            (rustix::process::geteuid().as_raw(), checksum(self.0.as_os_str().as_encoded_bytes()));
+        std::env::temp_dir().join(format!("gradhive-logs-{user}-{job}"))
+    }
+}

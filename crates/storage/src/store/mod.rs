@@ -1,0 +1,66 @@
+//! Files on a disk or in S3, by [path or URL](gradhive_core::paths).
+
+mod bucket;
+mod reader;
+mod writer;
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub(crate) use bucket::Object;
+use gradhive_core::paths::bucket_and_key;
+pub use reader::{Reader, Stream};
+pub use writer::Writer;
+
+/// A file's contents.
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    Object::at(path)?.map_or_else(|| fs::read(path), |object| Ok(object.get()?.into()))
+}
+
+/// A file's length.
+pub fn size(path: &Path) -> io::Result<u64> {
+    Object::at(path)?
+        .map_or_else(|| Ok(fs::metadata(path)?.len()), |object| Ok(object.head()?.size))
+}
+
+/// Every object below a URL, with its length.
+pub fn objects_under(url: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
+    let Some((object, (bucket, _))) = Object::at(url)?.zip(bucket_and_key(url)) else {
+        return Ok(Vec::new());
+    };
+    let found = object.descendants()?.into_iter();
+    Ok(found
+        .map(|found| (format!("s3://{bucket}/{}", found.location).into(), found.size))
+        .collect())
+}
+
+pub(crate) fn names(folder: &Path) -> io::Result<Vec<String>> {
+    if let Some(object) = Object::at(folder)? {
+        return object.names();
+    }
+    Ok(fs::read_dir(folder)?
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect())
+}
+
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
+    Object::at(path)?.map_or_else(|| fs::remove_file(path), |object| object.delete())
+}
+
+/// In S3 it is a copy and a removal.
+pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    match Object::at(from)?.zip(Object::at(to)?) {
+        Some((from, to)) => from.rename(to),
+        None => fs::rename(from, to),
+    }
+}
+
+/// Runs `act` on a local folder. S3 has none to make, sync or remove.
+pub(crate) fn on_disk<'a>(
+    folder: &'a Path,
+    act: impl FnOnce(&'a Path) -> io::Result<()>,
+) -> io::Result<()> {
+    if gradhive_core::paths::is_remote(folder) { Ok(()) } else { act(folder) }
+}
