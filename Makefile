@@ -5,6 +5,7 @@ PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
 SEEDS ?= 0..200
+SECONDS ?= 300
 DEVICE ?= cuda
 TORCH_PYTHON = "$$($(PYTHON) scripts/find_libtorch.py --python)"
 CARGO_FLAGS := --release --workspace --locked
@@ -12,7 +13,7 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradhive
 LINT_ENV := $(CACHE)/lint-$(shell cksum < scripts/lint-requirements.txt | cut -d' ' -f1)
 TEST_TOOLS := $(CACHE)/test-$(shell cksum < scripts/test-requirements.txt | cut -d' ' -f1)
 
-.PHONY: build libtorch demo test lint chaos bench bench-parts bench-recovery bench-growth ctr-data gpu-check install
+.PHONY: build libtorch demo test-tools test lint chaos fuzz bench bench-parts bench-recovery bench-growth bench-read ctr-data gpu-check install
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -23,15 +24,17 @@ libtorch:
 demo: build
 	"$(BIN)/gradhive" train examples/census.toml
 
-test: build
+test-tools:
 	PYTHON="$(PYTHON)" scripts/install_test_tools.sh "$(TEST_TOOLS)"
+
+test: build test-tools
 	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" cargo test $(CARGO_FLAGS) --no-fail-fast
 
 lint: libtorch
 	@test -x "$(LINT_ENV)/bin/mypy" || { $(PYTHON) -m venv "$(LINT_ENV)" && \
 		"$(LINT_ENV)/bin/pip" install --quiet -r scripts/lint-requirements.txt; }
 	cargo fmt --all --check
-	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	cargo clippy $(CARGO_FLAGS) --all-targets --all-features -- -D warnings
 	"$(LINT_ENV)/bin/ruff" format --check .
 	"$(LINT_ENV)/bin/ruff" check .
 	"$(LINT_ENV)/bin/mypy" scripts benches/peers examples/daily
@@ -39,6 +42,11 @@ lint: libtorch
 
 chaos: build
 	GRADHIVE_CHAOS_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test system chaos -- --nocapture
+
+fuzz: libtorch
+	RUSTC_WORKSPACE_WRAPPER="$(CURDIR)/scripts/rustc_for_fuzzing.sh" cargo build $(CARGO_FLAGS) --example fuzz --features gradhive-data/fuzz
+	mkdir -p "$(BIN)/corpus"
+	"$(BIN)/examples/fuzz" -max_total_time=$(SECONDS) -timeout=10 -artifact_prefix="$(BIN)/" "$(BIN)/corpus" tests/data/samples $(ARGS)
 
 bench: build
 	$(TORCH_PYTHON) benches/compare.py "$(BIN)" $(ARGS)
@@ -51,6 +59,10 @@ ctr-data: build
 
 bench-recovery bench-growth: ctr-data
 	"$(BIN)/$@" benches/ctr.toml "$(BIN)/ctr.csv" $(ARGS)
+
+bench-read: ctr-data test-tools
+	"$(TEST_TOOLS)/python/bin/python" benches/convert.py "$(BIN)/ctr.csv"
+	"$(BIN)/$@" benches/ctr.toml "$(BIN)"/ctr.csv "$(BIN)"/ctr.csv.gz "$(BIN)"/ctr.jsonl "$(BIN)"/ctr.parquet "$(BIN)"/ctr.x10
 
 # With PROGRAMS=FOLDER it builds and installs nothing, and $(PYTHON) must have torch.
 gpu-check: $(if $(PROGRAMS),,build)

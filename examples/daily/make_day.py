@@ -15,12 +15,12 @@ PART_ROWS = 20_000
 
 
 def clicks(rng: np.random.Generator) -> pa.Table:
-    """People click on cheap items of the topic that their history is about, and buy at night."""
+    """Clicks follow from the user, the item, its price and the history's topic."""
     user, item = rng.integers(USERS, size=PART_ROWS), rng.integers(ITEMS, size=PART_ROWS)
     topic, hour = rng.integers(TOPICS, size=PART_ROWS), rng.integers(24, size=PART_ROWS)
     history = [rng.integers(ITEMS // TOPICS, size=rng.integers(9)) * TOPICS + own for own in topic]
     price, device = rng.lognormal(3, 1, PART_ROWS), rng.choice(["phone", "desk"], PART_ROWS)
-    appeal = 2.5 * (item % TOPICS == topic) - 0.5 * np.log(price) + 0.8 * (user % 2)
+    appeal = 2 * (item % TOPICS == topic) + 0.5 * topic + item % 3 + user % 2 - np.log(price)
     click = rng.logistic(size=PART_ROWS) < appeal
     purchase = click & (rng.logistic(size=PART_ROWS) < 2 * (hour >= 18) * (device == "desk") - 1)
     columns = {

@@ -61,7 +61,9 @@ pub fn run(args: Args) -> Result<()> {
         max_bad_records,
     } = args;
     let (job_file, training_data) = match &path.0[..] {
-        [only] if only.extension().is_some_and(|extension| extension == "toml") => {
+        [only]
+            if only.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) =>
+        {
             (Some(only.clone()), None)
         }
         _ => (job_file, Some(path)),

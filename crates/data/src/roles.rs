@@ -146,6 +146,10 @@ pub(crate) fn assign(
                 ))
                 .within(file.path.display()));
             }
+            None if side.is_none() && sections.get(name).is_none() && tally.has_numbers_as_text() => notes.add(format!(
+                "warning: {} has numbers stored as text, which are taken for categories; name it in --dense-features if they aren't",
+                quoted(name)
+            )),
             None => {}
         }
         match features::plan((name, column), (*side, own(name)), tally, file)

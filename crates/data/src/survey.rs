@@ -3,7 +3,7 @@
 use gradhive_core::Result;
 
 use crate::decode::number::{image_shape, is_missing_number};
-use crate::format::DataFile;
+use crate::format::{DataFile, Format};
 use crate::value::Value;
 
 const SAMPLE_ROWS: u64 = 10_000;
@@ -13,6 +13,8 @@ const SAMPLE_BYTES: usize = 256 << 20;
 pub(crate) struct Tally {
     numbers: u64,
     words: u64,
+    /// The words that are like `1.5`.
+    decimals_as_text: u64,
     /// Some value, such as `007`, is a code however much it looks like a number.
     padded: bool,
     has_fractions: bool,
@@ -40,7 +42,13 @@ pub(crate) fn survey(files: &[DataFile], names: &[&str]) -> Result<Vec<Tally>> {
         let mut wants_more = true;
         file.sample(|row| {
             for (tally, place) in tallies.iter_mut().zip(&places) {
-                tally.add(place.map_or(Value::Missing, |column| row.value(column)));
+                tally.add(match place.map_or(Value::Missing, |column| row.value(column)) {
+                    // Many programs put every JSON value in quotes.
+                    Value::Text(text) if file.format == Format::Jsonl => {
+                        Value::Untyped(text.trim_ascii())
+                    }
+                    value => value,
+                });
             }
             // Only whole images are large enough to matter, and the sample must not depend on the format.
             (rows, bytes) =
@@ -97,7 +105,11 @@ impl Tally {
         match value {
             Value::Missing | Value::Text(b"") => {}
             Value::Untyped(text) => self.add_text(text),
-            Value::Text(_) => self.words += 1,
+            Value::Text(text) => {
+                self.words += 1;
+                self.decimals_as_text +=
+                    u64::from(text.contains(&b'.') && fast_float2::parse::<f64, _>(text).is_ok());
+            }
             Value::Numeral(digits) => {
                 self.numbers += 1;
                 self.has_fractions |= digits.iter().any(|byte| b".eE".contains(byte));
@@ -129,6 +141,11 @@ impl Tally {
     /// A few words among numbers are mistakes to report, not a reason to hash the column.
     fn is_numeric(&self) -> bool {
         self.numbers > 2 * self.words && !self.padded
+    }
+
+    /// Whether its type is text, although its values look like measurements.
+    pub(crate) fn has_numbers_as_text(&self) -> bool {
+        2 * self.decimals_as_text > self.words
     }
 
     /// Whether it looks like a dense feature. A list of integers is taken for ids.

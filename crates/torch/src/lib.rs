@@ -15,7 +15,7 @@
 //!     fn new(setup: &mut Setup) -> Result<Self> {
 //!         let dim: usize = setup.param("dim", 8)?;
 //!         setup.table(Table::new("embedding", dim, setup.schema().sparse_names()));
-//!         let outputs = setup.schema().label().outputs() as i64;
+//!         let outputs = setup.schema().outputs() as i64;
 //!         Ok(Self { head: nn::linear(setup.vars() / "head", dim as i64, outputs, Default::default()) })
 //!     }
 //! }

@@ -84,10 +84,13 @@ fn dnn_learns_classes_and_regression_from_a_vector() {
 
 #[test]
 fn mmoe_learns_three_kinds_of_label_at_once() {
+    let sandbox = sandbox();
+    // No id says anything alone, so small rows would be drowned by what the other labels need.
+    sandbox.write("rows.toml", "tables.embedding.initializer = 'normal(std=0.3)'");
     let metrics = score(
-        &sandbox(),
+        &sandbox,
         "mmoe",
-        "--label click,quarter,radius --sparse-features user,item --dense-features v",
+        "rows.toml --label click,quarter,radius --sparse-features user,item --dense-features v",
     );
     assert!(
         metrics["click/auc"] > 0.93

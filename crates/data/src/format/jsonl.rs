@@ -11,14 +11,20 @@ use super::row::read_line;
 use super::{Fault, Parser, Position, Row};
 use crate::value::{self, MAX_DEPTH, Value, framed};
 
+/// Also under a comment or a title, which is then refused as what it is.
 pub(super) fn recognizes(text: &[u8]) -> bool {
+    let mut lines = text.split(|&byte| byte == b'\n').take(5);
+    starts_object(text) || lines.any(|line| starts_object(line) && fields(line).is_ok())
+}
+
+fn starts_object(text: &[u8]) -> bool {
     text.trim_ascii_start()
         .strip_prefix(b"{")
         .is_some_and(|rest| matches!(rest.trim_ascii_start(), [b'"' | b'}' | b'\'', ..]))
 }
 
 pub(super) fn is_array(text: &[u8]) -> bool {
-    text.trim_ascii_start().strip_prefix(b"[").is_some_and(recognizes)
+    text.trim_ascii_start().strip_prefix(b"[").is_some_and(starts_object)
 }
 
 #[derive(serde::Deserialize)]

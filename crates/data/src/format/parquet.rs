@@ -106,10 +106,16 @@ impl Parquet {
         let wanted = (range.start.min(before) - skipped) as usize
             ..(range.end.min(before) - skipped) as usize;
         let mut leaves: Vec<usize> = self.columns.iter().filter_map(|column| column.leaf).collect();
-        // One is always read, so that a count of rows has data behind it.
-        leaves.extend(
-            (leaves.is_empty() && self.metadata.parquet_schema().num_columns() > 0).then_some(0),
-        );
+        // Something is always read, so that a count of rows has data behind it.
+        if leaves.is_empty() {
+            let usable = arrow::columns(self.metadata.schema().fields())
+                .iter()
+                .find_map(|column| column.leaf);
+            leaves
+                .extend(usable.map_or(0..self.metadata.parquet_schema().num_columns(), |leaf| {
+                    leaf..leaf + 1
+                }));
+        }
         if leaves.is_empty() {
             return Err(damage("it has no columns"));
         }

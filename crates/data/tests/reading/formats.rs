@@ -115,6 +115,7 @@ fn json_has_inner_objects_late_keys_and_nan_and_its_mistakes_are_named() {
         [None, Some("NaN")].map(|value| value_id("rare", value))
     );
     for (text, job, expected) in [
+        ("# clicks\n{\"x\":1,\"y\":0}", "", "a:1: this is not JSON"),
         ("[{\"x\": 1}]", "", "is one JSON array"),
         ("{\n \"x\": 1\n}", "", "a:1: this is not JSON"),
         ("{\"x\":1,\"y\":0}\n{\"x\":1,\"x\":2,\"y\":1}", "", "a:2: `x` comes twice"),
