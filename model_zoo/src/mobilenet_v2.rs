@@ -23,8 +23,11 @@ pub fn new(setup: &mut Setup) -> Result<Classifier> {
     if !(multiplier > 0.0 && multiplier <= 8.0) {
         return Err("--model-params: `multiplier` must be above 0, and 8 at most".into());
     }
-    let scaled =
-        |channels: usize| 8 * ((channels as f64 * multiplier / 8.0).round() as usize).max(1);
+    // The nearest multiple of 8 that is at most a tenth smaller.
+    let scaled = |channels: usize| {
+        let eighths = channels as f64 * multiplier / 8.0;
+        8 * eighths.round().max((0.9 * eighths).ceil()) as usize
+    };
     let early_stride = |stride: i64| if image.is_small() { 1 } else { stride };
     let mut channels = scaled(32);
     let stem = ConvNorm::new(

@@ -90,6 +90,11 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
             .filter(|version| !queue.taken.contains(version))
             .copied()
             .for_each(pruned);
+        if let Some((last, next)) =
+            seen.last().zip(present.first()).filter(|(last, next)| last < next)
+        {
+            Display::new().line(&format!("warning: any checkpoints between steps {last} and {next} were removed before they were scored"));
+        }
         seen = present;
         if let Some(id) = queue.next(&whole, summary.is_some(), Instant::now()) {
             take_defaults(&mut args, folder.settings()?.unwrap_or_default());

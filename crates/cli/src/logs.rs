@@ -111,6 +111,11 @@ pub fn run(args: Args) -> Result<()> {
     if merged.sources.is_empty() && !args.follow {
         let known =
             folder.logs().roles().into_iter().map(Role::name).collect::<Vec<_>>().join(", ");
+        let known = if known.is_empty() {
+            "none yet; those in S3 are copied every 10 s".into()
+        } else {
+            known
+        };
         return Err(Error::input(format!(
             "{} has no such log; it has: {known}",
             args.job.display()

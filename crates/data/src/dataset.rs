@@ -161,8 +161,8 @@ impl Dataset {
         });
     }
 
-    /// Chooses how it is read, once it has all its files.
-    pub(crate) fn finished(mut self) -> Self {
+    /// Chooses how it is read, once it has all its files. Blocks don't grow past `most_block_records` for streaming.
+    pub(crate) fn finished(mut self, most_block_records: u64) -> Self {
         let is_costly = |IndexedFile { file, .. }: &IndexedFile| {
             file.format == Format::Parquet || (is_remote(&file.path) && file.is_plain())
         };
@@ -171,7 +171,9 @@ impl Dataset {
             && self.files.iter().any(is_costly)
         {
             self.is_streamed = true;
-            self.grow_blocks(STREAMED_BLOCK_RECORDS.div_ceil(self.block_records));
+            self.grow_blocks(
+                STREAMED_BLOCK_RECORDS.min(most_block_records).div_ceil(self.block_records),
+            );
         }
         self
     }
@@ -188,9 +190,11 @@ mod tests {
 
     #[test]
     fn the_index_stays_bounded_and_right_as_blocks_grow_and_large_parquet_is_streamed() {
-        for (format, block_records, is_streamed) in
-            [(Format::Jsonl, 128, false), (Format::Parquet, 8192, true)]
-        {
+        for (format, most, block_records, is_streamed) in [
+            (Format::Jsonl, 1 << 20, 128, false),
+            (Format::Parquet, 1 << 20, 8192, true),
+            (Format::Parquet, 27, 128, true),
+        ] {
             let (columns, start, partitions, wrappings) = Default::default();
             let file = DataFile { path: "a".into(), format, columns, start, partitions, wrappings };
             let (at, mut dataset) = (
@@ -202,7 +206,7 @@ mod tests {
                 (0..records).for_each(|record| index.add_record(at(record)));
                 dataset.add_file(&file, vec![], (index, at(records)), vec![]);
             }
-            let dataset = dataset.finished();
+            let dataset = dataset.finished(most);
             assert_eq!((dataset.block_records, dataset.is_streamed), (block_records, is_streamed));
             for file in &dataset.files {
                 let starts = (0..file.records).step_by(block_records as usize);

@@ -46,7 +46,14 @@ pub(crate) struct Listing {
 pub(crate) fn list(paths: &[PathBuf], notes: &mut Notes) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
     for path in paths {
-        let files: Vec<PathBuf> = expand(path)?.files.into_iter().map(|(file, _)| file).collect();
+        let listing = expand(path)?;
+        let files: Vec<PathBuf> = listing.files.into_iter().map(|(file, _)| file).collect();
+        if let Some(table) = managed_table(&listing.root).filter(|_| files.len() > 1) {
+            notes.add(format!(
+                "warning: {} is a Delta or Hudi table, whose log is not read: files that it has removed are read too. Write a plain copy",
+                table.display()
+            ));
+        }
         let others: Vec<_> = files.iter().filter(|file| !images::is_image_name(file)).collect();
         if files.as_slice() == std::slice::from_ref(path) && !others.is_empty() {
             entries.push(Entry::Named(path.clone()));
@@ -74,6 +81,15 @@ pub(crate) fn list(paths: &[PathBuf], notes: &mut Notes) -> Result<Vec<Entry>> {
         }
     }
     Ok(entries)
+}
+
+/// The table that `folder` is, or is a partition of, if a log says which of its files count.
+fn managed_table(folder: &Path) -> Option<&Path> {
+    let table = folder
+        .ancestors()
+        .find(|part| !part.file_name().unwrap_or_default().to_string_lossy().contains('='))?;
+    let has = |log: &&str| store::names(&table.join(log)).is_ok_and(|names| !names.is_empty());
+    ["_delta_log", ".hoodie"].iter().any(has).then_some(table)
 }
 
 /// Markers and checksums that Spark and Hadoop leave. A partition's column may begin with `_`.

@@ -73,6 +73,25 @@ impl JobData {
         Pinned { files: files.flat_map(|file| file.stamps.clone()).collect() }
     }
 
+    /// A warning if a file is read more than once.
+    pub fn repetition(&self) -> Option<String> {
+        let mut seen = std::collections::HashMap::new();
+        let splits = [("training", &self.training), ("validation", &self.validation)];
+        let mut files = splits.iter().flat_map(|(use_, split)| {
+            split
+                .iter()
+                .flat_map(|split| &split.dataset.files)
+                .map(move |file| (*use_, &file.file.path))
+        });
+        files.find_map(|(now, path)| {
+            let before = seen.insert(path, now)?;
+            Some(format!(
+                "warning: {} is in the {before} data, and again in the {now} data",
+                path.display()
+            ))
+        })
+    }
+
     /// Whether the first release's workers would read it rightly.
     pub fn is_basic(&self) -> bool {
         self.schema.is_basic()

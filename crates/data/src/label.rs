@@ -85,7 +85,7 @@ impl LabelCensus {
     ) -> Result<(), String> {
         if let Some(seen) = self.values.get_mut(text) {
             seen.count += 1;
-        } else if self.values.len() < MAX_CLASSES {
+        } else if self.has_room_for(text) {
             self.values.insert(text.to_owned(), Seen { count: 1, first: at });
         } else if number(text).is_some() {
             self.overflowed = true;
@@ -99,15 +99,19 @@ impl LabelCensus {
         Ok(())
     }
 
+    /// Words have room of their own, so that one among a regression's many numbers is seen.
+    fn has_room_for(&self, text: &[u8]) -> bool {
+        let known = self.values.len();
+        known < MAX_CLASSES || (known < 2 * MAX_CLASSES && number(text).is_none())
+    }
+
     /// Adds those of a later file.
     pub(crate) fn merge(&mut self, other: Self) {
         self.overflowed |= other.overflowed;
         for (text, seen) in other.values {
             if let Some(own) = self.values.get_mut(&text) {
                 own.count += seen.count;
-            } else if self.values.len()
-                < if number(&text).is_some() { MAX_CLASSES } else { 2 * MAX_CLASSES }
-            {
+            } else if self.has_room_for(&text) {
                 self.values.insert(text, seen);
             } else {
                 self.overflowed = true;
@@ -157,7 +161,9 @@ impl LabelCensus {
         }
         let classes = match kind {
             LabelKind::Binary => census.two_classes(settings.positive_label.as_deref())?,
-            LabelKind::Multiclass if self.overflowed || census.values.len() < 2 => {
+            LabelKind::Multiclass
+                if self.overflowed || !(2..=MAX_CLASSES).contains(&census.values.len()) =>
+            {
                 let name = quoted(name);
                 return Err(Error::input(format!("{name} needs 2 to {MAX_CLASSES} classes")).into());
             }
@@ -277,7 +283,12 @@ impl LabelCoder {
             return number(text).ok_or_else(|| odd("a number"));
         }
         let class = self.known.get(canonical(text).as_bytes()).copied();
-        let class = class.ok_or_else(|| odd("a class of the training data"))?;
+        let class = class.ok_or_else(|| {
+            odd(&format!(
+                "a class of the training data ({})",
+                quoted(&self.label.classes.join(", "))
+            ))
+        })?;
         if self.known.len() < 2 * MAX_CLASSES {
             self.known.insert(text.to_owned(), class);
         }

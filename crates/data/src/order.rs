@@ -20,6 +20,21 @@ const WINDOW_BLOCKS: u64 = 16;
 /// Streamed blocks are large, so mixing takes more of them, as far as they fit in so many values.
 const STREAMED_WINDOW_BLOCKS: u64 = 64;
 const STREAMED_WINDOW_VALUES: u64 = 1 << 26;
+/// Taken for a list with no `max_length`.
+const USUAL_LIST_IDS: u64 = 32;
+
+/// What a record takes in a window, in floats. An id takes two, and one in a list has a weight too.
+fn streamed_record_values(schema: &Schema) -> u64 {
+    let lists = schema.sparse.iter().filter(|feature| feature.multi_valued);
+    let listed: u64 =
+        lists.map(|list| list.recipe.max_length.map_or(USUAL_LIST_IDS, u64::from)).sum();
+    (schema.dense_width() + 2 * schema.sparse.len() + 1) as u64 + 3 * listed
+}
+
+/// With more in a block, even the smallest window would be too large.
+pub(crate) fn most_streamed_block_records(schema: &Schema) -> u64 {
+    (STREAMED_WINDOW_VALUES / WINDOW_BLOCKS / streamed_record_values(schema)).max(1)
+}
 
 /// The order of a dataset's records.
 #[derive(Clone, Copy, Debug)]
@@ -42,8 +57,10 @@ impl Order {
     pub fn new(dataset: &Dataset, schema: &Schema, plan: Plan, seed: Option<u64>) -> Self {
         let record_values = (schema.dense_width() + 2 * schema.sparse.len() + 1) as u64;
         let blocks = match dataset.is_streamed {
-            true => (STREAMED_WINDOW_VALUES / record_values / dataset.block_records)
-                .clamp(WINDOW_BLOCKS, STREAMED_WINDOW_BLOCKS),
+            true => {
+                (STREAMED_WINDOW_VALUES / streamed_record_values(schema) / dataset.block_records)
+                    .clamp(WINDOW_BLOCKS, STREAMED_WINDOW_BLOCKS)
+            }
             false => WINDOW_BLOCKS,
         };
         let shuffled_records =

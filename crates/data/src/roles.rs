@@ -44,7 +44,7 @@ fn require(files: &mut [DataFile], flag: &str, names: &[String]) -> Result<()> {
 fn usual_label(file: &DataFile) -> Result<String> {
     USUAL_LABELS
         .iter()
-        .find_map(|name| file.names().nth(position_of(file.names(), name)?).cloned())
+        .find_map(|name| Some(file.columns[position_of(file.columns.iter(), name)?].clone()))
         .ok_or_else(|| {
             let columns: Vec<String> =
                 file.columns.iter().take(50).map(|name| quoted(name)).collect();
@@ -92,6 +92,12 @@ pub(crate) fn assign(
     require(files, "--group", settings.group.as_slice())?;
     let sources = sections.columns();
     require(files, "[features]", &sources)?;
+    if let Some(leak) = sources.iter().find(|name| position_of(labels.iter(), name).is_some()) {
+        return Err(Error::input(format!(
+            "[features]: {} is a label, so no feature may be made from it",
+            quoted(leak)
+        )));
+    }
 
     let (file, is_inferred) = (&files[0], dense.is_empty() && sparse.is_empty());
     let mut named: Vec<(String, Option<Side>)> = match is_inferred {
@@ -122,7 +128,9 @@ pub(crate) fn assign(
     let own = |name: &str| sections.get(name).unwrap_or(&none);
     let columns: Vec<&str> =
         named.iter().map(|(name, _)| own(name).column.as_deref().unwrap_or(name)).collect();
-    let tallies = match is_inferred || !sources.is_empty() || !file.format.is_untyped() {
+    let has_lists = sections.iter().any(|(_, own)| own.pooling.is_some());
+    let tallies = match is_inferred || has_lists || !sources.is_empty() || !file.format.is_untyped()
+    {
         true => survey(files, &columns)?,
         false => vec![Tally::default(); columns.len()],
     };
@@ -148,6 +156,14 @@ pub(crate) fn assign(
             }
             None if side.is_none() && sections.get(name).is_none() && tally.has_numbers_as_text() => notes.add(format!(
                 "warning: {} has numbers stored as text, which are taken for categories; name it in --dense-features if they aren't",
+                quoted(name)
+            )),
+            None if side.is_none() && sections.get(name).is_none() && tally.is_empty() => notes.add(format!(
+                "warning: {} has no value in the first rows, so any later ones are taken for categories; name it in --dense-features if they aren't",
+                quoted(name)
+            )),
+            None if own(name).pooling.is_some() && own(name).separator.is_none() && tally.is_joined_by_commas() => notes.add(format!(
+                "warning: the lists in {} aren't split at their commas; give it `separator = \",\"` if they should be",
                 quoted(name)
             )),
             None => {}

@@ -33,7 +33,7 @@ pub fn fit(
 pub(crate) fn open_to_fit(settings: &Settings, notes: &mut Notes) -> Result<Vec<DataFile>> {
     let mut files = open_all(
         &settings.training_data.0,
-        ColumnNames { all: &settings.column_names.0, fewer: &[] },
+        ColumnNames { all: &settings.column_names.0, ..Default::default() },
         notes,
     )?;
     libsvm::fit_layout(&mut files, notes).map(|()| files)
@@ -57,7 +57,10 @@ pub(crate) fn fit_draft(
         let (mut own_bad, mut is_clean) = (bad.clone(), true);
         let (dataset, statistics) =
             pass::run(&files, Dataset::new(settings, false), &fitting, &mut own_bad)?;
-        let (dataset, mut room) = (finished(dataset, &files, &own_bad)?, own_bad.room());
+        let (dataset, mut room) = (
+            finished((dataset, statistics.has_weight), (&files, &schema), &own_bad)?,
+            own_bad.room(),
+        );
         for (number, census) in statistics.labels.iter().enumerate() {
             let (name, strays) = (&fitting.schema.labels[number].name, &mut fitting.strays[number]);
             schema.labels[number] = loop {
@@ -82,6 +85,12 @@ pub(crate) fn fit_draft(
                     "warning: every training label is {} in {}; check --label",
                     quoted(&value),
                     quoted(&label.name)
+                ));
+            }
+            for name in statistics.empty_features(&schema) {
+                notes.add(format!(
+                    "warning: {} has no value in any training record; check its column",
+                    quoted(name)
                 ));
             }
             statistics.fit_features(&mut schema, &is_standardized);
@@ -118,8 +127,8 @@ pub fn index(
     project(&mut files, &Needs::of(schema, is_unlabelled), notes)?;
     let checking = Checking { schema: schema.clone().into(), is_unlabelled };
     finished(
-        pass::run(&files, Dataset::new(settings, is_unlabelled), &checking, bad)?.0,
-        &files,
+        pass::run(&files, Dataset::new(settings, is_unlabelled), &checking, bad)?,
+        (&files, schema),
         bad,
     )
 }
@@ -136,7 +145,15 @@ pub(crate) fn open_to_read(
         .filter(|name| is_unlabelled && position_of(labels.clone(), name).is_none())
         .cloned()
         .collect();
-    let mut files = open_all(paths, ColumnNames { all, fewer: &fewer }, notes)?;
+    let needed = Needs::of(schema, is_unlabelled).all;
+    let lone = needed.first().copied().filter(|first| needed.iter().all(|name| name == first));
+    let mut files = open_all(paths, ColumnNames { all, fewer: &fewer, lone }, notes)?;
+    for file in files.iter_mut().filter(|_| is_unlabelled) {
+        if let Format::Delimited { keeps_empty_rows, .. } = &mut file.format {
+            *keeps_empty_rows =
+                labels.clone().all(|name| position_of(file.columns.iter(), name).is_none());
+        }
+    }
     libsvm::match_layout(&mut files, schema);
     Ok(files)
 }
@@ -148,13 +165,19 @@ pub(crate) fn project(files: &mut [DataFile], needs: &Needs, notes: &mut Notes) 
     })
 }
 
-fn finished(dataset: Dataset, files: &[DataFile], bad: &BadRecords) -> Result<Dataset> {
+fn finished(
+    (dataset, has_weight): (Dataset, bool),
+    (files, schema): (&[DataFile], &Schema),
+    bad: &BadRecords,
+) -> Result<Dataset> {
     match (dataset.records(), bad.found.last()) {
         (0, Some(last)) if dataset.skipped() > 0 => Err(last.clone().within("every record is bad")),
         (0, _) => {
             Err(Error::input(format!("{} has a header and no rows", files[0].path.display())))
         }
-        _ => Ok(dataset.finished()),
+        _ if !has_weight => Err(Error::input("every record has weight 0; check --weight")
+            .within(files[0].path.display())),
+        _ => Ok(dataset.finished(crate::order::most_streamed_block_records(schema))),
     }
 }
 
@@ -189,9 +212,10 @@ impl Visitor for Fitting {
     fn add(
         &self,
         total: &mut Statistics,
-        (_, observed): Self::Part,
+        (decoder, observed): Self::Part,
         place: (usize, &[Position]),
     ) -> Result<(), (Position, String)> {
+        total.has_weight |= decoder.has_weight;
         total.add(&self.schema, &observed, place)
     }
 
@@ -207,7 +231,8 @@ pub(crate) struct Checking {
 
 impl Visitor for Checking {
     type Part = (Decoder, Columns);
-    type Total = ();
+    /// Whether any record has weight.
+    type Total = bool;
 
     fn row_values(&self) -> usize {
         self.schema.dense_width()
@@ -222,16 +247,21 @@ impl Visitor for Checking {
         decoder.decode(row, scratch)
     }
 
-    fn total(&self) {}
+    fn total(&self) -> bool {
+        false
+    }
 
     fn add(
         &self,
-        (): &mut (),
-        _: Self::Part,
+        has_weight: &mut bool,
+        (decoder, _): Self::Part,
         _: (usize, &[Position]),
     ) -> Result<(), (Position, String)> {
+        *has_weight |= decoder.has_weight;
         Ok(())
     }
 
-    fn merge(&self, (): &mut (), (): ()) {}
+    fn merge(&self, has_weight: &mut bool, later: bool) {
+        *has_weight |= later;
+    }
 }

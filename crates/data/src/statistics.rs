@@ -18,6 +18,7 @@ pub(crate) struct Statistics {
     moments: Vec<Vec<Moments>>,
     histograms: Vec<Histogram>,
     pub labels: Vec<LabelCensus>,
+    pub has_weight: bool,
 }
 
 impl Statistics {
@@ -32,6 +33,7 @@ impl Statistics {
                 .collect(),
             histograms: with_quantiles.map(|_| Histogram::default()).collect(),
             labels: schema.labels.iter().map(|_| LabelCensus::default()).collect(),
+            has_weight: false,
         }
     }
 
@@ -73,6 +75,7 @@ impl Statistics {
 
     /// Adds those of the next file.
     pub(crate) fn merge(&mut self, other: Self) {
+        self.has_weight |= other.has_weight;
         self.moments
             .iter_mut()
             .flatten()
@@ -80,6 +83,23 @@ impl Statistics {
             .for_each(|(own, other)| own.merge(other));
         self.histograms.iter_mut().zip(other.histograms).for_each(|(own, other)| own.merge(other));
         self.labels.iter_mut().zip(other.labels).for_each(|(own, other)| own.merge(other));
+    }
+
+    /// The features made from numbers that had none.
+    pub(crate) fn empty_features<'a>(&self, schema: &'a Schema) -> Vec<&'a String> {
+        let dense = schema
+            .dense
+            .iter()
+            .zip(&self.moments)
+            .filter(|(_, all)| all.iter().all(|moments| moments.count == 0.0));
+        let with_quantiles =
+            schema.sparse.iter().filter(|feature| feature.recipe.quantiles.is_some());
+        let sparse =
+            with_quantiles.zip(&self.histograms).filter(|(_, histogram)| histogram.bins.is_empty());
+        dense
+            .map(|(feature, _)| &feature.name)
+            .chain(sparse.map(|(feature, _)| &feature.name))
+            .collect()
     }
 
     pub(crate) fn fit_features(&self, schema: &mut Schema, is_standardized: &[bool]) {
@@ -193,12 +213,13 @@ impl Histogram {
         other.bins.into_values().for_each(|bin| self.put(bin));
     }
 
-    /// Where each of up to `buckets` equal parts but the first begins.
+    /// Where each of up to `buckets` equal parts but the first begins. A value goes by its middle
+    /// row, so that a very common one isn't joined to the rare ones below it.
     fn boundaries(&self, buckets: u64) -> Vec<f32> {
         let total: u64 = self.bins.values().map(|bin| bin.0).sum();
-        let (mut below, mut bucket, mut all) = (0, 0, Vec::new());
+        let (mut below, mut bucket, mut all) = (0, u128::MAX, Vec::new());
         for &(count, least) in self.bins.values() {
-            let own = u128::from(below) * u128::from(buckets) / u128::from(total);
+            let own = u128::from(2 * below + count) * u128::from(buckets) / u128::from(2 * total);
             all.extend((std::mem::replace(&mut bucket, own) < own).then_some(least));
             below += count;
         }
@@ -231,5 +252,6 @@ mod tests {
             "{found:?}"
         );
         assert_eq!(of(&mut [0, 0, 0, 0, 0, 0, 1, 2].into_iter()).boundaries(4), [1.0]);
+        assert_eq!(of(&mut [0, 1, 1, 1, 1, 1, 1, 1].into_iter()).boundaries(2), [1.0]);
     }
 }

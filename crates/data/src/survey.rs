@@ -6,7 +6,7 @@ use crate::decode::number::{image_shape, is_missing_number};
 use crate::format::{DataFile, Format};
 use crate::value::Value;
 
-const SAMPLE_ROWS: u64 = 10_000;
+pub(crate) const SAMPLE_ROWS: u64 = 10_000;
 const SAMPLE_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Debug, Default)]
@@ -15,6 +15,8 @@ pub(crate) struct Tally {
     words: u64,
     /// The words that are like `1.5`.
     decimals_as_text: u64,
+    /// The values that are like `a,b`.
+    joined: u64,
     /// Some value, such as `007`, is a code however much it looks like a number.
     padded: bool,
     has_fractions: bool,
@@ -92,6 +94,10 @@ impl Tally {
             }
             _ => {}
         }
+        if let Value::Text(text) | Value::Untyped(text) = value {
+            self.joined +=
+                u64::from(text.contains(&b',') && !text.contains(&b'|') && !text.starts_with(b"["));
+        }
         self.add_items(value);
     }
 
@@ -141,6 +147,14 @@ impl Tally {
     /// A few words among numbers are mistakes to report, not a reason to hash the column.
     fn is_numeric(&self) -> bool {
         self.numbers > 2 * self.words && !self.padded
+    }
+
+    pub(crate) fn is_joined_by_commas(&self) -> bool {
+        4 * self.joined > self.numbers + self.words
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.numbers + self.words == 0 && !self.is_list
     }
 
     /// Whether its type is text, although its values look like measurements.

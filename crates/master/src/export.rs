@@ -57,8 +57,7 @@ pub(crate) async fn save(job: &Job, servers: &Servers, manifest: Manifest) -> Re
             writer.add_rows(table, ids, values)?;
         }
     }
-    job.check_tenure()?;
-    writer.finish(manifest)
+    writer.finish(manifest, || job.check_tenure())
 }
 
 /// Writes an export's weights to servers that were loaded with `spec`, as far as the two match.

@@ -70,7 +70,11 @@ async fn read(job: &Job) -> Result<JobData> {
     // Not one of the runtime's threads, which it would wait for after a signal.
     std::thread::spawn(move || sender.send(read_through(&settings, fitting, predicts)).is_ok());
     let (data, notes) = indexed.await.map_err(|_| Error::failed("reading the data panicked"))??;
-    notes.into_iter().chain(describe::data(&data)).for_each(|line| job.tell(line));
+    notes
+        .into_iter()
+        .chain(data.repetition())
+        .chain(describe::data(&data))
+        .for_each(|line| job.tell(line));
     job.check_tenure()?;
     job.folder.write_data(&data.pinned(), &(INDEX_LAYOUT, &data))?;
     Ok(data)

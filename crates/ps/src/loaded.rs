@@ -89,7 +89,7 @@ impl Loaded {
                 match unusable {
                     Unusable::Damaged(why) => Status::data_loss(why),
                     Unusable::Refused(error) => Status::internal(format!(
-                        "{error}; servers need that folder at the master's path"
+                        "{error}; servers need that folder at the master's path, and a running job may have pruned it"
                     )),
                 }
             })

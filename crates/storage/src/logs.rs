@@ -58,9 +58,8 @@ impl Logs {
                 return Err(io::Error::other("its folder is another user's; set TMPDIR"));
             }
             // So that the copy doesn't replace what another machine logged.
-            if let Some(earlier) =
-                (!path.exists()).then(|| durable::read(&self.path(role))).flatten()
-            {
+            let is_behind = store::size(&self.path(role)).ok() > store::size(&path).ok();
+            if let Some(earlier) = is_behind.then(|| durable::read(&self.path(role))).flatten() {
                 fs::write(&path, earlier)?;
             }
             durable::open_to_append(&path)

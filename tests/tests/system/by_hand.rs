@@ -1,7 +1,10 @@
 //! Roles that are started one by one.
 
 use std::net::TcpListener;
+use std::time::Duration;
 
+use gradhive_rpc::proto::DescribeRequest;
+use gradhive_rpc::{Peer, Token};
 use gradhive_tests::{CLICKS, Sandbox, with_clicks};
 
 const JOB: &str = "--model-def wide_deep --grads-to-wait 2 --num-epochs 2 --num-workers 2 --min-workers 2 --num-ps-pods 2";
@@ -123,4 +126,24 @@ fn a_late_worker_that_cannot_start_does_not_fail_the_job() {
         .expect(2, "unknown model");
     gradhive_tests::signal(job.pid(), rustix::process::Signal::TERM);
     job.wait().expect(143, "worker 9 could not start");
+}
+
+#[tokio::test]
+async fn a_worker_that_would_pass_over_the_jobs_features_is_refused() {
+    let sandbox = with_clicks(100);
+    sandbox.write("job.toml", "features.x1.transform = 'log'");
+    let master =
+        sandbox.spawn(&format!("{TOKEN} gradhive-master job.toml {CLICKS} --model-def lr"));
+    let (token, patience) = (Token::new("secret").unwrap(), Duration::from_secs(600));
+    let peer = Peer::master(&master.addr(), &token, patience).unwrap();
+    for knows_format_2 in [false, true] {
+        let request = DescribeRequest { wait_for_data: false, knows_format_2 };
+        let answer =
+            peer.call(patience, |mut client| async move { client.describe(request).await });
+        let refusal = answer.await.err().map(|error| error.to_string());
+        assert_eq!(
+            refusal.is_some_and(|why| why.contains("build your plugin again")),
+            !knows_format_2
+        );
+    }
 }

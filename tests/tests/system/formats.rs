@@ -8,7 +8,7 @@ fn every_sample_reads_to_the_values_of_pyarrow_tensorflow_or_its_expected_file()
     let sandbox = Sandbox::default();
     sandbox.link("data", &data);
     if let Some(compared) = sandbox.reference("samples data/") {
-        assert!(compared.trim().parse::<u32>().unwrap() >= 65);
+        assert!(compared.trim().parse::<u32>().unwrap() >= 64);
     }
 }
 

@@ -43,9 +43,10 @@ fn the_daily_job_runs_twice_through_a_lost_server_and_scikit_learn_agrees_with_e
         .unwrap();
         let ours = serde_json::from_str::<Value>(&ended.stdout).unwrap()["metrics"].take();
         crate::examples::show(day, &serde_json::from_value(ours.clone()).unwrap());
-        for name in ["click/auc", "purchase/auc"] {
+        // The probabilities that made the data score 0.84 and 0.75.
+        for (name, least) in [("click/auc", 0.78), ("purchase/auc", 0.70)] {
             let (ours, theirs) = (ours[name].as_f64().unwrap(), theirs[name].as_f64().unwrap());
-            assert!((ours - theirs).abs() < 1e-9 && ours > 0.72, "{name}: {ours} and {theirs}");
+            assert!((ours - theirs).abs() < 1e-9 && ours > least, "{name}: {ours} and {theirs}");
         }
         let evaluations =
             String::from_utf8(s3.get(&format!("jobs/{day}/metrics.jsonl")).unwrap()).unwrap();

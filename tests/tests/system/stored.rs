@@ -8,12 +8,14 @@ use gradhive_tests::{Sandbox, in_repo};
 /// Where the job was made. Its files name that place, and the tests put their own in its stead.
 const ORIGIN: &str = "/tmp/gradhive-stored";
 
-fn format_1() -> Sandbox {
+const FORMATS: [u32; 2] = [1, 2];
+
+fn stored(format: u32) -> Sandbox {
     let sandbox = Sandbox::default();
     assert!(
         Command::new("cp")
             .arg("-r")
-            .arg(in_repo("tests/stored/format-1/."))
+            .arg(in_repo(&format!("tests/stored/format-{format}/.")))
             .arg(sandbox.path(""))
             .status()
             .unwrap()
@@ -31,13 +33,16 @@ fn format_1() -> Sandbox {
 
 #[test]
 fn a_stored_export_and_checkpoint_score_as_they_did() {
-    let sandbox = format_1();
+    FORMATS.map(stored).iter().for_each(assert_scores_as_it_did);
+}
+
+fn assert_scores_as_it_did(sandbox: &Sandbox) {
     let then = sandbox.summary("job").metrics;
     for saved in ["job/model", "job/checkpoints"] {
         let now = sandbox
             .evaluate(&format!("--model {saved} --validation-data data.csv --num-ps-pods 3"));
         assert!(
-            then.len() == 4 && then.iter().all(|(name, value)| (now[name] - value).abs() < 1e-5),
+            then.len() >= 4 && then.iter().all(|(name, value)| (now[name] - value).abs() < 1e-5),
             "{now:?}"
         );
     }
@@ -45,7 +50,10 @@ fn a_stored_export_and_checkpoint_score_as_they_did() {
 
 #[test]
 fn a_stored_job_resumes_with_its_optimizer_state() {
-    let sandbox = format_1();
+    FORMATS.map(stored).iter().for_each(assert_resumes);
+}
+
+fn assert_resumes(sandbox: &Sandbox) {
     assert_eq!(sandbox.status("job")["status"], "succeeded");
     sandbox.run("gradhive train job/job.toml").expect(0, "already succeeded");
     sandbox

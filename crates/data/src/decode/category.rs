@@ -23,6 +23,8 @@ enum Kind {
     Pairs,
     List {
         separator: Option<Vec<u8>>,
+        /// Whether a string is one item, because the format writes a list of one that way.
+        keeps_text_whole: bool,
         weights: Option<(usize, String)>,
     },
     Cross(Vec<Source>),
@@ -68,6 +70,7 @@ impl Source {
             _ if file.format == Format::Libsvm(libsvm::Layout::List) => Kind::Pairs,
             Recipe { separator, weights, .. } => Kind::List {
                 separator: separator.clone().map(String::into_bytes),
+                keeps_text_whole: matches!(file.format, Format::Tfrecord | Format::Recordio),
                 weights: weights
                     .as_ref()
                     .map(|name| file.column(name).map(|at| (at, name.clone())))
@@ -139,14 +142,18 @@ impl Source {
                     out.push(pair.map(|pair| (self.namespace.id(Some(pair.name)), pair.value))?);
                 }
             }
-            Kind::List { separator, weights } => {
+            Kind::List { separator, keeps_text_whole, weights } => {
                 let separator = separator.as_deref();
-                each_item(row.value(self.column), separator, |item| {
+                let cell = |column| match row.value(column) {
+                    Value::Text(text) if !keeps_text_whole => Value::Untyped(text.trim_ascii()),
+                    other => other,
+                };
+                each_item(cell(self.column), separator, |item| {
                     self.hash(item, scratch).map(|id| out.push((id, 1.0)))
                 })?;
                 if let Some((column, name)) = weights {
                     let mut found = Vec::new();
-                    each_item(row.value(*column), separator, |item| {
+                    each_item(cell(*column), separator, |item| {
                         number::number(item, name).map(|weight| found.push(weight))
                     })?;
                     if found.len() != out.len() || found.contains(&None) {

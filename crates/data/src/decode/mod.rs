@@ -87,6 +87,8 @@ pub(crate) struct Decoder {
     labels: Vec<(usize, LabelCoder)>,
     weight: Option<usize>,
     group: Option<usize>,
+    /// Whether a row has had a weight above 0, as any has in a job with no `--weight`.
+    pub has_weight: bool,
     is_untyped: bool,
     list: category::List,
     scratch: Vec<u8>,
@@ -136,6 +138,7 @@ impl Decoder {
                 .collect::<Result<_>>()?,
             weight: optional(&schema.weight)?,
             group: optional(&schema.group)?,
+            has_weight: false,
             is_untyped: file.format.is_untyped(),
             list: Vec::new(),
             scratch: Vec::new(),
@@ -250,6 +253,7 @@ impl Decoder {
         if let Some((column, name)) = self.group.zip(self.schema.group.as_ref()) {
             group = Namespace(0).id(Some(token(row, column, name, &mut self.scratch)?));
         }
+        self.has_weight |= weight > 0.0;
         Ok((weight, group))
     }
 }

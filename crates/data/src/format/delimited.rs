@@ -20,12 +20,15 @@ pub(super) struct Delimited {
     /// Fields that every row must have.
     width: Option<usize>,
     decimal_commas: Vec<usize>,
+    /// Whether a row like `,,` is a record.
+    pub keeps_empty_rows: bool,
 }
 
 impl Delimited {
     pub(super) fn new(separator: u8, width: Option<usize>, decimal_commas: Vec<usize>) -> Self {
         let reader = csv_core::ReaderBuilder::new().delimiter(separator).build();
-        Self { reader, separator, ends: vec![0; 64], raw: Vec::new(), width, decimal_commas }
+        let (ends, raw) = (vec![0; 64], Vec::new());
+        Self { reader, separator, ends, raw, width, decimal_commas, keeps_empty_rows: false }
     }
 
     /// Takes a whole line that has no quote, as most have none, and returns its length.
@@ -204,7 +207,8 @@ impl Parser for Delimited {
     ) -> Result<bool, Fault> {
         while self.read(input, at, row)? {
             let found = row.cells.len();
-            if (0..found).all(|column| row.text(column).is_empty()) {
+            let is_blank = (0..found).all(|column| row.text(column).is_empty());
+            if is_blank && !(self.keeps_empty_rows && self.width == Some(found)) {
                 continue;
             }
             return match self.width {

@@ -59,13 +59,20 @@ pub(super) fn open(
         ));
     }
     let samples = SEPARATORS.map(|separator| (separator, sample(head, start, separator)));
-    let best = samples.into_iter().max_by_key(|(_, rows)| agreement(rows));
-    let (separator, rows) = best.expect("there are separators");
-    let column_names = if agreement(&rows).1 == names.fewer.len() && !names.all.is_empty() {
-        names.fewer
-    } else {
-        names.all
+    let is_lone = |rows: &[Sampled]| match (rows.first().map(|row| &row.cells[..]), names.lone) {
+        (Some([cell]), Some(lone)) => cell.eq_ignore_ascii_case(lone),
+        _ => false,
     };
+    if let Some((_, rows)) = samples.iter().find(|(mark, rows)| *mark == b',' && is_lone(rows)) {
+        return Ok(DataFile { columns: rows[0].cells.clone(), start: rows[0].end, ..file });
+    }
+    // Lists like `a|b|c` may agree as well as the columns do.
+    let best = samples.into_iter().max_by_key(|(_, rows)| {
+        let (agreeing, width) = agreement(rows);
+        (agreeing, names.of_width(width).is_some(), width)
+    });
+    let (separator, rows) = best.expect("there are separators");
+    let column_names = names.of_width(agreement(&rows).1).unwrap_or(names.all);
     file.columns = column_names.to_vec();
 
     let is_title = |row: &&Sampled| {
@@ -102,10 +109,8 @@ pub(super) fn open(
     let shows_comma = |&column: &usize| {
         rows.iter().any(|row| row.cells.get(column).is_some_and(|cell| has_decimal_comma(cell)))
     };
-    file.format = Format::Delimited {
-        separator,
-        decimal_commas: (0..file.columns.len()).filter(shows_comma).collect(),
-    };
+    file.format =
+        Format::delimited(separator, (0..file.columns.len()).filter(shows_comma).collect());
     Ok(file)
 }
 

@@ -114,6 +114,10 @@ fn fill(
         let key = if prefix.is_empty() { key } else { format!("{prefix}.{key}").into() };
         match json.get() {
             inner if inner.starts_with('{') && depth < MAX_DEPTH => {
+                // An object where a value is wanted must not pass for a missing one.
+                if keys.is_column(&key) {
+                    keys.set(row, &key, |out| pack(inner, 0, out))?;
+                }
                 fill(keys, row, fields(inner.as_bytes()).map_err(explained)?, (&key, depth + 1))?;
             }
             json => keys.set(row, &key, |out| pack(json, 0, out))?,

@@ -11,9 +11,9 @@ const MAX_KEYS: usize = 100_000;
 
 pub(super) struct Keys {
     columns: Vec<String>,
-    /// Each key met, with its column and whether the letter case is the column's.
-    places: HashMap<String, Option<(usize, bool)>>,
-    /// The columns that this record has given under their exact names.
+    /// Each key met, with its column.
+    places: HashMap<String, Option<usize>>,
+    /// The columns that this record has given.
     given: Vec<bool>,
     /// In the order in which they were met.
     pub met: Vec<String>,
@@ -45,26 +45,27 @@ impl Keys {
         fill: impl FnOnce(&mut Vec<u8>) -> Result<(), String>,
     ) -> Result<(), String> {
         let place = self.places.get(key).copied().unwrap_or_else(|| {
-            let place = super::position_of(self.columns.iter(), key.trim())
-                .map(|at| (at, self.columns[at] == key));
+            let place = super::position_of(self.columns.iter(), key.trim());
             if self.places.len() < MAX_KEYS {
                 self.places.insert(key.to_owned(), place);
                 self.met.push(key.trim().to_owned());
             }
             place
         });
-        match place {
-            Some((column, true)) if self.given[column] => {
-                Err(format!("{} comes twice; keep one", quoted(key)))
-            }
-            Some((column, is_exact)) if !self.given[column] => {
-                self.given[column] = is_exact;
-                row.push_with(fill)?;
-                row.cells.swap_remove(column);
-                Ok(())
-            }
-            _ => Ok(()),
+        let Some(column) = place else { return Ok(()) };
+        if std::mem::replace(&mut self.given[column], true) {
+            return Err(format!(
+                "{} comes twice, in this letter case or another; keep one",
+                quoted(key)
+            ));
         }
+        row.push_with(fill)?;
+        row.cells.swap_remove(column);
+        Ok(())
+    }
+
+    pub(super) fn is_column(&self, key: &str) -> bool {
+        super::position_of(self.columns.iter(), key.trim()).is_some()
     }
 }
 

@@ -55,9 +55,11 @@ pub(crate) fn fit_layout(files: &mut [DataFile], notes: &mut Notes) -> Result<()
     for file in libsvm_files(files) {
         file.sample(|row| {
             own.clear();
-            if pairs(row.text(1))
-                .try_for_each(|pair| pair.map(|pair| own.push((pair.index, pair.value))))
-                .is_err()
+            // A row that will be refused or skipped must not decide the layout.
+            if !fast_float2::parse(row.text(0)).is_ok_and(f32::is_finite)
+                || pairs(row.text(1))
+                    .try_for_each(|pair| pair.map(|pair| own.push((pair.index, pair.value))))
+                    .is_err()
             {
                 return true;
             }

@@ -39,6 +39,9 @@ pub(crate) enum Format {
         /// Columns whose numbers are written like `1,5`.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         decimal_commas: Vec<usize>,
+        /// In data with no label, a row like `,,` is a record whose values are all missing.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        keeps_empty_rows: bool,
     },
     Libsvm(libsvm::Layout),
     Idx(idx::Header),
@@ -51,6 +54,10 @@ pub(crate) enum Format {
 }
 
 impl Format {
+    fn delimited(separator: u8, decimal_commas: Vec<usize>) -> Self {
+        Self::Delimited { separator, decimal_commas, keeps_empty_rows: false }
+    }
+
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Delimited { separator: b'\t', .. } => "tsv",
@@ -227,11 +234,12 @@ impl DataFile {
 
     pub(crate) fn parser(&self) -> Result<Parsing> {
         let parser: Box<dyn Parser> = match &self.format {
-            Format::Delimited { separator, decimal_commas } => Box::new(delimited::Delimited::new(
-                *separator,
-                Some(self.columns.len()),
-                decimal_commas.clone(),
-            )),
+            Format::Delimited { separator, decimal_commas, keeps_empty_rows } => {
+                let (width, commas) = (Some(self.columns.len()), decimal_commas.clone());
+                let mut parser = delimited::Delimited::new(*separator, width, commas);
+                parser.keeps_empty_rows = *keeps_empty_rows;
+                Box::new(parser)
+            }
             Format::Libsvm(layout) => Box::new(libsvm::Libsvm::new(layout.clone(), &self.columns)),
             Format::Idx(header) => Box::new(idx::Idx::new(header)?),
             Format::Jsonl => Box::new(jsonl::Jsonl::new(&self.columns)),

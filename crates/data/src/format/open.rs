@@ -12,7 +12,8 @@ use crate::files::{self, Entry};
 
 /// How much of a file its format is told from.
 const HEAD_BYTES: u64 = 1 << 20;
-/// Of each file whose records name their fields, to find its columns.
+/// Of each file whose records name their fields, to find its columns. The first file is read as
+/// far as the survey goes.
 const KEY_SAMPLE_RECORDS: u64 = 1000;
 
 /// The columns of files that have no header.
@@ -21,6 +22,15 @@ pub(crate) struct ColumnNames<'a> {
     pub all: &'a [String],
     /// Taken for a file with just so many columns: those of data to predict, which has no label.
     pub fewer: &'a [String],
+    /// The only column that data to predict needs, and so may have.
+    pub lone: Option<&'a str>,
+}
+
+impl<'a> ColumnNames<'a> {
+    /// Those of a file with `width` columns, if any are just so many.
+    pub(super) fn of_width(&self, width: usize) -> Option<&'a [String]> {
+        [self.all, self.fewer].into_iter().find(|names| !names.is_empty() && names.len() == width)
+    }
 }
 
 fn head(path: &Path) -> io::Result<(Vec<u8>, Vec<Wrapping>)> {
@@ -63,7 +73,13 @@ pub(crate) fn open_all(
         }
     }
     if files.is_empty() {
-        return Err(entries.first().map_or(Error::input("no data is named"), empty));
+        return Err(entries.first().map_or(
+            Error::input("no data is named; give its PATH, and the job file as --job-file"),
+            empty,
+        ));
+    }
+    if files[0].format.is_keyed() {
+        files[0].columns = keys(&files[0], crate::survey::SAMPLE_ROWS)?;
     }
     share_keys(&mut files);
     Ok(files)
@@ -109,7 +125,7 @@ fn open(entry: &Entry, names: ColumnNames, notes: &mut Notes) -> Result<Option<D
         }
         new(Format::Parquet, parquet::Parquet::open(path, None).map_err(unreadable)?.names())
     } else if numpy::recognizes(&head) {
-        let slots = numpy::open(path, &head, names.all).map_err(unreadable)?;
+        let slots = numpy::open(path, &head, names).map_err(unreadable)?;
         let columns = slots.iter().map(|(name, _)| name.clone()).collect();
         new(Format::Numpy(slots.into_iter().collect()), columns)
     } else if idx::recognizes(&head) {
@@ -132,8 +148,7 @@ fn open(entry: &Entry, names: ColumnNames, notes: &mut Notes) -> Result<Option<D
         )
     } else {
         let is_whole = (head.len() as u64) < HEAD_BYTES;
-        let unread =
-            in_text(Format::Delimited { separator: b',', decimal_commas: Vec::new() }, Vec::new());
+        let unread = in_text(Format::delimited(b',', Vec::new()), Vec::new());
         dialect::open(unread, (text, is_whole), names, notes)?
     };
     if file.format.is_keyed() {
@@ -148,6 +163,8 @@ fn open(entry: &Entry, names: ColumnNames, notes: &mut Notes) -> Result<Option<D
 
 /// The keys in a file's first `records`.
 fn keys(file: &DataFile, records: u64) -> Result<Vec<String>> {
+    // With no columns, no value can end a record before all its keys are met.
+    let file = &DataFile { columns: Vec::new(), ..file.clone() };
     let (mut parser, mut seen, mut first_fault) = (file.parser()?, 0, None);
     file.parse(&mut parser, (&mut file.body()?, file.start), |at, row| {
         first_fault = first_fault.take().or(row.err().map(|why| (at, why)));

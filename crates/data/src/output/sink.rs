@@ -44,9 +44,7 @@ impl Kind {
                 Ok(number) if number.to_string() != text => Self::Text,
                 Ok(number) if number.unsigned_abs() > 1 << 53 => Self::Long,
                 Ok(_) => Self::Integer,
-                Err(_) if text.contains('.') && text.len() <= 24 && text.parse::<f64>().is_ok() => {
-                    Self::Double
-                }
+                Err(_) if text.contains('.') && is_exact_double(text) => Self::Double,
                 Err(_) => Self::Text,
             },
             _ => Self::Text,
@@ -66,6 +64,15 @@ impl Kind {
             Self::Bytes => DataType::Binary,
         }
     }
+}
+
+/// Whether a float gives back all the digits of `text`.
+fn is_exact_double(text: &str) -> bool {
+    let digits = |text: &str| {
+        let mantissa = text.split(['e', 'E']).next().unwrap_or_default();
+        mantissa.replace(['.', '-', '+'], "").trim_matches('0').to_owned()
+    };
+    text.parse::<f64>().is_ok_and(|number| digits(&format!("{number:e}")) == digits(text))
 }
 
 /// Empty for a missing value, and JSON for a list.
@@ -157,6 +164,22 @@ impl Sink {
                 writer.into_inner().map_err(|error| error.into_error())?.finish()
             }
             Self::Parquet(writer, ..) => writer.into_inner()?.finish(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kept_number_is_a_float_only_if_no_digit_is_lost() {
+        let kind = |text: &str| Kind::Unknown.with(Value::Untyped(text.as_bytes()));
+        for exact in ["0.10", "-2.5e-7", "0.30000000000000004", "0.0"] {
+            assert_eq!(kind(exact), Kind::Double, "{exact}");
+        }
+        for long in ["1234567890123456.78", "9007199254740993.0", "1.0e999"] {
+            assert_eq!(kind(long), Kind::Text, "{long}");
         }
     }
 }

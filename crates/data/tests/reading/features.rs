@@ -46,6 +46,7 @@ fn a_list_has_many_spellings_and_keeps_its_latest_items() {
     let expected = [ids("item", &["b c", "7"]), vec![], ids("item", &["d"])];
     for (text, more) in [
         ("h,y\na|b c|7,0\n,1\nd,1\n", ""),
+        ("{\"h\":\"a|b c|7\",\"y\":0}\n{\"y\":1}\n{\"h\":\"d\",\"y\":1}", ""),
         ("h,y\na::b c::7,0\n,1\nd,1\n", "separator = '::'"),
         ("h,y\n\"['a', 'b c', 7]\",0\n[],1\n['d'],1\n", ""),
         ("h,y\n['a' 'b c' '7'],0\n[],1\n['d'],1\n", ""),
@@ -134,6 +135,7 @@ fn keys_that_make_no_sense_together_are_refused() {
         ("features.x.cross = ['n', 'c']", "`x` crosses `n`, which is dense"),
         ("features.x.cross = ['c', 'y']", "which is a label"),
         ("features.x.cross = ['c', 'nope']", "unknown column `nope`"),
+        ("features.x.column = 'y'", "`y` is a label, so no feature"),
         ("features.x.column = 'nope'", "unknown column `nope`"),
         ("dense_features = 'n'\nfeatures.n.pooling = 'mean'", "is dense, so it takes no `pooling`"),
         ("features.n.shape = [3]", "a.csv:2: column `n` has 1 numbers, but its shape [3] needs 3"),

@@ -2,6 +2,7 @@
 
 mod features;
 mod formats;
+mod predicting;
 mod skipping;
 mod text;
 mod writers;

@@ -52,3 +52,11 @@ proptest! {
         prop_assert!(all(&dirty) == all(&clean));
     }
 }
+
+#[test]
+fn a_skipped_row_decides_neither_the_layout_nor_the_kind_of_label() {
+    let data = read("1 1:1 5:1\noops 2:0.5\n0 2:1 6:1\n", "max_bad_records = 1");
+    assert_eq!((data.schema.sparse.len(), data.skipped.len()), (2, 1));
+    let rows: String = (0..100_010).map(|n| format!("1,{n}.5\n")).collect();
+    assert_eq!(read(&format!("x,y\n{rows}1,oops\n"), "max_bad_records = 1").skipped.len(), 1);
+}

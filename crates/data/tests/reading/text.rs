@@ -291,3 +291,39 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn what_could_be_read_two_ways_is_refused_or_remarked_on() {
+    for (name, text, expected) in [
+        ("a.jsonl", "{\"id\":1,\"ID\":2,\"y\":0}", "a.jsonl:1: `ID` comes twice"),
+        ("a.jsonl", "{\"id\":1,\"y\":0}\n{\"id\":{\"a\":1},\"y\":1}", "nested object"),
+        ("y=2026/a.csv", "id,click\n1,0\n2,1\n", "no column called label, target or y"),
+    ] {
+        let message = refusal(&[(name, text.as_bytes())], "sparse_features = 'id'");
+        assert!(message.contains(expected), "{message}");
+    }
+    let gaps = "a,b,w,y\n\"p,q\",,0,0\nr,,0,1\n";
+    for (job, expected) in [
+        ("", "`b` has no value in the first rows"),
+        ("dense_features = 'b'", "`b` has no value in any training record"),
+        ("sparse_features = 'a'\nfeatures.a.pooling = 'sum'", "aren't split at their commas"),
+    ] {
+        assert!(read(gaps, job).notes[0].contains(expected), "{job}");
+    }
+    assert!(
+        refusal(&[("a.csv", gaps.as_bytes())], "weight = 'w'")
+            .contains("every record has weight 0")
+    );
+    let delta =
+        [("d=1/a.csv", &b"x,y\n1,0"[..]), ("d=1/b.csv", b"x,y\n2,1"), ("_delta_log/0.json", b"{}")];
+    assert!(
+        open(&delta, "training_data = 'd=1'").unwrap().notes[0]
+            .contains("is a Delta or Hudi table")
+    );
+}
+
+#[test]
+fn column_names_tell_the_separator_from_that_of_lists() {
+    let data = read("0,a|b|c\n1,d|e|f\n", "column_names = 'y,h'\nfeatures.h.pooling = 'sum'");
+    assert_eq!(data.batch(0).ids("h").unwrap().values().len(), 6);
+}

@@ -1,5 +1,6 @@
 //! What a model takes from a saved one. Tensors, tables and features match by name.
 
+use gradhive_core::settings::Pooling;
 use gradhive_core::{Optimizer, quoted};
 
 use super::{ModelSpec, Recipe};
@@ -91,6 +92,7 @@ fn pair(
 /// Gives `schema` the transforms, order of features and classes that `saved` was fitted with, so
 /// that saved weights keep their meaning. Returns what doesn't match, in words.
 pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
+    respell(schema, saved);
     let names = |schema: &Schema| -> Vec<String> {
         let dense = schema.dense.iter().map(|f| {
             format!("dense feature {}{}", quoted(&f.name), if f.log { " (log)" } else { "" })
@@ -100,6 +102,8 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
                 Recipe { quantiles: Some(count), .. } => format!(", {count} quantiles"),
                 Recipe { boundaries: Some(all), .. } => format!(", boundaries {all:?}"),
                 Recipe { cross: Some(parts), .. } => format!(", cross {parts:?}"),
+                Recipe { pooling: Some(Pooling::Mean), .. } => ", mean".to_owned(),
+                Recipe { pooling: Some(Pooling::Sqrtn), .. } => ", sqrtn".to_owned(),
                 _ => String::new(),
             };
             format!("sparse feature {} (namespace {}{made})", quoted(&f.name), quoted(&f.namespace))
@@ -128,19 +132,18 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
             .sparse
             .iter()
             .find(|old| old.name == *name && old.recipe.quantiles == recipe.quantiles)
+            // A column that had no values then has nothing to pass on.
+            .filter(|old| old.recipe.boundaries.as_ref().is_some_and(|all| !all.is_empty()))
         {
             recipe.boundaries.clone_from(&old.recipe.boundaries);
         }
     }
-    let place = |position: Option<usize>| position.unwrap_or(usize::MAX);
-    schema.dense.sort_by_key(|f| place(saved.dense.iter().position(|old| old.name == f.name)));
-    schema.sparse.sort_by_key(|f| place(saved.sparse.iter().position(|old| old.name == f.name)));
+    keep_places(&mut schema.dense, &saved.dense, |feature| &feature.name);
+    keep_places(&mut schema.sparse, &saved.sparse, |feature| &feature.name);
 
     // A label may have another name, unless that would leave its outputs in doubt.
     if schema.labels.len().max(saved.labels.len()) > 1 {
-        schema
-            .labels
-            .sort_by_key(|label| place(saved.labels.iter().position(|old| old.name == label.name)));
+        keep_places(&mut schema.labels, &saved.labels, |label| &label.name);
         let names = |schema: &Schema| {
             Vec::from_iter(schema.labels.iter().map(|label| quoted(&label.name))).join(", ")
         };
@@ -153,12 +156,43 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
             (label.kind, label.classes) = (old.kind, old.classes.clone());
         } else {
             mismatches.push(format!(
-                "label {} has other classes than the saved one",
-                quoted(&label.name)
+                "label {} has other classes ({}) than the saved one ({})",
+                quoted(&label.name),
+                quoted(&label.classes.join(", ")),
+                quoted(&old.classes.join(", "))
             ));
         }
     }
     mismatches
+}
+
+/// Puts `items` in the `saved` order. A new one takes the place of one that is gone, so that the
+/// others meet the weights that they had.
+fn keep_places<T>(items: &mut Vec<T>, saved: &[T], name: impl Fn(&T) -> &String) {
+    let mut take =
+        |old| items.iter().position(|item| name(item) == name(old)).map(|at| items.remove(at));
+    let (kept, mut new) =
+        (Vec::from_iter(saved.iter().map(&mut take)), std::mem::take(items).into_iter());
+    items.extend(kept.into_iter().filter_map(|item| item.or_else(|| new.next())));
+    items.extend(new);
+}
+
+/// Columns match in any letter case, but a name salts its ids: so the saved spelling is kept.
+fn respell(schema: &mut Schema, saved: &Schema) {
+    let sparse = saved.sparse.iter().flat_map(|feature| [&feature.name, &feature.namespace]);
+    let known = Vec::from_iter(sparse.chain(saved.dense.iter().map(|feature| &feature.name)));
+    let sparse = schema.sparse.iter_mut().flat_map(|feature| {
+        [&mut feature.name, &mut feature.namespace]
+            .into_iter()
+            .chain(feature.recipe.cross.iter_mut().flatten())
+    });
+    for name in sparse.chain(schema.dense.iter_mut().map(|feature| &mut feature.name)) {
+        if !known.contains(&&*name)
+            && let Some(old) = known.iter().find(|old| old.eq_ignore_ascii_case(name))
+        {
+            name.clone_from(old);
+        }
+    }
 }
 
 /// One day's data may lack a class.
@@ -217,16 +251,19 @@ mod tests {
     }
 
     #[test]
-    fn reordered_columns_and_a_missing_class_get_the_saved_schema() {
+    fn reordered_or_capitalised_columns_and_a_missing_class_get_the_saved_schema() {
         let schema = |names: [&str; 2], mean: f32, classes: &[&str]| {
             let dense = names.map(|name| DenseFeature { mean, ..DenseFeature::new(name, vec![]) });
             let classes = classes.iter().map(|class| class.to_string()).collect();
             Schema::new(dense.into(), vec![], Label::new("y", LabelKind::Multiclass, classes))
         };
         let saved = schema(["a", "b"], 1.0, &["p", "q", "r", "s"]);
-        let mut today = schema(["b", "a"], 2.0, &["p", "r", "s"]);
+        let mut today = schema(["B", "a"], 2.0, &["p", "r", "s"]);
         assert!(inherit_schema(&mut today, &saved).is_empty());
         assert_eq!(today, saved);
         assert_eq!(inherit_schema(&mut schema(["a", "c"], 2.0, &["p", "z"]), &saved).len(), 3);
+        let mut swapped = schema(["b", "c"], 2.0, &["p"]);
+        inherit_schema(&mut swapped, &saved);
+        assert_eq!(swapped.dense[1], saved.dense[1]);
     }
 }

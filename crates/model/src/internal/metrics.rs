@@ -54,6 +54,8 @@ impl MetricState {
     ) {
         let is_ranked =
             metrics.iter().any(|metric| matches!(metric, Metric::GroupAuc | Metric::Recall(_)));
+        // Records with no group have nothing to do with each other.
+        let no_group = super::Namespace(0).id(Some(b""));
         for (number, ((label, place), values)) in schema.heads().zip(&truth.labels).enumerate() {
             let head = self.head(number);
             for (record, (outputs, &value)) in
@@ -75,6 +77,7 @@ impl MetricState {
                 if let (Some(&group), &[score], true) =
                     (truth.groups.get(record), outputs, is_ranked)
                     && weight > 0.0
+                    && group != no_group
                 {
                     head.ranked.push(Ranked(group, score, value > 0.0, own_weight));
                 }

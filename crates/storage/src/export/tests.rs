@@ -13,21 +13,24 @@ fn write(folder: &Path, dense: &[f32], ids: &[u64]) -> gradhive_core::Result<()>
     let mut writer = ExportWriter::new(folder)?;
     writer.add_dense(&[(&tensor, dense)])?;
     writer.add_rows(&table, ids.to_vec(), ids.iter().map(|&id| id as f32).collect())?;
-    writer.finish(Manifest {
-        plugin: Plugin { model_def: "m".into(), model_params: Params::default() },
-        model_version: 1,
-        epochs: 1,
-        seed: 0,
-        minibatch_size: 1,
-        column_names: vec![],
-        inputs: Schema::new(vec![], vec![], Label::new("y", LabelKind::Regression, vec![])),
-        spec: ModelSpec {
-            tensors: vec![tensor],
-            tables: vec![table],
-            schedule: Default::default(),
-            metrics: vec![],
+    writer.finish(
+        Manifest {
+            plugin: Plugin { model_def: "m".into(), model_params: Params::default() },
+            model_version: 1,
+            epochs: 1,
+            seed: 0,
+            minibatch_size: 1,
+            column_names: vec![],
+            inputs: Schema::new(vec![], vec![], Label::new("y", LabelKind::Regression, vec![])),
+            spec: ModelSpec {
+                tensors: vec![tensor],
+                tables: vec![table],
+                schedule: Default::default(),
+                metrics: vec![],
+            },
         },
-    })
+        || Ok(()),
+    )
 }
 
 fn read(folder: &Path) -> gradhive_core::Result<(Vec<f32>, TablePart)> {

@@ -90,8 +90,8 @@ impl ExportWriter {
         Ok(())
     }
 
-    /// Writes `model.json`, and replaces any earlier export.
-    pub fn finish(mut self, model: Manifest) -> Result<()> {
+    /// Writes `model.json`, and replaces any earlier export. `may_go_on` is asked before each change there.
+    pub fn finish(mut self, model: Manifest, may_go_on: impl Fn() -> Result<()>) -> Result<()> {
         let output = |label: &gradhive_model::Label| {
             let activation = match label.kind {
                 LabelKind::Binary => "sigmoid",
@@ -111,8 +111,9 @@ impl ExportWriter {
         durable::write_json(&self.staging.join(MANIFEST), &manifest)?;
         let (staging, destination) = (&self.staging, &self.destination);
         if is_remote(destination) {
-            return publish(staging, destination, &manifest);
+            return publish(staging, destination, &manifest, may_go_on);
         }
+        may_go_on()?;
         // The swap needs an earlier export, and a file system that can do it: NFS can't.
         if renameat_with(CWD, staging, CWD, destination, RenameFlags::EXCHANGE).is_err() {
             let aside = staging.with_extension("old");
@@ -133,19 +134,28 @@ impl Drop for ExportWriter {
 }
 
 /// S3 can't rename a folder. `model.json` goes first and comes last, so that a mixture never passes for a model.
-fn publish(staging: &Path, destination: &Path, manifest: &ManifestFile) -> Result<()> {
-    let withdraw = || {
-        let weights = names(destination).filter(|name| is_weights(name));
-        let mut paths =
-            [MANIFEST.to_owned()].into_iter().chain(weights).map(|name| destination.join(name));
-        paths.try_for_each(|path| removed(&path, store::remove(&path)))
+fn publish(
+    staging: &Path,
+    destination: &Path,
+    manifest: &ManifestFile,
+    may_go_on: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let shift = |from: &Path, to: &Path| {
+        may_go_on().and_then(|()| store::rename(from, to).map_err(|e| unwritable(to, e)))
     };
-    withdraw()?;
-    let mut staged = manifest.files.iter().map(|file| file.name.as_str()).chain([MANIFEST]);
-    staged
-        .try_for_each(|name| store::rename(&staging.join(name), &destination.join(name)))
-        .inspect_err(|_| drop(withdraw()))
-        .map_err(|e| unwritable(destination, e))
+    let remove = |path: &Path| may_go_on().and_then(|()| removed(path, store::remove(path)));
+    // A store that can't copy shows it here, while the earlier export is whole.
+    let tried = staging.join(format!("{TEMPORARY}{MANIFEST}"));
+    shift(&staging.join(MANIFEST), &tried)?;
+    remove(&destination.join(MANIFEST))?;
+    manifest
+        .files
+        .iter()
+        .try_for_each(|file| shift(&staging.join(&file.name), &destination.join(&file.name)))?;
+    let is_stale =
+        |name: &String| is_weights(name) && manifest.files.iter().all(|file| file.name != *name);
+    names(destination).filter(is_stale).try_for_each(|name| remove(&destination.join(name)))?;
+    shift(&tried, &destination.join(MANIFEST))
 }
 
 fn is_weights(name: &str) -> bool {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, mpsc};
 use std::time::Duration;
 
@@ -29,8 +30,10 @@ const READ_BYTES: u64 = 16 << 20;
 /// Its own, so that a caller may block on it from any thread, in or out of another runtime.
 static RUNTIME: LazyLock<io::Result<Runtime>> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(2).enable_all().build());
-/// By bucket, so that connections are reused.
-static CLIENTS: Mutex<BTreeMap<String, AmazonS3>> = Mutex::new(BTreeMap::new());
+/// Until S3 has answered once, a failure is likelier a wrong endpoint, and is retried only briefly.
+static HAS_ANSWERED: AtomicBool = AtomicBool::new(false);
+/// By bucket and by that, so that connections are reused.
+static CLIENTS: Mutex<BTreeMap<(String, bool), AmazonS3>> = Mutex::new(BTreeMap::new());
 
 fn wait<T: Send + 'static>(
     call: impl Future<Output = object_store::Result<T>> + Send + 'static,
@@ -38,7 +41,9 @@ fn wait<T: Send + 'static>(
     let (sender, outcome) = mpsc::sync_channel(1);
     let runtime = RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
     runtime.spawn(async move { drop(sender.send(call.await)) });
-    outcome.recv().map_err(io::Error::other)?.map_err(as_file_error)
+    let answer = outcome.recv().map_err(io::Error::other)?;
+    HAS_ANSWERED.fetch_or(answer.is_ok(), Relaxed);
+    answer.map_err(as_file_error)
 }
 
 fn as_file_error(error: object_store::Error) -> io::Error {
@@ -66,7 +71,7 @@ fn as_file_error(error: object_store::Error) -> io::Error {
     io::Error::new(kind, why)
 }
 
-fn connect(bucket: &str) -> io::Result<AmazonS3> {
+fn connect(bucket: &str, is_patient: bool) -> io::Result<AmazonS3> {
     let variable =
         |name: &str| std::env::var(format!("AWS_{name}")).ok().filter(|value| !value.is_empty());
     let is = |name: &str, value: &str| {
@@ -89,9 +94,12 @@ fn connect(bucket: &str) -> io::Result<AmazonS3> {
              or AWS_EC2_METADATA_DISABLED=false for an EC2 instance's role",
         ));
     }
-    let mut builder = AmazonS3Builder::from_env()
-        .with_bucket_name(bucket)
-        .with_retry(RetryConfig { retry_timeout: RETRY_TIME, ..Default::default() });
+    let mut builder =
+        AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(RetryConfig {
+            max_retries: if is_patient { 1000 } else { 10 },
+            retry_timeout: RETRY_TIME,
+            ..Default::default()
+        });
     for endpoint in ["ENDPOINT", "ENDPOINT_URL", "ENDPOINT_URL_S3"].into_iter().filter_map(variable)
     {
         match endpoint.split_once("://") {
@@ -123,12 +131,13 @@ impl Object {
         {
             return Err(io::Error::other("that is no bucket's name; write s3://BUCKET/KEY"));
         }
-        let mut clients = CLIENTS.lock();
-        if !clients.contains_key(bucket) {
-            clients.insert(bucket.to_owned(), connect(bucket)?);
+        let (mut clients, which) =
+            (CLIENTS.lock(), (bucket.to_owned(), HAS_ANSWERED.load(Relaxed)));
+        if !clients.contains_key(&which) {
+            clients.insert(which.clone(), connect(bucket, which.1)?);
         }
         Ok(Some(Self {
-            client: clients[bucket].clone(),
+            client: clients[&which].clone(),
             key: Key::parse(key).map_err(io::Error::other)?,
         }))
     }

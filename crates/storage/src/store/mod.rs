@@ -35,7 +35,8 @@ pub fn objects_under(url: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
         .collect())
 }
 
-pub(crate) fn names(folder: &Path) -> io::Result<Vec<String>> {
+/// What is just below `folder`.
+pub fn names(folder: &Path) -> io::Result<Vec<String>> {
     if let Some(object) = Object::at(folder)? {
         return object.names();
     }

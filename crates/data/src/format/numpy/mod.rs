@@ -12,7 +12,7 @@ use gradhive_storage::store::{self, Reader};
 use npyz::{DType, TypeChar, TypeStr};
 use serde::{Deserialize, Serialize};
 
-use super::packed;
+use super::{ColumnNames, packed};
 use crate::source::damage;
 use crate::value::{self, Value, framed};
 
@@ -63,7 +63,7 @@ fn add_slots(
     all: &mut Vec<(String, Slot)>,
     (file, member): (&Path, Option<&str>),
     name: &str,
-    column_names: &[String],
+    column_names: ColumnNames,
 ) -> io::Result<()> {
     let header = Array::open(file, member)?.header;
     let shape: Vec<usize> = header.shape().iter().skip(1).map(|&size| size as usize).collect();
@@ -78,16 +78,17 @@ fn add_slots(
         };
         all.push((name.to_owned(), slot));
     };
-    match header.dtype() {
-        DType::Plain(kind) if !column_names.is_empty() && shape == [column_names.len()] => {
+    let split = if let [width] = shape[..] { column_names.of_width(width) } else { None };
+    match (header.dtype(), split) {
+        (DType::Plain(kind), Some(column_names)) => {
             let size = kind.num_bytes().unwrap_or(0);
             column_names
                 .iter()
                 .enumerate()
                 .for_each(|(at, name)| add(name, at * size, &kind, Vec::new()));
         }
-        DType::Plain(kind) => add(name, 0, &kind, shape),
-        DType::Record(fields) if shape.is_empty() => {
+        (DType::Plain(kind), None) => add(name, 0, &kind, shape),
+        (DType::Record(fields), _) if shape.is_empty() => {
             let mut offset = 0;
             for field in fields {
                 let (mut shape, mut inner) = (Vec::new(), &field.dtype);
@@ -117,7 +118,7 @@ fn add_slots(
 pub(super) fn open(
     path: &Path,
     head: &[u8],
-    column_names: &[String],
+    column_names: ColumnNames,
 ) -> io::Result<Vec<(String, Slot)>> {
     let mut all = Vec::new();
     if is_archive(head) {
@@ -126,13 +127,13 @@ pub(super) fn open(
             let name = member.strip_suffix(".npy").ok_or_else(|| {
                 refusal(format!("it is a zip archive with {}, which is no NumPy array; unpack it, or save it as CSV", quoted(member)))
             })?;
-            add_slots(&mut all, (path, Some(member)), name, &[])?;
+            add_slots(&mut all, (path, Some(member)), name, ColumnNames::default())?;
         }
     } else {
         add_slots(&mut all, (path, None), "x", column_names)?;
         if let Some(labels) = partners(path).into_iter().find(|labels| store::size(labels).is_ok())
         {
-            add_slots(&mut all, (&labels, None), "y", &[])?;
+            add_slots(&mut all, (&labels, None), "y", ColumnNames::default())?;
         }
     }
     Ok(all)

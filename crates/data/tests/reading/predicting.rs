@@ -1,0 +1,25 @@
+//! Data to predict, which has no label.
+
+use super::*;
+
+fn records(trained: &Data, column_names: &str, text: &str) -> u64 {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("new.csv"), text).unwrap();
+    let settings = Settings { column_names: column_names.parse().unwrap(), ..Settings::default() };
+    let (bad, notes) = (&mut BadRecords::new(0), &mut Notes::default());
+    index(&[dir.path().into()], (&trained.schema, true), (&settings, bad), notes).unwrap().records()
+}
+
+#[test]
+fn a_row_with_every_value_missing_is_predicted_unless_the_file_has_labels() {
+    let trained = read("a,b,y\n1,u,0\n2,v,1\n", "");
+    assert_eq!(records(&trained, "", "a,b\n1,u\n,\n\n  \n2,v\n"), 3);
+    assert_eq!(records(&trained, "a,b,y", "1,u\n,\n2,v\n"), 3);
+    assert_eq!(records(&trained, "", "a,b,y\n1,u,0\n,,\n2,v,\n"), 2);
+}
+
+#[test]
+fn a_model_of_one_feature_predicts_a_file_of_one_column() {
+    let trained = read("h,y\na|b,0\nc,1\n", "features.h.pooling = 'sum'");
+    assert_eq!(records(&trained, "", "h\na|b\nc|d\n\"\"\ne|f\n"), 4);
+}
