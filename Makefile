@@ -7,13 +7,19 @@ BIN := $(or $(CARGO_TARGET_DIR),target)/release
 SEEDS ?= 0..200
 SECONDS ?= 300
 DEVICE ?= cuda
+IMAGE ?= gradhive
+TAG ?= dev
+BASE ?= debian:bookworm-slim
+VARIANT ?= cpu
+BUILDER ?= docker build
+LIBTORCH_DIR = "$$($(PYTHON) scripts/find_libtorch.py)"
 TORCH_PYTHON = "$$($(PYTHON) scripts/find_libtorch.py --python)"
 CARGO_FLAGS := --release --workspace --locked
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradhive
 LINT_ENV := $(CACHE)/lint-$(shell cksum < scripts/lint-requirements.txt | cut -d' ' -f1)
 TEST_TOOLS := $(CACHE)/test-$(shell cksum < scripts/test-requirements.txt | cut -d' ' -f1)
 
-.PHONY: build libtorch demo test-tools test lint chaos fuzz bench bench-parts bench-recovery bench-growth bench-read ctr-data gpu-check install
+.PHONY: build libtorch demo test-tools test test-cluster image lint chaos fuzz bench bench-parts bench-recovery bench-growth bench-read ctr-data gpu-check install
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -29,6 +35,17 @@ test-tools:
 
 test: build test-tools
 	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" cargo test $(CARGO_FLAGS) --no-fail-fast
+
+# With STORAGE_CLASS=NAME it runs on the kubeconfig's cluster, from images that you have pushed.
+CLUSTER_TESTS = cargo test $(CARGO_FLAGS) --test cluster
+test-cluster: build
+	$(CLUSTER_TESTS) --no-run
+	$(if $(STORAGE_CLASS),\
+		GRADHIVE_TEST_STORAGE_CLASS="$(STORAGE_CLASS)" GRADHIVE_TEST_IMAGE="$(IMAGE):$(TAG)" GRADHIVE_TEST_WORKER_IMAGE="$(IMAGE)-worker:$(TAG)",\
+		scripts/test_cluster.sh "$(BIN)" $(LIBTORCH_DIR) "$(CACHE)") $(CLUSTER_TESTS) --offline -- --test-threads 4 $(ARGS)
+
+image: build
+	IMAGE="$(IMAGE)" TAG="$(TAG)" BASE="$(BASE)" VARIANT="$(VARIANT)" BUILDER="$(BUILDER)" scripts/build_images.sh "$(BIN)" $(LIBTORCH_DIR)
 
 lint: libtorch
 	@test -x "$(LINT_ENV)/bin/mypy" || { $(PYTHON) -m venv "$(LINT_ENV)" && \
@@ -69,4 +86,4 @@ gpu-check: $(if $(PROGRAMS),,build)
 	$(if $(PROGRAMS),$(PYTHON),$(TORCH_PYTHON)) benches/gpu_check.py "$(or $(PROGRAMS),$(BIN))" --device $(DEVICE) $(ARGS)
 
 install: build
-	scripts/install.sh "$(BIN)" "$$($(PYTHON) scripts/find_libtorch.py)" "$(PREFIX)"
+	scripts/install.sh "$(BIN)" $(LIBTORCH_DIR) "$(PREFIX)"

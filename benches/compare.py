@@ -66,7 +66,7 @@ def tensorflow_python() -> str:
     return python
 
 
-def contestants(programs: Path, data: Sequence[str]) -> dict[str, Callable[[], Run]]:
+def contestants(programs: Path, data: Sequence[str], tls_dir: Path) -> dict[str, Callable[[], Run]]:
     """By "workload, name", in the order in which they run."""
 
     def peer(name: str, workload: str, *flags: str) -> Run:
@@ -102,7 +102,9 @@ def contestants(programs: Path, data: Sequence[str]) -> dict[str, Callable[[], R
         "census, gradhive": partial(ours, "census", "census.toml"),
         "options, ctr": ctr,
         "options, ctr with 8 servers": partial(ctr, "--num-ps-pods=8"),
+        "options, ctr with TLS": partial(ctr, f"--tls-dir={tls_dir}"),
         "options, sync": sync,
+        "options, sync with TLS": partial(sync, f"--tls-dir={tls_dir}"),
         "options, sync with bf16 on the wire": partial(sync, "--wire-precision=bf16"),
         "options, sync with bf16 autocast": partial(sync, "--compute-precision=bf16"),
     }
@@ -142,7 +144,9 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
     runs: dict[str, list[Run]] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        everyone = contestants(args.programs.resolve(), write_ctr(Path(scratch)))
+        programs, tls_dir = args.programs.resolve(), Path(scratch) / "tls"
+        subprocess.run([programs / "gradhive", "certs", tls_dir], check=True)
+        everyone = contestants(programs, write_ctr(Path(scratch)), tls_dir)
         for _ in range(args.rounds):
             for name, contestant in everyone.items():
                 if name.split(",")[0] in args.only:

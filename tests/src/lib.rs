@@ -110,10 +110,12 @@ impl Sandbox {
             .envs(std::env::vars().filter(|(name, _)| {
                 name != "GRADHIVE_TOKEN"
                     && !name.starts_with("AWS_")
+                    && !name.starts_with("KUBE")
                     && !name.to_lowercase().ends_with("_proxy")
             }))
             .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
             .env("CUDA_VISIBLE_DEVICES", "")
+            .env("KUBECONFIG", self.path("kubeconfig"))
             .envs(variables.iter().filter_map(|word| word.split_once('=')))
             .env(MARK, self.dir.path())
             .stdin(Stdio::null())

@@ -1,25 +1,26 @@
 //! `gradhive scale` and `gradhive stop`.
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, Result, Role};
 use gradhive_launch::PatienceArgs;
-use gradhive_rpc::MasterClient;
-use gradhive_rpc::proto::ScaleRequest;
-use gradhive_storage::{JobFolder, JobStatus};
+use gradhive_rpc::proto::{ScaleRequest, ScaleResponse};
+use gradhive_rpc::{CallError, MasterClient};
+use gradhive_storage::{JobFolder, JobStatus, Summary};
 use tokio::time::sleep;
 
+use crate::cluster::{self, Stopped};
 use crate::display::print;
 use crate::remote::{self, Remote};
+use crate::target::{Target, TargetArgs};
 
 const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("counts").required(true).multiple(true))]
 pub struct ScaleArgs {
-    /// The job's folder
-    job: PathBuf,
+    #[command(flatten)]
+    target: TargetArgs,
     /// Worker processes
     #[arg(long, value_name = "N", group = "counts")]
     num_workers: Option<u32>,
@@ -30,8 +31,8 @@ pub struct ScaleArgs {
 
 #[derive(Debug, clap::Args)]
 pub struct StopArgs {
-    /// The job's folder
-    job: PathBuf,
+    #[command(flatten)]
+    target: TargetArgs,
 }
 
 /// Fails once a master has been silent for longer than it takes `gradhive train` to replace one.
@@ -50,36 +51,60 @@ fn check_silence(folder: &JobFolder, heard: Instant) -> Result<()> {
 }
 
 pub fn scale(args: ScaleArgs) -> Result<()> {
-    let folder = remote::job_folder(&args.job)?;
     let request = ScaleRequest { workers: args.num_workers, servers: args.num_ps_pods };
-    gradhive_launch::runtime(0)?.block_on(async {
+    let (folder, runtime) = match args.target.resolve()? {
+        (Target::Cluster(job), runtime) => {
+            return report_scaling(runtime.block_on(cluster::scale(&job, request))?);
+        }
+        (Target::Folder(folder), runtime) => (folder, runtime),
+    };
+    remote::check_not_on_cluster(&folder)?;
+    runtime.block_on(async {
         let (mut remote, start) = (Remote::new(&folder), Instant::now());
         while remote::has_master(&folder).await && folder.summary().is_none() {
             match remote
                 .call(|mut client: MasterClient| async move { client.scale(request).await })
                 .await
             {
-                Some(Ok(answer)) => return print(&(answer.notes.join("\n") + "\n")),
-                Some(Err(refusal)) => {
-                    let message = refusal.message().unwrap_or_default().to_owned();
-                    return Err(Error { message, ..refusal.into() });
-                }
+                Some(answer) => return report_scaling(answer),
                 None => check_silence(&folder, start)?,
             }
             sleep(POLL).await;
         }
         Err(Error::input(format!(
             "the job in {} isn't running; give the counts to `gradhive train`",
-            args.job.display()
+            args.target.job.display()
         )))
     })
 }
 
+fn report_scaling(answer: Result<ScaleResponse, CallError>) -> Result<()> {
+    let answer = answer.map_err(|refusal| Error {
+        message: refusal.message().unwrap_or_default().to_owned(),
+        ..refusal.into()
+    })?;
+    print(&(answer.notes.join("\n") + "\n"))
+}
+
 /// Returns once the job has ended.
 pub fn stop(args: StopArgs) -> Result<()> {
-    let folder = remote::job_folder(&args.job)?;
+    let (folder, runtime) = match args.target.resolve()? {
+        (Target::Cluster(job), runtime) => {
+            return match runtime.block_on(cluster::stop(&job))? {
+                Stopped::Already(word) => report_stop(word.summary, 0, true),
+                Stopped::Now(word) => {
+                    report_stop(word.summary, word.checkpoint_version.unwrap_or(0), false)
+                }
+                Stopped::Deleted => print(
+                    "The job had no master to take a checkpoint, and was deleted. Its folder is kept.\n",
+                ),
+            };
+        }
+        (Target::Folder(folder), runtime) => (folder, runtime),
+    };
+    remote::check_not_on_cluster(&folder)?;
     let was_over = !folder.is_running() && folder.summary().is_some();
-    let summary = gradhive_launch::runtime(0)?.block_on(async {
+    let summary = runtime.block_on(async {
         let (mut remote, mut heard) = (Remote::new(&folder), Instant::now());
         // Asked again and again, since a master that dies takes the request with it.
         while remote::has_master(&folder).await {
@@ -104,7 +129,11 @@ pub fn stop(args: StopArgs) -> Result<()> {
         crate::supervise::end_without_master(&folder, &Error::stopped(None))?;
         Ok::<_, Error>(folder.summary().unwrap_or_default())
     })?;
-    let version = folder.checkpoints().list().pop().map_or(0, |id| id.version);
+    report_stop(summary, folder.checkpoints().list().pop().map_or(0, |id| id.version), was_over)
+}
+
+/// `version` is that of the latest checkpoint.
+fn report_stop(summary: Summary, version: u64, was_over: bool) -> Result<()> {
     let saved = match summary.model_version.saturating_sub(version) {
         0 => format!("step {version}"),
         lost => format!(

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use gradhive_core::{Error, Result, Role};
@@ -10,11 +9,12 @@ use gradhive_storage::JobFolder;
 use gradhive_storage::store::{Reader, Stream};
 
 use crate::remote;
+use crate::target::{Target, TargetArgs};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The job's folder
-    job: PathBuf,
+    #[command(flatten)]
+    target: TargetArgs,
     /// Only processes of this role
     #[arg(long, value_parser = ["master", "ps", "worker"])]
     role: Option<String>,
@@ -23,10 +23,17 @@ pub struct Args {
     id: Option<u32>,
     /// Only the last N lines so far
     #[arg(long, value_name = "N")]
-    tail: Option<usize>,
+    pub tail: Option<usize>,
     /// Go on printing until the job ends
     #[arg(long, short)]
-    follow: bool,
+    pub follow: bool,
+}
+
+impl Args {
+    pub fn wants(&self, role: Role) -> bool {
+        self.role.as_ref().is_none_or(|kind| kind == role.parts().0)
+            && self.id.is_none_or(|id| id == role.parts().1)
+    }
 }
 
 /// One log, read a line ahead.
@@ -64,12 +71,8 @@ struct Merged<'a> {
 impl Merged<'_> {
     /// Opens each log anew, since a longer copy may have replaced one in S3.
     fn reopen(&mut self) -> Result<()> {
-        let Args { role: kind, id, .. } = self.args;
-        let is_wanted = |role: &Role| {
-            kind.as_ref().is_none_or(|kind| kind == role.parts().0)
-                && id.is_none_or(|id| id == role.parts().1)
-        };
-        for role in self.folder.logs().roles().into_iter().filter(is_wanted) {
+        let args = self.args;
+        for role in self.folder.logs().roles().into_iter().filter(|&role| args.wants(role)) {
             let (path, earlier) = (self.folder.logs().path(role), self.sources.remove(&role));
             let (offset, line, time) =
                 earlier.map(|old| (old.offset, old.line, old.time)).unwrap_or_default();
@@ -95,17 +98,23 @@ impl Iterator for Merged<'_> {
             .iter_mut()
             .filter_map(|(role, source)| source.has_line().then_some((role, source)));
         let (role, source) = ready.min_by(|a, b| a.1.time.cmp(&b.1.time))?;
-        let line = std::mem::take(&mut source.line);
-        // A model may print anything.
-        let text = String::from_utf8_lossy(&line)
-            .trim_end()
-            .replace(|c: char| c.is_control() && c != '\t', " ");
-        Some(format!("{:<9} {text}\n", role.name()))
+        Some(labelled(*role, &String::from_utf8_lossy(&std::mem::take(&mut source.line))))
     }
 }
 
+pub fn labelled(role: Role, line: &str) -> String {
+    // A model may print anything.
+    let text = line.trim_end().replace(|c: char| c.is_control() && c != '\t', " ");
+    format!("{:<9} {text}\n", role.name())
+}
+
 pub fn run(args: Args) -> Result<()> {
-    let folder = remote::job_folder(&args.job)?;
+    let (folder, runtime) = match args.target.resolve()? {
+        (Target::Cluster(job), runtime) => {
+            return runtime.block_on(crate::cluster::logs(&job, &args));
+        }
+        (Target::Folder(folder), runtime) => (folder, runtime),
+    };
     let mut merged = Merged { folder: &folder, args: &args, sources: BTreeMap::new() };
     merged.reopen()?;
     if merged.sources.is_empty() && !args.follow {
@@ -118,24 +127,31 @@ pub fn run(args: Args) -> Result<()> {
         };
         return Err(Error::input(format!(
             "{} has no such log; it has: {known}",
-            args.job.display()
+            args.target.job.display()
         )));
     }
-    let (runtime, mut tail) = (gradhive_launch::runtime(0)?, args.tail);
+    let mut tail = args.tail;
     loop {
         let goes_on = args.follow && runtime.block_on(remote::has_master(&folder));
         merged.reopen()?;
-        let written = match tail.take() {
-            Some(count) => write(last(&mut merged, count).into_iter()),
-            None => write(&mut merged),
-        };
-        match written {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                return Err(Error::failed(format!("can't write the logs: {error}")));
-            }
-            Ok(()) if goes_on => std::thread::sleep(Duration::from_millis(200)),
-            _ => return Ok(()),
+        if !(write_last(&mut merged, tail.take())? && goes_on) {
+            return Ok(());
         }
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+/// Prints `lines`, or the last `tail` of them. False if the reader has gone.
+pub fn write_last(lines: impl Iterator<Item = String>, tail: Option<usize>) -> Result<bool> {
+    let written = match tail {
+        Some(count) => write(last(lines, count).into_iter()),
+        None => write(lines),
+    };
+    match written {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::failed(format!("can't write the logs: {error}")))
+        }
+        written => Ok(written.is_ok()),
     }
 }
 

@@ -1,6 +1,7 @@
 //! `gradhive`: runs jobs, and shows and changes those that run.
 
 mod child;
+mod cluster;
 mod control;
 mod display;
 mod evaluate;
@@ -12,10 +13,12 @@ mod remote;
 mod scoring;
 mod status;
 mod supervise;
+mod target;
 mod train;
 
 use std::process::ExitCode;
 
+use gradhive_rpc::Tls;
 use supervise::Failure;
 
 /// Elastic parameter-server training.
@@ -25,7 +28,8 @@ enum Command {
     /// Train a model, or go on with the job in --job-dir
     #[command(after_help = "Examples:
   gradhive train examples/census.toml --num-workers 4 --use-async
-  gradhive train --model-def lr --training-data clicks.csv --label clicked")]
+  gradhive train --model-def lr --training-data clicks.csv --label clicked
+  gradhive train job.toml --launcher kubernetes --image-name IMAGE --job-dir s3://bucket/job")]
     Train(Box<train::Args>),
     /// Score an export or a checkpoint, or each checkpoint of a running job
     Evaluate(evaluate::Args),
@@ -41,6 +45,11 @@ enum Command {
     Stop(control::StopArgs),
     /// Print the logs of a job's processes
     Logs(logs::Args),
+    /// Make the certificates that --tls-dir takes
+    Certs {
+        /// The folder to put them in
+        dir: std::path::PathBuf,
+    },
     /// What `train --detach` leaves running. Its order comes on standard input
     #[command(hide = true)]
     Supervise,
@@ -56,6 +65,9 @@ fn main() -> ExitCode {
         Command::Scale(args) => control::scale(args).map_err(Failure::Own),
         Command::Stop(args) => control::stop(args).map_err(Failure::Own),
         Command::Logs(args) => logs::run(args).map_err(Failure::Own),
+        Command::Certs { dir } => {
+            Tls::generate().and_then(|tls| tls.write(&dir)).map_err(Failure::Own)
+        }
         Command::Supervise => train::run_detached(),
     };
     match outcome {

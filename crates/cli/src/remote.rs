@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gradhive_core::{Error, Result};
 use gradhive_rpc::proto::{ProgressRequest, ProgressResponse, StopRequest};
-use gradhive_rpc::{CallError, MasterClient, Peer, Token};
+use gradhive_rpc::{CallError, MasterClient, Peer};
 use gradhive_storage::JobFolder;
 
 pub const DEADLINE: Duration = Duration::from_secs(1);
@@ -25,6 +25,19 @@ pub fn job_folder(path: &Path) -> Result<JobFolder> {
             "{} is not a job folder; name a job's --job-dir",
             path.display()
         ))),
+    }
+}
+
+/// Refuses a folder whose master is in a pod, which only Kubernetes can reach or replace.
+pub fn check_not_on_cluster(folder: &JobFolder) -> Result<()> {
+    match folder.contact().and_then(|contact| contact.kubernetes).filter(|_| folder.is_running()) {
+        Some(job) => Err(Error::input(format!(
+            "{} is running on Kubernetes; with its cluster's kubeconfig, name it as `{} --namespace {}`",
+            folder.path().display(),
+            gradhive_core::printable(&job.name),
+            gradhive_core::printable(&job.namespace)
+        ))),
+        None => Ok(()),
     }
 }
 
@@ -49,8 +62,10 @@ impl Remote {
     {
         let master = self.master.take().or_else(|| {
             let secret = self.folder.token().or_else(gradhive_launch::token_from_env)?;
-            Peer::master(&self.folder.contact()?.addr, &Token::new(&secret).ok()?, Duration::ZERO)
-                .ok()
+            let contact = self.folder.contact().filter(|contact| contact.kubernetes.is_none())?;
+            let token =
+                gradhive_launch::token_with_tls(&secret, contact.tls_dir.as_deref()).ok()?;
+            Peer::master(&contact.addr, &token, Duration::ZERO).ok()
         })?;
         let answer = master.call(DEADLINE, attempt).await.map(tonic::Response::into_inner);
         if answer

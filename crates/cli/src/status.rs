@@ -1,42 +1,66 @@
 //! `gradhive status`.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 
 use gradhive_core::{Applied, Result, printable};
-use gradhive_data::{JobData, Split};
+use gradhive_launch::records_total;
 use gradhive_rpc::proto::{Process, ProgressResponse};
-use gradhive_storage::{JobFolder, Recovery};
+use gradhive_storage::{JobFolder, Recovery, Summary};
 use indicatif::HumanCount;
 use serde_json::json;
 
 use crate::display::{self, metrics_table, print};
 use crate::remote::{self, Remote};
+use crate::target::{Target, TargetArgs};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The job's folder
-    job: PathBuf,
+    #[command(flatten)]
+    target: TargetArgs,
     /// Print it as JSON
     #[arg(long)]
     json: bool,
 }
 
+/// What is known of a job.
+#[derive(Debug, Default)]
+pub struct Report {
+    /// Once it has ended.
+    pub summary: Option<Summary>,
+    pub is_running: bool,
+    pub progress: ProgressResponse,
+    /// On Kubernetes, the pod of each role and id.
+    pub pods: BTreeMap<(String, u32), String>,
+}
+
 pub fn run(args: Args) -> Result<()> {
-    let folder = remote::job_folder(&args.job)?;
-    let live = gradhive_launch::runtime(0)?.block_on(ask(&folder));
+    let report = match args.target.resolve()? {
+        (Target::Folder(folder), runtime) => of_folder(&folder, runtime.block_on(ask(&folder))),
+        (Target::Cluster(job), runtime) => runtime.block_on(crate::cluster::report(&job))?,
+    };
+    show(report, args.json)
+}
+
+fn of_folder(folder: &JobFolder, live: Option<ProgressResponse>) -> Report {
     let summary = folder.summary();
     let is_running = summary.is_none() && (live.is_some() || folder.is_running());
     let mut progress =
-        live.filter(|_| is_running).unwrap_or_else(|| from_folder(&folder, is_running));
+        live.filter(|_| is_running).unwrap_or_else(|| from_folder(folder, is_running));
     // A new master answers for a moment before it has read the index.
     if progress.records_total == 0 {
-        progress.records_total = from_folder(&folder, is_running).records_total;
+        progress.records_total = records_total(folder);
     }
+    if let Some(summary) = &summary {
+        progress.recoveries = summary.recoveries.len() as u64;
+    }
+    Report { summary, is_running, progress, pods: BTreeMap::new() }
+}
+
+fn show(Report { summary, is_running, mut progress, pods }: Report, as_json: bool) -> Result<()> {
     let (status, cause) = match &summary {
         Some(summary) => {
             (progress.model_version, progress.records_trained) =
                 (summary.model_version, summary.records_trained);
-            progress.recoveries = summary.recoveries.len() as u64;
             (json!(summary.status), Some(summary.cause.as_str()))
         }
         None if is_running => (json!("running"), None),
@@ -45,8 +69,12 @@ pub fn run(args: Args) -> Result<()> {
             Some("its master ended without finishing it; the same `gradhive train` resumes it"),
         ),
     };
-    if args.json {
-        let process = |Process { role, id, addr, pid }: &Process| json!({"role": role, "id": id, "addr": addr, "pid": pid});
+    if as_json {
+        let process =
+            |Process { role, id, addr, pid }: &Process| match pods.get(&(role.clone(), *id)) {
+                Some(pod) => json!({"role": role, "id": id, "addr": addr, "pod": pod}),
+                None => json!({"role": role, "id": id, "addr": addr, "pid": pid}),
+            };
         let report = json!({
             "status": status,
             "cause": cause,
@@ -67,7 +95,7 @@ pub fn run(args: Args) -> Result<()> {
     print(&format!(
         "{}: {headline}\n{}{metrics}",
         status.as_str().unwrap_or_default(),
-        details(&progress)
+        details(&progress, &pods)
     ))
 }
 
@@ -102,10 +130,6 @@ pub fn recoveries(folder: &JobFolder) -> Vec<Recovery> {
 /// What can be said with no master to ask.
 fn from_folder(folder: &JobFolder, is_running: bool) -> ProgressResponse {
     let applied = last_saved(folder);
-    let training = folder.index::<(String, JobData)>().and_then(|(_, data)| data.training);
-    let plan = training
-        .zip(folder.settings().ok().flatten())
-        .map(|(split, settings)| Split::training(split.dataset, &settings).plan);
     let mut marked = gradhive_launch::find_marked(folder);
     marked.sort_by_key(|process| process.role);
     let process = |process: gradhive_launch::Marked| {
@@ -117,7 +141,6 @@ fn from_folder(folder: &JobFolder, is_running: bool) -> ProgressResponse {
         model_version: applied.version(),
         records_trained: applied.records,
         recoveries: recoveries(folder).len() as u64,
-        records_total: plan.map_or(0, |plan| plan.total_records()),
         checkpoint_version: folder.checkpoints().list().pop().map(|id| id.version),
         processes: marked
             .into_iter()
@@ -128,7 +151,7 @@ fn from_folder(folder: &JobFolder, is_running: bool) -> ProgressResponse {
     }
 }
 
-fn details(progress: &ProgressResponse) -> String {
+fn details(progress: &ProgressResponse, pods: &BTreeMap<(String, u32), String>) -> String {
     let (trained, total) =
         (HumanCount(progress.records_trained), HumanCount(progress.records_total));
     let saved =
@@ -139,7 +162,10 @@ fn details(progress: &ProgressResponse) -> String {
     );
     text.extend(progress.notes.iter().map(|note| format!("note: {note}\n")));
     for Process { role, id, addr, pid } in &progress.processes {
-        text += format!("  {role:<6} {id:<3} pid {pid:<8} {addr}").trim_end();
+        let place = pods
+            .get(&(role.clone(), *id))
+            .map_or(format!("pid {pid:<8}"), |pod| format!("pod {pod}"));
+        text += format!("  {role:<6} {id:<3} {place} {addr}").trim_end();
         text.push('\n');
     }
     text

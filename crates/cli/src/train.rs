@@ -1,12 +1,13 @@
 //! `gradhive train`.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Launcher;
 use gradhive_core::{Error, Result};
 use gradhive_launch::{JobArgs, Order, Standing};
-use gradhive_storage::{Breakdown, JobStatus};
+use gradhive_storage::{Breakdown, JobFolder, JobStatus, Summary};
 use indicatif::HumanCount;
 
 use crate::child::spawn_with;
@@ -15,19 +16,45 @@ use crate::remote::Remote;
 use crate::supervise::{self, Failure};
 
 /// `--detach` waits this long for a job to get through its start, where most mistakes show.
-const START_WAIT: Duration = Duration::from_secs(15);
+pub const START_WAIT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Return once the job has started, and print its folder
+    /// Return once the job has started, and print its folder, or on Kubernetes its name
     #[arg(long)]
     detach: bool,
+    /// Write the manifests to FILE or to standard output, and submit nothing
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-", help_heading = "Kubernetes")]
+    yaml: Option<PathBuf>,
     #[command(flatten)]
     job: JobArgs,
 }
 
-pub fn run(args: Args) -> Result<(), Failure> {
-    let order = args.job.into_order(Launcher::Local)?;
+pub fn run(mut args: Args) -> Result<(), Failure> {
+    // `--yaml job.toml` must not overwrite the job file.
+    if let Some(file) = args.yaml.as_mut().filter(|file| {
+        file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+    }) {
+        args.job.file.get_or_insert(std::mem::replace(file, "-".into()));
+    }
+    let order = args.job.into_order(if args.yaml.is_some() {
+        Launcher::Kubernetes
+    } else {
+        Launcher::Local
+    })?;
+    match (order.settings.launcher, &args.yaml) {
+        (Some(Launcher::Kubernetes), Some(file)) => return Ok(write_manifests(&order, file)?),
+        (Some(Launcher::Kubernetes), None) => {
+            let summary = gradhive_launch::runtime(0)?
+                .block_on(crate::cluster::train(&order, args.detach))?;
+            return Ok(summary.map_or_else(
+                || print(&format!("{}\n", order.settings.job_name)),
+                |summary| report(&summary, &order.folder()),
+            )?);
+        }
+        (_, Some(_)) => return Err(Error::input("--yaml needs --launcher kubernetes").into()),
+        (_, None) => {}
+    }
     if args.detach {
         return gradhive_launch::runtime(0)?.block_on(detach(order));
     }
@@ -38,7 +65,23 @@ pub fn run(args: Args) -> Result<(), Failure> {
             let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
         }
     })?;
+    Ok(report(&summary, &folder)?)
+}
 
+fn write_manifests(order: &Order, file: &Path) -> Result<()> {
+    let yaml = gradhive_kube::Manifests::new(order)?.to_yaml()?;
+    if file == Path::new("-") {
+        return print(&yaml);
+    }
+    let attempt = || {
+        let mut writer = gradhive_storage::store::Writer::new(file)?;
+        std::io::Write::write_all(&mut writer, yaml.as_bytes()).and_then(|()| writer.finish())
+    };
+    attempt()
+        .map_err(|e| Error::input(format!("can't write {}: {e}; check --yaml", file.display())))
+}
+
+fn report(summary: &Summary, folder: &JobFolder) -> Result<()> {
     let speed = summary
         .samples_per_s
         .map_or(String::new(), |rate| format!(" at {} samples/s", HumanCount(rate as u64)));
@@ -58,7 +101,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
             metrics_table(&summary.metrics)
         );
     }
-    Ok(print(&format!("{text}The model is in {}\n", folder.model().display()))?)
+    print(&format!("{text}The model is in {}\n", folder.model().display()))
 }
 
 /// The process that `--detach` leaves behind.

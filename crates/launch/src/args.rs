@@ -1,11 +1,13 @@
 //! Flags that several programs share.
 
+use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use gradhive_core::settings::{JobFile, JobFlags, Launcher, Settings, Span, normalize_args};
-use gradhive_core::{Error, Generation, Result};
+use gradhive_core::{Error, Generation, Result, Role};
+use gradhive_rpc::{Tls, Token};
 use gradhive_storage::JobFolder;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +21,11 @@ pub const ORDER_FLAG: &str = "order-on-stdin";
 pub fn token_from_env() -> Option<String> {
     let token = std::env::var_os(TOKEN_VARIABLE).filter(|token| !token.is_empty());
     token.map(|token| token.to_string_lossy().into_owned())
+}
+
+/// A job's token, with the certificates in `tls_dir` if there is one.
+pub fn token_with_tls(secret: &str, tls_dir: Option<&Path>) -> Result<Token> {
+    Ok(Token::new(secret)?.with_tls(tls_dir.map(Tls::read).transpose()?))
 }
 
 /// What relative paths in flags start from.
@@ -41,24 +48,28 @@ pub struct ListenArgs {
     /// The address to listen on
     #[arg(long, default_value_t = Ipv4Addr::LOCALHOST.into(), value_name = "IP")]
     pub host: IpAddr,
-    /// Listen beyond loopback, although traffic and the token are not encrypted
+    /// Listen beyond loopback, or on Kubernetes, with no TLS: traffic and the token are not encrypted
     #[arg(long)]
     pub allow_plaintext: bool,
+    /// `--tls-dir`, which a server takes with its other flags.
+    #[arg(skip)]
+    #[serde(default)]
+    pub tls_dir: Option<PathBuf>,
 }
 
 impl Default for ListenArgs {
     fn default() -> Self {
-        Self { port: 0, host: Ipv4Addr::LOCALHOST.into(), allow_plaintext: false }
+        Self { port: 0, host: Ipv4Addr::LOCALHOST.into(), allow_plaintext: false, tls_dir: None }
     }
 }
 
 impl ListenArgs {
     /// The address to bind.
     pub fn addr(&self) -> Result<SocketAddr> {
-        if !self.host.is_loopback() && !self.allow_plaintext {
+        if !self.host.is_loopback() && !self.allow_plaintext && self.tls_dir.is_none() {
             return Err(Error::input(format!(
                 "--host {} is beyond loopback, and traffic is not encrypted; \
-                 add --allow-plaintext if you trust the network",
+                 add --tls-dir, or --allow-plaintext if you trust the network",
                 self.host
             )));
         }
@@ -105,6 +116,9 @@ pub struct JobArgs {
     ps_addrs: Vec<String>,
     #[command(flatten)]
     listen: ListenArgs,
+    /// Use mutual TLS, with the files that `gradhive certs` makes
+    #[arg(long, value_name = "DIR", help_heading = "Roles")]
+    tls_dir: Option<PathBuf>,
     #[command(flatten)]
     patience: PatienceArgs,
 }
@@ -153,6 +167,20 @@ impl Order {
         }
     }
 
+    /// The flags that every launcher gives a server or a worker.
+    pub fn role_flags(&self, role: Role) -> Vec<OsString> {
+        let ((kind, id), silence) = (role.parts(), self.patience.silence_timeout);
+        vec![
+            format!("--{kind}-id={id}").into(),
+            "--job-dir".into(),
+            self.folder().path().into(),
+            format!("--log-level={:?}", self.settings.log_level).to_lowercase().into(),
+            // The master listens already, so not reaching it at first means that it has died.
+            format!("--connect-timeout={silence}").into(),
+            format!("--silence-timeout={silence}").into(),
+        ]
+    }
+
     /// The job's folder.
     pub fn folder(&self) -> JobFolder {
         JobFolder::new(self.settings.job_dir.as_deref().expect("an order has a job folder"))
@@ -179,10 +207,15 @@ impl JobArgs {
     pub fn into_order(self, default_launcher: Launcher) -> Result<Order> {
         let here = working_dir()?;
         let mut settings = resolve_settings(self.file.as_deref(), self.flags)?;
+        let launcher = *settings.launcher.get_or_insert(default_launcher);
+        if launcher == Launcher::Kubernetes && settings.job_dir.is_none() {
+            return Err(Error::input(
+                "--launcher kubernetes needs a --job-dir that all pods share: a folder in a --volume, or an s3:// URL",
+            ));
+        }
         settings
             .job_dir
             .get_or_insert_with(|| here.join("jobs").join(folder_name(&settings.job_name)));
-        let launcher = *settings.launcher.get_or_insert(default_launcher);
         if !self.ps_addrs.is_empty() {
             let (given, count) = (self.ps_addrs.len() as u32, settings.num_ps_pods);
             if launcher != Launcher::None {
@@ -198,9 +231,11 @@ impl JobArgs {
             settings.num_ps_pods = given;
         }
         settings.check()?;
+        let tls_dir = self.tls_dir.map(|folder| here.join(folder));
+        tls_dir.as_deref().map(Tls::read).transpose()?;
         Ok(Order {
             ps_addrs: self.ps_addrs,
-            listen: self.listen,
+            listen: ListenArgs { tls_dir, ..self.listen },
             patience: self.patience,
             ..Order::new(settings)
         })

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use gradhive_core::settings::LogLevel;
+use gradhive_core::settings::{LogLevel, Span};
 use gradhive_core::{Error, Result, Role};
 use gradhive_rpc::{MasterClient, Peer, Token};
-use gradhive_storage::JobFolder;
+use gradhive_storage::{JobFolder, MasterContact};
 
-use crate::{PatienceArgs, TOKEN_VARIABLE, start_logging, token_from_env};
+use crate::pod::OwnPod;
+use crate::{PatienceArgs, TOKEN_VARIABLE, start_logging, token_from_env, token_with_tls};
 
 /// How long the folder of a job that has ended is watched for a master that resumes it.
 const RESUME_WAIT: Duration = Duration::from_secs(3);
@@ -26,9 +27,15 @@ pub struct RoleArgs {
     /// How much to log
     #[arg(long, default_value = "info", value_name = "LEVEL")]
     log_level: LogLevel,
+    /// Use mutual TLS, with the master's files
+    #[arg(long, value_name = "DIR")]
+    pub tls_dir: Option<PathBuf>,
     /// How long to wait.
     #[command(flatten)]
     pub patience: PatienceArgs,
+    /// Wait at least this long for a master that is missing, in case another takes over
+    #[arg(long, value_name = "TIME")]
+    master_timeout: Option<Span>,
 }
 
 /// Sees that a job has ended and stays so.
@@ -47,6 +54,15 @@ impl RoleArgs {
     /// Whether the flags lead to a master.
     pub fn can_find_master(&self) -> bool {
         self.master_addr.is_some() || self.job_dir.is_some()
+    }
+
+    /// How long to wait for the master.
+    pub fn master_patience(&self) -> PatienceArgs {
+        let longer = |own: Span| self.master_timeout.filter(|given| given.0 > own.0).unwrap_or(own);
+        PatienceArgs {
+            connect_timeout: longer(self.patience.connect_timeout),
+            silence_timeout: longer(self.patience.silence_timeout),
+        }
     }
 
     /// Gets the token and the master, waiting for the master to write them if need be, and starts
@@ -71,8 +87,14 @@ impl RoleArgs {
             tracing::info!("the job has ended");
             return Ok(None);
         };
-        let token = Token::new(&secret)?;
-        let master = addr.map(|addr| Peer::master(&addr, &token, self.patience.silence_timeout.0));
+        let token = token_with_tls(&secret, self.tls_dir.as_deref())?;
+        if self.tls_dir.is_none()
+            && folder.as_ref().and_then(|folder| folder.contact()?.tls_dir).is_some()
+        {
+            return Err(Error::input("this job uses TLS; give --tls-dir, with the master's files"));
+        }
+        let patience = self.master_patience().silence_timeout.0;
+        let master = addr.map(|addr| Peer::master(&addr, &token, patience));
         let master =
             master.transpose()?.map(|master| match folder.filter(|_| self.master_addr.is_none()) {
                 Some(folder) => {
@@ -108,9 +130,15 @@ impl RoleArgs {
     fn await_master(&self, folder: &JobFolder) -> Result<Option<(String, Option<String>)>> {
         let (start, patience, mut watch) =
             (Instant::now(), self.patience.connect_timeout, EndWatch::default());
+        let own_job = OwnPod::find().map(|pod| pod.job_uid);
+        // A node's own disk may hold the folder of an earlier run.
+        let is_own = |contact: &MasterContact| {
+            own_job.is_none() || own_job.as_ref() == contact.kubernetes.as_ref().map(|job| &job.uid)
+        };
         loop {
             let secret = token_from_env().or_else(|| folder.token());
-            let addr = self.master_addr.clone().or_else(|| Some(folder.contact()?.addr));
+            let addr =
+                self.master_addr.clone().or_else(|| Some(folder.contact().filter(is_own)?.addr));
             if let Some((secret, addr)) = secret.zip(addr) {
                 return Ok(Some((secret, Some(addr))));
             }
@@ -118,6 +146,13 @@ impl RoleArgs {
                 return Ok(None);
             }
             folder.check_sight()?;
+            // Half, so that the master hears why before it gives up on the pod.
+            if own_job.is_some() && start.elapsed() >= patience.0 / 2 {
+                return Err(Error::input(format!(
+                    "this pod's {} is not the master's; put --job-dir in a ReadWriteMany --volume, or in S3",
+                    folder.path().display()
+                )));
+            }
             if start.elapsed() >= patience.0 {
                 let folder = folder.path().display();
                 return Err(Error::failed(format!(

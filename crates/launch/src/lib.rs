@@ -4,21 +4,25 @@
 
 mod args;
 mod entry;
+mod launcher;
 mod local;
 mod marked;
+pub mod pod;
 mod process;
 mod standing;
 mod tuning;
 
 pub use args::{
     JobArgs, ListenArgs, ORDER_FLAG, Order, PatienceArgs, TOKEN_VARIABLE, parse_args,
-    resolve_settings, token_from_env, working_dir,
+    resolve_settings, token_from_env, token_with_tls, working_dir,
 };
 pub use entry::RoleArgs;
-pub use local::{Exit, LocalProcesses, describe_exit, sibling_program};
+pub use launcher::{BROKEN_PATIENCE, Exit, Launcher, Member, Pending, Stage};
+pub use local::{LocalProcesses, describe_exit, sibling_program};
 pub use marked::{Marked, find_marked, kill_orphans, mark};
 pub use process::{
-    Signals, exit_with, incarnation, keep_shipping, runtime, start_logging, timeout_awake,
+    EVENT_TARGET, Signals, exit_with, incarnation, keep_shipping, runtime, start_logging,
+    timeout_awake,
 };
-pub use standing::Standing;
+pub use standing::{Standing, records_total};
 pub use tuning::{advise_huge_pages, tune_process};

@@ -13,10 +13,14 @@ use rustix::process::Signal;
 use tokio::task::JoinSet;
 
 use crate::marked::is_live_leader;
-use crate::{Marked, Order, TOKEN_VARIABLE, find_marked, mark};
+use crate::{
+    Exit, Launcher, Marked, Member, Order, Pending, Stage, TOKEN_VARIABLE, find_marked, mark,
+};
 
 /// Between looks at a process that is not this one's child.
 const ADOPTED_POLL: Duration = Duration::from_millis(50);
+/// For processes that were told of the job's end to exit by themselves.
+const EXIT_GRACE: Duration = Duration::from_millis(500);
 
 /// The program `name` in the folder of this one.
 pub fn sibling_program(name: &str) -> Result<PathBuf> {
@@ -41,20 +45,7 @@ pub fn describe_exit(status: ExitStatus) -> String {
     }
 }
 
-/// A process that ended.
-#[derive(Debug)]
-pub struct Exit {
-    /// What it did.
-    pub role: Role,
-    /// Its own exit status, if it chose one and that is known.
-    pub code: Option<i32>,
-    /// Whether SIGTERM or SIGINT asked it to end.
-    pub preempted: bool,
-    /// Who ended, how, and where its log is.
-    pub description: String,
-}
-
-/// The servers and workers of a job on this machine. They outlive it, for the next master to adopt.
+/// The servers and workers of a job on this machine.
 #[derive(Debug)]
 pub struct LocalProcesses {
     order: Order,
@@ -87,32 +78,8 @@ impl LocalProcesses {
         Self { order: order.clone(), folder, token: token.to_owned(), running, exits }
     }
 
-    /// The process id of each that has not been seen to end.
-    pub fn pids(&self) -> BTreeMap<Role, u32> {
-        self.running.iter().map(|(&role, process)| (role, process.pid)).collect()
-    }
-
-    /// Starts `role`, and doesn't wait for it.
-    pub fn start(&mut self, role: Role) -> Result<()> {
-        let mut command = self.command(role)?;
-        // Both streams, so that a panic or a message from libtorch is in the log too.
-        command
-            .stdin(Stdio::null())
-            .stdout(self.folder.logs().open(role)?)
-            .stderr(self.folder.logs().open(role)?);
-        let program = command.get_program().to_owned();
-        let spawned = tokio::process::Command::from(command).spawn();
-        let mut child =
-            spawned.map_err(|e| Error::input(format!("can't start {}: {e}", program.display())))?;
-        let process = Marked { role, pid: child.id().expect("a new child has an id") };
-        tracing::info!(pid = process.pid, "started {role}");
-        self.running.insert(role, process);
-        self.exits.spawn(async move { (process, child.wait().await.ok()) });
-        Ok(())
-    }
-
     fn command(&self, role: Role) -> Result<Command> {
-        let Order { settings, patience, listen, .. } = &self.order;
+        let Order { settings, listen, .. } = &self.order;
         let program = match (role, &settings.model_zoo) {
             (Role::Worker(_), Some(plugin))
                 if plugin.is_file() && access(plugin, Access::EXEC_OK).is_ok() =>
@@ -125,16 +92,11 @@ impl LocalProcesses {
             }
             _ => sibling_program(&format!("gradhive-{}", role.parts().0))?,
         };
-        let (mut command, (kind, id)) = (Command::new(program), role.parts());
-        command
-            .arg(format!("--{kind}-id={id}"))
-            .arg("--job-dir")
-            .arg(self.folder.path())
-            .arg(format!("--log-level={:?}", settings.log_level).to_lowercase())
-            // The master listens already, so not reaching it at first means that it has died.
-            .arg(format!("--connect-timeout={}", patience.silence_timeout))
-            .arg(format!("--silence-timeout={}", patience.silence_timeout))
-            .env(TOKEN_VARIABLE, &self.token);
+        let mut command = Command::new(program);
+        command.args(self.order.role_flags(role)).env(TOKEN_VARIABLE, &self.token);
+        if let Some(folder) = &listen.tls_dir {
+            command.arg("--tls-dir").arg(folder);
+        }
         if matches!(role, Role::Server(_)) {
             command.arg(format!("--host={}", listen.host));
             command.args(listen.allow_plaintext.then_some("--allow-plaintext"));
@@ -147,20 +109,7 @@ impl LocalProcesses {
         Ok(command)
     }
 
-    /// Asks `role` to end, even if it is frozen.
-    pub fn terminate(&self, role: Role) {
-        for signal in [Signal::TERM, Signal::CONT] {
-            self.running.get(&role).inspect(|process| process.signal(signal));
-        }
-    }
-
-    /// Ends `role` at once.
-    pub fn kill(&self, role: Role) {
-        self.running.get(&role).inspect(|process| process.kill());
-    }
-
-    /// The next to end. With none left, waits for ever.
-    pub async fn next_exit(&mut self) -> Exit {
+    async fn reap(&mut self) -> Exit {
         let Some(ended) = self.exits.join_next().await else { return std::future::pending().await };
         let (process, status) = ended.expect("watching a process doesn't panic");
         // For whatever a plugin had started.
@@ -180,19 +129,61 @@ impl LocalProcesses {
             description: format!("{role} {how} (see {}{last_words})", log.display()),
         }
     }
+}
 
-    /// Gives them `grace` to end by themselves, then kills and reaps the rest.
-    pub async fn end(mut self, grace: Duration) {
-        const KILL_WAIT: Duration = Duration::from_secs(10);
-        for wait in [grace, KILL_WAIT] {
-            let all_ended = async {
-                while !self.running.is_empty() {
-                    self.next_exit().await;
-                }
-            };
-            let _ = tokio::time::timeout(wait, all_ended).await;
-            self.running.values().for_each(|process| process.kill());
+impl Launcher for LocalProcesses {
+    fn members(&self) -> BTreeMap<Role, Member> {
+        let member =
+            |process: &Marked| Member { stage: Stage::Running, pid: process.pid, hindrance: None };
+        self.running.iter().map(|(&role, process)| (role, member(process))).collect()
+    }
+
+    fn start(&mut self, role: Role) -> Result<()> {
+        let mut command = self.command(role)?;
+        // Both streams, so that a panic or a message from libtorch is in the log too.
+        command
+            .stdin(Stdio::null())
+            .stdout(self.folder.logs().open(role)?)
+            .stderr(self.folder.logs().open(role)?);
+        let program = command.get_program().to_owned();
+        let spawned = tokio::process::Command::from(command).spawn();
+        let mut child =
+            spawned.map_err(|e| Error::input(format!("can't start {}: {e}", program.display())))?;
+        let process = Marked { role, pid: child.id().expect("a new child has an id") };
+        tracing::info!(pid = process.pid, "started {role}");
+        self.running.insert(role, process);
+        self.exits.spawn(async move { (process, child.wait().await.ok()) });
+        Ok(())
+    }
+
+    fn terminate(&mut self, role: Role) {
+        // It may be frozen.
+        for signal in [Signal::TERM, Signal::CONT] {
+            self.running.get(&role).inspect(|process| process.signal(signal));
         }
+    }
+
+    fn kill(&mut self, role: Role) {
+        self.running.get(&role).inspect(|process| process.kill());
+    }
+
+    fn next_exit(&mut self) -> Pending<'_, Exit> {
+        Box::pin(self.reap())
+    }
+
+    fn end(&mut self) -> Pending<'_, ()> {
+        const KILL_WAIT: Duration = Duration::from_secs(10);
+        Box::pin(async {
+            for wait in [EXIT_GRACE, KILL_WAIT] {
+                let all_ended = async {
+                    while !self.running.is_empty() {
+                        self.reap().await;
+                    }
+                };
+                let _ = tokio::time::timeout(wait, all_ended).await;
+                self.running.values().for_each(|process| process.kill());
+            }
+        })
     }
 }
 

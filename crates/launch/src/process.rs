@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use gradhive_core::settings::LogLevel;
@@ -10,11 +11,17 @@ use gradhive_core::{Error, Result};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::prelude::*;
 
-/// Sends `tracing` to `file`, or else to standard error.
+/// The `tracing` target of what a job tells its user.
+pub const EVENT_TARGET: &str = "event";
+
+/// Whether [`Signals`] has taken over from [`obey_signals_as_init`].
+static HAS_SIGNALS: AtomicBool = AtomicBool::new(false);
+
+/// Sends `tracing` to `file`, or else to standard error. In a pod, it goes to both.
 pub fn start_logging(level: LogLevel, file: Option<File>) {
     let level = match level {
         LogLevel::Error => Level::ERROR,
@@ -23,13 +30,46 @@ pub fn start_logging(level: LogLevel, file: Option<File>) {
         LogLevel::Debug => Level::DEBUG,
         LogLevel::Trace => Level::TRACE,
     };
-    let libraries = ["h2", "hyper", "object_store", "reqwest", "rustls", "tonic", "tower"]
-        .map(|name| (name, level.min(Level::INFO)));
+    let libraries = [
+        "h2",
+        "hyper",
+        "kube",
+        "tungstenite",
+        "object_store",
+        "reqwest",
+        "rustls",
+        "tonic",
+        "tower",
+    ]
+    .map(|name| (name, level.min(Level::INFO)));
     let filter = Targets::new().with_default(level).with_targets(libraries);
+    let layer = |writer| tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
+    // A pod's master prints its events itself, at any level.
+    let copy = (file.is_some() && crate::pod::OwnPod::find().is_some()).then(|| {
+        layer(BoxMakeWriter::new(std::io::stderr))
+            .with_filter(filter.clone().with_target(EVENT_TARGET, LevelFilter::OFF))
+    });
     let writer = file.map_or_else(|| BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new);
-    let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
     // A plugin may have set up a subscriber of its own.
-    let _ = tracing_subscriber::registry().with(layer.with_filter(filter)).try_init();
+    let _ = tracing_subscriber::registry()
+        .with(layer(writer).with_filter(filter).and_then(copy))
+        .try_init();
+}
+
+/// The kernel drops a signal that a container's first process doesn't handle. So until [`Signals`]
+/// exists, SIGINT and SIGTERM are made to end it, as they would any other.
+pub(crate) fn obey_signals_as_init() {
+    extern "C" fn end(signal: libc::c_int) {
+        // tokio's handler calls the one that it replaces.
+        if !HAS_SIGNALS.load(Relaxed) {
+            // SAFETY: `_exit` may be called from a signal handler.
+            unsafe { libc::_exit(128 + signal) }
+        }
+    }
+    for signal in [libc::SIGINT, libc::SIGTERM].into_iter().filter(|_| std::process::id() == 1) {
+        // SAFETY: the handler only reads an atomic and exits.
+        unsafe { libc::signal(signal, end as extern "C" fn(libc::c_int) as libc::sighandler_t) };
+    }
 }
 
 /// Copies this machine's logs to a job folder in S3, for as long as the process lives.
@@ -91,10 +131,10 @@ impl Signals {
     pub fn new() -> Result<Self> {
         let listen =
             |kind| signal(kind).map_err(|e| Error::failed(format!("can't handle signals: {e}")));
-        Ok(Self {
-            interrupt: listen(SignalKind::interrupt())?,
-            terminate: listen(SignalKind::terminate())?,
-        })
+        let (interrupt, terminate) =
+            (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+        HAS_SIGNALS.store(true, Relaxed);
+        Ok(Self { interrupt, terminate })
     }
 
     /// The next signal, as the error that it ends a command with.

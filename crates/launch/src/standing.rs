@@ -2,7 +2,7 @@
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result};
-use gradhive_data::Pinned;
+use gradhive_data::{JobData, Pinned, Split};
 use gradhive_storage::{Checkpoint, Export, JobFolder, JobStatus, Summary, Unusable};
 
 use crate::Order;
@@ -83,4 +83,13 @@ impl Order {
             _ => Ok(settings),
         }
     }
+}
+
+/// The records in all epochs of the folder's job, or 0 if it has no index yet.
+pub fn records_total(folder: &JobFolder) -> u64 {
+    let training = folder.index::<(String, JobData)>().and_then(|(_, data)| data.training);
+    let both = training.zip(folder.settings().ok().flatten());
+    both.map_or(0, |(split, settings)| {
+        Split::training(split.dataset, &settings).plan.total_records()
+    })
 }

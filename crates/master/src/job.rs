@@ -10,7 +10,7 @@ use bytes::Bytes;
 use dashmap::DashMap;
 use gradhive_core::settings::{Launcher, Settings};
 use gradhive_core::{Error, Generation, Result, Role, WorkerId};
-use gradhive_launch::Order;
+use gradhive_launch::{EVENT_TARGET, Member, Order, Stage};
 use gradhive_model::internal::ModelSpec;
 use gradhive_rpc::Token;
 use gradhive_rpc::proto::ProgressResponse;
@@ -60,7 +60,9 @@ pub(crate) struct State {
     /// Each worker's address and process id.
     pub callers: BTreeMap<WorkerId, (String, u32)>,
     /// The launcher's processes.
-    pub launched: BTreeMap<Role, u32>,
+    pub launched: BTreeMap<Role, Member>,
+    /// How the last of them to end unasked did so.
+    pub last_crash: Option<String>,
     /// Given up on, for the launcher to kill.
     pub doomed: BTreeSet<Role>,
     /// Losses that have been reported, of processes that the launcher has yet to see end.
@@ -83,6 +85,17 @@ impl State {
     /// Servers with lower ids have a place in the job.
     pub(crate) fn server_places(&self) -> u32 {
         self.wanted.num_ps_pods.max(self.servers_in_use)
+    }
+
+    /// Whether a process is late for a good reason.
+    pub(crate) fn is_pulling(&self) -> bool {
+        self.launched.values().any(|member| member.stage == Stage::Pulling)
+    }
+
+    /// Why processes are missing, if the launcher knows. Servers come first, since workers wait for them.
+    pub(crate) fn absence(&self) -> Option<String> {
+        let hindrance = self.launched.values().find_map(|member| member.hindrance.clone());
+        hindrance.or_else(|| self.last_crash.clone())
     }
 }
 
@@ -139,6 +152,7 @@ impl Job {
             timesheet: Timesheet::default(),
             callers: BTreeMap::new(),
             launched: BTreeMap::new(),
+            last_crash: None,
             doomed: BTreeSet::new(),
             mourned: BTreeMap::new(),
             budget: Budget::default(),
@@ -167,8 +181,8 @@ impl Job {
         &self.order.settings
     }
 
-    pub(crate) fn launches_locally(&self) -> bool {
-        self.settings().launcher == Some(Launcher::Local)
+    pub(crate) fn launches(&self) -> bool {
+        self.settings().launcher != Some(Launcher::None)
     }
 
     /// Since the command began, over any number of masters.
@@ -268,8 +282,10 @@ impl Job {
 
     /// Tells the person running the job. A folder that can't be written fails it.
     pub(crate) fn tell(&self, message: impl Display) {
-        tracing::info!("{message}");
-        if self.order.is_by_hand {
+        tracing::info!(target: EVENT_TARGET, "{message}");
+        if self.settings().launcher == Some(Launcher::Kubernetes) {
+            gradhive_kube::print_event(&message.to_string());
+        } else if self.order.is_by_hand {
             let _ = writeln!(std::io::stderr(), "{message}");
         }
         let event = Event { elapsed_s: self.elapsed().as_secs_f64(), message: message.to_string() };

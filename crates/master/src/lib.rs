@@ -3,6 +3,7 @@
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
+mod access;
 mod attempts;
 mod cluster;
 mod describe;
@@ -15,6 +16,7 @@ mod judge;
 mod losses;
 mod meter;
 mod operations;
+mod placement;
 mod predictions;
 mod role;
 mod roster;

@@ -20,8 +20,8 @@ pub(crate) fn progress(job: &Job) -> ProgressResponse {
         let workers = state.callers.iter().map(|(id, caller)| (Role::Worker(id.0), caller.clone()));
         let mut all: BTreeMap<Role, (String, u32)> = servers.chain(workers).collect();
         all.insert(Role::Master, (job.addr.clone(), std::process::id()));
-        for (&role, &pid) in &state.launched {
-            all.entry(role).or_insert((String::new(), pid));
+        for (&role, member) in &state.launched {
+            all.entry(role).or_insert((String::new(), member.pid));
         }
         let process = |(role, (addr, pid)): (Role, _)| Process {
             role: role.parts().0.to_owned(),
@@ -43,6 +43,9 @@ pub(crate) fn progress(job: &Job) -> ProgressResponse {
                 .into_iter()
                 .chain(scaling)
                 .chain(silent)
+                .chain(
+                    state.launched.values().filter_map(|member| member.hindrance.clone()).take(10),
+                )
                 .collect(),
             ..state.progress.clone()
         }
@@ -54,7 +57,7 @@ pub(crate) fn scale(
     job: &Job,
     ScaleRequest { workers, servers }: ScaleRequest,
 ) -> Result<Vec<String>> {
-    if workers.is_some() && !job.launches_locally() {
+    if workers.is_some() && !job.launches() {
         return Err(Error::input(
             "this job's workers are started by hand; start another with its own --worker-id, or end one with SIGTERM",
         ));
@@ -88,7 +91,7 @@ pub(crate) fn scale(
         count(num_ps_pods, "server")
     )];
     notes.extend(spares(job.settings(), num_workers).filter(|_| workers.is_some()));
-    if num_ps_pods > before.num_ps_pods && !job.launches_locally() {
+    if num_ps_pods > before.num_ps_pods && !job.launches() {
         notes.push(format!(
             "start servers up to --ps-id {}; the job moves once they are there",
             num_ps_pods - 1

@@ -1,25 +1,25 @@
 //! The master's life: take the job folder, listen, launch, run the job, and leave nothing behind.
 
 use std::io::Write;
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use gradhive_core::settings::{Launcher, Settings};
+use gradhive_core::settings::{self, Settings};
 use gradhive_core::{Error, ErrorKind, Generation, Result, Role};
-use gradhive_launch::{JobArgs, LocalProcesses, ORDER_FLAG, Order, Signals, Standing};
+use gradhive_kube::MasterPod;
+use gradhive_launch::pod::OwnPod;
+use gradhive_launch::{
+    JobArgs, Launcher, LocalProcesses, ORDER_FLAG, Order, Signals, Stage, Standing,
+};
 use gradhive_rpc::proto::master_server::MasterServer;
-use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES, MasterClient, Peer, Token, proto};
-use gradhive_storage::{JobFolder, JobStatus, MasterContact, Summary, Tenure};
+use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES};
+use gradhive_storage::{JobFolder, JobStatus, Summary, Tenure};
+use tokio::runtime::Runtime;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::server::TcpIncoming;
 
+use crate::access::{self, Door};
 use crate::job::Job;
 use crate::service::Service;
 use crate::{driver, staffing, watch};
-
-/// For children that were told of the end to exit by themselves.
-const EXIT_GRACE: Duration = Duration::from_millis(500);
 
 /// Runs a job. It takes the flags of `gradhive train`, but starts no other process unless
 /// given --launcher local.
@@ -36,25 +36,76 @@ pub struct Args {
 
 /// Runs a master until its job ends.
 pub fn run(args: Args) -> Result<()> {
-    let supervisor = args.order_on_stdin.then(std::os::unix::process::parent_id);
-    let mut order: Order = match args.order_on_stdin {
-        true => serde_json::from_reader(std::io::stdin().lock()).map_err(|e| {
-            Error::failed(format!("gradhive and gradhive-master differ in version: {e}"))
-        })?,
-        false => Order { is_by_hand: true, ..args.job.into_order(Launcher::None)? },
-    };
-    let say =
-        |line: String| drop(supervisor.is_none().then(|| writeln!(std::io::stdout(), "{line}")));
+    gradhive_launch::pod::begin_role()?;
     let runtime = gradhive_launch::runtime(1)?;
     let _context = runtime.enter();
-    let folder = order.folder();
-    if folder.is_running() && supervisor.is_none() {
-        order.examine()?;
-        order.supersedes = runtime.block_on(silent_master(&folder, &order));
+    if let Some(own) = OwnPod::find() {
+        let entered = runtime.block_on(MasterPod::enter(own));
+        let (pod, order) =
+            entered.inspect_err(|error| gradhive_kube::leave_word(Some(error), None))?;
+        let folder = order.folder();
+        let outcome = lead(order, Overseer::Kubernetes(&pod), &runtime);
+        gradhive_kube::leave_word(
+            outcome.as_ref().err(),
+            Some((&folder, gradhive_launch::records_total(&folder))),
+        );
+        return outcome;
+    }
+    if args.order_on_stdin {
+        let parent = std::os::unix::process::parent_id();
+        let order = serde_json::from_reader(std::io::stdin().lock()).map_err(|e| {
+            Error::failed(format!("gradhive and gradhive-master differ in version: {e}"))
+        })?;
+        return lead(order, Overseer::Command(parent), &runtime);
+    }
+    let order = Order { is_by_hand: true, ..args.job.into_order(settings::Launcher::None)? };
+    if order.settings.launcher == Some(settings::Launcher::Kubernetes) {
+        return Err(Error::input(
+            "--launcher kubernetes starts a master of its own; give it to `gradhive train`",
+        ));
+    }
+    lead(order, Overseer::Nobody, &runtime)
+}
+
+/// Who starts another master if this one is lost.
+#[derive(Clone, Copy)]
+enum Overseer<'a> {
+    Nobody,
+    /// The `gradhive` with this process id.
+    Command(u32),
+    Kubernetes(&'a MasterPod),
+}
+
+impl<'a> Overseer<'a> {
+    fn is_there(self) -> bool {
+        match self {
+            Self::Nobody => false,
+            Self::Command(pid) => pid == std::os::unix::process::parent_id(),
+            Self::Kubernetes(_) => true,
+        }
+    }
+
+    fn pod(self) -> Option<&'a MasterPod> {
+        if let Self::Kubernetes(pod) = self { Some(pod) } else { None }
+    }
+}
+
+fn lead(mut order: Order, overseer: Overseer, runtime: &Runtime) -> Result<()> {
+    let (folder, is_supervised) = (order.folder(), matches!(overseer, Overseer::Command(_)));
+    let say = |line: String| drop((!is_supervised).then(|| writeln!(std::io::stdout(), "{line}")));
+    match overseer {
+        Overseer::Nobody if folder.is_running() => {
+            order.examine()?;
+            order.supersedes = runtime.block_on(access::silent_master(&folder, &order));
+        }
+        Overseer::Kubernetes(pod) => pod.succeed(&mut order),
+        _ => {}
     }
     let latest = folder.generations().latest();
     let standing = order.examine()?;
     if let Standing::Succeeded(summary) = standing {
+        // The last master may have died before it had removed its pods.
+        overseer.pod().inspect(|pod| runtime.block_on(pod.adopt().end()));
         say(format!("{}; the model is in {}", summary.cause, folder.model().display()));
         return Ok(());
     }
@@ -68,50 +119,48 @@ pub fn run(args: Args) -> Result<()> {
     }
     let mut signals = Signals::new()?;
     // Before the folder is claimed, so that a busy port leaves it untouched.
-    let (incoming, addr) = listen(&order, &folder)?;
+    let Door { incoming, contact } = access::listen(&order, &folder, overseer.pod())?;
     let tenure = claim(&order, &folder, latest, &standing)?;
-    // A master that was killed left its token, and roles that started before this one have read it.
-    let secret = gradhive_launch::token_from_env().or_else(|| folder.token());
-    let secret = secret.map_or_else(gradhive_storage::random_token, Ok)?;
-    let token = Token::new(&secret)?;
+    let (token, secret) = match overseer.pod() {
+        Some(pod) => (pod.token(), String::new()),
+        None => access::share_token(&order, &folder)?,
+    };
     gradhive_launch::start_logging(
         order.settings.log_level,
         Some(folder.logs().open(Role::Master)?),
     );
     folder.write_settings(&order.settings)?;
     gradhive_launch::keep_shipping(&folder);
-    // A bucket may have many readers, and a token in the environment needs no copy.
-    if !gradhive_core::paths::is_remote(folder.path())
-        || gradhive_launch::token_from_env().is_none()
-    {
-        folder.write_token(&secret)?;
-    }
-    folder.write_contact(&MasterContact { addr: addr.to_string(), pid: std::process::id() })?;
-    tracing::info!(generation = %tenure.generation(), "the master listens on {addr}");
-    say(format!("listening on {addr}; the job is in {}", folder.path().display()));
-    let _ = supervisor.map(|_| writeln!(std::io::stdout(), "{}", folder.events_end()));
+    folder.write_contact(&contact)?;
+    tracing::info!(generation = %tenure.generation(), "the master listens on {}", contact.addr);
+    say(format!("listening on {}; the job is in {}", contact.addr, folder.path().display()));
+    let _ = is_supervised.then(|| writeln!(std::io::stdout(), "{}", folder.events_end()));
 
-    let job = Arc::new(Job::new(order, tenure, token.clone(), addr.to_string()));
+    let job = Arc::new(Job::new(order, tenure, token.clone(), contact.addr));
     let service =
         MasterServer::new(Service(job.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     runtime.spawn(
-        gradhive_rpc::server()
+        gradhive_rpc::server(&token)?
             .serve_with_incoming(InterceptedService::new(service, Guard(token)), incoming),
     );
     runtime.spawn(watch::keep_watch(job.clone()));
     let outcome = runtime.block_on(async {
-        let mut processes =
-            job.launches_locally().then(|| LocalProcesses::adopt(&job.order, &secret));
+        let mut processes: Option<Box<dyn Launcher>> = match overseer.pod() {
+            Some(pod) => Some(Box::new(pod.adopt())),
+            None if job.launches() => Some(Box::new(LocalProcesses::adopt(&job.order, &secret))),
+            None => None,
+        };
         let (outcome, was_signalled) = attend(&job, processes.as_mut(), &mut signals).await;
         job.check_tenure()?;
-        // A signal meant for this process alone: `gradhive` starts another, which adopts the rest.
-        if was_signalled && supervisor == Some(std::os::unix::process::parent_id()) {
+        // A signal meant for this process alone: another is started, which adopts the rest.
+        if was_signalled && overseer.is_there() {
+            hand_over(&job, processes).await;
             return outcome;
         }
         let written = conclude(&job, &outcome, earlier);
         watch::dismiss(&job).await;
-        if let Some(processes) = processes {
-            processes.end(EXIT_GRACE).await;
+        if let Some(mut processes) = processes {
+            processes.end().await;
         }
         job.folder.logs().close();
         outcome.and_then(|cause| written.map(|()| cause))
@@ -119,36 +168,32 @@ pub fn run(args: Args) -> Result<()> {
     outcome.map(|cause| say(format!("{cause}; the model is in {}", folder.model().display())))
 }
 
-/// The generation of the folder's living master, if it doesn't answer in time.
-async fn silent_master(folder: &JobFolder, order: &Order) -> Option<Generation> {
-    let held = folder.generations().held()?;
-    let (token, contact) = (
-        Token::new(&folder.token().or_else(gradhive_launch::token_from_env)?).ok()?,
-        folder.contact()?,
-    );
-    let master = Peer::master(&contact.addr, &token, order.patience.silence_timeout.0).ok()?;
-    let attempt =
-        |mut client: MasterClient| async move { client.progress(proto::ProgressRequest {}).await };
-    let dies = async {
-        while folder.is_running() {
-            tokio::time::sleep(Duration::from_millis(20)).await;
+/// Lets go of servers that wait for a checkpoint, and of workers that would take the next master's room.
+async fn hand_over(job: &Job, processes: Option<Box<dyn Launcher>>) {
+    let farewells: Vec<_> = job.read(|state| {
+        let farewell = |id| Some(watch::dismissal(job, id, state.roster.seat(id)?, false));
+        state.roster.leaving().filter_map(farewell).collect()
+    });
+    futures_util::future::join_all(farewells).await;
+    let Some(mut processes) = processes else { return };
+    let waiting = |processes: &dyn Launcher| {
+        let members = processes.members().into_iter();
+        Vec::from_iter(
+            members
+                .filter(|(role, member)| {
+                    matches!(role, Role::Worker(_)) && member.stage == Stage::Unplaced
+                })
+                .map(|(role, _)| role),
+        )
+    };
+    waiting(processes.as_ref()).into_iter().for_each(|role| processes.kill(role));
+    let withdrawn = async {
+        while !waiting(processes.as_ref()).is_empty() {
+            processes.next_exit().await;
         }
     };
-    tokio::select! {
-        answer = master.call(Duration::from_secs(1), attempt) => answer.is_err().then_some(held),
-        () = dies => None,
-    }
-}
-
-/// Takes the last master's port if it can, so that roles that were given its address find this one.
-fn listen(order: &Order, folder: &JobFolder) -> Result<(TcpIncoming, SocketAddr)> {
-    let addr = order.listen.addr()?;
-    let last = folder.contact().and_then(|contact| contact.addr.parse::<SocketAddr>().ok());
-    let reused =
-        last.filter(|_| addr.port() == 0).map(|last| SocketAddr::new(addr.ip(), last.port()));
-    reused
-        .and_then(|addr| gradhive_rpc::listen(addr).ok())
-        .map_or_else(|| gradhive_rpc::listen(addr), Ok)
+    let _ = tokio::time::timeout(std::time::Duration::from_secs(2), withdrawn).await;
+    job.folder.logs().ship();
 }
 
 /// Makes the folder this master's, unless another has had it since generation `latest`.
@@ -178,7 +223,7 @@ fn claim(
 /// Runs the job until it ends by itself, or something ends it. True if that was a signal.
 async fn attend(
     job: &Job,
-    processes: Option<&mut LocalProcesses>,
+    processes: Option<&mut Box<dyn Launcher>>,
     signals: &mut Signals,
 ) -> (Result<String>, bool) {
     if let Some(cause) = &job.order.predecessor {
@@ -186,7 +231,7 @@ async fn attend(
     }
     let staffed = async {
         match processes {
-            Some(processes) => staffing::keep_staffed(job, processes).await,
+            Some(processes) => staffing::keep_staffed(job, processes.as_mut()).await,
             None => {
                 let [servers, workers] = [
                     (job.settings().num_ps_pods, "server"),

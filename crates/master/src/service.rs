@@ -152,6 +152,7 @@ impl Master for Service {
             state.untold.insert(worker.id);
             state.callers.insert(worker.id, (caller, request.pid));
             state.mourned.remove(&Role::Worker(worker.id.0));
+            state.last_crash = None;
         });
         tracing::info!("worker {} joined", worker.id);
         Ok(Response::new(proto::JoinResponse {}))
@@ -255,7 +256,7 @@ impl Master for Service {
 impl Service {
     fn too_old(&self, needs: &str) -> Status {
         let error = Error::input(format!("this worker's program is too old for {needs}"));
-        if self.0.launches_locally() {
+        if self.0.launches() {
             self.0.fail(error.clone());
         }
         Status::out_of_range(error.message)

@@ -1,20 +1,29 @@
-//! Keeps as many local processes running as the job wants: starts, relaunches and retires them.
+//! Keeps as many processes running as the job wants: starts, relaunches and retires them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Span;
 use gradhive_core::{Error, Result, Role, WorkerId};
-use gradhive_launch::{Exit, LocalProcesses};
+use gradhive_launch::{BROKEN_PATIENCE, Exit, Launcher, Member, Stage};
 
 use crate::job::{Departure, Job, State};
+use crate::placement::defer;
 
 const TICK: Duration = Duration::from_millis(50);
+/// Between workers that are retired to make room for a server.
+const SHEDDING_PAUSE: Duration = Duration::from_secs(5);
 
 /// Returns only if the job can't go on.
-pub(crate) async fn keep_staffed(job: &Job, processes: &mut LocalProcesses) -> Result<String> {
-    let mut staffing =
-        Staffing { job, processes, retiring: BTreeSet::new(), absent_ticks: BTreeMap::new() };
+pub(crate) async fn keep_staffed(job: &Job, processes: &mut dyn Launcher) -> Result<String> {
+    let mut staffing = Staffing {
+        job,
+        processes,
+        retiring: BTreeSet::new(),
+        absent_ticks: BTreeMap::new(),
+        hindered: BTreeMap::new(),
+        shed_at: Instant::now(),
+    };
     loop {
         job.check_tenure()?;
         staffing.reconcile()?;
@@ -26,11 +35,15 @@ pub(crate) async fn keep_staffed(job: &Job, processes: &mut LocalProcesses) -> R
 
 struct Staffing<'a> {
     job: &'a Job,
-    processes: &'a mut LocalProcesses,
-    /// Asked to end, since the job was scaled down.
+    processes: &'a mut dyn Launcher,
+    /// Asked to end, since the job was scaled down or a server needs its room.
     retiring: BTreeSet<Role>,
     /// How long each that runs has been out of touch. Ticks, so that a pause of this process doesn't count.
     absent_ticks: BTreeMap<Role, u32>,
+    /// Since when each that can't start has been known not to, and the stage that it is stuck in.
+    hindered: BTreeMap<Role, (Instant, Stage)>,
+    /// When a worker may next be retired for a server.
+    shed_at: Instant,
 }
 
 fn is_surplus(state: &State, role: Role) -> bool {
@@ -43,12 +56,11 @@ fn is_surplus(state: &State, role: Role) -> bool {
 
 impl Staffing<'_> {
     fn reconcile(&mut self) -> Result<()> {
-        let (job, running) = (self.job, self.processes.pids());
+        let (job, running) = (self.job, self.processes.members());
         let patience = job.order.patience;
         let (missing, surplus) = job.read(|state| {
-            // Workers first: they have libtorch to load.
             let workers = (0..state.wanted.num_workers).map(Role::Worker);
-            let wanted = workers.chain((0..state.wanted.num_ps_pods).map(Role::Server));
+            let wanted = (0..state.wanted.num_ps_pods).map(Role::Server).chain(workers);
             let may_start = |role: &Role| {
                 state.stop.is_none() && !state.budget.is_spent(*role, state.wanted.max_relaunches)
             };
@@ -63,7 +75,12 @@ impl Staffing<'_> {
             };
             let ticked =
                 |role: &Role| (*role, self.absent_ticks.get(role).map_or(0, |ticks| ticks + 1));
-            self.absent_ticks = running.keys().filter(is_absent).map(ticked).collect();
+            self.absent_ticks = running
+                .keys()
+                .filter(|role| running[role].stage == Stage::Running)
+                .filter(is_absent)
+                .map(ticked)
+                .collect();
             (
                 missing,
                 running.keys().copied().filter(|&role| is_surplus(state, role)).collect::<Vec<_>>(),
@@ -99,11 +116,70 @@ impl Staffing<'_> {
                 .into_iter()
                 .for_each(|role| self.processes.kill(role));
         }
-        missing.into_iter().try_for_each(|role| self.processes.start(role))?;
-        if job.read(|state| state.launched != self.processes.pids()) {
-            job.update(|state| state.launched = self.processes.pids());
+        let (workers, servers): (Vec<_>, Vec<_>) =
+            missing.into_iter().partition(|role| matches!(role, Role::Worker(_)));
+        servers.into_iter().try_for_each(|role| self.processes.start(role))?;
+        if !self.make_room_for_servers() {
+            workers.into_iter().try_for_each(|role| self.processes.start(role))?;
+        }
+        let members = self.processes.members();
+        self.note_hindrances(&members);
+        if job.read(|state| state.launched != members) {
+            job.update(|state| state.launched = members);
         }
         Ok(())
+    }
+
+    /// True while a server waits for a machine.
+    fn make_room_for_servers(&mut self) -> bool {
+        let needed = self.job.read(|state| match state.servers_in_use {
+            0 => state.wanted.num_ps_pods,
+            in_use => in_use.min(state.wanted.num_ps_pods),
+        });
+        let (deference, now) = (defer(&self.processes.members(), needed), Instant::now());
+        for role in deference.withdrawn.into_iter().filter(|&role| self.retiring.insert(role)) {
+            self.processes.kill(role);
+        }
+        match deference.spare {
+            Some(_) if now < self.shed_at => return true,
+            Some(role) if self.retiring.insert(role) => {
+                self.job.tell(format!("{role} makes room for a server"));
+                self.processes.terminate(role);
+            }
+            _ => {}
+        }
+        self.shed_at = now + SHEDDING_PAUSE;
+        deference.holds_back
+    }
+
+    /// Says what keeps processes from starting, and gives up on a job that can't begin.
+    fn note_hindrances(&mut self, members: &BTreeMap<Role, Member>) {
+        let (job, now) = (self.job, Instant::now());
+        self.hindered.retain(|role, _| {
+            members.get(role).is_some_and(|member| member.stage != Stage::Running)
+        });
+        for (&role, Member { stage, hindrance, .. }) in members {
+            let Some(why) = hindrance else { continue };
+            if self.hindered.get(&role).is_none_or(|(_, known)| known != stage) {
+                // A hundred workers are mostly stuck for one reason.
+                let is_news = !self
+                    .hindered
+                    .iter()
+                    .any(|(other, (_, known))| other.parts().0 == role.parts().0 && known == stage);
+                if is_news {
+                    job.tell(why);
+                }
+                self.hindered.insert(role, (now, *stage));
+            }
+            let has_begun =
+                job.order.predecessor.is_some() || job.read(|state| state.progress.started);
+            if *stage == Stage::Broken
+                && !has_begun
+                && now - self.hindered[&role].0 >= BROKEN_PATIENCE
+            {
+                job.fail(Error::input(why));
+            }
+        }
     }
 
     fn note_exit(&mut self, Exit { role, code, preempted, description }: Exit) -> Result<()> {
@@ -130,6 +206,7 @@ impl Staffing<'_> {
         if is_needless || preempted {
             return Ok(());
         }
+        job.update(|state| state.last_crash = Some(cause.clone()));
         // It chose to exit before the job had begun, and would again.
         if !is_told && !has_started && code.is_some() && job.order.predecessor.is_none() {
             return Err(Error::failed(cause));

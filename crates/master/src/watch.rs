@@ -10,7 +10,7 @@ use gradhive_rpc::{CallError, Peer, ServerClient, proto};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use crate::job::{Departure, Job, STALL};
+use crate::job::{Departure, Job, STALL, State};
 use crate::roster::{Seat, Seating};
 use crate::scheduler::Loss;
 
@@ -38,11 +38,16 @@ pub(crate) async fn keep_watch(job: Arc<Job>) {
         let now = Instant::now();
         let paused = now - std::mem::replace(&mut last_tick, now) > PAUSED;
         expire(&job, paused, now);
-        if paused || job.read(|state| state.scheduler.workers() > 0 || state.serving.is_none()) {
+        if paused
+            || job.read(|state| {
+                state.scheduler.workers() > 0 || state.serving.is_none() || state.is_pulling()
+            })
+        {
             last_staffed = now;
         } else if now - last_staffed >= patience.connect_timeout.0 {
+            let why = job.read(State::absence).unwrap_or("see their logs".to_owned());
             job.stop(Error::failed(format!(
-                "the job had no worker for {}; see their logs",
+                "the job had no worker for {}; {why}",
                 patience.connect_timeout
             )));
         }

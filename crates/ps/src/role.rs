@@ -44,8 +44,10 @@ pub fn run(args: Args) -> Result<()> {
     outcome
 }
 
-fn run_role(args: Args) -> Result<()> {
+fn run_role(mut args: Args) -> Result<()> {
     gradhive_launch::tune_process();
+    gradhive_launch::pod::begin_role()?;
+    args.listen.tls_dir.clone_from(&args.role.tls_dir);
     if !args.role.can_find_master() && args.listen.port == 0 {
         return Err(Error::input(
             "no master could find this server; give --master-addr, --job-dir or --port",
@@ -65,8 +67,8 @@ fn run_role(args: Args) -> Result<()> {
     let generated = ParameterServerServer::from_arc(service.clone())
         .max_decoding_message_size(MAX_MESSAGE_BYTES);
     let routed = route_exchanges(move |messages| exchange(service.clone(), messages), generated);
-    let service = InterceptedService::new(routed, Guard(token));
-    let serving = gradhive_rpc::server().serve_with_incoming(service, incoming);
+    let service = InterceptedService::new(routed, Guard(token.clone()));
+    let serving = gradhive_rpc::server(&token)?.serve_with_incoming(service, incoming);
     let (mut signals, mut signalled) = (Signals::new()?, None);
     let request = RegisterServerRequest {
         id: id.0,
@@ -77,7 +79,7 @@ fn run_role(args: Args) -> Result<()> {
         tokio::select! {
             ended = serving => Err(Error::failed(format!("the listener on {addr} ended: {ended:?}"))),
             outcome = register(master.as_ref(), request, &presence, patience) => outcome,
-            outcome = await_dismissal(&presence, patience, master.as_ref()) => outcome,
+            outcome = await_dismissal(&presence, args.role.master_patience(), master.as_ref()) => outcome,
             () = args.role.job_ends_unseen() => Ok(()),
             () = serve_notice(&mut signals, &mut signalled, &presence, patience) => Ok(()),
         }
@@ -164,7 +166,7 @@ async fn await_dismissal(
         };
         if gradhive_launch::timeout_awake(longest.0, contact.changed()).await.is_none() {
             let place = master.map_or(String::new(), |master| format!(" at {}", master.addr()));
-            let remedy = "check that it runs, and its address";
+            let remedy = "check that it runs, its address, and any --tls-dir";
             return Err(Error::failed(format!(
                 "gave up on the master{place} after {longest}; {remedy}"
             )));

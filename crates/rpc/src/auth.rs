@@ -1,18 +1,25 @@
 //! The job's token and the protocol version, which every call carries.
 
+use std::sync::Arc;
+
 use gradhive_core::{Error, Result};
 use subtle::ConstantTimeEq;
 use tonic::metadata::{AsciiMetadataValue, MetadataValue};
 use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
+use crate::Tls;
+
 const PROTOCOL_KEY: &str = "gradhive-protocol";
 const PROTOCOL_VERSION: &str = "1";
 const TOKEN_KEY: &str = "authorization";
 
-/// A job's secret. As an interceptor, it signs outgoing calls.
+/// A job's secret, with its certificates if it has any. As an interceptor, it signs outgoing calls.
 #[derive(Clone)]
-pub struct Token(AsciiMetadataValue);
+pub struct Token {
+    header: AsciiMetadataValue,
+    pub(crate) tls: Option<Arc<Tls>>,
+}
 
 impl Token {
     /// Refuses text that can't travel in a header.
@@ -25,13 +32,19 @@ impl Token {
             )
         })?;
         value.set_sensitive(true);
-        Ok(Self(value))
+        Ok(Self { header: value, tls: None })
+    }
+
+    /// With `tls`, every connection that is made or accepted with it is encrypted.
+    #[must_use]
+    pub fn with_tls(self, tls: Option<Tls>) -> Self {
+        Self { tls: tls.map(Arc::new), ..self }
     }
 }
 
 impl Interceptor for Token {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        request.metadata_mut().insert(TOKEN_KEY, self.0.clone());
+        request.metadata_mut().insert(TOKEN_KEY, self.header.clone());
         request.metadata_mut().insert(PROTOCOL_KEY, MetadataValue::from_static(PROTOCOL_VERSION));
         Ok(request)
     }
@@ -44,7 +57,7 @@ pub struct Guard(pub Token);
 impl Interceptor for Guard {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
         let given = |key| request.metadata().get(key).map_or(&[][..], |value| value.as_bytes());
-        if !bool::from(given(TOKEN_KEY).ct_eq(self.0.0.as_bytes())) {
+        if !bool::from(given(TOKEN_KEY).ct_eq(self.0.header.as_bytes())) {
             return Err(Status::unauthenticated(
                 "the token is not this job's; give every process the same GRADHIVE_TOKEN or --job-dir",
             ));

@@ -12,6 +12,7 @@ mod listen;
 mod payload;
 mod peer;
 mod servers;
+mod tls;
 
 /// Generated from `proto/gradhive/v1`.
 #[allow(missing_docs, clippy::all)]
@@ -22,10 +23,11 @@ pub mod proto {
 pub use auth::{Guard, Token};
 pub use convert::{ShardConfig, from_json, to_json};
 pub use exchange::{Inbound, Outbound, Reply, route_exchanges};
-pub use listen::{allow_many_connections, listen, server};
+pub use listen::{allow_many_connections, listen, serve_health, server};
 pub use payload::{CHUNK_BYTES, Payload, Values};
-pub use peer::{CallError, MasterClient, Peer, ServerClient};
+pub use peer::{CallError, MasterClient, Peer, ServerClient, root_cause};
 pub use servers::Servers;
+pub use tls::Tls;
 
 /// Tensors travel in chunks far below this. It leaves room for a job's index.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;

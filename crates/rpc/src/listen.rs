@@ -9,6 +9,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
+use crate::Token;
+
 /// With HTTP/2's defaults of 64 KiB and 16 KiB, tensors move at a third of the speed.
 pub(crate) const STREAM_WINDOW_BYTES: u32 = 16 << 20;
 pub(crate) const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
@@ -37,13 +39,33 @@ pub fn listen(addr: SocketAddr) -> Result<(TcpIncoming, SocketAddr)> {
     Ok((incoming.with_nodelay(Some(true)), addr))
 }
 
+/// Answers `grpc.health.v1` on `addr`, for as long as the process lives. It has a port of its own
+/// because Kubernetes' probes can't speak TLS, and a thread because a busy role is not a dead one.
+pub fn serve_health(addr: SocketAddr) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|e| Error::failed(format!("can't start a runtime: {e}")))?;
+    let context = runtime.enter();
+    let incoming = TcpIncoming::bind(addr)
+        .map_err(|e| Error::input(format!("can't answer health checks on {addr}: {e}")))?;
+    drop(context);
+    std::thread::spawn(move || {
+        let (_reporter, health) = tonic_health::server::health_reporter();
+        runtime.block_on(Server::builder().serve_with_incoming(health, incoming))
+    });
+    Ok(())
+}
+
 /// A gRPC server tuned for tensors.
-pub fn server() -> Server {
-    Server::builder()
+pub fn server(token: &Token) -> Result<Server> {
+    let server = Server::builder()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES)
         .http2_keepalive_interval(Some(Duration::from_secs(60)))
         // A worker doesn't answer pings while it computes.
-        .http2_keepalive_timeout(Some(Duration::from_secs(600)))
+        .http2_keepalive_timeout(Some(Duration::from_secs(600)));
+    match &token.tls {
+        Some(tls) => tls.secure_server(server),
+        None => Ok(server),
+    }
 }

@@ -37,7 +37,9 @@ pub enum CallError {
         status: Box<Status>,
     },
     /// Retries ran out.
-    #[error("gave up on {peer} after {waited:.0?}: {cause}; check that it runs, and its address")]
+    #[error(
+        "gave up on {peer} after {waited:.0?}: {cause}; check that it runs, its address, and any --tls-dir"
+    )]
     Unreachable {
         /// Its role and address.
         peer: String,
@@ -114,8 +116,10 @@ impl Peer<MasterClient> {
 }
 
 fn master_client(addr: &str, token: &Token, patience: Duration) -> Result<MasterClient> {
-    let client =
-        master_client::MasterClient::with_interceptor(channel(addr, patience)?, token.clone());
+    let client = master_client::MasterClient::with_interceptor(
+        channel(addr, token, patience)?,
+        token.clone(),
+    );
     Ok(client.max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
@@ -133,7 +137,7 @@ impl Peer<Signed> {
         token: &Token,
         patience: Duration,
     ) -> Result<Self> {
-        let signed = Signed::new(channel(addr, patience)?, token.clone());
+        let signed = Signed::new(channel(addr, token, patience)?, token.clone());
         let place = Mutex::new((addr.to_owned(), signed));
         Ok(Self { role: Role::Server(id.0), place: place.into(), relocate: None, patience })
     }
@@ -177,7 +181,11 @@ impl<C: Clone> Peer<C> {
             let client = self.place.lock().1.clone();
             let cause = match tokio::time::timeout(deadline, attempt(client)).await {
                 Ok(Ok(answer)) => return Ok(answer),
-                Ok(Err(status)) if is_transient(&status) => root_cause(&status),
+                // It was made on this side, from a failure of the connection.
+                Ok(Err(status)) if status.source().is_some() => root_cause(&status),
+                Ok(Err(status)) if matches!(status.code(), Code::Unavailable | Code::Cancelled) => {
+                    status.message().to_owned()
+                }
                 Ok(Err(status)) => {
                     return Err(CallError::Refused { peer: self.name(), status: status.into() });
                 }
@@ -208,23 +216,24 @@ impl<C: Clone> Peer<C> {
     }
 }
 
-/// A status with a source was made on this side, from a failure of the connection.
-fn is_transient(status: &Status) -> bool {
-    status.source().is_some() || matches!(status.code(), Code::Unavailable | Code::Cancelled)
+/// The innermost of an error's causes.
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    causes.last().map_or_else(|| error.to_string(), ToString::to_string)
 }
 
-fn root_cause(status: &Status) -> String {
-    let causes = std::iter::successors(status.source(), |&cause| cause.source());
-    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
-}
-
-fn channel(addr: &str, patience: Duration) -> Result<Channel> {
+fn channel(addr: &str, token: &Token, patience: Duration) -> Result<Channel> {
     // Packets may be dropped with no word of it. Two of these leave time for a new connection.
     let keep_alive = (patience / 4).clamp(Duration::from_secs(1), Duration::from_secs(5));
-    let endpoint = Endpoint::from_shared(format!("http://{addr}")).ok();
+    let scheme = if token.tls.is_some() { "https" } else { "http" };
+    let endpoint = Endpoint::from_shared(format!("{scheme}://{addr}")).ok();
     let endpoint = endpoint.filter(|e| e.uri().port().is_some() && e.uri().path() == "/");
     let endpoint =
         endpoint.ok_or_else(|| Error::input(format!("{} is not host:port", quoted(addr))))?;
+    let endpoint = match &token.tls {
+        Some(tls) => tls.secure_client(endpoint)?,
+        None => endpoint,
+    };
     Ok(endpoint
         .connect_timeout(Duration::from_secs(5))
         .tcp_nodelay(true)

@@ -22,8 +22,8 @@ pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart};
 pub use folder::{JobFolder, random_token};
 pub use logs::Logs;
 pub use records::{
-    Breakdown, Decisions, Evaluation, Event, JobStatus, MasterContact, MetricsLine, Recovery,
-    Summary,
+    Breakdown, Decisions, Evaluation, Event, JobStatus, KubernetesJob, MasterContact, MetricsLine,
+    Recovery, Summary,
 };
 pub use saved::Saved;
 pub use tenure::{Generations, Tenure};

@@ -1,6 +1,8 @@
 //! What the JSON files of a job folder hold.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::SystemTime;
 
 use gradhive_core::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
@@ -147,4 +149,21 @@ pub struct MasterContact {
     pub addr: String,
     /// Its process id.
     pub pid: u32,
+    /// Its `--tls-dir`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls_dir: Option<PathBuf>,
+    /// The Job that its pod belongs to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<KubernetesJob>,
+}
+
+/// One submission of a job to Kubernetes, over any number of masters.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct KubernetesJob {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    /// When its first master started.
+    pub began: SystemTime,
 }

@@ -52,6 +52,7 @@ pub fn main(mut framework: impl Framework) -> ExitCode {
 }
 
 fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
+    gradhive_launch::pod::begin_role()?;
     if !args.role.can_find_master() {
         return Err(Error::input("no master is named; give --master-addr or --job-dir"));
     }
@@ -66,7 +67,8 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         std::process::exit(0);
     });
     let worker = proto::Worker { id: id.0, incarnation: gradhive_launch::incarnation() };
-    let early = Master { peer: peer.with_patience(patience.connect_timeout.0), worker };
+    let early =
+        Master { peer: peer.with_patience(args.role.master_patience().connect_timeout.0), worker };
     let Some(settings) = control_runtime.block_on(early.settings())? else { return Ok(()) };
 
     let master = Master { peer, worker };

@@ -10,6 +10,7 @@ mod endings;
 mod evaluation;
 mod examples;
 mod formats;
+mod manifests;
 mod options;
 mod plugins;
 mod predicting;
@@ -20,6 +21,7 @@ mod s3;
 mod same_bits;
 mod server;
 mod stored;
+mod tls;
 mod warm_start;
 mod zoo;
 

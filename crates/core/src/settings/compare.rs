@@ -3,8 +3,10 @@
 use serde_json::{Map, Value};
 
 use super::Settings;
+use super::keys::KEYS;
 
-/// Settings that don't change what is learnt, and so may differ when a job is resumed.
+/// Settings that don't change what is learnt, and so may differ when a job is resumed. Nor do
+/// those of Kubernetes.
 const FREE: [&str; 17] = [
     "job_dir",
     "job_name",
@@ -30,7 +32,7 @@ impl Settings {
     /// The settings that decide what is learnt, by key.
     pub fn essentials(&self) -> Map<String, Value> {
         let Ok(Value::Object(mut all)) = serde_json::to_value(self) else { return Map::new() };
-        all.retain(|key, _| !FREE.contains(&key.as_str()));
+        all.retain(|key, _| !FREE.contains(&key.as_str()) && !KEYS.contains(&("Kubernetes", key)));
         all
     }
 

@@ -61,6 +61,9 @@ macro_rules! settings {
             }
         }
 
+        /// Each key, after the heading that it has in `--help`.
+        pub(super) const KEYS: &[(&str, &str)] = &[$($(($heading, stringify!($name)),)*)*];
+
         impl Settings {
             pub(super) fn overlay(&mut self, flags: JobFlags) {
                 $($( if let Some(value) = flags.$name { self.$name = value.into(); } )*)*
@@ -194,6 +197,44 @@ settings! {
         wire_precision: Precision, flag(Precision, value_name = "TYPE");
         /// Relaunch a process this many times between one checkpoint and the next [default: 10]
         max_relaunches: u32 = 10, flag(u32, value_name = "N");
+    }
+    "Kubernetes" {
+        /// The namespace [default: the context's]
+        namespace: Option<String>, flag(String, value_name = "NAME");
+        /// The kubeconfig's context [default: its current one]
+        kube_context: Option<String>, flag(String, value_name = "NAME");
+        /// The image of the master and the servers
+        image_name: Option<String>, flag(String, value_name = "IMAGE");
+        /// The image of the workers [default: --image-name]
+        worker_image_name: Option<String>, flag(String, value_name = "IMAGE");
+        /// When nodes pull the images [default: Kubernetes']
+        image_pull_policy: Option<PullPolicy>, flag(PullPolicy, value_name = "WHEN");
+        /// Mounted in every pod: claim_name=NAME or host_path=DIR, and mount_path=DIR; several with ; between
+        volume: Option<String>, flag(String, value_name = "KEY=VALUE,…");
+        /// What the master's pod asks for, as in cpu=1,memory=1Gi
+        master_resource_request: Option<String>, flag(String, value_name = "KEY=VALUE,…");
+        /// The most that the master's pod may use
+        master_resource_limit: Option<String>, flag(String, value_name = "KEY=VALUE,…");
+        /// The PriorityClass of the master's pod
+        master_pod_priority: Option<String>, flag(String, value_name = "CLASS");
+        /// A YAML file with the rest of the master's pod
+        master_pod_template: Option<PathBuf>, flag(PathBuf, value_name = "FILE");
+        /// What a server's pod asks for, as in cpu=4,memory=16Gi
+        ps_resource_request: Option<String>, flag(String, value_name = "KEY=VALUE,…");
+        /// The most that a server's pod may use
+        ps_resource_limit: Option<String>, flag(String, value_name = "KEY=VALUE,…");
+        /// The PriorityClass of a server's pod
+        ps_pod_priority: Option<String>, flag(String, value_name = "CLASS");
+        /// A YAML file with the rest of a server's pod
+        ps_pod_template: Option<PathBuf>, flag(PathBuf, value_name = "FILE");
+        /// What a worker's pod asks for, as in cpu=2,memory=4Gi,gpu=1
+        worker_resource_request: Option<String>, flag(String, value_name = "KEY=VALUE,…");
+        /// The most that a worker's pod may use
+        worker_resource_limit: Option<String>, flag(String, value_name = "KEY=VALUE,…");
+        /// The PriorityClass of a worker's pod
+        worker_pod_priority: Option<String>, flag(String, value_name = "CLASS");
+        /// A YAML file with the rest of a worker's pod
+        worker_pod_template: Option<PathBuf>, flag(PathBuf, value_name = "FILE");
     }
     "Consistency" {
         /// Apply each gradient as it arrives

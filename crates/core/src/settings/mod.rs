@@ -18,8 +18,17 @@ pub use values::*;
 use crate::{Error, Result, quoted};
 
 /// Flags that say where and how a process runs, and so are no part of a job.
-const ROLE_FLAGS: [&str; 7] =
-    ["port", "host", "allow_plaintext", "ps_addrs", "connect_timeout", "silence_timeout", "detach"];
+const ROLE_FLAGS: [&str; 9] = [
+    "tls_dir",
+    "yaml",
+    "port",
+    "host",
+    "allow_plaintext",
+    "ps_addrs",
+    "connect_timeout",
+    "silence_timeout",
+    "detach",
+];
 
 /// A job file that the caller has read.
 #[derive(Clone, Copy, Debug)]
@@ -103,7 +112,14 @@ impl Settings {
 
     fn anchor_paths(&mut self, base: &Path) {
         let lists = self.training_data.0.iter_mut().chain(&mut self.validation_data.0);
-        let singles = [&mut self.job_dir, &mut self.model_zoo, &mut self.checkpoint_dir_for_init];
+        let singles = [
+            &mut self.job_dir,
+            &mut self.model_zoo,
+            &mut self.checkpoint_dir_for_init,
+            &mut self.master_pod_template,
+            &mut self.ps_pod_template,
+            &mut self.worker_pod_template,
+        ];
         for path in lists.chain(singles.into_iter().flatten()) {
             *path = crate::paths::anchored(base, path);
         }

@@ -36,7 +36,15 @@ choice! {
 }
 choice! {
     /// `--launcher`.
-    Launcher { Local, None }
+    Launcher { Local, Kubernetes, None }
+}
+choice! {
+    /// `--image-pull-policy`. Kubernetes' own spellings are accepted too.
+    PullPolicy {
+        #[serde(alias = "Always")] #[value(alias = "Always")] Always,
+        #[serde(alias = "IfNotPresent")] #[value(alias = "IfNotPresent")] IfNotPresent,
+        #[serde(alias = "Never")] #[value(alias = "Never")] Never
+    }
 }
 choice! {
     /// `--wire-precision` and `--compute-precision`.

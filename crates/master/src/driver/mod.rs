@@ -135,12 +135,35 @@ async fn await_workers(job: &Job) -> Result<Arc<ModelSpec>> {
     let (wanted, patience) =
         (job.settings().min_workers as usize, job.order.patience.connect_timeout);
     let ready = |state: &State| state.spec.clone().filter(|_| state.scheduler.workers() >= wanted);
-    timeout_awake(patience.0, job.until(ready)).await.ok_or_else(|| {
-        let joined = job.read(|state| state.scheduler.workers());
+    await_processes(job, ready).await.ok_or_else(|| {
+        let (joined, why) = job.read(|state| (state.scheduler.workers(), state.absence()));
+        let why = why
+            .as_deref()
+            .unwrap_or("check that they were started, their logs, and each --master-addr");
         Error::failed(format!(
-            "gave up on workers ({joined} of {wanted} joined) after {patience}; check that they were started, their logs, and each --master-addr"
+            "gave up on workers ({joined} of {wanted} joined) after {patience}; {why}"
         ))
     })
+}
+
+/// Waits for `--connect-timeout`, which starts again once an image has been pulled.
+async fn await_processes<T>(job: &Job, look: impl Fn(&State) -> Option<T>) -> Option<T> {
+    let pulling_or_found = |is_pulling| {
+        let look = &look;
+        job.until(move |state| {
+            look(state).map(Some).or((state.is_pulling() == is_pulling).then_some(None))
+        })
+    };
+    loop {
+        if let Some(found) =
+            timeout_awake(job.order.patience.connect_timeout.0, pulling_or_found(true)).await?
+        {
+            return Some(found);
+        }
+        if let Some(found) = pulling_or_found(false).await {
+            return Some(found);
+        }
+    }
 }
 
 /// Waits for the servers that hold the job, if they all live, and else for as many as are wanted.
@@ -153,13 +176,16 @@ async fn await_servers(job: &Job) -> Result<Vec<Seat>> {
         None => state.wanted.num_ps_pods,
     };
     let patience = job.order.patience.connect_timeout;
-    let seats = timeout_awake(patience.0, job.until(|state| state.roster.full(count(state)))).await;
+    let seats = await_processes(job, |state| state.roster.full(count(state))).await;
     let seats = seats.ok_or_else(|| {
         let id =
             job.read(|state| (0..count(state)).find(|&id| !state.roster.answers(id))).unwrap_or(0);
-        Error::failed(format!(
-            "gave up on ps {id} after {patience}; check that gradhive-ps --ps-id {id} was started, its log, and its --master-addr"
-        ))
+        let why = job.read(State::absence).unwrap_or_else(|| {
+            format!(
+                "check that gradhive-ps --ps-id {id} was started, its log, and its --master-addr"
+            )
+        });
+        Error::failed(format!("gave up on ps {id} after {patience}; {why}"))
     })?;
     job.update(|state| state.servers_in_use = seats.len() as u32);
     Ok(seats)

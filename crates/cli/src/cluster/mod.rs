@@ -1,0 +1,12 @@
+//! The commands, for a job on Kubernetes.
+
+mod control;
+mod link;
+mod logs;
+mod train;
+
+pub use control::{Stopped, report, scale, stop};
+pub use logs::logs;
+pub use train::train;
+
+const POLL: std::time::Duration = std::time::Duration::from_millis(500);

@@ -1,0 +1,216 @@
+//! `gradhive train`: submits the Job, and follows it. Kubernetes replaces a lost master.
+
+use std::time::Duration;
+
+use gradhive_core::{Error, ErrorKind, Result, Role};
+use gradhive_kube::{ClusterJob, JobName, Manifests, Phase, Snapshot, event_of};
+use gradhive_launch::{BROKEN_PATIENCE, Member, Order, Signals, Stage};
+use gradhive_storage::{JobStatus, Summary};
+use tokio::time::{Instant, sleep_until};
+
+use super::link::Link;
+use super::logs::Logs;
+use super::{POLL, Stopped};
+use crate::display::Display;
+use crate::train::START_WAIT;
+
+/// The longest that Kubernetes puts off a Job's next pod.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(360);
+/// Of the events of a job that was running already.
+const EARLIER_LINES: usize = 20;
+
+/// Returns the summary of a job that succeeded, or `None` if it is `detach`ed.
+pub async fn train(order: &Order, detach: bool) -> Result<Option<Summary>> {
+    let (manifests, settings) = (Manifests::new(order)?, &order.settings);
+    let job = ClusterJob::new(
+        JobName::new(&settings.job_name)?,
+        settings.kube_context.as_deref(),
+        settings.namespace.as_deref(),
+    )
+    .await?;
+    // Before, so that a signal can't cut a submission in half.
+    let mut signals = Signals::new()?;
+    let submission = job.submit(&manifests).await?;
+    let mut follower = Follower {
+        job: &job,
+        order,
+        uid: submission.uid,
+        display: Display::new(),
+        link: Some(Link::default()),
+        logs: Logs::default(),
+        tail: submission.was_running.then_some(EARLIER_LINES),
+        has_run: submission.was_running,
+        waiting: None,
+    };
+    follower.display.line(&match submission.was_running {
+        true => format!("{} is running in the namespace {}; following it. It keeps its own counts of pods and Kubernetes flags", job.name(), job.namespace()),
+        false => format!("submitted {} to the namespace {}", job.name(), job.namespace()),
+    });
+    let signal = tokio::select! {
+        outcome = follower.follow(detach) => return outcome.map(|summary| summary.filter(|_| !detach)),
+        signal = signals.next() => signal,
+    };
+    follower.display.line("stopping after a checkpoint; another signal deletes the Job at once");
+    let stopped = tokio::select! {
+        stopped = super::stop(&job) => stopped?,
+        _ = signals.next() => job.delete(&follower.uid).await.map(|()| Stopped::Deleted)?,
+    };
+    follower.show_last_events().await;
+    match stopped {
+        Stopped::Already(word) | Stopped::Now(word)
+            if word.summary.status == JobStatus::Succeeded =>
+        {
+            Ok(Some(word.summary))
+        }
+        _ => Err(signal),
+    }
+}
+
+struct Follower<'a> {
+    job: &'a ClusterJob,
+    order: &'a Order,
+    uid: String,
+    display: Display,
+    /// Absent if this user may not forward a port.
+    link: Option<Link>,
+    logs: Logs,
+    tail: Option<usize>,
+    /// Whether any master has.
+    has_run: bool,
+    /// How the master's pod is stuck, and since when.
+    waiting: Option<(Stage, bool, Instant)>,
+}
+
+impl Follower<'_> {
+    async fn follow(&mut self, detach: bool) -> Result<Option<Summary>> {
+        let (mut heard, mut running_since) = (Instant::now(), None);
+        loop {
+            let next = Instant::now() + POLL;
+            // While the master answers, Kubernetes is left in peace.
+            let progress = async { self.link.as_mut()?.progress().await }.await;
+            if let Some(progress) = &progress {
+                self.display.progress(progress);
+            } else {
+                match self.job.look().await {
+                    Err(error) if heard.elapsed() >= self.order.patience.connect_timeout.0 => {
+                        return Err(error.within(
+                            "the job may be going on, and the same command follows it again",
+                        ));
+                    }
+                    Err(_) => {
+                        sleep_until(next).await;
+                        continue;
+                    }
+                    Ok(found) => {
+                        let deleted = || Error {
+                            kind: ErrorKind::Stopped,
+                            message: "the Job was deleted".into(),
+                        };
+                        if let Some(summary) = self
+                            .note(found.filter(|found| found.uid == self.uid).ok_or_else(deleted)?)
+                            .await?
+                        {
+                            return Ok(Some(summary));
+                        }
+                    }
+                }
+            }
+            heard = Instant::now();
+            running_since = running_since.or(self.has_run.then_some(heard));
+            let lines = self.logs.take(next).await;
+            self.show(lines);
+            // Most mistakes show by then, and one that keeps a pod from starting is waited out.
+            let is_slow = running_since.is_some_and(|since| since.elapsed() > START_WAIT)
+                && progress.as_ref().map_or(self.link.is_none(), |progress| {
+                    progress.activity == "reading the data"
+                });
+            if detach
+                && (is_slow
+                    || progress.is_some_and(|progress| progress.started && !progress.ending))
+            {
+                return Ok(None);
+            }
+            sleep_until(next).await;
+        }
+    }
+
+    /// The summary, if the job has succeeded.
+    async fn note(&mut self, snapshot: Snapshot) -> Result<Option<Summary>> {
+        let masters = snapshot.pods.iter().filter(|pod| pod.role == Role::Master);
+        // The job doesn't depend on it.
+        let _ = self.logs.open(self.job, masters, true, self.tail).await;
+        match &snapshot.phase {
+            Phase::Ended(word, error) => {
+                let lines = self.logs.rest().await;
+                self.show(lines);
+                self.job.sweep(&snapshot).await?;
+                match error.clone() {
+                    Some(error)
+                        if error.kind == ErrorKind::Input && error.message.contains('/') =>
+                    {
+                        self.display.line("note: paths are those inside the pods, whose user is 65532 unless a template names another");
+                        Err(error)
+                    }
+                    Some(error) => Err(error),
+                    None => Ok(Some(word.summary.clone())),
+                }
+            }
+            Phase::Waiting(master) => self.wait_for(master).await.map(|()| None),
+            Phase::Running(_) => {
+                (self.has_run, self.waiting) = (true, None);
+                if let Some(Err(error)) =
+                    async { Some(self.link.as_mut()?.open(self.job, &snapshot).await) }.await
+                {
+                    self.display.line(&format!("warning: progress can't be shown. {error}"));
+                    self.link = None;
+                }
+                Ok(None)
+            }
+        }
+    }
+
+    /// Gives up on a master that doesn't come, since no master is there to do that.
+    async fn wait_for(&mut self, Member { stage, hindrance, .. }: &Member) -> Result<()> {
+        if self.waiting.is_none_or(|(known, was_hindered, _)| {
+            (known, was_hindered) != (*stage, hindrance.is_some())
+        }) {
+            // A pull that is tried again and again is one hindrance.
+            let since =
+                self.waiting.filter(|(_, was_hindered, _)| *was_hindered && hindrance.is_some());
+            self.waiting = Some((
+                *stage,
+                hindrance.is_some(),
+                since.map_or(Instant::now(), |(.., since)| since),
+            ));
+            hindrance.iter().for_each(|why| self.display.line(why));
+        }
+        let patience = self.order.patience.connect_timeout.0;
+        let limit = match (stage, hindrance) {
+            (Stage::Pulling, _) => return Ok(()),
+            (Stage::Broken, _) if !self.has_run => patience.min(BROKEN_PATIENCE),
+            (_, Some(_)) => patience,
+            (_, None) => patience + LONGEST_BACKOFF,
+        };
+        if self.waiting.is_none_or(|(.., since)| since.elapsed() < limit) {
+            return Ok(());
+        }
+        let why = hindrance.as_deref().unwrap_or("see `kubectl get events`");
+        let error = Error::failed(format!(
+            "gave up on the master's pod after {limit:?}, and deleted the Job: {why}"
+        ));
+        self.job.delete(&self.uid).await?;
+        Err(if *stage == Stage::Broken { Error { kind: ErrorKind::Input, ..error } } else { error })
+    }
+
+    async fn show_last_events(&mut self) {
+        let lines = self.logs.take(Instant::now() + POLL).await;
+        self.show(lines);
+    }
+
+    fn show(&self, lines: Vec<(Role, String)>) {
+        lines
+            .iter()
+            .filter_map(|(_, line)| event_of(line))
+            .for_each(|event| self.display.line(&event));
+    }
+}

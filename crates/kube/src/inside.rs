@@ -1,0 +1,217 @@
+//! A master in its pod: what it is given, and what it leaves for commands outside.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant, SystemTime};
+
+use gradhive_core::{Error, Result, Role, printable};
+use gradhive_launch::pod::OwnPod;
+use gradhive_launch::{Launcher, Order};
+use gradhive_rpc::Token;
+use gradhive_storage::{JobFolder, JobStatus, KubernetesJob, Summary};
+use k8s_openapi::api::core::v1::{Pod, Secret};
+use kube::api::{ListParams, PostParams};
+use kube::{Api, Client};
+use serde::{Deserialize, Serialize};
+use tonic::transport::server::TcpIncoming;
+
+use crate::api::{self, Refusal};
+use crate::manifests::{BRIEF, Brief};
+use crate::names::{JobName, MASTER_PORT, is_owned_by};
+use crate::pods::{self, Pods};
+use crate::{secret, spec};
+
+/// Kubernetes keeps this file in the pod's status, up to so many bytes.
+pub(crate) const LAST_WORD: &str = "/dev/termination-log";
+const LAST_WORD_BYTES: usize = 4096;
+const EVENT_PREFIX: &str = "event: ";
+/// Rights take a moment to reach every API server, and an earlier Job's Secret to be collected.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The pod that this master is in.
+#[derive(Clone)]
+pub struct MasterPod {
+    pub(crate) own: OwnPod,
+    pub(crate) client: Client,
+    name: JobName,
+    brief: Brief,
+    token: Token,
+    /// An earlier master's pods.
+    found: Vec<Pod>,
+}
+
+/// Repeats `attempt` for as long as it may come to work.
+async fn persist<T>(
+    patience: Duration,
+    attempt: impl AsyncFn() -> Result<T, Refusal>,
+) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt().await {
+            Err(refusal)
+                if start.elapsed()
+                    < if refusal.is_transient() { patience } else { REFUSAL_PATIENCE } =>
+            {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+            outcome => return outcome.map_err(|refusal| Error::from(refusal).within("the master")),
+        }
+    }
+}
+
+impl MasterPod {
+    /// Reads the order, gets or makes the job's Secret, and finds the pods that there are.
+    pub async fn enter(own: OwnPod) -> Result<(Self, Order)> {
+        let text = std::fs::read_to_string(format!("{}/{BRIEF}", spec::MOUNT));
+        let brief = Brief::parse(
+            &text.map_err(|e| Error::input(format!("can't read the job's ConfigMap: {e}")))?,
+        )?;
+        let order = Order { began: SystemTime::now(), ..brief.order.clone() };
+        let (name, client) = (JobName::new(&order.settings.job_name)?, api::connect_from_pod()?);
+        let (secrets, patience) =
+            (Api::<Secret>::default_namespaced(client.clone()), order.patience.connect_timeout.0);
+        let fresh = secret::generate(&name, &own.job_uid, !order.listen.allow_plaintext)?;
+        let kept =
+            persist(patience, async || match api::call(secrets.get_opt(&name.secret())).await? {
+                Some(found) if is_owned_by(&found.metadata, &own.job_uid) => Ok(found),
+                _ => api::call(secrets.create(&PostParams::default(), &fresh)).await,
+            });
+        let token = secret::token(&kept.await?)?;
+        let (all, own_pods) = (
+            Api::<Pod>::default_namespaced(client.clone()),
+            ListParams::default().labels(&pods::selector(&own.job_uid)),
+        );
+        let found = persist(patience, async || api::call(all.list(&own_pods)).await).await?.items;
+        Ok((Self { own, client, name, brief, token, found }, order))
+    }
+
+    /// Makes `order` a successor's, if the folder's last master was this Job's. Kubernetes has given
+    /// that one up, so it isn't waited for.
+    pub fn succeed(&self, order: &mut Order) {
+        let folder = order.folder();
+        let last = folder.contact().and_then(|contact| contact.kubernetes);
+        if let Some(job) = last.as_ref().filter(|job| job.uid == self.own.job_uid) {
+            (order.began, order.predecessor) =
+                (job.began, Some("the master's pod was lost".to_owned()));
+        }
+        // The same goes for the master of a Job that this one has replaced.
+        if last.is_some_and(|job| {
+            job.name == self.name.to_string() && job.namespace == self.client.default_namespace()
+        }) {
+            order.supersedes = folder.generations().held();
+        }
+    }
+
+    /// Binds the master's port, and returns the address at which other pods reach it.
+    pub fn listen(&self) -> Result<(TcpIncoming, SocketAddr)> {
+        let (incoming, _) =
+            gradhive_rpc::listen(SocketAddr::new(self.own.any_address(), MASTER_PORT))?;
+        Ok((incoming, SocketAddr::new(self.own.ip, MASTER_PORT)))
+    }
+
+    /// For `master.json`.
+    pub fn job(&self, began: SystemTime) -> KubernetesJob {
+        let namespace = self.client.default_namespace().to_owned();
+        KubernetesJob {
+            namespace,
+            name: self.name.to_string(),
+            uid: self.own.job_uid.clone(),
+            began,
+        }
+    }
+
+    /// The job's token and certificates.
+    pub fn token(&self) -> Token {
+        self.token.clone()
+    }
+
+    /// Starts to watch the job's pods. Must be called inside a runtime.
+    pub fn adopt(&self) -> impl Launcher + use<> {
+        let mut own = self.clone();
+        let found = std::mem::take(&mut own.found);
+        Pods::adopt(own, found)
+    }
+
+    pub(crate) fn pod_of(&self, role: Role) -> Pod {
+        let template =
+            if matches!(role, Role::Server(_)) { &self.brief.ps } else { &self.brief.worker };
+        spec::pod(template, (&self.brief.order, &self.name, &self.own.job_uid), role)
+    }
+}
+
+/// Puts an event in the pod's log, where `gradhive train` finds it.
+pub fn print_event(message: &str) {
+    let lines: String = message.lines().map(|line| format!("{EVENT_PREFIX}{line}\n")).collect();
+    let _ = std::io::stderr().write_all(lines.as_bytes());
+}
+
+/// The event in a line of the master's log, if it has one.
+pub fn event_of(line: &str) -> Option<String> {
+    line.strip_prefix(EVENT_PREFIX).map(printable)
+}
+
+/// How a job ended, for those who can't read its folder.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LastWord {
+    /// Without its recoveries.
+    pub summary: Summary,
+    /// How many there were.
+    pub recoveries: u64,
+    /// Over all epochs.
+    pub records_total: u64,
+    /// Of the latest checkpoint.
+    pub checkpoint_version: Option<u64>,
+}
+
+impl LastWord {
+    fn to_json(&self) -> Vec<u8> {
+        let mut word = self.clone();
+        loop {
+            let json = serde_json::to_vec(&word).unwrap_or_default();
+            let Summary { metrics, cause, .. } = &mut word.summary;
+            if json.len() <= LAST_WORD_BYTES
+                || (metrics.pop_last().is_none() && cause.pop().is_none())
+            {
+                return json;
+            }
+        }
+    }
+}
+
+/// Leaves the [`LastWord`] of a master that ends with `error`, or with none.
+pub fn leave_word(error: Option<&Error>, folder: Option<(&JobFolder, u64)>) {
+    let mut summary = folder.and_then(|(folder, _)| folder.summary()).unwrap_or_default();
+    // The folder's may be that of a job which this one was refused for.
+    if let Some(error) = error.filter(|error| error.message != summary.cause) {
+        summary = Summary {
+            status: JobStatus::of(error),
+            cause: printable(&error.message),
+            ..Summary::default()
+        };
+    }
+    summary.table_rows.clear();
+    let word = LastWord {
+        recoveries: std::mem::take(&mut summary.recoveries).len() as u64,
+        records_total: folder.map_or(0, |(_, total)| total),
+        checkpoint_version: folder
+            .and_then(|(folder, _)| Some(folder.checkpoints().list().pop()?.version)),
+        summary,
+    };
+    // Without it, the exit status and the end of the log remain.
+    let _ = std::fs::write(LAST_WORD, word.to_json());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_last_word_is_cut_to_fit_and_stays_json() {
+        let metrics = (0..300).map(|n| (format!("label{n}/auc"), 0.5)).collect();
+        let summary = Summary { cause: "é".repeat(2000), metrics, ..Summary::default() };
+        let json = LastWord { summary, ..LastWord::default() }.to_json();
+        assert!(json.len() <= LAST_WORD_BYTES);
+        assert!(serde_json::from_slice::<LastWord>(&json).unwrap().summary.cause.len() > 3000);
+    }
+}

@@ -1,0 +1,25 @@
+//! Runs a job's roles as Kubernetes pods: the manifests, the master's pods, and a job seen from outside.
+//!
+//! Internal to gradhive: nothing here is a stable API.
+
+mod api;
+mod condition;
+mod flags;
+mod inside;
+mod ledger;
+mod manifests;
+mod names;
+mod outside;
+mod pods;
+mod secret;
+mod spec;
+mod submit;
+mod template;
+mod tunnel;
+
+pub use inside::{LastWord, MasterPod, event_of, leave_word, print_event};
+pub use manifests::Manifests;
+pub use names::JobName;
+pub use outside::{ClusterJob, JobPod, Phase, Snapshot};
+pub use submit::Submission;
+pub use tunnel::Tunnel;

@@ -1,0 +1,261 @@
+//! Servers and workers as pods. Every call to Kubernetes is made in the background, and side by side.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use gradhive_core::{Result, Role};
+use gradhive_launch::{Exit, Launcher, Member, Pending, Stage};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{DeleteParams, PostParams, Preconditions};
+use kube::runtime::watcher;
+use kube::{Api, ResourceExt};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::MasterPod;
+use crate::api::{self, Refusal};
+use crate::ledger::{Ledger, News};
+use crate::names::UID_LABEL;
+
+const CALLS_IN_FLIGHT: usize = 32;
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// The pods are listed this often, whatever the watch says.
+const RELIST_INTERVAL: Duration = Duration::from_secs(300);
+const EVENTS_INTERVAL: Duration = Duration::from_secs(3);
+/// Of pods that are slow to start, this many are asked about at a time.
+const EVENTS_PODS: usize = 8;
+/// For pods that were told of the job's end to write their logs and exit.
+const EXIT_GRACE: Duration = Duration::from_secs(3);
+const REMOVAL_WAIT: Duration = Duration::from_secs(60);
+
+/// What a background call needs.
+#[derive(Clone)]
+struct Caller {
+    api: Api<Pod>,
+    news: mpsc::Sender<News>,
+    permits: Arc<Semaphore>,
+}
+
+impl Caller {
+    async fn call<T>(&self, attempt: impl Future<Output = kube::Result<T>>) -> Result<T, Refusal> {
+        let _permit = self.permits.acquire().await;
+        api::call(attempt).await
+    }
+
+    /// Tries until it works or is aborted: a quota may free up, and rights may be granted.
+    async fn create(self, role: Role, pod: Pod) {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            match self.call(self.api.create(&PostParams::default(), &pod)).await {
+                Ok(pod) => return drop(self.news.send(News::Created(pod)).await),
+                // The pod before it is on its way out.
+                Err(refusal) if refusal.code() == Some(409) && pause < LONGEST_PAUSE => {}
+                Err(refusal) => drop(self.news.send(News::Refused(role, refusal)).await),
+            }
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+
+    /// Deletes this very pod, and never a later one of its name.
+    async fn delete(self, pod: Pod, grace_period_seconds: Option<u32>) {
+        let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
+        let params = DeleteParams { grace_period_seconds, preconditions, ..Default::default() };
+        while let Err(refusal) = self.call(self.api.delete(&pod.name_any(), &params)).await {
+            if matches!(refusal.code(), Some(404 | 409)) {
+                break;
+            }
+            tracing::warn!("can't delete {}. {refusal}", pod.name_any());
+            sleep(LONGEST_PAUSE).await;
+        }
+    }
+
+    async fn watch(self, selector: String) {
+        let config = watcher::Config::default().labels(&selector).timeout(api::WATCH_SECONDS);
+        loop {
+            let (mut events, mut listed) =
+                (watcher(self.api.clone(), config.clone()).boxed(), Vec::new());
+            let relist_at = Instant::now() + RELIST_INTERVAL;
+            while let Ok(Some(event)) = timeout_at(relist_at, events.next()).await {
+                let news = match event {
+                    Ok(watcher::Event::Apply(pod)) => News::Changed(pod),
+                    Ok(watcher::Event::Delete(pod)) => News::Deleted(pod),
+                    Ok(watcher::Event::InitDone) => News::Listed(std::mem::take(&mut listed)),
+                    Ok(watcher::Event::Init) => {
+                        listed.clear();
+                        continue;
+                    }
+                    Ok(watcher::Event::InitApply(pod)) => {
+                        listed.push(pod);
+                        continue;
+                    }
+                    Err(error) => {
+                        tracing::warn!(
+                            "lost the watch on the pods, and will list them again: {}",
+                            gradhive_rpc::root_cause(&error)
+                        );
+                        sleep(LONGEST_PAUSE / 2).await;
+                        break;
+                    }
+                };
+                let _ = self.news.send(news).await;
+            }
+        }
+    }
+
+    async fn ask_about(self, uid: String) {
+        if let Some(event) = api::latest_event(&self.api.clone().into_client(), &uid).await {
+            let _ = self.news.send(News::Remarked(uid, event)).await;
+        }
+    }
+}
+
+/// The servers and workers of a Job.
+pub(crate) struct Pods {
+    master: MasterPod,
+    caller: Caller,
+    news: mpsc::Receiver<News>,
+    ledger: Ledger,
+    /// The watch, creations and questions. They end when this is dropped.
+    tasks: JoinSet<()>,
+    deletions: JoinSet<()>,
+    creations: BTreeMap<Role, AbortHandle>,
+    /// UIDs, so that each pod is killed once.
+    killed: BTreeSet<Option<String>>,
+    /// When slow pods are next asked about, and how many have been.
+    asking: (Instant, usize),
+}
+
+impl Pods {
+    /// Takes over the `found` pods, which an earlier master left.
+    pub(crate) fn adopt(master: MasterPod, found: Vec<Pod>) -> Self {
+        let (sender, news) = mpsc::channel(1024);
+        let api = Api::default_namespaced(master.client.clone());
+        let (caller, mut tasks) = (
+            Caller { api, news: sender, permits: Semaphore::new(CALLS_IN_FLIGHT).into() },
+            JoinSet::new(),
+        );
+        tasks.spawn(caller.clone().watch(selector(&master.own.job_uid)));
+        let (ledger, deletions, creations, killed) = Default::default();
+        let asking = (Instant::now() + EVENTS_INTERVAL, 0);
+        let mut pods =
+            Self { master, caller, news, ledger, tasks, deletions, creations, killed, asking };
+        pods.hear(News::Listed(found));
+        pods
+    }
+
+    fn hear(&mut self, news: News) {
+        self.ledger.hear(news);
+        for pod in self.ledger.take_remains() {
+            self.deletions.spawn(self.caller.clone().delete(pod, Some(0)));
+        }
+        // The watch may show a pod whose creation was never answered.
+        self.creations.retain(|&role, task| {
+            let is_needed = self.ledger.is_expected(role);
+            (!is_needed).then(|| task.abort());
+            is_needed
+        });
+        while self.tasks.try_join_next().or_else(|| self.deletions.try_join_next()).is_some() {}
+    }
+
+    fn delete(&mut self, role: Role, grace_period_seconds: Option<u32>) {
+        match self.ledger.pod(role) {
+            Some(pod) if grace_period_seconds.is_some() && !self.killed.insert(pod.uid()) => {}
+            Some(pod) => drop(
+                self.deletions.spawn(self.caller.clone().delete(pod.clone(), grace_period_seconds)),
+            ),
+            None => {
+                self.creations.remove(&role).inspect(|task| task.abort());
+                self.ledger.withdraw(role);
+            }
+        }
+    }
+
+    /// Only events say why a pod that has a node doesn't start.
+    fn ask_about_slow_pods(&mut self) {
+        let members = self.ledger.members().into_iter();
+        let slow =
+            members.filter(|(_, member)| matches!(member.stage, Stage::Starting | Stage::Pulling));
+        let uids = Vec::from_iter(slow.filter_map(|(role, _)| self.ledger.pod(role)?.uid()));
+        for at in (self.asking.1..).take(EVENTS_PODS.min(uids.len())) {
+            self.tasks.spawn(self.caller.clone().ask_about(uids[at % uids.len()].clone()));
+        }
+        self.asking = (Instant::now() + EVENTS_INTERVAL, self.asking.1 + EVENTS_PODS);
+        let live = BTreeSet::from_iter(
+            self.ledger.members().into_keys().filter_map(|role| Some(self.ledger.pod(role)?.uid())),
+        );
+        self.killed.retain(|uid| live.contains(uid));
+    }
+
+    async fn all_gone(&mut self, delete: impl Fn(&Member) -> bool) {
+        while !self.ledger.members().is_empty() {
+            // Again each time, since a pod whose creation was aborted may appear all the same.
+            for (role, _) in self.ledger.members().into_iter().filter(|(_, member)| delete(member))
+            {
+                self.kill(role);
+            }
+            let _ = timeout(FIRST_PAUSE, self.next_exit()).await;
+        }
+    }
+}
+
+pub(crate) fn selector(job_uid: &str) -> String {
+    format!("{UID_LABEL}={job_uid}")
+}
+
+impl Launcher for Pods {
+    fn members(&self) -> BTreeMap<Role, Member> {
+        self.ledger.members()
+    }
+
+    fn start(&mut self, role: Role) -> Result<()> {
+        let pod = self.master.pod_of(role);
+        tracing::info!("creating the pod {}", pod.name_any());
+        self.ledger.expect(role);
+        self.creations.insert(role, self.tasks.spawn(self.caller.clone().create(role, pod)));
+        Ok(())
+    }
+
+    fn terminate(&mut self, role: Role) {
+        self.delete(role, None);
+    }
+
+    /// Its name is free at once, even if its node is lost. Should it live on, its generation has passed.
+    fn kill(&mut self, role: Role) {
+        self.delete(role, Some(0));
+    }
+
+    fn next_exit(&mut self) -> Pending<'_, Exit> {
+        Box::pin(async {
+            loop {
+                if let Some(exit) = self.ledger.take_exit() {
+                    return exit;
+                }
+                if Instant::now() >= self.asking.0 {
+                    self.ask_about_slow_pods();
+                }
+                if let Ok(Some(news)) = timeout_at(self.asking.0, self.news.recv()).await {
+                    self.hear(news);
+                }
+            }
+        })
+    }
+
+    fn end(&mut self) -> Pending<'_, ()> {
+        Box::pin(async {
+            let _ =
+                timeout(EXIT_GRACE, self.all_gone(|member| member.stage != Stage::Running)).await;
+            let removed = async {
+                self.all_gone(|_| true).await;
+                while self.deletions.join_next().await.is_some() {}
+            };
+            if timeout(REMOVAL_WAIT, removed).await.is_err() {
+                tracing::warn!("some pods could not be deleted; deleting the Job removes them");
+            }
+        })
+    }
+}

@@ -1,0 +1,306 @@
+//! Each role's pod: safe defaults, then the user's template, then the flags and what the role needs.
+
+use std::path::{Path, PathBuf};
+
+use gradhive_core::settings::Settings;
+use gradhive_core::{Error, Result, Role};
+use gradhive_launch::pod::{HEALTH_PORT, IP_VARIABLE, JOB_VARIABLE};
+use gradhive_launch::{Order, TOKEN_VARIABLE};
+use k8s_openapi::DeepMerge;
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::names::{CONTAINER, JobName, MASTER_PORT, SERVER_PORT, UID_LABEL};
+use crate::secret::TOKEN_KEY;
+use crate::{flags, template};
+
+/// Where the master finds its ConfigMap, and the others the Secret.
+pub(crate) const MOUNT: &str = "/etc/gradhive";
+/// The images' user.
+const USER: u32 = 65532;
+/// Kubernetes waits up to six minutes before it replaces a Job's pod.
+const MASTER_TIMEOUT: &str = "10m";
+
+pub(crate) fn typed<T: DeserializeOwned>(manifest: Value) -> T {
+    serde_json::from_value(manifest).expect("gradhive's own manifests have the right types")
+}
+
+/// One role's flags.
+struct RoleFlags<'a> {
+    request: &'a Option<String>,
+    limit: &'a Option<String>,
+    priority: &'a Option<String>,
+    template: &'a Option<PathBuf>,
+}
+
+fn role_flags(all: &Settings, role: Role) -> RoleFlags<'_> {
+    let (request, limit, priority, template) = match role {
+        Role::Master => (
+            &all.master_resource_request,
+            &all.master_resource_limit,
+            &all.master_pod_priority,
+            &all.master_pod_template,
+        ),
+        Role::Server(_) => (
+            &all.ps_resource_request,
+            &all.ps_resource_limit,
+            &all.ps_pod_priority,
+            &all.ps_pod_template,
+        ),
+        Role::Worker(_) => (
+            &all.worker_resource_request,
+            &all.worker_resource_limit,
+            &all.worker_pod_priority,
+            &all.worker_pod_template,
+        ),
+    };
+    RoleFlags { request, limit, priority, template }
+}
+
+/// The pod of any of `role`'s kind, but for its name and arguments.
+pub(crate) fn pod_template(order: &Order, name: &JobName, role: Role) -> Result<PodTemplateSpec> {
+    let (kind, own) = (role.parts().0, role_flags(&order.settings, role));
+    let mut pod = defaults(order, name, role);
+    if let Some(path) = own.template {
+        pod.merge_from(
+            template::read(path).map_err(|error| error.within(format!("--{kind}-pod-template")))?,
+        );
+    }
+    pod.merge_from(from_flags(&order.settings, role, &own)?);
+    pod.merge_from(essentials(order, name, role));
+    let spec = pod.spec.as_ref().expect("it was given one");
+    if main_container(spec).image.as_ref().is_none_or(|image| image.trim().is_empty()) {
+        return Err(Error::input(
+            "--launcher kubernetes needs an --image-name; `make image` builds the images",
+        ));
+    }
+    check_sharing(spec, order.folder().path(), role)?;
+    Ok(pod)
+}
+
+fn main_container(spec: &PodSpec) -> &Container {
+    // The defaults put it first.
+    &spec.containers[0]
+}
+
+/// What a template may change. It meets the `restricted` Pod Security Standard.
+fn defaults(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
+    let probe = |failures| json!({"grpc": {"port": HEALTH_PORT}, "periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": failures});
+    let is_master = role == Role::Master;
+    typed(json!({"spec": {
+        "serviceAccountName": is_master.then(|| name.of(role)),
+        "automountServiceAccountToken": is_master,
+        "enableServiceLinks": false,
+        // For as long as a server waits for its checkpoint.
+        "terminationGracePeriodSeconds": order.patience.silence_timeout.0.as_secs().max(25) + 5,
+        "securityContext": {"runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER, "seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [{
+            "name": CONTAINER,
+            "env": [{"name": "GLIBC_TUNABLES", "value": "glibc.malloc.hugetlb=1"}],
+            "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+            "readinessProbe": probe(3),
+            "livenessProbe": probe(6),
+        }],
+    }}))
+}
+
+fn from_flags(settings: &Settings, role: Role, own: &RoleFlags) -> Result<PodTemplateSpec> {
+    let amounts = |text: &Option<String>, which: &str| {
+        flags::resources(text.as_deref().unwrap_or_default())
+            .map_err(|error| error.within(format!("--{}-resource-{which}", role.parts().0)))
+    };
+    let (requests, mut limits) = (amounts(own.request, "request")?, amounts(own.limit, "limit")?);
+    // Devices and huge pages can't be overcommitted, so Kubernetes wants a limit for them.
+    for (key, amount) in
+        requests.iter().filter(|(key, _)| key.contains('/') || key.starts_with("hugepages-"))
+    {
+        limits.entry(key.clone()).or_insert(amount.clone());
+    }
+    let (volumes, mounts) = flags::volumes(settings.volume.as_deref().unwrap_or_default())
+        .map_err(|error| error.within("--volume"))?;
+    let image = settings
+        .worker_image_name
+        .as_ref()
+        .filter(|_| matches!(role, Role::Worker(_)))
+        .or(settings.image_name.as_ref());
+    let [requests, limits] = [requests, limits].map(|all| Some(all).filter(|all| !all.is_empty()));
+    Ok(typed(json!({"spec": {
+        "priorityClassName": own.priority,
+        "volumes": volumes,
+        "containers": [{
+            "name": CONTAINER,
+            "image": image,
+            "imagePullPolicy": settings.image_pull_policy.map(|policy| format!("{policy:?}")),
+            "resources": {"requests": requests, "limits": limits},
+            "volumeMounts": mounts,
+        }],
+    }})))
+}
+
+fn essentials(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
+    let field = |variable, path: &str| json!({"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+    let uid_label =
+        if role == Role::Master { "batch.kubernetes.io/controller-uid" } else { UID_LABEL };
+    let mut env = vec![
+        field(IP_VARIABLE, "status.podIP"),
+        field(JOB_VARIABLE, &format!("metadata.labels['{uid_label}']")),
+    ];
+    let mut ports = vec![json!({"name": "health", "containerPort": HEALTH_PORT})];
+    let volume = match role {
+        Role::Master => json!({"name": CONTAINER, "configMap": {"name": name.of(role)}}),
+        _ => {
+            env.push(json!({"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": name.secret(), "key": TOKEN_KEY}}}));
+            json!({"name": CONTAINER, "secret": {"secretName": name.secret()}})
+        }
+    };
+    let program = match (role, &order.settings.model_zoo) {
+        (Role::Worker(_), Some(plugin)) => literal(&plugin.to_string_lossy()),
+        _ => format!("gradhive-{}", role.parts().0),
+    };
+    match role {
+        Role::Master => ports.push(json!({"name": "grpc", "containerPort": MASTER_PORT})),
+        Role::Server(_) => ports.push(json!({"name": "grpc", "containerPort": SERVER_PORT})),
+        Role::Worker(_) => {}
+    }
+    typed(json!({
+        "metadata": {"labels": name.pod_labels(role), "annotations": {"kubectl.kubernetes.io/default-container": CONTAINER}},
+        "spec": {
+            "restartPolicy": "Never",
+            "volumes": [volume],
+            "containers": [{
+                "name": CONTAINER,
+                "command": [program],
+                "env": env,
+                "ports": ports,
+                "volumeMounts": [{"name": CONTAINER, "mountPath": MOUNT, "readOnly": true}],
+                "terminationMessagePath": crate::inside::LAST_WORD,
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+            }],
+        },
+    }))
+}
+
+/// Kubernetes expands `$(NAME)` in a command, and turns `$$` into `$`.
+fn literal(text: &str) -> String {
+    text.replace('$', "$$")
+}
+
+/// Refuses a job folder that would end with the pod.
+fn check_sharing(spec: &PodSpec, folder: &Path, role: Role) -> Result<()> {
+    if gradhive_core::paths::is_remote(folder) {
+        return Ok(());
+    }
+    let mounts = main_container(spec).volume_mounts.iter().flatten();
+    let mount = mounts
+        .filter(|mount| folder.starts_with(&mount.mount_path))
+        .max_by_key(|mount| mount.mount_path.len());
+    let volume = mount
+        .and_then(|mount| spec.volumes.iter().flatten().find(|volume| volume.name == mount.name));
+    let why = match (mount, volume) {
+        (Some(mount), _) if mount.read_only == Some(true) => "is in a read-only volume",
+        (_, Some(volume)) if volume.empty_dir.is_some() || volume.ephemeral.is_some() => {
+            "is in a volume that each pod has for itself"
+        }
+        (_, Some(_)) => return Ok(()),
+        _ => "is in no volume",
+    };
+    Err(Error::input(format!(
+        "--job-dir {} {why} in the pod of {role}, so the pods can't share it; put it under the mount_path of a --volume, or in S3",
+        folder.display()
+    )))
+}
+
+/// A server's or a worker's pod, from its kind's `template`.
+pub(crate) fn pod(
+    template: &PodTemplateSpec,
+    (order, name, job_uid): (&Order, &JobName, &str),
+    role: Role,
+) -> Pod {
+    let (mut metadata, mut spec) =
+        (template.metadata.clone().unwrap_or_default(), template.spec.clone().unwrap_or_default());
+    (metadata.name, metadata.generate_name, metadata.namespace) = (Some(name.of(role)), None, None);
+    metadata
+        .labels
+        .get_or_insert_default()
+        .extend(name.pod_labels(role).into_iter().chain([(UID_LABEL.into(), job_uid.into())]));
+    metadata.owner_references = Some(vec![name.owner(job_uid)]);
+
+    let mut args =
+        Vec::from_iter(order.role_flags(role).iter().map(|flag| literal(&flag.to_string_lossy())));
+    args.push(format!("--master-timeout={MASTER_TIMEOUT}"));
+    let is_plain = order.listen.allow_plaintext;
+    args.extend((!is_plain).then(|| format!("--tls-dir={MOUNT}")));
+    if matches!(role, Role::Server(_)) {
+        args.extend([format!("--host=$({IP_VARIABLE})"), format!("--port={SERVER_PORT}")]);
+        args.extend(is_plain.then(|| "--allow-plaintext".to_owned()));
+    }
+    spec.containers[0].args = Some(args);
+    Pod { metadata, spec: Some(spec), status: None }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn order(job_dir: &str, volume: &str) -> Order {
+        let (image_name, volume) = (Some("small".into()), Some(volume.into()));
+        Order::new(Settings {
+            job_dir: Some(job_dir.into()),
+            image_name,
+            volume,
+            ..Settings::default()
+        })
+    }
+
+    #[test]
+    fn flags_beat_the_template_which_beats_the_defaults() {
+        let (dir, name) = (tempfile::tempdir().unwrap(), JobName::new("a").unwrap());
+        let mut order = order("/v/$(GRADHIVE_TOKEN)", "claim_name=c,mount_path=/v");
+        let template = "spec:\n  restartPolicy: Always\n  securityContext: {runAsUser: 7}\n  containers:\n  - {name: side, image: side}\n  \
+                        - {name: mine, env: [{name: A, value: b}], resources: {requests: {cpu: 1, memory: 1Gi}}}";
+        std::fs::write(dir.path().join("t"), template).unwrap();
+        order.settings.worker_pod_template = Some(dir.path().join("t"));
+        order.settings.worker_resource_request = Some("cpu=2,gpu=1".into());
+        order.settings.worker_image_name = Some("large".into());
+
+        let template = pod_template(&order, &name, Role::Worker(0)).unwrap();
+        let pod = json!(pod(&template, (&order, &name, "uid"), Role::Worker(3)));
+        let (spec, own) = (&pod["spec"], &pod["spec"]["containers"][0]);
+        assert_eq!(
+            (&pod["metadata"]["name"], &pod["metadata"]["labels"]["gradhive/index"]),
+            (&json!("a-worker-3"), &json!("3"))
+        );
+        assert_eq!(
+            json!([
+                spec["restartPolicy"],
+                spec["securityContext"]["runAsUser"],
+                spec["securityContext"]["runAsNonRoot"]
+            ]),
+            json!(["Never", 7, true])
+        );
+        assert_eq!(
+            json!([own["image"], own["env"][1]["name"], spec["containers"][1]["image"]]),
+            json!(["large", "A", "side"])
+        );
+        let gpu = "nvidia.com/gpu";
+        assert_eq!(
+            own["resources"],
+            json!({"requests": {"cpu": "2", "memory": "1Gi", gpu: "1"}, "limits": {gpu: "1"}})
+        );
+        assert_eq!(own["args"][2], "/v/$$(GRADHIVE_TOKEN)");
+    }
+
+    #[test]
+    fn a_job_folder_must_be_in_a_writable_volume_or_in_s3() {
+        let volume = "claim_name=c,mount_path=/v;claim_name=d,mount_path=/v/data,read_only=true";
+        let refusal = |folder| {
+            pod_template(&order(folder, volume), &JobName::new("a").unwrap(), Role::Master)
+                .err()
+                .map(|error| error.message)
+        };
+        assert_eq!((refusal("/v/job"), refusal("s3://bucket/job")), (None, None));
+        assert!(refusal("/various/job").unwrap().contains("is in no volume"));
+        assert!(refusal("/v/data/job").unwrap().contains("read-only"));
+    }
+}

@@ -1,0 +1,74 @@
+//! How the others reach a master: its address, token and certificates.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use gradhive_core::{Generation, Result};
+use gradhive_kube::MasterPod;
+use gradhive_launch::{Order, token_from_env, token_with_tls};
+use gradhive_rpc::{MasterClient, Peer, Token, proto};
+use gradhive_storage::{JobFolder, MasterContact};
+use tonic::transport::server::TcpIncoming;
+
+/// A port that is bound, and what goes in `master.json`.
+pub(crate) struct Door {
+    pub incoming: TcpIncoming,
+    pub contact: MasterContact,
+}
+
+/// Takes the last master's port if it can, so that roles that were given its address find this one.
+pub(crate) fn listen(order: &Order, folder: &JobFolder, pod: Option<&MasterPod>) -> Result<Door> {
+    let (incoming, addr) = match pod {
+        Some(pod) => pod.listen()?,
+        None => {
+            let addr = order.listen.addr()?;
+            let last = folder.contact().and_then(|contact| contact.addr.parse::<SocketAddr>().ok());
+            let reused = last
+                .filter(|_| addr.port() == 0)
+                .map(|last| SocketAddr::new(addr.ip(), last.port()));
+            reused
+                .and_then(|addr| gradhive_rpc::listen(addr).ok())
+                .map_or_else(|| gradhive_rpc::listen(addr), Ok)?
+        }
+    };
+    let contact = MasterContact {
+        addr: addr.to_string(),
+        pid: std::process::id(),
+        tls_dir: order.listen.tls_dir.clone(),
+        kubernetes: pod.map(|pod| pod.job(order.began)),
+    };
+    Ok(Door { incoming, contact })
+}
+
+/// The token of a job that has no Secret, as text too. It is left in the folder for the others.
+pub(crate) fn share_token(order: &Order, folder: &JobFolder) -> Result<(Token, String)> {
+    // A master that was killed left its token, and roles that started before this one have read it.
+    let secret = token_from_env().or_else(|| folder.token());
+    let secret = secret.map_or_else(gradhive_storage::random_token, Ok)?;
+    let token = token_with_tls(&secret, order.listen.tls_dir.as_deref())?;
+    // A bucket may have many readers, and a token in the environment needs no copy.
+    if !gradhive_core::paths::is_remote(folder.path()) || token_from_env().is_none() {
+        folder.write_token(&secret)?;
+    }
+    Ok((token, secret))
+}
+
+/// The generation of the folder's living master, if it doesn't answer in time.
+pub(crate) async fn silent_master(folder: &JobFolder, order: &Order) -> Option<Generation> {
+    let (held, contact) = (folder.generations().held()?, folder.contact()?);
+    // One in a pod is out of reach, however well it is.
+    let secret = folder.token().or_else(token_from_env).filter(|_| contact.kubernetes.is_none())?;
+    let token = token_with_tls(&secret, contact.tls_dir.as_deref()).ok()?;
+    let master = Peer::master(&contact.addr, &token, order.patience.silence_timeout.0).ok()?;
+    let attempt =
+        |mut client: MasterClient| async move { client.progress(proto::ProgressRequest {}).await };
+    let dies = async {
+        while folder.is_running() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::select! {
+        answer = master.call(Duration::from_secs(1), attempt) => answer.is_err().then_some(held),
+        () = dies => None,
+    }
+}
