@@ -1,4 +1,4 @@
-"""What pyarrow, TensorFlow, NumPy, Pillow and scikit-learn say, for tests/system to compare with."""
+"""What pyarrow, TensorFlow, NumPy, Pillow and scikit-learn say, for tests to compare with."""
 
 import csv
 import datetime
@@ -127,7 +127,9 @@ def check_headerless(path, names, separator):
 
 def check_spectrum(path):
     rows = json.loads((path.parent.parent / "json" / f"{path.stem}.json").read_text())
-    assert_same(path, inspect(path), {name: [row[name].strip() for row in rows] for name in rows[0]})
+    assert_same(
+        path, inspect(path), {name: [row[name].strip() for row in rows] for name in rows[0]}
+    )
 
 
 def samples(root):
@@ -195,7 +197,9 @@ def pictures():
             Path(split, name).mkdir(parents=True)
             for number in range(count):
                 pixels = (rng.integers(160, size=(16, 16, 3)) + pattern).astype(np.uint8)
-                Image.fromarray(pixels).save(f"{split}/{name}/{number}.{('png', 'jpg')[number % 2]}")
+                Image.fromarray(pixels).save(
+                    f"{split}/{name}/{number}.{('png', 'jpg')[number % 2]}"
+                )
 
 
 def auc(path, *labels):

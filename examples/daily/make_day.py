@@ -56,7 +56,8 @@ def main() -> None:
     parser.add_argument("day", help="such as 2026-01-01")
     args = parser.parse_args()
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-    (files, root), rng = file_system(args.root), np.random.default_rng(zlib.crc32(args.day.encode()))
+    files, root = file_system(args.root)
+    rng = np.random.default_rng(zlib.crc32(args.day.encode()))
     for split, parts in PARTS.items():
         folder = f"{root}/clicks/day={args.day}/split={split}"
         files.create_dir(folder)

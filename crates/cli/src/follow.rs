@@ -8,7 +8,7 @@ use gradhive_core::paths::anchored;
 use gradhive_core::settings::{Settings, Span};
 use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_launch::{PatienceArgs, Signals, working_dir};
-use gradhive_storage::{Checkpoint, CheckpointId, JobFolder, JobStatus, Saved};
+use gradhive_storage::{Checkpoint, CheckpointId, JobFolder, Saved};
 
 use crate::display::Display;
 use crate::evaluate::{self, Args};
@@ -116,16 +116,11 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
             continue;
         }
         match summary {
-            Some(summary) if summary.status == JobStatus::Succeeded => return Ok(()),
             Some(summary) => {
-                let kind = if summary.status == JobStatus::Stopped {
-                    ErrorKind::Stopped
-                } else {
-                    ErrorKind::Failed
-                };
-                return Err(Error { kind, message: summary.cause }
-                    .within("the job has ended")
-                    .into());
+                return Ok(summary
+                    .outcome()
+                    .map(drop)
+                    .map_err(|error| error.within("the job has ended"))?);
             }
             None if is_running => heard = Instant::now(),
             None if heard.elapsed() >= patience.0 => {

@@ -278,14 +278,9 @@ impl Supervisor {
     }
 
     fn outcome(&self, summary: Summary) -> Result<Summary> {
-        match summary.status {
-            JobStatus::Succeeded => Ok(summary),
-            JobStatus::Failed => Err(Error::failed(summary.cause)),
-            JobStatus::Stopped => Err(self
-                .stopping
-                .clone()
-                .unwrap_or(Error { kind: ErrorKind::Stopped, message: summary.cause })),
-        }
+        summary.outcome().map_err(|error| {
+            self.stopping.clone().filter(|_| error.kind == ErrorKind::Stopped).unwrap_or(error)
+        })
     }
 
     /// Only once the folder has been this command's: the processes may be another's.

@@ -56,10 +56,9 @@ impl TargetArgs {
                 "{not_a_folder}. Nor has the namespace {} such a job; give its --namespace",
                 job.namespace()
             ))),
-            Err(error) => Err(Error {
-                message: format!("{not_a_folder}. As for a Kubernetes job: {error}"),
-                ..error
-            }),
+            Err(error) => {
+                Err(Error::input(format!("{not_a_folder}. As for a Kubernetes job: {error}")))
+            }
         }
     }
 }

@@ -5,6 +5,7 @@ use gradhive_launch::{Exit, Member, Stage};
 use k8s_openapi::api::core::v1::{
     ContainerStateTerminated, ContainerStatus, Event, Pod, PodCondition,
 };
+use k8s_openapi::jiff::Timestamp;
 
 use crate::names::CONTAINER;
 
@@ -34,6 +35,21 @@ pub(crate) fn has_ended(pod: &Pod) -> bool {
     termination(pod).is_some() || matches!(phase, Some("Succeeded" | "Failed"))
 }
 
+/// Whether a pod that doesn't run has heard nothing from its node, if that has lasted.
+pub(crate) fn is_unattended(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_some()
+        || pod.status.as_ref().is_none_or(|status| status.start_time.is_none())
+}
+
+/// Whether a pod should have gone some time ago, as one on a lost node never does.
+pub(crate) fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
+    const MARGIN_S: i64 = 30;
+    pod.metadata
+        .deletion_timestamp
+        .as_ref()
+        .is_some_and(|due| now.as_second() - due.0.as_second() > MARGIN_S)
+}
+
 /// How far a pod that hasn't ended is. `event` is the latest about it.
 pub(crate) fn member(role: Role, pod: &Pod, event: Option<&Event>) -> Member {
     let kind = role.parts().0;
@@ -52,6 +68,7 @@ pub(crate) fn member(role: Role, pod: &Pod, event: Option<&Event>) -> Member {
             .filter(|scheduled| scheduled.status == "False" && !is_nominated);
         return at(Stage::Unplaced, refusal.map(|refusal| {
             let why = said(&refusal.message);
+            // The rest is about preemption.
             let why = why.split(". ").next().unwrap_or_default();
             format!("{role} can't be scheduled ({why}); add nodes, or check --{kind}-resource-request, --volume and its template")
         }));
@@ -121,6 +138,19 @@ pub(crate) fn exit(role: Role, pod: &Pod) -> Exit {
                     "ran out of memory (OOMKilled) on its node; raise --{kind}-resource-request"
                 ),
             },
+        );
+    }
+    // Short of memory or disk, a node evicts the pods that are furthest over their requests.
+    if let Some(status) =
+        pod.status.as_ref().filter(|status| status.reason.as_deref() == Some("Evicted"))
+    {
+        return ended(
+            None,
+            false,
+            format!(
+                "was evicted by its node ({}); raise --{kind}-resource-request",
+                said(&status.message)
+            ),
         );
     }
     if let Some(disruption) =
@@ -202,6 +232,15 @@ mod tests {
         );
         assert_eq!([exit(137, "Error").code, exit(2, "Error").code], [None, Some(2)]);
         assert!(!exit(143, "OOMKilled").preempted && !exit(137, "Error").preempted);
+    }
+
+    #[test]
+    fn a_pod_that_fills_its_node_is_to_blame_and_one_that_is_drained_is_not() {
+        let evicted = |reason: Option<&str>| {
+            let status = json!({"phase": "Failed", "reason": reason, "conditions": [{"type": "DisruptionTarget", "status": "True"}]});
+            exit(Role::Worker(0), &typed(json!({"status": status})))
+        };
+        assert!(!evicted(Some("Evicted")).preempted && evicted(None).preempted);
     }
 
     #[test]

@@ -102,6 +102,11 @@ impl MasterPod {
         }
     }
 
+    /// Of its Job.
+    pub fn job_uid(&self) -> &str {
+        &self.own.job_uid
+    }
+
     /// Binds the master's port, and returns the address at which other pods reach it.
     pub fn listen(&self) -> Result<(TcpIncoming, SocketAddr)> {
         let (incoming, _) =
@@ -130,6 +135,10 @@ impl MasterPod {
         let mut own = self.clone();
         let found = std::mem::take(&mut own.found);
         Pods::adopt(own, found)
+    }
+
+    pub(crate) fn silence(&self) -> Duration {
+        self.brief.order.patience.silence_timeout.0
     }
 
     pub(crate) fn pod_of(&self, role: Role) -> Pod {
@@ -184,12 +193,9 @@ pub fn leave_word(error: Option<&Error>, folder: Option<(&JobFolder, u64)>) {
     let mut summary = folder.and_then(|(folder, _)| folder.summary()).unwrap_or_default();
     // The folder's may be that of a job which this one was refused for.
     if let Some(error) = error.filter(|error| error.message != summary.cause) {
-        summary = Summary {
-            status: JobStatus::of(error),
-            cause: printable(&error.message),
-            ..Summary::default()
-        };
+        summary = Summary { cause: printable(&error.message), ..Summary::default() };
     }
+    summary.status = error.map_or(JobStatus::Succeeded, JobStatus::of);
     summary.table_rows.clear();
     let word = LastWord {
         recoveries: std::mem::take(&mut summary.recoveries).len() as u64,

@@ -209,14 +209,12 @@ mod tests {
                 2 => self.watch.pop_front().into_iter().for_each(|news| self.ledger.hear(news)),
                 3 => self.answers.pop().into_iter().for_each(|news| self.ledger.hear(news)),
                 4 => self.exits += u32::from(self.ledger.take_exit().is_some()),
-                5 => {
-                    if self
-                        .deletions
-                        .pop()
-                        .is_some_and(|uid| self.pod.as_ref().is_some_and(|pod| pod.uid() == uid))
-                    {
-                        self.delete();
-                    }
+                5 if self
+                    .deletions
+                    .pop()
+                    .is_some_and(|uid| self.pod.as_ref().is_some_and(|pod| pod.uid() == uid)) =>
+                {
+                    self.delete()
                 }
                 6 => self.delete(),
                 7 => {

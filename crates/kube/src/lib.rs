@@ -21,5 +21,6 @@ pub use inside::{LastWord, MasterPod, event_of, leave_word, print_event};
 pub use manifests::Manifests;
 pub use names::JobName;
 pub use outside::{ClusterJob, JobPod, Phase, Snapshot};
+pub use spec::MASTER_TIMEOUT;
 pub use submit::Submission;
 pub use tunnel::Tunnel;

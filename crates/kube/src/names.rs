@@ -12,6 +12,8 @@ const ROLE_LABEL: &str = "gradhive/role";
 const INDEX_LABEL: &str = "gradhive/index";
 /// Tells a Job's pods from those of an earlier one with its name.
 pub(crate) const UID_LABEL: &str = "gradhive/job-uid";
+/// Annotates a Job until all that it needs has been created.
+pub(crate) const SUBMITTING: &str = "gradhive/submitting";
 /// The container that runs the role.
 pub(crate) const CONTAINER: &str = "gradhive";
 pub(crate) const MASTER_PORT: u16 = 7000;

@@ -8,10 +8,11 @@ use gradhive_launch::{Member, Stage};
 use gradhive_storage::{JobStatus, Summary};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, LogParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 
-use crate::names::{CONTAINER, is_owned_by, role_of};
+use crate::names::{CONTAINER, SUBMITTING, is_owned_by, role_of};
 use crate::{JobName, LastWord, api, condition};
 
 /// A pod may take its grace period to go.
@@ -114,6 +115,18 @@ impl ClusterJob {
         let master = pods.iter().rfind(|pod| role_of(pod) == Some(Role::Master));
         let phase = match (ending(&job, master), master.filter(|pod| !condition::has_ended(pod))) {
             (Some((word, error)), _) => Phase::Ended(word.into(), error),
+            // As with a pull, no limit applies.
+            (None, _) if job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true)) => {
+                Phase::Waiting(Member {
+                    stage: Stage::Pulling,
+                    pid: 0,
+                    hindrance: Some("the Job is suspended".into()),
+                })
+            }
+            (None, Some(pod)) if condition::is_overdue(pod, Timestamp::now()) => {
+                let why = "the master's node doesn't answer, and Kubernetes starts no other master until that Node is deleted or tainted out-of-service";
+                Phase::Waiting(Member { hindrance: Some(why.into()), ..Member::default() })
+            }
             (None, Some(pod)) => match job_pod(pod).filter(JobPod::is_running) {
                 Some(running) => Phase::Running(running),
                 None => {
@@ -132,7 +145,7 @@ impl ClusterJob {
                 Phase::Waiting(Member { hindrance, ..Member::default() })
             }
         };
-        let was_never_begun = job.spec.is_some_and(|spec| spec.suspend == Some(true));
+        let was_never_begun = job.annotations().contains_key(SUBMITTING);
         let is_abandoned = job.metadata.deletion_timestamp.is_some() || was_never_begun;
         Ok(Some(Snapshot {
             uid,
@@ -158,6 +171,9 @@ impl ClusterJob {
         let start = Instant::now();
         while let Some(pod) = self.pods().await?.iter().find(|pod| is_owned_by(&pod.metadata, uid))
         {
+            if condition::is_overdue(pod, Timestamp::now()) {
+                self.remove_pod(&pod.name_any(), pod.uid()).await?;
+            }
             if start.elapsed() > REMOVAL_WAIT {
                 return Err(Error::failed(format!(
                     "the pod {} won't go; see `kubectl describe pod`",
@@ -171,22 +187,16 @@ impl ClusterJob {
 
     /// Removes the servers and workers that a dead master left.
     pub async fn sweep(&self, snapshot: &Snapshot) -> Result<()> {
-        let pods = self.api::<Pod>();
-        let remove = async |pod: &JobPod| {
-            let only = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
-            unless_gone(
-                api::call(pods.delete(
-                    &pod.name,
-                    &DeleteParams::default().grace_period(0).preconditions(only),
-                ))
-                .await,
-            )
-        };
-        futures_util::future::try_join_all(
-            snapshot.pods.iter().filter(|pod| pod.role != Role::Master).map(remove),
-        )
-        .await
-        .map(drop)
+        let left = snapshot.pods.iter().filter(|pod| pod.role != Role::Master);
+        let removals = left.map(|pod| self.remove_pod(&pod.name, Some(pod.uid.clone())));
+        futures_util::future::try_join_all(removals).await.map(drop)
+    }
+
+    async fn remove_pod(&self, name: &str, uid: Option<String>) -> Result<()> {
+        let params = DeleteParams::default()
+            .grace_period(0)
+            .preconditions(Preconditions { uid, resource_version: None });
+        unless_gone(api::call(self.api::<Pod>().delete(name, &params)).await)
     }
 
     /// The lines of a pod's log, each with its time. They end early if the connection does. `None` if
@@ -246,26 +256,36 @@ fn ending(job: &Job, master: Option<&Pod>) -> Option<(LastWord, Option<Error>)> 
     let conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let verdict = conditions
         .filter(|condition| condition.status == "True")
-        .find(|condition| ["Complete", "Failed"].contains(&condition.type_.as_str()))?;
+        .find(|condition| ["Complete", "Failed"].contains(&condition.type_.as_str()));
     let end = master.and_then(condition::termination);
-    let word = end
+    let word: Option<LastWord> = end
         .filter(|end| end.exit_code <= 3)
         .and_then(|end| serde_json::from_str(end.message.as_deref()?).ok());
-    let word = word.unwrap_or_else(|| {
-        let why = master.map_or_else(
-            || printable(verdict.message.as_deref().unwrap_or_default()),
-            |pod| condition::exit(Role::Master, pod).description,
-        );
-        let (status, cause) = match (verdict.type_.as_str(), verdict.reason.as_deref()) {
-            ("Complete", _) => (JobStatus::Succeeded, "succeeded".to_owned()),
-            (_, Some("BackoffLimitExceeded")) => (
-                JobStatus::Failed,
-                format!("the master has used up --max-relaunches; the last time, {why}"),
-            ),
-            _ => (JobStatus::Failed, why),
-        };
-        LastWord { summary: Summary { status, cause, ..Summary::default() }, ..LastWord::default() }
-    });
+    // A sidecar that a mesh has added keeps the pod running, and so the Job.
+    let has_sidecar =
+        master.and_then(|pod| pod.spec.as_ref()).is_some_and(|spec| spec.containers.len() > 1);
+    let word = match (word, verdict) {
+        (Some(word), _) if verdict.is_some() || has_sidecar => word,
+        (_, None) => return None,
+        (_, Some(verdict)) => {
+            let why = master.map_or_else(
+                || printable(verdict.message.as_deref().unwrap_or_default()),
+                |pod| condition::exit(Role::Master, pod).description,
+            );
+            let (status, cause) = match (verdict.type_.as_str(), verdict.reason.as_deref()) {
+                ("Complete", _) => (JobStatus::Succeeded, "succeeded".to_owned()),
+                (_, Some("BackoffLimitExceeded")) => (
+                    JobStatus::Failed,
+                    format!("the master has used up --max-relaunches; the last time, {why}"),
+                ),
+                _ => (JobStatus::Failed, why),
+            };
+            LastWord {
+                summary: Summary { status, cause, ..Summary::default() },
+                ..LastWord::default()
+            }
+        }
+    };
     let kind = match word.summary.status {
         JobStatus::Succeeded => None,
         JobStatus::Stopped => Some(ErrorKind::Stopped),

@@ -15,10 +15,10 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::MasterPod;
 use crate::api::{self, Refusal};
 use crate::ledger::{Ledger, News};
 use crate::names::UID_LABEL;
+use crate::{MasterPod, condition};
 
 const CALLS_IN_FLIGHT: usize = 32;
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -28,6 +28,8 @@ const RELIST_INTERVAL: Duration = Duration::from_secs(300);
 const EVENTS_INTERVAL: Duration = Duration::from_secs(3);
 /// Of pods that are slow to start, this many are asked about at a time.
 const EVENTS_PODS: usize = 8;
+/// A pull that takes longer no longer excuses a pod.
+const LONGEST_PULL: Duration = Duration::from_secs(1800);
 /// For pods that were told of the job's end to write their logs and exit.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
 const REMOVAL_WAIT: Duration = Duration::from_secs(60);
@@ -126,6 +128,8 @@ pub(crate) struct Pods {
     creations: BTreeMap<Role, AbortHandle>,
     /// UIDs, so that each pod is killed once.
     killed: BTreeSet<Option<String>>,
+    /// By UID, since when each pod that has a node has been waiting to run.
+    placed: BTreeMap<String, Instant>,
     /// When slow pods are next asked about, and how many have been.
     asking: (Instant, usize),
 }
@@ -140,10 +144,20 @@ impl Pods {
             JoinSet::new(),
         );
         tasks.spawn(caller.clone().watch(selector(&master.own.job_uid)));
-        let (ledger, deletions, creations, killed) = Default::default();
+        let (ledger, deletions, creations, killed, placed) = Default::default();
         let asking = (Instant::now() + EVENTS_INTERVAL, 0);
-        let mut pods =
-            Self { master, caller, news, ledger, tasks, deletions, creations, killed, asking };
+        let mut pods = Self {
+            master,
+            caller,
+            news,
+            ledger,
+            tasks,
+            deletions,
+            creations,
+            killed,
+            placed,
+            asking,
+        };
         pods.hear(News::Listed(found));
         pods
     }
@@ -191,6 +205,27 @@ impl Pods {
         self.killed.retain(|uid| live.contains(uid));
     }
 
+    /// A lost node passes for ready for most of a minute, so a replacement may well be put there.
+    fn replace_stranded_pods(&mut self) {
+        let (now, before) = (Instant::now(), std::mem::take(&mut self.placed));
+        for (role, member) in self.ledger.members() {
+            let Some(pod) = self
+                .ledger
+                .pod(role)
+                .filter(|_| !matches!(member.stage, Stage::Unplaced | Stage::Running))
+            else {
+                continue;
+            };
+            let uid = pod.uid().unwrap_or_default();
+            let since = before.get(&uid).copied().unwrap_or(now);
+            if now - since > self.master.silence() && condition::is_unattended(pod) {
+                tracing::warn!("{role} has had no word from its node, and is replaced");
+                self.kill(role);
+            }
+            self.placed.insert(uid, since);
+        }
+    }
+
     async fn all_gone(&mut self, delete: impl Fn(&Member) -> bool) {
         while !self.ledger.members().is_empty() {
             // Again each time, since a pod whose creation was aborted may appear all the same.
@@ -209,7 +244,21 @@ pub(crate) fn selector(job_uid: &str) -> String {
 
 impl Launcher for Pods {
     fn members(&self) -> BTreeMap<Role, Member> {
-        self.ledger.members()
+        let mut members = self.ledger.members();
+        for (role, member) in
+            members.iter_mut().filter(|(_, member)| member.stage == Stage::Pulling)
+        {
+            let since = self.ledger.pod(*role).and_then(|pod| self.placed.get(&pod.uid()?));
+            if since.is_some_and(|since| since.elapsed() > LONGEST_PULL) {
+                (member.stage, member.hindrance) = (
+                    Stage::Starting,
+                    Some(format!(
+                        "{role} has been pulling its image for {LONGEST_PULL:?}; check the registry"
+                    )),
+                );
+            }
+        }
+        members
     }
 
     fn start(&mut self, role: Role) -> Result<()> {
@@ -236,6 +285,7 @@ impl Launcher for Pods {
                     return exit;
                 }
                 if Instant::now() >= self.asking.0 {
+                    self.replace_stranded_pods();
                     self.ask_about_slow_pods();
                 }
                 if let Ok(Some(news)) = timeout_at(self.asking.0, self.news.recv()).await {
@@ -247,10 +297,15 @@ impl Launcher for Pods {
 
     fn end(&mut self) -> Pending<'_, ()> {
         Box::pin(async {
+            let was_creating = !self.creations.is_empty();
             let _ =
                 timeout(EXIT_GRACE, self.all_gone(|member| member.stage != Stage::Running)).await;
             let removed = async {
                 self.all_gone(|_| true).await;
+                if was_creating {
+                    let _ = timeout(EXIT_GRACE / 3, self.next_exit()).await;
+                    self.all_gone(|_| true).await;
+                }
                 while self.deletions.join_next().await.is_some() {}
             };
             if timeout(REMOVAL_WAIT, removed).await.is_err() {

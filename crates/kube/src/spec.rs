@@ -1,6 +1,7 @@
 //! Each role's pod: safe defaults, then the user's template, then the flags and what the role needs.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, Role};
@@ -19,8 +20,8 @@ use crate::{flags, template};
 pub(crate) const MOUNT: &str = "/etc/gradhive";
 /// The images' user.
 const USER: u32 = 65532;
-/// Kubernetes waits up to six minutes before it replaces a Job's pod.
-const MASTER_TIMEOUT: &str = "10m";
+/// How long servers and workers wait for a master. Kubernetes takes up to six minutes to replace one.
+pub const MASTER_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) fn typed<T: DeserializeOwned>(manifest: Value) -> T {
     serde_json::from_value(manifest).expect("gradhive's own manifests have the right types")
@@ -228,7 +229,7 @@ pub(crate) fn pod(
 
     let mut args =
         Vec::from_iter(order.role_flags(role).iter().map(|flag| literal(&flag.to_string_lossy())));
-    args.push(format!("--master-timeout={MASTER_TIMEOUT}"));
+    args.push(format!("--master-timeout={}", MASTER_TIMEOUT.as_secs()));
     let is_plain = order.listen.allow_plaintext;
     args.extend((!is_plain).then(|| format!("--tls-dir={MOUNT}")));
     if matches!(role, Role::Server(_)) {
@@ -280,7 +281,7 @@ mod tests {
             json!(["Never", 7, true])
         );
         assert_eq!(
-            json!([own["image"], own["env"][1]["name"], spec["containers"][1]["image"]]),
+            json!([own["image"], own["env"][1]["name"], spec["initContainers"][0]["image"]]),
             json!(["large", "A", "side"])
         );
         let gpu = "nvidia.com/gpu";

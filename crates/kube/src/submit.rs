@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::manifests::{BRIEF, Brief};
+use crate::names::SUBMITTING;
 use crate::outside::unless_gone;
 use crate::{ClusterJob, Manifests, Phase, api, spec};
 
@@ -44,6 +45,7 @@ impl ClusterJob {
         // Suspended, since the rest needs its UID and its pod needs the rest.
         let mut job = manifests.job.clone();
         job.spec.get_or_insert_default().suspend = Some(true);
+        job.annotations_mut().insert(SUBMITTING.into(), "true".into());
         let uid = api::call(self.api::<Job>().create(&PostParams::default(), &job))
             .await?
             .uid()
@@ -64,8 +66,12 @@ impl ClusterJob {
         self.create_owned(&manifests.binding, uid).await?;
         self.create_owned(&manifests.config, uid).await?;
         self.rehearse(manifests, uid).await?;
-        let (name, resume) =
-            (self.name.of(Role::Master), Patch::Merge(json!({"spec": {"suspend": false}})));
+        let (name, resume) = (
+            self.name.of(Role::Master),
+            Patch::Merge(
+                json!({"metadata": {"annotations": {SUBMITTING: null}}, "spec": {"suspend": false}}),
+            ),
+        );
         api::call(self.api::<Job>().patch(&name, &PatchParams::default(), &resume)).await?;
         Ok(())
     }

@@ -50,6 +50,13 @@ fn parse(text: &str) -> Result<PodTemplateSpec, String> {
         (Some(container), _) => container.name = CONTAINER.into(),
         (None, _) => {}
     }
+    // As ordinary containers they would keep the pod running after its role has ended.
+    if let Some(spec) = &mut template.spec {
+        for mut sidecar in spec.containers.extract_if(.., |container| container.name != CONTAINER) {
+            sidecar.restart_policy = Some("Always".into());
+            spec.init_containers.get_or_insert_default().push(sidecar);
+        }
+    }
     Ok(template)
 }
 

@@ -40,23 +40,14 @@ pub fn run(args: Args) -> Result<()> {
     let runtime = gradhive_launch::runtime(1)?;
     let _context = runtime.enter();
     if let Some(own) = OwnPod::find() {
-        let entered = runtime.block_on(MasterPod::enter(own));
-        let (pod, order) =
-            entered.inspect_err(|error| gradhive_kube::leave_word(Some(error), None))?;
-        let folder = order.folder();
-        let outcome = lead(order, Overseer::Kubernetes(&pod), &runtime);
-        gradhive_kube::leave_word(
-            outcome.as_ref().err(),
-            Some((&folder, gradhive_launch::records_total(&folder))),
-        );
-        return outcome;
+        return run_in_pod(own, &runtime);
     }
     if args.order_on_stdin {
         let parent = std::os::unix::process::parent_id();
         let order = serde_json::from_reader(std::io::stdin().lock()).map_err(|e| {
             Error::failed(format!("gradhive and gradhive-master differ in version: {e}"))
         })?;
-        return lead(order, Overseer::Command(parent), &runtime);
+        return lead(order, (Overseer::Command(parent), &mut false), &runtime);
     }
     let order = Order { is_by_hand: true, ..args.job.into_order(settings::Launcher::None)? };
     if order.settings.launcher == Some(settings::Launcher::Kubernetes) {
@@ -64,7 +55,39 @@ pub fn run(args: Args) -> Result<()> {
             "--launcher kubernetes starts a master of its own; give it to `gradhive train`",
         ));
     }
-    lead(order, Overseer::Nobody, &runtime)
+    lead(order, (Overseer::Nobody, &mut false), &runtime)
+}
+
+fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
+    /// Not among the statuses that end a Job, so Kubernetes starts another master.
+    const TRY_AGAIN: i32 = 75;
+    let mut has_concluded = false;
+    let (outcome, folder) = match runtime.block_on(MasterPod::enter(own)) {
+        Ok((pod, order)) => {
+            let folder = order.folder();
+            let ended = folder
+                .summary()
+                .filter(|summary| summary.kubernetes_uid.as_deref() == Some(pod.job_uid()));
+            let outcome = match ended {
+                // The last master ended the job, and was lost before it had said so.
+                Some(summary) => {
+                    has_concluded = true;
+                    runtime.block_on(pod.adopt().end());
+                    summary.outcome().map(drop)
+                }
+                None => lead(order, (Overseer::Kubernetes(&pod), &mut has_concluded), runtime),
+            };
+            (outcome, Some(folder))
+        }
+        Err(error) => (Err(error), None),
+    };
+    if !has_concluded && outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Failed) {
+        let _ = gradhive_launch::exit_with(outcome);
+        std::process::exit(TRY_AGAIN);
+    }
+    let folder = folder.as_ref().map(|folder| (folder, gradhive_launch::records_total(folder)));
+    gradhive_kube::leave_word(outcome.as_ref().err(), folder);
+    outcome
 }
 
 /// Who starts another master if this one is lost.
@@ -90,7 +113,11 @@ impl<'a> Overseer<'a> {
     }
 }
 
-fn lead(mut order: Order, overseer: Overseer, runtime: &Runtime) -> Result<()> {
+fn lead(
+    mut order: Order,
+    (overseer, has_concluded): (Overseer, &mut bool),
+    runtime: &Runtime,
+) -> Result<()> {
     let (folder, is_supervised) = (order.folder(), matches!(overseer, Overseer::Command(_)));
     let say = |line: String| drop((!is_supervised).then(|| writeln!(std::io::stdout(), "{line}")));
     match overseer {
@@ -104,8 +131,6 @@ fn lead(mut order: Order, overseer: Overseer, runtime: &Runtime) -> Result<()> {
     let latest = folder.generations().latest();
     let standing = order.examine()?;
     if let Standing::Succeeded(summary) = standing {
-        // The last master may have died before it had removed its pods.
-        overseer.pod().inspect(|pod| runtime.block_on(pod.adopt().end()));
         say(format!("{}; the model is in {}", summary.cause, folder.model().display()));
         return Ok(());
     }
@@ -157,6 +182,10 @@ fn lead(mut order: Order, overseer: Overseer, runtime: &Runtime) -> Result<()> {
             hand_over(&job, processes).await;
             return outcome;
         }
+        *has_concluded = true;
+        job.update(|state| {
+            state.summary.kubernetes_uid = overseer.pod().map(|pod| pod.job_uid().into())
+        });
         let written = conclude(&job, &outcome, earlier);
         watch::dismiss(&job).await;
         if let Some(mut processes) = processes {

@@ -160,12 +160,13 @@ impl Staffing<'_> {
         });
         for (&role, Member { stage, hindrance, .. }) in members {
             let Some(why) = hindrance else { continue };
+            let is_alike = |other: &Role| other.parts().0 == role.parts().0;
             if self.hindered.get(&role).is_none_or(|(_, known)| known != stage) {
                 // A hundred workers are mostly stuck for one reason.
                 let is_news = !self
                     .hindered
                     .iter()
-                    .any(|(other, (_, known))| other.parts().0 == role.parts().0 && known == stage);
+                    .any(|(other, (_, known))| is_alike(other) && known == stage);
                 if is_news {
                     job.tell(why);
                 }
@@ -175,6 +176,9 @@ impl Staffing<'_> {
                 job.order.predecessor.is_some() || job.read(|state| state.progress.started);
             if *stage == Stage::Broken
                 && !has_begun
+                && !members
+                    .iter()
+                    .any(|(other, member)| is_alike(other) && member.stage == Stage::Running)
                 && now - self.hindered[&role].0 >= BROKEN_PATIENCE
             {
                 job.fail(Error::input(why));

@@ -49,6 +49,19 @@ pub struct Summary {
     pub records_skipped: u64,
     #[serde(default)]
     pub table_rows: BTreeMap<String, u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes_uid: Option<String>,
+}
+
+impl Summary {
+    /// Itself if the job succeeded, and else the error that it ended with.
+    pub fn outcome(self) -> Result<Self, Error> {
+        match self.status {
+            JobStatus::Succeeded => Ok(self),
+            JobStatus::Failed => Err(Error::failed(self.cause)),
+            JobStatus::Stopped => Err(Error { kind: ErrorKind::Stopped, message: self.cause }),
+        }
+    }
 }
 
 /// A worker's mean milliseconds for one minibatch. docs/performance.md describes each field.

@@ -144,3 +144,23 @@ fn a_master_that_is_cut_off_from_kubernetes_trains_on_and_then_catches_up() {
     space.gradhive("stop census").expect(0, "");
     job.wait().expect(3, "");
 }
+
+#[test]
+fn a_pod_that_its_node_never_starts_is_replaced() {
+    let space = Space::new();
+    // No scheduler has this name, so the test puts each worker where it likes.
+    space.sandbox.write("pod.yaml", "spec: {schedulerName: none}");
+    let job = space.spawn("--num-workers 1 --worker-pod-template pod.yaml --silence-timeout 10s --connect-timeout 15m");
+    let bind = |node: &str| {
+        wait_until("the worker waits", || {
+            space.get("pod/census-worker-0").filter(|pod| pod["spec"]["nodeName"].is_null())
+        });
+        space.create(json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": "census-worker-0"}, "target": {"name": node}}));
+    };
+    bind("lost");
+    bind(space.get("pod/shelf").unwrap()["spec"]["nodeName"].as_str().unwrap());
+    job.wait().expect(0, "");
+    assert!(
+        space.gradhive("logs census").stdout.contains("worker 0 has had no word from its node")
+    );
+}

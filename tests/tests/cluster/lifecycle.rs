@@ -10,7 +10,15 @@ use crate::space::Space;
 #[test]
 fn census_exports_a_local_runs_bytes_and_deleting_the_job_removes_the_rest() {
     let space = Space::new();
-    let ended = space.train("--min-workers 2").expect(0, "epoch 5, step 640");
+    let confined = json!({"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
+    let image = space.get("pod/shelf").unwrap()["spec"]["containers"][0]["image"].clone();
+    let command = ["sh", "-c", "trap exit TERM; sleep infinity & wait"];
+    let sidecar =
+        json!({"name": "side", "image": image, "command": command, "securityContext": confined});
+    space.sandbox.write("pod.json", json!({"spec": {"containers": [sidecar]}}).to_string());
+    let ended = space
+        .train("--min-workers 2 --master-pod-template pod.json")
+        .expect(0, "epoch 5, step 640");
     assert!(
         ended.stdout.contains("auc") && ended.stdout.contains("/shared/job/model"),
         "{ended:?}"

@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 
 use futures_util::StreamExt;
-use futures_util::stream::{LocalBoxStream, SelectAll};
+use futures_util::stream::{self, LocalBoxStream, SelectAll};
 use gradhive_core::{Error, Result, Role};
 use gradhive_kube::{ClusterJob, JobPod, Phase, Snapshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::POLL;
 use super::link::existing;
+use crate::display::Display;
 use crate::logs::{Args, labelled, write_last};
+
+const OPENED_AT_ONCE: usize = 16;
 
 /// A pod, and a line of its log with the time, or `None` at the end.
 type Piece = (JobPod, Option<(String, String)>);
@@ -24,32 +27,45 @@ pub struct Logs {
 }
 
 impl Logs {
-    /// Opens the logs of `pods` that are not open, from their last `tail` lines.
+    /// Opens the logs of `pods` that are not open, from their last `tail` lines. Returns why any couldn't be.
     pub async fn open(
         &mut self,
         job: &ClusterJob,
         pods: impl Iterator<Item = &JobPod>,
         follow: bool,
         tail: Option<usize>,
-    ) -> Result<()> {
-        for pod in pods.filter(|pod| pod.has_ended || pod.is_running()) {
-            let (_, is_open) = self.read.entry(pod.uid.clone()).or_default();
-            let Some(lines) =
-                (if *is_open { None } else { job.log(&pod.name, follow, tail).await? })
-            else {
-                continue;
-            };
-            let pod = pod.clone();
-            *is_open = true;
-            self.open.push(
-                lines
-                    .map(Some)
-                    .chain(futures_util::stream::iter([None]))
-                    .map(move |line| (pod.clone(), line))
-                    .boxed_local(),
-            );
+    ) -> Vec<Error> {
+        let is_closed = |pod: &&JobPod| {
+            (pod.has_ended || pod.is_running())
+                && self.read.get(&pod.uid).is_none_or(|(_, is_open)| !is_open)
+        };
+        let openings = pods
+            .filter(is_closed)
+            .map(async |pod| (pod.clone(), job.log(&pod.name, follow, tail).await));
+        let (opened, mut errors): (Vec<_>, _) =
+            (stream::iter(openings).buffered(OPENED_AT_ONCE).collect().await, Vec::new());
+        for (pod, log) in opened {
+            match log {
+                Ok(Some(lines)) => {
+                    self.read.entry(pod.uid.clone()).or_default().1 = true;
+                    self.open.push(
+                        lines
+                            .map(Some)
+                            .chain(stream::iter([None]))
+                            .map(move |line| (pod.clone(), line))
+                            .boxed_local(),
+                    );
+                }
+                Ok(None) => {}
+                Err(error) => errors.push(error.within(format!("the log of {}", pod.role))),
+            }
         }
-        Ok(())
+        errors
+    }
+
+    /// Whether no log is open.
+    pub fn is_idle(&self) -> bool {
+        self.open.is_empty()
     }
 
     /// The lines that come by `deadline`, or by the end of every open log, in order of time.
@@ -90,7 +106,12 @@ pub async fn logs(job: &ClusterJob, args: &Args) -> Result<()> {
             job.name()
         )));
     }
-    logs.open(job, wanted(&snapshot).iter(), false, args.tail).await?;
+    // A lost node must not hide the logs of the others.
+    let mut errors = logs.open(job, wanted(&snapshot).iter(), false, args.tail).await;
+    if let Some(error) = errors.pop_if(|_| logs.is_idle()) {
+        return Err(error);
+    }
+    errors.iter().for_each(|error| Display::new().line(&format!("warning: {error}")));
     let mut goes_on = print(logs.rest().await, args.tail)? && args.follow;
     // Lines that --tail left out stay out, but a pod that comes later is read from its start.
     let earlier = wanted(&snapshot);
@@ -101,8 +122,8 @@ pub async fn logs(job: &ClusterJob, args: &Args) -> Result<()> {
         let (old, new): (Vec<_>, Vec<_>) = wanted(&snapshot)
             .into_iter()
             .partition(|pod| earlier.iter().any(|old| old.uid == pod.uid));
-        logs.open(job, old.iter(), true, args.tail.filter(|&count| count == 0)).await?;
-        logs.open(job, new.iter(), true, None).await?;
+        logs.open(job, old.iter(), true, args.tail.filter(|&count| count == 0)).await;
+        logs.open(job, new.iter(), true, None).await;
         goes_on = print(logs.take(deadline).await, None)?;
         tokio::time::sleep_until(deadline).await;
     }

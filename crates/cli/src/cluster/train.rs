@@ -1,9 +1,7 @@
 //! `gradhive train`: submits the Job, and follows it. Kubernetes replaces a lost master.
 
-use std::time::Duration;
-
 use gradhive_core::{Error, ErrorKind, Result, Role};
-use gradhive_kube::{ClusterJob, JobName, Manifests, Phase, Snapshot, event_of};
+use gradhive_kube::{ClusterJob, JobName, MASTER_TIMEOUT, Manifests, Phase, Snapshot, event_of};
 use gradhive_launch::{BROKEN_PATIENCE, Member, Order, Signals, Stage};
 use gradhive_storage::{JobStatus, Summary};
 use tokio::time::{Instant, sleep_until};
@@ -14,8 +12,6 @@ use super::{POLL, Stopped};
 use crate::display::Display;
 use crate::train::START_WAIT;
 
-/// The longest that Kubernetes puts off a Job's next pod.
-const LONGEST_BACKOFF: Duration = Duration::from_secs(360);
 /// Of the events of a job that was running already.
 const EARLIER_LINES: usize = 20;
 
@@ -90,7 +86,8 @@ impl Follower<'_> {
             let progress = async { self.link.as_mut()?.progress().await }.await;
             if let Some(progress) = &progress {
                 self.display.progress(progress);
-            } else {
+            }
+            if progress.is_none() || self.logs.is_idle() {
                 match self.job.look().await {
                     Err(error) if heard.elapsed() >= self.order.patience.connect_timeout.0 => {
                         return Err(error.within(
@@ -137,13 +134,16 @@ impl Follower<'_> {
     /// The summary, if the job has succeeded.
     async fn note(&mut self, snapshot: Snapshot) -> Result<Option<Summary>> {
         let masters = snapshot.pods.iter().filter(|pod| pod.role == Role::Master);
+        self.has_run |= masters.clone().any(|pod| pod.has_ended);
         // The job doesn't depend on it.
-        let _ = self.logs.open(self.job, masters, true, self.tail).await;
+        self.logs.open(self.job, masters, true, self.tail).await;
         match &snapshot.phase {
             Phase::Ended(word, error) => {
                 let lines = self.logs.rest().await;
                 self.show(lines);
-                self.job.sweep(&snapshot).await?;
+                if let Err(error) = self.job.sweep(&snapshot).await {
+                    self.display.line(&format!("warning: some pods may be left. {error}"));
+                }
                 match error.clone() {
                     Some(error)
                         if error.kind == ErrorKind::Input && error.message.contains('/') =>
@@ -187,9 +187,10 @@ impl Follower<'_> {
         let patience = self.order.patience.connect_timeout.0;
         let limit = match (stage, hindrance) {
             (Stage::Pulling, _) => return Ok(()),
-            (Stage::Broken, _) if !self.has_run => patience.min(BROKEN_PATIENCE),
-            (_, Some(_)) => patience,
-            (_, None) => patience + LONGEST_BACKOFF,
+            // The servers wait so long, with steps that no checkpoint has.
+            _ if self.has_run => patience.max(MASTER_TIMEOUT),
+            (Stage::Broken, _) => patience.min(BROKEN_PATIENCE),
+            _ => patience,
         };
         if self.waiting.is_none_or(|(.., since)| since.elapsed() < limit) {
             return Ok(());
