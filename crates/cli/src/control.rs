@@ -58,7 +58,7 @@ pub fn scale(args: ScaleArgs) -> Result<()> {
         }
         (Target::Folder(folder), runtime) => (folder, runtime),
     };
-    remote::check_not_on_cluster(&folder)?;
+    remote::check_reach(&folder)?;
     runtime.block_on(async {
         let (mut remote, start) = (Remote::new(&folder), Instant::now());
         while remote::has_master(&folder).await && folder.summary().is_none() {
@@ -102,7 +102,7 @@ pub fn stop(args: StopArgs) -> Result<()> {
         }
         (Target::Folder(folder), runtime) => (folder, runtime),
     };
-    remote::check_not_on_cluster(&folder)?;
+    remote::check_reach(&folder)?;
     let was_over = !folder.is_running() && folder.summary().is_some();
     let summary = runtime.block_on(async {
         let (mut remote, mut heard) = (Remote::new(&folder), Instant::now());

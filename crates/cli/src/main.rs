@@ -65,9 +65,12 @@ fn main() -> ExitCode {
         Command::Scale(args) => control::scale(args).map_err(Failure::Own),
         Command::Stop(args) => control::stop(args).map_err(Failure::Own),
         Command::Logs(args) => logs::run(args).map_err(Failure::Own),
-        Command::Certs { dir } => {
-            Tls::generate().and_then(|tls| tls.write(&dir)).map_err(Failure::Own)
-        }
+        Command::Certs { dir } => Tls::generate()
+            .and_then(|tls| tls.write(&dir))
+            .and_then(|()| {
+                display::print(&format!("Give each process --tls-dir {}\n", dir.display()))
+            })
+            .map_err(Failure::Own),
         Command::Supervise => train::run_detached(),
     };
     match outcome {

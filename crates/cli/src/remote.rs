@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gradhive_core::{Error, Result};
 use gradhive_rpc::proto::{ProgressRequest, ProgressResponse, StopRequest};
-use gradhive_rpc::{CallError, MasterClient, Peer};
+use gradhive_rpc::{CallError, MasterClient, Peer, Tls};
 use gradhive_storage::JobFolder;
 
 pub const DEADLINE: Duration = Duration::from_secs(1);
@@ -28,8 +28,16 @@ pub fn job_folder(path: &Path) -> Result<JobFolder> {
     }
 }
 
-/// Refuses a folder whose master is in a pod, which only Kubernetes can reach or replace.
-pub fn check_not_on_cluster(folder: &JobFolder) -> Result<()> {
+/// Fails if a running master's certificates can't be read, so that it doesn't pass for silent.
+pub fn check_certificates(folder: &JobFolder) -> Result<()> {
+    let tls_dir =
+        folder.contact().and_then(|contact| contact.tls_dir).filter(|_| folder.is_running());
+    tls_dir.map_or(Ok(()), |tls_dir| Tls::read(&tls_dir).map(drop))
+}
+
+/// Also refuses a folder whose master is in a pod, which only Kubernetes can reach or replace.
+pub fn check_reach(folder: &JobFolder) -> Result<()> {
+    check_certificates(folder)?;
     match folder.contact().and_then(|contact| contact.kubernetes).filter(|_| folder.is_running()) {
         Some(job) => Err(Error::input(format!(
             "{} is running on Kubernetes; with its cluster's kubeconfig, name it as `{} --namespace {}`",

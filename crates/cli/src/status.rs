@@ -35,7 +35,10 @@ pub struct Report {
 
 pub fn run(args: Args) -> Result<()> {
     let report = match args.target.resolve()? {
-        (Target::Folder(folder), runtime) => of_folder(&folder, runtime.block_on(ask(&folder))),
+        (Target::Folder(folder), runtime) => {
+            remote::check_certificates(&folder)?;
+            of_folder(&folder, runtime.block_on(ask(&folder)))
+        }
         (Target::Cluster(job), runtime) => runtime.block_on(crate::cluster::report(&job))?,
     };
     show(report, args.json)
@@ -160,6 +163,10 @@ fn details(progress: &ProgressResponse, pods: &BTreeMap<(String, u32), String>) 
         "step {}, {trained} of {total} records\nlatest checkpoint: {saved}\nrecoveries: {}\n",
         progress.model_version, progress.recoveries
     );
+    // No master has said how far the job is, and its folder is out of reach or has no index yet.
+    if progress.records_total == 0 && progress.model_version == 0 {
+        text.clear();
+    }
     text.extend(progress.notes.iter().map(|note| format!("note: {note}\n")));
     for Process { role, id, addr, pid } in &progress.processes {
         let place = pods

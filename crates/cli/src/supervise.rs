@@ -80,7 +80,7 @@ impl Supervisor {
     async fn turn(&mut self) -> Result<Option<Summary>, Failure> {
         let start = Instant::now();
         let standing = self.order.clone().examine()?;
-        remote::check_not_on_cluster(&self.folder)?;
+        remote::check_reach(&self.folder)?;
         // `gradhive stop` came while there was no master.
         if let Some(summary) = self
             .folder

@@ -70,7 +70,7 @@ pub(crate) fn member(role: Role, pod: &Pod, event: Option<&Event>) -> Member {
             let why = said(&refusal.message);
             // The rest is about preemption.
             let why = why.split(". ").next().unwrap_or_default();
-            format!("{role} can't be scheduled ({why}); add nodes, or check --{kind}-resource-request, --volume and its template")
+            format!("{role} can't be scheduled ({why}); add nodes, or check --{kind}-resource-request, --{kind}-resource-limit, --{kind}-pod-template and --volume")
         }));
     }
     let all = pod

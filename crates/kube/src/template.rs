@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use crate::names::CONTAINER;
 
-/// Reads a Pod's manifest, or just its `metadata` and `spec`. The container with no image is the role's.
+/// Reads a Pod's manifest, or just its `metadata` and `spec`. The container with no image, or with a
+/// role's name, is the role's.
 pub(crate) fn read(path: &Path) -> Result<PodTemplateSpec> {
     let text = std::fs::read_to_string(path)
         .map_err(|e| Error::input(format!("can't read {}: {e}", path.display())))?;
@@ -38,11 +39,13 @@ fn parse(text: &str) -> Result<PodTemplateSpec, String> {
         ));
     }
     let containers = template.spec.iter_mut().flat_map(|spec| &mut spec.containers);
-    let mut own =
-        containers.filter(|container| container.image.is_none() || container.name == CONTAINER);
+    let mut own = containers.filter(|container| {
+        container.image.is_none()
+            || [CONTAINER, "master", "ps", "worker"].contains(&&*container.name)
+    });
     match (own.next(), own.next()) {
         (_, Some(_)) => {
-            return Err("two containers have no image; only the role's own may lack one".into());
+            return Err("two containers seem to be the role's own; give any other an image, and a name that is no role's".into());
         }
         (Some(container), _) if container.command.is_some() || container.args.is_some() => {
             return Err("gradhive sets its container's `command` and `args`; remove them".into());

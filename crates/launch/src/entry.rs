@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::settings::{LogLevel, Span};
 use gradhive_core::{Error, Result, Role};
-use gradhive_rpc::{MasterClient, Peer, Token};
+use gradhive_rpc::{MasterClient, Peer, Tls, Token};
 use gradhive_storage::{JobFolder, MasterContact};
 
 use crate::pod::OwnPod;
@@ -88,10 +88,17 @@ impl RoleArgs {
             return Ok(None);
         };
         let token = token_with_tls(&secret, self.tls_dir.as_deref())?;
-        if self.tls_dir.is_none()
-            && folder.as_ref().and_then(|folder| folder.contact()?.tls_dir).is_some()
-        {
-            return Err(Error::input("this job uses TLS; give --tls-dir, with the master's files"));
+        if let Some(masters) = folder.as_ref().and_then(|folder| folder.contact()?.tls_dir) {
+            // On another machine the master's files may not be there to compare with.
+            let authority = |tls_dir: &PathBuf| std::fs::read(tls_dir.join(Tls::FILES[0])).ok();
+            if self.tls_dir.as_ref().is_none_or(|own| {
+                authority(&masters).is_some_and(|theirs| Some(theirs) != authority(own))
+            }) {
+                return Err(Error::input(format!(
+                    "this job uses TLS; give --tls-dir with the master's files, those of {}",
+                    masters.display()
+                )));
+            }
         }
         let patience = self.master_patience().silence_timeout.0;
         let master = addr.map(|addr| Peer::master(&addr, &token, patience));

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use gradhive_core::settings::{self, Settings};
-use gradhive_core::{Error, ErrorKind, Generation, Result, Role};
+use gradhive_core::{Error, ErrorKind, Generation, Result, Role, quoted};
 use gradhive_kube::MasterPod;
 use gradhive_launch::pod::OwnPod;
 use gradhive_launch::{
@@ -233,6 +233,12 @@ fn claim(
     standing: &Standing,
 ) -> Result<Tenure> {
     let running = || {
+        if let Some(job) = folder.contact().and_then(|contact| contact.kubernetes) {
+            let (name, namespace) = (quoted(&job.name), quoted(&job.namespace));
+            return Error::input(format!(
+                "the job {name} of the namespace {namespace} is running in that --job-dir; choose another, or stop that job"
+            ));
+        }
         let folder = folder.path().display();
         Error::input(format!(
             "{folder} holds a running job; follow it with `gradhive train`, or end it with `gradhive stop`"

@@ -191,6 +191,13 @@ impl<C: Clone> Peer<C> {
                 }
                 Err(_) => format!("no answer in {deadline:.0?}"),
             };
+            // It is retried all the same, since another job's pod may have taken the address.
+            if pauses.is_none()
+                && cause.to_lowercase().contains("certificate")
+                && !self.patience.is_zero()
+            {
+                tracing::warn!("{} has other certificates ({cause}); check --tls-dir", self.name());
+            }
             if let Some(moved) = self.relocate.as_ref().and_then(|relocate| relocate(&self.addr()))
             {
                 *self.place.lock() = moved;

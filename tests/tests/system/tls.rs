@@ -49,12 +49,18 @@ fn a_server_hears_only_callers_with_the_jobs_certificate() {
             .stdout;
         assert_eq!(said.trim(), format!("read: {gets_in}, write heard: {gets_in}"), "{folders}");
     }
-    let worker = "gradhive-worker --worker-id 9 --job-dir job --connect-timeout 1s";
-    sandbox.spawn(worker).wait().expect(2, "this job uses TLS");
+    let worker = format!("{token} gradhive-worker --worker-id 9 --connect-timeout 1s");
+    for flags in ["", "--tls-dir other"] {
+        sandbox
+            .spawn(&format!("{worker} --job-dir job {flags}"))
+            .wait()
+            .expect(2, "this job uses TLS");
+    }
+    let master = sandbox.status("job")["processes"][0]["addr"].as_str().unwrap().to_owned();
     sandbox
-        .spawn(&format!("{worker} --tls-dir other"))
+        .spawn(&format!("{worker} --master-addr {master} --tls-dir other"))
         .wait()
-        .expect(1, "invalid peer certificate");
+        .expect(1, "has other certificates");
     sandbox.spawn("gradhive stop job").wait().expect(0, "");
     job.wait().expect(3, "");
 }

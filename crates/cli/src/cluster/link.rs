@@ -13,7 +13,7 @@ const DEADLINE: Duration = Duration::from_secs(5);
 pub async fn existing(job: &ClusterJob) -> Result<Snapshot> {
     job.look().await?.ok_or_else(|| {
         Error::input(format!(
-            "the namespace {} has no job called {}; check --namespace",
+            "the namespace {} has no job called {}; check --namespace, and leave out the `-master` of its Job",
             job.namespace(),
             job.name()
         ))

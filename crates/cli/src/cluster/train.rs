@@ -12,9 +12,6 @@ use super::{POLL, Stopped};
 use crate::display::Display;
 use crate::train::START_WAIT;
 
-/// Of the events of a job that was running already.
-const EARLIER_LINES: usize = 20;
-
 /// Returns the summary of a job that succeeded, or `None` if it is `detach`ed.
 pub async fn train(order: &Order, detach: bool) -> Result<Option<Summary>> {
     let (manifests, settings) = (Manifests::new(order)?, &order.settings);
@@ -34,7 +31,8 @@ pub async fn train(order: &Order, detach: bool) -> Result<Option<Summary>> {
         display: Display::new(),
         link: Some(Link::default()),
         logs: Logs::default(),
-        tail: submission.was_running.then_some(EARLIER_LINES),
+        // One line, whose time says where to go on from if the log is opened again.
+        tail: submission.was_running.then_some(1),
         has_run: submission.was_running,
         waiting: None,
     };
@@ -136,7 +134,7 @@ impl Follower<'_> {
         let masters = snapshot.pods.iter().filter(|pod| pod.role == Role::Master);
         self.has_run |= masters.clone().any(|pod| pod.has_ended);
         // The job doesn't depend on it.
-        self.logs.open(self.job, masters, true, self.tail).await;
+        self.logs.open(self.job, masters, true, self.tail.take()).await;
         match &snapshot.phase {
             Phase::Ended(word, error) => {
                 let lines = self.logs.rest().await;

@@ -200,7 +200,7 @@ settings! {
     }
     "Kubernetes" {
         /// The namespace [default: the context's]
-        namespace: Option<String>, flag(String, value_name = "NAME");
+        namespace: Option<String>, flag(String, short, value_name = "NAME");
         /// The kubeconfig's context [default: its current one]
         kube_context: Option<String>, flag(String, value_name = "NAME");
         /// The image of the master and the servers
