@@ -23,7 +23,7 @@ MINIBATCHES = {"ctr": 2048, "sync": 2048, "cnn": 1872, "embed": 8192, "census": 
 # gradhive counts records, and the embed peers count minibatches.
 EMBED_MINIBATCH = 512
 AUC_MARGIN = 0.003
-WORKLOADS = (*MINIBATCHES, "options")
+WORKLOADS = (*MINIBATCHES, "options", "tls")
 
 
 class Target(NamedTuple):
@@ -102,11 +102,13 @@ def contestants(programs: Path, data: Sequence[str], tls_dir: Path) -> dict[str,
         "census, gradhive": partial(ours, "census", "census.toml"),
         "options, ctr": ctr,
         "options, ctr with 8 servers": partial(ctr, "--num-ps-pods=8"),
-        "options, ctr with TLS": partial(ctr, f"--tls-dir={tls_dir}"),
         "options, sync": sync,
-        "options, sync with TLS": partial(sync, f"--tls-dir={tls_dir}"),
         "options, sync with bf16 on the wire": partial(sync, "--wire-precision=bf16"),
         "options, sync with bf16 autocast": partial(sync, "--compute-precision=bf16"),
+        "tls, ctr without": ctr,
+        "tls, ctr with": partial(ctr, f"--tls-dir={tls_dir}"),
+        "tls, sync without": sync,
+        "tls, sync with": partial(sync, f"--tls-dir={tls_dir}"),
     }
 
 
@@ -145,7 +147,7 @@ def main() -> None:
     runs: dict[str, list[Run]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         programs, tls_dir = args.programs.resolve(), Path(scratch) / "tls"
-        subprocess.run([programs / "gradhive", "certs", tls_dir], check=True)
+        subprocess.run([programs / "gradhive", "certs", tls_dir], check=True, capture_output=True)
         everyone = contestants(programs, write_ctr(Path(scratch)), tls_dir)
         for _ in range(args.rounds):
             for name, contestant in everyone.items():

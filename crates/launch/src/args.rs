@@ -69,7 +69,7 @@ impl ListenArgs {
         if !self.host.is_loopback() && !self.allow_plaintext && self.tls_dir.is_none() {
             return Err(Error::input(format!(
                 "--host {} is beyond loopback, and traffic is not encrypted; \
-                 add --tls-dir, or --allow-plaintext if you trust the network",
+                 give --tls-dir, or add --allow-plaintext if you trust the network",
                 self.host
             )));
         }

@@ -43,17 +43,20 @@ pub fn start_logging(level: LogLevel, file: Option<File>) {
     ]
     .map(|name| (name, level.min(Level::INFO)));
     let filter = Targets::new().with_default(level).with_targets(libraries);
-    let layer = |writer| tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
+    let layer = |writer, filter| {
+        tracing_subscriber::fmt::layer().with_target(false).with_writer(writer).with_filter(filter)
+    };
     // A pod's master prints its events itself, at any level.
     let copy = (file.is_some() && crate::pod::OwnPod::find().is_some()).then(|| {
-        layer(BoxMakeWriter::new(std::io::stderr))
-            .with_filter(filter.clone().with_target(EVENT_TARGET, LevelFilter::OFF))
+        layer(
+            BoxMakeWriter::new(std::io::stderr),
+            filter.clone().with_target(EVENT_TARGET, LevelFilter::OFF),
+        )
     });
     let writer = file.map_or_else(|| BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new);
+    let layers = Vec::from_iter([layer(writer, filter)].into_iter().chain(copy));
     // A plugin may have set up a subscriber of its own.
-    let _ = tracing_subscriber::registry()
-        .with(layer(writer).with_filter(filter).and_then(copy))
-        .try_init();
+    let _ = tracing_subscriber::registry().with(layers).try_init();
 }
 
 /// The kernel drops a signal that a container's first process doesn't handle. So until [`Signals`]

@@ -8,7 +8,7 @@ const JOB: &str = "--model-def wide_deep --num-workers 2 --num-ps-pods 2";
 fn a_job_with_tls_exports_the_same_bytes_and_may_listen_anywhere() {
     let sandbox = with_clicks(2000);
     let line = format!("gradhive train --job-dir job {CLICKS} {JOB} --host 0.0.0.0");
-    sandbox.run(&line).expect(2, "add --tls-dir, or --allow-plaintext");
+    sandbox.run(&line).expect(2, "give --tls-dir, or add --allow-plaintext");
     sandbox
         .run(&format!("{line} --tls-dir certs"))
         .expect(2, "`gradhive certs DIR` makes the files");
