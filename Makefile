@@ -18,8 +18,11 @@ CARGO_FLAGS := --release --workspace --locked
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradhive
 LINT_ENV := $(CACHE)/lint-$(shell cksum < scripts/lint-requirements.txt | cut -d' ' -f1)
 TEST_TOOLS := $(CACHE)/test-$(shell cksum < scripts/test-requirements.txt | cut -d' ' -f1)
+DIST := $(BIN)/dist
+PYTHON_ENV := $(abspath $(BIN))/python
+WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build libtorch demo test-tools test test-cluster image lint chaos fuzz bench bench-parts bench-recovery bench-growth bench-read ctr-data gpu-check install
+.PHONY: build libtorch demo wheel python-env test-tools test test-python test-cluster image lint chaos fuzz bench bench-parts bench-recovery bench-growth bench-read ctr-data gpu-check install
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -33,8 +36,22 @@ demo: build
 test-tools:
 	PYTHON="$(PYTHON)" scripts/install_test_tools.sh "$(TEST_TOOLS)"
 
-test: build test-tools
-	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" cargo test $(CARGO_FLAGS) --no-fail-fast
+wheel: build
+	rm -rf "$(DIST)"
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(DIST)" .
+	@echo "Built $$(ls "$(DIST)"/*.whl)"
+
+python-env: wheel
+	scripts/install_python.sh $(TORCH_PYTHON) "$(PYTHON_ENV)" "$(DIST)"
+
+test: build test-tools test-python
+	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" $(WITH_PYTHON) cargo test $(CARGO_FLAGS) --no-fail-fast
+
+# The package's types are checked here, where it is installed beside PyTorch's.
+test-python: python-env
+	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" crates/python/gradhive crates/cli/templates/python/model.py benches/zoo examples/finetune
+	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" examples/two_tower
+	"$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python $(ARGS)
 
 # With STORAGE_CLASS=NAME it runs on the kubeconfig's cluster, from images that you have pushed.
 CLUSTER_TESTS = cargo test $(CARGO_FLAGS) --test cluster
@@ -57,16 +74,16 @@ lint: libtorch
 	"$(LINT_ENV)/bin/mypy" scripts benches/peers examples/daily
 	"$(LINT_ENV)/bin/mypy" benches/*.py
 
-chaos: build
-	GRADHIVE_CHAOS_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test system chaos -- --nocapture
+chaos: python-env
+	$(WITH_PYTHON) GRADHIVE_CHAOS_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test system chaos -- --nocapture
 
 fuzz: libtorch
 	RUSTC_WORKSPACE_WRAPPER="$(CURDIR)/scripts/rustc_for_fuzzing.sh" cargo build $(CARGO_FLAGS) --example fuzz --features gradhive-data/fuzz
 	mkdir -p "$(BIN)/corpus"
 	"$(BIN)/examples/fuzz" -max_total_time=$(SECONDS) -timeout=10 -artifact_prefix="$(BIN)/" "$(BIN)/corpus" tests/data/samples $(ARGS)
 
-bench: build
-	$(TORCH_PYTHON) benches/compare.py "$(BIN)" $(ARGS)
+bench: python-env
+	$(WITH_PYTHON) $(TORCH_PYTHON) benches/compare.py "$(BIN)" $(ARGS)
 
 bench-parts: build
 	cargo bench --workspace --locked --bench parts -- $(ARGS)

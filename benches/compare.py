@@ -16,7 +16,18 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from runs import HERE, Run, describe, header, print_tables, row, run_gradhive, run_peer, write_ctr
+from runs import (
+    HERE,
+    PYTHON_DEEPFM,
+    Run,
+    describe,
+    header,
+    print_tables,
+    row,
+    run_gradhive,
+    run_peer,
+    write_ctr,
+)
 
 TENSORFLOW = "2.22.0"
 MINIBATCHES = {"ctr": 2048, "sync": 2048, "cnn": 1872, "embed": 8192, "census": 512}
@@ -40,6 +51,8 @@ TARGETS = (
     Target("ctr, gradhive with prefetch", "ctr, PyTorch RPC with prefetch", "per_s", 1.6),
     Target("ctr, gradhive with prefetch", "ctr, TensorFlow", "per_s", 2.2),
     Target("ctr, gradhive with prefetch", "ctr, ceiling", "per_s", 0.75),
+    Target("ctr, gradhive in Python", "ctr, gradhive", "per_s", 0.85),
+    Target("ctr, gradhive in Python", "ctr, PyTorch RPC", "per_s", 1.35),
     Target("sync, gradhive", "sync, PyTorch DDP", "per_s", 1.7),
     Target("cnn, gradhive", "cnn, TensorFlow", "per_s", 1.15),
     Target("cnn, gradhive", "cnn, ceiling", "per_s", 0.9),
@@ -89,6 +102,7 @@ def contestants(programs: Path, data: Sequence[str], tls_dir: Path) -> dict[str,
         "ctr, PyTorch RPC": partial(peer, "torch-rpc", "ctr"),
         "ctr, PyTorch RPC with prefetch": partial(peer, "torch-rpc", "ctr", "--prefetch"),
         "ctr, gradhive": ctr,
+        "ctr, gradhive in Python": partial(ctr, *PYTHON_DEEPFM),
         "ctr, gradhive with prefetch": partial(ctr, "--prefetch"),
         "ctr, ceiling": partial(peer, "torch-compute", "ctr"),
         "sync, PyTorch DDP": partial(peer, "torch-ddp", "ctr"),

@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -23,8 +24,20 @@ except ImportError as missing:
         f"error: {sys.executable} lacks {missing.name}; set PYTHON to one with torch and NumPy"
     )
 from peers import ctr_data
-from runs import HERE, Run, header, print_tables, row, run_gradhive, run_peer, train, write_ctr
+from runs import (
+    HERE,
+    PYTHON_DEEPFM,
+    Run,
+    header,
+    print_tables,
+    row,
+    run_gradhive,
+    run_peer,
+    train,
+    write_ctr,
+)
 
+EXTENSION = "libgradhive_python.so"
 RECORDS = 4000
 JOB = "--minibatch-size=100 --num-ps-pods=2 --optimizer=sgd(lr=0.1)"
 CLICKS = "--training-data={}/clicks.csv --dense-features=I1..I13 --sparse-features=C1..C26"
@@ -40,6 +53,7 @@ class Case(NamedTuple):
     tolerance: float
     device_flags: str = ""
     mode: str = "--grads-to-wait=2"
+    is_python: bool = False
 
 
 CASES = (
@@ -48,6 +62,7 @@ CASES = (
     # cuDNN rounds a convolution's inputs to 10 bits.
     Case("cnn", "--training-data={}/a-images-idx3-ubyte --model-def=cnn", 0.1),
     Case("deepfm, autocast", f"{CLICKS} --model-def=deepfm", 0.1, "--compute-precision=bf16"),
+    Case("deepfm in Python", f"{CLICKS} --model-params=batch_norm=true", 0.01, is_python=True),
     # Only here do transfers overlap compute. One worker with one task has a fixed order.
     Case(
         "deepfm, prefetch",
@@ -96,6 +111,7 @@ def check(case: Case, programs: Path, folder: Path, device: str) -> bool:
         flags = [
             flag.format(folder) for flag in (*f"{JOB} {case.flags} {case.mode}".split(), *more)
         ]
+        flags.extend(PYTHON_DEEPFM if case.is_python else [])
         flags.append(f"--device={device if on_device else 'cpu'}")
         train(programs, job, flags, GPU_PATH if on_device else {})
         if on_device != ("weights are staged" in (job / "logs/worker-0.log").read_text()):
@@ -131,6 +147,7 @@ def race(programs: Path, data: Sequence[str], device: str, rounds: int) -> None:
         "ctr, PyTorch RPC": peer("torch-rpc"),
         "ctr, PyTorch RPC with prefetch": peer("torch-rpc", "--prefetch"),
         "ctr, gradhive": partial(ours, "--use-async"),
+        "ctr, gradhive in Python": partial(ours, "--use-async", *PYTHON_DEEPFM),
         "ctr, gradhive with prefetch": partial(ours, "--use-async", "--prefetch"),
         "ctr, the same with autocast": partial(
             ours, "--use-async", "--prefetch", "--compute-precision=bf16"
@@ -150,7 +167,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of the benchmark; 0 for none")
     args = parser.parse_args()
     programs = args.programs.resolve()
-    for program in ("gradhive", "gradhive-master", "gradhive-ps", "gradhive-worker"):
+    for program in ("gradhive", "gradhive-master", "gradhive-ps", "gradhive-worker", EXTENSION):
         if not (programs / program).exists():
             parser.error(f"{programs} has no {program}; copy it from the build's target/release")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", args.device):
@@ -164,6 +181,11 @@ def main() -> None:
     # The programs may have been built on another machine.
     libraries = [str(Path(torch.__file__).parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]
     os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
+    # The package is taken from the checkout, with the extension that is among the programs.
+    package = tempfile.TemporaryDirectory()
+    shutil.copytree(HERE.parent / "crates/python/gradhive", f"{package.name}/gradhive")
+    shutil.copy(programs / EXTENSION, f"{package.name}/gradhive/_native.abi3.so")
+    os.environ.update(GRADHIVE_PYTHON=sys.executable, PYTHONPATH=package.name)
     name = "the CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
     print(f"On {name}, with torch {torch.__version__}")
     print(header("Model", "Error / distance trained", "Allowed", "Two runs alike", "Result"))

@@ -15,6 +15,7 @@ from statistics import median
 from peers.usage import pss_mb
 
 HERE = Path(__file__).resolve().parent
+PYTHON_DEEPFM = (f"--model-zoo={HERE / 'zoo'}", "--model-def=deepfm.DeepFm")
 # Reading PSS costs CPU, so it is done often only while a job may still be a short one.
 FIRST_SAMPLE_S, SAMPLE_INTERVAL_S = 0.1, 1.0
 

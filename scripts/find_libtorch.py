@@ -100,7 +100,12 @@ def python_with_torch(libtorch: Path) -> Path:
 
 
 def tell_cargo(libtorch: Path) -> None:
-    variables = {"LIBTORCH": libtorch, "GRADHIVE_TORCH_PYTHON": python_with_torch(libtorch)}
+    variables = {
+        "LIBTORCH": libtorch,
+        "GRADHIVE_TORCH_PYTHON": python_with_torch(libtorch),
+        # The extension uses Python's stable ABI, so no interpreter need cause a rebuild.
+        "PYO3_NO_PYTHON": 1,
+    }
     lines = [f"{k} = {json.dumps(str(v), ensure_ascii=False)}\n" for k, v in variables.items()]
     text = MARK + "[env]\n" + "".join(lines)
     old = CARGO_CONFIG.read_text() if CARGO_CONFIG.exists() else MARK

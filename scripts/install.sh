@@ -15,6 +15,8 @@ if [[ ! $libtorch/lib -ef $libs/torch/lib ]]; then
     rm -rf "$libs/torch" "$libs/nvidia"
     mkdir "$libs/torch"
     place "$(realpath "$libtorch/lib")" "$libs/torch/lib"
+    # For Rust plugins to build against.
+    place "$(realpath "$libtorch/include")" "$libs/torch/include"
     # PyTorch's wheel keeps the CUDA libraries in a package beside it.
     [[ ! -d $libtorch/../nvidia ]] || place "$(realpath "$libtorch/../nvidia")" "$libs/nvidia"
 fi

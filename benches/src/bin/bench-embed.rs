@@ -5,8 +5,8 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Result, WorkerId};
 use gradhive_model::Table;
 use gradhive_model::internal::{
-    Engine, Floats, Inputs, LossValue, ModelRequest, ModelSpec, Pending, RowGradients, Transform,
-    Update,
+    Engine, Floats, Inputs, LossValue, ModelRequest, ModelSpec, Pending, RowGradients, Scored,
+    Transform, Update, Wanted,
 };
 use gradhive_worker::Framework;
 
@@ -76,8 +76,8 @@ impl Engine for Rows {
         Ok(Box::new(move || Ok(Update { loss, dense: vec![], rows })))
     }
 
-    fn evaluate(&mut self, _: Inputs, _: Option<&mut Vec<f32>>) -> Result<LossValue> {
-        Ok(self.descend())
+    fn evaluate(&mut self, _: Inputs, _: Wanted) -> Result<Scored> {
+        Ok(Scored { loss: self.descend(), ..Scored::default() })
     }
 }
 

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use gradhive_core::Error;
-use gradhive_core::settings::{NameList, PathList};
+use gradhive_core::settings::PathList;
 use gradhive_storage::{Saved, Summary};
 use indicatif::HumanCount;
 
 use crate::display::{metrics_table, print};
 use crate::follow::{self, FollowArgs};
-use crate::scoring::{Scoring, ScoringArgs, open_model};
+use crate::scoring::{MeasureArgs, Scoring, ScoringArgs, open_model};
 use crate::supervise::Failure;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -23,9 +23,8 @@ pub struct Args {
     /// Print each result as a line of JSON
     #[arg(long)]
     json: bool,
-    /// The metrics to report [default: as in training]
-    #[arg(long, value_name = "NAMES")]
-    metrics: Option<NameList>,
+    #[command(flatten)]
+    measures: MeasureArgs,
     #[command(flatten)]
     pub scoring: ScoringArgs,
     #[command(flatten)]
@@ -45,7 +44,7 @@ pub fn score(weights: &Saved, args: &Args) -> Result<(), Failure> {
     let data =
         data.ok_or_else(|| Error::input("there is no data to score on; give --validation-data"))?;
     let Summary { model_version: version, records_evaluated: records, metrics, .. } =
-        Scoring::new(weights, data, args.metrics.clone(), args.scoring.clone())?.run()?;
+        Scoring::new(weights, data, args.measures.clone(), args.scoring.clone())?.run()?;
     Ok(print(&match args.json {
         true => format!(
             "{}\n",

@@ -79,8 +79,10 @@ pub fn run(args: Args) -> Result<()> {
         max_bad_records,
         ..JobFlags::default()
     };
-    let settings = gradhive_launch::resolve_settings(job_file.as_deref(), flags)?;
+    let mut settings = gradhive_launch::resolve_settings(job_file.as_deref(), flags)?;
     settings.check_ranges()?;
+    settings.validation_data.0.clear();
+    let _converted = crate::plugin::apply_reader(&mut settings, None)?;
     let found = gradhive_data::inspect(&settings, head)?;
     print(&if json {
         serde_json::to_string(&found).map_err(Error::failed)? + "\n"

@@ -8,6 +8,7 @@ mod evaluate;
 mod follow;
 mod inspect;
 mod logs;
+mod plugin;
 mod predict;
 mod remote;
 mod scoring;
@@ -15,6 +16,7 @@ mod status;
 mod supervise;
 mod target;
 mod train;
+mod zoo;
 
 use std::process::ExitCode;
 
@@ -45,6 +47,9 @@ enum Command {
     Stop(control::StopArgs),
     /// Print the logs of a job's processes
     Logs(logs::Args),
+    /// Make, list and check models of your own
+    #[command(subcommand)]
+    Zoo(zoo::Command),
     /// Make the certificates that --tls-dir takes
     Certs {
         /// The folder to put them in
@@ -65,6 +70,7 @@ fn main() -> ExitCode {
         Command::Scale(args) => control::scale(args).map_err(Failure::Own),
         Command::Stop(args) => control::stop(args).map_err(Failure::Own),
         Command::Logs(args) => logs::run(args).map_err(Failure::Own),
+        Command::Zoo(command) => zoo::run(command).map_err(Failure::Own),
         Command::Certs { dir } => Tls::generate()
             .and_then(|tls| tls.write(&dir))
             .and_then(|()| {

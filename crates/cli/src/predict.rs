@@ -39,7 +39,8 @@ pub fn run(args: Args) -> Result<(), Failure> {
         return Err(Error::input("--prediction-data names no file").into());
     }
     let (weights, kept) = (open_model(&args.model)?, args.keep_columns.unwrap_or_default().0);
-    let mut scoring = Scoring::new(&weights, args.prediction_data, None, args.scoring)?;
+    let mut scoring =
+        Scoring::new(&weights, args.prediction_data, Default::default(), args.scoring)?;
     scoring.order.predicts = true;
     let path = anchored(&gradhive_launch::working_dir()?, &args.output);
     let output = Output::new(&path, &weights.model().inputs, &scoring.order.settings, &kept)?;

@@ -2,20 +2,24 @@
 
 use std::path::{Path, PathBuf};
 
+use gradhive_core::Result;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{Device, JobFlags, Launcher, NameList, PathList, Settings};
-use gradhive_core::{Error, Result};
 use gradhive_launch::{Order, working_dir};
-use gradhive_storage::{Saved, Summary};
+use gradhive_storage::{JobFolder, Saved, Summary};
 use tempfile::TempDir;
 
+use crate::plugin::{apply_reader, scratch_folder};
 use crate::supervise::{self, Failure};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct ScoringArgs {
-    /// The worker program that trained it [default: gradhive-worker]
-    #[arg(long, value_name = "PROGRAM")]
+    /// The plugin that trained it, whose code is run [default: that of the job.toml beside it, or none]
+    #[arg(long, value_name = "DIR")]
     pub model_zoo: Option<PathBuf>,
+    /// The plugin's reader for the data; '' for none [default: as in training]
+    #[arg(long, value_name = "NAME")]
+    data_reader: Option<String>,
     /// The columns of files that have no header; '' if they have one [default: as in training]
     #[arg(long, value_name = "NAMES")]
     column_names: Option<NameList>,
@@ -39,6 +43,27 @@ pub struct ScoringArgs {
     worker_threads: Option<u32>,
 }
 
+/// What a model is judged by.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct MeasureArgs {
+    /// The metrics to report [default: as in training]
+    #[arg(long, value_name = "NAMES")]
+    metrics: Option<NameList>,
+    /// One of the model's named sets of metrics; --metrics adds to it
+    #[arg(long, value_name = "NAME")]
+    eval_metrics_fn: Option<String>,
+    /// One of the model's named losses [default: as in training]
+    #[arg(long, value_name = "NAME")]
+    loss: Option<String>,
+}
+
+/// The `--model-zoo` of the job whose folder holds `weights`, if it is still there.
+fn zoo_of(weights: &Saved) -> Option<PathBuf> {
+    let mut jobs = weights.folder().ancestors().skip(1).take(2).map(JobFolder::new);
+    let job = jobs.find(|folder| folder.is_job() == Ok(true))?.settings().ok()??;
+    job.model_zoo.filter(|zoo| zoo.exists() && job.model_def == weights.model().plugin.model_def)
+}
+
 pub fn open_model(path: &Path) -> Result<Saved> {
     Saved::to_score(&anchored(&working_dir()?, path))
 }
@@ -46,18 +71,17 @@ pub fn open_model(path: &Path) -> Result<Saved> {
 pub struct Scoring {
     pub order: Order,
     scratch: TempDir,
+    _converted: Option<TempDir>,
 }
 
 impl Scoring {
     pub fn new(
         weights: &Saved,
         data: PathList,
-        metrics: Option<NameList>,
+        MeasureArgs { metrics, eval_metrics_fn, loss }: MeasureArgs,
         args: ScoringArgs,
     ) -> Result<Self> {
-        let scratch = tempfile::Builder::new().prefix("gradhive-evaluate-").tempdir();
-        let scratch =
-            scratch.map_err(|e| Error::failed(format!("can't make a folder in TMPDIR: {e}")))?;
+        let scratch = scratch_folder("gradhive-evaluate-")?;
         let saved = weights.model();
         let saved_metrics =
             || NameList(saved.spec.metrics.iter().map(ToString::to_string).collect());
@@ -68,11 +92,14 @@ impl Scoring {
             model_def: Some(saved.plugin.model_def.clone()),
             model_params: vec![saved.plugin.model_params.clone()],
             column_names: args.column_names.or(Some(NameList(saved.column_names.clone()))),
-            metrics: Some(metrics.unwrap_or_else(saved_metrics)),
+            metrics: metrics.or_else(|| eval_metrics_fn.is_none().then(saved_metrics)),
+            eval_metrics_fn,
+            loss: loss.or(saved.plugin.loss.clone()),
+            data_reader: args.data_reader.or(saved.plugin.data_reader.clone()),
             minibatch_size: args.minibatch_size.or(Some(saved.minibatch_size)),
             validation_data: Some(data),
             max_bad_records: args.max_bad_records,
-            model_zoo: args.model_zoo,
+            model_zoo: args.model_zoo.or_else(|| zoo_of(weights)),
             num_workers: args.num_workers,
             num_ps_pods: args.num_ps_pods,
             device: args.device,
@@ -81,13 +108,11 @@ impl Scoring {
         };
         let settings = Settings::resolve(None, flags, &working_dir()?)?;
         settings.check_ranges()?;
-        Ok(Self {
-            order: Order {
-                evaluate_model: Some(weights.folder().to_owned()),
-                ..Order::new(settings)
-            },
-            scratch,
-        })
+        let mut order =
+            Order { evaluate_model: Some(weights.folder().to_owned()), ..Order::new(settings) };
+        order.prepare_plugin()?;
+        let _converted = apply_reader(&mut order.settings, order.plugin.as_ref())?;
+        Ok(Self { order, scratch, _converted })
     }
 
     pub fn run(&mut self) -> Result<Summary, Failure> {

@@ -32,7 +32,8 @@ impl From<Error> for Failure {
 }
 
 /// Carries out `order`, and returns the summary of a job that succeeded.
-pub fn run(order: Order) -> Result<Summary, Failure> {
+pub fn run(mut order: Order) -> Result<Summary, Failure> {
+    prepare_plugin(&mut order)?;
     gradhive_launch::runtime(0)?.block_on(async {
         let folder = order.folder();
         let mut supervisor = Supervisor {
@@ -51,6 +52,16 @@ pub fn run(order: Order) -> Result<Summary, Failure> {
             }
         }
     })
+}
+
+/// A job that has succeeded needs none, and a running one must not have its program built anew.
+pub fn prepare_plugin(order: &mut Order) -> Result<()> {
+    let folder = order.folder();
+    let is_done = || Ok::<_, Error>(matches!(order.clone().examine()?, Standing::Succeeded(_)));
+    if folder.is_running() || (folder.summary().is_some() && is_done()?) {
+        return Ok(());
+    }
+    order.prepare_plugin()
 }
 
 /// Why a master was not followed to its end.
@@ -105,6 +116,7 @@ impl Supervisor {
     }
 
     async fn launch(&mut self, patience: Duration) -> Result<Option<Summary>, Failure> {
+        self.order.prepare_plugin()?;
         let mut child = MasterChild::spawn(&self.order).await?;
         let claimed = tokio::select! {
             claimed = timeout_awake(patience, child.claimed()) => claimed,

@@ -23,6 +23,9 @@ pub struct Args {
     /// Return once the job has started, and print its folder, or on Kubernetes its name
     #[arg(long)]
     detach: bool,
+    /// Print the job's summary, with its `job_dir`, as JSON
+    #[arg(long, conflicts_with_all = ["detach", "yaml"])]
+    json: bool,
     /// Write the manifests to FILE or to standard output, and submit nothing
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-", help_heading = "Kubernetes")]
     yaml: Option<PathBuf>,
@@ -49,7 +52,7 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
                 .block_on(crate::cluster::train(&order, args.detach))?;
             return Ok(summary.map_or_else(
                 || print(&format!("{}\n", order.settings.job_name)),
-                |summary| report(&summary, &order.folder()),
+                |summary| report(&summary, &order.folder(), args.json),
             )?);
         }
         (_, Some(_)) => return Err(Error::input("--yaml needs --launcher kubernetes").into()),
@@ -65,7 +68,7 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
             let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
         }
     })?;
-    Ok(report(&summary, &folder)?)
+    Ok(report(&summary, &folder, args.json)?)
 }
 
 fn write_manifests(order: &Order, file: &Path) -> Result<()> {
@@ -81,7 +84,12 @@ fn write_manifests(order: &Order, file: &Path) -> Result<()> {
         .map_err(|e| Error::input(format!("can't write {}: {e}; check --yaml", file.display())))
 }
 
-fn report(summary: &Summary, folder: &JobFolder) -> Result<()> {
+fn report(summary: &Summary, folder: &JobFolder, as_json: bool) -> Result<()> {
+    if as_json {
+        let mut json = serde_json::json!(summary);
+        json["job_dir"] = folder.path().to_string_lossy().into();
+        return print(&format!("{json}\n"));
+    }
     let speed = summary
         .samples_per_s
         .map_or(String::new(), |rate| format!(" at {} samples/s", HumanCount(rate as u64)));
@@ -111,7 +119,8 @@ pub fn run_detached() -> Result<(), Failure> {
     supervise::run(order).map(drop)
 }
 
-async fn detach(order: Order) -> Result<(), Failure> {
+async fn detach(mut order: Order) -> Result<(), Failure> {
+    supervise::prepare_plugin(&mut order)?;
     let folder = order.folder();
     let done = || Ok(print(&format!("{}\n", folder.path().display()))?);
     // A running job is followed all the same: it may be about to stop, or have lost its own command.

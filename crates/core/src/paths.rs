@@ -2,6 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+/// The folder, in a job's, for what a plugin's data reader gave.
+pub const CONVERTED: &str = "_converted";
+
 /// The bucket and key of a URL. Hadoop's spellings are accepted too.
 pub fn bucket_and_key(path: &Path) -> Option<(&str, &str)> {
     let (scheme, rest) = path.to_str()?.split_once("://")?;

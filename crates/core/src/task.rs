@@ -25,6 +25,11 @@ pub enum Task {
         /// The run.
         minibatches: Range<u64>,
     },
+    /// Make the model's own metrics of an evaluation's totals.
+    Conclude {
+        /// For each of those metrics, a list of numbers.
+        sums_json: Vec<u8>,
+    },
 }
 
 /// A task in a worker's hands.

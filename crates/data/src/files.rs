@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
-use gradhive_core::paths::is_remote;
+use gradhive_core::paths::{CONVERTED, is_remote};
 use gradhive_core::{Error, Result};
 use gradhive_storage::store;
 
@@ -195,7 +195,9 @@ pub(crate) fn partitions(file: &Path) -> Vec<(String, String)> {
     let decoded = |text: &str| {
         percent_encoding::percent_decode_str(text).decode_utf8_lossy().trim().to_owned()
     };
-    let pairs = file.iter().rev().skip(1).filter_map(|part| part.to_str()?.split_once('='));
+    // Those above a job's folder say nothing of what its data reader gave.
+    let folders = file.iter().rev().skip(1).take_while(|part| *part != CONVERTED);
+    let pairs = folders.filter_map(|part| part.to_str()?.split_once('='));
     pairs
         .map(|(name, value)| {
             (decoded(name), if value == HIVE_NULL { String::new() } else { decoded(value) })

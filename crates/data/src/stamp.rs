@@ -136,7 +136,38 @@ pub struct Pinned {
     pub(crate) files: Vec<Stamp>,
 }
 
+/// Every file that `paths` lead to, whatever it holds.
+fn sources(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut all = Vec::new();
+    for path in paths {
+        let found = files::expand(path)?.files;
+        if found.is_empty() {
+            return Err(Error::input(format!("{} holds no files; check the path", path.display())));
+        }
+        all.extend(found.into_iter().map(|(file, _)| file));
+    }
+    Ok(all)
+}
+
 impl Pinned {
+    /// The files that a data reader is given for `paths`, as they are now.
+    pub fn of_sources(paths: &[PathBuf]) -> Result<Self> {
+        let stamps = Vec::from_par_iter(sources(paths)?.par_iter().map(|path| Stamp::take(path)));
+        Ok(Self { files: stamps.into_iter().collect::<Result<_>>()? })
+    }
+
+    /// Each file, with a digest of its path and contents.
+    pub fn digests(&self) -> impl Iterator<Item = (&Path, String)> {
+        self.files.iter().map(|Stamp { path, xxh3, .. }| {
+            (path.as_path(), digest(format!("{xxh3}{}", path.display()).as_bytes()))
+        })
+    }
+
+    /// Pins the files of `other` too.
+    pub fn add(&mut self, other: Self) {
+        self.files.extend(other.files);
+    }
+
     /// Fails unless the paths in `settings` lead to these same files, unchanged.
     pub fn verify(mut self, settings: &Settings) -> Result<()> {
         self.files
@@ -148,12 +179,16 @@ impl Pinned {
         let known: std::collections::HashSet<&Path> =
             self.files.iter().map(|stamp| stamp.path.as_path()).collect();
         for paths in [&settings.training_data, &settings.validation_data] {
-            let found = files::list(&paths.0, &mut Notes::default())?;
-            if let Some(new) = found
-                .iter()
-                .map(files::Entry::path)
-                .find(|path| !known.contains(path) && !format::is_empty(path))
-            {
+            let found = match settings.data_reader() {
+                Some(_) => sources(&paths.0)?,
+                None => {
+                    let entries = files::list(&paths.0, &mut Notes::default())?;
+                    entries.iter().map(|entry| entry.path().to_owned()).collect()
+                }
+            };
+            let is_new =
+                |path: &&PathBuf| !known.contains(path.as_path()) && !format::is_empty(path);
+            if let Some(new) = found.iter().find(is_new) {
                 return Err(changed(new, "is new"));
             }
         }

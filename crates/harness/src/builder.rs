@@ -4,6 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gradhive_launch::{Order, Plugin};
+
 use crate::{Cluster, Result};
 
 /// Who starts the processes, and starts them again.
@@ -74,7 +76,8 @@ impl Builder {
         Self { launcher, ..self }
     }
 
-    /// Sets `--model-zoo`: in a plugin's own test, `env!("CARGO_BIN_EXE_my-zoo")`.
+    /// Sets `--model-zoo`: in a plugin's own test, `env!("CARGO_BIN_EXE_my-zoo")`. Without it, that of
+    /// the arguments or the job file is used, and built if it is a crate.
     #[must_use]
     pub fn worker_program(self, program: impl AsRef<Path>) -> Self {
         Self { worker_program: Some(program.as_ref().to_owned()), ..self }
@@ -108,6 +111,17 @@ impl Builder {
     /// Starts the processes, and doesn't wait for training to begin.
     pub fn start(&self) -> Result<Cluster> {
         Cluster::start(self)
+    }
+
+    /// The program of the workers that the harness starts.
+    pub(crate) fn plugin(&self) -> Result<Plugin> {
+        // The master says what is wrong with the arguments.
+        let settings = Order::settings_in(&self.args).unwrap_or_default();
+        match self.worker_program.as_ref().or(settings.model_zoo.as_ref()) {
+            _ if self.launcher == Launcher::Train => Ok(Plugin::BuiltIn),
+            Some(program) if program.is_file() => Ok(Plugin::Program(program.clone())),
+            zoo => Ok(Plugin::prepare(zoo.map(PathBuf::as_path), &settings.model_def)?),
+        }
     }
 
     pub(crate) fn program(&self, name: &str) -> Result<PathBuf> {

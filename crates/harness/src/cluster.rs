@@ -53,7 +53,7 @@ impl Cluster {
             (gradhive_storage::random_token()?, scratch.path().join("gradhive.log"));
         let (runtime, network) = (gradhive_launch::runtime(1)?, Arc::<Network>::default());
         let crew = Arc::new(Mutex::new(Crew::new(
-            job,
+            (job, job.plugin()?),
             (folder.clone(), command_log.clone()),
             secret.clone(),
             network.clone(),

@@ -8,7 +8,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
 use gradhive_core::Role;
-use gradhive_launch::TOKEN_VARIABLE;
+use gradhive_launch::{Plugin, TOKEN_VARIABLE};
 use gradhive_storage::JobFolder;
 use rustix::process::Signal;
 
@@ -24,6 +24,7 @@ pub(crate) struct Crew {
     /// Of the last child to run the job, unless it runs.
     pub ended: Option<ExitStatus>,
     first_workers: u32,
+    plugin: Plugin,
     folder: JobFolder,
     command_log: PathBuf,
     token: String,
@@ -35,7 +36,7 @@ pub(crate) struct Crew {
 
 impl Crew {
     pub(crate) fn new(
-        job: &Builder,
+        (job, plugin): (&Builder, Plugin),
         (folder, command_log): (JobFolder, PathBuf),
         token: String,
         network: Arc<Network>,
@@ -47,6 +48,7 @@ impl Crew {
             announced_servers,
             ended: None,
             first_workers,
+            plugin,
             folder,
             command_log,
             token,
@@ -120,11 +122,14 @@ impl Crew {
 
     fn command(&self, role: Role) -> Result<Command> {
         let (job, (kind, id)) = (&self.job, role.parts());
-        let mut command = Command::new(match (role, &job.worker_program) {
-            (Role::Worker(_), Some(plugin)) => plugin.clone(),
-            (Role::Master, _) if job.launcher == Launcher::Train => job.program("gradhive")?,
-            _ => job.program(&format!("gradhive-{kind}"))?,
-        });
+        let mut command = match (role, &self.plugin) {
+            (Role::Worker(_), Plugin::BuiltIn) => {
+                Plugin::Program(job.program("gradhive-worker")?).command()?
+            }
+            (Role::Worker(_), plugin) => plugin.command()?,
+            _ if job.launcher == Launcher::Train => Command::new(job.program("gradhive")?),
+            _ => Command::new(job.program(&format!("gradhive-{kind}"))?),
+        };
         if role != Role::Master {
             command
                 .arg(format!("--{kind}-id={id}"))

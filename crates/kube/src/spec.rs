@@ -6,7 +6,7 @@ use std::time::Duration;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, Role};
 use gradhive_launch::pod::{HEALTH_PORT, IP_VARIABLE, JOB_VARIABLE};
-use gradhive_launch::{Order, TOKEN_VARIABLE};
+use gradhive_launch::{Order, PYTHON_VARIABLES, PYTHON_WORKER, Plugin, TOKEN_VARIABLE};
 use k8s_openapi::DeepMerge;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec};
 use serde::de::DeserializeOwned;
@@ -155,9 +155,13 @@ fn essentials(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
             json!({"name": CONTAINER, "secret": {"secretName": name.secret()}})
         }
     };
-    let program = match (role, &order.settings.model_zoo) {
-        (Role::Worker(_), Some(plugin)) => literal(&plugin.to_string_lossy()),
-        _ => format!("gradhive-{}", role.parts().0),
+    let command = match (role, Plugin::in_image(&order.settings)) {
+        (Role::Worker(_), Plugin::Program(program)) => vec![literal(&program.to_string_lossy())],
+        (Role::Worker(_), Plugin::Python) => {
+            env.extend(PYTHON_VARIABLES.map(|(name, value)| json!({"name": name, "value": value})));
+            ["python3"].into_iter().chain(PYTHON_WORKER).map(str::to_owned).collect()
+        }
+        _ => vec![format!("gradhive-{}", role.parts().0)],
     };
     match role {
         Role::Master => ports.push(json!({"name": "grpc", "containerPort": MASTER_PORT})),
@@ -171,7 +175,7 @@ fn essentials(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
             "volumes": [volume],
             "containers": [{
                 "name": CONTAINER,
-                "command": [program],
+                "command": command,
                 "env": env,
                 "ports": ports,
                 "volumeMounts": [{"name": CONTAINER, "mountPath": MOUNT, "readOnly": true}],

@@ -11,6 +11,8 @@ use gradhive_rpc::{Tls, Token};
 use gradhive_storage::JobFolder;
 use serde::{Deserialize, Serialize};
 
+use crate::Plugin;
+
 /// Holds the job's token. It is not a flag, because other users can read a process's flags.
 pub const TOKEN_VARIABLE: &str = "GRADHIVE_TOKEN";
 
@@ -111,6 +113,9 @@ pub struct JobArgs {
     pub file: Option<PathBuf>,
     #[command(flatten)]
     flags: JobFlags,
+    /// How the Python package gives its arguments: a JSON object of the job file's keys
+    #[arg(long, hide = true)]
+    keys_json: Option<String>,
     /// Servers started by hand, in order of --ps-id [default: those that register]
     #[arg(long, value_delimiter = ',', value_name = "HOST:PORT,…", help_heading = "Roles")]
     ps_addrs: Vec<String>,
@@ -146,6 +151,9 @@ pub struct Order {
     pub predecessor: Option<String>,
     /// The generation of a master that lives, but is known to be silent.
     pub supersedes: Option<Generation>,
+    /// The workers' program, once it has been found or built.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<Plugin>,
 }
 
 impl Order {
@@ -164,7 +172,38 @@ impl Order {
             began: SystemTime::now(),
             predecessor,
             supersedes,
+            plugin: None,
         }
+    }
+
+    /// The workers' program, which may have to be built first.
+    pub fn plugin(&self) -> Result<Plugin> {
+        let prepare =
+            || Plugin::prepare(self.settings.model_zoo.as_deref(), &self.settings.model_def);
+        self.plugin.clone().map_or_else(prepare, Ok)
+    }
+
+    /// Finds or builds that program, if the job starts its workers here. The time doesn't count
+    /// against `--timeout`.
+    pub fn prepare_plugin(&mut self) -> Result<()> {
+        if self.settings.launcher == Some(Launcher::Local) {
+            let start = std::time::Instant::now();
+            self.plugin = Some(self.plugin()?);
+            self.began += start.elapsed();
+        }
+        Ok(())
+    }
+
+    /// The settings in arguments of `gradhive train`.
+    pub fn settings_in(args: &[OsString]) -> Result<Settings> {
+        #[derive(clap::Parser)]
+        struct Line {
+            #[command(flatten)]
+            job: JobArgs,
+        }
+        let line = normalize_args(["gradhive".into()].into_iter().chain(args.iter().cloned()));
+        let Line { job } = clap::Parser::try_parse_from(line).map_err(Error::input)?;
+        resolve_settings(job.file.as_deref(), job.flags)
     }
 
     /// The flags that every launcher gives a server or a worker.
@@ -207,6 +246,7 @@ impl JobArgs {
     pub fn into_order(self, default_launcher: Launcher) -> Result<Order> {
         let here = working_dir()?;
         let mut settings = resolve_settings(self.file.as_deref(), self.flags)?;
+        self.keys_json.iter().try_for_each(|keys| settings.overlay_json(keys, &here))?;
         let launcher = *settings.launcher.get_or_insert(default_launcher);
         if launcher == Launcher::Kubernetes && settings.job_dir.is_none() {
             return Err(Error::input(

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use gradhive_core::{Error, Result, Role};
 use gradhive_storage::JobFolder;
-use rustix::fs::{Access, access};
 use rustix::process::Signal;
 use tokio::task::JoinSet;
 
@@ -79,20 +78,11 @@ impl LocalProcesses {
     }
 
     fn command(&self, role: Role) -> Result<Command> {
-        let Order { settings, listen, .. } = &self.order;
-        let program = match (role, &settings.model_zoo) {
-            (Role::Worker(_), Some(plugin))
-                if plugin.is_file() && access(plugin, Access::EXEC_OK).is_ok() =>
-            {
-                plugin.clone()
-            }
-            (Role::Worker(_), Some(plugin)) => {
-                let why = "is not a program; build your plugin and name its executable";
-                return Err(Error::input(format!("--model-zoo {} {why}", plugin.display())));
-            }
-            _ => sibling_program(&format!("gradhive-{}", role.parts().0))?,
+        let listen = &self.order.listen;
+        let mut command = match role {
+            Role::Worker(_) => self.order.plugin()?.command()?,
+            _ => Command::new(sibling_program("gradhive-ps")?),
         };
-        let mut command = Command::new(program);
         command.args(self.order.role_flags(role)).env(TOKEN_VARIABLE, &self.token);
         if let Some(folder) = &listen.tls_dir {
             command.arg("--tls-dir").arg(folder);

@@ -1,8 +1,9 @@
 //! The job's data: read through once, and from then on taken from the job's folder.
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Result};
+use gradhive_core::{Error, Result, Role};
 use gradhive_data::{BadRecords, JobData, Notes, Pinned, Split};
+use gradhive_launch::Order;
 use gradhive_model::Schema;
 use gradhive_model::internal::{inherit_schema, list_mismatches};
 use gradhive_rpc::to_json;
@@ -65,19 +66,38 @@ fn cached(job: &Job) -> Option<JobData> {
 
 async fn read(job: &Job) -> Result<JobData> {
     job.set_activity("reading the data");
-    let (settings, fitting, predicts) = (job.settings().clone(), fitting(job)?, job.order.predicts);
+    let (order, fitting) = (job.order.clone(), fitting(job)?);
+    let read = move || {
+        let (settings, sources) = convert(&order)?.unzip();
+        let settings = settings.as_ref().unwrap_or(&order.settings);
+        Ok::<_, Error>((read_through(settings, fitting, order.predicts)?, sources))
+    };
     let (sender, indexed) = tokio::sync::oneshot::channel();
     // Not one of the runtime's threads, which it would wait for after a signal.
-    std::thread::spawn(move || sender.send(read_through(&settings, fitting, predicts)).is_ok());
-    let (data, notes) = indexed.await.map_err(|_| Error::failed("reading the data panicked"))??;
+    std::thread::spawn(move || sender.send(read()).is_ok());
+    let ((data, notes), sources) =
+        indexed.await.map_err(|_| Error::failed("reading the data panicked"))??;
     notes
         .into_iter()
         .chain(data.repetition())
         .chain(describe::data(&data))
         .for_each(|line| job.tell(line));
     job.check_tenure()?;
-    job.folder.write_data(&data.pinned(), &(INDEX_LAYOUT, &data))?;
+    let mut pinned = data.pinned();
+    sources.into_iter().for_each(|sources| pinned.add(sources));
+    job.folder.write_data(&pinned, &(INDEX_LAYOUT, &data))?;
     Ok(data)
+}
+
+/// Runs `--data-reader`, if there is one.
+fn convert(order: &Order) -> Result<Option<(Settings, Pinned)>> {
+    if order.settings.data_reader().is_none() {
+        return Ok(None);
+    }
+    let plugin = order.plugin().map_err(|error| error.within("the master runs --data-reader"))?;
+    let folder = order.folder();
+    let output = || Ok(folder.logs().open(Role::Master)?.into());
+    gradhive_launch::convert((&plugin, &order.settings), folder.path(), output).map(Some)
 }
 
 fn fitting(job: &Job) -> Result<Fitting> {

@@ -50,7 +50,7 @@ pub(crate) struct Judge {
 impl Judge {
     pub(crate) fn new(settings: &Settings, spec: &ModelSpec, schema: &Schema) -> Result<Self> {
         let all = Metric::reported(&spec.metrics, schema);
-        let mut reported = all.iter().map(|(name, _, metric)| (name.clone(), *metric));
+        let mut reported = all.iter().map(|(name, _, metric)| (name.clone(), metric.clone()));
         let monitor = match settings.monitor.as_deref() {
             None => reported.next(),
             Some(Metric::LOSS) => None,
@@ -126,7 +126,7 @@ mod tests {
             tensors: vec![],
             tables: vec![],
             schedule: schedule.parse().unwrap(),
-            metrics: vec![metric],
+            metrics: vec![metric.clone()],
         };
         let schema = Schema::new(vec![], vec![], Label::new("y", LabelKind::Binary, vec![]));
         let (judge, mut decisions) =

@@ -49,12 +49,13 @@ pub fn run(args: Args) -> Result<()> {
         })?;
         return lead(order, (Overseer::Command(parent), &mut false), &runtime);
     }
-    let order = Order { is_by_hand: true, ..args.job.into_order(settings::Launcher::None)? };
+    let mut order = Order { is_by_hand: true, ..args.job.into_order(settings::Launcher::None)? };
     if order.settings.launcher == Some(settings::Launcher::Kubernetes) {
         return Err(Error::input(
             "--launcher kubernetes starts a master of its own; give it to `gradhive train`",
         ));
     }
+    order.prepare_plugin()?;
     lead(order, (Overseer::Nobody, &mut false), &runtime)
 }
 

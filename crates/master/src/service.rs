@@ -271,7 +271,9 @@ impl Service {
             state.timesheet.note(worker, done.times);
             let task =
                 held.iter().find(|lease| lease.id.0 == done.lease).map(|lease| lease.task.clone());
-            if let Some(Task::Evaluate { minibatches, .. }) = task {
+            if let Some(Task::Conclude { .. }) = task {
+                state.scores.add(0..1, score.unwrap_or_default());
+            } else if let Some(Task::Evaluate { minibatches, .. }) = task {
                 let score = score
                     .ok_or_else(|| Status::invalid_argument("the evaluation has no result"))?;
                 if let Some(Err(error)) = state

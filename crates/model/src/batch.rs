@@ -66,8 +66,9 @@ impl Ids {
         }
     }
 
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn weight(&self, position: usize) -> f32 {
+    pub fn weight(&self, position: usize) -> f32 {
         self.weights.get(position).copied().unwrap_or(1.0)
     }
 

@@ -25,6 +25,7 @@ fn reference() -> Reference {
 fn spec(tensors: &[(usize, &str)]) -> ModelSpec {
     let tensor = |&(len, optimizer): &(usize, &str)| TensorSpec {
         name: String::new(),
+        aliases: vec![],
         shape: vec![len],
         optimizer: (!optimizer.is_empty()).then(|| optimizer.parse().unwrap()),
     };

@@ -9,8 +9,12 @@ use proptest::prelude::*;
 
 /// One weight under plain SGD with a rate of 1, and 8 minibatches.
 fn shard(lanes: u32, sync_tolerance: Option<u32>, staleness_modulation: bool) -> Shard {
-    let tensor =
-        TensorSpec { name: "w".into(), shape: vec![1], optimizer: "sgd(lr=1)".parse().ok() };
+    let tensor = TensorSpec {
+        name: "w".into(),
+        aliases: vec![],
+        shape: vec![1],
+        optimizer: "sgd(lr=1)".parse().ok(),
+    };
     let spec = ModelSpec {
         tensors: vec![tensor],
         tables: vec![],

@@ -53,6 +53,9 @@ impl From<Lease> for proto::Lease {
             Task::Evaluate { version, epochs, minibatches: std::ops::Range { start, end } } => {
                 lease::Task::Evaluate(lease::Evaluate { version, epochs, start, end })
             }
+            Task::Conclude { sums_json } => {
+                lease::Task::Conclude(lease::Conclude { sums_json: sums_json.into() })
+            }
         };
         Self { id: id.0, task: Some(task) }
     }
@@ -69,6 +72,9 @@ impl TryFrom<proto::Lease> for Lease {
             }
             lease::Task::Evaluate(lease::Evaluate { version, epochs, start, end }) => {
                 Task::Evaluate { version, epochs, minibatches: start..end }
+            }
+            lease::Task::Conclude(lease::Conclude { sums_json }) => {
+                Task::Conclude { sums_json: sums_json.into() }
             }
         };
         Ok(Self { id: LeaseId(wire.id), task })

@@ -4,7 +4,7 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use gradhive_core::paths::{has_other_scheme, is_remote};
+use gradhive_core::paths::{CONVERTED, has_other_scheme, is_remote};
 use gradhive_core::settings::{JobFile, JobFlags, Settings};
 use gradhive_core::{Error, Result};
 use serde::de::DeserializeOwned;
@@ -159,6 +159,8 @@ impl JobFolder {
             .filter(|id| id.version == 0)
             .try_for_each(|id| shelf.remove(id))?;
         self.generations().drop_notes(tenure.generation())?;
+        // The reader's code may have changed.
+        self.remove(names(&self.0.join(CONVERTED)).map(|name| Path::new(CONVERTED).join(name)))?;
         self.remove(RECORDS)
     }
 

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use gradhive_core::{quoted, unknown_name};
-use gradhive_model::internal::{Gather, Inputs};
+use gradhive_core::unknown_name;
+use gradhive_model::internal::{Inputs, Take};
 use tch::{Device, Kind, Tensor};
 
 use crate::rows::Rows;
 use crate::transfer::sent;
-use crate::{Ids, Result, Table};
+use crate::{Result, Table};
 
 /// Gives [`Model::forward`](crate::Model::forward) its inputs. Gradients flow back to the rows
 /// behind any embedding taken from here. A row that the loss doesn't depend on is not updated.
@@ -84,20 +84,21 @@ impl<'a> Context<'a> {
     /// `[records, features, width]`: the row of each of a table's features. For a multi-valued
     /// feature it is the weighted sum of its rows.
     pub fn table(&mut self, name: &str) -> Result<Tensor> {
-        self.table_columns(name, 0..self.tables[self.table_index(name)?].width)
+        Ok(self.rows.gather(Take::table(self.tables, name, None)?, false).0)
     }
 
     /// As [`Self::table`], for some columns of each row. Two parts of one table cost about half as
     /// much on the servers as two tables.
     pub fn table_columns(&mut self, name: &str, columns: Range<usize>) -> Result<Tensor> {
-        Ok(self.pooled(name, columns, false)?.0)
+        Ok(self.rows.gather(Take::table(self.tables, name, Some(columns))?, false).0)
     }
 
     /// [`Self::table_columns`], and `[records, 1]`: the sum of the dot products of all pairs of those
     /// vectors. That is the second-order term of a factorization machine, and costs less here than
     /// as tensor operations.
     pub fn table_pairs(&mut self, name: &str, columns: Range<usize>) -> Result<(Tensor, Tensor)> {
-        let (vectors, term) = self.pooled(name, columns, true)?;
+        let (vectors, term) =
+            self.rows.gather(Take::table(self.tables, name, Some(columns))?, true);
         Ok((vectors, term.expect("it was asked for")))
     }
 
@@ -106,93 +107,29 @@ impl<'a> Context<'a> {
     /// of its weights and of the dot products of all pairs of its vectors. On the CPU this is the
     /// fastest way to DeepFM's inputs.
     pub fn factorization(&mut self, name: &str) -> Result<(Tensor, Tensor)> {
-        let table = self.table_index(name)?;
-        let dim = self.tables[table].width - 1;
-        if dim == 0 {
-            return Err(
-                format!("table {} has no room for vectors; make it wider", quoted(name)).into()
-            );
-        }
+        let [vectors, weights] = Take::factors(self.tables, name)?;
         if let Rows::Host(rows) = &mut self.rows
-            && let Some(fused) = rows.machine(table)
+            && let Some(fused) = rows.machine(vectors.table)
         {
             return Ok(fused);
         }
-        let (vectors, pairs) = self.table_pairs(name, 0..dim)?;
-        let weights =
-            self.table_columns(name, dim..dim + 1)?.sum_dim_intlist(1, false, Kind::Float);
-        Ok((Tensor::cat(&[vectors.flatten(1, 2), self.dense()], 1), weights + pairs))
+        let (vectors, pairs) = self.rows.gather(vectors, true);
+        let weights = self.rows.gather(weights, false).0.sum_dim_intlist(1, false, Kind::Float);
+        let joined = Tensor::cat(&[vectors.flatten(1, 2), self.dense()], 1);
+        Ok((joined, weights + pairs.expect("it was asked for")))
     }
 
     /// `[records, width]`: the row of one feature, or the weighted sum of its rows.
     pub fn embedding(&mut self, feature: &str) -> Result<Tensor> {
-        let (table, feature) = self.place_of(feature)?;
-        let width = self.tables[table].width;
-        let gather = Gather::pooled(vec![self.ids(table, feature)?], width, 0..width);
-        Ok(self.rows.gather(table, gather, false).0.squeeze_dim(1))
+        Ok(self.rows.gather(Take::feature(self.tables, feature)?, false).0.squeeze_dim(1))
     }
 
     /// The rows of one feature, in order and not pooled.
     pub fn sequence(&mut self, feature: &str) -> Result<Sequence> {
-        let (table, feature) = self.place_of(feature)?;
-        let (width, (ids, positions)) = (self.tables[table].width, self.ids(table, feature)?);
-        let lengths: Vec<i64> =
-            (0..ids.records()).map(|record| ids.of(record).len() as i64).collect();
-        let longest = lengths.iter().copied().max().unwrap_or(0).max(1);
+        let (take, lengths) = Take::sequence(self.inputs, self.tables, feature)?;
+        let longest = take.shape(self.inputs)[1] as i64;
         let places = Tensor::arange(longest, (Kind::Int64, self.device)).unsqueeze(0);
         let mask = places.lt_tensor(&sent(&lengths, self.device).unsqueeze(1));
-        let gather = Gather::padded((ids, positions), longest as usize, width);
-        Ok(Sequence { rows: self.rows.gather(table, gather, false).0, mask })
-    }
-
-    fn pooled(
-        &mut self,
-        name: &str,
-        columns: Range<usize>,
-        pairs: bool,
-    ) -> Result<(Tensor, Option<Tensor>)> {
-        let table = self.table_index(name)?;
-        let Table { width, features, .. } = &self.tables[table];
-        if columns.start > columns.end || columns.end > *width {
-            return Err(
-                format!("table {} has {width} columns, not {columns:?}", quoted(name)).into()
-            );
-        }
-        let all = (0..features.len()).map(|feature| self.ids(table, feature));
-        Ok(self.rows.gather(
-            table,
-            Gather::pooled(all.collect::<Result<_>>()?, *width, columns),
-            pairs,
-        ))
-    }
-
-    fn ids(&self, table: usize, feature: usize) -> Result<(&'a Ids, &'a [u32])> {
-        let ids = self.inputs.batch.ids(&self.tables[table].features[feature])?;
-        Ok((ids, &self.inputs.lookups[table].positions[feature]))
-    }
-
-    fn table_index(&self, name: &str) -> Result<usize> {
-        let names = self.tables.iter().map(|table| &table.name);
-        Ok(names
-            .clone()
-            .position(|known| known == name)
-            .ok_or_else(|| unknown_name("table", name, names))?)
-    }
-
-    /// The one table that `feature` is in, and its place there.
-    fn place_of(&self, feature: &str) -> Result<(usize, usize)> {
-        let tables = self.tables.iter().enumerate();
-        let mut places = tables
-            .filter_map(|(i, table)| Some((i, table.features.iter().position(|f| f == feature)?)));
-        match (places.next(), places.next()) {
-            (Some(place), None) => Ok(place),
-            (Some(_), Some(_)) => {
-                Err(format!("{} is in several tables; use Context::table", quoted(feature)).into())
-            }
-            (None, _) => {
-                let embedded = self.tables.iter().flat_map(|table| &table.features);
-                Err(unknown_name("embedded feature", feature, embedded).into())
-            }
-        }
+        Ok(Sequence { rows: self.rows.gather(take, false).0, mask })
     }
 }

@@ -1,28 +1,22 @@
 //! Runs a [`Model`] for the worker loop.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use gradhive_core::settings::Precision;
 use gradhive_model::internal::{
-    Engine, Inputs, LossValue, ModelSpec, Pending, Transform, panic_message,
+    Engine, Inputs, ModelSpec, Pending, Scored, Transform, Wanted, guarded,
 };
 use tch::{Device, Tensor};
 
 use crate::autocast::Autocast;
 use crate::host::HostTensor;
 use crate::rows::Rows;
+use crate::setup::Hooks;
 use crate::weights::Weights;
-use crate::{Context, Loss, Model, Outputs, Result};
-
-/// Turns a panic in a model's code, which is how `tch` reports a wrong shape, into an error.
-pub(crate) fn guarded<T>(code: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|panic| Err(panic_message(panic).into()))
-}
+use crate::{Context, Loss, Metric, Model, Outputs, Result};
 
 pub(crate) struct TorchEngine {
     model: Box<dyn Model>,
     spec: ModelSpec,
-    transform: Option<Transform>,
+    hooks: Hooks,
     /// In the spec's order. Each is a view of the flat vector.
     variables: Vec<Tensor>,
     weights: Weights,
@@ -34,8 +28,7 @@ pub(crate) struct TorchEngine {
 impl TorchEngine {
     pub(crate) fn new(
         model: Box<dyn Model>,
-        (spec, mut variables): (ModelSpec, Vec<Tensor>),
-        transform: Option<Transform>,
+        (spec, mut variables, hooks): (ModelSpec, Vec<Tensor>, Hooks),
         device: Device,
         precision: Precision,
     ) -> Result<Self> {
@@ -45,10 +38,10 @@ impl TorchEngine {
             weights.dense_mut()[range].copy_from_slice(HostTensor::of(&variable.detach()).values());
             variable.set_data(&view.view(&*variable.size()));
         }
-        Ok(Self { model, spec, transform, variables, weights, device, precision, epochs_ended: 0 })
+        Ok(Self { model, spec, hooks, variables, weights, device, precision, epochs_ended: 0 })
     }
 
-    /// Runs the model as far as its loss, and hands that to `finish`.
+    /// Runs the model forward, and hands that to `finish`.
     fn run<T>(
         &mut self,
         inputs: Inputs,
@@ -65,21 +58,17 @@ impl TorchEngine {
             let _no_gradients = (!training).then(tch::no_grad_guard);
             let mut cx = Context::new(inputs, &self.spec.tables, self.device, training, rows);
             // Not in evaluation, so that a job's scores are those of its export.
-            let autocast = training.then(|| Autocast::new(self.precision, self.device));
+            let autocast = training.then(|| Autocast::new(self.precision, self.device)).flatten();
             let outputs = self.model.forward(inputs.batch, &mut cx)?;
-            let loss = self.model.loss(&outputs, inputs.batch)?;
-            drop(autocast);
-            if loss.mean.numel() != 1 {
-                return Err(
-                    format!("the loss has shape {:?}; take its mean", loss.mean.size()).into()
-                );
-            }
             finish(Pass {
+                model: &*self.model,
+                hooks: &self.hooks,
                 spec: &self.spec,
                 variables: &self.variables,
+                batch: inputs.batch,
                 rows: cx.rows,
                 outputs,
-                loss,
+                autocast,
             })
         };
         guarded(run).map_err(in_model)
@@ -88,16 +77,48 @@ impl TorchEngine {
 
 /// A forward pass.
 struct Pass<'a> {
+    model: &'a dyn Model,
+    hooks: &'a Hooks,
+    batch: &'a crate::Batch,
     spec: &'a ModelSpec,
     variables: &'a [Tensor],
     rows: Rows<'a>,
     outputs: Outputs,
-    loss: Loss,
+    autocast: Option<Autocast>,
 }
 
 impl Pass<'_> {
+    fn loss(&self) -> Result<Loss> {
+        let loss = match &self.hooks.loss {
+            Some(picked) => picked(&self.outputs, self.batch)?,
+            None => self.model.loss(&self.outputs, self.batch)?,
+        };
+        if loss.mean.numel() != 1 {
+            return Err(format!("the loss has shape {:?}; take its mean", loss.mean.size()).into());
+        }
+        Ok(loss)
+    }
+
+    fn score(self, wanted: Wanted) -> Result<Scored> {
+        let mut scored = Scored::default();
+        if wanted.scores {
+            let loss = self.loss()?;
+            scored.loss = loss.valuer()(f64::try_from(&loss.mean)?);
+            for metric in own_metrics(self.spec, self.hooks) {
+                scored.sums.push((metric.sums)(&self.outputs, self.batch)?);
+            }
+        }
+        if wanted.predictions {
+            let prediction = self.outputs.checked_prediction(self.batch)?;
+            scored.predictions = HostTensor::of(&prediction).values().to_vec();
+        }
+        Ok(scored)
+    }
+
     fn backward(self) -> Result<Pending> {
-        let Self { spec, variables, rows, loss, .. } = self;
+        let loss = self.loss()?;
+        let Self { spec, variables, rows, autocast, .. } = self;
+        drop(autocast);
         if !loss.mean.requires_grad() {
             return Err("the loss depends on no parameter or row, so nothing can be learnt".into());
         }
@@ -117,6 +138,12 @@ impl Pass<'_> {
     }
 }
 
+/// Those that the job picked, in the spec's order.
+fn own_metrics<'a>(spec: &'a ModelSpec, hooks: &'a Hooks) -> impl Iterator<Item = &'a Metric> {
+    let names = spec.metrics.iter().map(ToString::to_string);
+    names.filter_map(|name| hooks.metrics.iter().find(|metric| metric.name == name))
+}
+
 pub(crate) fn in_model(error: crate::Error) -> gradhive_core::Error {
     gradhive_core::Error::failed(error).within("the model")
 }
@@ -127,7 +154,7 @@ impl Engine for TorchEngine {
     }
 
     fn transform(&self) -> Option<Transform> {
-        self.transform.clone()
+        self.hooks.transform.clone()
     }
 
     fn dense_mut(&mut self) -> &mut [f32] {
@@ -147,17 +174,13 @@ impl Engine for TorchEngine {
         self.run(inputs, true, |pass| pass.backward())
     }
 
-    fn evaluate(
-        &mut self,
-        inputs: Inputs,
-        predictions: Option<&mut Vec<f32>>,
-    ) -> gradhive_core::Result<LossValue> {
-        self.run(inputs, false, |Pass { outputs, loss, .. }| {
-            if let Some(predictions) = predictions {
-                let prediction = outputs.checked_prediction(inputs.batch)?;
-                predictions.extend_from_slice(HostTensor::of(&prediction).values());
-            }
-            Ok(loss.valuer()(f64::try_from(&loss.mean)?))
-        })
+    fn evaluate(&mut self, inputs: Inputs, wanted: Wanted) -> gradhive_core::Result<Scored> {
+        self.run(inputs, false, |pass| pass.score(wanted))
+    }
+
+    fn conclude(&mut self, sums: &[Vec<f64>]) -> gradhive_core::Result<Vec<f64>> {
+        let metrics = own_metrics(&self.spec, &self.hooks).zip(sums);
+        guarded(|| Ok(metrics.map(|(metric, sums)| (metric.value)(sums)).collect()))
+            .map_err(in_model)
     }
 }

@@ -73,8 +73,8 @@ impl HostRecords {
         Self { tensor, stride, len: size[1] as usize, records: size[0] as usize }
     }
 
-    /// Gives each record by its number.
-    pub(crate) fn reader<'a>(&'a self) -> impl Fn(usize) -> &'a [f32] {
+    /// All values from the first to the last, and the distance from one record to the next.
+    pub(crate) fn span(&self) -> (&[f32], usize) {
         let all = match self.len.min(self.records) {
             0 => &[][..],
             // SAFETY: as in `HostTensor::values`. The span runs from the tensor's first value to its last.
@@ -85,6 +85,6 @@ impl HostRecords {
                 )
             },
         };
-        move |record| all.get(record * self.stride..).map_or(&[][..], |rest| &rest[..self.len])
+        (all, self.stride)
     }
 }

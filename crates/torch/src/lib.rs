@@ -1,7 +1,8 @@
 //! Write gradhive models in Rust, on [`tch`].
 //!
-//! A plugin is a worker program: a [`Zoo`] of one or more [`Model`]s. Run it with
-//! `gradhive train --model-zoo PROGRAM --model-def NAME`.
+//! A plugin is a worker program: a [`Zoo`] of one or more [`Model`]s.
+//! `gradhive zoo init DIR --lang rust` makes one, and
+//! `gradhive train --model-zoo DIR --model-def NAME` builds and runs it.
 //!
 //! ```no_run
 //! use gradhive_torch::tch::{Kind, nn};
@@ -42,7 +43,9 @@ mod device;
 mod engine;
 mod host;
 mod loss;
+mod metric;
 mod model;
+mod records;
 mod rows;
 mod setup;
 mod transfer;
@@ -55,7 +58,9 @@ pub use gradhive_model::{
     Schema, SparseFeature, Table, cross_id, value_id,
 };
 pub use loss::Loss;
+pub use metric::Metric;
 pub use model::{Model, Outputs};
+pub use records::Records;
 pub use setup::{Setup, TransformContext};
 pub use tch;
 pub use zoo::Zoo;

@@ -2,24 +2,33 @@
 
 use std::sync::Arc;
 
+use gradhive_core::settings::Settings;
 use gradhive_core::{Params, quoted};
-use gradhive_model::internal::{Metric, ModelSpec, TensorSpec, Transform};
+use gradhive_model::internal::{Declaration, ModelSpec, Transform, Variable};
 use serde::de::DeserializeOwned;
 use tch::{Kind, Tensor, nn};
 
-use crate::{Batch, Optimizer, Result, Schedule, Schema, Table};
+use crate::{Batch, Loss, Metric, Optimizer, Outputs, Result, Schedule, Schema, Table};
+
+type LossFunction = Box<dyn Fn(&Outputs, &Batch) -> Result<Loss>>;
+
+/// The code that a model declared, as far as the job picked it.
+pub(crate) struct Hooks {
+    pub transform: Option<Transform>,
+    /// Stands in for [`Model::loss`](crate::Model::loss).
+    pub loss: Option<LossFunction>,
+    pub metrics: Vec<Metric>,
+}
 
 /// Given to a model's constructor. What it declares are defaults: the job's flags beat them.
 pub struct Setup<'a> {
     schema: &'a Schema,
     store: &'a nn::VarStore,
-    pub(crate) params: Params,
-    tables: Vec<Table>,
-    optimizer: Optimizer,
-    groups: Vec<(String, Optimizer)>,
-    schedule: Schedule,
+    params: Params,
+    declared: Declaration,
+    transform: Option<Transform>,
+    losses: Vec<(String, LossFunction)>,
     metrics: Vec<Metric>,
-    pub(crate) transform: Option<Transform>,
 }
 
 /// What a transform knows beside its batch.
@@ -38,11 +47,9 @@ impl<'a> Setup<'a> {
             schema,
             store,
             params,
-            tables: Vec::new(),
-            optimizer: "adam".parse().expect("adam is an optimizer"),
-            groups: Vec::new(),
-            schedule: Schedule::default(),
-            metrics: Metric::defaults(schema),
+            declared: Declaration::new(schema),
+            losses: Vec::new(),
+            metrics: Vec::new(),
             transform: None,
         }
     }
@@ -65,35 +72,79 @@ impl<'a> Setup<'a> {
 
     /// Declares an embedding table.
     pub fn table(&mut self, table: Table) {
-        self.tables.push(table);
+        self.declared.tables.push(table);
     }
 
     /// Sets the optimizer of every parameter and table that has none of its own. The default is Adam.
     pub fn optimizer(&mut self, optimizer: Optimizer) {
-        self.optimizer = optimizer;
+        self.declared.optimizer = optimizer;
     }
 
     /// Sets the optimizer of the parameter called `path`, or of those under it (`path.…`).
     /// Where several calls match, the last wins.
     pub fn optimizer_for(&mut self, path: &str, optimizer: Optimizer) {
-        self.groups.push((path.to_owned(), optimizer));
+        self.declared.groups.push((path.to_owned(), optimizer));
     }
 
     /// Sets the learning-rate schedule. The default is constant.
     pub fn schedule(&mut self, schedule: Schedule) {
-        self.schedule = schedule;
+        self.declared.schedule = schedule;
     }
 
     /// Sets the metrics, by their names in `--metrics`. The default suits the label. With none, the
     /// model needs no [`prediction`](crate::Outputs::prediction), and is judged by its loss.
     pub fn metrics(&mut self, names: &[&str]) -> Result<()> {
-        let named = names.iter().map(|name| Metric::named(name, self.schema));
-        self.metrics = named.collect::<Result<_, _>>()?;
+        Ok(self.declared.choose_metrics(None, names)?)
+    }
+
+    /// Adds a metric of the model's own. It is reported unless a list that lacks it is chosen.
+    pub fn metric(&mut self, metric: Metric) -> Result<()> {
+        self.declared.add_metric(&metric.name, metric.rises)?;
+        self.metrics.push(metric);
+        Ok(())
+    }
+
+    /// Names a list of metrics, built in or already added, for `--eval-metrics-fn`.
+    pub fn metric_set(&mut self, name: &str, metrics: &[&str]) -> Result<()> {
+        Ok(self.declared.choose_metrics(Some(name), metrics)?)
+    }
+
+    /// Names a loss that `--loss` may pick in place of [`Model::loss`](crate::Model::loss).
+    ///
+    /// ```no_run
+    /// # use gradhive_torch::{Loss, Result, Setup, tch::Tensor};
+    /// # fn declare(setup: &mut Setup) -> Result<()> {
+    /// setup.loss("absolute", |outputs, batch| {
+    ///     let said = outputs.get("prediction")?.view(-1);
+    ///     let truth = Tensor::from_slice(batch.labels()).to_device(said.device());
+    ///     Loss::per_record(&(said - truth).abs(), batch)
+    /// })
+    /// # }
+    /// ```
+    pub fn loss(
+        &mut self,
+        name: &str,
+        loss: impl Fn(&Outputs, &Batch) -> Result<Loss> + 'static,
+    ) -> Result<()> {
+        self.declared.add_loss(name)?;
+        self.losses.push((name.to_owned(), Box::new(loss)));
         Ok(())
     }
 
     /// Sets a function that changes each batch before its rows are pulled, to add crosses or
     /// sampled negatives with [`Batch::set_ids`]. It runs on the thread that reads data.
+    ///
+    /// ```no_run
+    /// # use gradhive_torch::{Setup, Table, cross_id};
+    /// # fn declare(setup: &mut Setup) {
+    /// setup.table(Table::new("pairs", 1, ["pair"]));
+    /// setup.transform(|batch, _| {
+    ///     let (users, items) = (batch.ids("user_id")?, batch.ids("item_id")?);
+    ///     let pairs = (0..batch.records()).map(|at| cross_id(users.of(at)[0], items.of(at)[0]));
+    ///     batch.set_ids("pair", pairs.collect())
+    /// });
+    /// # }
+    /// ```
     pub fn transform(
         &mut self,
         transform: impl Fn(&mut Batch, TransformContext) -> Result<()> + Send + Sync + 'static,
@@ -103,38 +154,30 @@ impl<'a> Setup<'a> {
         }));
     }
 
-    /// The declaration, and the variables in its order: by name.
-    pub(crate) fn finish(self) -> Result<(ModelSpec, Vec<Tensor>)> {
-        let mut variables: Vec<(String, Tensor)> = self.store.variables().into_iter().collect();
-        variables.sort_by(|(a, _), (b, _)| a.cmp(b));
-        let is_under = |name: &str, path: &str| {
-            name.strip_prefix(path).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-        };
-        for (path, _) in &self.groups {
-            if !variables.iter().any(|(name, _)| is_under(name, path)) {
-                return Err(format!("optimizer_for: no variable is under {}", quoted(path)).into());
-            }
-        }
-        let mut tensors = Vec::new();
-        for (name, tensor) in &variables {
+    /// The declaration, the variables in its order, and the rest of the model's code.
+    pub(crate) fn finish(self, settings: &Settings) -> Result<(ModelSpec, Vec<Tensor>, Hooks)> {
+        self.params.finish().map_err(|error| error.within("model_params"))?;
+        let mut named: Vec<(String, Tensor)> = self.store.variables().into_iter().collect();
+        named.sort_by(|(a, _), (b, _)| a.cmp(b));
+        let (mut variables, mut tensors) = (Vec::new(), Vec::new());
+        for (name, tensor) in named {
             if tensor.kind() != Kind::Float {
                 return Err(
-                    format!("{} is {:?}; make it Float", quoted(name), tensor.kind()).into()
+                    format!("{} is {:?}; make it Float", quoted(&name), tensor.kind()).into()
                 );
             }
-            let group = self.groups.iter().rfind(|(path, _)| is_under(name, path));
-            let optimizer = group.map_or(&self.optimizer, |(_, optimizer)| optimizer);
-            tensors.push(TensorSpec {
-                name: name.clone(),
-                shape: tensor.size().into_iter().map(|size| size as usize).collect(),
-                optimizer: tensor.requires_grad().then(|| optimizer.clone()),
+            let shape = tensor.size().into_iter().map(|size| size as usize).collect();
+            variables.push(Variable {
+                name,
+                aliases: vec![],
+                shape,
+                learns: tensor.requires_grad(),
             });
+            tensors.push(tensor);
         }
-        let mut tables = self.tables;
-        for table in &mut tables {
-            table.optimizer.get_or_insert_with(|| self.optimizer.clone());
-        }
-        let spec = ModelSpec { tensors, tables, schedule: self.schedule, metrics: self.metrics };
-        Ok((spec, variables.into_iter().map(|(_, tensor)| tensor).collect()))
+        let spec = self.declared.finish(variables, settings)?;
+        let picked = self.losses.into_iter().find(|(name, _)| Some(name) == settings.loss.as_ref());
+        let loss = picked.map(|(_, loss)| loss);
+        Ok((spec, tensors, Hooks { transform: self.transform, loss, metrics: self.metrics }))
     }
 }

@@ -1,6 +1,6 @@
 //! Where pulled weights land, and their way to the model.
 
-use gradhive_model::internal::Inputs;
+use gradhive_model::internal::{Inputs, PulledRows};
 use tch::{Device, Kind, Tensor};
 
 use crate::host::HostTensor;
@@ -95,7 +95,9 @@ impl Weights {
         training: bool,
     ) -> Result<Rows<'a>> {
         Ok(match self {
-            Self::InPlace { rows, .. } => Rows::Host(HostRows::new(inputs, tables, rows, training)),
+            Self::InPlace { rows, .. } => {
+                Rows::Host(HostRows::new(PulledRows { inputs, tables, values: rows }, training))
+            }
             Self::Staged(staging) => {
                 Rows::Device(DeviceRows::new(inputs, tables, &staging.land()?, training))
             }

@@ -1,23 +1,26 @@
 //! A set of models, as a worker program.
 
+use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
-use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, WorkerId, unknown_name};
-use gradhive_model::internal::{Engine, ModelRequest};
+use gradhive_model::internal::{Engine, ModelRequest, guarded};
 use gradhive_worker::Framework;
 use tch::{Device, nn};
 
-use crate::engine::{TorchEngine, guarded};
-use crate::{Model, Result, Setup, device};
+use crate::engine::TorchEngine;
+use crate::{Model, Records, Result, Setup, device};
 
 type Constructor = Box<dyn Fn(&mut Setup) -> Result<Box<dyn Model>>>;
+type Reader = Box<dyn Fn(&Path, &mut Records) -> Result<()>>;
 
 /// The models of a plugin, by the names that `--model-def` takes.
 #[derive(Default)]
 pub struct Zoo {
     models: Vec<(String, Constructor)>,
+    readers: Vec<(String, Reader)>,
 }
 
 impl Zoo {
@@ -36,6 +39,30 @@ impl Zoo {
         self.models.retain(|(known, _)| known != name);
         self.models
             .push((name.to_owned(), Box::new(move |setup| Ok(Box::new(constructor(setup)?)))));
+        self
+    }
+
+    /// Adds a reader for `--data-reader`, or replaces one. It is run once on each file, before
+    /// training, and the job keeps what it gave.
+    ///
+    /// ```no_run
+    /// # use std::collections::BTreeMap;
+    /// let zoo = gradhive_torch::Zoo::new().reader("pairs", |file, records| {
+    ///     for line in std::fs::read_to_string(file)?.lines() {
+    ///         let pairs = line.split(' ').filter_map(|pair| pair.split_once('='));
+    ///         records.push(&BTreeMap::from_iter(pairs))?;
+    ///     }
+    ///     Ok(())
+    /// });
+    /// ```
+    #[must_use]
+    pub fn reader(
+        mut self,
+        name: &str,
+        read: impl Fn(&Path, &mut Records) -> Result<()> + 'static,
+    ) -> Self {
+        self.readers.retain(|(known, _)| known != name);
+        self.readers.push((name.to_owned(), Box::new(read)));
         self
     }
 
@@ -71,26 +98,38 @@ impl Framework for Torch {
         Ok(())
     }
 
-    fn build(
-        &self,
-        ModelRequest { settings, schema }: ModelRequest,
-    ) -> gradhive_core::Result<Box<dyn Engine>> {
+    fn build(&self, request: ModelRequest) -> gradhive_core::Result<Box<dyn Engine>> {
+        let ModelRequest { settings, schema } = request;
         let constructor = self.zoo.constructor(&settings.model_def)?;
         let built = guarded(|| {
-            tch::manual_seed((Rng::new(settings.seed, Purpose::Weights, &[]).bits() >> 1) as i64);
+            tch::manual_seed(request.weights_seed() as i64);
             let store = nn::VarStore::new(self.device);
             let mut setup = Setup::new(schema, &store, settings.model_params.clone());
             let model = constructor(&mut setup)?;
-            setup.params.finish().map_err(|error| error.within("model_params"))?;
-            let transform = setup.transform.take();
             TorchEngine::new(
                 model,
-                setup.finish()?,
-                transform,
+                setup.finish(settings)?,
                 self.device,
                 settings.compute_precision,
             )
         });
         Ok(Box::new(built.map_err(|error| Error::input(error).within(&settings.model_def))?))
+    }
+
+    fn models(&self, _: &Settings) -> gradhive_core::Result<Vec<String>> {
+        Ok(self.zoo.models.iter().map(|(name, _)| name.clone()).collect())
+    }
+
+    fn read(
+        &self,
+        (_, name): (&Settings, &str),
+        file: &Path,
+        out: &mut (dyn Write + Send),
+    ) -> gradhive_core::Result<()> {
+        let readers = &self.zoo.readers;
+        let Some((_, read)) = readers.iter().find(|(known, _)| known == name) else {
+            return Err(unknown_name("reader", name, readers.iter().map(|(name, _)| name)));
+        };
+        guarded(|| read(file, &mut Records(out))).map_err(Error::input)
     }
 }

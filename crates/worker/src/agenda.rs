@@ -9,6 +9,7 @@ pub enum Work {
     Initialize { lease: LeaseId },
     Train { lease: LeaseId, step: u64, lane: u32, minibatch: MinibatchId },
     Evaluate { lease: LeaseId, version: u64, epochs: u64, minibatch: MinibatchId, first: bool },
+    Conclude { lease: LeaseId },
 }
 
 #[derive(Clone, Debug)]
@@ -39,7 +40,7 @@ impl Agenda {
         for lease in leases {
             if self.entries.iter().all(|entry| entry.lease != *lease) {
                 let (next, end) = match &lease.task {
-                    Task::Initialize => (0, 1),
+                    Task::Initialize | Task::Conclude { .. } => (0, 1),
                     Task::Train { steps: run, .. } | Task::Evaluate { minibatches: run, .. } => {
                         (run.start, run.end)
                     }
@@ -47,6 +48,11 @@ impl Agenda {
                 self.entries.push(Entry { lease: lease.clone(), next, end, reported: false });
             }
         }
+    }
+
+    /// What `lease` is for.
+    pub fn task(&self, lease: LeaseId) -> Option<&Task> {
+        self.entries.iter().find(|entry| entry.lease.id == lease).map(|entry| &entry.lease.task)
     }
 
     /// How many leases have work left.
@@ -63,7 +69,7 @@ impl Agenda {
             let open = open.filter_map(|(entry, place)| Some((self.work(entry, *place)?, place)));
             let (work, place) = open.min_by_key(|(work, _)| match *work {
                 Work::Train { minibatch, .. } | Work::Evaluate { minibatch, .. } => minibatch,
-                Work::Initialize { .. } => MinibatchId(0),
+                Work::Initialize { .. } | Work::Conclude { .. } => MinibatchId(0),
             })?;
             *place += 1;
             Some(work)
@@ -75,6 +81,7 @@ impl Agenda {
         match entry.lease.task {
             _ if place >= entry.end => None,
             Task::Initialize => Some(Work::Initialize { lease }),
+            Task::Conclude { .. } => Some(Work::Conclude { lease }),
             // Only an epoch's last step can lack a lane, and no lease goes past it.
             Task::Train { lane, .. } => Some(Work::Train {
                 lease,

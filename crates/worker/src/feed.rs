@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Error, MinibatchId, Result};
 use gradhive_data::{BatchReader, JobData};
-use gradhive_model::internal::{Deduplicator, Lookup, Transform, panic_message};
+use gradhive_model::internal::{Deduplicator, Lookup, Transform, guarded};
 use gradhive_model::{Batch, Table};
 
 use crate::Work;
@@ -24,9 +23,9 @@ pub(crate) struct Prepared {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Key {
-    minibatch: MinibatchId,
-    training: bool,
+pub(crate) struct Key {
+    pub minibatch: MinibatchId,
+    pub training: bool,
 }
 
 impl Key {
@@ -34,7 +33,7 @@ impl Key {
         match work {
             Work::Train { minibatch, .. } => Some(Self { minibatch, training: true }),
             Work::Evaluate { minibatch, .. } => Some(Self { minibatch, training: false }),
-            Work::Initialize { .. } => None,
+            Work::Initialize { .. } | Work::Conclude { .. } => None,
         }
     }
 }
@@ -58,14 +57,7 @@ impl Feed {
         let (requests, inbox) = mpsc::sync_channel::<(Key, usize)>(2 * DEPTH);
         // Holds no more than was requested.
         let (outbox, results) = mpsc::channel();
-        let mut preparer = Preparer {
-            training: data.training.as_ref().map(|split| split.reader(&data.schema)),
-            validation: data.validation.as_ref().map(|split| split.reader(&data.schema)),
-            deduplicator: Deduplicator::default(),
-            tables,
-            transform,
-            seed,
-        };
+        let mut preparer = Preparer::new(data, tables, transform, seed);
         std::thread::spawn(move || {
             for (key, lanes) in inbox {
                 if outbox.send((key, preparer.prepare(key, lanes))).is_err() {
@@ -107,7 +99,7 @@ impl Feed {
     }
 }
 
-struct Preparer {
+pub(crate) struct Preparer {
     training: Option<BatchReader>,
     validation: Option<BatchReader>,
     deduplicator: Deduplicator,
@@ -117,7 +109,27 @@ struct Preparer {
 }
 
 impl Preparer {
-    fn prepare(&mut self, Key { minibatch, training }: Key, lanes: usize) -> Result<Prepared> {
+    pub(crate) fn new(
+        data: &JobData,
+        tables: Vec<Table>,
+        transform: Option<Transform>,
+        seed: u64,
+    ) -> Self {
+        Self {
+            training: data.training.as_ref().map(|split| split.reader(&data.schema)),
+            validation: data.validation.as_ref().map(|split| split.reader(&data.schema)),
+            deduplicator: Deduplicator::default(),
+            tables,
+            transform,
+            seed,
+        }
+    }
+
+    pub(crate) fn prepare(
+        &mut self,
+        Key { minibatch, training }: Key,
+        lanes: usize,
+    ) -> Result<Prepared> {
         let reader = if training { &mut self.training } else { &mut self.validation };
         let reader = reader.as_mut().ok_or_else(|| Error::failed("the job has no such data"))?;
         let mut batch = reader.read(minibatch, lanes)?;
@@ -125,8 +137,7 @@ impl Preparer {
             // Evaluation doesn't take the job's seed, so that an export scores the same anywhere.
             let seed = if training { self.seed } else { 0 };
             let seed = Rng::new(seed, Purpose::Transform, &[minibatch.0, training.into()]).bits();
-            let outcome = catch_unwind(AssertUnwindSafe(|| transform(&mut batch, seed, training)));
-            let outcome = outcome.unwrap_or_else(|panic| Err(panic_message(panic).into()));
+            let outcome = guarded(|| transform(&mut batch, seed, training));
             outcome.map_err(|error| Error::failed(error).within("the model's transform"))?;
         }
         let lookup = |table: &Table| {

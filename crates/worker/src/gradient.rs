@@ -1,12 +1,14 @@
 //! What is done to a minibatch's gradients before any of them is pushed.
 
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::{Floats, LossValue, ModelSpec, Update, all_finite};
+use gradhive_model::internal::{Floats, LossValue, ModelSpec, Scored, Update, all_finite};
 
 const REMEDY: &str =
     "lower --learning-rate, set --clip-norm, or look for extreme values in the data";
+/// Of one metric. The totals travel in a lease.
+const MOST_SUMS: usize = 1 << 16;
 
-pub(crate) fn check_loss(loss: LossValue) -> Result<()> {
+fn check_loss(loss: LossValue) -> Result<()> {
     if !(loss.denominator.is_finite() && loss.denominator >= 0.0) {
         return Err(Error::failed(format!("the loss's denominator is {}", loss.denominator)));
     }
@@ -19,12 +21,18 @@ pub(crate) fn check_loss(loss: LossValue) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn check_predictions(predictions: &[f32]) -> Result<()> {
-    if all_finite(predictions) {
-        Ok(())
-    } else {
-        Err(Error::failed(format!("a prediction is NaN or infinite; {REMEDY}")))
+pub(crate) fn check_scored(scored: &Scored, spec: &ModelSpec) -> Result<()> {
+    if !all_finite(&scored.predictions) {
+        return Err(Error::failed(format!("a prediction is NaN or infinite; {REMEDY}")));
     }
+    for (metric, sums) in spec.metrics.iter().filter(|metric| metric.is_own()).zip(&scored.sums) {
+        if sums.len() > MOST_SUMS || !sums.iter().all(|sum| sum.is_finite()) {
+            return Err(Error::failed(format!(
+                "the metric `{metric}` must give at most {MOST_SUMS} sums, all finite; mend it"
+            )));
+        }
+    }
+    check_loss(scored.loss)
 }
 
 /// Names the first tensor or table with a value that is not finite.

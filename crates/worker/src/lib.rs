@@ -7,6 +7,8 @@
 
 mod access;
 mod agenda;
+mod check;
+mod chores;
 mod control;
 mod exchange;
 mod feed;
@@ -19,4 +21,4 @@ mod stopwatch;
 mod trainer;
 
 pub use agenda::{Agenda, Work};
-pub use role::{Framework, main};
+pub use role::{Framework, main, main_with};

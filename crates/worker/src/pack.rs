@@ -67,6 +67,7 @@ mod tests {
         const THIRD: f32 = 1.0 / 3.0;
         let tensor = |len, optimizer: &str| TensorSpec {
             name: String::new(),
+            aliases: vec![],
             shape: vec![len],
             optimizer: optimizer.parse().ok(),
         };

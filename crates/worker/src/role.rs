@@ -1,11 +1,14 @@
 //! A worker's life: learn the job, build the model, work, and end with the job.
 
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Generation, Result, Role, WorkerId};
+use gradhive_core::settings::{Settings, normalize_args};
+use gradhive_core::{Error, Generation, Result, Role, WorkerId, unknown_name};
 use gradhive_data::JobData;
 use gradhive_launch::{RoleArgs, Signals};
 use gradhive_model::internal::{Engine, ModelRequest, ModelSpec};
@@ -26,6 +29,21 @@ pub trait Framework {
 
     /// Builds the job's model, with its first weights drawn from the job's seed.
     fn build(&self, request: ModelRequest) -> Result<Box<dyn Engine>>;
+
+    /// What `--model-def` may be.
+    fn models(&self, _settings: &Settings) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Runs the reader called `name` on a local `file`, and writes its records as JSON Lines.
+    fn read(
+        &self,
+        (_, name): (&Settings, &str),
+        _file: &Path,
+        _out: &mut (dyn Write + Send),
+    ) -> Result<()> {
+        Err(unknown_name("reader", name, [""; 0]))
+    }
 }
 
 /// Computes gradients for a job.
@@ -33,8 +51,11 @@ pub trait Framework {
 #[command(name = "gradhive-worker", version)]
 struct Args {
     /// Which worker this is, from 0. It also picks the GPU
-    #[arg(long, value_name = "N")]
-    worker_id: u32,
+    #[arg(long, value_name = "N", required_unless_present = "chore")]
+    worker_id: Option<u32>,
+    /// Do what the file asks, with no job
+    #[arg(long, hide = true)]
+    chore: Option<PathBuf>,
     /// The servers, in order of --ps-id [default: the master's list]
     #[arg(long, value_delimiter = ',', value_name = "HOST:PORT,…")]
     ps_addrs: Vec<String>,
@@ -43,10 +64,20 @@ struct Args {
 }
 
 /// The whole of a worker program.
-pub fn main(mut framework: impl Framework) -> ExitCode {
+pub fn main(framework: impl Framework) -> ExitCode {
+    ExitCode::from(main_with(framework, std::env::args_os()))
+}
+
+/// The same, on `args`, which begin with the program's name. Gives the exit status.
+pub fn main_with(mut framework: impl Framework, args: impl IntoIterator<Item = OsString>) -> u8 {
     gradhive_launch::tune_process();
-    let args: Args = gradhive_launch::parse_args();
-    let status = gradhive_launch::exit_with(run(&args, &mut framework));
+    let args: Args = clap::Parser::parse_from(normalize_args(args));
+    let outcome = match &args.chore {
+        Some(request) => crate::chores::run(request, &mut framework),
+        None => run(&args, &mut framework),
+    };
+    let status = outcome.as_ref().map_or_else(Error::exit_code, |()| 0);
+    let _ = gradhive_launch::exit_with(outcome);
     args.role.leave();
     status
 }
@@ -56,7 +87,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     if !args.role.can_find_master() {
         return Err(Error::input("no master is named; give --master-addr or --job-dir"));
     }
-    let (id, patience) = (WorkerId(args.worker_id), args.role.patience);
+    let (id, patience) = (WorkerId(args.worker_id.unwrap_or(0)), args.role.patience);
     // The master's calls are made by the heartbeat, so its channel needs a thread that is never busy.
     let control_runtime = gradhive_launch::runtime(1)?;
     let entered = control_runtime.block_on(async { args.role.enter(Role::Worker(id.0)) })?;
@@ -109,14 +140,14 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     }
 }
 
-fn build(
+pub(crate) fn build(
     framework: &dyn Framework,
     settings: &Settings,
     data: &JobData,
 ) -> Result<(Box<dyn Engine>, ModelSpec)> {
     let engine = framework.build(ModelRequest { settings, schema: &data.schema })?;
     let mut spec = engine.spec().clone();
-    spec.apply_settings(settings, &data.schema)?;
+    spec.apply_settings(settings)?;
     spec.check()?;
     tracing::info!(
         dense_values = spec.dense_len(),

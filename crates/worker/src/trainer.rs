@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Generation, LeaseId, MinibatchId, Plan, Result};
+use gradhive_core::{Error, Generation, LeaseId, MinibatchId, Plan, Result, Task};
 use gradhive_data::JobData;
-use gradhive_model::internal::{Engine, Inputs, ModelSpec};
+use gradhive_model::internal::{Engine, Inputs, MetricState, ModelSpec, Wanted};
 use gradhive_rpc::Reply;
 use tokio::runtime::Runtime;
 
@@ -34,7 +34,6 @@ pub(crate) struct Trainer<'a> {
     feed: Feed,
     /// Whether the job wants the outputs of its evaluation, and has no labels.
     predicts: bool,
-    predictions: Vec<f32>,
     watch: Stopwatch,
     waiter: Waiter<'a>,
     control: &'a Control,
@@ -56,7 +55,6 @@ impl<'a> Trainer<'a> {
             rebuild,
             reached_epoch: None,
             predicts: data.validation.as_ref().is_some_and(|split| split.dataset.is_unlabelled()),
-            predictions: Vec::new(),
             watch: Stopwatch::new(Instant::now()),
             waiter: Waiter { runtime, control },
             control,
@@ -170,6 +168,7 @@ impl<'a> Trainer<'a> {
                 }
                 self.watch.discard(Instant::now());
             }
+            Work::Conclude { lease } => self.conclude(&mut session.agenda, lease)?,
         }
         self.control.note_progress();
         Ok(true)
@@ -304,23 +303,25 @@ impl<'a> Trainer<'a> {
         prepared: &Prepared,
     ) -> Result<()> {
         let inputs = inputs(prepared, (0, minibatch), epochs);
-        self.predictions.clear();
-        let wanted =
-            (self.predicts || !self.spec.metrics.is_empty()).then_some(&mut self.predictions);
-        let loss = self.engine.evaluate(inputs, wanted)?;
-        gradient::check_predictions(&self.predictions)?;
+        let wanted = if self.predicts {
+            Wanted::PREDICTIONS
+        } else {
+            Wanted::for_metrics(&self.spec.metrics)
+        };
+        let scored = self.engine.evaluate(inputs, wanted)?;
+        gradient::check_scored(&scored, self.spec)?;
 
         let earlier = session.scores.iter().position(|&(id, _)| id == lease);
         let mut score = earlier.map_or_else(Score::default, |at| session.scores.swap_remove(at).1);
         let batch = &prepared.batch;
         if self.predicts {
-            score.outputs.extend(&self.predictions);
+            score.outputs.extend(&scored.predictions);
         } else {
-            gradient::check_loss(loss)?;
-            score.metrics.add_loss(batch.records(), loss);
+            score.metrics.add_loss(batch.records(), scored.loss);
+            score.metrics.add_sums(&scored.sums);
             score.metrics.add(
                 (batch.schema(), &self.spec.metrics),
-                &self.predictions,
+                &scored.predictions,
                 batch.columns(),
             );
         }
@@ -330,6 +331,17 @@ impl<'a> Trainer<'a> {
         } else {
             session.scores.push((lease, score));
         }
+        Ok(())
+    }
+
+    fn conclude(&mut self, agenda: &mut Agenda, lease: LeaseId) -> Result<()> {
+        let Some(Task::Conclude { sums_json }) = agenda.task(lease) else { return Ok(()) };
+        let sums: Vec<Vec<f64>> = serde_json::from_slice(sums_json).map_err(|_| {
+            Error::failed("the sums of the model's own metrics overflow; scale them")
+        })?;
+        let metrics = MetricState::concluded(self.engine.conclude(&sums)?);
+        agenda.abandon(lease);
+        self.control.report_done(lease, Some(&Score { metrics, outputs: Vec::new() }));
         Ok(())
     }
 

@@ -3,7 +3,9 @@
 use std::cell::Cell;
 
 use gradhive_torch::tch::{Kind, Tensor};
-use gradhive_torch::{Batch, Context, Ids, Loss, Model, Outputs, Result, Setup, Table, Zoo};
+use gradhive_torch::{
+    Batch, Context, Ids, Loss, Model, Outputs, Records, Result, Setup, Table, Zoo,
+};
 
 /// Adds 1 to a weight at each step in which its gradient is negative.
 const COUNTER: &str = "rmsprop(learning_rate=1,alpha=0,eps=1e-20)";
@@ -168,6 +170,15 @@ fn lopsided(setup: &mut Setup) -> Result<Maximise> {
     })
 }
 
+/// Reads lines of `name=value` pairs.
+fn pairs(file: &std::path::Path, records: &mut Records) -> Result<()> {
+    for line in std::fs::read_to_string(file)?.lines() {
+        let pairs = line.split(' ').map(|pair| pair.split_once('=').expect("a pair has `=`"));
+        records.push(&std::collections::BTreeMap::from_iter(pairs))?;
+    }
+    Ok(())
+}
+
 fn main() -> std::process::ExitCode {
     Zoo::new()
         .with("visits", visits)
@@ -182,5 +193,6 @@ fn main() -> std::process::ExitCode {
         .with("verbose", verbose)
         .with("straggler", straggler)
         .with("lopsided", lopsided)
+        .reader("pairs", pairs)
         .main()
 }

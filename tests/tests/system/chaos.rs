@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_harness::{Builder, Cluster, Launcher, Outcome, Role, Status};
-use gradhive_tests::{CLICKS, assert_visits};
+use gradhive_tests::{CLICKS, Sandbox, assert_visits, in_repo, optional_data};
 
 use crate::{NOISY, ZOO, harnessed, with_zoo};
 
@@ -201,32 +201,56 @@ fn seeds() -> Range<u64> {
     bounds.expect("GRADHIVE_CHAOS_SEEDS is a range, as in 0..200")
 }
 
-#[test]
-fn no_faults_change_the_bits_or_the_count_of_visits() {
+fn with_data() -> Sandbox {
     let sandbox = with_zoo(ROWS);
     sandbox.write("test.csv", gradhive_tests::clicks(1500, 2));
-    let job = |flags: &str| {
-        let always =
-            format!("--num-epochs {EPOCHS} --checkpoint-interval 0.15 --max-relaunches 100");
-        harnessed(&sandbox, &format!("{flags} {always}"))
-            .workers(2)
-            .servers(2)
-            .silence_timeout(SILENCE)
-            .patience(Duration::from_secs(200))
+    sandbox
+}
+
+fn job(sandbox: &Sandbox, flags: &str) -> Builder {
+    let always = format!("--num-epochs {EPOCHS} --checkpoint-interval 0.15 --max-relaunches 100");
+    harnessed(sandbox, &format!("{flags} {always}"))
+        .workers(2)
+        .servers(2)
+        .silence_timeout(SILENCE)
+        .patience(Duration::from_secs(200))
+}
+
+/// It overfits, so that the rate falls and the best model is not the last.
+const OVERFITTING: &str = "--learning-rate 0.05 --learning-rate-scheduler plateau(factor=0.7)";
+
+#[test]
+fn no_faults_change_the_bits_of_a_python_model() {
+    let Some(_) = optional_data(
+        std::env::var_os("GRADHIVE_PYTHON").unwrap_or("$GRADHIVE_PYTHON".into()).into(),
+    ) else {
+        return;
     };
-    // It overfits, so that the rate falls and the best model is not the last.
-    let noisy = job(&format!(
-        "{CLICKS} {NOISY} --learning-rate 0.05 --learning-rate-scheduler plateau(factor=0.7)"
-    ));
+    let (sandbox, model) = (with_data(), NOISY.replace("deepfm", "deepfm.DeepFm"));
+    let noisy = job(&sandbox, &format!("{CLICKS} {model} {OVERFITTING}"))
+        .args(["--model-zoo".into(), in_repo("benches/zoo")]);
+    let calm = noisy.clone().workers(1).servers(1).start().unwrap().wait().unwrap();
+    assert!(calm.exit_code == Some(0) && calm.export.len() == 3);
+    // Fewer, since each of its workers takes seconds to start.
+    run_all(seeds().step_by(4), |seed| {
+        run(&noisy, seed, |_, rough| {
+            assert!(rough.export == calm.export && rough.metrics == calm.metrics, "seed {seed}")
+        })
+    });
+}
+
+#[test]
+fn no_faults_change_the_bits_or_the_count_of_visits() {
+    let sandbox = with_data();
+    let job = |flags: &str| job(&sandbox, flags);
+    let noisy = job(&format!("{CLICKS} {NOISY} {OVERFITTING}"));
     let counting = format!("{ZOO} --model-def visits --validation-data test.csv --export last");
     let counters = ["--grads-to-wait 3", "--use-async", "--use-async --prefetch"]
         .map(|mode| job(&format!("{counting} {mode}")));
     let calm = noisy.start().unwrap().wait().unwrap();
     assert!(calm.exit_code == Some(0) && calm.export.len() == 3);
 
-    let (seeds, tally, failed) =
-        (Mutex::new(seeds()), Mutex::new(BTreeMap::new()), Mutex::new(Vec::new()));
-    let one = |seed: u64| match seed % 4 {
+    run_all(seeds(), |seed| match seed % 4 {
         0 | 1 => run(&noisy, seed, |_, rough| {
             assert!(rough.export == calm.export && rough.metrics == calm.metrics, "seed {seed}")
         }),
@@ -235,7 +259,15 @@ fn no_faults_change_the_bits_or_the_count_of_visits() {
                 assert_visits(cluster.job_dir(), (ROWS, EPOCHS))
             })
         }
-    };
+    });
+}
+
+fn run_all(
+    seeds: impl Iterator<Item = u64> + Send,
+    one: impl Fn(u64) -> Vec<(Moment, Fault, Role)> + Sync,
+) {
+    let (seeds, tally, failed) =
+        (Mutex::new(seeds), Mutex::new(BTreeMap::new()), Mutex::new(Vec::new()));
     let work = || {
         while let Some(seed) = { seeds.lock().unwrap().next() } {
             let Ok(done) = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| one(seed)))

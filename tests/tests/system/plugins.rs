@@ -100,3 +100,46 @@ fn a_fault_in_a_model_fails_the_job_with_its_cause() {
         assert!(told.contains(cause) && told.len() < 3000 && !sandbox.path("job/model").exists());
     }
 }
+
+#[test]
+fn a_data_reader_runs_once_and_its_files_are_pinned() {
+    let sandbox = sandbox(1);
+    let lines = |ids: std::ops::Range<u32>| {
+        String::from_iter(ids.map(|id| format!("row_id=r{id} label={}\n", id % 2)))
+    };
+    std::fs::create_dir(sandbox.path("logs")).unwrap();
+    sandbox.write("logs/a.odd", lines(0..30));
+    sandbox.write("logs/b.odd", lines(30..41));
+    let flags = "--model-zoo zoo --model-def visits --data-reader pairs --training-data logs";
+    sandbox.train("job", flags);
+    sandbox.train("job", &format!("{flags} --num-epochs 2"));
+    assert_visits(&sandbox.path("job"), (41, 2));
+    // The reader and the plugin are those of training.
+    assert!(sandbox.evaluate("--model job --validation-data logs/b.odd").contains_key("loss"));
+
+    let train =
+        |job| sandbox.run(&format!("gradhive train --job-dir {job} {flags} --num-epochs 3"));
+    sandbox.write("logs/c.odd", "oops\n");
+    train("job").expect(2, "c.odd is new");
+    let told = train("other").expect(2, "c.odd: it panicked: a pair has `=`").stderr;
+    assert!(
+        told.contains("at tests/src/bin/test-zoo.rs:") && told.matches("panicked").count() == 1
+    );
+}
+
+#[test]
+fn zoo_check_and_zoo_list_run_a_rust_plugin_with_no_job() {
+    let sandbox = sandbox(40);
+    let check = |model: &str, code| {
+        sandbox
+            .run(&format!("gradhive zoo check {FLAGS} --model-def {model}"))
+            .expect(code, "")
+            .stdout
+    };
+    assert!(check("visits", 0).contains("two runs agree"));
+    assert!(check("part_time", 1).contains("no gradient reached `idle`"));
+    assert!(check("wrong_shape", 1).contains("shapes cannot be multiplied"));
+    assert!(check("infinite_gradient", 1).contains("`root` is NaN or infinite"));
+    let list = |flags| sandbox.run(&format!("gradhive zoo list {flags}")).expect(0, "").stdout;
+    assert!(list("--model-zoo zoo").starts_with("visits\n") && list("").contains("\ndeepfm\n"));
+}

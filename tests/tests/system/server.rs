@@ -21,7 +21,7 @@ fn config() -> ShardConfig {
     let table = Table::new("t", 1, ["f"])
         .with_initializer("zeros".parse().unwrap())
         .with_optimizer(optimizer.clone().unwrap());
-    let tensors = vec![TensorSpec { name: "w".into(), shape: vec![4], optimizer }];
+    let tensors = vec![TensorSpec { name: "w".into(), aliases: vec![], shape: vec![4], optimizer }];
     let spec =
         ModelSpec { tensors, tables: vec![table], schedule: Default::default(), metrics: vec![] };
     let plan = Plan::new(100, 1, 1, 1);

@@ -75,7 +75,7 @@ impl Simulated {
         let (mut orders, mut last) = (self.orders.subscribe(), 0);
         loop {
             let next = |orders: &proto::WatchResponse| {
-                orders.leases.iter().find(|lease| lease.id > last).copied()
+                orders.leases.iter().find(|lease| lease.id > last).cloned()
             };
             let held = orders.wait_for(|orders| next(orders).is_some()).await?.clone();
             let lease = next(&held).ok_or("the lease is gone")?;

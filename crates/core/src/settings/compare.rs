@@ -77,6 +77,8 @@ impl Settings {
         self.features.values().all(is_basic)
             && self.tables.values().all(is_unbounded)
             && !self.metrics.0.iter().any(|name| name.contains('@'))
+            && self.loss.is_none()
+            && self.eval_metrics_fn.is_none()
     }
 
     /// Whether this allows more steps than `earlier` did.

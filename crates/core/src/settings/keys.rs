@@ -127,10 +127,12 @@ settings! {
         log_level: LogLevel, flag(LogLevel, value_name = "LEVEL");
     }
     "Model" {
-        /// A worker program that holds your own models [default: gradhive-worker]
-        model_zoo: Option<PathBuf>, flag(PathBuf, value_name = "PROGRAM");
-        /// The model: lr, wide_deep, dnn, fm, deepfm, dcn_v2, xdeepfm, final_mlp, dlrm, din, mmoe, two_tower, cnn, resnet, mobilenet_v2, or a plugin's
+        /// Your own models: a folder of Python modules, a crate, or its built program [default: the built-in ones]
+        model_zoo: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
+        /// The model: lr, wide_deep, dnn, fm, deepfm, dcn_v2, xdeepfm, final_mlp, dlrm, din, mmoe, two_tower, cnn, resnet, mobilenet_v2, or a plugin's: NAME in Rust, module.Class in Python
         model_def: String, flag(String, value_name = "NAME");
+        /// One of the model's named losses [default: its `loss`]
+        loss: Option<String>, flag(String, value_name = "NAME");
         /// sgd, adam, adamw, amsgrad, adagrad, rmsprop or ftrl, as name or name(key=value,…)
         optimizer: Option<Optimizer>, flag(Optimizer, value_name = "NAME");
         /// The rate of every optimizer [default: the optimizer's]
@@ -151,6 +153,8 @@ settings! {
         training_data: PathList, flag(PathList, value_name = "PATHS");
         /// The same, to evaluate on
         validation_data: PathList, flag(PathList, value_name = "PATHS");
+        /// A plugin's reader for those files: NAME in Rust, module.function in Python
+        data_reader: Option<String>, flag(String, value_name = "NAME");
         /// The columns of files that have no header; C1..C26 is a range
         column_names: NameList, flag(NameList, value_name = "NAMES");
         /// The column to predict, or several [default: the one called label, target or y]
@@ -265,8 +269,10 @@ settings! {
     "Evaluation" {
         /// Evaluate every N steps [default: every epoch]
         evaluation_steps: Option<u64>, flag(u64, value_name = "N");
-        /// The metrics to report: auc, logloss, accuracy, mae, rmse, gauc, recall@K [default: the model's]
+        /// The metrics to report: auc, logloss, accuracy, mae, rmse, gauc, recall@K, or a plugin's [default: the model's]
         metrics: NameList, flag(NameList, value_name = "NAMES");
+        /// One of the model's named sets of metrics; --metrics adds to it
+        eval_metrics_fn: Option<String>, flag(String, value_name = "NAME");
         /// The metric that picks the best model and finds plateaus [default: the first]
         monitor: Option<String>, flag(String, value_name = "METRIC");
         /// Stop after N evaluations in a row with no improvement

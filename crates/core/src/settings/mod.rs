@@ -57,6 +57,25 @@ impl Settings {
         Ok(settings)
     }
 
+    /// Lays a JSON object of job-file keys over these, as flags would be. Tables are merged by name.
+    pub fn overlay_json(&mut self, json: &str, working_dir: &Path) -> Result<()> {
+        let keys: toml::Table = serde_json::from_str(json).map_err(Error::input)?;
+        let Self { mut model_params, mut features, mut labels, mut tables, .. } = self.clone();
+        keys.into_iter().try_for_each(|(key, value)| self.set(&key, value))?;
+        model_params.merge(std::mem::take(&mut self.model_params));
+        features.append(&mut self.features);
+        labels.append(&mut self.labels);
+        tables.append(&mut self.tables);
+        *self = Self { model_params, features, labels, tables, ..self.clone() };
+        self.anchor_paths(working_dir);
+        Ok(())
+    }
+
+    /// `--data-reader`, which `''` turns off.
+    pub fn data_reader(&self) -> Option<&str> {
+        self.data_reader.as_deref().filter(|name| !name.is_empty())
+    }
+
     /// Minibatches in a step.
     pub fn lanes(&self) -> u32 {
         self.grads_to_wait.unwrap_or(if self.use_async { 1 } else { self.num_workers })

@@ -286,6 +286,8 @@ impl Driver<'_> {
             plugin: Plugin {
                 model_def: settings.model_def.clone(),
                 model_params: settings.model_params.clone(),
+                loss: settings.loss.clone(),
+                data_reader: settings.data_reader().map(str::to_owned),
             },
             model_version,
             epochs: self.plan.epoch_of(model_version),

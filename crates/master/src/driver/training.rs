@@ -232,6 +232,7 @@ impl Driver<'_> {
             };
             let work = match task {
                 Task::Initialize => "the first weights".to_owned(),
+                Task::Conclude { .. } => "the model's own metrics".to_owned(),
                 Task::Train { lane, steps } => {
                     let id = self
                         .plan
@@ -275,7 +276,14 @@ impl Driver<'_> {
             runs.map(|minibatches| Task::Evaluate { version, epochs, minibatches }),
         )
         .await?;
-        let merged = self.job.update(|state| std::mem::take(&mut state.scores)).into_merged();
+        let job = self.job;
+        let take = || job.update(|state| std::mem::take(&mut state.scores)).into_merged();
+        let mut merged = take();
+        if !merged.own_sums.is_empty() {
+            let sums_json = gradhive_rpc::to_json(&merged.own_sums).into();
+            self.run_tasks(servers, [Task::Conclude { sums_json }]).await?;
+            merged.merge(&take());
+        }
         let (records, metrics) =
             (merged.records, merged.values(&self.data.schema, &self.spec.metrics));
         Ok(Evaluation { model_version: version, records, metrics })

@@ -18,6 +18,7 @@ pub fn plan(is_async: bool) -> Plan {
 pub fn spec() -> ModelSpec {
     let tensor = |name: &str, len, optimizer: &str| TensorSpec {
         name: name.into(),
+        aliases: vec![],
         shape: vec![len],
         optimizer: optimizer.parse().ok(),
     };

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use gradhive_core::Result;
+use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
 
-use super::{Floats, Lookup, ModelSpec};
+use super::{Floats, Lookup, Metric, ModelSpec};
 use crate::{Batch, Schema};
 
 /// Changes a batch before its rows are pulled, given a seed and whether it is for training.
@@ -18,6 +19,13 @@ pub struct ModelRequest<'a> {
     pub settings: &'a Settings,
     /// The job's features.
     pub schema: &'a Schema,
+}
+
+impl ModelRequest<'_> {
+    /// For the first weights. It fits a signed number.
+    pub fn weights_seed(&self) -> u64 {
+        Rng::new(self.settings.seed, Purpose::Weights, &[]).bits() >> 1
+    }
 }
 
 /// One minibatch.
@@ -62,6 +70,36 @@ pub struct Update {
     pub rows: Vec<RowGradients>,
 }
 
+/// What is asked of an evaluation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wanted {
+    /// [`Scored::predictions`].
+    pub predictions: bool,
+    /// The rest, which needs labels.
+    pub scores: bool,
+}
+
+impl Wanted {
+    /// For data with no labels.
+    pub const PREDICTIONS: Self = Self { predictions: true, scores: false };
+
+    /// Only the built-in metrics need a prediction.
+    pub fn for_metrics(metrics: &[Metric]) -> Self {
+        Self { predictions: metrics.iter().any(|metric| !metric.is_own()), scores: true }
+    }
+}
+
+/// What an evaluation found in one minibatch. What wasn't wanted is empty.
+#[derive(Clone, Debug, Default)]
+pub struct Scored {
+    /// The minibatch's loss.
+    pub loss: LossValue,
+    /// `[records, outputs]`.
+    pub predictions: Vec<f32>,
+    /// For each of the spec's metrics that is the model's own.
+    pub sums: Vec<Vec<f64>>,
+}
+
 /// Waits for an update that a device may still be computing. Meanwhile the next minibatch's weights
 /// may be written and uploaded.
 pub type Pending = Box<dyn FnOnce() -> Result<Update>>;
@@ -87,17 +125,11 @@ pub trait Engine {
     /// Forward and backward.
     fn train(&mut self, inputs: Inputs) -> Result<Pending>;
 
-    /// Forward alone. Appends `[records, outputs]` values to `predictions`, if given.
-    fn evaluate(&mut self, inputs: Inputs, predictions: Option<&mut Vec<f32>>)
-    -> Result<LossValue>;
-}
+    /// Forward alone.
+    fn evaluate(&mut self, inputs: Inputs, wanted: Wanted) -> Result<Scored>;
 
-/// What a model's code panicked with, without the C++ stack that libtorch appends.
-pub fn panic_message(panic: Box<dyn std::any::Any + Send>) -> String {
-    let owned = panic.downcast_ref::<String>().map(String::as_str);
-    let text = owned.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-    let cause = text.split("Exception raised from").next().unwrap_or(text);
-    let cause = cause.split("\\nframe #").next().unwrap_or(cause);
-    let cause = cause.rsplit("`Err` value: Torch(\"").next().unwrap_or(cause);
-    format!("it panicked: {}", cause.trim_end_matches("\\n").trim_end())
+    /// The model's own metrics, from the totals of [`Scored::sums`].
+    fn conclude(&mut self, _sums: &[Vec<f64>]) -> Result<Vec<f64>> {
+        Ok(Vec::new())
+    }
 }

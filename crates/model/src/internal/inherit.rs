@@ -225,6 +225,7 @@ mod tests {
     fn spec(tensors: &[(&str, usize, &str)]) -> ModelSpec {
         let tensor = |&(name, len, optimizer): &(&str, usize, &str)| TensorSpec {
             name: name.into(),
+            aliases: vec![],
             shape: vec![len],
             optimizer: optimizer.parse().ok(),
         };

@@ -1,4 +1,4 @@
-//! The built-in metrics: their names, and the labels that they suit.
+//! Metrics: their names, and the labels that they suit.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Label, LabelKind, Schema};
 
-/// A built-in metric.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A built-in metric, or a model's own.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[allow(missing_docs)]
 pub enum Metric {
@@ -20,6 +20,11 @@ pub enum Metric {
     Mae,
     GroupAuc,
     Recall(u32),
+    /// It is stored as `max:NAME` if it rises, and else as `min:NAME`.
+    Own {
+        name: String,
+        rises: bool,
+    },
 }
 
 impl Metric {
@@ -49,7 +54,7 @@ impl Metric {
             LabelKind::Regression => &[Self::Rmse, Self::Mae],
         });
         let (mut all, grouped) = (Vec::new(), Self::reported(&[Self::GroupAuc], schema).pop());
-        for metric in usual.copied().chain(grouped.map(|(.., metric)| metric)) {
+        for metric in usual.cloned().chain(grouped.map(|(.., metric)| metric)) {
             if !all.contains(&metric) {
                 all.push(metric);
             }
@@ -60,18 +65,21 @@ impl Metric {
     /// What `metrics` report: each name with its label's number and its metric.
     pub fn reported(metrics: &[Self], schema: &Schema) -> Vec<(String, usize, Self)> {
         let mut all = Vec::new();
-        for &metric in metrics {
+        for metric in metrics {
+            if metric.is_own() {
+                all.push((metric.to_string(), 0, metric.clone()));
+            }
             let labels = schema.labels.iter().enumerate();
             for (number, label) in
                 labels.filter(|(_, label)| metric.suits(label, schema.group.is_some()))
             {
-                all.push((schema.headed(label, &metric.to_string()), number, metric));
+                all.push((schema.headed(label, &metric.to_string()), number, metric.clone()));
             }
         }
         all
     }
 
-    fn suits(self, label: &Label, is_grouped: bool) -> bool {
+    fn suits(&self, label: &Label, is_grouped: bool) -> bool {
         match self {
             Self::Auc => label.kind == LabelKind::Binary,
             Self::Accuracy | Self::LogLoss => label.kind != LabelKind::Regression,
@@ -79,12 +87,24 @@ impl Metric {
             Self::Rmse | Self::Mae => label.kind != LabelKind::Multiclass,
             Self::GroupAuc => is_grouped && label.kind != LabelKind::Multiclass,
             Self::Recall(_) => is_grouped || label.kind == LabelKind::Multiclass,
+            Self::Own { .. } => false,
         }
     }
 
+    /// All that gradhive computes itself, with the recall at `k`.
+    pub fn built_in(k: u32) -> [Self; 7] {
+        use Metric::*;
+        [Auc, Accuracy, LogLoss, Rmse, Mae, GroupAuc, Recall(k)]
+    }
+
+    /// Whether the model computes it.
+    pub fn is_own(&self) -> bool {
+        matches!(self, Self::Own { .. })
+    }
+
     /// Whether higher is better.
-    pub fn rises(self) -> bool {
-        !matches!(self, Self::LogLoss | Self::Rmse | Self::Mae)
+    pub fn rises(&self) -> bool {
+        !matches!(self, Self::LogLoss | Self::Rmse | Self::Mae | Self::Own { rises: false, .. })
     }
 }
 
@@ -93,6 +113,7 @@ impl fmt::Display for Metric {
         match self {
             Self::GroupAuc => f.write_str("gauc"),
             Self::Recall(k) => write!(f, "recall@{k}"),
+            Self::Own { name, .. } => f.write_str(name),
             other => f.write_str(&format!("{other:?}").to_lowercase()),
         }
     }
@@ -103,16 +124,8 @@ impl FromStr for Metric {
 
     fn from_str(name: &str) -> Result<Self> {
         let k = name.strip_prefix("recall@").and_then(|k| k.parse().ok()).filter(|&k| k > 0);
-        let all = [
-            Self::Auc,
-            Self::Accuracy,
-            Self::LogLoss,
-            Self::Rmse,
-            Self::Mae,
-            Self::GroupAuc,
-            Self::Recall(k.unwrap_or(10)),
-        ];
-        let found = all.into_iter().find(|metric| metric.to_string() == name);
+        let all = Self::built_in(k.unwrap_or(10));
+        let found = all.iter().find(|metric| metric.to_string() == name).cloned();
         found.ok_or_else(|| unknown_name("metric", name, all.map(String::from)))
     }
 }
@@ -121,12 +134,20 @@ impl TryFrom<String> for Metric {
     type Error = Error;
 
     fn try_from(name: String) -> Result<Self> {
-        name.parse()
+        match name.split_once(':') {
+            Some((way @ ("max" | "min"), name)) => {
+                Ok(Self::Own { name: name.to_owned(), rises: way == "max" })
+            }
+            _ => name.parse(),
+        }
     }
 }
 
 impl From<Metric> for String {
     fn from(metric: Metric) -> Self {
-        metric.to_string()
+        match metric {
+            Metric::Own { name, rises } => format!("{}:{name}", if rises { "max" } else { "min" }),
+            built_in => built_in.to_string(),
+        }
     }
 }

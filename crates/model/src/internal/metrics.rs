@@ -20,6 +20,12 @@ pub struct MetricState {
     first: Head,
     #[serde(default)]
     others: Vec<Head>,
+    /// For each of the model's own metrics.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub own_sums: Vec<Vec<f64>>,
+    /// What the model made of those, once they were whole.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    own_values: Vec<Option<f64>>,
 }
 
 /// The sums for one label.
@@ -38,6 +44,21 @@ struct Head {
 }
 
 impl MetricState {
+    /// No records, and the `values` of the model's own metrics.
+    pub fn concluded(values: Vec<f64>) -> Self {
+        let defined = values.into_iter().map(|value| value.is_finite().then_some(value));
+        Self { own_values: defined.collect(), ..Self::default() }
+    }
+
+    /// Adds to the sums of the model's own metrics. A shorter list counts as ending in zeros.
+    pub fn add_sums(&mut self, sums: &[Vec<f64>]) {
+        self.own_sums.resize(self.own_sums.len().max(sums.len()), Vec::new());
+        for (totals, sums) in self.own_sums.iter_mut().zip(sums) {
+            totals.resize(totals.len().max(sums.len()), 0.0);
+            totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
+        }
+    }
+
     /// Counts a minibatch and its loss.
     pub fn add_loss(&mut self, records: usize, loss: LossValue) {
         self.records += records as u64;
@@ -89,6 +110,8 @@ impl MetricState {
     pub fn merge(&mut self, other: &Self) {
         self.records += other.records;
         self.loss += other.loss;
+        self.add_sums(&other.own_sums);
+        self.own_values.extend(&other.own_values);
         self.loss_denominator += other.loss_denominator;
         for (number, head) in [&other.first].into_iter().chain(&other.others).enumerate() {
             self.head(number).merge(head);
@@ -99,7 +122,11 @@ impl MetricState {
     pub fn values(mut self, schema: &Schema, metrics: &[Metric]) -> BTreeMap<String, f64> {
         let loss = (Metric::LOSS.to_owned(), self.loss / self.loss_denominator);
         let named = Metric::reported(metrics, schema).into_iter();
-        let named = named.map(|(name, number, metric)| (name, self.head(number).value(metric)));
+        let mut own = std::mem::take(&mut self.own_values).into_iter();
+        let named = named.map(|(name, number, metric)| match metric.is_own() {
+            true => (name, own.next().flatten().unwrap_or(f64::NAN)),
+            false => (name, self.head(number).value(metric)),
+        });
         named.chain([loss]).filter(|(_, value)| value.is_finite()).collect()
     }
 
@@ -125,8 +152,8 @@ impl Head {
         let total: f64 = logits.iter().map(|&logit| below_best(logit).exp()).sum();
         self.correct += weight * f64::from(best == class);
         self.log_loss += weight * (total.ln() - below_best(logits[class]));
-        for (place, &metric) in metrics.iter().enumerate() {
-            if let (Metric::Recall(k), false) = (metric, metrics[..place].contains(&metric)) {
+        for (place, metric) in metrics.iter().enumerate() {
+            if let (&Metric::Recall(k), false) = (metric, metrics[..place].contains(metric)) {
                 let above = logits.iter().filter(|&&logit| logit > logits[class]).count();
                 let tied = logits.iter().filter(|&&logit| logit == logits[class]).count();
                 self.add_in_top(k, weight * grouped::chance_in_top(k, above, tied));
@@ -169,6 +196,7 @@ impl Head {
                 Some((_, weight)) => weight / self.weight,
                 None => grouped::recall(&self.ranked, k),
             },
+            Metric::Own { .. } => f64::NAN,
         }
     }
 }

@@ -1,10 +1,12 @@
 //! What gradhive's own crates share about models. Not a stable API.
 
 mod auc;
+mod declaration;
 mod engine;
 mod floats;
 mod gather;
 mod grouped;
+mod guard;
 mod inherit;
 mod layout;
 mod lookup;
@@ -14,13 +16,17 @@ mod metrics;
 mod pairs;
 mod prefetch;
 mod spec;
+mod take;
+mod tape;
 
+pub use declaration::{Declaration, Variable};
 pub use engine::{
-    Engine, Inputs, LossValue, ModelRequest, Pending, RowGradients, Transform, Update,
-    panic_message,
+    Engine, Inputs, LossValue, ModelRequest, Pending, RowGradients, Scored, Transform, Update,
+    Wanted,
 };
 pub use floats::{Floats, all_finite};
 pub use gather::{Gather, RowSums, Term, add_scaled};
+pub use guard::guarded;
 pub use inherit::{Heir, Inheritance, inherit_schema, list_mismatches};
 pub use layout::{PARTITIONS, dense_share, partition_of, partitions_of, server_of};
 pub use lookup::{Deduplicator, Lookup, row_ranges};
@@ -30,6 +36,8 @@ pub use metrics::MetricState;
 pub use pairs::Pairs;
 pub use prefetch::prefetch;
 pub use spec::{ModelSpec, TensorSpec};
+pub use take::Take;
+pub use tape::{PulledRows, Tape, TapeGradient};
 
 pub use crate::batch::Columns;
 pub use crate::hash::{ID_HASH, Namespace};

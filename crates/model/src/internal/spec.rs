@@ -8,7 +8,7 @@ use gradhive_core::{Error, Optimizer, Result, Schedule, quoted, unknown_name};
 use serde::{Deserialize, Serialize};
 
 use super::{Bounds, Metric, PARTITIONS};
-use crate::{Schema, Table};
+use crate::Table;
 
 /// Tensors start on a cache line, as libtorch's own do: its kernels are faster for it.
 const TENSOR_ALIGNMENT: usize = 16;
@@ -20,6 +20,9 @@ const MAX_DENSE_VALUES: usize = 1 << 40;
 pub struct TensorSpec {
     /// Its name in the model and in exports.
     pub name: String,
+    /// The other names of a tied tensor. An export holds a copy under each.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub aliases: Vec<String>,
     /// Its dimensions.
     pub shape: Vec<usize>,
     /// Absent for a buffer, which workers assign instead of pushing a gradient.
@@ -27,6 +30,11 @@ pub struct TensorSpec {
 }
 
 impl TensorSpec {
+    /// Its name and its aliases.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        [&self.name].into_iter().chain(&self.aliases)
+    }
+
     /// The number of values.
     pub fn values(&self) -> usize {
         self.shape.iter().fold(1, |product, &size| product.saturating_mul(size))
@@ -66,14 +74,13 @@ impl ModelSpec {
     /// Whether format 1 can describe it.
     pub fn is_basic(&self) -> bool {
         self.tables.iter().all(|table| table.bounds == Bounds::default())
-            && !self
-                .metrics
-                .iter()
-                .any(|metric| matches!(metric, Metric::GroupAuc | Metric::Recall(_)))
+            && !self.metrics.iter().any(|metric| {
+                matches!(metric, Metric::GroupAuc | Metric::Recall(_) | Metric::Own { .. })
+            })
     }
 
     /// Lays the job's settings over the model's defaults.
-    pub fn apply_settings(&mut self, settings: &Settings, schema: &Schema) -> Result<()> {
+    pub fn apply_settings(&mut self, settings: &Settings) -> Result<()> {
         let dense = self.tensors.iter_mut().map(|tensor| &mut tensor.optimizer);
         for optimizer in dense.chain(self.tables.iter_mut().map(|t| &mut t.optimizer)).flatten() {
             override_optimizer(optimizer, &settings.optimizer, settings.learning_rate, None);
@@ -93,10 +100,6 @@ impl ModelSpec {
         if let Some(schedule) = &settings.learning_rate_scheduler {
             self.schedule = schedule.clone();
         }
-        if !settings.metrics.0.is_empty() {
-            let named = settings.metrics.0.iter().map(|name| Metric::named(name, schema));
-            self.metrics = named.collect::<Result<_>>().map_err(|e| e.within("--metrics"))?;
-        }
         Ok(())
     }
 
@@ -106,7 +109,8 @@ impl ModelSpec {
         if values > MAX_DENSE_VALUES {
             return Err(Error::input(format!("the model has {values} dense values: too many")));
         }
-        let mut names: BTreeSet<String> = self.tensors.iter().map(|t| t.name.clone()).collect();
+        let mut names: BTreeSet<String> =
+            self.tensors.iter().flat_map(TensorSpec::names).cloned().collect();
         for table in &self.tables {
             let refuse =
                 |why: &str| Err(Error::input(format!("table {} {why}", quoted(&table.name))));

@@ -1,6 +1,6 @@
 use std::fs;
 
-use gradhive_core::{Generation, Params, ServerId};
+use gradhive_core::{Generation, ServerId};
 use gradhive_model::internal::{ModelSpec, TensorSpec};
 use gradhive_model::{Label, LabelKind, Schema, Table};
 use proptest::prelude::*;
@@ -23,7 +23,7 @@ fn write(shelf: &Shelf, id: CheckpointId, dense: &[f32], ids: &[u64]) -> PathBuf
     let rows = Part::Rows { table: 0, partition: 7, rows: ids.len(), stride: 3 };
     writer.add(rows, ids, &rows_of(ids)).unwrap();
     let model = Manifest {
-        plugin: Plugin { model_def: "m".into(), model_params: Params::default() },
+        plugin: Plugin { model_def: "m".into(), ..Plugin::default() },
         model_version: id.version,
         epochs: 1,
         seed: 0,
@@ -33,6 +33,7 @@ fn write(shelf: &Shelf, id: CheckpointId, dense: &[f32], ids: &[u64]) -> PathBuf
         spec: ModelSpec {
             tensors: vec![TensorSpec {
                 name: "w".into(),
+                aliases: vec![],
                 shape: vec![dense.len()],
                 optimizer: None,
             }],

@@ -15,12 +15,18 @@ pub(crate) const MANIFEST: &str = "model.json";
 pub(crate) const FORMAT_VERSION: u32 = 2;
 
 /// The model's code, by name.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Plugin {
     /// Its `--model-def`.
     pub model_def: String,
     /// Its `--model-params`.
     pub model_params: Params,
+    /// Its `--loss`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss: Option<String>,
+    /// Its `--data-reader`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data_reader: Option<String>,
 }
 
 /// What `model.json` says of the model. docs/formats.md describes each field.
@@ -41,7 +47,8 @@ pub struct Manifest {
 impl Manifest {
     /// The earliest that can hold the model, so that earlier releases read all that they would read rightly.
     pub(crate) fn format_version(&self) -> u32 {
-        if self.inputs.is_basic() && self.spec.is_basic() { 1 } else { FORMAT_VERSION }
+        let is_plain = self.plugin.loss.is_none() && self.plugin.data_reader.is_none();
+        if is_plain && self.inputs.is_basic() && self.spec.is_basic() { 1 } else { FORMAT_VERSION }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

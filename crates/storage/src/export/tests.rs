@@ -8,14 +8,15 @@ use proptest::prelude::*;
 use super::*;
 
 fn write(folder: &Path, dense: &[f32], ids: &[u64]) -> gradhive_core::Result<()> {
-    let tensor = TensorSpec { name: "w".into(), shape: vec![dense.len()], optimizer: None };
+    let tensor =
+        TensorSpec { name: "w".into(), aliases: vec![], shape: vec![dense.len()], optimizer: None };
     let table = Table::new("t", 1, ["f"]).with_optimizer("sgd".parse().unwrap());
     let mut writer = ExportWriter::new(folder)?;
     writer.add_dense(&[(&tensor, dense)])?;
     writer.add_rows(&table, ids.to_vec(), ids.iter().map(|&id| id as f32).collect())?;
     writer.finish(
         Manifest {
-            plugin: Plugin { model_def: "m".into(), model_params: Params::default() },
+            plugin: Plugin { model_def: "m".into(), ..Plugin::default() },
             model_version: 1,
             epochs: 1,
             seed: 0,

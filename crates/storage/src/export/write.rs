@@ -43,7 +43,8 @@ impl ExportWriter {
     pub fn add_dense(&mut self, tensors: &[(&TensorSpec, &[f32])]) -> Result<()> {
         let mut views = Vec::new();
         for (tensor, values) in tensors {
-            views.push((tensor.name.clone(), floats(&tensor.name, tensor.shape.clone(), values)?));
+            let view = floats(&tensor.name, tensor.shape.clone(), values)?;
+            views.extend(tensor.names().map(|name| (name.clone(), view.clone())));
         }
         self.add_file(None, views)
     }

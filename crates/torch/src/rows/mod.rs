@@ -3,7 +3,7 @@
 mod on_device;
 mod on_host;
 
-use gradhive_model::internal::{Gather, Pending, Update};
+use gradhive_model::internal::{Pending, Take, Update};
 pub(crate) use on_device::DeviceRows;
 pub(crate) use on_host::HostRows;
 use tch::Tensor;
@@ -17,17 +17,12 @@ pub(crate) enum Rows<'a> {
     Device(DeviceRows<'a>),
 }
 
-impl<'a> Rows<'a> {
+impl Rows<'_> {
     /// `[records, slots, columns]`, and with `pairs` its second-order term.
-    pub(crate) fn gather(
-        &mut self,
-        table: usize,
-        gather: Gather<'a>,
-        pairs: bool,
-    ) -> (Tensor, Option<Tensor>) {
+    pub(crate) fn gather(&mut self, take: Take, pairs: bool) -> (Tensor, Option<Tensor>) {
         match self {
-            Self::Host(rows) => rows.gather(table, gather, pairs),
-            Self::Device(rows) => rows.gather(table, gather, pairs),
+            Self::Host(rows) => rows.gather(take, pairs),
+            Self::Device(rows) => rows.gather(take, pairs),
         }
     }
 

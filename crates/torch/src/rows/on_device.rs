@@ -1,15 +1,18 @@
 //! Gathers for a GPU. Only distinct rows cross the bus, in both directions.
 
-use gradhive_model::internal::{Gather, Inputs, Pending, RowGradients, Term, Update, row_ranges};
+use gradhive_model::internal::{
+    Gather, Inputs, Pending, RowGradients, Take, Term, Update, guarded, row_ranges,
+};
 use tch::{Device, Kind, Tensor};
 
-use crate::engine::{guarded, in_model};
+use crate::engine::in_model;
 use crate::host::HostTensor;
 use crate::transfer::{self, sent};
 use crate::{Loss, Table};
 
 pub(crate) struct DeviceRows<'a> {
     inputs: Inputs<'a>,
+    tables: &'a [Table],
     device: Device,
     /// `[rows, width]` for each table.
     leaves: Vec<Tensor>,
@@ -20,7 +23,7 @@ pub(crate) struct DeviceRows<'a> {
 impl<'a> DeviceRows<'a> {
     pub(crate) fn new(
         inputs: Inputs<'a>,
-        tables: &[Table],
+        tables: &'a [Table],
         values: &Tensor,
         training: bool,
     ) -> Self {
@@ -30,15 +33,17 @@ impl<'a> DeviceRows<'a> {
             let rows = values.narrow(0, place.start as i64, place.len() as i64).view(shape);
             rows.detach().set_requires_grad(training)
         });
-        Self { inputs, device: values.device(), leaves: leaves.collect(), gathered: Vec::new() }
+        Self {
+            inputs,
+            tables,
+            device: values.device(),
+            leaves: leaves.collect(),
+            gathered: Vec::new(),
+        }
     }
 
-    pub(super) fn gather(
-        &mut self,
-        table: usize,
-        gather: Gather<'a>,
-        pairs: bool,
-    ) -> (Tensor, Option<Tensor>) {
+    pub(super) fn gather(&mut self, take: Take, pairs: bool) -> (Tensor, Option<Tensor>) {
+        let (table, gather) = (take.table, take.gather(self.inputs, self.tables));
         let (records, slots, columns) =
             (self.inputs.batch.records(), gather.slots(), gather.columns());
         let (mut rows, mut weights, mut starts) = (Vec::new(), Vec::new(), Vec::new());

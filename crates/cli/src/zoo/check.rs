@@ -1,0 +1,55 @@
+//! `gradhive zoo check`.
+
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use gradhive_core::settings::JobFlags;
+use gradhive_core::{Error, Result, printable};
+use gradhive_data::{BadRecords, JobData, Notes, Split};
+use gradhive_launch::{Chore, Findings, Plugin};
+
+use crate::display::print;
+use crate::plugin::{apply_reader, to_terminal};
+
+pub fn run(file: Option<PathBuf>, flags: JobFlags) -> Result<()> {
+    let file = match file {
+        Some(folder) if folder.is_dir() => Some(folder.join("job.toml")),
+        None => Some("job.toml".into()).filter(|file: &PathBuf| file.is_file()),
+        file => file,
+    };
+    let mut settings = gradhive_launch::resolve_settings(file.as_deref(), flags)?;
+    settings.check()?;
+    let plugin = Plugin::prepare(settings.model_zoo.as_deref(), &settings.model_def)?;
+    settings.validation_data.0.clear();
+    let _converted = apply_reader(&mut settings, Some(&plugin))?;
+    let mut bad = BadRecords::new(settings.max_bad_records);
+    let (schema, dataset) = gradhive_data::fit(&settings, &mut bad, &mut Notes::default())?;
+    let split = Some(Split::training(dataset, &settings));
+    let data = JobData { schema: schema.into(), training: split.clone(), validation: split };
+
+    let check = |is_reversed| {
+        let output = || if is_reversed { Ok(Stdio::null()) } else { to_terminal() };
+        Chore::Check { data: data.clone(), is_reversed }.run((&plugin, &settings), output)
+    };
+    let Findings { summary, mut problems, results } = check(false)?;
+    // In another process and another order, which shows state that is kept between minibatches.
+    let again: Findings = check(true)?;
+    if problems.is_empty() {
+        problems.extend(again.problems.iter().cloned());
+    }
+    let others: std::collections::HashMap<_, _> = again.results.into_iter().collect();
+    let differs = |(name, sum): &&(String, u64)| others.get(name).is_some_and(|other| other != sum);
+    problems.extend(results.iter().find(differs).map(|(name, _)| {
+        format!(
+            "two runs differ in {name}; draw random numbers only from torch or from the \
+             transform's seed, and keep nothing between minibatches outside parameters and buffers"
+        )
+    }));
+    let lines = problems.iter().map(|problem| format!("problem: {}\n", printable(problem)));
+    print(&format!("{}\n{}", printable(&summary), lines.collect::<String>()))?;
+    match problems.len() {
+        0 => print("The shapes fit, every parameter learns, all is finite, and two runs agree.\n"),
+        1 => Err(Error::failed("the model has 1 problem")),
+        count => Err(Error::failed(format!("the model has {count} problems"))),
+    }
+}

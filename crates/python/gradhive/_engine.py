@@ -1,0 +1,187 @@
+"""Runs a `torch.nn.Module` for the worker loop."""
+
+import contextlib
+import gc
+import inspect
+import json
+import random
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import _native, _plugin
+from ._batch import Batch
+from ._context import Context
+from ._loss import Loss, prediction_of
+from ._native import Error, Minibatch
+from ._schema import schema_of
+from ._setup import LossFunction, Setup, TransformContext
+from ._variables import FlatVector, Floats, find_variables
+
+_CPU = torch.device("cpu")
+# A mean and its denominator.
+_LossValue = tuple[float, float]
+
+
+def count_gpus() -> int:
+    if not torch.cuda.is_available():
+        raise Error("PyTorch finds no CUDA device")
+    return torch.cuda.device_count()
+
+
+def _construct(model_class: type[nn.Module], setup: Setup, params: Mapping[str, Any]) -> nn.Module:
+    taken = list(inspect.signature(model_class).parameters.values())
+    if not taken or model_class.__init__ is nn.Module.__init__:
+        raise Error("its `__init__` must take a gradhive.Setup: def __init__(self, setup)")
+    if all(each.kind != each.VAR_KEYWORD for each in taken):
+        known = [each.name for each in taken[1:] if each.kind != each.VAR_POSITIONAL]
+        for key in params:
+            if key not in known:
+                raise Error(f"model_params: {_native.unknown_name('parameter', key, known)}")
+    try:
+        inspect.signature(model_class).bind(setup, **params)
+    except TypeError as error:
+        raise Error(f"{error}; give it in --model-params") from None
+    return model_class(setup, **params)
+
+
+def _ready_for_compiling() -> None:
+    """Done only for a model that uses `torch.compile`, whose import takes seconds."""
+    if "torch._dynamo" not in sys.modules or torch._dynamo.config.fail_on_recompile_limit_hit:
+        return
+    # Else the kernels for a minibatch, and so its bits, depend on what this worker ran before.
+    torch._dynamo.config.automatic_dynamic_shapes = False
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    disable: Callable[[Any], Any] = torch.compiler.disable
+    for owner in (Batch, Context):
+        for name, member in list(vars(owner).items()):
+            if isinstance(member, property):
+                setattr(owner, name, property(disable(member.fget)))
+            elif not name.startswith("_"):
+                setattr(owner, name, disable(member))
+
+
+class Engine:
+    def __init__(self, job_json: str, declaration: _native.Declaration) -> None:
+        job = json.loads(job_json)
+        self._schema = schema_of(job["schema"])
+        self._device = _CPU if job["gpu"] is None else torch.device("cuda", job["gpu"])
+        if self._device != _CPU:
+            torch.cuda.set_device(self._device)
+            torch.backends.cudnn.deterministic = True
+        self._autocasts = job["compute_precision"] == "bf16"
+        model_class = _plugin.find_model(job["model_zoo"], job["model_def"])
+        setup = Setup(declaration, self._schema)
+        self._seed(job["seed"])
+        self._model = _construct(model_class, setup, job["model_params"])
+        # Before the move, which would untie buffers.
+        variables = find_variables(self._model)
+        described = [(each.names, list(each.tensor.shape), each.learns) for each in variables]
+        starts, length, metrics = declaration.finish(described)
+        self._vector = FlatVector(variables, starts, length, self._device)
+        self._model.to(self._device)
+        self._metrics = [setup._metrics[name] for name in metrics]
+        own_loss = self._hook("loss") or Loss.for_label
+        self._loss: LossFunction = setup._losses.get(job["loss"], own_loss)
+        self._epochs_ended = 0
+        self._is_training: bool | None = None
+        self.dense = self._vector.values
+        self.transform = self._transform if self._hook("transform") else None
+        _ready_for_compiling()
+        # Or every full collection would walk all that PyTorch has imported.
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+
+    def _hook(self, name: str) -> Callable[..., Any] | None:
+        """A method of the model's class. A layer or a tensor of the same name is not one."""
+        return getattr(self._model, name) if hasattr(type(self._model), name) else None
+
+    def _seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self._device != _CPU:
+            torch.cuda.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+    def _transform(self, minibatch: Minibatch, seed: int, training: bool) -> None:
+        batch, transform = Batch(minibatch, self._schema, _CPU), self._hook("transform")
+        assert transform is not None
+        transform(batch, TransformContext(seed, training))
+
+    def _begin(self, minibatch: Minibatch, seed: int, epoch: int, training: bool) -> Context:
+        while self._epochs_ended < epoch:
+            if end_of_epoch := self._hook("end_of_epoch"):
+                self._end_epoch(end_of_epoch)
+            self._epochs_ended += 1
+        if self._is_training != training:
+            self._model.train(training)
+            self._is_training = training
+        if training and minibatch.records() == 1:
+            # An epoch may end with one record, which BatchNorm refuses: it has no variance.
+            for module in self._model.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+            self._is_training = None
+        self._vector.begin(training)
+        self._seed(seed)
+        return Context(Batch(minibatch, self._schema, self._device), training)
+
+    def _end_epoch(self, hook: Callable[[int], object]) -> None:
+        # Each worker runs it at another step, so nothing that it does may depend on when.
+        pulled = self.dense.copy()
+        self._seed(self._epochs_ended)
+        hook(self._epochs_ended)
+        self.dense[:] = pulled
+        self._is_training = None
+
+    def _score(self, outputs: object, batch: Batch) -> Loss:
+        loss = self._loss(outputs, batch)
+        if isinstance(loss, Tensor):
+            loss = Loss(loss, batch.records)
+        if not isinstance(loss, Loss) or not isinstance(loss.mean, Tensor):
+            raise Error(f"the loss is {loss!r}; return a tensor, or a gradhive.Loss of one")
+        if loss.mean.numel() != 1:
+            raise Error(f"the loss has shape {list(loss.mean.shape)}; take its mean")
+        return loss
+
+    def train(
+        self, minibatch: Minibatch, seed: int, epoch: int
+    ) -> tuple[_LossValue, list[Floats | None], list[list[Floats | None]]]:
+        cx = self._begin(minibatch, seed, epoch, training=True)
+        precision: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if self._autocasts:
+            precision = torch.autocast(self._device.type, torch.bfloat16)
+        with precision:
+            loss = self._score(self._model(cx._batch, cx), cx._batch)
+        if not loss.mean.requires_grad:
+            raise Error("the loss depends on no parameter or row, so nothing can be learnt")
+        torch.autograd.backward(loss.mean)
+        value = (loss.mean.item(), float(loss.denominator))
+        return value, self._vector.update(), cx._gradients()
+
+    def evaluate(
+        self, minibatch: Minibatch, seed: int, epoch: int, wanted: tuple[bool, bool]
+    ) -> tuple[_LossValue, Floats, list[list[float]]]:
+        cx = self._begin(minibatch, seed, epoch, training=False)
+        (wants_predictions, wants_scores), batch = wanted, cx._batch
+        value, predictions, sums = (0.0, 0.0), torch.empty(0, dtype=torch.float32), []
+        with torch.no_grad():
+            outputs = self._model(batch, cx)
+            if wants_predictions:
+                predictions = prediction_of(outputs, batch).detach().cpu().clone()
+            if wants_scores:
+                loss = self._score(outputs, batch)
+                value = (loss.mean.item(), float(loss.denominator))
+                for found in (metric.sums(outputs, batch) for metric in self._metrics):
+                    numbers = found.reshape(-1).tolist() if isinstance(found, Tensor) else found
+                    sums.append([float(number) for number in numbers])
+        return value, predictions.contiguous().view(-1).numpy(), sums
+
+    def conclude(self, sums: list[list[float]]) -> list[float]:
+        totals = (torch.tensor(each, dtype=torch.float64) for each in sums)
+        return [float(metric.value(each)) for metric, each in zip(self._metrics, totals)]

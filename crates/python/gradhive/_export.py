@@ -1,0 +1,140 @@
+"""`gradhive.load`."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import _native, _programs, _tables
+from ._native import Error
+from ._schema import schema_of
+from ._tables import Data, StrPath, Table
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from numpy.typing import NDArray
+
+
+def _anchored(path: StrPath) -> str:
+    return text if "://" in (text := os.fspath(path)) else os.path.abspath(text)
+
+
+def load(path: StrPath, *, model_zoo: StrPath | None = None) -> "Model":
+    """Open an export, or the one in a job's folder.
+
+    `model_zoo` is the plugin that trained it. The default is that of the `job.toml` beside it.
+    """
+    return Model(_native.Export(_anchored(path)), model_zoo and _anchored(model_zoo))
+
+
+class Model:
+    """An exported model, whether it was written in Rust or in Python."""
+
+    def __init__(self, export: _native.Export, model_zoo: StrPath | None) -> None:
+        self._export, self._model_zoo = export, model_zoo
+        self._manifest = json.loads(export.manifest())
+        self._tables: dict[str, tuple[NDArray[np.int64], NDArray[np.float32]]] = {}
+        self.schema = schema_of(self._manifest["inputs"])
+
+    def predict(self, data: Data, *, keep_columns: Sequence[str] = (), **flags: object) -> Table:
+        """What `gradhive predict` writes: a row for each row of `data`, in order.
+
+        `data` is paths or a table. A DataFrame gives a DataFrame with the same index, and anything
+        else an Arrow table. Other keywords are flags of the command, as in `num_workers=4`.
+        """
+        import pyarrow.parquet
+
+        given = {"model_zoo": self._model_zoo, "keep_columns": keep_columns or None, **flags}
+        with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
+            paths, output = _tables.paths_in(data), Path(scratch, "predictions.parquet")
+            if paths is None:
+                _tables.write(data, table := Path(scratch, "table.parquet"))
+                paths, given = [str(table)], {"data_reader": "", "column_names": "", **given}
+            given |= {"model": self._export.folder(), "prediction_data": paths, "output": output}
+            args = [_flag(key, value) for key, value in given.items() if value is not None]
+            _programs.run(["predict", *args], quiet=True)
+            predictions = pyarrow.parquet.ParquetFile(output).read()
+        if _tables.is_pandas(data):
+            return predictions.to_pandas().set_axis(data.index)
+        return predictions
+
+    def state_dict(self) -> "dict[str, torch.Tensor]":
+        """The dense tensors by name, as `load_state_dict` takes them. All are float32."""
+        import torch
+
+        state = {}
+        for place, values in self._export.dense():
+            described = self._manifest["tensors"][place]
+            tensor = torch.from_numpy(values).view(described["shape"])
+            state |= dict.fromkeys([described["name"], *described.get("aliases", [])], tensor)
+        return state
+
+    def table(self, name: str) -> "tuple[NDArray[np.int64], NDArray[np.float32]]":
+        """All of a table, read-only: its ids in ascending order, and `[ids, width]` rows."""
+        if name not in self._tables:
+            names = [table["name"] for table in self._manifest["tables"]]
+            if name not in names:
+                raise Error(_native.unknown_name("table", name, names))
+            ids, rows = self._export.table(place := names.index(name))
+            order = ids.argsort(kind="stable")
+            ids, rows = (
+                ids[order],
+                rows.reshape(-1, self._manifest["tables"][place]["width"])[order],
+            )
+            ids.flags.writeable = rows.flags.writeable = False
+            self._tables[name] = ids, rows
+        return self._tables[name]
+
+    def rows(
+        self, feature: str, values: Iterable[Any] | Table, *, table: str | None = None
+    ) -> "NDArray[np.float32]":
+        """`[values, width]`: the row of each raw value of a feature, or zeros if it has none.
+
+        For a list feature, each value is one item. For a cross, give a table of its columns.
+        `table` is needed if the feature is in several.
+        """
+        import numpy as np
+
+        known, rows = self.table(self._table_of(feature, table))
+        ids = self._ids(feature, values)
+        places = known.searchsorted(ids)
+        is_found = places < len(known)
+        is_found[is_found] = known[places[is_found]] == ids[is_found]
+        found = np.zeros((len(ids), rows.shape[1]), np.float32)
+        found[is_found] = rows[places[is_found]]
+        return found
+
+    def _table_of(self, feature: str, chosen: str | None) -> str:
+        tables = self._manifest["tables"]
+        holders: list[str] = [table["name"] for table in tables if feature in table["features"]]
+        if not holders:
+            embedded = [name for table in tables for name in table["features"]]
+            raise Error(_native.unknown_name("embedded feature", feature, embedded))
+        if chosen in holders or (chosen is None and len(holders) == 1):
+            return chosen or holders[0]
+        raise Error(f"`{feature}` is in {', '.join(holders)}; give one of them as `table=`")
+
+    def _ids(self, feature: str, values: Iterable[Any] | Table) -> "NDArray[np.int64]":
+        import numpy as np
+
+        if not (isinstance(values, Mapping) or hasattr(values, "columns")):
+            if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+                raise Error(f"give a list of values, as in rows({feature!r}, [{values!r}])")
+            column: Any = values if hasattr(values, "__array__") else list(values)
+            if len(column) == 0:
+                return np.empty(0, np.int64)
+            stored = {each["name"]: each for each in self._manifest["inputs"]["sparse"]}
+            values = {stored.get(feature, {}).get("column", feature): column}
+        with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
+            _tables.write(values, file := Path(scratch, "values.parquet"))
+            return self._export.ids(feature, file)
+
+
+def _flag(key: str, value: object) -> str:
+    items = value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, list | tuple) and any("," in str(item) for item in items):
+        raise Error(f"a comma can't be part of a name in `{key}`; rename it")
+    return f"--{key.replace('_', '-')}={','.join(map(str, items))}"

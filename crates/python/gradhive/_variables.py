@@ -1,0 +1,145 @@
+"""Lays a module's parameters and buffers over the flat vector that pulls are written to."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ._native import Error
+
+Floats = NDArray[np.float32]
+# Makes the CPU take a GPU's path, so that it can be tested anywhere.
+_FORCE_VARIABLE = "GRADHIVE_GPU_PATH"
+
+
+@dataclass
+class Variable:
+    tensor: Tensor
+    learns: bool
+    # A tied one has several of each.
+    names: list[str] = field(default_factory=list)
+    homes: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+
+def find_variables(model: nn.Module) -> list[Variable]:
+    """What the model's `state_dict` holds, in the order of their names."""
+    found: dict[int, Variable] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is None or attribute in module._non_persistent_buffers_set:
+                continue
+            # `torch.compile` puts its argument under that name.
+            name = f"{path}.{attribute}".replace("_orig_mod.", "").lstrip(".")
+            learns = tensor.requires_grad and attribute in module._parameters
+            _check(name, tensor, learns)
+            variable = found.setdefault(id(tensor), Variable(tensor, learns))
+            variable.names = sorted({*variable.names, name})
+            variable.homes.append((module, attribute))
+    places: dict[int, Variable] = {}
+    for variable in found.values():
+        other = places.setdefault(variable.tensor.data_ptr(), variable)
+        if other is not variable and variable.tensor.numel() and (variable.learns or other.learns):
+            raise Error(
+                f"`{other.names[0]}` and `{variable.names[0]}` share memory but are two tensors; "
+                "to tie them, assign the Parameter itself, and otherwise clone one"
+            )
+    return sorted(found.values(), key=lambda variable: variable.names)
+
+
+def _check(name: str, tensor: Tensor, learns: bool) -> None:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise Error(f"`{name}` has no values yet; give its size, or run its module in `__init__`")
+    if learns and tensor.dtype != torch.float32:
+        raise Error(f"`{name}` is {tensor.dtype}; make it float32, and see --compute-precision")
+    is_plain = tensor.layout == torch.strided and not tensor.is_complex()
+    is_whole = is_plain and not tensor.is_floating_point()
+    if not (is_plain and tensor.isfinite().all()) or (
+        is_whole and not torch.equal(tensor.float().to(tensor.dtype), tensor)
+    ):
+        raise Error(
+            f"`{name}` has values that finite float32 can't hold, as the servers need; "
+            "if it is a constant, use register_buffer(…, persistent=False)"
+        )
+
+
+class FlatVector:
+    """On the CPU, float32 variables are views of the memory that pulls land in."""
+
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        starts: Sequence[int],
+        length: int,
+        device: torch.device,
+    ) -> None:
+        self._is_staged = device.type != "cpu" or _FORCE_VARIABLE in os.environ
+        if self._is_staged:
+            print(f"weights are staged for {device}", file=sys.stderr)
+        self._host = torch.zeros(length, dtype=torch.float32, pin_memory=device.type == "cuda")
+        self._flat = torch.empty_like(self._host, device=device) if self._is_staged else self._host
+        self.values: Floats = self._host.numpy()
+        self._slots: list[tuple[Variable, slice, Tensor]] = []
+        self._before: dict[int, Floats] = {}
+        for variable, start in zip(variables, starts):
+            place = slice(start, start + variable.tensor.numel())
+            self._host[place] = variable.tensor.detach().reshape(-1)
+            self._slots.append((variable, place, self._flat[place].view(variable.tensor.shape)))
+
+    def begin(self, training: bool) -> None:
+        """Make the model compute with what was pulled."""
+        if self._is_staged:
+            self._flat.copy_(self._host)
+        for variable, place, view in self._slots:
+            tensor = variable.tensor
+            if tensor.dtype != torch.float32:
+                # The mean of the lanes' counts may be a hair off a whole number.
+                pulled = view if tensor.is_floating_point() else view.round()
+                tensor.data = pulled.to(tensor.dtype)
+            elif tensor.data_ptr() != view.data_ptr() or tensor.shape != view.shape:
+                tensor.data = view
+            if not variable.learns:
+                for module, attribute in variable.homes:
+                    if getattr(module, attribute) is not tensor:
+                        setattr(module, attribute, tensor)
+                if training:
+                    self._before[id(variable)] = self.values[place].copy()
+
+    def update(self) -> list[Floats | None]:
+        """Each parameter's gradient if it got one, and each buffer's value if it changed."""
+        tensors = [self._pushed(variable, view) for variable, _, view in self._slots]
+        present = [tensor for tensor in tensors if tensor is not None]
+        if self._is_staged and present:
+            present = list(torch.cat(present).cpu().split([len(tensor) for tensor in present]))
+        arrays = (tensor.numpy() for tensor in present)
+        update: list[Floats | None] = []
+        for (variable, place, _), tensor in zip(self._slots, tensors):
+            array = None if tensor is None else next(arrays)
+            if array is not None and not variable.learns:
+                if np.array_equal(array, self._before.pop(id(variable))):
+                    array = None
+                else:
+                    # A copy, since the next pull writes over it.
+                    array = self.values[place] = array.copy()
+            update.append(array)
+        return update
+
+    @staticmethod
+    def _pushed(variable: Variable, view: Tensor) -> Tensor | None:
+        name, (module, attribute) = variable.names[0], variable.homes[0]
+        now = getattr(module, attribute)
+        if variable.learns:
+            if now is not variable.tensor:
+                raise Error(f"the parameter `{name}` was replaced; make parameters in `__init__`")
+            gradient, now.grad = now.grad, None
+            return None if gradient is None else gradient.detach().to_dense().contiguous().view(-1)
+        if now is None or now.shape != view.shape:
+            raise Error(f"the buffer `{name}` must keep its shape, {list(view.shape)}")
+        if now.is_leaf and now.grad is not None:
+            raise Error(f"`{name}` was frozen when `__init__` ended, so it has no optimizer")
+        buffer: Tensor = now.detach().float().contiguous().view(-1)
+        return buffer

@@ -1,0 +1,102 @@
+//! What is behind `gradhive.Model`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use gradhive_core::settings::Settings;
+use gradhive_core::{MinibatchId, Result, unknown_name};
+use gradhive_data::{BadRecords, Notes, Split};
+use gradhive_model::Schema;
+use numpy::{IntoPyArray, PyArray1};
+use pyo3::prelude::*;
+
+use crate::errors::raised;
+
+type Vector<'py, T> = Bound<'py, PyArray1<T>>;
+
+#[pyclass(frozen)]
+pub(crate) struct Export(gradhive_storage::Export);
+
+#[pymethods]
+impl Export {
+    #[new]
+    fn open(py: Python, path: PathBuf) -> PyResult<Self> {
+        py.detach(|| gradhive_storage::Export::open(&path)).map(Self).map_err(raised)
+    }
+
+    fn folder(&self) -> &std::ffi::OsStr {
+        self.0.folder().as_os_str()
+    }
+
+    fn manifest(&self) -> String {
+        serde_json::json!(self.0.manifest()).to_string()
+    }
+
+    /// Each tensor, with its place in the manifest.
+    fn dense<'py>(&self, py: Python<'py>) -> PyResult<Vec<(usize, Vector<'py, f32>)>> {
+        let files = py.detach(|| self.0.dense().collect::<Result<Vec<_>>>()).map_err(raised)?;
+        Ok(files.into_iter().flatten().map(|(at, values)| (at, values.into_pyarray(py))).collect())
+    }
+
+    /// The ids and the rows of the manifest's `table`th table.
+    fn table<'py>(
+        &self,
+        py: Python<'py>,
+        table: usize,
+    ) -> PyResult<(Vector<'py, i64>, Vector<'py, f32>)> {
+        let (mut ids, mut rows) = (Vec::new(), Vec::new());
+        let read = || {
+            self.0.rows(table).try_for_each(|part| {
+                part.map(|mut part| {
+                    ids.extend(part.ids.into_iter().map(u64::cast_signed));
+                    rows.append(&mut part.rows);
+                })
+            })
+        };
+        py.detach(read).map_err(raised)?;
+        Ok((ids.into_pyarray(py), rows.into_pyarray(py)))
+    }
+
+    /// The id of `feature` in each record of `file`, by the code that makes them in training.
+    fn ids<'py>(
+        &self,
+        py: Python<'py>,
+        feature: &str,
+        file: PathBuf,
+    ) -> PyResult<Vector<'py, i64>> {
+        let read = || {
+            let schema = Arc::new(single_values_of(&self.0.manifest().inputs, feature)?);
+            let (settings, mut bad) = (Settings::default(), BadRecords::new(0));
+            let notes = &mut Notes::default();
+            let dataset =
+                gradhive_data::index(&[file], (&schema, true), (&settings, &mut bad), notes)?;
+            let split = Split::validation(dataset, &settings);
+            let (mut reader, mut ids) = (split.reader(&schema), Vec::new());
+            for minibatch in (0..split.plan.epoch_minibatches()).map(MinibatchId) {
+                let batch = reader.read(minibatch, 1)?;
+                ids.extend(batch.ids(feature)?.values().iter().map(|id| id.cast_signed()));
+            }
+            Ok::<_, gradhive_model::Error>(ids)
+        };
+        Ok(py.detach(read).map_err(raised)?.into_pyarray(py))
+    }
+}
+
+/// A schema that reads only what `name` is made of, and one item where a list would be.
+fn single_values_of(whole: &Schema, name: &str) -> Result<Schema> {
+    let found = whole.sparse.iter().find(|feature| feature.name == name);
+    let feature =
+        found.ok_or_else(|| unknown_name("sparse feature", name, whole.sparse_names()))?;
+    let parts = feature.recipe.cross.as_deref().unwrap_or_default();
+    let is_part = |other: &gradhive_model::SparseFeature| {
+        other.recipe.cross.is_none() && parts.contains(&other.name)
+    };
+    let mut sparse = whole.sparse.clone();
+    sparse.retain(|other| other.name == name || is_part(other));
+    for kept in &mut sparse {
+        let recipe = &mut kept.recipe;
+        (recipe.separator, recipe.pooling, recipe.max_length, recipe.weights) = Default::default();
+        kept.multi_valued = false;
+    }
+    Ok(Schema::new(Vec::new(), sparse, whole.label().clone()))
+}

@@ -1,0 +1,54 @@
+//! `gradhive._native`. The package beside this crate holds all that touches PyTorch, so nothing here
+//! links to libtorch: tensors cross as NumPy arrays over the same memory.
+//!
+//! Internal to gradhive: nothing here is a stable API.
+
+mod declaration;
+mod engine;
+mod errors;
+mod export;
+mod framework;
+mod harness;
+mod minibatch;
+
+#[pyo3::pymodule]
+mod _native {
+    use numpy::{PyArray1, PyReadonlyArray1};
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        declaration::Declaration, errors::Error, export::Export, framework::run_worker,
+        harness::Cluster, minibatch::Minibatch,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn value_id(namespace: &str, value: Option<&str>) -> i64 {
+        gradhive_model::value_id(namespace, value).cast_signed()
+    }
+
+    #[pyfunction]
+    fn cross_ids<'py>(
+        first: PyReadonlyArray1<'py, i64>,
+        second: PyReadonlyArray1<'py, i64>,
+    ) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        let cross = |(a, b): (&i64, &i64)| {
+            gradhive_model::cross_id(a.cast_unsigned(), b.cast_unsigned()).cast_signed()
+        };
+        let pairs = first.as_slice()?.iter().zip(second.as_slice()?);
+        Ok(PyArray1::from_iter(first.py(), pairs.map(cross)))
+    }
+
+    #[pyfunction]
+    fn unknown_name(what: &str, name: &str, known: Vec<String>) -> String {
+        gradhive_core::unknown_name(what, name, known).message
+    }
+
+    #[pyfunction]
+    fn check_torch(version: &str, place: std::path::PathBuf) -> PyResult<()> {
+        gradhive_launch::libtorch::check_version(version, &place).map_err(crate::errors::raised)
+    }
+}

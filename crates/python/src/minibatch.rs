@@ -1,0 +1,200 @@
+//! What is behind `gradhive.Batch` and `gradhive.Context`.
+
+use std::sync::Arc;
+
+use gradhive_model::internal::{
+    Inputs, Lookup, PulledRows, RowGradients, Take, Tape, TapeGradient,
+};
+use gradhive_model::{Batch, Ids, Table};
+use numpy::ndarray::Dimension;
+use numpy::{IntoPyArray, PyArray, PyArray1, PyArray2, PyArray3, PyArrayMethods, PyReadonlyArray1};
+use pyo3::prelude::*;
+
+use crate::errors::raised;
+
+type Vector<'py, T> = Bound<'py, PyArray1<T>>;
+type Vectors<'py> = Bound<'py, PyArray3<f32>>;
+type Matrix<'py> = Bound<'py, PyArray2<f32>>;
+/// Vectors, and perhaps a score for each record.
+type Taken<'py, D> = (Bound<'py, PyArray<f32, D>>, Option<Matrix<'py>>);
+/// Of the vectors and the scores that one call gave.
+type Gradients<'py> = [Option<PyReadonlyArray1<'py, f32>>; 2];
+
+/// It owns all that it reads, since Python code may keep it.
+#[pyclass]
+pub(crate) struct Minibatch {
+    pub batch: Batch,
+    lookups: Vec<Lookup>,
+    tables: Arc<[Table]>,
+    rows: Arc<Vec<f32>>,
+    tape: Tape,
+    is_pulled: bool,
+}
+
+impl Minibatch {
+    pub(crate) fn before_pull(batch: Batch) -> Self {
+        let (lookups, tables, rows, tape) = Default::default();
+        Self { batch, lookups, tables, rows, tape, is_pulled: false }
+    }
+
+    pub(crate) fn pulled(inputs: Inputs, tables: Arc<[Table]>, rows: Arc<Vec<f32>>) -> Self {
+        let (batch, lookups) = (inputs.batch.clone(), inputs.lookups.to_vec());
+        Self { batch, lookups, tables, rows, tape: Tape::default(), is_pulled: true }
+    }
+
+    /// Takes the `gradients` of each call so far on to the rows.
+    pub(crate) fn backward(&self, gradients: &[Gradients]) -> PyResult<Vec<RowGradients>> {
+        let mut found = Vec::new();
+        for [direct, slopes] in gradients {
+            let [direct, slopes] = [direct, slopes]
+                .map(|array| array.as_ref().map(|array| array.as_slice()).transpose());
+            let direct = direct?.map(|values| (values, values.len() / self.batch.records()));
+            found.push(TapeGradient { direct, slopes: slopes? });
+        }
+        Ok(self.tape.backward(self.view(), &found))
+    }
+
+    fn view(&self) -> PulledRows<'_> {
+        let inputs = Inputs { batch: &self.batch, lookups: &self.lookups, seed: 0, epoch: 0 };
+        PulledRows { inputs, tables: &self.tables, values: &self.rows }
+    }
+
+    /// Has `write` fill the arrays that the model gets, and note that on the tape.
+    fn record<'py, D: Dimension>(
+        &mut self,
+        vectors: Bound<'py, PyArray<f32, D>>,
+        scores: Option<Matrix<'py>>,
+        write: impl FnOnce(&mut Tape, PulledRows, &mut [f32], Option<&mut [f32]>),
+    ) -> PyResult<Taken<'py, D>> {
+        let (mut tape, mut held) =
+            (std::mem::take(&mut self.tape), scores.as_ref().map(PyArrayMethods::readwrite));
+        let terms = held.as_mut().map(|held| held.as_slice_mut()).transpose()?;
+        write(&mut tape, self.view(), vectors.readwrite().as_slice_mut()?, terms);
+        self.tape = tape;
+        Ok((vectors, scores))
+    }
+
+    fn gather<'py>(
+        &mut self,
+        empty: &Bound<'py, PyAny>,
+        take: Take,
+        pairs: bool,
+    ) -> PyResult<(Vectors<'py>, Option<Matrix<'py>>)> {
+        let shape = take.shape(self.view().inputs);
+        let scores = pairs.then(|| empty.call1(([shape[0], 1],))?.cast_into().map_err(PyErr::from));
+        self.record(
+            empty.call1((shape,))?.cast_into()?,
+            scores.transpose()?,
+            |tape, rows, vectors, terms| tape.gather(rows, take, vectors, terms),
+        )
+    }
+}
+
+/// `empty` makes an array of a given shape in PyTorch's memory: its kernels' rounding depends on
+/// alignment, which NumPy's allocator leaves to chance.
+#[pymethods]
+impl Minibatch {
+    fn records(&self) -> usize {
+        self.batch.records()
+    }
+
+    fn dense<'py>(&self, py: Python<'py>) -> Vector<'py, f32> {
+        PyArray1::from_slice(py, self.batch.dense())
+    }
+
+    fn label<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Vector<'py, f32>> {
+        Ok(PyArray1::from_slice(py, self.batch.label(name).map_err(raised)?))
+    }
+
+    fn weights<'py>(&self, py: Python<'py>) -> Option<Vector<'py, f32>> {
+        self.batch.weights().map(|weights| PyArray1::from_slice(py, weights))
+    }
+
+    /// The values, how many each record has, and their weights.
+    fn ids<'py>(
+        &self,
+        py: Python<'py>,
+        feature: &str,
+    ) -> PyResult<(Vector<'py, i64>, Vector<'py, i64>, Vector<'py, f32>)> {
+        let ids = self.batch.ids(feature).map_err(raised)?;
+        Ok((
+            PyArray1::from_iter(py, ids.values().iter().map(|id| id.cast_signed())),
+            PyArray1::from_iter(py, (0..ids.records()).map(|record| ids.of(record).len() as i64)),
+            PyArray1::from_iter(py, (0..ids.values().len()).map(|at| ids.weight(at))),
+        ))
+    }
+
+    /// The caller has checked that the three agree.
+    fn set_ids(
+        &mut self,
+        feature: &str,
+        values: PyReadonlyArray1<i64>,
+        lengths: PyReadonlyArray1<i64>,
+        weights: PyReadonlyArray1<f32>,
+    ) -> PyResult<()> {
+        if self.is_pulled {
+            return Err(raised("the rows have been pulled already; call set_ids in `transform`"));
+        }
+        let (lengths, weights) = (lengths.as_slice()?, weights.as_slice()?);
+        let values = values.as_slice()?.iter().map(|id| id.cast_unsigned());
+        let mut ids = Ids::default();
+        if lengths.iter().all(|&len| len == 1) && weights.iter().all(|&weight| weight == 1.0) {
+            ids = values.collect();
+        } else {
+            let mut pairs = values.zip(weights.iter().copied());
+            lengths.iter().for_each(|&len| ids.push_list(pairs.by_ref().take(len as usize)));
+        }
+        self.batch.set_ids(feature, ids).map_err(raised)
+    }
+
+    fn table<'py>(
+        &mut self,
+        empty: &Bound<'py, PyAny>,
+        name: &str,
+        columns: Option<(usize, usize)>,
+        pairs: bool,
+    ) -> PyResult<(Vectors<'py>, Option<Matrix<'py>>)> {
+        let take = Take::table(&self.tables, name, columns.map(|(start, end)| start..end));
+        self.gather(empty, take.map_err(raised)?, pairs)
+    }
+
+    fn embedding<'py>(
+        &mut self,
+        empty: &Bound<'py, PyAny>,
+        feature: &str,
+    ) -> PyResult<Vectors<'py>> {
+        Ok(self.gather(empty, Take::feature(&self.tables, feature).map_err(raised)?, false)?.0)
+    }
+
+    fn sequence<'py>(
+        &mut self,
+        empty: &Bound<'py, PyAny>,
+        feature: &str,
+    ) -> PyResult<(Vectors<'py>, Vector<'py, i64>)> {
+        let (take, lengths) =
+            Take::sequence(self.view().inputs, &self.tables, feature).map_err(raised)?;
+        Ok((self.gather(empty, take, false)?.0, lengths.into_pyarray(empty.py())))
+    }
+
+    /// The length of a table's vectors, and their factorization if one pass can make it.
+    fn machine<'py>(
+        &mut self,
+        empty: &Bound<'py, PyAny>,
+        name: &str,
+    ) -> PyResult<(usize, Option<(Matrix<'py>, Matrix<'py>)>)> {
+        let [Take { table, .. }, _] = Take::factors(&self.tables, name).map_err(raised)?;
+        let dim = self.tables[table].width - 1;
+        let Some(width) = self.tape.machine_width(self.view(), table) else {
+            return Ok((dim, None));
+        };
+        let [joined, scores] = [width, 1].map(|len| empty.call1(([self.batch.records(), len],)));
+        let (joined, scores) = self.record(
+            joined?.cast_into()?,
+            Some(scores?.cast_into()?),
+            |tape, rows, joined, scores| {
+                tape.machine(rows, table, joined, scores.expect("they were given"))
+            },
+        )?;
+        Ok((dim, scores.map(|scores| (joined, scores))))
+    }
+}

@@ -1,0 +1,157 @@
+//! `gradhive zoo check`: a few minibatches on the first weights, with no servers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gradhive_core::random::{Purpose, Rng};
+use gradhive_core::settings::Settings;
+use gradhive_core::{ErrorKind, MinibatchId, Result, WorkerId, quoted};
+use gradhive_data::JobData;
+use gradhive_launch::Findings;
+use gradhive_model::internal::{Engine, Inputs, ModelSpec, Wanted, row_ranges};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::feed::{Key, Prepared, Preparer};
+use crate::{Framework, gradient, role};
+
+/// From the start of the epoch. Its last, which may be short, is run too.
+const MINIBATCHES: u64 = 8;
+const MOST_NAMED: usize = 10;
+
+pub(crate) fn check(
+    framework: &mut dyn Framework,
+    (settings, data): (&Settings, &JobData),
+    is_reversed: bool,
+) -> Result<Findings> {
+    framework.prepare(settings, WorkerId(0))?;
+    let (mut engine, spec) = role::build(framework, settings, data)?;
+    let last = data.plan().epoch_minibatches() - 1;
+    let mut keys = Vec::new();
+    for training in [true, false] {
+        let ids = (0..last.min(MINIBATCHES)).chain([last]);
+        keys.extend(ids.map(|id| Key { minibatch: MinibatchId(id), training }));
+    }
+    let mut places = Vec::from_iter(0..keys.len());
+    if is_reversed {
+        places.reverse();
+    }
+    let mut preparer = Preparer::new(data, spec.tables.clone(), engine.transform(), settings.seed);
+    let first = engine.dense_mut().to_vec();
+    let mut trial = Trial { engine, spec: &spec, first, learnt: BTreeSet::new() };
+    let (mut results, mut problems) = (BTreeMap::new(), Vec::new());
+    for place in places {
+        let key @ Key { minibatch, training } = keys[place];
+        let name =
+            format!("{} minibatch {minibatch}", if training { "training" } else { "evaluating" });
+        let outcome = match preparer.prepare(key, 1) {
+            Err(error) if error.kind == ErrorKind::Input => return Err(error),
+            prepared => prepared.and_then(|prepared| trial.run(key, &prepared)),
+        };
+        match outcome {
+            Ok(found) => {
+                let named = found.into_iter().map(|(what, sum)| (format!("{what}, {name}"), sum));
+                results.insert(place, Vec::from_iter(named));
+            }
+            Err(error) => {
+                problems.push(error.within(name).message);
+                break;
+            }
+        }
+    }
+    if problems.is_empty() {
+        problems.extend(trial.idle());
+    }
+    let first = spec.tensors.iter().zip(spec.tensor_ranges()).map(|(tensor, range)| {
+        (format!("the first value of {}", quoted(&tensor.name)), digest(&trial.first[range]))
+    });
+    let declared = ("what the model declares".to_owned(), xxh3_64(&gradhive_rpc::to_json(&spec)));
+    let values: usize = spec.tensors.iter().map(|tensor| tensor.values()).sum();
+    Ok(Findings {
+        summary: format!(
+            "{}: dense tensors {}, dense values {values}, tables {}, minibatches tried {}",
+            settings.model_def,
+            spec.tensors.len(),
+            spec.tables.len(),
+            keys.len() / 2
+        ),
+        problems,
+        results: [declared]
+            .into_iter()
+            .chain(first)
+            .chain(results.into_values().flatten())
+            .collect(),
+    })
+}
+
+fn digest<T: bytemuck::Pod>(values: &[T]) -> u64 {
+    xxh3_64(bytemuck::cast_slice(values))
+}
+
+struct Trial<'a> {
+    engine: Box<dyn Engine>,
+    spec: &'a ModelSpec,
+    first: Vec<f32>,
+    /// The tensors and tables that have had a gradient.
+    learnt: BTreeSet<&'a String>,
+}
+
+impl Trial<'_> {
+    /// Gives each result with its digest.
+    fn run(&mut self, key: Key, prepared: &Prepared) -> Result<Vec<(String, u64)>> {
+        let (Prepared { batch, lookups }, spec) = (prepared, self.spec);
+        self.engine.dense_mut().copy_from_slice(&self.first);
+        let places = row_ranges(lookups, &spec.tables);
+        let rows = self.engine.rows_mut(places.last().map_or(0, |last| last.end))?;
+        let mut found = Vec::new();
+        for ((table, lookup), place) in spec.tables.iter().zip(lookups).zip(places) {
+            for (row, &id) in rows[place].chunks_mut(table.width).zip(&lookup.ids) {
+                table.initializer.fill(&mut Rng::new(0, Purpose::Row, &[id]), row);
+            }
+            found.push((format!("the ids of table {}", quoted(&table.name)), digest(&lookup.ids)));
+        }
+        self.engine.upload()?;
+        let inputs = Inputs { batch, lookups, seed: 2 * key.minibatch.0, epoch: 0 };
+        if !key.training {
+            let scored = self.engine.evaluate(inputs, Wanted::for_metrics(&spec.metrics))?;
+            gradient::check_scored(&scored, spec)?;
+            let values = self.engine.conclude(&scored.sums)?;
+            let results = [
+                ("the prediction", digest(&scored.predictions)),
+                ("the loss", scored.loss.mean.to_bits()),
+                ("the model's own metrics", digest(&values)),
+            ];
+            found.extend(results.map(|(what, sum)| (what.to_owned(), sum)));
+            return Ok(found);
+        }
+        let update = self.engine.train(inputs)?()?;
+        gradient::check_update(&update, spec)?;
+        found.push(("the loss".to_owned(), update.loss.mean.to_bits()));
+        let dense = spec.tensors.iter().map(|tensor| &tensor.name).zip(update.dense);
+        let rows = spec.tables.iter().zip(update.rows).map(|(table, rows)| {
+            (&table.name, rows.present.contains(&true).then_some(rows.values))
+        });
+        for (name, values) in dense.chain(rows) {
+            self.learnt.extend(values.is_some().then_some(name));
+            let sum = values.map_or(0, |values| digest(&values));
+            found.push((format!("the update of {}", quoted(name)), sum));
+        }
+        Ok(found)
+    }
+
+    fn idle(&self) -> Option<String> {
+        let parameters = self.spec.tensors.iter().filter(|tensor| tensor.optimizer.is_some());
+        let tables = self.spec.tables.iter().map(|table| &table.name);
+        let names = parameters.map(|tensor| &tensor.name).chain(tables);
+        let idle = Vec::from_iter(names.filter(|name| !self.learnt.contains(name)));
+        let named =
+            Vec::from_iter(idle.iter().take(MOST_NAMED).map(|name| quoted(name))).join(", ");
+        let more = match idle.len().saturating_sub(MOST_NAMED) {
+            0 => String::new(),
+            more => format!(" and {more} more"),
+        };
+        (!idle.is_empty()).then(|| {
+            format!(
+                "no gradient reached {named}{more}; use each in the loss, freeze it, or remove it"
+            )
+        })
+    }
+}

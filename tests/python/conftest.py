@@ -1,0 +1,50 @@
+"""These tests run in the environment that `make python-env` makes, on the installed wheel."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BUILT = Path(sys.prefix).parent
+ZOO = Path(__file__).parent / "zoo"
+
+
+@pytest.fixture(autouse=True)
+def apart(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PATH", f"{sys.prefix}/bin:{os.environ['PATH']}")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+
+def run(*args, code=0, **options):
+    done = subprocess.run(list(map(str, args)), capture_output=True, text=True, **options)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="session")
+def template(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugins") / "my model"
+    run(f"{sys.prefix}/bin/gradhive", "zoo", "init", folder)
+    return folder
+
+
+@pytest.fixture
+def job(template):
+    """The template's job, for a model of the tests' zoo."""
+    return lambda model, *flags: [
+        str(template / "job.toml"),
+        f"--model-zoo={ZOO}",
+        f"--model-def={model}",
+        "--num-workers=1",
+        "--num-epochs=1",
+        *flags,
+    ]
+
+
+def export(job_dir):
+    return {file.name: file.read_bytes() for file in Path(job_dir, "model").iterdir()}

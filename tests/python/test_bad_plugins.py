@@ -1,0 +1,65 @@
+"""A plugin's mistakes, as its author sees them."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ZOO, run
+
+import gradhive
+from gradhive import _native
+
+
+@pytest.mark.parametrize(
+    ("model", "flag", "code", "told"),
+    [
+        ("models.Raises", "", 1, ["ValueError: no such luck", "in explode", "return explode()"]),
+        ("broken.Model", "", 2, ["No module named 'no_such_package'", 'broken.py", line 1']),
+        ("nothing.Here", "", 2, ["`models.Base`, `models.Compiled`"]),
+        ("models.Base", "--model-params=dimm=3", 2, ["did you mean `dim`?"]),
+        ("models.Measured", "--loss=hinge", 2, ["choose from `loss`, `squared`"]),
+    ],
+)
+def test_a_fault_is_shown_once_and_nothing_is_relaunched(job, model, flag, code, told):
+    args = [arg for arg in job(model, flag) if arg and not arg.startswith("--num-workers")]
+    said = run("gradhive", "train", *args, "--job-dir=job", code=code).stderr
+    assert [said.count(text) for text in told] == [1] * len(told), said
+    assert "site-packages" not in said
+    assert Path("job/logs/master.log").read_text().count("started worker") == 2
+
+
+def test_zoo_check_finds_idle_parameters_hidden_state_and_wrong_shapes(job):
+    found = run("gradhive", "zoo", "check", *job("models.Flawed"), code=1).stdout
+    assert "no gradient reached `unused.bias`, `unused.weight`" in found
+    assert "two runs differ in the loss, training minibatch 0" in found
+    found = run("gradhive", "zoo", "check", *job("models.Wide"), code=1).stdout
+    assert "the prediction has shape [64, 48], but the label needs [64, 1]" in found
+
+
+def test_zoo_list_names_models_without_running_their_modules():
+    listed = run("gradhive", "zoo", "list", "--model-zoo", ZOO).stdout.split()
+    assert "models.Raises" in listed and "models.explode" not in listed
+
+
+def test_another_torch_is_refused_with_both_versions_and_the_fix(job):
+    both = r"is torch 2\.9\.1, but this gradhive needs (\S+); run `pip install torch==\1`"
+    with pytest.raises(gradhive.Error, match=both):
+        _native.check_torch("2.9.1", Path("torch"))
+    header = Path("torch/include/torch/headeronly/version.h")
+    header.parent.mkdir(parents=True)
+    parts = {"MAJOR": 2, "MINOR": 9, "PATCH": 1}.items()
+    header.write_text("".join(f"#define TORCH_VERSION_{part} {n}\n" for part, n in parts))
+    Path("torch/__init__.py").touch()
+    args = ["train", "--model-def=lr", f"--training-data={Path(job('')[0]).parent}/data"]
+    done = run("gradhive", *args, code=2, env={**os.environ, "PYTHONPATH": os.getcwd()})
+    assert "is torch 2.9.1, but this gradhive needs" in done.stderr
+
+
+def test_a_script_that_workers_would_run_again_is_refused(template):
+    script = (template / "model.py").read_text()
+    start = f"gradhive.train({str(template / 'job.toml')!r}, model_def=Clicks, num_epochs=1)"
+    Path("script.py").write_text(f"{script}\n{start}\n")
+    assert "__name__" in run(sys.executable, "script.py", code=1).stderr
+    Path("script.py").write_text(f"{script}\nif __name__ == '__main__':\n    {start}\n")
+    assert "script.Clicks" in run(sys.executable, "script.py").stderr

@@ -1,0 +1,137 @@
+"""Models that use each part of the contract."""
+
+import random
+
+import numpy as np
+import torch
+from torch import nn
+
+import gradhive
+
+
+class Base(nn.Module):
+    def __init__(self, setup, dim=16):
+        super().__init__()
+        setup.table("embedding", dim, setup.schema.sparse_names)
+        setup.optimizer("adam(lr=0.01)")
+        self.head = nn.Linear(3 * dim, 1)
+
+    def inputs(self, cx):
+        return cx.table("embedding").flatten(1)
+
+    def forward(self, batch, cx):
+        return self.head(self.inputs(cx))
+
+
+class Everything(Base):
+    def __init__(self, setup, dim=16):
+        super().__init__(setup, dim)
+        setup.table("extra", 4, ["pair", "negatives"])
+        self.first, self.second = nn.Linear(48, 48), nn.Linear(48, 48)
+        self.second.weight = self.first.weight
+        self.norm = nn.BatchNorm1d(48)
+        self.frozen = nn.Linear(48, 48).requires_grad_(False)
+        nn.init.eye_(self.frozen.weight)
+        self.register_buffer("replaced", torch.zeros(()))
+        self.register_buffer("third", torch.tensor(1 / 3))
+        self.register_buffer("flags", torch.tensor([True, False]))
+        self.register_buffer("local", torch.tensor(-torch.inf), persistent=False)
+        self.scale = 1.0
+
+    def transform(self, batch, cx):
+        users, items = batch.ids("user_id").values, batch.ids("item_id").values
+        batch.set_ids("pair", gradhive.cross_id(users, items))
+        generator = torch.Generator().manual_seed(cx.seed)
+        batch.set_ids(
+            "negatives", items[torch.randint(len(items), [len(items), 2], generator=generator)]
+        )
+
+    def end_of_epoch(self, epoch):
+        self.scale *= 0.9
+
+    def forward(self, batch, cx):
+        hidden = self.norm(self.second(self.first(self.frozen(self.inputs(cx))).relu()))
+        if self.training:
+            self.replaced = self.replaced + 1
+            hidden = nn.functional.dropout(hidden, 0.1) + 0.01 * (
+                random.random() + np.random.rand()
+            )
+        extra = cx.embedding("pair") - cx.sequence("negatives").mean()
+        return self.scale * self.head(hidden) + 0.1 * extra.sum(1, keepdim=True)
+
+
+class Compiled(Base):
+    def __init__(self, setup, dim=16):
+        super().__init__(setup, dim)
+        self.head = torch.compile(nn.Sequential(nn.Dropout(0.1), nn.Linear(3 * dim, 1)))
+
+    @torch.compile(backend="aot_eager")
+    def forward(self, batch, cx):
+        return finish(self.head, self.inputs(cx).tanh() + 0 * batch.labels[:, None])
+
+
+@torch.compiler.disable(recursive=False)
+def finish(head, inputs):
+    return head(inputs)
+
+
+class Twin(nn.Module):
+    """The built-in deepfm, by name and shape."""
+
+    def __init__(self, setup, dim=16, hidden=()):
+        super().__init__()
+        schema = setup.schema
+        setup.table("embedding", dim + 1, schema.sparse_names)
+        inputs = len(schema.sparse) * dim + schema.dense_width
+        self.mlp = nn.ModuleDict({"output": nn.Linear(inputs, 1)})
+
+    def forward(self, batch, cx):
+        inputs, score = cx.factorization("embedding")
+        return score + self.mlp["output"](inputs)
+
+
+class Measured(Base):
+    def __init__(self, setup, dim=16):
+        super().__init__(setup, dim)
+        setup.loss(
+            "squared", lambda out, batch: (out[:, 0].sigmoid() - batch.labels).square().mean()
+        )
+        setup.metric(gradhive.Metric("f1", f1_sums, lambda sums: 2 * sums[0] / sums[1:].sum()))
+        setup.metric(gradhive.Metric.mean("said", lambda out, batch: out.sigmoid()))
+        setup.metric(gradhive.Metric("undefined", lambda *_: [0.0], lambda sums: sums / sums))
+        setup.metric_set("brief", ["f1", "undefined"])
+
+
+def f1_sums(outputs, batch):
+    said, truth = outputs[:, 0] > 0, batch.labels > 0
+    return [(said & truth).sum(), said.sum(), truth.sum()]
+
+
+class Raises(Base):
+    def forward(self, batch, cx):
+        return explode()
+
+
+def explode():
+    raise ValueError("no such luck")
+
+
+class Flawed(Base):
+    def __init__(self, setup, dim=16):
+        super().__init__(setup, dim)
+        self.unused, self.calls = nn.Linear(1, 1), 0
+
+    def forward(self, batch, cx):
+        self.calls += 1
+        return super().forward(batch, cx) + self.calls
+
+
+class Wide(Base):
+    def forward(self, batch, cx):
+        return self.inputs(cx)
+
+
+def read_pairs(file):
+    for line in file.read_text().splitlines():
+        record = dict(pair.split("=") for pair in line.split())
+        yield {**record, "price": np.float32(record["price"]), "history": [record["item_id"]]}
