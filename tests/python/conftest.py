@@ -36,14 +36,13 @@ def template(tmp_path_factory):
 @pytest.fixture
 def job(template):
     """The template's job, for a model of the tests' zoo."""
-    return lambda model, *flags: [
-        str(template / "job.toml"),
-        f"--model-zoo={ZOO}",
-        f"--model-def={model}",
-        "--num-workers=1",
-        "--num-epochs=1",
-        *flags,
-    ]
+
+    def args(model, *flags):
+        epochs = [] if any("--num-epochs" in flag for flag in flags) else ["--num-epochs=1"]
+        own = [f"--model-zoo={ZOO}", f"--model-def={model}", "--num-workers=1"]
+        return [str(template / "job.toml"), *own, *epochs, *flags]
+
+    return args
 
 
 def export(job_dir):

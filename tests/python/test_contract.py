@@ -59,6 +59,7 @@ def test_a_python_model_learns_what_its_rust_twin_does(template, features):
         features={"history": {"separator": "|"}} if "history" in features else {},
         model_params={"hidden": []},
         optimizer="sgd(lr=0.5)",
+        minibatch_size=32,
     )
     start = gradhive.train(model_def="deepfm", max_steps=1, **common)
     common["checkpoint_dir_for_init"] = start.job_dir

@@ -60,7 +60,7 @@ def test_predict_equals_the_commands_with_unseen_ids_and_missing_values(clicks, 
     for number, column in enumerate(table):
         table.loc[table.index[number::11], column] = None
     table.loc[table.index[::13], ["user_id", "history", "shop"]] = ["nobody", "i1|new", 99]
-    table.to_csv("rows.csv", index=False)
+    table.astype({"shop": "Int64"}).to_csv("rows.csv", index=False)
     flags = ["--model", trained.job_dir, "--prediction-data=rows.csv", "--output=out.csv"]
     run("gradhive", "predict", *flags)
     expected, model = pd.read_csv("out.csv")["probability"], gradhive.load(trained.job_dir)

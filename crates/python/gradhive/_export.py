@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from . import _native, _programs, _tables
 from ._native import Error
@@ -58,14 +58,14 @@ class Model:
             _programs.run(["predict", *args], quiet=True)
             predictions = pyarrow.parquet.ParquetFile(output).read()
         if _tables.is_pandas(data):
-            return predictions.to_pandas().set_axis(data.index)
+            return predictions.to_pandas().set_axis(cast(Any, data).index)
         return predictions
 
     def state_dict(self) -> "dict[str, torch.Tensor]":
         """The dense tensors by name, as `load_state_dict` takes them. All are float32."""
         import torch
 
-        state = {}
+        state: dict[str, torch.Tensor] = {}
         for place, values in self._export.dense():
             described = self._manifest["tensors"][place]
             tensor = torch.from_numpy(values).view(described["shape"])

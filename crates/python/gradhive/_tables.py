@@ -20,7 +20,7 @@ Data: TypeAlias = StrPath | Sequence[StrPath] | Table
 
 def paths_in(data: Data) -> list[str] | None:
     """The paths that `data` is, or None if it is a table."""
-    items = data if isinstance(data, list | tuple) else [data]
+    items: Sequence[Any] = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(item, str | os.PathLike) for item in items):
         return [os.fspath(item) for item in items]
     return None

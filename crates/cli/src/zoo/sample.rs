@@ -17,7 +17,7 @@ pub(super) fn clicks(rows: u32, seed: u64) -> String {
         let history = Vec::from_iter(seen).join("|");
         let shown = if rng.unit() < 0.4 { liked } else { rng.below(KINDS) };
         let (item, price) = (item_of(shown, &mut rng), 5.0 + 95.0 * rng.unit());
-        let chance = if shown == liked { 1.0 } else { 0.15 } * (1.0 - price / 250.0);
+        let chance = if shown == liked { 1.0 } else { 0.05 } * (1.0 - price / 250.0);
         text +=
             &format!("u{user},i{item},{history},{price:.2},{}\n", u8::from(rng.unit() < chance));
     }

@@ -2,7 +2,7 @@ from pathlib import Path
 
 from gradhive.testing import Cluster
 
-JOB = [Path(__file__).parent / "job.toml", "--num-epochs=8"]
+JOB = [Path(__file__).parent / "job.toml"]
 
 
 def test_the_loss_of_a_server_and_a_worker_changes_nothing():
