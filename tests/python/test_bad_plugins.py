@@ -16,8 +16,10 @@ from gradhive import _native
     [
         ("models.Raises", "", 1, ["ValueError: no such luck", "in explode", "return explode()"]),
         ("broken.Model", "", 2, ["No module named 'no_such_package'", 'broken.py", line 1']),
-        ("nothing.Here", "", 2, ["`models.Base`, `models.Compiled`"]),
+        ("nothing.Here", "", 2, ["choose from `models.Base`, `models.C"]),
         ("models.Base", "--model-params=dimm=3", 2, ["did you mean `dim`?"]),
+        ("models.Viewing", "", 2, ["`last.flipped` is a view of `head.weight`"]),
+        ("models.Crashes", "", 1, ["SIGABRT", 'models.py", line']),
         ("models.Measured", "--loss=hinge", 2, ["choose from `loss`, `squared`"]),
     ],
 )
@@ -29,12 +31,20 @@ def test_a_fault_is_shown_once_and_nothing_is_relaunched(job, model, flag, code,
     assert Path("job/logs/master.log").read_text().count("started worker") == 2
 
 
-def test_zoo_check_finds_idle_parameters_hidden_state_and_wrong_shapes(job):
-    found = run("gradhive", "zoo", "check", *job("models.Flawed"), code=1).stdout
-    assert "no gradient reached `unused.bias`, `unused.weight`" in found
-    assert "two runs differ in the loss, training minibatch 0" in found
-    found = run("gradhive", "zoo", "check", *job("models.Wide"), code=1).stdout
-    assert "the prediction has shape [64, 48], but the label needs [64, 1]" in found
+@pytest.mark.parametrize(
+    ("model", "told"),
+    [
+        ("Flawed", ["reached `unused.bias`, `unused.weight`", "differ in the loss, training"]),
+        ("Wide", ["the prediction has shape [64, 48], but the label needs [64, 1]"]),
+        ("Curriculum", ["the transform changed after `end_of_epoch`"]),
+        ("Cooling", ["`end_of_epoch` changed `head.bias`"]),
+        ("Listed", ["shape [1, 1] that is not in `state_dict()`"]),
+        ("Clamping", ["changed `head.weight` in place"]),
+    ],
+)
+def test_zoo_check_finds_what_would_train_wrongly(job, model, told):
+    found = run("gradhive", "zoo", "check", *job(f"models.{model}"), code=1).stdout
+    assert all(text in found for text in told), found
 
 
 def test_zoo_list_names_models_without_running_their_modules():

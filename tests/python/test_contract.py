@@ -49,6 +49,12 @@ def test_a_compiled_model_keeps_its_names_and_its_bits(job):
     assert export("one") == export("two")
 
 
+def test_threads_add_gradients_in_one_order(job):
+    for name in ("one", "two"):
+        train(job("models.Indexed", "--worker-threads=2", "--max-steps=20"), name)
+    assert export("one") == export("two")
+
+
 @pytest.mark.parametrize("features", ["user_id,item_id", "user_id,item_id,history"])
 def test_a_python_model_learns_what_its_rust_twin_does(template, features):
     common = dict(
@@ -90,6 +96,8 @@ def test_a_data_reader_gives_what_the_same_records_in_a_table_do(job, template):
     table = pd.read_csv(template / "data/test.csv").drop(columns="history")
     lines = (" ".join(f"{k}={v}" for k, v in row.items()) for row in table.to_dict("records"))
     open("clicks.log", "w").write("\n".join(lines))
+    # The reader's first process is killed.
+    open("clicks.fuse", "w").close()
     data = ["--training-data=clicks.log", "--validation-data=", "--data-reader=models.read_pairs"]
     model = train(job("models.Base", *data), "job")
     shutil.move("clicks.log", "later.log")

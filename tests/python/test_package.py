@@ -71,6 +71,17 @@ def test_predict_equals_the_commands_with_unseen_ids_and_missing_values(clicks, 
     assert expected.std() > 0.001
 
 
+def test_categoricals_are_sparse_and_other_columns_pass_through(clicks):
+    table = clicks[["clicked"]].assign(band=pd.cut(clicks["price"], 4))
+    table["kind"] = pd.Categorical(clicks.index % 3)
+    model = gradhive.train(training_data=table, label="clicked", model_def="fm").load()
+    assert model.schema.sparse_names == ["band", "kind"]
+    assert model.rows("kind", [2, 3]).any(1).tolist() == [True, False]
+    few = table[:2].assign(odd=[1, "a"], day=pd.to_datetime(["2026-01-01", None]))
+    found = model.predict(few, keep_columns=["day", "odd"])
+    assert found[["day", "odd"]].equals(few[["day", "odd"]]) and found["probability"].notna().all()
+
+
 def test_rows_are_found_by_raw_value(trained):
     model = trained.load()
     ids, rows = model.table("embedding")
@@ -94,7 +105,11 @@ def test_mistakes_raise_the_commands_own_words(clicks, trained):
     for mistake, told in [
         (lambda: gradhive.train(training_data=clicks, num_epoch=1), "did you mean `num_epochs`"),
         (lambda: gradhive.train(clicks), "give data as `training_data=`"),
-        (lambda: gradhive.train(training_data=pd.DataFrame({"a": [1, "b"]})), "column a"),
+        (lambda: gradhive.train(training_data=pd.DataFrame({"a": [1, "b"]})), "column `a`"),
+        (lambda: gradhive.train(training_data=clicks[["price", "price"]]), "two columns"),
+        (lambda: gradhive.train(training_data=[{"a": 1}]), "not a list"),
+        (lambda: model.predict(clicks[:0]), "no rows"),
+        (lambda: model.predict(clicks.assign(price=np.inf)), "^the table"),
         (lambda: gradhive.load("nowhere"), "has no model.json"),
         (lambda: model.predict(clicks.drop(columns="price")), "`price`"),
         (lambda: model.rows("shpo", [1]), "did you mean `shop`"),

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use gradhive_core::paths::is_remote;
+use gradhive_core::paths::{CONVERTED, is_remote};
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result};
 use gradhive_storage::store::Reader;
@@ -166,6 +166,17 @@ impl Pinned {
     /// Pins the files of `other` too.
     pub fn add(&mut self, other: Self) {
         self.files.extend(other.files);
+    }
+
+    /// Looks for what a data reader gave in `job`, since a job's folder may be moved.
+    #[must_use]
+    pub fn moved_to(mut self, job: &Path) -> Self {
+        for Stamp { path, .. } in &mut self.files {
+            if path.parent().is_some_and(|folder| folder.ends_with(CONVERTED)) {
+                *path = job.join(CONVERTED).join(path.file_name().unwrap_or_default());
+            }
+        }
+        self
     }
 
     /// Fails unless the paths in `settings` lead to these same files, unchanged.

@@ -7,7 +7,7 @@ use std::process::Stdio;
 
 use gradhive_core::paths::{CONVERTED, is_remote};
 use gradhive_core::settings::{PathList, Settings};
-use gradhive_core::{Error, Result};
+use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_data::Pinned;
 use gradhive_storage::store;
 
@@ -15,6 +15,7 @@ use crate::{Chore, Plugin};
 
 /// Each process holds a libtorch.
 const MOST_PROCESSES: usize = 8;
+const DEATHS_ON_ONE_FILE: u32 = 3;
 
 /// Converts the data of `settings` into `folder`, but for files that are there already. Returns
 /// settings that name the results, and the sources as they were.
@@ -46,7 +47,7 @@ pub fn convert(
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let share = due.len().div_ceil(cores.min(MOST_PROCESSES)).max(1);
     std::thread::scope(|scope| {
-        let read = |files: &[_]| Chore::Read(files.to_vec()).run::<()>((plugin, settings), &output);
+        let read = |files| read_files((plugin, settings), files, &output);
         let reading =
             Vec::from_iter(due.chunks(share).map(|files| scope.spawn(move || read(files))));
         reading.into_iter().try_for_each(|thread| thread.join().expect("a chore doesn't panic"))
@@ -69,4 +70,27 @@ pub fn convert(
         Settings { training_data, validation_data, data_reader: None, ..settings.clone() },
         sources,
     ))
+}
+
+/// Runs the reader on each of `files`, and again on the rest if its process dies.
+fn read_files(
+    plugin: (&Plugin, &Settings),
+    mut files: &[(PathBuf, PathBuf)],
+    output: impl Fn() -> Result<Stdio>,
+) -> Result<()> {
+    let mut deaths = 0;
+    loop {
+        let error = match Chore::Read(files.to_vec()).run::<()>(plugin, &output) {
+            Err(error) if error.kind != ErrorKind::Input => error,
+            outcome => return outcome,
+        };
+        let Some(done) = files.iter().position(|(_, result)| store::size(result).is_err()) else {
+            return Ok(());
+        };
+        (files, deaths) = (&files[done..], if done == 0 { deaths + 1 } else { 1 });
+        if deaths == DEATHS_ON_ONE_FILE {
+            let file = files[0].0.display();
+            return Err(error.within(format!("--data-reader failed {deaths} times on {file}")));
+        }
+    }
 }

@@ -44,7 +44,7 @@ pub struct Member {
 pub struct Exit {
     /// What it did.
     pub role: Role,
-    /// Its own exit status, if it chose one and that is known.
+    /// Its own exit status, if it chose one or crashed, and that is known.
     pub code: Option<i32>,
     /// Whether it was asked to end.
     pub preempted: bool,

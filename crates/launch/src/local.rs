@@ -108,13 +108,16 @@ impl LocalProcesses {
         self.running.remove(&role);
         let code = status.and_then(|status| status.code());
         let signal = status.and_then(|status| status.signal()).or(code.map(|code| code - 128));
+        const FAULTS: [i32; 5] =
+            [libc::SIGSEGV, libc::SIGABRT, libc::SIGILL, libc::SIGBUS, libc::SIGFPE];
         let how = status.map_or("ended".to_owned(), describe_exit);
         let last_words = last_line(&self.folder.logs().local_path(role))
             .filter(|_| signal != Some(libc::SIGKILL));
         let last_words = last_words.map_or(String::new(), |line| format!(", which ends: {line}"));
         Exit {
             role,
-            code,
+            code: code
+                .or(signal.filter(|signal| FAULTS.contains(signal)).map(|signal| 128 + signal)),
             preempted: matches!(signal, Some(libc::SIGTERM | libc::SIGINT)),
             description: format!("{role} {how} (see {}{last_words})", log.display()),
         }
@@ -180,11 +183,21 @@ impl Launcher for LocalProcesses {
 /// The end of a log, unless it is routine. It is where the loader says that a library is missing.
 fn last_line(log: &Path) -> Option<String> {
     use std::io::{Read, Seek, SeekFrom};
-    const TAIL_BYTES: u64 = 1024;
+    const TAIL_BYTES: u64 = 1 << 16;
     let (mut file, mut tail) = (std::fs::File::open(log).ok()?, Vec::new());
     file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(TAIL_BYTES))).ok()?;
     file.read_to_end(&mut tail).ok()?;
-    let line = String::from_utf8_lossy(&tail).lines().next_back()?.replace(char::is_control, " ");
+    let tail = String::from_utf8_lossy(&tail);
+    let last = tail.lines().next_back()?;
+    let line = if last.starts_with("Extension modules:") { python_frame(&tail)? } else { last };
+    let line: String = line.trim().replace(char::is_control, " ").chars().take(1024).collect();
     let from_tracing = line.starts_with(|c: char| c.is_ascii_digit());
     (!from_tracing).then_some(line)
+}
+
+/// Where Python crashed: the innermost frame of its report that is not a library's.
+fn python_frame(log: &str) -> Option<&str> {
+    let frames = log.rsplit_once("Current thread")?.1.lines().skip(1);
+    let mut frames = frames.take_while(|line| line.starts_with("  File"));
+    frames.clone().find(|frame| !frame.contains("/lib/python")).or_else(|| frames.next())
 }

@@ -74,7 +74,11 @@ impl Order {
                 differences.join("; ")
             )));
         }
-        folder.pinned_data::<Pinned>().map_or(Ok(()), |pinned| pinned.verify(&settings))?;
+        let pinned = folder.pinned_data::<Pinned>().map(|pinned| match settings.data_reader() {
+            Some(_) => pinned.moved_to(folder.path()),
+            None => pinned,
+        });
+        pinned.map_or(Ok(()), |pinned| pinned.verify(&settings))?;
         let shelf = folder.checkpoints();
         // A running master may prune it at any time.
         let latest = shelf.list().pop().filter(|_| !folder.is_running());

@@ -56,7 +56,11 @@ pub(crate) async fn index(job: &Job) -> Result<JobData> {
 
 /// The order was checked against `data.json` before the job was taken up.
 fn cached(job: &Job) -> Option<JobData> {
-    job.folder.pinned_data::<Pinned>()?;
+    let pinned = job.folder.pinned_data::<Pinned>()?;
+    let has_moved = || pinned.clone().moved_to(job.folder.path()) != pinned;
+    if job.settings().data_reader().is_some() && has_moved() {
+        return None;
+    }
     let (_, mut data) =
         job.folder.index::<(String, JobData)>().filter(|(layout, _)| layout == INDEX_LAYOUT)?;
     // There may be more epochs now.

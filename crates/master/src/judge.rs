@@ -81,6 +81,12 @@ impl Judge {
         (name, evaluation.metrics.get(name).map_or(f64::NEG_INFINITY, |value| sign * value))
     }
 
+    /// The monitored metric, if `evaluation` has no value for it.
+    pub(crate) fn undefined(&self, evaluation: &Evaluation) -> Option<&str> {
+        let name = self.monitor.as_ref().map(|(name, _)| name.as_str());
+        name.filter(|&name| !evaluation.metrics.contains_key(name))
+    }
+
     /// If the job is to stop early, the metric that no longer improves.
     pub(crate) fn stops(&self, decisions: &Decisions) -> Option<&str> {
         let is_spent = self.stop_patience.is_some_and(|patience| decisions.since_best >= patience);

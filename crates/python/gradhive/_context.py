@@ -1,6 +1,6 @@
 """A minibatch as a model's inputs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,10 @@ from . import _native
 from ._batch import Batch, on_device
 
 Floats = NDArray[np.float32]
+# Of one gather's vectors, and of any scores.
+_Gradients = list[Tensor | None]
+# Autograd follows a function only if one of its inputs needs a gradient.
+_ANCHOR = torch.zeros((), requires_grad=True)
 
 
 class Sequence(NamedTuple):
@@ -30,6 +34,24 @@ def _empty(shape: list[int]) -> Floats:
     return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
 
 
+class _Gathered(torch.autograd.Function):
+    """Arrays as tensors over the same memory. Unlike leaves, they may be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, arrays: list[Floats], sums: _Gradients) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.sums = sums
+        return tuple(map(torch.from_numpy, arrays))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
+        for place, gradient in enumerate(gradients):
+            if gradient is not None:
+                earlier = ctx.sums[place]
+                ctx.sums[place] = gradient if earlier is None else earlier + gradient
+        return None, None, None
+
+
 class Context:
     """Gives `forward` its inputs.
 
@@ -39,8 +61,7 @@ class Context:
 
     def __init__(self, batch: Batch, training: bool) -> None:
         self._batch, self._minibatch = batch, batch._minibatch
-        # For each gather, its vectors and perhaps its scores.
-        self._leaves: list[tuple[Tensor, Tensor | None]] = []
+        self._sums: list[_Gradients] = []
         self.device = batch._device
         self.training = training
 
@@ -98,14 +119,12 @@ class Context:
 
     def _keep(self, vectors: Floats, scores: Floats | None) -> list[Tensor]:
         arrays = [vectors] if scores is None else [vectors, scores]
-        leaves = [torch.from_numpy(array).requires_grad_(self.training) for array in arrays]
-        self._leaves.append((leaves[0], None if scores is None else leaves[1]))
-        return [leaf.to(self.device) for leaf in leaves]
+        self._sums.append([None, None])
+        tensors = _Gathered.apply(_ANCHOR, arrays, self._sums[-1])
+        return [tensor.to(self.device) for tensor in tensors]
 
     def _gradients(self) -> list[list[Floats | None]]:
-        def flat(leaf: Tensor | None) -> Floats | None:
-            if leaf is None or leaf.grad is None:
-                return None
-            return leaf.grad.detach().contiguous().view(-1).numpy()
+        def flat(gradient: Tensor | None) -> Floats | None:
+            return None if gradient is None else gradient.detach().contiguous().view(-1).numpy()
 
-        return [[flat(vectors), flat(scores)] for vectors, scores in self._leaves]
+        return [[flat(gradient) for gradient in pair] for pair in self._sums]

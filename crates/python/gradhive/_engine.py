@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from . import _native, _plugin
 from ._batch import Batch
 from ._context import Context
+from ._guard import Guard
 from ._loss import Loss, prediction_of
 from ._native import Error, Minibatch
 from ._schema import schema_of
@@ -35,7 +36,10 @@ def count_gpus() -> int:
 
 def _construct(model_class: type[nn.Module], setup: Setup, params: Mapping[str, Any]) -> nn.Module:
     taken = list(inspect.signature(model_class).parameters.values())
-    if not taken or model_class.__init__ is nn.Module.__init__:
+    is_missing = (
+        not taken or taken[0].name in params or taken[0].default not in (None, taken[0].empty)
+    )
+    if is_missing or model_class.__init__ is nn.Module.__init__:
         raise Error("its `__init__` must take a gradhive.Setup: def __init__(self, setup)")
     if all(each.kind != each.VAR_KEYWORD for each in taken):
         known = [each.name for each in taken[1:] if each.kind != each.VAR_POSITIONAL]
@@ -46,7 +50,12 @@ def _construct(model_class: type[nn.Module], setup: Setup, params: Mapping[str, 
         inspect.signature(model_class).bind(setup, **params)
     except TypeError as error:
         raise Error(f"{error}; give it in --model-params") from None
-    return model_class(setup, **params)
+    model = model_class(setup, **params)
+    try:
+        inspect.signature(model.forward).bind("batch", "cx")
+    except TypeError:
+        raise Error("its `forward` must take two arguments: def forward(self, batch, cx)") from None
+    return model
 
 
 def _ready_for_compiling() -> None:
@@ -56,6 +65,8 @@ def _ready_for_compiling() -> None:
     # Else the kernels for a minibatch, and so its bits, depend on what this worker ran before.
     torch._dynamo.config.automatic_dynamic_shapes = False
     torch._dynamo.config.fail_on_recompile_limit_hit = True
+    # All compiled `nn.Sequential`s share one limit, and each needs four entries.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
     disable: Callable[[Any], Any] = torch.compiler.disable
     for owner in (Batch, Context):
         for name, member in list(vars(owner).items()):
@@ -73,6 +84,10 @@ class Engine:
         if self._device != _CPU:
             torch.cuda.set_device(self._device)
             torch.backends.cudnn.deterministic = True
+        elif torch.get_num_threads() > 1:
+            # Or the gradient of `tensor[index]` is added in the order in which threads get to it.
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         self._autocasts = job["compute_precision"] == "bf16"
         model_class = _plugin.find_model(job["model_zoo"], job["model_def"])
         setup = Setup(declaration, self._schema)
@@ -87,6 +102,7 @@ class Engine:
         self._metrics = [setup._metrics[name] for name in metrics]
         own_loss = self._hook("loss") or Loss.for_label
         self._loss: LossFunction = setup._losses.get(job["loss"], own_loss)
+        self._guard = Guard(variables)
         self._epochs_ended = 0
         self._is_training: bool | None = None
         self.dense = self._vector.values
@@ -108,10 +124,10 @@ class Engine:
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
-    def _transform(self, minibatch: Minibatch, seed: int, training: bool) -> None:
+    def _transform(self, minibatch: Minibatch, seed: int, epoch: int | None) -> None:
         batch, transform = Batch(minibatch, self._schema, _CPU), self._hook("transform")
         assert transform is not None
-        transform(batch, TransformContext(seed, training))
+        transform(batch, TransformContext(seed, epoch is not None, epoch or 0))
 
     def _begin(self, minibatch: Minibatch, seed: int, epoch: int, training: bool) -> Context:
         while self._epochs_ended < epoch:
@@ -127,16 +143,15 @@ class Engine:
                 if isinstance(module, nn.modules.batchnorm._BatchNorm):
                     module.eval()
             self._is_training = None
-        self._vector.begin(training)
+        self._vector.begin()
         self._seed(seed)
         return Context(Batch(minibatch, self._schema, self._device), training)
 
     def _end_epoch(self, hook: Callable[[int], object]) -> None:
-        # Each worker runs it at another step, so nothing that it does may depend on when.
-        pulled = self.dense.copy()
+        self._vector.begin()
         self._seed(self._epochs_ended)
-        hook(self._epochs_ended)
-        self.dense[:] = pulled
+        with self._guard.end_of_epoch():
+            hook(self._epochs_ended)
         self._is_training = None
 
     def _score(self, outputs: object, batch: Batch) -> Loss:
@@ -156,10 +171,11 @@ class Engine:
         precision: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._autocasts:
             precision = torch.autocast(self._device.type, torch.bfloat16)
-        with precision:
+        with precision, self._guard.forward(training=True):
             loss = self._score(self._model(cx._batch, cx), cx._batch)
         if not loss.mean.requires_grad:
             raise Error("the loss depends on no parameter or row, so nothing can be learnt")
+        self._guard.check_reached(loss.mean)
         torch.autograd.backward(loss.mean)
         value = (loss.mean.item(), float(loss.denominator))
         return value, self._vector.update(), cx._gradients()
@@ -170,7 +186,7 @@ class Engine:
         cx = self._begin(minibatch, seed, epoch, training=False)
         (wants_predictions, wants_scores), batch = wanted, cx._batch
         value, predictions, sums = (0.0, 0.0), torch.empty(0, dtype=torch.float32), []
-        with torch.no_grad():
+        with torch.no_grad(), self._guard.forward(training=False):
             outputs = self._model(batch, cx)
             if wants_predictions:
                 predictions = prediction_of(outputs, batch).detach().cpu().clone()
@@ -180,6 +196,7 @@ class Engine:
                 for found in (metric.sums(outputs, batch) for metric in self._metrics):
                     numbers = found.reshape(-1).tolist() if isinstance(found, Tensor) else found
                     sums.append([float(number) for number in numbers])
+        self._vector.restore()
         return value, predictions.contiguous().view(-1).numpy(), sums
 
     def conclude(self, sums: list[list[float]]) -> list[float]:

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from . import _native, _programs, _tables
 from ._native import Error
@@ -45,21 +45,46 @@ class Model:
         `data` is paths or a table. A DataFrame gives a DataFrame with the same index, and anything
         else an Arrow table. Other keywords are flags of the command, as in `num_workers=4`.
         """
+        kept = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
+        if (paths := _tables.paths_in(data)) is not None:
+            return self._predict(paths, {"keep_columns": kept or None, **flags})
+        source: Table = data if _tables.is_pandas(data) else _tables.to_arrow(data)
+        names = list(source.columns) if _tables.is_pandas(data) else source.column_names
+        for name in kept:
+            if name not in names:
+                raise Error(_native.unknown_name("column", name, list(map(str, names))))
+        with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
+            file = Path(scratch, "table.parquet")
+            _tables.write(_tables.to_arrow(source, self._columns()), file)
+            with _tables.called("the table", file):
+                found = self._predict([str(file)], {"data_reader": "", "column_names": "", **flags})
+        if _tables.is_pandas(data):
+            found = found.to_pandas().set_axis(source.index)
+        for place, name in enumerate(kept):
+            if _tables.is_pandas(data):
+                found.insert(place, name, source[name].array, allow_duplicates=True)
+            else:
+                found = found.add_column(place, name, source[name])
+        return found
+
+    def _predict(self, paths: list[str], flags: Mapping[str, object]) -> Table:
         import pyarrow.parquet
 
-        given = {"model_zoo": self._model_zoo, "keep_columns": keep_columns or None, **flags}
         with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
-            paths, output = _tables.paths_in(data), Path(scratch, "predictions.parquet")
-            if paths is None:
-                _tables.write(data, table := Path(scratch, "table.parquet"))
-                paths, given = [str(table)], {"data_reader": "", "column_names": "", **given}
-            given |= {"model": self._export.folder(), "prediction_data": paths, "output": output}
+            output = Path(scratch, "predictions.parquet")
+            given = {"model_zoo": self._model_zoo, **flags, "model": self._export.folder()}
+            given |= {"prediction_data": paths, "output": output}
             args = [_flag(key, value) for key, value in given.items() if value is not None]
             _programs.run(["predict", *args], quiet=True)
-            predictions = pyarrow.parquet.ParquetFile(output).read()
-        if _tables.is_pandas(data):
-            return predictions.to_pandas().set_axis(cast(Any, data).index)
-        return predictions
+            return pyarrow.parquet.ParquetFile(output).read()
+
+    def _columns(self) -> set[str]:
+        """What features may be made of, in lower case. A struct's fields are `outer.inner`."""
+        inputs = self._manifest["inputs"]
+        features = [*inputs["dense"], *inputs["sparse"]]
+        named = (each.get(key) for each in features for key in ("name", "column", "weights"))
+        whole = {name.strip().lower() for name in named if name}
+        return whole | {name.partition(".")[0] for name in whole}
 
     def state_dict(self) -> "dict[str, torch.Tensor]":
         """The dense tensors by name, as `load_state_dict` takes them. All are float32."""

@@ -35,4 +35,5 @@ def describe(error: BaseException, trace: TracebackType | None) -> str:
         middle = len(frames) // 2
         frames[middle : middle + 1] = []
         frames[middle - 1] = frames[middle - 1].removesuffix("  …\n") + "  …\n"
-    return f"it raised an exception\nTraceback (most recent call last):\n{''.join(frames)}{message}"
+    head = "the plugin raised an exception\nTraceback (most recent call last):\n"
+    return "".join([head, *frames, message])

@@ -22,6 +22,8 @@ class TransformContext:
     seed: int
     """For any random draws: the same whichever worker reads the minibatch."""
     training: bool
+    epoch: int
+    """The minibatch's, from 0. It is 0 in evaluation."""
 
 
 def _names(names: Iterable[str]) -> list[str]:

@@ -5,7 +5,7 @@ import hashlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -30,21 +30,69 @@ def is_pandas(table: Table) -> bool:
     return "pandas" in sys.modules and isinstance(table, sys.modules["pandas"].DataFrame)
 
 
-def write(table: Table, file: Path) -> None:
+def to_arrow(table: Table, only: Collection[str] | None = None) -> Table:
+    """`only` names the columns to take, in lower case."""
     import pyarrow
+
+    if not (is_pandas(table) or isinstance(table, Mapping)):
+        try:
+            return pyarrow.table(table)
+        except (TypeError, ValueError):
+            raise Error(
+                "give paths, a DataFrame, an Arrow table or a dict of columns, "
+                f"not a {type(table).__name__}"
+            ) from None
+    columns: dict[str, Any] = {}
+    for key, values in table.items():
+        name = str(key)
+        if only is not None and name.strip().lower() not in only:
+            continue
+        if name in columns:
+            raise Error(f"the table has two columns called `{name}`; rename or drop one")
+        try:
+            columns[name] = _column(values)
+        except (TypeError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+            raise Error(f"column `{name}` must be a list of one type of value: {error}") from None
+    if len(lengths := {len(column) for column in columns.values()}) > 1:
+        raise Error(f"the columns have lengths {sorted(lengths)}; make them equal")
+    return pyarrow.table(columns)
+
+
+def _column(values: Any) -> Any:
+    import pyarrow
+
+    if isinstance(values, str | bytes):
+        raise TypeError("it is a single text")
+    if isinstance(values, pyarrow.Array | pyarrow.ChunkedArray):
+        return values
+    # As text, so that they are taken for a sparse feature. `pd.cut` gives intervals.
+    categories = getattr(getattr(values, "dtype", None), "categories", None)
+    if categories is not None and categories.inferred_type in ("integer", "interval"):
+        values = sys.modules["pandas"].Categorical(values).rename_categories(str)
+    if getattr(values, "ndim", 1) > 1:
+        values = values.tolist()
+    return pyarrow.array(values, from_pandas=True)
+
+
+def write(table: Table, file: Path) -> None:
     import pyarrow.parquet
 
+    if not (table := to_arrow(table)).num_rows:
+        raise Error("the table has no rows, or none of the columns that are needed")
     try:
-        if is_pandas(table):
-            table = pyarrow.Table.from_pandas(table.rename(columns=str), preserve_index=False)
-        elif isinstance(table, Mapping):
-            columns = {name: pyarrow.array(table[name], from_pandas=True) for name in table}
-            table = pyarrow.table(columns)
         # Workers read a row group at a time.
-        pyarrow.parquet.write_table(pyarrow.table(table), file, row_group_size=1 << 16)
-    except (TypeError, ValueError, OverflowError, pyarrow.ArrowException) as error:
-        why = "; ".join(map(str, error.args))
-        raise Error(f"give paths, or a table whose columns each have one type: {why}") from None
+        pyarrow.parquet.write_table(table, file, row_group_size=1 << 16)
+    except pyarrow.ArrowException as error:
+        raise Error(f"the table can't be stored as Parquet ({error}); drop that column") from None
+
+
+@contextmanager
+def called(name: str, file: Path) -> Iterator[None]:
+    """Errors say `name` for a file that the user never saw."""
+    try:
+        yield
+    except Error as error:
+        raise Error(str(error).replace(str(file), name)) from None
 
 
 @contextmanager

@@ -60,7 +60,8 @@ def train(
             if keys[key] is None:
                 if keys.get("launcher") == "kubernetes":
                     raise Error(f"pods can't read a table here; save `{key}` where they can")
-                keys[key] = [files.enter_context(_tables.kept(data))]
+                keys[key] = [kept := files.enter_context(_tables.kept(data))]
+                files.enter_context(_tables.called("the table", kept))
         try:
             keys_json = json.dumps(keys, default=_plain, allow_nan=False)
         except ValueError as error:

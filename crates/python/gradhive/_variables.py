@@ -48,7 +48,25 @@ def find_variables(model: nn.Module) -> list[Variable]:
                 f"`{other.names[0]}` and `{variable.names[0]}` share memory but are two tensors; "
                 "to tie them, assign the Parameter itself, and otherwise clone one"
             )
+    _refuse_views(model, found)
     return sorted(found.values(), key=lambda variable: variable.names)
+
+
+def _refuse_views(model: nn.Module, variables: dict[int, Variable]) -> None:
+    """Variables move to the flat vector, so a view of one would keep its first values."""
+    filled = (each for each in variables.values() if each.tensor.numel())
+    owners = {each.tensor.untyped_storage().data_ptr(): each.names[0] for each in filled}
+    for path, module in model.named_modules():
+        for attribute, kept in [*vars(module).items(), *module._buffers.items()]:
+            # The hook of `spectral_norm` makes its attribute anew for each call.
+            if f"{attribute}_orig" in module._parameters:
+                continue
+            for tensor in kept if isinstance(kept, list | tuple) else [kept]:
+                is_other = isinstance(tensor, Tensor) and id(tensor) not in variables
+                if is_other and tensor.layout == torch.strided:
+                    if owner := owners.get(tensor.untyped_storage().data_ptr()):
+                        name = f"{path}.{attribute}".lstrip(".")
+                        raise Error(f"`{name}` is a view of `{owner}`; take it in `forward`")
 
 
 def _check(name: str, tensor: Tensor, learns: bool) -> None:
@@ -90,7 +108,7 @@ class FlatVector:
             self._host[place] = variable.tensor.detach().reshape(-1)
             self._slots.append((variable, place, self._flat[place].view(variable.tensor.shape)))
 
-    def begin(self, training: bool) -> None:
+    def begin(self) -> None:
         """Make the model compute with what was pulled."""
         if self._is_staged:
             self._flat.copy_(self._host)
@@ -106,8 +124,13 @@ class FlatVector:
                 for module, attribute in variable.homes:
                     if getattr(module, attribute) is not tensor:
                         setattr(module, attribute, tensor)
-                if training:
-                    self._before[id(variable)] = self.values[place].copy()
+                self._before[id(variable)] = self.values[place].copy()
+
+    def restore(self) -> None:
+        """Undo what an evaluation did to the buffers: the next may not pull them again."""
+        for variable, place, _ in self._slots:
+            if not variable.learns:
+                self.values[place] = self._before.pop(id(variable))
 
     def update(self) -> list[Floats | None]:
         """Each parameter's gradient if it got one, and each buffer's value if it changed."""

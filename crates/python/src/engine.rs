@@ -59,10 +59,10 @@ impl PythonEngine {
     pub(crate) fn new(engine: Bound<PyAny>, spec: ModelSpec) -> PyResult<Self> {
         let hook: Option<Py<PyAny>> = engine.getattr("transform")?.extract()?;
         let transform = hook.map(|hook| -> Transform {
-            Arc::new(move |batch, seed, training| {
+            Arc::new(move |batch, seed, epoch| {
                 Ok(in_python(|py| {
                     let minibatch = Bound::new(py, Minibatch::before_pull(batch.clone()))?;
-                    hook.call1(py, (&minibatch, seed >> 1, training))?;
+                    hook.call1(py, (&minibatch, seed >> 1, epoch))?;
                     *batch = minibatch.borrow().batch.clone();
                     Ok(())
                 })?)

@@ -1,5 +1,7 @@
 //! Choosing the device. Asking for CUDA where there is none is an error.
 
+use std::ffi::c_void;
+
 use gradhive_core::settings::Device as Wanted;
 use gradhive_core::{Result, WorkerId};
 use tch::{Cuda, Device};
@@ -8,6 +10,28 @@ use tch::{Cuda, Device};
 pub(crate) fn choose(wanted: Wanted, worker: WorkerId) -> Result<Device> {
     let gpus = || count_gpus().inspect_err(|why| tracing::info!("there is no GPU: {why}"));
     Ok(wanted.pick(worker, gpus)?.map_or(Device::Cpu, Device::Cuda))
+}
+
+// Of `at::Context`, which `tch` doesn't bind. Another libtorch would fail to link.
+unsafe extern "C" {
+    #[link_name = "_ZN2at13globalContextEv"]
+    fn global_context() -> *mut c_void;
+    #[link_name = "_ZN2at7Context26setDeterministicAlgorithmsEbb"]
+    fn set_deterministic(context: *mut c_void, is_on: bool, only_warns: bool);
+    #[link_name = "_ZN2at7Context39setDeterministicFillUninitializedMemoryEb"]
+    fn set_filling(context: *mut c_void, is_on: bool);
+}
+
+/// Several threads would add up the gradient of `Tensor::index` in an order that varies.
+pub(crate) fn set_threads(device: Device, threads: u32) {
+    tch::set_num_threads(threads as i32);
+    if device == Device::Cpu && threads > 1 {
+        // SAFETY: the types are those of ATen/Context.h, and no other thread uses libtorch yet.
+        unsafe {
+            set_deterministic(global_context(), true, true);
+            set_filling(global_context(), false);
+        }
+    }
 }
 
 /// At least one, or the reason that there is none.

@@ -39,6 +39,8 @@ pub struct TransformContext {
     pub seed: u64,
     /// False in evaluation.
     pub training: bool,
+    /// The minibatch's, from 0. It is 0 in evaluation.
+    pub epoch: u64,
 }
 
 impl<'a> Setup<'a> {
@@ -149,8 +151,9 @@ impl<'a> Setup<'a> {
         &mut self,
         transform: impl Fn(&mut Batch, TransformContext) -> Result<()> + Send + Sync + 'static,
     ) {
-        self.transform = Some(Arc::new(move |batch, seed, training| {
-            transform(batch, TransformContext { seed, training })
+        self.transform = Some(Arc::new(move |batch, seed, epoch| {
+            let (training, epoch) = (epoch.is_some(), epoch.unwrap_or(0));
+            transform(batch, TransformContext { seed, training, epoch })
         }));
     }
 

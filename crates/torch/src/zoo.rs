@@ -93,7 +93,7 @@ impl Framework for Torch {
     fn prepare(&mut self, settings: &Settings, worker: WorkerId) -> gradhive_core::Result<()> {
         self.zoo.constructor(&settings.model_def).map(drop)?;
         self.device = device::choose(settings.device, worker)?;
-        tch::set_num_threads(settings.worker_threads as i32);
+        device::set_threads(self.device, settings.worker_threads);
         tracing::info!(device = ?self.device, threads = settings.worker_threads, "libtorch is ready");
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
-use gradhive_core::{ErrorKind, MinibatchId, Result, WorkerId, quoted};
+use gradhive_core::{Error, ErrorKind, MinibatchId, Result, WorkerId, quoted};
 use gradhive_data::JobData;
 use gradhive_launch::Findings;
 use gradhive_model::internal::{Engine, Inputs, ModelSpec, Wanted, row_ranges};
@@ -44,7 +44,7 @@ pub(crate) fn check(
             format!("{} minibatch {minibatch}", if training { "training" } else { "evaluating" });
         let outcome = match preparer.prepare(key, 1) {
             Err(error) if error.kind == ErrorKind::Input => return Err(error),
-            prepared => prepared.and_then(|prepared| trial.run(key, &prepared)),
+            prepared => prepared.and_then(|prepared| trial.run(key, &prepared, 0)),
         };
         match outcome {
             Ok(found) => {
@@ -59,6 +59,7 @@ pub(crate) fn check(
     }
     if problems.is_empty() {
         problems.extend(trial.idle());
+        problems.extend(trial.end_epoch(&mut preparer).err().map(|error| error.message));
     }
     let first = spec.tensors.iter().zip(spec.tensor_ranges()).map(|(tensor, range)| {
         (format!("the first value of {}", quoted(&tensor.name)), digest(&trial.first[range]))
@@ -96,7 +97,7 @@ struct Trial<'a> {
 
 impl Trial<'_> {
     /// Gives each result with its digest.
-    fn run(&mut self, key: Key, prepared: &Prepared) -> Result<Vec<(String, u64)>> {
+    fn run(&mut self, key: Key, prepared: &Prepared, epoch: u64) -> Result<Vec<(String, u64)>> {
         let (Prepared { batch, lookups }, spec) = (prepared, self.spec);
         self.engine.dense_mut().copy_from_slice(&self.first);
         let places = row_ranges(lookups, &spec.tables);
@@ -109,7 +110,7 @@ impl Trial<'_> {
             found.push((format!("the ids of table {}", quoted(&table.name)), digest(&lookup.ids)));
         }
         self.engine.upload()?;
-        let inputs = Inputs { batch, lookups, seed: 2 * key.minibatch.0, epoch: 0 };
+        let inputs = Inputs { batch, lookups, seed: 2 * key.minibatch.0, epoch };
         if !key.training {
             let scored = self.engine.evaluate(inputs, Wanted::for_metrics(&spec.metrics))?;
             gradient::check_scored(&scored, spec)?;
@@ -135,6 +136,20 @@ impl Trial<'_> {
             found.push((format!("the update of {}", quoted(name)), sum));
         }
         Ok(found)
+    }
+
+    /// Has the model's hook run. A job's transforms run ahead of it, by a distance that varies.
+    fn end_epoch(&mut self, preparer: &mut Preparer) -> Result<()> {
+        let key = Key { minibatch: MinibatchId(0), training: true };
+        let before = preparer.prepare(key, 1)?;
+        self.run(key, &before, 1).map_err(|error| error.within("after an epoch"))?;
+        if preparer.prepare(key, 1)?.batch == before.batch {
+            return Ok(());
+        }
+        Err(Error::failed(
+            "the transform changed after `end_of_epoch`; have it depend only on its batch, \
+             and on the seed and the epoch in its context",
+        ))
     }
 
     fn idle(&self) -> Option<String> {

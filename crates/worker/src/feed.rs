@@ -106,6 +106,7 @@ pub(crate) struct Preparer {
     tables: Vec<Table>,
     transform: Option<Transform>,
     seed: u64,
+    epoch_minibatches: u64,
 }
 
 impl Preparer {
@@ -122,6 +123,7 @@ impl Preparer {
             tables,
             transform,
             seed,
+            epoch_minibatches: data.plan().epoch_minibatches(),
         }
     }
 
@@ -137,7 +139,8 @@ impl Preparer {
             // Evaluation doesn't take the job's seed, so that an export scores the same anywhere.
             let seed = if training { self.seed } else { 0 };
             let seed = Rng::new(seed, Purpose::Transform, &[minibatch.0, training.into()]).bits();
-            let outcome = guarded(|| transform(&mut batch, seed, training));
+            let epoch = training.then(|| minibatch.0 / self.epoch_minibatches);
+            let outcome = guarded(|| transform(&mut batch, seed, epoch));
             outcome.map_err(|error| Error::failed(error).within("the model's transform"))?;
         }
         let lookup = |table: &Table| {

@@ -1,5 +1,6 @@
 """Models that use each part of the contract."""
 
+import os
 import random
 
 import numpy as np
@@ -33,6 +34,7 @@ class Everything(Base):
         self.frozen = nn.Linear(48, 48).requires_grad_(False)
         nn.init.eye_(self.frozen.weight)
         self.register_buffer("replaced", torch.zeros(()))
+        self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("third", torch.tensor(1 / 3))
         self.register_buffer("flags", torch.tensor([True, False]))
         self.register_buffer("local", torch.tensor(-torch.inf), persistent=False)
@@ -43,7 +45,8 @@ class Everything(Base):
         batch.set_ids("pair", gradhive.cross_id(users, items))
         generator = torch.Generator().manual_seed(cx.seed)
         batch.set_ids(
-            "negatives", items[torch.randint(len(items), [len(items), 2], generator=generator)]
+            "negatives",
+            items[torch.randint(len(items), [len(items), 2 + cx.epoch], generator=generator)],
         )
 
     def end_of_epoch(self, epoch):
@@ -56,8 +59,9 @@ class Everything(Base):
             hidden = nn.functional.dropout(hidden, 0.1) + 0.01 * (
                 random.random() + np.random.rand()
             )
-        extra = cx.embedding("pair") - cx.sequence("negatives").mean()
-        return self.scale * self.head(hidden) + 0.1 * extra.sum(1, keepdim=True)
+        extra = cx.embedding("pair").mul_(2) - cx.sequence("negatives").mean()
+        self.calls += 1
+        return self.scale * self.head(hidden) + 1 / self.calls + 0.1 * extra.sum(1, keepdim=True)
 
 
 class Compiled(Base):
@@ -126,12 +130,69 @@ class Flawed(Base):
         return super().forward(batch, cx) + self.calls
 
 
+class Indexed(Base):
+    def __init__(self, setup, dim=16):
+        super().__init__(setup, dim)
+        self.rows = nn.Parameter(torch.randn(3, 48))
+
+    def forward(self, batch, cx):
+        picked = self.rows[torch.randint(3, [batch.records, 200])].tanh().mean(1)
+        return self.head(self.inputs(cx) + picked)
+
+
+class Viewing(Base):
+    def __init__(self, setup, dim=16):
+        super().__init__(setup, dim)
+        self.normed = nn.utils.spectral_norm(nn.Linear(2, 2))
+        self.recurrent = nn.LSTM(2, 2)
+        self.last = nn.Linear(2, 2)
+        self.last.flipped = self.head.weight.t()
+
+
+class Cooling(Base):
+    def end_of_epoch(self, epoch):
+        self.head.bias.data.add_(1)
+
+
+class Curriculum(Base):
+    copies = 1
+
+    def transform(self, batch, cx):
+        batch.set_ids("history", batch.ids("item_id").values[:, None].repeat(1, self.copies))
+
+    def end_of_epoch(self, epoch):
+        self.copies += 1
+
+
+class Listed(Base):
+    def __init__(self, setup, dim=16):
+        super().__init__(setup, dim)
+        self.layers = [nn.Linear(1, 1, bias=False)]
+
+    def forward(self, batch, cx):
+        return self.layers[0](super().forward(batch, cx))
+
+
+class Clamping(Base):
+    def forward(self, batch, cx):
+        self.head.weight.data.clamp_(-0.01, 0.01)
+        return super().forward(batch, cx)
+
+
+class Crashes(Base):
+    def __init__(self, setup, dim=16):
+        os.abort()
+
+
 class Wide(Base):
     def forward(self, batch, cx):
         return self.inputs(cx)
 
 
 def read_pairs(file):
+    if (fuse := file.with_suffix(".fuse")).exists():
+        fuse.unlink()
+        os.kill(os.getpid(), 9)
     for line in file.read_text().splitlines():
         record = dict(pair.split("=") for pair in line.split())
         yield {**record, "price": np.float32(record["price"]), "history": [record["item_id"]]}

@@ -111,7 +111,8 @@ fn a_data_reader_runs_once_and_its_files_are_pinned() {
     sandbox.write("logs/a.odd", lines(0..30));
     sandbox.write("logs/b.odd", lines(30..41));
     let flags = "--model-zoo zoo --model-def visits --data-reader pairs --training-data logs";
-    sandbox.train("job", flags);
+    sandbox.train("first", flags);
+    std::fs::rename(sandbox.path("first"), sandbox.path("job")).unwrap();
     sandbox.train("job", &format!("{flags} --num-epochs 2"));
     assert_visits(&sandbox.path("job"), (41, 2));
     // The reader and the plugin are those of training.

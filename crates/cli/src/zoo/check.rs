@@ -41,8 +41,9 @@ pub fn run(file: Option<PathBuf>, flags: JobFlags) -> Result<()> {
     let differs = |(name, sum): &&(String, u64)| others.get(name).is_some_and(|other| other != sum);
     problems.extend(results.iter().find(differs).map(|(name, _)| {
         format!(
-            "two runs differ in {name}; draw random numbers only from torch or from the \
-             transform's seed, and keep nothing between minibatches outside parameters and buffers"
+            "two runs differ in {name}; keep nothing between minibatches outside parameters and \
+             buffers, and draw random numbers from torch's own generator, or in a transform \
+             from a new one with its context's seed"
         )
     }));
     let lines = problems.iter().map(|problem| format!("problem: {}\n", printable(problem)));

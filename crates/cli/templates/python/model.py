@@ -23,7 +23,8 @@ class Clicks(nn.Module):
 
     def forward(self, batch: gradhive.Batch, cx: gradhive.Context) -> torch.Tensor:
         vectors = cx.table("embedding")  # [records, features, dim]
-        return self.mlp(torch.cat([vectors.flatten(1), cx.dense()], dim=1))
+        logits: torch.Tensor = self.mlp(torch.cat([vectors.flatten(1), cx.dense()], dim=1))
+        return logits
 
     def loss(self, outputs: torch.Tensor, batch: gradhive.Batch) -> gradhive.Loss:
         return gradhive.Loss.for_label(outputs, batch)

@@ -111,6 +111,9 @@ impl Driver<'_> {
             records,
             metrics,
         })?;
+        if let Some(name) = self.judge.undefined(&evaluation) {
+            job.tell(format!("warning: `{name}` is undefined on this data, so the loss decides"));
+        }
         let verdict = job.journal(|journal| self.judge.judge(&mut journal.decisions, evaluation));
         let (decisions, epoch) = (self.decisions(), self.plan.epoch_of(model_version - 1) + 1);
         let mark =

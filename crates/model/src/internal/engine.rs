@@ -9,8 +9,8 @@ use gradhive_core::settings::Settings;
 use super::{Floats, Lookup, Metric, ModelSpec};
 use crate::{Batch, Schema};
 
-/// Changes a batch before its rows are pulled, given a seed and whether it is for training.
-pub type Transform = Arc<dyn Fn(&mut Batch, u64, bool) -> crate::Result<()> + Send + Sync>;
+/// Changes a batch before its rows are pulled, given a seed and, in training, the epoch.
+pub type Transform = Arc<dyn Fn(&mut Batch, u64, Option<u64>) -> crate::Result<()> + Send + Sync>;
 
 /// What a framework needs to build a model.
 #[derive(Clone, Copy, Debug)]

@@ -1,0 +1,73 @@
+"""Refuses what works in one process, but would silently be lost among many."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._native import Error
+from ._variables import Variable
+
+# In training and in evaluation. Each look costs a copy of the parameters.
+_MINIBATCHES_WATCHED = 10
+
+
+class Guard:
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        self._variables = variables
+        self._seen: Counter[bool] = Counter()
+
+    @contextmanager
+    def forward(self, training: bool) -> Iterator[None]:
+        self._seen[training] += 1
+        is_watched = self._seen[training] <= _MINIBATCHES_WATCHED
+        parameters = [each for each in self._variables if each.learns] if is_watched else []
+        before = _copies(parameters)
+        yield
+        if name := _first_changed(parameters, before):
+            raise Error(
+                f"it changed `{name}` in place, which only the servers may do; compute with a "
+                "changed copy, such as `weight.clamp(-1, 1)`, and leave out any `max_norm`"
+            )
+
+    @contextmanager
+    def end_of_epoch(self) -> Iterator[None]:
+        """Each worker runs that hook at another step, so no weight may depend on it."""
+        before = _copies(self._variables)
+        yield
+        if name := _first_changed(self._variables, before):
+            raise Error(f"`end_of_epoch` changed `{name}`; keep that in a plain attribute")
+
+    def check_reached(self, loss: Tensor) -> None:
+        """Every parameter behind the loss must be one that the servers hold."""
+        if self._seen[True] > _MINIBATCHES_WATCHED:
+            return
+        known = {id(each.tensor) for each in self._variables}
+        pending: list[Any] = [loss.grad_fn]
+        visited = set()
+        while pending:
+            if (node := pending.pop()) is None or node in visited:
+                continue
+            visited.add(node)
+            pending.extend(earlier for earlier, _ in node.next_functions)
+            leaf = getattr(node, "variable", None)
+            if isinstance(leaf, nn.Parameter) and id(leaf) not in known:
+                raise Error(
+                    f"the loss depends on a parameter of shape {list(leaf.shape)} that is not in "
+                    "`state_dict()`; make all layers in `__init__`, with lists as nn.ModuleList"
+                )
+
+
+def _copies(variables: Sequence[Variable]) -> list[Tensor]:
+    return [getattr(*each.homes[0]).detach().clone() for each in variables]
+
+
+def _first_changed(variables: Sequence[Variable], before: Sequence[Tensor]) -> str | None:
+    for each, earlier in zip(variables, before):
+        # NaN equals nothing, and is reported where it reaches the loss.
+        if not torch.equal(getattr(*each.homes[0]), earlier) and not earlier.isnan().any():
+            return each.names[0]
+    return None
