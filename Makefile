@@ -51,7 +51,7 @@ test: build test-tools test-python
 test-python: python-env
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" crates/python/gradhive crates/cli/templates/python/model.py benches/zoo examples/finetune
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" examples/two_tower
-	"$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python $(ARGS)
+	"$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider -n 2 --dist worksteal tests/python $(ARGS)
 
 # With STORAGE_CLASS=NAME it runs on the kubeconfig's cluster, from images that you have pushed.
 CLUSTER_TESTS = cargo test $(CARGO_FLAGS) --test cluster
