@@ -192,7 +192,7 @@ def pictures():
 
     rng, stripes = np.random.default_rng(0), np.arange(16) // 2 % 2 * 90
     patterns = {"across": stripes[:, None, None], "down": stripes[None, :, None], "plain": 45}
-    for split, count in (("train", 64), ("test", 20)):
+    for split, count in (("train", 512), ("test", 20)):
         for name, pattern in patterns.items():
             Path(split, name).mkdir(parents=True)
             for number in range(count):

@@ -58,7 +58,7 @@ pub fn run(mut order: Order) -> Result<Summary, Failure> {
 pub fn prepare_plugin(order: &mut Order) -> Result<()> {
     let folder = order.folder();
     let is_done = || Ok::<_, Error>(matches!(order.clone().examine()?, Standing::Succeeded(_)));
-    if folder.is_running() || (folder.summary().is_some() && is_done()?) {
+    if folder.is_job()? && (folder.is_running() || (folder.summary().is_some() && is_done()?)) {
         return Ok(());
     }
     order.prepare_plugin()

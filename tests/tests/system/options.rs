@@ -70,7 +70,7 @@ fn the_gpu_check_passes_on_the_cpu() {
     let output = command.output().unwrap();
     let [said, errors] =
         [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    assert!(output.status.success() && said.matches("| ok |").count() == 5, "{said}{errors}");
+    assert!(output.status.success() && said.matches("| ok |").count() == 6, "{said}{errors}");
 }
 
 /// Unused rows and tensors, padded sequences, and rows that count their visits.

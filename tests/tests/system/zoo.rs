@@ -114,7 +114,7 @@ fn the_image_models_learn_class_folders_of_png_and_jpeg() {
     .into_iter()
     .enumerate()
     {
-        let flags = "--training-data train --validation-data test --minibatch-size 16 --num-epochs 16 --learning-rate 3e-3 --evaluation-steps 48";
+        let flags = "--training-data train --validation-data test --minibatch-size 16 --num-epochs 3 --learning-rate 3e-3 --evaluation-steps 48";
         let metrics =
             sandbox.train(&format!("job{job}"), &format!("--model-def {model} {flags}")).metrics;
         show(model, &metrics);
