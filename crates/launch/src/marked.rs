@@ -31,9 +31,10 @@ fn suffix(folder: &JobFolder) -> OsString {
         Some(base.canonicalize().ok()?.join(folder.path().strip_prefix(base).ok()?))
     });
     let mut text = OsString::from(":");
-    text.push(
-        real.as_deref().unwrap_or(folder.path()).components().collect::<std::path::PathBuf>(),
-    );
+    text.push(match real {
+        Some(real) => real.components().collect::<std::path::PathBuf>().into(),
+        None => gradhive_storage::store::identity(folder.path()),
+    });
     text
 }
 

@@ -100,8 +100,10 @@ impl Logs {
         if !is_remote(&self.0) {
             return self.0.clone();
         }
-        let (user, job) =
-            (rustix::process::geteuid().as_raw(), checksum(self.0.as_os_str().as_encoded_bytes()));
+        let (user, job) = (
+            rustix::process::geteuid().as_raw(),
+            checksum(store::identity(&self.0).as_encoded_bytes()),
+        );
         std::env::temp_dir().join(format!("gradhive-logs-{user}-{job}"))
     }
 }

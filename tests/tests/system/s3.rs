@@ -74,16 +74,24 @@ fn a_job_in_s3_outlives_its_master_a_stop_and_a_damaged_checkpoint_with_the_bits
         "train --job-dir s3://bucket/job {flags} --training-data s3://bucket/data/* --num-ps-pods 2"
     );
 
+    let (other, elsewhere) = (with_clicks(100), S3Server::start().unwrap());
     let first = gradhive(&train);
     first.await_output("epoch 2,");
     signal(sandbox.pid_of("gradhive-master"), Signal::KILL);
     first.await_output("with the same servers");
+    // A job of the same URL in another store must leave this one's logs and processes alone.
+    let twin = format!("gradhive train --job-dir s3://bucket/job --model-def lr {CLICKS}");
+    let worker = sandbox.pid_of("--worker-id=0");
+    signal(worker, Signal::STOP);
+    other.run(&format!("{} {twin}", elsewhere.variables())).expect(0, "");
+    signal(worker, Signal::CONT);
     assert!(gradhive("status s3://bucket/job").wait().expect(0, "").stdout.starts_with("running"));
     gradhive("stop s3://bucket/job").wait().expect(0, "");
     first.wait().expect(3, "");
 
     let logs = gradhive("logs s3://bucket/job").wait().expect(0, "").stdout;
     assert!(logs.contains("worker-0") && logs.contains("ps-1"), "{logs}");
+    assert!(!logs.contains("built lr"), "{logs}");
     let latest = logs.rsplit("completed checkpoint ").next().unwrap().lines().next().unwrap();
     s3.put(&format!("job/checkpoints/{latest}/shard-00001.bin"), "damaged");
     gradhive(&train).wait().expect(0, "is damaged");

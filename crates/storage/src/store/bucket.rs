@@ -71,9 +71,16 @@ fn as_file_error(error: object_store::Error) -> io::Error {
     io::Error::new(kind, why)
 }
 
+fn variable(name: &str) -> Option<String> {
+    std::env::var(format!("AWS_{name}")).ok().filter(|value| !value.is_empty())
+}
+
+/// Those that the environment names, the one that counts last.
+pub(super) fn endpoints() -> impl Iterator<Item = String> {
+    ["ENDPOINT", "ENDPOINT_URL", "ENDPOINT_URL_S3"].into_iter().filter_map(variable)
+}
+
 fn connect(bucket: &str, is_patient: bool) -> io::Result<AmazonS3> {
-    let variable =
-        |name: &str| std::env::var(format!("AWS_{name}")).ok().filter(|value| !value.is_empty());
     let is = |name: &str, value: &str| {
         variable(name).is_some_and(|found| found.eq_ignore_ascii_case(value))
     };
@@ -100,8 +107,7 @@ fn connect(bucket: &str, is_patient: bool) -> io::Result<AmazonS3> {
             retry_timeout: RETRY_TIME,
             ..Default::default()
         });
-    for endpoint in ["ENDPOINT", "ENDPOINT_URL", "ENDPOINT_URL_S3"].into_iter().filter_map(variable)
-    {
+    for endpoint in endpoints() {
         match endpoint.split_once("://") {
             Some(("http", _)) => builder = builder.with_allow_http(true),
             Some(("https", _)) => {}

@@ -4,6 +4,7 @@ mod bucket;
 mod reader;
 mod writer;
 
+use std::ffi::OsString;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,16 @@ pub(crate) use bucket::Object;
 use gradhive_core::paths::bucket_and_key;
 pub use reader::{Reader, Stream};
 pub use writer::Writer;
+
+/// What tells `path` from any other on this machine. One URL may name objects in two stores.
+pub fn identity(path: &Path) -> OsString {
+    let mut text = OsString::from(path);
+    if let Some(endpoint) = bucket::endpoints().last().filter(|_| bucket_and_key(path).is_some()) {
+        let store = crate::durable::checksum(endpoint.trim_end_matches('/').as_bytes());
+        text.push(format!("@{store}"));
+    }
+    text
+}
 
 /// A file's contents.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
