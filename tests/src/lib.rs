@@ -58,6 +58,19 @@ pub fn wait_until<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Asks one of a sandbox's processes, with `curl`'s `flags`. Gives the status and the body.
+pub fn http(url: &str, flags: &[&str]) -> (u16, String) {
+    let curl = ["--silent", "--noproxy", "*", "--write-out", "%{http_code}", url];
+    let output = Command::new("curl").args(curl).args(flags).output().unwrap();
+    let mut body = String::from_utf8(output.stdout).unwrap();
+    (body.split_off(body.len() - 3).parse().unwrap(), body)
+}
+
+/// What the page at `url` is drawn from.
+pub fn page_state(url: &str) -> serde_json::Value {
+    serde_json::from_str(&http(&url.replace("/?", "/state?"), &[]).1).unwrap()
+}
+
 /// Sends a signal to one of a sandbox's processes.
 pub fn signal(pid: u32, signal: Signal) {
     let _ = kill_process(Pid::from_raw(pid as i32).unwrap(), signal);
@@ -264,6 +277,16 @@ impl Process {
         wait_until(text, || {
             fs::read_to_string(&self.stderr).ok().filter(|said| said.contains(text))
         });
+    }
+
+    /// The address that it prints after `label`, on either stream.
+    pub fn url(&self, label: &str) -> String {
+        wait_until(label, || {
+            let text =
+                fs::read_to_string(&self.stdout).ok()? + &fs::read_to_string(&self.stderr).ok()?;
+            let (rest, _) = text.split_once(&format!("{label}http://"))?.1.split_once('\n')?;
+            Some(format!("http://{rest}"))
+        })
     }
 
     /// Waits for its end.

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use gradhive_launch::{logs_json, say};
+use gradhive_monitor::{clock, seconds_left};
 use gradhive_rpc::proto::ProgressResponse;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 
@@ -17,15 +19,12 @@ pub struct Display {
 impl Display {
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("{bar:20.cyan/blue} {percent:>3}% {wide_msg}");
-        Self {
-            bar: ProgressBar::new(1).with_style(style.expect("the template is valid")),
-            last_plain: None,
-        }
+        let bar = if logs_json() { ProgressBar::hidden() } else { ProgressBar::new(1) };
+        Self { bar: bar.with_style(style.expect("the template is valid")), last_plain: None }
     }
 
     pub fn line(&self, text: &str) {
-        // Not `eprintln!`, which panics if the reader has gone.
-        self.bar.suspend(|| drop(writeln!(std::io::stderr(), "{text}")));
+        self.bar.suspend(|| say(text));
     }
 
     pub fn clear(&self) {
@@ -62,17 +61,8 @@ pub fn status(progress: &ProgressResponse) -> String {
     };
     let place =
         if activity == "training" { format!("epoch {epoch}/{epochs}") } else { activity.clone() };
-    let left = progress.records_total.saturating_sub(progress.records_trained) as f64 / rate;
+    let left = seconds_left(progress).unwrap_or_default();
     format!("{place}, loss {loss:.4}, {} samples/s, {} left", HumanCount(rate as u64), clock(left))
-}
-
-/// `m:ss`, or `h:mm:ss`.
-fn clock(seconds: f64) -> String {
-    let seconds = seconds.ceil() as u64;
-    match seconds / 3600 {
-        0 => format!("{}:{:02}", seconds / 60, seconds % 60),
-        hours => format!("{hours}:{:02}:{:02}", seconds / 60 % 60, seconds % 60),
-    }
 }
 
 /// One metric to a line.
@@ -88,11 +78,16 @@ pub fn metrics_table(metrics: &BTreeMap<String, f64>) -> String {
 
 /// Writes a command's result to standard output.
 pub fn print(text: &str) -> gradhive_core::Result<()> {
+    try_print(text).map(drop)
+}
+
+/// The same. False if the reader has gone.
+pub fn try_print(text: &str) -> gradhive_core::Result<bool> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(gradhive_core::Error::failed(format!("can't write the result: {error}")))
         }
-        _ => Ok(()),
+        written => Ok(written.is_ok()),
     }
 }
 

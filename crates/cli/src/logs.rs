@@ -11,6 +11,9 @@ use gradhive_storage::store::{Reader, Stream};
 use crate::remote;
 use crate::target::{Target, TargetArgs};
 
+/// How each line of `--log-format json` begins.
+const JSON_START: &str = r#"{"timestamp":""#;
+
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -54,7 +57,8 @@ impl Source {
             let before = self.line.len();
             let _ = self.reader.read_until(b'\n', &mut self.line);
             self.offset += (self.line.len() - before) as u64;
-            if let Some(time @ [b'0'..=b'9', .., b'Z']) = self.line.get(..TIME_BYTES) {
+            let start = self.line.strip_prefix(JSON_START.as_bytes()).unwrap_or(&self.line);
+            if let Some(time @ [b'0'..=b'9', .., b'Z']) = start.get(..TIME_BYTES) {
                 self.time = time.to_vec();
             }
         }
@@ -105,7 +109,10 @@ impl Iterator for Merged<'_> {
 pub fn labelled(role: Role, line: &str) -> String {
     // A model may print anything.
     let text = line.trim_end().replace(|c: char| c.is_control() && c != '\t', " ");
-    format!("{:<9} {text}\n", role.name())
+    match text.strip_suffix('}').filter(|_| text.starts_with(JSON_START)) {
+        Some(fields) => format!("{fields},\"process\":\"{}\"}}\n", role.name()),
+        None => format!("{:<9} {text}\n", role.name()),
+    }
 }
 
 pub fn run(args: Args) -> Result<()> {

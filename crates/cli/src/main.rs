@@ -3,11 +3,14 @@
 mod child;
 mod cluster;
 mod control;
+mod dashboard;
 mod display;
 mod evaluate;
 mod follow;
+mod help;
 mod inspect;
 mod logs;
+mod observer;
 mod plugin;
 mod predict;
 mod remote;
@@ -15,6 +18,7 @@ mod scoring;
 mod status;
 mod supervise;
 mod target;
+mod tensorboard;
 mod train;
 mod zoo;
 
@@ -28,10 +32,6 @@ use supervise::Failure;
 #[command(name = "gradhive", version)]
 enum Command {
     /// Train a model, or go on with the job in --job-dir
-    #[command(after_help = "Examples:
-  gradhive train examples/census.toml --num-workers 4 --use-async
-  gradhive train --model-def lr --training-data clicks.csv --label clicked
-  gradhive train job.toml --launcher kubernetes --image-name IMAGE --job-dir s3://bucket/job")]
     Train(Box<train::Args>),
     /// Score an export or a checkpoint, or each checkpoint of a running job
     Evaluate(evaluate::Args),
@@ -39,8 +39,10 @@ enum Command {
     Predict(predict::Args),
     /// Show how data would be read
     Inspect(Box<inspect::Args>),
-    /// Show how far a job is, and its processes
+    /// Show how far a job is, its processes, and what slows it
     Status(status::Args),
+    /// Serve a job's page, with its charts and events
+    Dashboard(dashboard::Args),
     /// Change the number of workers or servers of a running job
     Scale(control::ScaleArgs),
     /// Take a checkpoint and end a job
@@ -55,18 +57,27 @@ enum Command {
         /// The folder to put them in
         dir: std::path::PathBuf,
     },
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     /// What `train --detach` leaves running. Its order comes on standard input
     #[command(hide = true)]
     Supervise,
 }
 
 fn main() -> ExitCode {
-    let outcome = match gradhive_launch::parse_args() {
+    let outcome = match gradhive_launch::parse_args_as(help::command()) {
         Command::Train(args) => train::run(*args),
         Command::Evaluate(args) => evaluate::run(args),
         Command::Predict(args) => predict::run(args),
         Command::Inspect(args) => inspect::run(*args).map_err(Failure::Own),
         Command::Status(args) => status::run(args).map_err(Failure::Own),
+        Command::Dashboard(args) => dashboard::run(args).map_err(Failure::Own),
+        Command::Completions { shell } => {
+            display::print(&help::completions(shell)).map_err(Failure::Own)
+        }
         Command::Scale(args) => control::scale(args).map_err(Failure::Own),
         Command::Stop(args) => control::stop(args).map_err(Failure::Own),
         Command::Logs(args) => logs::run(args).map_err(Failure::Own),
@@ -79,9 +90,5 @@ fn main() -> ExitCode {
             .map_err(Failure::Own),
         Command::Supervise => train::run_detached(),
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(Failure::Own(error)) => gradhive_launch::exit_with(Err(error)),
-        Err(Failure::Told(code)) => ExitCode::from(code),
-    }
+    ExitCode::from(outcome.map_or_else(Failure::tell, |()| 0))
 }

@@ -4,8 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use gradhive_core::{Error, Result};
-use gradhive_rpc::proto::{ProgressRequest, ProgressResponse, StopRequest};
-use gradhive_rpc::{CallError, MasterClient, Peer, Tls};
+use gradhive_monitor::Details;
+use gradhive_rpc::proto::{DetailsRequest, ProgressRequest, ProgressResponse, StopRequest};
+use gradhive_rpc::{CallError, MasterClient, Peer, Tls, Token};
 use gradhive_storage::JobFolder;
 
 pub const DEADLINE: Duration = Duration::from_secs(1);
@@ -49,6 +50,26 @@ pub fn check_reach(folder: &JobFolder) -> Result<()> {
     }
 }
 
+/// The job's token, until it has succeeded.
+pub fn secret(folder: &JobFolder) -> Option<String> {
+    folder.token().or_else(gradhive_launch::token_from_env)
+}
+
+/// What opens the page of the folder's master.
+pub fn page_address(folder: &JobFolder) -> Option<String> {
+    let addr = folder.contact().filter(|contact| contact.kubernetes.is_none())?.dashboard?;
+    Some(gradhive_monitor::page::address(addr, &Token::new(&secret(folder)?).ok()?))
+}
+
+/// Asks a master for its details.
+pub async fn ask_details(
+    mut client: MasterClient,
+    history: bool,
+) -> Result<tonic::Response<Details>, tonic::Status> {
+    let answer = client.details(DetailsRequest { history }).await?.into_inner();
+    gradhive_rpc::from_json(&answer.details_json).map(tonic::Response::new)
+}
+
 pub struct Remote {
     folder: JobFolder,
     /// Kept while it answers.
@@ -69,10 +90,10 @@ impl Remote {
         F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
     {
         let master = self.master.take().or_else(|| {
-            let secret = self.folder.token().or_else(gradhive_launch::token_from_env)?;
             let contact = self.folder.contact().filter(|contact| contact.kubernetes.is_none())?;
             let token =
-                gradhive_launch::token_with_tls(&secret, contact.tls_dir.as_deref()).ok()?;
+                gradhive_launch::token_with_tls(&secret(&self.folder)?, contact.tls_dir.as_deref())
+                    .ok()?;
             Peer::master(&contact.addr, &token, Duration::ZERO).ok()
         })?;
         let answer = master.call(DEADLINE, attempt).await.map(tonic::Response::into_inner);

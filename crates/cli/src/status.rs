@@ -1,179 +1,108 @@
 //! `gradhive status`.
 
-use std::collections::BTreeMap;
+use std::io::IsTerminal;
+use std::time::Duration;
 
-use gradhive_core::{Applied, Result, printable};
-use gradhive_launch::records_total;
-use gradhive_rpc::proto::{Process, ProgressResponse};
-use gradhive_storage::{JobFolder, Recovery, Summary};
-use indicatif::HumanCount;
-use serde_json::json;
+use gradhive_core::{Result, printable, tamed};
+use gradhive_monitor::{Report, Vitals};
+use gradhive_rpc::proto::Process;
+use gradhive_storage::Breakdown;
+use indicatif::{HumanBytes, HumanCount};
 
-use crate::display::{self, metrics_table, print};
-use crate::remote::{self, Remote};
+use crate::display::{self, metrics_table, try_print};
+use crate::observer::Observer;
+use crate::remote;
 use crate::target::{Target, TargetArgs};
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+/// Moves the cursor to the top, and erases what is below it.
+const CLEAR: &str = "\x1b[H\x1b[J";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
     target: TargetArgs,
-    /// Print it as JSON
+    /// Print it as JSON, on one line
     #[arg(long)]
     json: bool,
-}
-
-/// What is known of a job.
-#[derive(Debug, Default)]
-pub struct Report {
-    /// Once it has ended.
-    pub summary: Option<Summary>,
-    pub is_running: bool,
-    pub progress: ProgressResponse,
-    /// On Kubernetes, the pod of each role and id.
-    pub pods: BTreeMap<(String, u32), String>,
+    /// Show it again every 2 s, until the job ends
+    #[arg(long, short)]
+    watch: bool,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let report = match args.target.resolve()? {
-        (Target::Folder(folder), runtime) => {
-            remote::check_certificates(&folder)?;
-            of_folder(&folder, runtime.block_on(ask(&folder)))
+    let (target, runtime) = args.target.resolve()?;
+    let folder = if let Target::Folder(folder) = &target { Some(folder.clone()) } else { None };
+    let mut observer = Observer::new(target, false);
+    let redraws = args.watch && std::io::stdout().is_terminal();
+    loop {
+        let report = runtime.block_on(observer.look())?;
+        let goes_on = args.watch && report.is_running;
+        let text = if args.json {
+            format!("{}\n", report.to_json())
+        } else {
+            let page = folder.as_ref().filter(|_| report.is_running).and_then(remote::page_address);
+            let (start, end) = (if redraws { CLEAR } else { "" }, if goes_on { "\n" } else { "" });
+            format!("{start}{}{end}", tamed(&in_words(&report, page)))
+        };
+        if !(try_print(&text)? && goes_on) {
+            return Ok(());
         }
-        (Target::Cluster(job), runtime) => runtime.block_on(crate::cluster::report(&job))?,
-    };
-    show(report, args.json)
-}
-
-fn of_folder(folder: &JobFolder, live: Option<ProgressResponse>) -> Report {
-    let summary = folder.summary();
-    let is_running = summary.is_none() && (live.is_some() || folder.is_running());
-    let mut progress =
-        live.filter(|_| is_running).unwrap_or_else(|| from_folder(folder, is_running));
-    // A new master answers for a moment before it has read the index.
-    if progress.records_total == 0 {
-        progress.records_total = records_total(folder);
-    }
-    if let Some(summary) = &summary {
-        progress.recoveries = summary.recoveries.len() as u64;
-    }
-    Report { summary, is_running, progress, pods: BTreeMap::new() }
-}
-
-fn show(Report { summary, is_running, mut progress, pods }: Report, as_json: bool) -> Result<()> {
-    let (status, cause) = match &summary {
-        Some(summary) => {
-            (progress.model_version, progress.records_trained) =
-                (summary.model_version, summary.records_trained);
-            (json!(summary.status), Some(summary.cause.as_str()))
-        }
-        None if is_running => (json!("running"), None),
-        None => (
-            json!("interrupted"),
-            Some("its master ended without finishing it; the same `gradhive train` resumes it"),
-        ),
-    };
-    if as_json {
-        let process =
-            |Process { role, id, addr, pid }: &Process| match pods.get(&(role.clone(), *id)) {
-                Some(pod) => json!({"role": role, "id": id, "addr": addr, "pod": pod}),
-                None => json!({"role": role, "id": id, "addr": addr, "pid": pid}),
-            };
-        let report = json!({
-            "status": status,
-            "cause": cause,
-            "activity": is_running.then_some(&progress.activity),
-            "model_version": progress.model_version,
-            "records_trained": progress.records_trained,
-            "records_total": progress.records_total,
-            "samples_per_s": progress.samples_per_s,
-            "checkpoint_version": progress.checkpoint_version,
-            "recoveries": progress.recoveries,
-            "notes": progress.notes,
-            "processes": progress.processes.iter().map(process).collect::<Vec<_>>(),
-        });
-        return print(&format!("{report}\n"));
-    }
-    let headline = cause.map_or_else(|| display::status(&progress), printable);
-    let metrics = summary.as_ref().map_or(String::new(), |summary| metrics_table(&summary.metrics));
-    print(&format!(
-        "{}: {headline}\n{}{metrics}",
-        status.as_str().unwrap_or_default(),
-        details(&progress, &pods)
-    ))
-}
-
-async fn ask(folder: &JobFolder) -> Option<ProgressResponse> {
-    // A new master holds the folder for a moment before it listens.
-    for _ in 0..3 {
-        if !remote::has_master(folder).await {
-            break;
-        }
-        if let Some(progress) = Remote::new(folder).progress().await {
-            return Some(progress);
-        }
-        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-    }
-    None
-}
-
-/// How far the latest sound checkpoint is.
-pub fn last_saved(folder: &JobFolder) -> Applied {
-    let latest = folder.checkpoints().latest_sound();
-    latest.map(|checkpoint| checkpoint.contents().applied.clone()).unwrap_or_default()
-}
-
-/// Those in the last master's notes.
-pub fn recoveries(folder: &JobFolder) -> Vec<Recovery> {
-    let notes = folder.generations().notes::<serde_json::Value>();
-    notes
-        .and_then(|mut notes| serde_json::from_value(notes.get_mut("recoveries")?.take()).ok())
-        .unwrap_or_default()
-}
-
-/// What can be said with no master to ask.
-fn from_folder(folder: &JobFolder, is_running: bool) -> ProgressResponse {
-    let applied = last_saved(folder);
-    let mut marked = gradhive_launch::find_marked(folder);
-    marked.sort_by_key(|process| process.role);
-    let process = |process: gradhive_launch::Marked| {
-        let (role, id) = process.role.parts();
-        Process { role: role.to_owned(), id, addr: String::new(), pid: process.pid }
-    };
-    ProgressResponse {
-        activity: "its master isn't answering".to_owned(),
-        model_version: applied.version(),
-        records_trained: applied.records,
-        recoveries: recoveries(folder).len() as u64,
-        checkpoint_version: folder.checkpoints().list().pop().map(|id| id.version),
-        processes: marked
-            .into_iter()
-            .filter(|_| is_running || folder.summary().is_none())
-            .map(process)
-            .collect(),
-        ..ProgressResponse::default()
+        // Not the thread's sleep: a tunnel to a pod lives in the runtime.
+        runtime.block_on(async { tokio::time::sleep(WATCH_INTERVAL).await });
     }
 }
 
-fn details(progress: &ProgressResponse, pods: &BTreeMap<(String, u32), String>) -> String {
-    let (trained, total) =
-        (HumanCount(progress.records_trained), HumanCount(progress.records_total));
-    let saved =
-        progress.checkpoint_version.map_or("none".to_owned(), |version| format!("step {version}"));
-    let mut text = format!(
-        "step {}, {trained} of {total} records\nlatest checkpoint: {saved}\nrecoveries: {}\n",
-        progress.model_version, progress.recoveries
-    );
-    // No master has said how far the job is, and its folder is out of reach or has no index yet.
-    if progress.records_total == 0 && progress.model_version == 0 {
-        text.clear();
+fn in_words(report: &Report, page: Option<String>) -> String {
+    let (Report { progress, details, summary, .. }, (status, cause)) = (report, report.status());
+    let mut text =
+        format!("{status}: {}\n", cause.map_or_else(|| display::status(progress), printable));
+    let (steps, records) = report.trained();
+    // Otherwise no master has said how far the job is, and its folder is out of reach or has no index yet.
+    if progress.records_total > 0 || steps > 0 {
+        let (trained, total) = (HumanCount(records), HumanCount(progress.records_total));
+        let saved =
+            progress.checkpoint_version.map_or("none".to_owned(), |step| format!("step {step}"));
+        text += &format!(
+            "step {steps}, {trained} of {total} records\nlatest checkpoint: {saved}\nrecoveries: {}\n",
+            progress.recoveries
+        );
     }
+    if let Some(Breakdown { read, pull, compute, push, wait }) = details.checkup.step_ms {
+        text += &format!(
+            "ms a minibatch: read {read:.2}, pull {pull:.2}, compute {compute:.2}, push {push:.2}, wait {wait:.2}\n"
+        );
+    }
+    text.extend(page.map(|address| format!("live page: {address}\n")));
     text.extend(progress.notes.iter().map(|note| format!("note: {note}\n")));
-    for Process { role, id, addr, pid } in &progress.processes {
-        let place = pods
-            .get(&(role.clone(), *id))
-            .map_or(format!("pid {pid:<8}"), |pod| format!("pod {pod}"));
-        text += format!("  {role:<6} {id:<3} {place} {addr}").trim_end();
-        text.push('\n');
-    }
-    text
+    text.extend(
+        details.checkup.advice.iter().map(|advice| format!("advice: {}\n", advice.message)),
+    );
+    text += &process_table(report);
+    text + &summary.as_ref().map_or(String::new(), |summary| metrics_table(&summary.metrics))
+}
+
+fn process_table(report: &Report) -> String {
+    let cells = |(Process { role, id, addr, pid }, vitals): (&Process, Option<&Vitals>)| {
+        let pod = report.pods.get(&(role.clone(), *id));
+        let Vitals { state, memory_bytes, samples_per_s, rows, .. } =
+            vitals.cloned().unwrap_or_default();
+        let speed = samples_per_s.map(|rate| format!("{} samples/s", HumanCount(rate as u64)));
+        [
+            format!("{role:<6} {id:<3}"),
+            pod.map_or(format!("pid {pid}"), |pod| format!("pod {pod}")),
+            addr.clone(),
+            state,
+            memory_bytes.map(|bytes| HumanBytes(bytes).to_string()).unwrap_or_default(),
+            speed.or(rows.map(|rows| format!("{} rows", HumanCount(rows)))).unwrap_or_default(),
+        ]
+    };
+    let rows = Vec::from_iter(report.processes().map(cells));
+    let widths: [usize; 6] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].len()).max().unwrap_or(0));
+    let line = |row: &[String; 6]| {
+        let padded = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}"));
+        format!("  {}\n", Vec::from_iter(padded).join(" ").trim_end())
+    };
+    rows.iter().map(line).collect()
 }

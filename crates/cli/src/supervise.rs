@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::settings::Span;
 use gradhive_core::{Error, ErrorKind, Result, Role};
 use gradhive_launch::{
-    Order, Signals, Standing, describe_exit, find_marked, kill_orphans, timeout_awake,
+    Order, Signals, Standing, describe_exit, find_marked, kill_orphans, say, timeout_awake,
 };
 use gradhive_storage::{JobFolder, JobStatus, Summary};
 use tokio::time::sleep;
@@ -23,6 +23,19 @@ pub enum Failure {
     Own(Error),
     /// Another process has said why, and exited with this status.
     Told(u8),
+}
+
+impl Failure {
+    /// Prints it, unless that has been done, and gives the exit status.
+    pub fn tell(self) -> u8 {
+        match self {
+            Self::Own(error) => {
+                say(&format!("error: {error}"));
+                error.exit_code()
+            }
+            Self::Told(code) => code,
+        }
+    }
 }
 
 impl From<Error> for Failure {
@@ -42,6 +55,7 @@ pub fn run(mut order: Order) -> Result<Summary, Failure> {
             display: Display::new(),
             stopping: None,
             events: None,
+            page: None,
             deaths: (0, None),
             folder,
             order,
@@ -82,6 +96,8 @@ struct Supervisor {
     stopping: Option<Error>,
     /// How much of `events.jsonl` has been shown, once it is this job's.
     events: Option<u64>,
+    /// The page's address, as last shown.
+    page: Option<String>,
     /// Masters lost since the checkpoint of this version.
     deaths: (u32, Option<u64>),
 }
@@ -130,6 +146,7 @@ impl Supervisor {
             Some(None) => self.follow(child.ended(), patience).await,
             Some(Some(offset)) => {
                 self.events.get_or_insert(offset);
+                self.show_page();
                 self.follow(child.ended(), self.master_patience().0).await
             }
         };
@@ -185,6 +202,7 @@ impl Supervisor {
         }
         let (folder, held) = (self.folder.clone(), self.folder.generations().held());
         self.events.get_or_insert(folder.events_end());
+        self.show_page();
         let gone = async {
             while remote::has_master(&folder).await {
                 sleep(folder.poll_interval(POLL)).await;
@@ -302,6 +320,15 @@ impl Supervisor {
         }
     }
 
+    fn show_page(&mut self) {
+        if let Some(address) =
+            remote::page_address(&self.folder).filter(|new| Some(new) != self.page.as_ref())
+        {
+            self.display.line(&format!("live page: {address}"));
+            self.page = Some(address);
+        }
+    }
+
     fn show_events(&mut self) {
         let events = self.events.as_mut().map(|offset| self.folder.events_after(offset));
         events.into_iter().flatten().for_each(|event| self.display.line(&event.message));
@@ -316,8 +343,8 @@ pub fn end_without_master(folder: &JobFolder, error: &Error) -> Result<()> {
         return Ok(());
     }
     folder.check_sight()?;
-    let applied = crate::status::last_saved(folder);
-    let recoveries = crate::status::recoveries(folder);
+    let applied = crate::observer::last_saved(folder);
+    let recoveries = crate::observer::recoveries(folder);
     let (status, cause) = (JobStatus::of(error), error.message.clone());
     folder.finish(Summary {
         status,

@@ -5,8 +5,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Launcher;
-use gradhive_core::{Error, Result};
-use gradhive_launch::{JobArgs, Order, Standing};
+use gradhive_core::{Error, Result, tamed};
+use gradhive_launch::{JobArgs, Order, Standing, say};
 use gradhive_storage::{Breakdown, JobFolder, JobStatus, Summary};
 use indicatif::HumanCount;
 
@@ -14,6 +14,7 @@ use crate::child::spawn_with;
 use crate::display::{metrics_table, print};
 use crate::remote::Remote;
 use crate::supervise::{self, Failure};
+use crate::tensorboard::TensorBoard;
 
 /// `--detach` waits this long for a job to get through its start, where most mistakes show.
 pub const START_WAIT: Duration = Duration::from_secs(15);
@@ -46,29 +47,50 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
         Launcher::Local
     })?;
     match (order.settings.launcher, &args.yaml) {
-        (Some(Launcher::Kubernetes), Some(file)) => return Ok(write_manifests(&order, file)?),
-        (Some(Launcher::Kubernetes), None) => {
-            let summary = gradhive_launch::runtime(0)?
-                .block_on(crate::cluster::train(&order, args.detach))?;
-            return Ok(summary.map_or_else(
-                || print(&format!("{}\n", order.settings.job_name)),
-                |summary| report(&summary, &order.folder(), args.json),
-            )?);
+        (Some(Launcher::Kubernetes), Some(file)) => Ok(write_manifests(&order, file)?),
+        (Some(Launcher::Kubernetes), None) if args.detach => {
+            if order.settings.tensorboard {
+                say(
+                    "warning: the job runs without TensorBoard, since --detach leaves nothing on this machine",
+                );
+            }
+            gradhive_launch::runtime(0)?.block_on(crate::cluster::train(&order, true))?;
+            Ok(print(&format!("{}\n", order.settings.job_name))?)
         }
-        (_, Some(_)) => return Err(Error::input("--yaml needs --launcher kubernetes").into()),
-        (_, None) => {}
+        (Some(Launcher::Kubernetes), None) => beside_tensorboard(order, |order| {
+            let summary =
+                gradhive_launch::runtime(0)?.block_on(crate::cluster::train(&order, false))?;
+            Ok(summary.map_or(Ok(()), |summary| report(&summary, &order.folder(), args.json))?)
+        }),
+        (_, Some(_)) => Err(Error::input("--yaml needs --launcher kubernetes").into()),
+        (_, None) if args.detach => gradhive_launch::runtime(0)?.block_on(detach(order)),
+        (_, None) => beside_tensorboard(order, |order| train_here(order, args.json)),
     }
-    if args.detach {
-        return gradhive_launch::runtime(0)?.block_on(detach(order));
-    }
+}
+
+fn train_here(order: Order, as_json: bool) -> Result<(), Failure> {
     let folder = order.folder();
     let summary = supervise::run(order).inspect_err(|_| {
-        if folder.has_progress() && folder.summary().is_some_and(|summary| summary.status == JobStatus::Stopped || summary.cause.contains("--timeout")) {
-            let line = format!("The job is unfinished, and has exported nothing new. To resume it, run this again with --job-dir {}\n", folder.path().display());
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+        let can_go_on = |end: Summary| end.status == JobStatus::Stopped || end.cause.contains("--timeout");
+        if folder.has_progress() && folder.summary().is_some_and(can_go_on) {
+            say(&format!(
+                "The job is unfinished, and has exported nothing new. To resume it, run this again with --job-dir {}",
+                folder.path().display()
+            ));
         }
     })?;
-    Ok(report(&summary, &folder, args.json)?)
+    Ok(report(&summary, &folder, as_json)?)
+}
+
+/// Runs `job`, with TensorBoard if the order asks for it. That lingers, unless the job was refused or a signal came.
+fn beside_tensorboard(
+    order: Order,
+    job: impl FnOnce(Order) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let board = TensorBoard::start(&order);
+    let code = job(order).map_or_else(Failure::tell, |()| 0);
+    board.into_iter().filter(|_| matches!(code, 0 | 1 | 3)).for_each(TensorBoard::linger);
+    if code == 0 { Ok(()) } else { Err(Failure::Told(code)) }
 }
 
 fn write_manifests(order: &Order, file: &Path) -> Result<()> {
@@ -109,14 +131,15 @@ fn report(summary: &Summary, folder: &JobFolder, as_json: bool) -> Result<()> {
             metrics_table(&summary.metrics)
         );
     }
-    print(&format!("{text}The model is in {}\n", folder.model().display()))
+    print(&tamed(&format!("{text}The model is in {}\n", folder.model().display())))
 }
 
 /// The process that `--detach` leaves behind.
 pub fn run_detached() -> Result<(), Failure> {
     let _ = rustix::process::setsid();
-    let order = serde_json::from_reader(std::io::stdin().lock()).map_err(Error::input)?;
-    supervise::run(order).map(drop)
+    let order: Order = serde_json::from_reader(std::io::stdin().lock()).map_err(Error::input)?;
+    gradhive_launch::set_log_format(order.settings.log_format);
+    beside_tensorboard(order, |order| supervise::run(order).map(drop))
 }
 
 async fn detach(mut order: Order) -> Result<(), Failure> {
@@ -143,6 +166,12 @@ async fn detach(mut order: Order) -> Result<(), Failure> {
         loop {
             tokio::time::sleep(Duration::from_millis(50)).await;
             let Some(progress) = remote.progress().await.filter(|progress| !progress.ending) else {
+                // It was quick, and only TensorBoard is left.
+                let has_succeeded =
+                    || matches!(order.clone().examine(), Ok(Standing::Succeeded(_)));
+                if order.settings.tensorboard && folder.summary().is_some() && has_succeeded() {
+                    return;
+                }
                 continue;
             };
             let waits_for_user = order.settings.launcher == Some(Launcher::None);

@@ -83,8 +83,12 @@ pub fn quoted(text: &str) -> String {
 /// Another process's words, shortened, with nothing that a terminal would act on.
 pub fn printable(text: &str) -> String {
     const MAX_CHARS: usize = 2000;
-    let tamed = |c: char| if c.is_control() && c != '\n' { ' ' } else { c };
-    text.chars().take(MAX_CHARS).map(tamed).collect()
+    tamed(&text.chars().take(MAX_CHARS).collect::<String>())
+}
+
+/// All of `text`, with nothing that a terminal would act on.
+pub fn tamed(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', " ")
 }
 
 /// The error for a `what` called `name` that is not among `known`.

@@ -17,7 +17,7 @@ pub mod settings;
 mod task;
 
 pub use applied::{Applied, StepSet};
-pub use error::{Error, ErrorKind, Result, printable, quoted, unknown_name};
+pub use error::{Error, ErrorKind, Result, printable, quoted, tamed, unknown_name};
 pub use ids::{Generation, LeaseId, MinibatchId, Role, ServerId, WorkerId};
 pub use initializer::Initializer;
 pub use optimizer::{Method, Optimizer};

@@ -51,7 +51,8 @@ impl Cluster {
         )?);
         let (secret, command_log) =
             (gradhive_storage::random_token()?, scratch.path().join("gradhive.log"));
-        let (runtime, network) = (gradhive_launch::runtime(1)?, Arc::<Network>::default());
+        let (runtime, network) =
+            (gradhive_launch::runtime(1)?, Arc::new(Network::new(folder.clone())));
         let crew = Arc::new(Mutex::new(Crew::new(
             (job, job.plugin()?),
             (folder.clone(), command_log.clone()),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradhive_core::Role;
+use gradhive_storage::JobFolder;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -23,8 +24,8 @@ pub(crate) enum Fault {
     Cut,
 }
 
-#[derive(Default)]
 pub(crate) struct Network {
+    folder: JobFolder,
     faults: watch::Sender<BTreeMap<Role, Fault>>,
     /// Each process's id, and its port once that has been looked up.
     processes: Mutex<BTreeMap<Role, (u32, Option<u16>)>>,
@@ -43,6 +44,10 @@ impl Drop for Proxy {
 }
 
 impl Network {
+    pub(crate) fn new(folder: JobFolder) -> Self {
+        Self { folder, faults: Default::default(), processes: Default::default() }
+    }
+
     pub(crate) fn set(&self, role: Role, fault: Option<Fault>) {
         self.faults.send_modify(|faults| {
             faults.remove(&role);
@@ -75,7 +80,14 @@ impl Network {
     fn port_of(&self, role: Role) -> Option<u16> {
         let mut processes = self.processes.lock();
         let (pid, port) = processes.get_mut(&role)?;
-        *port = port.or_else(|| sockets::listening_port(*pid));
+        *port = port.or_else(|| match role {
+            // It listens for HTTP too.
+            Role::Master => {
+                let contact = self.folder.contact().filter(|contact| contact.pid == *pid)?;
+                Some(contact.addr.parse::<SocketAddr>().ok()?.port())
+            }
+            _ => sockets::listening_port(*pid),
+        });
         *port
     }
 

@@ -1,12 +1,11 @@
 //! A master in its pod: what it is given, and what it leaves for commands outside.
 
-use std::io::Write;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant, SystemTime};
 
 use gradhive_core::{Error, Result, Role, printable};
 use gradhive_launch::pod::OwnPod;
-use gradhive_launch::{Launcher, Order};
+use gradhive_launch::{JsonLine, Launcher, Order, say};
 use gradhive_rpc::Token;
 use gradhive_storage::{JobFolder, JobStatus, KubernetesJob, Summary};
 use k8s_openapi::api::core::v1::{Pod, Secret};
@@ -150,13 +149,18 @@ impl MasterPod {
 
 /// Puts an event in the pod's log, where `gradhive train` finds it.
 pub fn print_event(message: &str) {
-    let lines: String = message.lines().map(|line| format!("{EVENT_PREFIX}{line}\n")).collect();
-    let _ = std::io::stderr().write_all(lines.as_bytes());
+    match gradhive_launch::logs_json() {
+        true => say(message),
+        false => message.lines().for_each(|line| say(&format!("{EVENT_PREFIX}{line}"))),
+    }
 }
 
 /// The event in a line of the master's log, if it has one.
 pub fn event_of(line: &str) -> Option<String> {
-    line.strip_prefix(EVENT_PREFIX).map(printable)
+    match JsonLine::parse(line) {
+        Some(json) => json.event.then(|| printable(&json.message)),
+        None => line.strip_prefix(EVENT_PREFIX).map(printable),
+    }
 }
 
 /// How a job ended, for those who can't read its folder.

@@ -62,6 +62,12 @@ fn role_flags(all: &Settings, role: Role) -> RoleFlags<'_> {
 /// The pod of any of `role`'s kind, but for its name and arguments.
 pub(crate) fn pod_template(order: &Order, name: &JobName, role: Role) -> Result<PodTemplateSpec> {
     let (kind, own) = (role.parts().0, role_flags(&order.settings, role));
+    let taken = [0, MASTER_PORT, SERVER_PORT, HEALTH_PORT];
+    if order.settings.metrics_port.is_some_and(|port| taken.contains(&port)) {
+        return Err(Error::input(format!(
+            "pods need a fixed --metrics-port, other than {MASTER_PORT} to {HEALTH_PORT}; give one such as 9400"
+        )));
+    }
     let mut pod = defaults(order, name, role);
     if let Some(path) = own.template {
         pod.merge_from(
@@ -168,8 +174,14 @@ fn essentials(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
         Role::Server(_) => ports.push(json!({"name": "grpc", "containerPort": SERVER_PORT})),
         Role::Worker(_) => {}
     }
+    let mut annotations = json!({"kubectl.kubernetes.io/default-container": CONTAINER});
+    if let Some(port) = order.settings.metrics_port {
+        ports.push(json!({"name": "metrics", "containerPort": port}));
+        annotations["prometheus.io/scrape"] = "true".into();
+        annotations["prometheus.io/port"] = port.to_string().into();
+    }
     typed(json!({
-        "metadata": {"labels": name.pod_labels(role), "annotations": {"kubectl.kubernetes.io/default-container": CONTAINER}},
+        "metadata": {"labels": name.pod_labels(role), "annotations": annotations},
         "spec": {
             "restartPolicy": "Never",
             "volumes": [volume],

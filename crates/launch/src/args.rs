@@ -5,7 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use gradhive_core::settings::{JobFile, JobFlags, Launcher, Settings, Span, normalize_args};
+use gradhive_core::settings::{
+    JobFile, JobFlags, Launcher, LogFormat, Settings, Span, normalize_args,
+};
 use gradhive_core::{Error, Generation, Result, Role};
 use gradhive_rpc::{Tls, Token};
 use gradhive_storage::JobFolder;
@@ -33,11 +35,6 @@ pub fn token_with_tls(secret: &str, tls_dir: Option<&Path>) -> Result<Token> {
 /// What relative paths in flags start from.
 pub fn working_dir() -> Result<PathBuf> {
     std::env::current_dir().map_err(|e| Error::input(format!("there is no working folder: {e}")))
-}
-
-/// Parses this process's command line, in either spelling. Exits with status 2 if it is wrong.
-pub fn parse_args<T: clap::Parser>() -> T {
-    T::parse_from(normalize_args(std::env::args_os()))
 }
 
 /// Where a role listens.
@@ -209,7 +206,7 @@ impl Order {
     /// The flags that every launcher gives a server or a worker.
     pub fn role_flags(&self, role: Role) -> Vec<OsString> {
         let ((kind, id), silence) = (role.parts(), self.patience.silence_timeout);
-        vec![
+        let mut flags = vec![
             format!("--{kind}-id={id}").into(),
             "--job-dir".into(),
             self.folder().path().into(),
@@ -217,7 +214,16 @@ impl Order {
             // The master listens already, so not reaching it at first means that it has died.
             format!("--connect-timeout={silence}").into(),
             format!("--silence-timeout={silence}").into(),
-        ]
+        ];
+        // Only if they are asked for, since a plugin that was built earlier doesn't know them.
+        let Settings { log_format, metrics_port, metrics_host, launcher, .. } = self.settings;
+        // Only a pod has every port to itself.
+        let port =
+            metrics_port.map(|port| if launcher == Some(Launcher::Kubernetes) { port } else { 0 });
+        flags.extend((log_format == LogFormat::Json).then(|| "--log-format=json".into()));
+        flags.extend(port.map(|port| format!("--metrics-port={port}").into()));
+        flags.extend(metrics_host.map(|host| format!("--metrics-host={host}").into()));
+        flags
     }
 
     /// The job's folder.
@@ -270,6 +276,7 @@ impl JobArgs {
             }
             settings.num_ps_pods = given;
         }
+        crate::set_log_format(settings.log_format);
         settings.check()?;
         let tls_dir = self.tls_dir.map(|folder| here.join(folder));
         tls_dir.as_deref().map(Tls::read).transpose()?;

@@ -1,15 +1,18 @@
 //! How a server or a worker finds its job.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use gradhive_core::settings::{LogLevel, Span};
+use gradhive_core::settings::{LogFormat, LogLevel, Span};
 use gradhive_core::{Error, Result, Role};
 use gradhive_rpc::{MasterClient, Peer, Tls, Token};
 use gradhive_storage::{JobFolder, MasterContact};
 
 use crate::pod::OwnPod;
-use crate::{PatienceArgs, TOKEN_VARIABLE, start_logging, token_from_env, token_with_tls};
+use crate::{
+    PatienceArgs, Probe, Sheet, TOKEN_VARIABLE, start_logging, token_from_env, token_with_tls,
+};
 
 /// How long the folder of a job that has ended is watched for a master that resumes it.
 const RESUME_WAIT: Duration = Duration::from_secs(3);
@@ -27,6 +30,15 @@ pub struct RoleArgs {
     /// How much to log
     #[arg(long, default_value = "info", value_name = "LEVEL")]
     log_level: LogLevel,
+    /// json makes each line of the log an object
+    #[arg(long, default_value = "text", value_name = "FORMAT")]
+    log_format: LogFormat,
+    /// Serve Prometheus /metrics on this port; 0 takes any free one
+    #[arg(long, value_name = "PORT")]
+    metrics_port: Option<u16>,
+    /// Its address. It needs no token [default: 127.0.0.1]
+    #[arg(long, value_name = "IP", requires = "metrics_port")]
+    metrics_host: Option<IpAddr>,
     /// Use mutual TLS, with the master's files
     #[arg(long, value_name = "DIR")]
     pub tls_dir: Option<PathBuf>,
@@ -68,6 +80,7 @@ impl RoleArgs {
     /// Gets the token and the master, waiting for the master to write them if need be, and starts
     /// the log. `None` if the job has ended. Must be called inside a runtime.
     pub fn enter(&self, role: Role) -> Result<Option<(Token, Option<Peer<MasterClient>>)>> {
+        crate::set_log_format(self.log_format);
         let folder = self.job_dir.as_deref().map(JobFolder::new);
         let found = match (&folder, token_from_env()) {
             (Some(folder), _) => self.await_master(folder)?,
@@ -110,6 +123,16 @@ impl RoleArgs {
                 None => master,
             });
         Ok(Some((token, master)))
+    }
+
+    /// Serves `/metrics` if the flags ask for it. Must be called inside a runtime.
+    pub fn serve_metrics(
+        &self,
+        (role, probe): (Role, &Probe),
+        fill: impl Fn(&mut Sheet) + Clone + Send + Sync + 'static,
+    ) {
+        let place = (role, self.metrics_host, self.metrics_port);
+        probe.serve(place, Default::default(), fill).inspect(|warning| tracing::warn!("{warning}"));
     }
 
     /// Call as the process ends.

@@ -7,30 +7,35 @@ mod cargo;
 mod chore;
 mod convert;
 mod entry;
+mod help;
+mod http;
 mod launcher;
 pub mod libtorch;
 mod local;
+mod logging;
 mod marked;
 mod plugin;
 pub mod pod;
+mod probe;
 mod process;
 mod standing;
 mod tuning;
 
 pub use args::{
-    JobArgs, ListenArgs, ORDER_FLAG, Order, PatienceArgs, TOKEN_VARIABLE, parse_args,
-    resolve_settings, token_from_env, token_with_tls, working_dir,
+    JobArgs, ListenArgs, ORDER_FLAG, Order, PatienceArgs, TOKEN_VARIABLE, resolve_settings,
+    token_from_env, token_with_tls, working_dir,
 };
 pub use chore::{Chore, Findings};
 pub use convert::convert;
 pub use entry::RoleArgs;
+pub use help::{parse_args, parse_args_as};
+pub use http::HttpPort;
 pub use launcher::{BROKEN_PATIENCE, Exit, Launcher, Member, Pending, Stage};
 pub use local::{LocalProcesses, describe_exit, sibling_program};
+pub use logging::{EVENT_TARGET, JsonLine, logs_json, say, set_log_format, start_logging};
 pub use marked::{Marked, find_marked, kill_orphans, mark};
-pub use plugin::{PYTHON_VARIABLES, PYTHON_WORKER, Plugin};
-pub use process::{
-    EVENT_TARGET, Signals, exit_with, incarnation, keep_shipping, runtime, start_logging,
-    timeout_awake,
-};
+pub use plugin::{PYTHON_VARIABLES, PYTHON_WORKER, Plugin, python};
+pub use probe::{Probe, Sheet};
+pub use process::{Signals, exit_with, incarnation, keep_shipping, runtime, timeout_awake};
 pub use standing::{Standing, records_total};
 pub use tuning::{advise_huge_pages, tune_process};

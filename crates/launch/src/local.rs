@@ -190,6 +190,10 @@ fn last_line(log: &Path) -> Option<String> {
     let tail = String::from_utf8_lossy(&tail);
     let last = tail.lines().next_back()?;
     let line = if last.starts_with("Extension modules:") { python_frame(&tail)? } else { last };
+    let line = match crate::JsonLine::parse(line) {
+        Some(json) => Some(json.message).filter(|_| json.level == "ERROR")?,
+        None => line.to_owned(),
+    };
     let line: String = line.trim().replace(char::is_control, " ").chars().take(1024).collect();
     let from_tracing = line.starts_with(|c: char| c.is_ascii_digit());
     (!from_tracing).then_some(line)

@@ -86,7 +86,8 @@ impl Plugin {
     }
 }
 
-fn python() -> OsString {
+/// The interpreter of Python workers.
+pub fn python() -> OsString {
     std::env::var_os(PYTHON_VARIABLE).filter(|given| !given.is_empty()).unwrap_or("python3".into())
 }
 

@@ -1,63 +1,15 @@
 //! What every gradhive process does as it starts and ends.
 
-use std::fs::File;
-use std::io::Write;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-use gradhive_core::settings::LogLevel;
 use gradhive_core::{Error, Result};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tracing::Level;
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::fmt::writer::BoxMakeWriter;
-use tracing_subscriber::prelude::*;
-
-/// The `tracing` target of what a job tells its user.
-pub const EVENT_TARGET: &str = "event";
 
 /// Whether [`Signals`] has taken over from [`obey_signals_as_init`].
 static HAS_SIGNALS: AtomicBool = AtomicBool::new(false);
-
-/// Sends `tracing` to `file`, or else to standard error. In a pod, it goes to both.
-pub fn start_logging(level: LogLevel, file: Option<File>) {
-    let level = match level {
-        LogLevel::Error => Level::ERROR,
-        LogLevel::Warn => Level::WARN,
-        LogLevel::Info => Level::INFO,
-        LogLevel::Debug => Level::DEBUG,
-        LogLevel::Trace => Level::TRACE,
-    };
-    let libraries = [
-        "h2",
-        "hyper",
-        "kube",
-        "tungstenite",
-        "object_store",
-        "reqwest",
-        "rustls",
-        "tonic",
-        "tower",
-    ]
-    .map(|name| (name, level.min(Level::INFO)));
-    let filter = Targets::new().with_default(level).with_targets(libraries);
-    let layer = |writer, filter| {
-        tracing_subscriber::fmt::layer().with_target(false).with_writer(writer).with_filter(filter)
-    };
-    // A pod's master prints its events itself, at any level.
-    let copy = (file.is_some() && crate::pod::OwnPod::find().is_some()).then(|| {
-        layer(
-            BoxMakeWriter::new(std::io::stderr),
-            filter.clone().with_target(EVENT_TARGET, LevelFilter::OFF),
-        )
-    });
-    let writer = file.map_or_else(|| BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new);
-    let layers = Vec::from_iter([layer(writer, filter)].into_iter().chain(copy));
-    // A plugin may have set up a subscriber of its own.
-    let _ = tracing_subscriber::registry().with(layers).try_init();
-}
 
 /// The kernel drops a signal that a container's first process doesn't handle. So until [`Signals`]
 /// exists, SIGINT and SIGTERM are made to end it, as they would any other.
@@ -117,8 +69,7 @@ pub async fn timeout_awake<T>(longest: Duration, future: impl Future<Output = T>
 pub fn exit_with(outcome: Result<()>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     tracing::error!("{error}");
-    // Not `eprintln!`, which panics if the reader has gone.
-    let _ = writeln!(std::io::stderr(), "error: {error}");
+    crate::say(&format!("error: {error}"));
     ExitCode::from(error.exit_code())
 }
 

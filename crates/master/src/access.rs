@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use gradhive_core::settings::Settings;
 use gradhive_core::{Generation, Result};
 use gradhive_kube::MasterPod;
-use gradhive_launch::{Order, token_from_env, token_with_tls};
+use gradhive_launch::{HttpPort, Order, token_from_env, token_with_tls};
 use gradhive_rpc::{MasterClient, Peer, Token, proto};
 use gradhive_storage::{JobFolder, MasterContact};
 use tonic::transport::server::TcpIncoming;
@@ -14,6 +15,9 @@ use tonic::transport::server::TcpIncoming;
 pub(crate) struct Door {
     pub incoming: TcpIncoming,
     pub contact: MasterContact,
+    pub dashboard: Option<HttpPort>,
+    /// Why the page is not where it was asked to be.
+    pub warning: Option<String>,
 }
 
 /// Takes the last master's port if it can, so that roles that were given its address find this one.
@@ -31,13 +35,28 @@ pub(crate) fn listen(order: &Order, folder: &JobFolder, pod: Option<&MasterPod>)
                 .map_or_else(|| gradhive_rpc::listen(addr), Ok)?
         }
     };
+    let (dashboard, warning) = listen_for_browsers(order, folder);
     let contact = MasterContact {
+        dashboard: dashboard.as_ref().map(|port| port.addr),
         addr: addr.to_string(),
         pid: std::process::id(),
         tls_dir: order.listen.tls_dir.clone(),
         kubernetes: pod.map(|pod| pod.job(order.began)),
     };
-    Ok(Door { incoming, contact })
+    Ok(Door { incoming, contact, dashboard, warning })
+}
+
+/// Likewise takes the last master's port, so that a page that is open goes on.
+fn listen_for_browsers(order: &Order, folder: &JobFolder) -> (Option<HttpPort>, Option<String>) {
+    let Settings { dashboard, dashboard_host: host, dashboard_port: port, .. } = order.settings;
+    if !dashboard || order.evaluate_model.is_some() {
+        return (None, None);
+    }
+    let last = folder.contact().and_then(|contact| contact.dashboard).filter(|_| port == 0);
+    match last.and_then(|last| HttpPort::bind(SocketAddr::new(host, last.port())).ok()) {
+        Some(same) => (Some(same), None),
+        None => HttpPort::bind_near(SocketAddr::new(host, port), "dashboard"),
+    }
 }
 
 /// The token of a job that has no Secret, as text too. It is left in the folder for the others.

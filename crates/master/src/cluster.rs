@@ -27,6 +27,8 @@ pub(crate) struct Reading {
     pub held_lanes: Vec<u32>,
     /// For each table, over all servers.
     pub rows: Vec<u64>,
+    /// Over all servers.
+    pub staleness: proto::Staleness,
 }
 
 impl Reading {
@@ -142,6 +144,10 @@ pub(crate) async fn observe(servers: &Servers, await_version: u64) -> Result<Rea
     reading.held_lanes = answers[0].held_lanes.iter().copied().filter(is_held).collect();
     let total = |table: usize| answers.iter().filter_map(|answer| answer.rows.get(table)).sum();
     reading.rows = (0..answers[0].rows.len()).map(total).collect();
+    for own in answers.iter().filter_map(|answer| answer.staleness) {
+        reading.staleness.pushes += own.pushes;
+        reading.staleness.steps = reading.staleness.steps.saturating_add(own.steps);
+    }
     Ok(reading)
 }
 

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,13 +13,14 @@ use gradhive_launch::{EVENT_TARGET, Member, Order, Stage};
 use gradhive_model::internal::ModelSpec;
 use gradhive_rpc::Token;
 use gradhive_rpc::proto::ProgressResponse;
-use gradhive_storage::{Event, JobFolder, Summary, Tenure};
+use gradhive_storage::{Event, JobFolder, Summary, Tenure, time_now};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::attempts::{Budget, Death};
 use crate::journal::Journal;
 use crate::judge::Scores;
+use crate::monitor::Monitor;
 use crate::predictions::Predictions;
 use crate::roster::Roster;
 use crate::scheduler::Scheduler;
@@ -87,6 +87,10 @@ impl State {
         self.wanted.num_ps_pods.max(self.servers_in_use)
     }
 
+    pub(crate) fn is_training(&self) -> bool {
+        self.progress.activity == "training"
+    }
+
     /// Whether a process is late for a good reason.
     pub(crate) fn is_pulling(&self) -> bool {
         self.launched.values().any(|member| member.stage == Stage::Pulling)
@@ -111,6 +115,8 @@ pub(crate) struct Job {
     pub token: Token,
     /// Where this master listens.
     pub addr: String,
+    /// Its locks are taken after the state's, never before.
+    pub monitor: Monitor,
     notes: Mutex<Notes>,
     state: Mutex<State>,
     changed: Notify,
@@ -165,6 +171,7 @@ impl Job {
         };
         let notes = Notes { tenure, written: journal.clone(), journal }.into();
         Self {
+            monitor: Monitor::new(&order),
             order,
             folder,
             token,
@@ -282,13 +289,25 @@ impl Job {
 
     /// Tells the person running the job. A folder that can't be written fails it.
     pub(crate) fn tell(&self, message: impl Display) {
+        self.tell_as(Event::default(), message);
+    }
+
+    /// The same, with the marks of `kind`.
+    pub(crate) fn tell_as(&self, kind: Event, message: impl Display) {
         tracing::info!(target: EVENT_TARGET, "{message}");
         if self.settings().launcher == Some(Launcher::Kubernetes) {
             gradhive_kube::print_event(&message.to_string());
         } else if self.order.is_by_hand {
-            let _ = writeln!(std::io::stderr(), "{message}");
+            gradhive_launch::say(&message.to_string());
         }
-        let event = Event { elapsed_s: self.elapsed().as_secs_f64(), message: message.to_string() };
+        let event = Event {
+            elapsed_s: self.elapsed().as_secs_f64(),
+            message: message.to_string(),
+            time: Some(time_now()),
+            model_version: Some(self.read(|state| state.progress.model_version)),
+            ..kind
+        };
+        self.monitor.note_event(event.clone());
         if let Err(error) = self.check_tenure().and_then(|()| self.folder.add_event(&event)) {
             self.fail(error);
         }

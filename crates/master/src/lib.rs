@@ -15,6 +15,7 @@ mod journal;
 mod judge;
 mod losses;
 mod meter;
+mod monitor;
 mod operations;
 mod placement;
 mod predictions;

@@ -44,6 +44,7 @@ impl Job {
         let is_loss = self.update(|state| {
             state.untold.remove(&id);
             state.callers.remove(&id);
+            self.monitor.tracker.lock().forget(role);
             state.mourn(role, &departure);
             if had_work && !departure.preempted {
                 state.deaths.push(Death { cause: cause.clone(), tasks });
@@ -69,6 +70,7 @@ impl Job {
     pub(crate) fn report_server(&self, id: u32, departure: Departure) {
         let is_loss = self.update(|state| {
             state.mourn(Role::Server(id), &departure);
+            self.monitor.tracker.lock().forget(Role::Server(id));
             let is_loss = state.is_wanted(Role::Server(id)) && !state.ended;
             state.lost_servers.extend(is_loss.then(|| (id, departure.clone())));
             is_loss
@@ -79,6 +81,7 @@ impl Job {
     }
 
     pub(crate) fn record_recovery(&self, role: Role, cause: String, steps_redone: u64) {
+        self.monitor.note_recovery(role);
         let ((role, id), elapsed_s) = (role.parts(), self.elapsed().as_secs_f64());
         let model_version = self.read(|state| state.progress.model_version);
         let recovery =

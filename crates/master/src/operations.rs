@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, Role};
 use gradhive_rpc::proto::{Process, ProgressResponse, ScaleRequest};
+use gradhive_storage::Event;
 
 use crate::describe::{count, spares};
 use crate::job::Job;
@@ -97,6 +98,7 @@ pub(crate) fn scale(
             num_ps_pods - 1
         ));
     }
-    notes.iter().for_each(|note| job.tell(note));
+    job.tell_as(Event { scaling: true, ..Default::default() }, &notes[0]);
+    notes[1..].iter().for_each(|note| job.tell(note));
     Ok(notes)
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use gradhive_core::settings::{self, Settings};
-use gradhive_core::{Error, ErrorKind, Generation, Result, Role, quoted};
+use gradhive_core::{Error, ErrorKind, Generation, Result, Role, quoted, tamed};
 use gradhive_kube::MasterPod;
 use gradhive_launch::pod::OwnPod;
 use gradhive_launch::{
@@ -19,7 +19,7 @@ use tonic::service::interceptor::InterceptedService;
 use crate::access::{self, Door};
 use crate::job::Job;
 use crate::service::Service;
-use crate::{driver, staffing, watch};
+use crate::{driver, monitor, staffing, watch};
 
 /// Runs a job. It takes the flags of `gradhive train`, but starts no other process unless
 /// given --launcher local.
@@ -119,8 +119,13 @@ fn lead(
     (overseer, has_concluded): (Overseer, &mut bool),
     runtime: &Runtime,
 ) -> Result<()> {
+    gradhive_launch::set_log_format(order.settings.log_format);
     let (folder, is_supervised) = (order.folder(), matches!(overseer, Overseer::Command(_)));
-    let say = |line: String| drop((!is_supervised).then(|| writeln!(std::io::stdout(), "{line}")));
+    let say = |line: String| match () {
+        () if is_supervised => {}
+        () if gradhive_launch::logs_json() => gradhive_launch::say(&line),
+        () => drop(writeln!(std::io::stdout(), "{}", tamed(&line))),
+    };
     match overseer {
         Overseer::Nobody if folder.is_running() => {
             order.examine()?;
@@ -145,7 +150,8 @@ fn lead(
     }
     let mut signals = Signals::new()?;
     // Before the folder is claimed, so that a busy port leaves it untouched.
-    let Door { incoming, contact } = access::listen(&order, &folder, overseer.pod())?;
+    let Door { incoming, contact, dashboard, warning } =
+        access::listen(&order, &folder, overseer.pod())?;
     let tenure = claim(&order, &folder, latest, &standing)?;
     let (token, secret) = match overseer.pod() {
         Some(pod) => (pod.token(), String::new()),
@@ -160,6 +166,10 @@ fn lead(
     folder.write_contact(&contact)?;
     tracing::info!(generation = %tenure.generation(), "the master listens on {}", contact.addr);
     say(format!("listening on {}; the job is in {}", contact.addr, folder.path().display()));
+    // A pod's output is a log, which holds no secret.
+    if let Some(addr) = contact.dashboard.filter(|_| overseer.pod().is_none()) {
+        say(format!("live page: {}", gradhive_monitor::page::address(addr, &token)));
+    }
     let _ = is_supervised.then(|| writeln!(std::io::stdout(), "{}", folder.events_end()));
 
     let job = Arc::new(Job::new(order, tenure, token.clone(), contact.addr));
@@ -169,6 +179,8 @@ fn lead(
         gradhive_rpc::server(&token)?
             .serve_with_incoming(InterceptedService::new(service, Guard(token)), incoming),
     );
+    warning.into_iter().for_each(|warning| job.tell(warning));
+    monitor::serve(&job, dashboard);
     runtime.spawn(watch::keep_watch(job.clone()));
     let outcome = runtime.block_on(async {
         let mut processes: Option<Box<dyn Launcher>> = match overseer.pod() {
@@ -308,29 +320,32 @@ fn conclude(
     outcome: &Result<String>,
     earlier: Option<(Summary, Settings)>,
 ) -> Result<()> {
-    let is_refused = outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Input)
-        && !job.read(|state| state.progress.started);
-    if let Some((summary, settings)) = earlier.filter(|_| is_refused) {
-        job.update(|state| state.ended = true);
-        return job.folder.write_settings(&settings).and(job.folder.finish(summary));
-    }
     let (status, cause) = match outcome {
         Ok(cause) => (JobStatus::Succeeded, cause.clone()),
         Err(error) => (JobStatus::of(error), error.message.clone()),
     };
-    tracing::info!(?status, "the job has ended");
-    let summary = job.update(|state| {
+    let (summary, has_started) = job.update(|state| {
+        let step_ms = state.timesheet.breakdown();
         state.ended = true;
-        Summary { step_ms: state.timesheet.breakdown(), ..state.summary.clone() }
+        state.summary = Summary { status, cause, step_ms, ..state.summary.clone() };
+        (state.summary.clone(), state.progress.started)
     });
+    let is_refused =
+        outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Input) && !has_started;
+    if let Some((summary, settings)) = earlier.filter(|_| is_refused) {
+        return job.folder.write_settings(&settings).and(job.folder.finish(summary));
+    }
+    tracing::info!(?status, "the job has ended");
     let (recoveries, startup_s) = job.journal(|journal| {
         (journal.holders, journal.pending) = (None, None);
         (journal.recoveries.clone(), journal.startup_s)
     });
     // First, since on a full disk it makes room for the rest.
     job.folder.checkpoints().sweep(job.generation(), None);
+    if has_started {
+        job.close_monitor();
+    }
     let elapsed_s = job.elapsed().as_secs_f64();
-    let written =
-        job.folder.finish(Summary { status, cause, elapsed_s, recoveries, startup_s, ..summary });
+    let written = job.folder.finish(Summary { elapsed_s, recoveries, startup_s, ..summary });
     written.and(job.persist())
 }

@@ -159,14 +159,16 @@ impl Master for Service {
     }
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Answer<proto::WatchResponse> {
-        let proto::WatchRequest { worker, revision, progress, waiting, pace_us, times } =
-            request.into_inner();
+        let request = request.into_inner();
+        let proto::WatchRequest { worker, revision, progress, waiting, pace_us, times, .. } =
+            request;
         let (job, worker) = (&self.0, identity(worker)?);
         let beat =
             Beat { progress, waiting, pace: Duration::from_micros(pace_us.min(u32::MAX.into())) };
         job.update(|state| {
             state.scheduler.hear(worker, beat, Instant::now()).map_err(refusal)?;
             state.timesheet.note(worker, times);
+            job.monitor.tracker.lock().hear_worker(&request, state.is_training(), Instant::now());
             Ok::<_, Status>(())
         })?;
         let has_news = |state: &State| {
@@ -233,6 +235,14 @@ impl Master for Service {
         _: Request<proto::ProgressRequest>,
     ) -> Answer<proto::ProgressResponse> {
         Ok(Response::new(operations::progress(&self.0)))
+    }
+
+    async fn details(
+        &self,
+        request: Request<proto::DetailsRequest>,
+    ) -> Answer<proto::DetailsResponse> {
+        let details = crate::monitor::details(&self.0, request.into_inner().history);
+        Ok(Response::new(proto::DetailsResponse { details_json: to_json(&details) }))
     }
 
     async fn scale(&self, request: Request<proto::ScaleRequest>) -> Answer<proto::ScaleResponse> {

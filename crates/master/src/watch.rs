@@ -38,6 +38,7 @@ pub(crate) async fn keep_watch(job: Arc<Job>) {
         let now = Instant::now();
         let paused = now - std::mem::replace(&mut last_tick, now) > PAUSED;
         expire(&job, paused, now);
+        job.check_event_files();
         if paused
             || job.read(|state| {
                 state.scheduler.workers() > 0 || state.serving.is_none() || state.is_pulling()
@@ -135,6 +136,7 @@ async fn ping_server(job: Arc<Job>, id: u32) {
             );
             // A server that has lost its seat meanwhile must register again.
             let found = found.filter(|_| named.is_some() || state.roster.seat(id).is_some())?;
+            job.monitor.tracker.lock().hear_server(id, found, state.serving.is_none(), now);
             Some(state.roster.offer(
                 id,
                 Seat { addr, incarnation: found.incarnation, pid: found.pid },

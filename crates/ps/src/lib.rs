@@ -7,6 +7,7 @@ mod exchange;
 mod gate;
 mod lanes;
 mod loaded;
+mod metrics;
 mod presence;
 mod reading;
 mod request;

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use gradhive_launch::Probe;
 use gradhive_rpc::proto::ServerState;
 use tokio::sync::{Notify, watch};
 
@@ -20,14 +21,22 @@ pub(crate) struct Presence {
     leaving: AtomicBool,
     /// Signalled when the master should hear from this server at once.
     pub news: Notify,
+    pub probe: Probe,
     pub contact: watch::Sender<Contact>,
 }
 
 impl Presence {
     pub(crate) fn new() -> Self {
-        let (holds_model, leaving, news) = Default::default();
+        let (holds_model, leaving, news, probe) = Default::default();
         let contact = watch::Sender::new(Contact::None);
-        Self { incarnation: gradhive_launch::incarnation(), holds_model, leaving, news, contact }
+        Self {
+            incarnation: gradhive_launch::incarnation(),
+            holds_model,
+            leaving,
+            news,
+            probe,
+            contact,
+        }
     }
 
     pub(crate) fn state(&self) -> ServerState {
@@ -35,6 +44,8 @@ impl Presence {
             incarnation: self.incarnation,
             pid: std::process::id(),
             leaving: self.leaving.load(Relaxed),
+            usage: Some(self.probe.usage()),
+            rows: 0,
         }
     }
 

@@ -64,6 +64,10 @@ fn run_role(mut args: Args) -> Result<()> {
 
     let (presence, patience) = (Arc::new(Presence::new()), args.role.patience);
     let service = Arc::new(Service::new(id, presence.clone()));
+    let measured = service.clone();
+    args.role.serve_metrics((Role::Server(id.0), &presence.probe), move |sheet| {
+        measured.held().inspect(|loaded| crate::metrics::fill(sheet, &loaded.shard));
+    });
     let generated = ParameterServerServer::from_arc(service.clone())
         .max_decoding_message_size(MAX_MESSAGE_BYTES);
     let routed = route_exchanges(move |messages| exchange(service.clone(), messages), generated);

@@ -64,6 +64,11 @@ impl Service {
     pub(crate) fn loaded(&self, generation: u64) -> Result<Arc<Loaded>, Status> {
         self.within(generation, |loaded| Ok(loaded.clone()))
     }
+
+    /// The model of any generation. A ping doesn't wait for one that is being loaded.
+    pub(crate) fn held(&self) -> Option<Arc<Loaded>> {
+        self.loaded.try_read()?.as_ref().map(|(_, loaded)| loaded.clone())
+    }
 }
 
 fn other_generation(generation: u64, current: Generation) -> Status {
@@ -243,12 +248,14 @@ impl ParameterServer for Service {
             applied_json: to_json(&loaded.shard.applied()),
             rows: loaded.shard.table_rows(),
             held_lanes: loaded.shard.held_lanes(),
+            staleness: Some(loaded.shard.staleness()),
         }))
     }
 
     async fn ping(&self, request: Request<proto::PingRequest>) -> Answer<proto::ServerState> {
         let (ping, state) = (request.into_inner(), self.presence.state());
         self.presence.hear(ping.job_ended || ping.dismissed == state.incarnation);
-        Ok(Response::new(state))
+        let rows = self.held().map_or(0, |loaded| loaded.shard.table_rows().iter().sum());
+        Ok(Response::new(proto::ServerState { rows, ..state }))
     }
 }

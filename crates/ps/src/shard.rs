@@ -6,6 +6,7 @@ use std::ops::Range;
 use gradhive_core::{Applied, StepSet};
 use gradhive_model::internal::{PARTITIONS, all_finite, dense_share, partition_of, partitions_of};
 use gradhive_params::{Contribution, DenseShard, RowContribution, TableShard};
+use gradhive_rpc::proto::Staleness;
 use gradhive_rpc::{Payload, ShardConfig};
 use parking_lot::{Mutex, RwLock};
 
@@ -42,6 +43,7 @@ pub struct Shard {
     mode: Mode,
     gate: RwLock<Gate>,
     applied: Mutex<Applied>,
+    staleness: Mutex<Staleness>,
 }
 
 impl Shard {
@@ -72,6 +74,7 @@ impl Shard {
                 None => Mode::Asynchronous(steps.clone().into()),
             },
             gate: RwLock::default(),
+            staleness: Mutex::default(),
             applied: config.start.clone().into(),
             config,
         })
@@ -90,6 +93,11 @@ impl Shard {
     /// How many steps that is.
     pub fn version(&self) -> u64 {
         self.applied.lock().version()
+    }
+
+    /// How old the weights behind its pushes were.
+    pub fn staleness(&self) -> Staleness {
+        *self.staleness.lock()
     }
 
     /// Whether `step` is among them.
@@ -230,9 +238,11 @@ impl Shard {
         let denominator: f64 = pushes.iter().map(|push| push.loss.denominator).sum();
         // Rows count the steps of earlier jobs too, for their ages and for Adam.
         let step = self.config.prior_steps.saturating_add(pushes[0].step);
+        let version = self.version();
+        let staleness = pushes.iter().map(|push| version.saturating_sub(push.base_version)).sum();
         // A step whose records all weigh nothing has no gradient.
         if denominator > 0.0 {
-            let factor = rate_scale * self.rate_factor(pushes);
+            let factor = rate_scale * self.rate_factor(pushes, staleness);
             let weight = |push: &Push| (push.loss.denominator / denominator) as f32;
             let mut unread: Vec<_> =
                 pushes.iter().map(|p| (&p.payload.ids[..], &p.payload.values[..])).collect();
@@ -252,6 +262,10 @@ impl Shard {
             }
         }
         self.tables.iter().for_each(|table| table.tidy(step));
+        let mut total = self.staleness.lock();
+        total.pushes += pushes.len() as u64;
+        total.steps = total.steps.saturating_add(staleness);
+        drop(total);
         let mut applied = self.applied.lock();
         applied.steps.insert(pushes[0].step);
         applied.denominator_sum += denominator;
@@ -261,14 +275,11 @@ impl Shard {
         }
     }
 
-    fn rate_factor(&self, pushes: &[Push]) -> f64 {
+    fn rate_factor(&self, pushes: &[Push], staleness: u64) -> f64 {
         let scheduled = self.config.spec.schedule.factor(pushes[0].step, &self.config.plan);
         if !self.config.staleness_modulation {
             return scheduled;
         }
-        let version = self.version();
-        let staleness: u64 =
-            pushes.iter().map(|push| version.saturating_sub(push.base_version)).sum();
         scheduled / (staleness as f64 / pushes.len() as f64).max(1.0)
     }
 

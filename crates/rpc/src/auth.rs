@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use aws_lc_rs::hmac;
 use gradhive_core::{Error, Result};
 use subtle::ConstantTimeEq;
 use tonic::metadata::{AsciiMetadataValue, MetadataValue};
@@ -39,6 +40,19 @@ impl Token {
     #[must_use]
     pub fn with_tls(self, tls: Option<Tls>) -> Self {
         Self { tls: tls.map(Arc::new), ..self }
+    }
+
+    /// Follows from the secret, and opens only the job's page. So it may go in an address.
+    pub fn for_viewing(&self) -> String {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.header.as_bytes());
+        let tag = hmac::sign(&key, b"gradhive page");
+        tag.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    /// Whether `given` is the secret, or what [`Self::for_viewing`] gives.
+    pub fn lets_view(&self, given: &str) -> bool {
+        let is_secret = format!("Bearer {given}").as_bytes().ct_eq(self.header.as_bytes());
+        (is_secret | given.as_bytes().ct_eq(self.for_viewing().as_bytes())).into()
     }
 }
 

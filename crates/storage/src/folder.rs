@@ -17,6 +17,7 @@ use crate::export::MANIFEST;
 use crate::store::{self, Reader};
 use crate::{
     Event, Generations, JobStatus, Logs, MasterContact, MetricsLine, Shelf, Summary, Tenure,
+    TrainLine,
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -32,6 +33,7 @@ const INDEX: &str = "index.json";
 const SUMMARY: &str = "summary.json";
 const METRICS: &str = "metrics.jsonl";
 const EVENTS: &str = "events.jsonl";
+const CHECKUP: &str = "checkup.json";
 const CONTACT: &str = "master.json";
 const TOKEN: &str = "token";
 /// What a job records of itself.
@@ -161,7 +163,7 @@ impl JobFolder {
         self.generations().drop_notes(tenure.generation())?;
         // The reader's code may have changed.
         self.remove(names(&self.0.join(CONVERTED)).map(|name| Path::new(CONVERTED).join(name)))?;
-        self.remove(RECORDS)
+        self.remove(RECORDS.into_iter().chain([CHECKUP]))
     }
 
     /// Makes it the folder of an unfinished job again.
@@ -262,6 +264,28 @@ impl JobFolder {
         read_json(&self.0.join(SUMMARY))
     }
 
+    /// Writes `checkup.json`: how the processes fared at the end.
+    pub fn write_checkup(&self, checkup: &impl Serialize) -> Result<()> {
+        durable::write_json(&self.0.join(CHECKUP), checkup)
+    }
+
+    /// What `checkup.json` says.
+    pub fn checkup<T: DeserializeOwned>(&self) -> Option<T> {
+        read_json(&self.0.join(CHECKUP))
+    }
+
+    /// Where TensorBoard's event files go, unless the job says otherwise.
+    pub fn tensorboard(&self) -> PathBuf {
+        self.0.join("tensorboard")
+    }
+
+    /// The whole lines of `metrics.jsonl`.
+    pub fn metrics(&self) -> Vec<MetricsLine> {
+        let bytes = store::read(&self.0.join(METRICS)).unwrap_or_default();
+        let lines = bytes.split(|&byte| byte == b'\n');
+        lines.filter_map(|line| serde_json::from_slice(line).ok()).collect()
+    }
+
     /// Adds a line to `metrics.jsonl`.
     pub fn add_metrics(&self, line: &MetricsLine) -> Result<()> {
         append_json(&self.0.join(METRICS), line)
@@ -274,7 +298,7 @@ impl JobFolder {
         let Some(bytes) = durable::read(&path) else { return Ok(0) };
         let mut furthest = 0;
         let stands = |line: &&[u8]| match serde_json::from_slice(line) {
-            Ok(MetricsLine::Train { model_version, .. }) => {
+            Ok(MetricsLine::Train(TrainLine { model_version, .. })) => {
                 furthest = furthest.max(model_version);
                 model_version <= version
             }

@@ -23,7 +23,7 @@ pub use folder::{JobFolder, random_token};
 pub use logs::Logs;
 pub use records::{
     Breakdown, Decisions, Evaluation, Event, JobStatus, KubernetesJob, MasterContact, MetricsLine,
-    Recovery, Summary,
+    Recovery, Summary, TrainLine, time_now,
 };
 pub use saved::Saved;
 pub use tenure::{Generations, Tenure};

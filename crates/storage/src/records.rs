@@ -1,6 +1,7 @@
 //! What the JSON files of a job folder hold.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -129,16 +130,10 @@ impl Decisions {
 #[serde(tag = "kind", rename_all = "lowercase")]
 #[allow(missing_docs)]
 pub enum MetricsLine {
-    Train {
-        elapsed_s: f64,
-        model_version: u64,
-        records_trained: u64,
-        loss: f64,
-        samples_per_s: Option<f64>,
-        learning_rate_factor: f64,
-    },
+    Train(TrainLine),
     Evaluation {
         elapsed_s: f64,
+        time: Option<f64>,
         model_version: u64,
         epochs: u64,
         records: u64,
@@ -146,13 +141,43 @@ pub enum MetricsLine {
     },
 }
 
+/// How training has gone since the line before.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct TrainLine {
+    pub elapsed_s: f64,
+    pub time: Option<f64>,
+    pub model_version: u64,
+    pub records_trained: u64,
+    pub loss: f64,
+    pub samples_per_s: Option<f64>,
+    pub recent_samples_per_s: Option<f64>,
+    pub learning_rate_factor: f64,
+    pub learning_rate: Option<f64>,
+    pub staleness: Option<f64>,
+    #[serde(default)]
+    pub table_rows: BTreeMap<String, u64>,
+}
+
+/// Seconds since 1970, as `time` holds them.
+pub fn time_now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1e3
+}
+
 /// A line of `events.jsonl`: something that the person running the job should read.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Event {
     /// Since the command that runs the job started.
     pub elapsed_s: f64,
     /// Plain words.
     pub message: String,
+    /// Seconds since 1970.
+    pub time: Option<f64>,
+    /// The steps applied by then.
+    pub model_version: Option<u64>,
+    /// Whether it says that the job is scaled.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub scaling: bool,
 }
 
 /// `master.json`, present while a master listens.
@@ -168,6 +193,9 @@ pub struct MasterContact {
     /// The Job that its pod belongs to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes: Option<KubernetesJob>,
+    /// Where it serves the job's page.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dashboard: Option<SocketAddr>,
 }
 
 /// One submission of a job to Kubernetes, over any number of masters.

@@ -6,14 +6,17 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, ErrorKind, Generation, Lease, LeaseId, Result};
+use gradhive_core::{Error, ErrorKind, Generation, Lease, LeaseId, Result, Role};
 use gradhive_data::JobData;
+use gradhive_launch::{Probe, RoleArgs};
 use gradhive_model::internal::{MetricState, ModelSpec};
 use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome};
 use gradhive_rpc::{CallError, MasterClient, Peer, from_json, proto, to_json};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tonic::Code;
+
+use crate::exchange::CallTimes;
 
 /// The master answers a waiting call within a second.
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -41,12 +44,14 @@ pub(crate) struct Orders {
     pub leases: Vec<Lease>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct Activity {
     progress: AtomicU64,
     waiting: AtomicBool,
     pace_us: AtomicU64,
     times: Mutex<proto::StepTimes>,
+    calls: CallTimes,
+    probe: Probe,
 }
 
 /// The compute thread's end of the link.
@@ -119,6 +124,10 @@ impl Control {
         *self.activity.times.lock() = totals;
     }
 
+    pub(crate) fn call_times(&self) -> CallTimes {
+        self.activity.calls.clone()
+    }
+
     pub(crate) fn take_waited(&self) -> Duration {
         self.waited.take()
     }
@@ -155,6 +164,17 @@ pub(crate) fn channel() -> (Control, Heartbeat) {
         activity: activity.clone(),
     };
     (control, Heartbeat { orders, reports, activity })
+}
+
+impl Heartbeat {
+    /// Must be called inside a runtime.
+    pub(crate) fn serve_metrics(&self, args: &RoleArgs, role: Role) {
+        let activity = self.activity.clone();
+        args.serve_metrics((role, &self.activity.probe), move |sheet| {
+            let times = *activity.times.lock();
+            crate::metrics::fill(sheet, times, &activity.calls.seconds());
+        });
+    }
 }
 
 impl Drop for Heartbeat {
@@ -282,15 +302,19 @@ impl Master {
             tracing::info!("joined the job");
             let mut revision = 0;
             loop {
-                let request = proto::WatchRequest {
+                let times = Some(*activity.times.lock());
+                let request = &proto::WatchRequest {
                     worker: Some(self.worker),
                     revision,
                     progress: activity.progress.load(Relaxed),
                     waiting: activity.waiting.load(Relaxed),
                     pace_us: activity.pace_us.load(Relaxed),
-                    times: Some(*activity.times.lock()),
+                    times,
+                    usage: Some(activity.probe.usage()),
+                    server_s: activity.calls.seconds(),
                 };
-                let attempt = |mut client: MasterClient| async move { client.watch(request).await };
+                let attempt =
+                    |mut client: MasterClient| async move { client.watch(request.clone()).await };
                 let answer = match self.peer.call(DEADLINE, attempt).await {
                     Err(error) if error.code() == Some(Code::NotFound) => break,
                     answer => answer?.into_inner(),

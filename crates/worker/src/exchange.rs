@@ -1,7 +1,8 @@
 //! Splits pushes and pulls over the servers, and joins their answers.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use gradhive_core::settings::Precision;
@@ -13,6 +14,7 @@ use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::{self, Confirmation, Header};
 use gradhive_rpc::proto::exchange_response::Outcome;
 use gradhive_rpc::{CallError, Reply, Servers};
+use parking_lot::Mutex;
 
 use crate::feed::Prepared;
 use crate::pack;
@@ -48,6 +50,32 @@ pub(crate) struct ServerTimes {
     pub wait: Duration,
 }
 
+/// By server id: the seconds that all calls took, without their waits for other workers.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct CallTimes(Arc<Mutex<Vec<f64>>>);
+
+impl CallTimes {
+    pub(crate) fn seconds(&self) -> Vec<f64> {
+        self.0.lock().clone()
+    }
+
+    async fn time(
+        self,
+        server: ServerId,
+        call: impl Future<Output = Result<Reply, CallError>>,
+    ) -> Result<Reply, CallError> {
+        let (start, place) = (Instant::now(), server.0 as usize);
+        let reply = call.await?;
+        let own = start.elapsed().saturating_sub(Duration::from_micros(reply.header.wait_us));
+        let mut all = self.0.lock();
+        if all.len() <= place {
+            all.resize(place + 1, 0.0);
+        }
+        all[place] += own.as_secs_f64();
+        Ok(reply)
+    }
+}
+
 /// The servers of one generation, as the compute thread sees them.
 pub(crate) struct Link<'a> {
     pub servers: Servers,
@@ -55,6 +83,7 @@ pub(crate) struct Link<'a> {
     ranges: Vec<Range<usize>>,
     dense_len: usize,
     precision: Precision,
+    times: CallTimes,
     /// Each server's version at the last pull of dense weights.
     pub versions: Vec<u64>,
     /// The master's factor on the schedule, as last heard.
@@ -62,10 +91,15 @@ pub(crate) struct Link<'a> {
 }
 
 impl<'a> Link<'a> {
-    pub(crate) fn new(servers: Servers, spec: &'a ModelSpec, precision: Precision) -> Self {
+    pub(crate) fn new(
+        servers: Servers,
+        spec: &'a ModelSpec,
+        precision: Precision,
+        times: CallTimes,
+    ) -> Self {
         let (ranges, dense_len) = (spec.tensor_ranges(), spec.dense_len());
         let versions = vec![0; servers.count() as usize];
-        Self { servers, spec, ranges, dense_len, precision, versions, rate_scale: 1.0 }
+        Self { servers, spec, ranges, dense_len, precision, times, versions, rate_scale: 1.0 }
     }
 
     /// The oldest version among the dense weights at hand.
@@ -132,7 +166,9 @@ impl<'a> Link<'a> {
             });
             let header =
                 Header { push, confirmations: confirmations.to_vec(), pull, ..Header::default() };
-            self.servers.exchange(server, header, chunks, reply_values)
+            self.times
+                .clone()
+                .time(server, self.servers.exchange(server, header, chunks, reply_values))
         }));
         async { calls.await.map(verdict) }
     }

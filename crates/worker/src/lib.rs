@@ -13,6 +13,7 @@ mod control;
 mod exchange;
 mod feed;
 mod gradient;
+mod metrics;
 mod pack;
 mod reuse;
 mod role;

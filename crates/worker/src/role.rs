@@ -92,6 +92,8 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     let control_runtime = gradhive_launch::runtime(1)?;
     let entered = control_runtime.block_on(async { args.role.enter(Role::Worker(id.0)) })?;
     let Some((token, Some(peer))) = entered else { return Ok(()) };
+    let (control, heartbeat) = control::channel();
+    control_runtime.block_on(async { heartbeat.serve_metrics(&args.role, Role::Worker(id.0)) });
     let role = args.role.clone();
     control_runtime.spawn(async move {
         role.job_ends_unseen().await;
@@ -114,7 +116,6 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     let (engine, spec) =
         build(framework, &settings, &data).inspect_err(|error| report(Generation(0), error))?;
 
-    let (control, heartbeat) = control::channel();
     let outcome = attend(&control_runtime, master.clone(), (spec.clone(), digest), heartbeat)?;
     let runtime = gradhive_launch::runtime(settings.prefetch.into())?;
     let worked = {

@@ -113,6 +113,7 @@ impl<'a> Trainer<'a> {
                 access.connect(addrs, generation)?,
                 self.spec,
                 self.settings.wire_precision,
+                self.control.call_times(),
             ),
             agenda: Agenda::new(self.plan),
             reuse: DenseReuse::new(self.settings, self.spec),

@@ -1,6 +1,7 @@
 //! A plugin of models that make the system's behaviour visible in their weights.
 
 use std::cell::Cell;
+use std::time::{Duration, SystemTime};
 
 use gradhive_torch::tch::{Kind, Tensor};
 use gradhive_torch::{
@@ -150,6 +151,31 @@ fn straggler(setup: &mut Setup) -> Result<Maximise> {
     })
 }
 
+/// Sleeps for `read_ms` and `compute_ms` on each minibatch, and worker 1 for `more_ms` besides.
+/// Each record makes `new_rows` rows of 2 KB, in every epoch.
+fn sleepy(setup: &mut Setup) -> Result<Maximise> {
+    let time = |key| setup.param(key, 0).map(Duration::from_millis);
+    let [read, compute, more] = ["read_ms", "compute_ms", "more_ms"].map(time);
+    let is_slow = std::env::args().any(|arg| arg == "--worker-id=1");
+    let (read, compute) = (read?, compute? + more? * is_slow.into());
+    let new_rows: u64 = setup.param("new_rows", 0)?;
+    setup.table(Table::new("rows", 512, ["new"]));
+    setup.transform(move |batch, _| {
+        std::thread::sleep(read);
+        let (mut ids, start) =
+            (Ids::default(), SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64);
+        for record in 0..batch.records() as u64 {
+            ids.push_list((0..new_rows).map(|row| (start + record * new_rows + row, 1.0)));
+        }
+        batch.set_ids("new", ids)
+    });
+    let weight = setup.vars().zeros("weight", &[1]);
+    maximise(setup, move |cx, _| {
+        std::thread::sleep(compute);
+        Ok(cx.sequence("new")?.mean() + &weight)
+    })
+}
+
 /// One dominant tensor, and 50 rows of 2 KB for each record, whose ids are all multiples of 4.
 fn lopsided(setup: &mut Setup) -> Result<Maximise> {
     setup.optimizer("adagrad".parse()?);
@@ -192,6 +218,7 @@ fn main() -> std::process::ExitCode {
         .with("leaky", leaky)
         .with("verbose", verbose)
         .with("straggler", straggler)
+        .with("sleepy", sleepy)
         .with("lopsided", lopsided)
         .reader("pairs", pairs)
         .main()

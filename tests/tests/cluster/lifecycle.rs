@@ -1,6 +1,6 @@
 //! A job from its submission to its removal.
 
-use gradhive_tests::{signal, test_tool, wait_until};
+use gradhive_tests::{page_state, signal, test_tool, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -97,11 +97,51 @@ fn a_running_job_is_followed_again_and_a_signal_stops_it_with_a_checkpoint() {
         "{followed}"
     );
 
-    let resumed = space.spawn(ENDLESS);
-    resumed.await_output("resuming from the checkpoint");
+    let resumed = space.spawn(&format!("{ENDLESS} --metrics-port 9400 --log-format json"));
+    resumed.await_output(r#""message":"resuming from the checkpoint"#);
+    assert_is_watched(&space);
     space.kubectl("delete job census-master");
     resumed.wait().expect(3, "the Job was deleted");
     space.await_nothing_left();
+}
+
+/// Another pod can scrape every role, and the page is served outside the cluster.
+fn assert_is_watched(space: &Space) {
+    space.await_team(2, 2);
+    let get = |target: &str, path: &str| {
+        let place = target.replace(':', "/");
+        let ask = format!(
+            "exec 3<>/dev/tcp/{place}; printf \"GET {path} HTTP/1.0\\r\\nHost: {target}\\r\\n\\r\\n\" >&3; cat <&3"
+        );
+        let answer =
+            String::from_utf8(space.shell("shelf", &format!("bash -c '{ask}'"), b"")).unwrap();
+        answer.split_once("\r\n\r\n").unwrap().1.to_owned()
+    };
+    let master = space.sandbox.status("census")["processes"][0]["addr"]
+        .as_str()
+        .unwrap()
+        .replace(":7000", ":9400");
+    let targets: Vec<serde_json::Value> = serde_json::from_str(&get(&master, "/targets")).unwrap();
+    assert_eq!(targets.len(), 5);
+    for target in targets {
+        let (role, id) = (&target["labels"]["role"], &target["labels"]["id"]);
+        let scraped = get(target["targets"][0].as_str().unwrap(), "/metrics");
+        assert!(
+            scraped.contains(&format!("gradhive_process_info{{id={id},role={role},")),
+            "{scraped}"
+        );
+    }
+    let annotations = space.get("pod/census-worker-1").unwrap()["metadata"]["annotations"].take();
+    assert_eq!(annotations["prometheus.io/port"], "9400");
+
+    let dashboard = space.sandbox.spawn("gradhive dashboard census");
+    let url = dashboard.url("");
+    wait_until("the page has the master's measurements", || {
+        let details = page_state(&url)["details"].take();
+        let has_memory = details["checkup"]["processes"][4]["memory_bytes"].as_u64()? > 1 << 20;
+        (has_memory && details["history"]["training"]["seen"].as_u64()? > 0).then_some(())
+    });
+    signal(dashboard.pid(), Signal::TERM);
 }
 
 #[test]

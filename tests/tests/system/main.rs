@@ -1,5 +1,6 @@
 //! The real programs, as separate processes. One test program, because each takes long to link.
 
+mod advice;
 mod bad_input;
 mod bounded;
 mod by_hand;
@@ -10,7 +11,9 @@ mod endings;
 mod evaluation;
 mod examples;
 mod formats;
+mod help;
 mod manifests;
+mod monitoring;
 mod options;
 mod plugins;
 mod predicting;

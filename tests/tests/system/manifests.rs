@@ -21,6 +21,7 @@ fn a_mistake_in_the_flags_or_a_template_is_named() {
             format!("{PLACE} --worker-resource-limit memory=4GB"),
             "--worker-resource-limit: `memory=4GB`",
         ),
+        (format!("{PLACE} --metrics-port 0"), "pods need a fixed --metrics-port"),
         (PLACE.replace("/v/job", "/w/job"), "so the pods can't share it"),
         (PLACE.replace("--job-dir /v/job", ""), "needs a --job-dir that all pods share"),
         (PLACE.replace("--image-name image", ""), "needs an --image-name"),

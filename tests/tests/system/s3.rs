@@ -98,6 +98,12 @@ fn a_job_in_s3_outlives_its_master_a_stop_and_a_damaged_checkpoint_with_the_bits
     for (name, bytes) in sandbox.export_files("local") {
         assert!(s3.get(&format!("job/model/{name}")) == Some(bytes), "{name}");
     }
+    let keys =
+        (1..20).map(|number| format!("job/tensorboard/events.out.tfevents.{number:010}.gradhive"));
+    let events = keys.filter_map(|key| s3.get(&key)).filter(|bytes| !bytes.is_empty());
+    let evaluations =
+        |bytes: Vec<u8>| bytes.windows(14).filter(|tag| tag == b"validation/auc").count();
+    assert_eq!(Vec::from_iter(events.map(evaluations)), [30]);
     assert!(s3.get(&format!("job/checkpoints/damaged-{latest}/checkpoint.json")).is_some());
 
     gradhive(&train).wait().expect(0, "already succeeded");

@@ -3,7 +3,8 @@
 
 use std::process::Command;
 
-use gradhive_tests::{Sandbox, in_repo};
+use gradhive_tests::{Sandbox, in_repo, page_state, signal};
+use rustix::process::Signal;
 
 /// Where the job was made. Its files name that place, and the tests put their own in its stead.
 const ORIGIN: &str = "/tmp/gradhive-stored";
@@ -55,10 +56,17 @@ fn a_stored_job_resumes_with_its_optimizer_state() {
 
 fn assert_resumes(sandbox: &Sandbox) {
     assert_eq!(sandbox.status("job")["status"], "succeeded");
+    let dashboard = sandbox.spawn("gradhive dashboard job");
+    let history = page_state(&dashboard.url(""))["details"]["history"].take();
+    let lines = std::fs::read_to_string(sandbox.path("job/events.jsonl")).unwrap().lines().count();
+    assert_eq!(history["events"].as_array().unwrap().len(), lines);
+    assert_eq!([&history["training"]["seen"], &history["evaluations"]["seen"]], [2, 2]);
+    signal(dashboard.pid(), Signal::TERM);
     sandbox.run("gradhive train job/job.toml").expect(0, "already succeeded");
     sandbox
         .run("gradhive train job/job.toml --num-epochs 3 --num-ps-pods 1")
         .expect(0, "resuming from the checkpoint of step 8");
+    assert_eq!(sandbox.metrics("job", "evaluation").len(), 3);
     sandbox.train("straight", "job/job.toml --num-epochs 3");
     // Not the bits: the stored steps may have been computed on another kind of CPU.
     let (resumed, straight) = (sandbox.weights("job"), sandbox.weights("straight"));

@@ -64,8 +64,11 @@ impl Simulated {
                 waiting: false,
                 pace_us: MINIBATCH.as_micros() as u64,
                 times: Some(Default::default()),
+                ..Default::default()
             };
-            let watch = |mut client: MasterClient| async move { client.watch(request).await };
+            let request = &request;
+            let watch =
+                |mut client: MasterClient| async move { client.watch(request.clone()).await };
             self.orders.send_replace(self.master.call(DEADLINE, watch).await?.into_inner());
         }
         Ok(())

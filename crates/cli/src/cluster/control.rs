@@ -4,19 +4,20 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, Result, Role};
 use gradhive_kube::{ClusterJob, JobPod, LastWord, Phase};
+use gradhive_monitor::{Details, Report};
 use gradhive_rpc::proto::{Process, ProgressResponse, ScaleRequest, ScaleResponse, StopRequest};
 use gradhive_rpc::{CallError, MasterClient};
 use tokio::time::sleep;
 
 use super::POLL;
 use super::link::{Link, existing};
-use crate::status::Report;
+use crate::remote::ask_details;
 
 /// Kubernetes takes 10 s to replace a master's pod the first time, then 20 s, and then 40 s.
 const MASTER_WAIT: Duration = Duration::from_secs(60);
 
-pub async fn report(job: &ClusterJob) -> Result<Report> {
-    let (snapshot, mut link) = (existing(job).await?, Link::default());
+pub async fn report(job: &ClusterJob, link: &mut Link, with_history: bool) -> Result<Report> {
+    let snapshot = existing(job).await?;
     let mut notes =
         Vec::from_iter(link.open(job, &snapshot).await.err().map(|error| error.message));
     let doing =
@@ -43,6 +44,10 @@ pub async fn report(job: &ClusterJob) -> Result<Report> {
         }
     };
     progress.notes.extend(notes);
+    let details = link.call(|client| ask_details(client, with_history)).await.and_then(Result::ok);
+    let details = details.filter(|_| summary.is_none());
+    let details = details
+        .unwrap_or_else(|| Details { job_name: job.name().to_string(), ..Default::default() });
 
     let mut pods = Vec::from_iter(snapshot.pods.into_iter().filter(|pod| !pod.has_ended));
     pods.sort_by_key(|pod| pod.role);
@@ -58,7 +63,7 @@ pub async fn report(job: &ClusterJob) -> Result<Report> {
     };
     progress.processes = pods.iter().map(key).map(process).collect();
     let pods = pods.iter().map(|pod| (key(pod), pod.name.clone())).collect();
-    Ok(Report { is_running: summary.is_none(), summary, progress, pods })
+    Ok(Report { is_running: summary.is_none(), summary, progress, details, pods })
 }
 
 fn no_answer(job: &ClusterJob) -> Error {

@@ -6,6 +6,7 @@ mod logs;
 mod train;
 
 pub use control::{Stopped, report, scale, stop};
+pub use link::Link;
 pub use logs::logs;
 pub use train::train;
 

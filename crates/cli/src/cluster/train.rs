@@ -40,6 +40,13 @@ pub async fn train(order: &Order, detach: bool) -> Result<Option<Summary>> {
         true => format!("{} is running in the namespace {}; following it. It keeps its own counts of pods and Kubernetes flags", job.name(), job.namespace()),
         false => format!("submitted {} to the namespace {}", job.name(), job.namespace()),
     });
+    let context = settings.kube_context.iter().map(|context| format!(" --kube-context {context}"));
+    follower.display.line(&format!(
+        "live page: run `gradhive dashboard {} --namespace {}{}`",
+        job.name(),
+        job.namespace(),
+        String::from_iter(context)
+    ));
     let signal = tokio::select! {
         outcome = follower.follow(detach) => return outcome.map(|summary| summary.filter(|_| !detach)),
         signal = signals.next() => signal,

@@ -32,6 +32,10 @@ impl Settings {
             self.training_data.0.iter().chain(&self.validation_data.0).any(holds_job),
             "the job's folder is inside its data, and would be read as data; give a --job-dir elsewhere",
         )?;
+        refuse_if(
+            self.metrics_host.is_some() && self.metrics_port.is_none(),
+            "--metrics-host needs a --metrics-port; give 0 for any free one",
+        )?;
         self.check_ranges()?;
         self.check_consistency()?;
         self.check_evaluation()

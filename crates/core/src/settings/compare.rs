@@ -6,12 +6,13 @@ use super::Settings;
 use super::keys::KEYS;
 
 /// Settings that don't change what is learnt, and so may differ when a job is resumed. Nor do
-/// those of Kubernetes.
-const FREE: [&str; 17] = [
+/// those of Kubernetes and of monitoring.
+const FREE: [&str; 18] = [
     "job_dir",
     "job_name",
     "timeout",
     "log_level",
+    "log_format",
     // A plugin may have moved. The model that it builds is compared instead.
     "model_zoo",
     "device",
@@ -32,7 +33,12 @@ impl Settings {
     /// The settings that decide what is learnt, by key.
     pub fn essentials(&self) -> Map<String, Value> {
         let Ok(Value::Object(mut all)) = serde_json::to_value(self) else { return Map::new() };
-        all.retain(|key, _| !FREE.contains(&key.as_str()) && !KEYS.contains(&("Kubernetes", key)));
+        let is_under = |key: &str, heading| KEYS.contains(&(heading, key));
+        all.retain(|key, _| {
+            !(FREE.contains(&key.as_str())
+                || is_under(key, "Kubernetes")
+                || is_under(key, "Monitoring"))
+        });
         all
     }
 

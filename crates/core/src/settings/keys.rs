@@ -1,6 +1,7 @@
 //! Every job setting, declared once for the flag, the TOML key and the default.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -97,6 +98,7 @@ fn typed<T: DeserializeOwned>(key: &str, value: toml::Value) -> Result<T> {
             ("\n", " "),
             ("a nonzero u32", "a whole number above 0"),
             ("a nonzero u16", "a whole number from 1 to 65535"),
+            ("u16", "a whole number from 0 to 65535"),
             ("u32", "a whole number"),
             ("u64", "a whole number"),
             ("f64", "a number"),
@@ -110,8 +112,15 @@ fn typed<T: DeserializeOwned>(key: &str, value: toml::Value) -> Result<T> {
 }
 
 /// The flags that may stand without a value.
-pub(super) const SWITCHES: [&str; 5] =
-    ["--shuffle", "--use-async", "--prefetch", "--lr-staleness-modulation", "--allow-partial-init"];
+pub(super) const SWITCHES: [&str; 7] = [
+    "--dashboard",
+    "--tensorboard",
+    "--shuffle",
+    "--use-async",
+    "--prefetch",
+    "--lr-staleness-modulation",
+    "--allow-partial-init",
+];
 
 settings! {
     "Job" {
@@ -125,6 +134,8 @@ settings! {
         timeout: Option<Span>, flag(Span, value_name = "TIME");
         /// How much the processes log [default: info]
         log_level: LogLevel, flag(LogLevel, value_name = "LEVEL");
+        /// json makes each line of the logs and of standard error an object [default: text]
+        log_format: LogFormat, flag(LogFormat, value_name = "FORMAT");
     }
     "Model" {
         /// Your own models: a folder of Python modules, a crate, or its built program [default: the built-in ones]
@@ -279,5 +290,25 @@ settings! {
         early_stop_patience: Option<u32>, flag(u32, value_name = "N");
         /// The weights to export [default: best, if there is validation data]
         export: Option<Export>, flag(Export, value_name = "WHICH");
+    }
+    "Monitoring" {
+        /// Serve the job's live page from the master [default: true]
+        dashboard: bool = true, flag(bool, value_name = "BOOL");
+        /// The page's port [default: any free one]
+        dashboard_port: u16, flag(u16, value_name = "PORT");
+        /// The page's address. It is plain HTTP, wherever it listens [default: 127.0.0.1]
+        dashboard_host: IpAddr = Ipv4Addr::LOCALHOST.into(), flag(IpAddr, value_name = "IP");
+        /// Serve Prometheus /metrics from every process: on this port from the master and from each pod; 0 takes any
+        metrics_port: Option<u16>, flag(u16, value_name = "PORT");
+        /// Their address. They need no token [default: 127.0.0.1, or in a pod every one]
+        metrics_host: Option<IpAddr>, flag(IpAddr, value_name = "IP");
+        /// The folder or s3:// URL for TensorBoard's event files [default: tensorboard/ in --job-dir]
+        tensorboard_dir: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
+        /// Run TensorBoard beside the job
+        tensorboard: bool, flag(bool, value_name = "BOOL");
+        /// Its port, on loopback; 0 takes any [default: 6006]
+        tensorboard_port: u16 = 6006, flag(u16, value_name = "PORT");
+        /// Keep it for this long after the job [default: 1m]
+        tensorboard_linger: Span = Span(Duration::from_secs(60)), flag(Span, value_name = "TIME");
     }
 }

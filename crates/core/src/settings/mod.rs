@@ -134,6 +134,7 @@ impl Settings {
         let singles = [
             &mut self.job_dir,
             &mut self.model_zoo,
+            &mut self.tensorboard_dir,
             &mut self.checkpoint_dir_for_init,
             &mut self.master_pod_template,
             &mut self.ps_pod_template,

@@ -26,6 +26,11 @@ choice! {
     LogLevel { Error, Warn, #[default] Info, Debug, Trace }
 }
 choice! {
+    /// `--log-format`.
+    #[derive(Default)]
+    LogFormat { #[default] Text, Json }
+}
+choice! {
     /// `--label-type`.
     LabelType { Binary, Multiclass, Regression }
 }

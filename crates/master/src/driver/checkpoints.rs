@@ -105,6 +105,7 @@ impl Driver<'_> {
             self.best_version(&decisions),
         )?;
         shelf.sweep(servers.generation(), None);
+        job.list_checkpoints();
         job.update(|State { progress, budget, scheduler, .. }| {
             if progress.checkpoint_version.replace(id.version) < Some(id.version) {
                 // A worker that never gets as far as joining has no part in that progress.

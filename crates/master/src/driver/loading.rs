@@ -70,9 +70,9 @@ impl Driver<'_> {
             job.journal(|journal| journal.pending.as_ref().map(|pending| pending.id)),
         );
         let reached = reached.max(job.folder.rewind_metrics(applied.version(), judged)?);
-        job.update(|state| {
-            state.progress.checkpoint_version = shelf.list().pop().map(|id| id.version)
-        });
+        job.redraw(servers.generation());
+        let checkpoint_version = job.list_checkpoints();
+        job.update(|state| state.progress.checkpoint_version = checkpoint_version);
         self.meter.restart(applied, Instant::now());
         self.publish();
         self.is_live = true;

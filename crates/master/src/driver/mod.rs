@@ -6,6 +6,7 @@
 
 mod checkpoints;
 mod loading;
+mod reports;
 mod runs;
 mod training;
 

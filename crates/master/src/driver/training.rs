@@ -6,20 +6,18 @@ use std::time::{Duration, Instant};
 use gradhive_core::{Error, MinibatchId, Result, Task};
 use gradhive_data::Split;
 use gradhive_rpc::Servers;
-use gradhive_storage::{Evaluation, Export, MetricsLine};
+use gradhive_storage::{Evaluation, Export, MetricsLine, time_now};
 
 use super::Driver;
 use super::checkpoints::Urgency;
+use super::reports::Period;
 use super::runs::{runs, tapered};
 use crate::attempts::STRIKES;
 use crate::cluster::{self, Reading};
 use crate::job::State;
-use crate::meter::Mark;
 use crate::scheduler::Dealing;
 use crate::{describe, export};
 
-/// Between lines of `metrics.jsonl`, beside the one at each cut.
-const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 /// Between looks at a checkpoint being written, while workers evaluate.
 const POLL: Duration = Duration::from_millis(100);
 /// Fixed, since the order of a metric's sums must not depend on the number of workers.
@@ -103,9 +101,9 @@ impl Driver<'_> {
         let (job, Evaluation { model_version, records, metrics }) = (self.job, evaluation.clone());
         let scores = describe::metrics(&metrics);
         let (elapsed_s, epochs) = (job.elapsed().as_secs_f64(), self.plan.epoch_of(model_version));
-        job.check_tenure()?;
-        job.folder.add_metrics(&MetricsLine::Evaluation {
+        job.record(MetricsLine::Evaluation {
             elapsed_s,
+            time: Some(time_now()),
             model_version,
             epochs,
             records,
@@ -139,7 +137,7 @@ impl Driver<'_> {
         let (tasks, dealing) = self.training_tasks(&reading, cut);
         job.update(|state| state.scheduler.begin(tasks, dealing, Instant::now()));
 
-        let mut reported = Mark::new(self.meter.latest(), Instant::now());
+        let mut period = Period::new(self.meter.latest(), &reading);
         while reading.floor() < cut {
             let awaited =
                 if self.meter.is_warm() { cut } else { self.meter.latest().version() + 1 };
@@ -150,20 +148,8 @@ impl Driver<'_> {
             self.blame.acquit(&reading);
             self.assign_blame(deaths, &reading)?;
 
-            let applied = &reading.least;
-            let due = applied.version() == cut || reported.at.elapsed() >= REPORT_INTERVAL;
-            if let Some(loss) = reported.loss_until(applied).filter(|_| due) {
-                job.check_tenure()?;
-                job.folder.add_metrics(&MetricsLine::Train {
-                    elapsed_s: job.elapsed().as_secs_f64(),
-                    model_version: applied.version(),
-                    records_trained: applied.records,
-                    loss,
-                    samples_per_s: self.meter.samples_per_s(),
-                    learning_rate_factor: rate_scale
-                        * self.spec.schedule.factor(applied.version() - 1, &self.plan),
-                })?;
-                reported = Mark::new(applied, Instant::now());
+            if reading.least.version() == cut || period.is_over(job.elapsed()) {
+                self.report_training(&mut period, &reading, rate_scale)?;
             }
             if self.complete_checkpoint(servers, false).await?
                 && Instant::now() >= self.save_at

@@ -100,6 +100,11 @@ impl Scheduler {
         self.members.contains_key(&id)
     }
 
+    /// Whether it holds any task.
+    pub fn is_busy(&self, id: WorkerId) -> bool {
+        self.members.get(&id).is_some_and(|member| !member.leases.is_empty())
+    }
+
     /// Whether every task has been reported done.
     pub fn is_done(&self) -> bool {
         self.waiting.is_empty() && self.members.values().all(|member| member.leases.is_empty())

@@ -57,7 +57,8 @@ pub fn names(folder: &Path) -> io::Result<Vec<String>> {
         .collect())
 }
 
-pub(crate) fn remove(path: &Path) -> io::Result<()> {
+/// Removes a file.
+pub fn remove(path: &Path) -> io::Result<()> {
     Object::at(path)?.map_or_else(|| fs::remove_file(path), |object| object.delete())
 }
 
@@ -70,7 +71,7 @@ pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Runs `act` on a local folder. S3 has none to make, sync or remove.
-pub(crate) fn on_disk<'a>(
+pub fn on_disk<'a>(
     folder: &'a Path,
     act: impl FnOnce(&'a Path) -> io::Result<()>,
 ) -> io::Result<()> {

@@ -1,0 +1,150 @@
+//! What slows a job or will end it, with the remedy. Functions of the measurements alone.
+
+use gradhive_storage::Breakdown;
+use indicatif::HumanBytes;
+use serde::{Deserialize, Serialize};
+
+use crate::clock;
+
+/// Of the time in which workers don't wait for each other.
+const READ_SHARE: f64 = 0.25;
+const SERVER_SHARE: f64 = 0.5;
+/// Times the median of the others. Less is common on machines that are shared.
+const SLOW_WORKER: f64 = 2.0;
+const SLOW_SERVER: f64 = 3.0;
+
+/// What a piece of advice is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum AdviceKind {
+    Memory,
+    Straggler,
+    Data,
+    Servers,
+    Spares,
+}
+
+impl AdviceKind {
+    /// Each one.
+    pub const ALL: [Self; 5] =
+        [Self::Memory, Self::Straggler, Self::Data, Self::Servers, Self::Spares];
+}
+
+/// A finding and its remedy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Advice {
+    pub kind: AdviceKind,
+    pub message: String,
+}
+
+fn busy(step: &Breakdown) -> f64 {
+    step.read + step.pull + step.compute + step.push
+}
+
+/// The lower one, so that of two workers the faster is the norm.
+fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len().checked_sub(1)? / 2).copied()
+}
+
+fn duration(ms: f64) -> String {
+    match ms {
+        ..10.0 => format!("{ms:.1} ms"),
+        ..2000.0 => format!("{ms:.0} ms"),
+        _ => format!("{:.0} s", ms / 1e3),
+    }
+}
+
+/// The worker that is far slower than the rest, going by the time that is its own.
+pub(crate) fn straggler(workers: &[(u32, Breakdown)], is_async: bool) -> Option<(u32, Advice)> {
+    let own = |step: &Breakdown| step.read + step.compute;
+    let &(id, slow) = workers.iter().max_by(|a, b| own(&a.1).total_cmp(&own(&b.1)))?;
+    let usual = |part: &dyn Fn(&Breakdown) -> f64| {
+        median(workers.iter().filter(|(other, _)| *other != id).map(|(_, step)| part(step)))
+    };
+    let (norm, read) = (usual(&own)?, usual(&|step| step.read)?);
+    let lag = own(&slow) - norm;
+    if own(&slow) < SLOW_WORKER * norm || lag < usual(&busy)? / 2.0 {
+        return None;
+    }
+    let check = match slow.read - read > lag / 2.0 {
+        true => "It is slow to read: check its disk and network",
+        false => "Check what else runs on its machine",
+    };
+    let effect = if is_async { "and its gradients are staler" } else { "which holds up its steps" };
+    let (slow, norm) = (duration(own(&slow)), duration(norm));
+    let message = format!(
+        "Worker {id} is a straggler: it takes {slow} for a minibatch where others take {norm}, {effect}. \
+         {check}, or end it with SIGTERM to have it replaced."
+    );
+    Some((id, Advice { kind: AdviceKind::Straggler, message }))
+}
+
+pub(crate) fn data(step: &Breakdown) -> Option<Advice> {
+    let share = step.read / busy(step);
+    (share >= READ_SHARE).then(|| Advice {
+        kind: AdviceKind::Data,
+        message: format!(
+            "The job waits on data: reading takes {:.0}% of a worker's time. Give each worker a spare core \
+             for its reader, put the data on a faster disk, or lighten the model's transform.",
+            100.0 * share
+        ),
+    })
+}
+
+/// `call_ms` is each server's time for a minibatch.
+pub(crate) fn servers(step: &Breakdown, call_ms: &[f64]) -> Option<Advice> {
+    let (share, calls) =
+        ((step.pull + step.push) / busy(step), || call_ms.iter().copied().enumerate());
+    let culprit = calls().max_by(|a, b| a.1.total_cmp(&b.1)).and_then(|(id, slow)| {
+        let norm = median(calls().filter(|&(other, _)| other != id).map(|(_, ms)| ms))?;
+        (slow >= SLOW_SERVER * norm && slow - norm >= busy(step) / 4.0).then_some((id, slow, norm))
+    });
+    let percent = 100.0 * share;
+    let message = match culprit {
+        Some((id, slow, norm)) => format!(
+            "The job waits on ps {id}: its calls take {} for a minibatch where other servers' take {}. \
+             Check its machine and network, or end it with SIGTERM to have it replaced.",
+            duration(slow),
+            duration(norm)
+        ),
+        None if share >= SERVER_SHARE => format!(
+            "The job waits on servers: pulls and pushes take {percent:.0}% of a worker's time. Add servers \
+             or cores for them, raise --minibatch-size, or on a slow network try --wire-precision bf16."
+        ),
+        None => return None,
+    };
+    Some(Advice { kind: AdviceKind::Servers, message })
+}
+
+pub(crate) fn spares(workers: u32, lanes: u32) -> Option<Advice> {
+    let spares = workers.checked_sub(lanes).filter(|&spares| spares > 0)?;
+    let are = if spares == 1 { "is a spare" } else { "are spares" };
+    let message = format!(
+        "{spares} of {workers} workers {are}, since --grads-to-wait is {lanes}. A spare only evaluates, or \
+         replaces a worker that is lost or slow; `gradhive scale --num-workers {lanes}` frees its machine."
+    );
+    Some(Advice { kind: AdviceKind::Spares, message })
+}
+
+/// `bytes_per_s` is the growth of all the servers that share `free_bytes` with server `id`.
+pub(crate) fn memory(
+    id: u32,
+    (bytes_per_s, free_bytes): (f64, u64),
+    growing_for_s: f64,
+) -> Option<Advice> {
+    let lasts_s = free_bytes as f64 / bytes_per_s;
+    (lasts_s < growing_for_s).then(|| Advice {
+        kind: AdviceKind::Memory,
+        message: format!(
+            "At this rate ps {id} runs out of memory in {}: tables take {} a minute, and {} is left. Add servers \
+             on other machines with `gradhive scale`, or bound the tables with max_rows or min_count.",
+            clock(lasts_s),
+            HumanBytes((60.0 * bytes_per_s) as u64),
+            HumanBytes(free_bytes)
+        ),
+    })
+}

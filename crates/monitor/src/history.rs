@@ -1,0 +1,124 @@
+//! A job's curves and events, in the same room however long it runs.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use gradhive_storage::{Event, JobFolder, MetricsLine};
+use serde::{Deserialize, Serialize};
+
+const MOST_POINTS: usize = 600;
+const MOST_EVENTS: usize = 200;
+
+/// Evenly spaced items from the first, and always the latest.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Thinned<T> {
+    points: Vec<T>,
+    /// How many have been added.
+    seen: u64,
+    /// One in 2 to this power is kept.
+    halvings: u32,
+}
+
+impl<T> Default for Thinned<T> {
+    fn default() -> Self {
+        Self { points: Vec::new(), seen: 0, halvings: 0 }
+    }
+}
+
+impl<T> Thinned<T> {
+    fn add(&mut self, item: T) {
+        let was_only_latest =
+            self.seen.checked_sub(1).is_some_and(|last| last % (1 << self.halvings) != 0);
+        self.points.pop_if(|_| was_only_latest);
+        if self.points.len() >= MOST_POINTS {
+            self.points = std::mem::take(&mut self.points).into_iter().step_by(2).collect();
+            self.halvings += 1;
+        }
+        self.points.push(item);
+        self.seen += 1;
+    }
+}
+
+/// What the page draws of `metrics.jsonl` and `events.jsonl`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct History {
+    /// Step, loss and samples a second.
+    training: Thinned<(u64, f64, Option<f64>)>,
+    evaluations: Thinned<(u64, BTreeMap<String, f64>)>,
+    events: VecDeque<Event>,
+    /// Apart, so that other events don't push them off the charts.
+    scalings: VecDeque<Event>,
+}
+
+impl History {
+    /// As the job's files have it.
+    pub fn read(folder: &JobFolder) -> Self {
+        let mut history = Self::default();
+        history.redraw(&folder.metrics());
+        folder.events_after(&mut 0).into_iter().for_each(|event| history.add_event(event));
+        history
+    }
+
+    /// Replaces the curves.
+    pub fn redraw(&mut self, lines: &[MetricsLine]) {
+        (self.training, self.evaluations) = Default::default();
+        lines.iter().for_each(|line| self.add(line));
+    }
+
+    /// Extends a curve.
+    pub fn add(&mut self, line: &MetricsLine) {
+        match line {
+            MetricsLine::Train(line) => {
+                let speed = line.recent_samples_per_s.or(line.samples_per_s);
+                self.training.add((line.model_version, line.loss, speed));
+            }
+            MetricsLine::Evaluation { model_version, metrics, .. } => {
+                self.evaluations.add((*model_version, metrics.clone()));
+            }
+        }
+    }
+
+    /// Keeps an event, and drops the oldest if there are too many.
+    pub fn add_event(&mut self, event: Event) {
+        let scalings = event.scaling.then_some(&mut self.scalings);
+        for list in scalings.into_iter().chain([&mut self.events]) {
+            list.push_back(event.clone());
+            list.drain(..list.len().saturating_sub(MOST_EVENTS));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_curve_of_any_length_is_bounded_even_and_has_both_ends(count in 1..20_000u64) {
+            let mut curve = Thinned::default();
+            (0..count).for_each(|item| curve.add(item));
+            let (last, earlier) = curve.points.split_last().unwrap();
+            prop_assert_eq!(*last, count - 1);
+            prop_assert_eq!(earlier, Vec::from_iter((0..*last).step_by(1 << curve.halvings)));
+            prop_assert!((MOST_POINTS.min(2 * count as usize) / 2..=MOST_POINTS).contains(&curve.points.len()));
+        }
+    }
+
+    #[test]
+    fn only_the_latest_events_are_kept_but_they_push_out_no_scaling() {
+        let mut history = History::default();
+        for number in 0..1000 {
+            history.add_event(Event {
+                message: number.to_string(),
+                scaling: number == 3,
+                ..Default::default()
+            });
+        }
+        assert_eq!((history.events.len(), &*history.events[0].message), (MOST_EVENTS, "800"));
+        assert_eq!(history.scalings[0].message, "3");
+    }
+}

@@ -1,0 +1,136 @@
+//! All that is known of a job, as `status --json` and the page give it.
+
+use std::collections::BTreeMap;
+
+use gradhive_rpc::proto::{Process, ProgressResponse};
+use gradhive_storage::{Recovery, Summary};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{Checkup, History, Vitals};
+
+/// What a master tells beside its progress.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[allow(missing_docs)]
+pub struct Details {
+    pub job_name: String,
+    pub model_def: String,
+    pub elapsed_s: Option<f64>,
+    pub checkup: Checkup,
+    /// The steps of those that are kept, the latest last.
+    pub checkpoints: Vec<u64>,
+    pub best_version: Option<u64>,
+    /// These two are only for the page.
+    pub recoveries: Vec<Recovery>,
+    pub history: History,
+}
+
+/// A job at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    /// Once it has ended.
+    pub summary: Option<Summary>,
+    /// Whether it has a master, or waits for one.
+    pub is_running: bool,
+    /// From its master, or else from its folder.
+    pub progress: ProgressResponse,
+    /// Likewise.
+    pub details: Details,
+    /// On Kubernetes, the pod of each role and id.
+    pub pods: BTreeMap<(String, u32), String>,
+}
+
+/// At the job's mean speed. Evaluations come on top.
+pub fn seconds_left(progress: &ProgressResponse) -> Option<f64> {
+    let records = progress.records_total.saturating_sub(progress.records_trained);
+    progress.samples_per_s.map(|rate| records as f64 / rate)
+}
+
+/// `m:ss`, or `h:mm:ss`.
+pub fn clock(seconds: f64) -> String {
+    let seconds = seconds.ceil() as u64;
+    match seconds / 3600 {
+        0 => format!("{}:{:02}", seconds / 60, seconds % 60),
+        hours => format!("{hours}:{:02}:{:02}", seconds / 60 % 60, seconds % 60),
+    }
+}
+
+fn merged(mut object: Value, more: Value) -> Value {
+    if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
+        object.extend(more);
+    }
+    object
+}
+
+impl Report {
+    /// One word, and why unless the job runs.
+    pub fn status(&self) -> (String, Option<&str>) {
+        match &self.summary {
+            Some(summary) => (format!("{:?}", summary.status).to_lowercase(), Some(&summary.cause)),
+            None if self.is_running => ("running".to_owned(), None),
+            None => (
+                "interrupted".to_owned(),
+                Some("its master ended without finishing it; the same `gradhive train` resumes it"),
+            ),
+        }
+    }
+
+    /// The steps and the records that have been trained.
+    pub fn trained(&self) -> (u64, u64) {
+        let ended = self.summary.as_ref().map(|end| (end.model_version, end.records_trained));
+        ended.unwrap_or((self.progress.model_version, self.progress.records_trained))
+    }
+
+    /// Each live process, with its vitals if there are any.
+    pub fn processes(&self) -> impl Iterator<Item = (&Process, Option<&Vitals>)> {
+        let all = self.details.checkup.processes.iter();
+        let known: BTreeMap<_, _> = all.map(|vitals| ((&vitals.role, vitals.id), vitals)).collect();
+        let processes = self.progress.processes.iter();
+        processes.map(move |process| (process, known.get(&(&process.role, process.id)).copied()))
+    }
+
+    /// What `status --json` prints.
+    pub fn to_json(&self) -> Value {
+        let process = |(Process { role, id, addr, pid }, vitals): (&Process, Option<&Vitals>)| {
+            let known = match self.pods.get(&(role.clone(), *id)) {
+                Some(pod) => json!({"role": role, "id": id, "addr": addr, "pod": pod}),
+                None => json!({"role": role, "id": id, "addr": addr, "pid": pid}),
+            };
+            merged(known, json!(vitals))
+        };
+        let ((status, cause), (steps, records)) = (self.status(), self.trained());
+        let (progress, checkup) = (&self.progress, &self.details.checkup);
+        json!({
+            "status": status,
+            "cause": cause,
+            "activity": self.is_running.then_some(&progress.activity),
+            "model_version": steps,
+            "records_trained": records,
+            "records_total": progress.records_total,
+            "loss": progress.loss,
+            "samples_per_s": progress.samples_per_s,
+            "seconds_left": seconds_left(progress).filter(|_| self.is_running),
+            "step_ms": checkup.step_ms,
+            "checkpoint_version": progress.checkpoint_version,
+            "recoveries": progress.recoveries,
+            "notes": progress.notes,
+            "advice": checkup.advice,
+            "processes": self.processes().map(process).collect::<Vec<_>>(),
+        })
+    }
+
+    /// What the page is drawn from.
+    pub(crate) fn to_page_json(&self) -> Value {
+        let Self { summary, progress, details, .. } = self;
+        let more = json!({
+            "epoch": progress.epoch,
+            "epochs": progress.epochs,
+            "summary": summary,
+            "details": details,
+            // The details have them all, the lost ones too.
+            "processes": [],
+        });
+        merged(self.to_json(), more)
+    }
+}

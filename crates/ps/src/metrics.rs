@@ -1,0 +1,25 @@
+//! A server's `/metrics`.
+
+use gradhive_launch::Sheet;
+
+use crate::Shard;
+
+pub(crate) fn fill(sheet: &mut Sheet, shard: &Shard) {
+    let staleness = shard.staleness();
+    for (name, help, value) in [
+        ("gradhive_ps_steps", "Steps that this server has applied.", shard.version()),
+        (
+            "gradhive_ps_dense_values",
+            "Its share of the dense weights.",
+            shard.dense_values() as u64,
+        ),
+        ("gradhive_ps_pushes_total", "Pushes applied since it was loaded.", staleness.pushes),
+        ("gradhive_ps_staleness_steps_total", "Their staleness, added up.", staleness.steps),
+    ] {
+        sheet.put(name, help, value as f64);
+    }
+    for (table, rows) in shard.config().spec.tables.iter().zip(shard.table_rows()) {
+        let labels = [("table", table.name.as_str())];
+        sheet.put_with("gradhive_ps_table_rows", "Its rows of a table.", &labels, rows as f64);
+    }
+}

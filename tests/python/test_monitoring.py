@@ -1,0 +1,260 @@
+"""Real TensorBoard, Prometheus and Chromium on jobs that lose processes."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlencode
+
+import numpy as np
+import pytest
+from conftest import BUILT, ROOT, run
+from playwright.sync_api import expect, sync_playwright
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+# Only turns a hang into a failure.
+PATIENCE_S = 600
+CENSUS = [ROOT / "examples/census.toml", "--job-dir=job", "--num-epochs=1000000"]
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+def program(name):
+    found = shutil.which(name)
+    if not found:
+        assert "GRADHIVE_REQUIRE_DATA" not in os.environ, f"{name} is missing"
+        pytest.skip(f"{name} is missing")
+    return found
+
+
+def until(look):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (found := look()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return found
+
+
+@contextmanager
+def started(*args):
+    """Gives a process, and a function that waits for it to print a pattern's group."""
+    log = Path(f"{len(list(Path().glob('*.out')))}.out")
+    with log.open("w") as out:
+        process = subprocess.Popen(list(map(str, args)), stdout=out, stderr=out)
+
+    def printed(pattern):
+        def look():
+            has_ended, found = process.poll() is not None, re.search(pattern, log.read_text())
+            assert found or not has_ended, log.read_text()
+            return found
+
+        return until(look)[1]
+
+    try:
+        yield process, printed
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def get(url, **query):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(url + ("?" + urlencode(query) if query else "")) as answer:
+            return answer.read().decode()
+    except OSError:
+        return None
+
+
+def status():
+    return json.loads(run(BUILT / "gradhive", "status", "job", "--json").stdout)
+
+
+def process(role, id=0):
+    return next(one for one in status()["processes"] if (one["role"], one["id"]) == (role, id))
+
+
+def lines():
+    text = Path("job/metrics.jsonl").read_text() if Path("job/metrics.jsonl").exists() else ""
+    return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+
+
+def curves():
+    """What TensorBoard should have: the steps and values of each tag."""
+    found = {}
+    for line in lines():
+        if line["kind"] == "train":
+            values = {f"train/{key}": line[key] for key in ("loss", "learning_rate", "staleness")}
+            values["train/samples_per_s"] = line["recent_samples_per_s"]
+            values |= {f"table_rows/{name}": rows for name, rows in line["table_rows"].items()}
+        else:
+            values = {f"validation/{name}": value for name, value in line["metrics"].items()}
+        for tag, value in values.items():
+            found.setdefault(tag, []).append((line["model_version"], float(np.float32(value))))
+    return found
+
+
+def test_tensorboard_has_each_step_once_through_a_lost_server_and_a_resume():
+    rows = [f"{n % 7},u{n % 50},{n % 3 % 2}" for n in range(2000)]
+    Path("data.csv").write_text("\n".join(["x,user,label", *rows]))
+    # Asynchronous, so that steps which are redone get other values. One long epoch has no checkpoint.
+    job = "--model-def=lr --use-async --num-workers=2 --num-ps-pods=2 --job-dir=job --export=last"
+    data = "--minibatch-size=8 --evaluation-steps=100 --validation-data=data.csv"
+    Path("long.csv").write_text("\n".join(["x,user,label", *rows * 200]))
+    train = ["gradhive", "train", *job.split(), *data.split(), "--training-data=long.csv"]
+    board = ["--tensorboard", "--tensorboard-port=0", "--tensorboard-linger=1h"]
+    # TensorBoard has two readers. This is the one in Python, and its server uses the one in Rust.
+    follower = EventAccumulator("job/tensorboard", size_guidance={"tensors": 0})
+
+    def followed():
+        follower.Reload()
+        tensors = {tag: follower.Tensors(tag) for tag in follower.Tags()["tensors"]}
+        return {
+            tag: [(event.step, event.tensor_proto.float_val[0]) for event in events]
+            for tag, events in tensors.items()
+        }
+
+    with started(*train, *board) as (command, printed):
+        url = printed(r"TensorBoard: (\S+)\n") + "data/plugin/scalars/scalars"
+
+        def served(tag):
+            points = json.loads(get(url, run=".", tag=tag) or "[]")
+            return [(step, value) for _, step, value in points]
+
+        # So that it is followed from its start, and the server finds the folder at its first look.
+        printed(r"step (500):")
+        workers = [process("worker", id)["pid"] for id in range(2)]
+        for pid in workers:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            until(lambda: served("train/loss") and followed())
+            os.kill(process("ps", 1)["pid"], signal.SIGKILL)
+        finally:
+            for pid in workers:
+                os.kill(pid, signal.SIGCONT)
+        printed(r"(?s)step 0 on 2 servers: \d+ steps will be redone.*step (200):")
+        run("gradhive", "stop", "job")
+        printed("TensorBoard (stays)")
+        assert followed() == curves()
+
+        version = lines()[-1]["model_version"]
+        with started(*train) as (resumed, told):
+            told(rf"(?s)resuming.*step ({version // 100 + 2}00):")
+        expected = curves()
+        assert resumed.returncode == 143 and followed() == expected
+        until(lambda: all(served(tag) == points for tag, points in expected.items()))
+    assert command.returncode == 3 and not get(url, run=".", tag="train/loss")
+
+    assert {"train/loss", "validation/auc"} < set(expected) and len(expected) >= 9
+    assert max(value for _, value in expected["train/staleness"]) > 0
+    # Nor does a reader that knows nothing of restarts find a step twice.
+    files = Path("job/tensorboard").iterdir()
+    events = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
+    points = [(value.tag, event.step) for event in events for value in event.summary.value]
+    assert len(points) == len(set(points)) == sum(map(len, expected.values()))
+
+
+def test_prometheus_finds_and_scrapes_every_role_and_a_replaced_worker():
+    prometheus, promtool = program("prometheus"), program("promtool")
+    flags = ["--metrics-port=0", "--minibatch-size=2048"]
+    with started("gradhive", "train", *CENSUS, *flags) as (_, printed):
+        printed(r"epoch (1),")
+        targets = f"http://127.0.0.1:{process('master')['metrics_port']}/targets"
+        discovery = {"url": targets, "refresh_interval": "1s"}
+        job = {"job_name": "gradhive", "scrape_interval": "1s", "http_sd_configs": [discovery]}
+        Path("prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+        own = "--config.file=prometheus.yml --storage.tsdb.path=db --web.listen-address=127.0.0.1:0"
+        with started(prometheus, *own.split()) as (_, told):
+            api = "http://" + told(r'"Listening on" address=(\S+)\n') + "/api/v1/query"
+
+            def query(text):
+                answer = json.loads(get(api, query=text) or '{"data": {"result": []}}')
+                return [float(series["value"][1]) for series in answer["data"]["result"]]
+
+            os.kill(process("worker", 1)["pid"], signal.SIGKILL)
+            for holds in [
+                'gradhive_recoveries_total{role="master", lost="worker"} == 1',
+                "sum(up) == 5",
+                'count(gradhive_worker_seconds_total{phase="compute"} > 0) == 2',
+                "count(gradhive_ps_pushes_total > 0) == 2",
+                "count(process_resident_memory_bytes > 1e6) == 5",
+                'gradhive_validation{metric="auc"} > 0.8',
+                "sum(gradhive_ps_table_rows) == sum(gradhive_table_rows)",
+            ]:
+                until(lambda holds=holds: query(holds))
+        for target in json.loads(get(targets)):
+            scraped = get(f"http://{target['targets'][0]}/metrics")
+            assert "gradhive_process_info" in scraped
+            checked = run(promtool, "check", "metrics", input=scraped)
+            assert checked.stdout + checked.stderr == ""
+
+
+@pytest.fixture
+def page():
+    quiet = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
+        page = browser.new_page(viewport={"width": 1360, "height": 1000})
+        expect.set_options(timeout=1000 * PATIENCE_S)
+        page.set_default_timeout(1000 * PATIENCE_S)
+        errors, requests = [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("dialog", lambda dialog: (errors.append(dialog), dialog.dismiss()))
+        page.on("request", lambda request: requests.append(request.url))
+        yield page
+        browser.close()
+    assert not errors and all(url.startswith("http://127.0.0.1:") for url in requests)
+
+
+# Whether the canvas of the loss has any pixel of the colour that marks a loss.
+HAS_MARK = """() => {
+    const canvas = document.querySelector("#loss canvas");
+    const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    return data.some((red, at) => at % 4 == 0 && red > 170 && data[at + 1] < 70 && data[at + 3] > 50);
+}"""
+
+
+def test_the_page_follows_a_job_shows_a_killed_worker_and_keeps_text_as_text(page):
+    rows = [f"{n % 7},u{n % 50},{n % 3 % 2}" for n in range(50_000)]
+    Path("data.csv").write_text("\n".join([f"{MARKUP},user,label", *rows]))
+    job = "--model-def=lr --training-data=data.csv --validation-data=data.csv --job-dir=job"
+    flags = ["--num-workers=2", "--num-epochs=1000000", f"--job-name={MARKUP}"]
+    with started("gradhive", "train", *job.split(), *flags) as (_, printed):
+        page.goto(printed(r"live page: (\S+)\n"))
+        expect(page.locator("#status")).to_have_text("running")
+        expect(page.locator(".chart canvas")).to_have_count(3)
+        step = page.locator("#loss .u-value").first
+        expect(step).not_to_have_text(step.inner_text())
+        assert not page.evaluate(HAS_MARK)
+
+        os.kill(process("worker", 1)["pid"], signal.SIGKILL)
+        row = page.locator("#processes tr", has_text="worker 1")
+        expect(row).to_contain_text("lost 1")
+        expect(page.locator("#events .bad")).to_contain_text("worker 1 was killed by SIGKILL")
+        until(lambda: page.evaluate(HAS_MARK))
+        expect(row).to_contain_text(re.compile(r"[1-9][\d,]* samples/s.*\d+ MiB"))
+        expect(page.locator("#breakdown")).to_contain_text("compute")
+    # The master's last answer is sent as the job ends, unless the page was between two requests.
+    expect(page.locator("#status")).to_have_text(re.compile("stopped|out of touch"))
+
+    with started("gradhive", "dashboard", "job") as (_, printed):
+        page.goto(printed(r"(http\S+)\n"))
+        expect(page.locator("#status")).to_have_text("stopped")
+        expect(page.locator("#name")).to_have_text(MARKUP)
+        expect(page.locator("#events")).to_contain_text(f"dense features: {MARKUP}")
+        expect(page.locator("#checkpoints")).to_contain_text("best")
+        expect(row).to_contain_text("lost 1")
+        assert page.locator("img").count() == 1
+
+        brightness = []
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            colour = page.evaluate("() => getComputedStyle(document.body).backgroundColor")
+            brightness.append(int(re.search(r"\d+", colour)[0]))
+        assert brightness[0] > 200 and brightness[1] < 50
