@@ -20,7 +20,7 @@ const POLL: Duration = Duration::from_millis(100);
 #[command(next_help_heading = "Following a job")]
 pub struct FollowArgs {
     /// Score each checkpoint of this job once, until the job ends
-    #[arg(long, value_name = "JOB")]
+    #[arg(long, value_name = "JOB", help_heading = None::<&str>)]
     follow: Option<PathBuf>,
     /// Wait this long before the first, unless the job ends
     #[arg(long, value_name = "TIME", conflicts_with = "model", value_parser = parse_wait)]

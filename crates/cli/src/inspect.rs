@@ -24,25 +24,25 @@ pub struct Args {
     #[arg(long, value_name = "JOB.toml")]
     job_file: Option<PathBuf>,
     /// As for `train`
-    #[arg(long, value_name = "NAMES")]
+    #[arg(long, value_name = "NAMES", help_heading = "Columns")]
     column_names: Option<NameList>,
     /// As for `train`
-    #[arg(long, value_name = "COLUMNS")]
+    #[arg(long, value_name = "COLUMNS", help_heading = "Columns")]
     label: Option<LabelNames>,
     /// As for `train`
-    #[arg(long, value_name = "TYPE")]
+    #[arg(long, value_name = "TYPE", help_heading = "Columns")]
     label_type: Option<LabelType>,
     /// As for `train`
-    #[arg(long, value_name = "COLUMN")]
+    #[arg(long, value_name = "COLUMN", help_heading = "Columns")]
     weight: Option<String>,
     /// As for `train`
-    #[arg(long, value_name = "COLUMNS")]
+    #[arg(long, value_name = "COLUMNS", help_heading = "Columns")]
     dense_features: Option<NameList>,
     /// As for `train`
-    #[arg(long, value_name = "COLUMNS")]
+    #[arg(long, value_name = "COLUMNS", help_heading = "Columns")]
     sparse_features: Option<NameList>,
     /// As for `train`
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Columns")]
     max_bad_records: Option<u32>,
 }
 

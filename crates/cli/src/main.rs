@@ -33,7 +33,7 @@ use supervise::Failure;
 enum Command {
     /// Train a model, or go on with the job in --job-dir
     Train(Box<train::Args>),
-    /// Score an export or a checkpoint, or each checkpoint of a running job
+    /// Score an export, a checkpoint, or each one of a running job
     Evaluate(evaluate::Args),
     /// Write a model's prediction for each row of some data
     Predict(predict::Args),

@@ -13,6 +13,7 @@ use crate::plugin::{apply_reader, scratch_folder};
 use crate::supervise::{self, Failure};
 
 #[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Scoring")]
 pub struct ScoringArgs {
     /// The plugin that trained it, whose code is run [default: that of the job.toml beside it, or none]
     #[arg(long, value_name = "DIR")]
@@ -45,6 +46,7 @@ pub struct ScoringArgs {
 
 /// What a model is judged by.
 #[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Metrics")]
 pub struct MeasureArgs {
     /// The metrics to report [default: as in training]
     #[arg(long, value_name = "NAMES")]

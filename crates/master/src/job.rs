@@ -13,7 +13,7 @@ use gradhive_launch::{EVENT_TARGET, Member, Order, Stage};
 use gradhive_model::internal::ModelSpec;
 use gradhive_rpc::Token;
 use gradhive_rpc::proto::ProgressResponse;
-use gradhive_storage::{Event, JobFolder, Summary, Tenure, time_now};
+use gradhive_storage::{Event, EventKind, JobFolder, Summary, Tenure, time_now};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -289,11 +289,11 @@ impl Job {
 
     /// Tells the person running the job. A folder that can't be written fails it.
     pub(crate) fn tell(&self, message: impl Display) {
-        self.tell_as(Event::default(), message);
+        self.tell_as(EventKind::Other, message);
     }
 
-    /// The same, with the marks of `kind`.
-    pub(crate) fn tell_as(&self, kind: Event, message: impl Display) {
+    /// The same, for an event that the page sets apart.
+    pub(crate) fn tell_as(&self, kind: EventKind, message: impl Display) {
         tracing::info!(target: EVENT_TARGET, "{message}");
         if self.settings().launcher == Some(Launcher::Kubernetes) {
             gradhive_kube::print_event(&message.to_string());
@@ -305,7 +305,7 @@ impl Job {
             message: message.to_string(),
             time: Some(time_now()),
             model_version: Some(self.read(|state| state.progress.model_version)),
-            ..kind
+            kind,
         };
         self.monitor.note_event(event.clone());
         if let Err(error) = self.check_tenure().and_then(|()| self.folder.add_event(&event)) {

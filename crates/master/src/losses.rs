@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use gradhive_core::{Role, Task, WorkerId};
-use gradhive_storage::Recovery;
+use gradhive_storage::{EventKind, Recovery};
 
 use crate::attempts::Death;
 use crate::job::{Departure, Job, State};
@@ -52,7 +52,10 @@ impl Job {
             state.is_wanted(role) && !state.ended
         });
         if is_loss {
-            self.tell(format!("{cause}. Only its minibatches in flight are redone"));
+            self.tell_as(
+                EventKind::Lost,
+                format!("{cause}. Only its minibatches in flight are redone"),
+            );
             self.record_recovery(role, cause, 0);
         }
     }
@@ -76,7 +79,7 @@ impl Job {
             is_loss
         });
         if is_loss {
-            self.tell(departure.cause);
+            self.tell_as(EventKind::Lost, departure.cause);
         }
     }
 

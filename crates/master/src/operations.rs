@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, Role};
 use gradhive_rpc::proto::{Process, ProgressResponse, ScaleRequest};
-use gradhive_storage::Event;
+use gradhive_storage::EventKind;
 
 use crate::describe::{count, spares};
 use crate::job::Job;
@@ -98,7 +98,7 @@ pub(crate) fn scale(
             num_ps_pods - 1
         ));
     }
-    job.tell_as(Event { scaling: true, ..Default::default() }, &notes[0]);
+    job.tell_as(EventKind::Scaling, &notes[0]);
     notes[1..].iter().for_each(|note| job.tell(note));
     Ok(notes)
 }

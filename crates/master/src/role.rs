@@ -12,7 +12,7 @@ use gradhive_launch::{
 };
 use gradhive_rpc::proto::master_server::MasterServer;
 use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES};
-use gradhive_storage::{JobFolder, JobStatus, Summary, Tenure};
+use gradhive_storage::{EventKind, JobFolder, JobStatus, Summary, Tenure};
 use tokio::runtime::Runtime;
 use tonic::service::interceptor::InterceptedService;
 
@@ -275,7 +275,7 @@ async fn attend(
     signals: &mut Signals,
 ) -> (Result<String>, bool) {
     if let Some(cause) = &job.order.predecessor {
-        job.tell(format!("{cause}. A new master takes over"));
+        job.tell_as(EventKind::Lost, format!("{cause}. A new master takes over"));
     }
     let staffed = async {
         match processes {

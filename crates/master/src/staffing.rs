@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::settings::Span;
 use gradhive_core::{Error, Result, Role, WorkerId};
 use gradhive_launch::{BROKEN_PATIENCE, Exit, Launcher, Member, Stage};
+use gradhive_storage::EventKind;
 
 use crate::job::{Departure, Job, State};
 use crate::placement::defer;
@@ -100,7 +101,7 @@ impl Staffing<'_> {
                 );
                 let departure = Departure::unasked(cause.clone());
                 if job.update(|state| state.mourned.insert(role, departure)).is_none() {
-                    job.tell(cause);
+                    job.tell_as(EventKind::Lost, cause);
                 }
                 self.processes.kill(role);
             }
@@ -216,7 +217,7 @@ impl Staffing<'_> {
             return Err(Error::failed(cause));
         }
         if !is_told {
-            job.tell(&cause);
+            job.tell_as(EventKind::Lost, &cause);
         }
         if job.update(|state| state.budget.spend(role, allowed)) {
             return Ok(());

@@ -153,6 +153,7 @@ export class Chart {
         { label: "step", value: (plot, step, _, at) => count(at == null ? plot.data[0]?.at(-1) : step) },
         ...curves.map(series),
       ],
+      legend: { markers: { width: 0, fill: (_, index) => colour(`series-${(index - 1) % COLOURS}`) } },
       cursor: {
         y: false,
         // Curves have points at different steps, so each shows its nearest.

@@ -9,7 +9,7 @@ import { bytes, compact, count, duration, element, milliseconds, moment, prose, 
  * @typedef {Record<string, number>} Scores
  * @typedef {Record<typeof PHASES[number], number>} Breakdown
  * @typedef {{role: string, id: number, cause: string, model_version: number}} Recovery
- * @typedef {{message: string, time?: number, elapsed_s: number, model_version?: number, scaling?: boolean}} JobEvent
+ * @typedef {{message: string, time?: number, elapsed_s: number, model_version?: number, kind: string}} JobEvent
  * @typedef {{role: string, id: number, state: string, samples_per_s?: number, step_ms?: Breakdown, call_ms?: number,
  *   rows?: number, cpu_cores?: number, memory_bytes?: number, free_bytes?: number}} Vitals
  * @typedef {{training: {points: [number, number, number | null][]}, evaluations: {points: [number, Scores][]},
@@ -205,10 +205,9 @@ function showCheckpoints({ checkpoint_version: latest, details: { checkpoints, b
 }
 
 /** @param {Job} job */
-function showEvents({ details: { history, recoveries } }) {
-  const rows = history.events.toReversed().map(({ message, time, elapsed_s, scaling }) => {
-    const isLost = recoveries.some((lost) => message.startsWith(lost.cause));
-    const tone = isLost ? "bad" : scaling ? "scaled" : message.startsWith("warning") ? "warn" : "";
+function showEvents({ details: { history } }) {
+  const rows = history.events.toReversed().map(({ message, time, elapsed_s, kind }) => {
+    const tone = kind === "lost" ? "bad" : kind === "scaling" ? "scaled" : message.startsWith("warning") ? "warn" : "";
     const when = time == null ? `+${duration(elapsed_s)}` : moment(time);
     return element("tr", "", element("td", "faint", when), element("td", tone, ...prose(message)));
   });

@@ -120,14 +120,11 @@ pub(crate) fn servers(step: &Breakdown, call_ms: &[f64]) -> Option<Advice> {
     Some(Advice { kind: AdviceKind::Servers, message })
 }
 
-pub(crate) fn spares(workers: u32, lanes: u32) -> Option<Advice> {
-    let spares = workers.checked_sub(lanes).filter(|&spares| spares > 0)?;
-    let are = if spares == 1 { "is a spare" } else { "are spares" };
+pub(crate) fn spares(note: &str, lanes: u32) -> Advice {
     let message = format!(
-        "{spares} of {workers} workers {are}, since --grads-to-wait is {lanes}. A spare only evaluates, or \
-         replaces a worker that is lost or slow; `gradhive scale --num-workers {lanes}` frees its machine."
+        "The job has spares: {note}. `gradhive scale JOB --num-workers {lanes}` frees their machines."
     );
-    Some(Advice { kind: AdviceKind::Spares, message })
+    Advice { kind: AdviceKind::Spares, message }
 }
 
 /// `bytes_per_s` is the growth of all the servers that share `free_bytes` with server `id`.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use gradhive_storage::{Event, JobFolder, MetricsLine};
+use gradhive_storage::{Event, EventKind, JobFolder, MetricsLine};
 use serde::{Deserialize, Serialize};
 
 const MOST_POINTS: usize = 600;
@@ -79,7 +79,11 @@ impl History {
 
     /// Keeps an event, and drops the oldest if there are too many.
     pub fn add_event(&mut self, event: Event) {
-        let scalings = event.scaling.then_some(&mut self.scalings);
+        // The curves have the earlier ones, which would bury all else.
+        if event.kind == EventKind::Evaluation {
+            self.events.retain(|other| other.kind != EventKind::Evaluation);
+        }
+        let scalings = (event.kind == EventKind::Scaling).then_some(&mut self.scalings);
         for list in scalings.into_iter().chain([&mut self.events]) {
             list.push_back(event.clone());
             list.drain(..list.len().saturating_sub(MOST_EVENTS));
@@ -109,16 +113,19 @@ mod tests {
     }
 
     #[test]
-    fn only_the_latest_events_are_kept_but_they_push_out_no_scaling() {
+    fn events_are_bounded_and_none_pushes_out_a_scaling_nor_an_evaluation_any_other() {
         let mut history = History::default();
-        for number in 0..1000 {
-            history.add_event(Event {
-                message: number.to_string(),
-                scaling: number == 3,
-                ..Default::default()
-            });
+        let kinds =
+            [(EventKind::Scaling, 1), (EventKind::Other, 999), (EventKind::Evaluation, 999)];
+        for (number, kind) in
+            kinds.into_iter().flat_map(|(kind, count)| vec![kind; count]).enumerate()
+        {
+            history.add_event(Event { message: number.to_string(), kind, ..Default::default() });
         }
-        assert_eq!((history.events.len(), &*history.events[0].message), (MOST_EVENTS, "800"));
-        assert_eq!(history.scalings[0].message, "3");
+        let kept = Vec::from_iter(
+            history.events.iter().map(|event| event.message.parse::<u32>().unwrap()),
+        );
+        assert_eq!(kept, Vec::from_iter((801..1000).chain([1998])));
+        assert_eq!(history.scalings[0].message, "0");
     }
 }

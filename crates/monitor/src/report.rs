@@ -90,6 +90,13 @@ impl Report {
         processes.map(move |process| (process, known.get(&(&process.role, process.id)).copied()))
     }
 
+    /// The notes that no advice repeats.
+    pub fn other_notes(&self) -> Vec<&String> {
+        let advice = &self.details.checkup.advice;
+        let is_new = |note: &&String| !advice.iter().any(|advice| advice.message.contains(*note));
+        self.progress.notes.iter().filter(is_new).collect()
+    }
+
     /// What `status --json` prints.
     pub fn to_json(&self) -> Value {
         let process = |(Process { role, id, addr, pid }, vitals): (&Process, Option<&Vitals>)| {
@@ -126,6 +133,7 @@ impl Report {
         let more = json!({
             "epoch": progress.epoch,
             "epochs": progress.epochs,
+            "notes": self.other_notes(),
             "summary": summary,
             "details": details,
             // The details have them all, the lost ones too.

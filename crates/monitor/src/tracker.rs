@@ -94,10 +94,10 @@ pub struct Situation {
     pub states: BTreeMap<Role, &'static str>,
     /// The machine of each server.
     pub hosts: BTreeMap<u32, String>,
-    /// Workers that can be given work.
-    pub workers: u32,
     /// Absent if the job is asynchronous.
     pub lanes: Option<u32>,
+    /// The master's note on workers beyond those.
+    pub spares: Option<String>,
     /// In records.
     pub minibatch_size: u32,
     /// How long tables may go on getting new ids.
@@ -200,7 +200,8 @@ impl Tracker {
         };
         let mut advice = Vec::from_iter(self.on_memory(situation));
         advice.extend(self.on_speed(situation, now));
-        advice.extend(situation.lanes.and_then(|lanes| advice::spares(situation.workers, lanes)));
+        let spares = situation.spares.as_deref().zip(situation.lanes);
+        advice.extend(spares.map(|(note, lanes)| advice::spares(note, lanes)));
         Checkup { processes: situation.states.iter().map(vitals).collect(), step_ms, advice }
     }
 

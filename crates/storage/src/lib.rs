@@ -22,8 +22,8 @@ pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart};
 pub use folder::{JobFolder, random_token};
 pub use logs::Logs;
 pub use records::{
-    Breakdown, Decisions, Evaluation, Event, JobStatus, KubernetesJob, MasterContact, MetricsLine,
-    Recovery, Summary, TrainLine, time_now,
+    Breakdown, Decisions, Evaluation, Event, EventKind, JobStatus, KubernetesJob, MasterContact,
+    MetricsLine, Recovery, Summary, TrainLine, time_now,
 };
 pub use saved::Saved;
 pub use tenure::{Generations, Tenure};

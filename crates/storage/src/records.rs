@@ -175,9 +175,22 @@ pub struct Event {
     pub time: Option<f64>,
     /// The steps applied by then.
     pub model_version: Option<u64>,
-    /// Whether it says that the job is scaled.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub scaling: bool,
+    /// What it is about.
+    #[serde(default)]
+    pub kind: EventKind,
+}
+
+/// What an event is about.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum EventKind {
+    Evaluation,
+    Lost,
+    Scaling,
+    #[default]
+    #[serde(other)]
+    Other,
 }
 
 /// `master.json`, present while a master listens.

@@ -33,7 +33,7 @@ fn a_slow_worker_reader_or_server_spares_and_a_growing_table_each_get_their_advi
         (
             "compute_ms=10,read_ms=200",
             "--num-workers 2 --grads-to-wait 1",
-            &[("data", "The job waits on data"), ("spares", "1 of 2 workers is a spare")],
+            &[("data", "The job waits on data"), ("spares", "The job has spares")],
         ),
         (
             "compute_ms=50,new_rows=10",

@@ -22,9 +22,8 @@ fn each_help_fits_a_screen_and_the_topics_hold_every_flag() {
     ];
     for command in commands {
         let text = help(&format!("gradhive {command} --help"));
-        let most = if ["", "train"].contains(&command) { 24 } else { 40 };
         assert!(
-            text.lines().count() <= most && text.lines().all(|line| line.chars().count() <= 80),
+            text.lines().count() <= 24 && text.lines().all(|line| line.chars().count() <= 80),
             "{text}"
         );
         assert!(command == "zoo check" || text.contains("Examples:\n  gradhive "), "{text}");

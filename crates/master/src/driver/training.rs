@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::{Error, MinibatchId, Result, Task};
 use gradhive_data::Split;
 use gradhive_rpc::Servers;
-use gradhive_storage::{Evaluation, Export, MetricsLine, time_now};
+use gradhive_storage::{Evaluation, EventKind, Export, MetricsLine, time_now};
 
 use super::Driver;
 use super::checkpoints::Urgency;
@@ -116,7 +116,10 @@ impl Driver<'_> {
         let (decisions, epoch) = (self.decisions(), self.plan.epoch_of(model_version - 1) + 1);
         let mark =
             if verdict.best && self.best_version(&decisions).is_some() { " (best)" } else { "" };
-        job.tell(format!("epoch {epoch}, step {model_version}: {scores}{mark}"));
+        job.tell_as(
+            EventKind::Evaluation,
+            format!("epoch {epoch}, step {model_version}: {scores}{mark}"),
+        );
         if verdict.lowered_rate && self.ending(model_version).is_none() {
             job.tell(format!("the learning rate is now {:.1e} of its start", decisions.rate_scale));
         }

@@ -78,8 +78,8 @@ fn situation(job: &Job, state: &State, tracker: &Tracker, now: Instant) -> Situa
     Situation {
         states: roles.into_iter().map(|role| (role, word(role))).collect(),
         hosts: (0..state.servers_in_use).filter_map(host).collect(),
-        workers,
         lanes,
+        spares: crate::describe::spares(settings, workers),
         minibatch_size: settings.minibatch_size,
         growing_for_s: growing_for_s(&state.progress),
     }

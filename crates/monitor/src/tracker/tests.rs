@@ -24,7 +24,7 @@ impl Job {
         let situation = Situation {
             states: (0..workers).map(|id| (Role::Worker(id), "training")).collect(),
             hosts: [(0, "a".into()), (1, "b".into())].into(),
-            workers,
+            spares: None,
             lanes: Some(workers),
             minibatch_size: 100,
             growing_for_s: 3600.0,
@@ -115,15 +115,6 @@ fn a_worker_that_freezes_on_a_minibatch_is_a_straggler_and_its_successor_is_not(
     assert_advice(&job.train(5, &[SOUND]), &[(Straggler, "Worker 1 is a straggler: it takes 5 s")]);
     job.beats[1].worker = Some(proto::Worker { id: 1, incarnation: 2 });
     assert_advice(&job.train(1, &[SOUND; 2]), &[]);
-}
-
-#[test]
-fn workers_beyond_the_lanes_are_spares() {
-    let mut job = Job::new(3);
-    job.situation.lanes = Some(1);
-    assert_advice(&job.train(10, &[SOUND]), &[(Spares, "2 of 3 workers are spares")]);
-    job.situation.lanes = None;
-    assert_advice(&job.train(1, &[SOUND]), &[]);
 }
 
 #[test]
