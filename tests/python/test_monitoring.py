@@ -103,7 +103,7 @@ def curves():
 def test_tensorboard_has_each_step_once_through_a_lost_server_and_a_resume():
     rows = [f"{n % 7},u{n % 50},{n % 3 % 2}" for n in range(2000)]
     Path("data.csv").write_text("\n".join(["x,user,label", *rows]))
-    # Asynchronous, so that steps which are redone get other values. One long epoch has no checkpoint.
+    # Asynchronous, so that steps which are redone get other values.
     job = "--model-def=lr --use-async --num-workers=2 --num-ps-pods=2 --job-dir=job --export=last"
     data = "--minibatch-size=8 --evaluation-steps=100 --validation-data=data.csv"
     Path("long.csv").write_text("\n".join(["x,user,label", *rows * 200]))
@@ -120,24 +120,25 @@ def test_tensorboard_has_each_step_once_through_a_lost_server_and_a_resume():
             for tag, events in tensors.items()
         }
 
-    with started(*train, *board) as (command, printed):
+    with started(*train, *board, "--silence-timeout=10m", "--checkpoint-interval=1h") as (
+        command,
+        printed,
+    ):
         url = printed(r"TensorBoard: (\S+)\n") + "data/plugin/scalars/scalars"
 
         def served(tag):
             points = json.loads(get(url, run=".", tag=tag) or "[]")
             return [(step, value) for _, step, value in points]
 
-        # So that it is followed from its start, and the server finds the folder at its first look.
+        # The job has no checkpoint beyond step 0, and waits while TensorBoard starts.
         printed(r"step (500):")
         workers = [process("worker", id)["pid"] for id in range(2)]
         for pid in workers:
             os.kill(pid, signal.SIGSTOP)
-        try:
-            until(lambda: served("train/loss") and followed())
-            os.kill(process("ps", 1)["pid"], signal.SIGKILL)
-        finally:
-            for pid in workers:
-                os.kill(pid, signal.SIGCONT)
+        until(lambda: served("train/loss") and followed())
+        os.kill(process("ps", 1)["pid"], signal.SIGKILL)
+        for pid in workers:
+            os.kill(pid, signal.SIGCONT)
         printed(r"(?s)step 0 on 2 servers: \d+ steps will be redone.*step (200):")
         run("gradhive", "stop", "job")
         printed("TensorBoard (stays)")
@@ -216,7 +217,8 @@ def page():
 HAS_MARK = """() => {
     const canvas = document.querySelector("#loss canvas");
     const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-    return data.some((red, at) => at % 4 == 0 && red > 170 && data[at + 1] < 70 && data[at + 3] > 50);
+    const isRed = (at) => data[at] > 170 && data[at + 1] < 70 && data[at + 3] > 50;
+    return data.some((_, at) => at % 4 == 0 && isRed(at));
 }"""
 
 

@@ -262,28 +262,31 @@ impl Process {
         self.child.id()
     }
 
+    /// All that it has written so far, standard output first.
+    fn output(&self) -> String {
+        [&self.stdout, &self.stderr]
+            .map(|path| fs::read_to_string(path).unwrap_or_default())
+            .concat()
+    }
+
     /// The address that a role started by hand says it listens on.
     pub fn addr(&self) -> String {
         wait_until("it listens", || {
-            let text =
-                fs::read_to_string(&self.stdout).ok()? + &fs::read_to_string(&self.stderr).ok()?;
+            let text = self.output();
             let (port, _) = text.split_once("127.0.0.1:")?.1.split_once([';', '\n'])?;
             Some(format!("127.0.0.1:{port}"))
         })
     }
 
-    /// Waits until it has written `text` to standard error.
+    /// Waits until it has written `text`.
     pub fn await_output(&self, text: &str) {
-        wait_until(text, || {
-            fs::read_to_string(&self.stderr).ok().filter(|said| said.contains(text))
-        });
+        wait_until(text, || self.output().contains(text).then_some(()));
     }
 
     /// The address that it prints after `label`, on either stream.
     pub fn url(&self, label: &str) -> String {
         wait_until(label, || {
-            let text =
-                fs::read_to_string(&self.stdout).ok()? + &fs::read_to_string(&self.stderr).ok()?;
+            let text = self.output();
             let (rest, _) = text.split_once(&format!("{label}http://"))?.1.split_once('\n')?;
             Some(format!("http://{rest}"))
         })

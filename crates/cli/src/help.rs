@@ -56,6 +56,10 @@ pub fn command() -> clap::Command {
             command.after_help(format!("Examples:{}", String::from_iter(lines)))
         });
     }
+    // Its required flags would run past the screen's edge.
+    let root = root.mut_subcommand("predict", |predict| {
+        predict.override_usage("gradhive predict --model DIR --prediction-data PATHS --output FILE")
+    });
     root.help_template(overview)
 }
 

@@ -2,7 +2,7 @@
 
 use gradhive_core::{Applied, Result};
 use gradhive_launch::records_total;
-use gradhive_monitor::{Details, History, Report};
+use gradhive_monitor::{Checkup, Details, History, Report};
 use gradhive_rpc::proto::{Process, ProgressResponse};
 use gradhive_storage::{JobFolder, Recovery};
 
@@ -51,9 +51,10 @@ fn of_folder(
     if let Some(summary) = &summary {
         progress.recoveries = summary.recoveries.len() as u64;
         details.recoveries.clone_from(&summary.recoveries);
-        // A job that no master ended has no time, and any checkup is of an earlier end.
+        // A job that no master ended has no time.
         details.elapsed_s = Some(summary.elapsed_s).filter(|&seconds| seconds > 0.0);
-        details.checkup = details.elapsed_s.and_then(|_| folder.checkup()).unwrap_or_default();
+        let is_of_this_end = |checkup: &Checkup| checkup.elapsed_s == details.elapsed_s;
+        details.checkup = folder.checkup().filter(is_of_this_end).unwrap_or_default();
     }
     Report { summary, is_running, progress, details, ..Default::default() }
 }

@@ -1,9 +1,9 @@
 //! `gradhive status`.
 
 use std::io::IsTerminal;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use gradhive_core::{Result, printable, tamed};
+use gradhive_core::{ErrorKind, Result, printable, tamed};
 use gradhive_monitor::{Report, Vitals};
 use gradhive_rpc::proto::Process;
 use gradhive_storage::Breakdown;
@@ -15,6 +15,8 @@ use crate::remote;
 use crate::target::{Target, TargetArgs};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a job that was running may be out of sight, or without a master, before the watch ends.
+const WATCH_PATIENCE: Duration = Duration::from_secs(60);
 /// Moves the cursor to the top, and erases what is below it.
 const CLEAR: &str = "\x1b[H\x1b[J";
 
@@ -35,9 +37,21 @@ pub fn run(args: Args) -> Result<()> {
     let folder = if let Target::Folder(folder) = &target { Some(folder.clone()) } else { None };
     let mut observer = Observer::new(target, false);
     let redraws = args.watch && std::io::stdout().is_terminal();
+    // Not the thread's sleep: a tunnel to a pod lives in the runtime.
+    let pause = || runtime.block_on(async { tokio::time::sleep(WATCH_INTERVAL).await });
+    let mut last_running = None::<Instant>;
     loop {
-        let report = runtime.block_on(observer.look())?;
-        let goes_on = args.watch && report.is_running;
+        let is_patient = last_running.is_some_and(|at| at.elapsed() < WATCH_PATIENCE);
+        let report = match runtime.block_on(observer.look()) {
+            Err(error) if is_patient && error.kind == ErrorKind::Failed => {
+                gradhive_launch::say(&format!("warning: {error}"));
+                pause();
+                continue;
+            }
+            found => found?,
+        };
+        last_running = report.is_running.then(Instant::now).or(last_running);
+        let goes_on = args.watch && (report.is_running || (is_patient && report.summary.is_none()));
         let text = if args.json {
             format!("{}\n", report.to_json())
         } else {
@@ -48,8 +62,7 @@ pub fn run(args: Args) -> Result<()> {
         if !(try_print(&text)? && goes_on) {
             return Ok(());
         }
-        // Not the thread's sleep: a tunnel to a pod lives in the runtime.
-        runtime.block_on(async { tokio::time::sleep(WATCH_INTERVAL).await });
+        pause();
     }
 }
 

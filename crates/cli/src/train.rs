@@ -82,14 +82,18 @@ fn train_here(order: Order, as_json: bool) -> Result<(), Failure> {
     Ok(report(&summary, &folder, as_json)?)
 }
 
-/// Runs `job`, with TensorBoard if the order asks for it. That lingers, unless the job was refused or a signal came.
+/// Runs `job`, with TensorBoard if the order asks for it. That lingers, unless the job never trained or a signal came.
 fn beside_tensorboard(
     order: Order,
     job: impl FnOnce(Order) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let board = TensorBoard::start(&order);
+    let (board, folder) = (TensorBoard::start(&order), order.folder());
     let code = job(order).map_or_else(Failure::tell, |()| 0);
-    board.into_iter().filter(|_| matches!(code, 0 | 1 | 3)).for_each(TensorBoard::linger);
+    let has_trained = || folder.summary().is_some_and(|summary| summary.startup_s.is_some());
+    board
+        .into_iter()
+        .filter(|_| code == 0 || (matches!(code, 1 | 3) && has_trained()))
+        .for_each(TensorBoard::linger);
     if code == 0 { Ok(()) } else { Err(Failure::Told(code)) }
 }
 
@@ -152,6 +156,7 @@ async fn detach(mut order: Order) -> Result<(), Failure> {
     }
     let mut command = Command::new(gradhive_launch::sibling_program("gradhive")?);
     command.arg("supervise");
+    let earlier = folder.summary();
     let mut child = spawn_with(command, &order).await?;
     let mut stderr = child.stderr.take().expect("it is piped");
     let relay = async {
@@ -166,11 +171,13 @@ async fn detach(mut order: Order) -> Result<(), Failure> {
         loop {
             tokio::time::sleep(Duration::from_millis(50)).await;
             let Some(progress) = remote.progress().await.filter(|progress| !progress.ending) else {
-                // It was quick, and only TensorBoard is left.
-                let has_succeeded =
-                    || matches!(order.clone().examine(), Ok(Standing::Succeeded(_)));
-                if order.settings.tensorboard && folder.summary().is_some() && has_succeeded() {
-                    return;
+                // It was quick, and only TensorBoard lingers.
+                let is_new =
+                    |end: &Summary| end.startup_s.is_some() && Some(end) != earlier.as_ref();
+                if let Some(end) =
+                    order.settings.tensorboard.then(|| folder.summary().filter(is_new)).flatten()
+                {
+                    return end.outcome().map(drop);
                 }
                 continue;
             };
@@ -179,7 +186,7 @@ async fn detach(mut order: Order) -> Result<(), Failure> {
                 || waits_for_user
                 || answered.get_or_insert_with(Instant::now).elapsed() > START_WAIT
             {
-                return;
+                return Ok(());
             }
         }
     };
@@ -189,6 +196,6 @@ async fn detach(mut order: Order) -> Result<(), Failure> {
             Some(code) => Err(Failure::Told(code as u8)),
             None => Err(Error::failed("the detached gradhive was killed; run the same command again").into()),
         },
-        () = started => done(),
+        outcome = started => outcome.map_err(Failure::Own).and_then(|()| done()),
     }
 }

@@ -125,7 +125,7 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(crate) fn new(order: Order, tenure: Tenure, token: Token, addr: String) -> Self {
+    pub(crate) fn new(order: Order, tenure: Tenure, token: Token, addr: String) -> Arc<Self> {
         let folder = order.folder();
         let mut journal: Journal = folder.generations().notes().unwrap_or_default();
         journal.startup_s = journal.startup_s.filter(|_| order.predecessor.is_some());
@@ -170,8 +170,8 @@ impl Job {
             untold: BTreeSet::new(),
         };
         let notes = Notes { tenure, written: journal.clone(), journal }.into();
-        Self {
-            monitor: Monitor::new(&order),
+        Arc::new_cyclic(|job| Self {
+            monitor: Monitor::new(&order, job.clone()),
             order,
             folder,
             token,
@@ -180,7 +180,7 @@ impl Job {
             state: state.into(),
             changed: Notify::new(),
             wakers: DashMap::new(),
-        }
+        })
     }
 
     /// As the job was started. The counts of processes are in [`State::wanted`].

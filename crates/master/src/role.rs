@@ -1,7 +1,6 @@
 //! The master's life: take the job folder, listen, launch, run the job, and leave nothing behind.
 
 use std::io::Write;
-use std::sync::Arc;
 
 use gradhive_core::settings::{self, Settings};
 use gradhive_core::{Error, ErrorKind, Generation, Result, Role, quoted, tamed};
@@ -172,7 +171,7 @@ fn lead(
     }
     let _ = is_supervised.then(|| writeln!(std::io::stdout(), "{}", folder.events_end()));
 
-    let job = Arc::new(Job::new(order, tenure, token.clone(), contact.addr));
+    let job = Job::new(order, tenure, token.clone(), contact.addr);
     let service =
         MasterServer::new(Service(job.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     runtime.spawn(
@@ -335,6 +334,7 @@ fn conclude(
     if let Some((summary, settings)) = earlier.filter(|_| is_refused) {
         return job.folder.write_settings(&settings).and(job.folder.finish(summary));
     }
+    job.flush_event_files();
     tracing::info!(?status, "the job has ended");
     let (recoveries, startup_s) = job.journal(|journal| {
         (journal.holders, journal.pending) = (None, None);
@@ -342,10 +342,11 @@ fn conclude(
     });
     // First, since on a full disk it makes room for the rest.
     job.folder.checkpoints().sweep(job.generation(), None);
-    if has_started {
-        job.close_monitor();
-    }
     let elapsed_s = job.elapsed().as_secs_f64();
     let written = job.folder.finish(Summary { elapsed_s, recoveries, startup_s, ..summary });
-    written.and(job.persist())
+    let persisted = job.persist();
+    if has_started {
+        job.leave_checkup(elapsed_s);
+    }
+    written.and(persisted)
 }

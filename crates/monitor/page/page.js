@@ -148,10 +148,11 @@ function stack(step, full) {
 }
 
 /** @param {Job} job */
-function showProcesses({ details: { checkup, recoveries } }) {
+function showProcesses({ details: { checkup, recoveries, history } }) {
   const known = new Map(checkup.processes.map((process) => [nameOf(process), process]));
   // One that was started by hand is not replaced, and has only its loss to show.
-  recoveries.filter((lost) => !known.has(nameOf(lost)))
+  const scaledAt = history.scalings.at(-1)?.model_version ?? -1;
+  recoveries.filter((lost) => !known.has(nameOf(lost)) && lost.model_version > scaledAt)
     .forEach(({ role, id }) => known.set(nameOf({ role, id }), { role, id, state: "lost" }));
   const all = [...known.values()];
   if (all.length > MOST_PROCESSES) {

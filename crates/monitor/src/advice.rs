@@ -72,7 +72,7 @@ pub(crate) fn straggler(workers: &[(u32, Breakdown)], is_async: bool) -> Option<
     }
     let check = match slow.read - read > lag / 2.0 {
         true => "It is slow to read: check its disk and network",
-        false => "Check what else runs on its machine",
+        false => "Check its log, and what else runs on its machine",
     };
     let effect = if is_async { "and its gradients are staler" } else { "which holds up its steps" };
     let (slow, norm) = (duration(own(&slow)), duration(norm));
@@ -101,7 +101,9 @@ pub(crate) fn servers(step: &Breakdown, call_ms: &[f64]) -> Option<Advice> {
         ((step.pull + step.push) / busy(step), || call_ms.iter().copied().enumerate());
     let culprit = calls().max_by(|a, b| a.1.total_cmp(&b.1)).and_then(|(id, slow)| {
         let norm = median(calls().filter(|&(other, _)| other != id).map(|(_, ms)| ms))?;
-        (slow >= SLOW_SERVER * norm && slow - norm >= busy(step) / 4.0).then_some((id, slow, norm))
+        // With --prefetch, a slow call may be hidden behind compute.
+        let felt = (slow - norm).min(step.pull + step.push);
+        (slow >= SLOW_SERVER * norm && felt >= busy(step) / 4.0).then_some((id, slow, norm))
     });
     let percent = 100.0 * share;
     let message = match culprit {

@@ -33,4 +33,6 @@ pub struct Checkup {
     pub step_ms: Option<Breakdown>,
     /// The most pressing first.
     pub advice: Vec<Advice>,
+    /// In the file, that of the summary which it goes with.
+    pub elapsed_s: Option<f64>,
 }

@@ -14,6 +14,8 @@ use crate::{Advice, Checkup, Vitals, advice};
 const HALF_LIFE_S: f64 = 4.0;
 /// A worker is judged once it has trained for this long, or has been this long on one minibatch.
 const EVIDENCE: Duration = Duration::from_secs(3);
+/// The first may include compiling the model.
+const FIRST_MINIBATCH: Duration = Duration::from_secs(300);
 /// A job has no more servers.
 const MOST_SERVERS: usize = 256;
 
@@ -202,7 +204,12 @@ impl Tracker {
         advice.extend(self.on_speed(situation, now));
         let spares = situation.spares.as_deref().zip(situation.lanes);
         advice.extend(spares.map(|(note, lanes)| advice::spares(note, lanes)));
-        Checkup { processes: situation.states.iter().map(vitals).collect(), step_ms, advice }
+        Checkup {
+            processes: situation.states.iter().map(vitals).collect(),
+            step_ms,
+            advice,
+            elapsed_s: None,
+        }
     }
 
     fn workers(&self) -> impl Iterator<Item = (u32, &Worker)> {
@@ -218,7 +225,8 @@ impl Tracker {
             let usual =
                 means([worker].into_iter()).map(|(step, _)| step).filter(|_| is_known(worker));
             let on_one = worker.busy_since.map(|since| now.saturating_duration_since(since));
-            let ms = on_one.filter(|&time| time >= EVIDENCE).map(|time| 1e3 * time.as_secs_f64());
+            let least = if worker.trained.is_zero() { FIRST_MINIBATCH } else { EVIDENCE };
+            let ms = on_one.filter(|&time| time >= least).map(|time| 1e3 * time.as_secs_f64());
             // A minibatch that hasn't ended is in no total.
             let overdue = ms.filter(|&ms| usual.is_none_or(|step| ms > step.read + step.compute));
             let stuck = |compute| Breakdown { read: 0.0, pull: 0.0, compute, push: 0.0, wait: 0.0 };

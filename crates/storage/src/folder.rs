@@ -106,7 +106,7 @@ impl JobFolder {
     /// someone else's files under names that a job writes. Touches nothing.
     pub fn is_job(&self) -> Result<bool> {
         let marker = self.0.join(MARKER);
-        let others = [CONTACT, TOKEN, MODEL, CHECKPOINTS, GENERATIONS];
+        let others = [CONTACT, TOKEN, CHECKUP, MODEL, CHECKPOINTS, GENERATIONS];
         if has_other_scheme(&self.0) {
             return Err(self.refuse("is neither a folder nor an s3:// URL".to_owned()));
         }
@@ -292,28 +292,35 @@ impl JobFolder {
     }
 
     /// Drops the lines of `metrics.jsonl` that will be written again: those of training after
-    /// `version`, and of evaluations after `judged_version`. Returns the furthest step that it had.
-    pub fn rewind_metrics(&self, version: u64, judged_version: u64) -> Result<u64> {
+    /// `version`, and of evaluations after `judged_version`. Returns the furthest step that it had,
+    /// and the lines that stand.
+    pub fn rewind_metrics(
+        &self,
+        version: u64,
+        judged_version: u64,
+    ) -> Result<(u64, Vec<MetricsLine>)> {
         let path = self.0.join(METRICS);
-        let Some(bytes) = durable::read(&path) else { return Ok(0) };
-        let mut furthest = 0;
-        let stands = |line: &&[u8]| match serde_json::from_slice(line) {
-            Ok(MetricsLine::Train(TrainLine { model_version, .. })) => {
-                furthest = furthest.max(model_version);
-                model_version <= version
+        let bytes = durable::read(&path).unwrap_or_default();
+        self.check_sight()?;
+        let (mut furthest, mut lines, mut kept) = (0, Vec::new(), Vec::new());
+        for text in bytes.split_inclusive(|&byte| byte == b'\n') {
+            let Ok(line) = serde_json::from_slice(text) else { continue };
+            let stands = match line {
+                MetricsLine::Train(TrainLine { model_version, .. }) => {
+                    furthest = furthest.max(model_version);
+                    model_version <= version
+                }
+                MetricsLine::Evaluation { model_version, .. } => model_version <= judged_version,
+            };
+            if stands {
+                kept.extend(text);
+                lines.push(line);
             }
-            Ok(MetricsLine::Evaluation { model_version, .. }) => model_version <= judged_version,
-            Err(_) => false,
-        };
-        let kept = bytes
-            .split_inclusive(|&byte| byte == b'\n')
-            .filter(stands)
-            .collect::<Vec<_>>()
-            .concat();
+        }
         if kept.len() < bytes.len() {
             durable::write(&path, &kept, PUBLIC)?;
         }
-        Ok(furthest)
+        Ok((furthest, lines))
     }
 
     /// The offset in `events.jsonl` of the next event.

@@ -56,14 +56,13 @@ fn a_slow_worker_reader_or_server_spares_and_a_growing_table_each_get_their_advi
     far.wait_for_version(1).unwrap();
     far.delay(Role::Server(1), Duration::from_millis(50)).unwrap();
 
-    await_advice(&sandbox, "far", &[("servers", "The job waits on ps 1")]);
-    far.heal(Role::Server(1));
-    for (job, (folder, _, expected)) in jobs.into_iter().zip(cases) {
+    // The last grows for as long as it runs.
+    for (job, (folder, _, expected)) in jobs.into_iter().zip(cases).rev() {
         job.await_output("sleepy:");
         await_advice(&sandbox, folder, expected);
         sandbox.spawn(&format!("gradhive stop {folder}")).wait().expect(0, "");
         job.wait().expect(3, "");
     }
-    await_advice(&sandbox, "far", &[]);
+    await_advice(&sandbox, "far", &[("servers", "The job waits on ps 1")]);
     assert_eq!(sandbox.status(cases[0].0)["advice"][0]["kind"], "straggler", "it outlasts the job");
 }

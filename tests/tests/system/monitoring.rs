@@ -41,6 +41,7 @@ fn the_page_needs_the_token_changes_nothing_and_outlives_its_master_and_the_job(
 
     sandbox.await_training("job");
     let watch = sandbox.spawn("gradhive status job --watch --json");
+    watch.await_output("running");
     sandbox.spawn("gradhive scale job --num-workers 2").wait().expect(0, "");
     signal(sandbox.pid_of("gradhive-master"), Signal::KILL);
     job.await_output("with the same servers");
@@ -104,6 +105,19 @@ fn busy_ports_an_unwritable_folder_and_a_missing_tensorboard_only_warn() {
             "{said}"
         );
     }
+}
+
+#[test]
+fn a_tensorboard_folder_in_another_cloud_is_warned_of_and_one_in_the_data_refused() {
+    let sandbox = with_clicks(500);
+    let train = format!("gradhive train --model-def lr {CLICKS} --tensorboard-dir");
+    sandbox
+        .run(&format!("{train} gs://bucket/runs"))
+        .expect(0, "neither a folder nor an s3:// URL");
+    assert!(!sandbox.path("gs:").exists());
+    sandbox
+        .run(&format!("{train} data/runs --validation-data data"))
+        .expect(2, "give a --tensorboard-dir elsewhere");
 }
 
 #[test]

@@ -22,16 +22,22 @@ impl Settings {
             self.allow_partial_init && self.checkpoint_dir_for_init.is_none(),
             "--allow-partial-init needs weights to start from; give --checkpoint-dir-for-init",
         )?;
-        let holds_job = |data: &std::path::PathBuf| {
-            let below = self.job_dir.as_ref().and_then(|folder| folder.strip_prefix(data).ok());
-            below.is_some_and(|below| {
-                below.iter().all(|name| !name.to_string_lossy().starts_with(['.', '_']))
-            })
-        };
-        refuse_if(
-            self.training_data.0.iter().chain(&self.validation_data.0).any(holds_job),
-            "the job's folder is inside its data, and would be read as data; give a --job-dir elsewhere",
-        )?;
+        for (folder, flag) in
+            [(&self.job_dir, "--job-dir"), (&self.tensorboard_dir, "--tensorboard-dir")]
+        {
+            let holds = |data: &std::path::PathBuf| {
+                let below = folder.as_ref().and_then(|folder| folder.strip_prefix(data).ok());
+                below.is_some_and(|below| {
+                    below.iter().all(|name| !name.to_string_lossy().starts_with(['.', '_']))
+                })
+            };
+            refuse_if(
+                self.training_data.0.iter().chain(&self.validation_data.0).any(holds),
+                &format!(
+                    "the job's folder is inside its data, and would be read as data; give a {flag} elsewhere"
+                ),
+            )?;
+        }
         refuse_if(
             self.metrics_host.is_some() && self.metrics_port.is_none(),
             "--metrics-host needs a --metrics-port; give 0 for any free one",

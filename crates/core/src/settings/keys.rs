@@ -298,7 +298,7 @@ settings! {
         dashboard_port: u16, flag(u16, value_name = "PORT");
         /// The page's address. It is plain HTTP, wherever it listens [default: 127.0.0.1]
         dashboard_host: IpAddr = Ipv4Addr::LOCALHOST.into(), flag(IpAddr, value_name = "IP");
-        /// Serve Prometheus /metrics from every process: on this port from the master and from each pod; 0 takes any
+        /// Serve Prometheus /metrics from every process: on this port from the master and from each pod. Locally, 0 takes any
         metrics_port: Option<u16>, flag(u16, value_name = "PORT");
         /// Their address. They need no token [default: 127.0.0.1, or in a pod every one]
         metrics_host: Option<IpAddr>, flag(IpAddr, value_name = "IP");

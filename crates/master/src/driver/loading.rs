@@ -69,8 +69,9 @@ impl Driver<'_> {
             servers.generation(),
             job.journal(|journal| journal.pending.as_ref().map(|pending| pending.id)),
         );
-        let reached = reached.max(job.folder.rewind_metrics(applied.version(), judged)?);
-        job.redraw(servers.generation());
+        let (reported, lines) = job.folder.rewind_metrics(applied.version(), judged)?;
+        let reached = reached.max(reported);
+        job.redraw(servers.generation(), lines);
         let checkpoint_version = job.list_checkpoints();
         job.update(|state| state.progress.checkpoint_version = checkpoint_version);
         self.meter.restart(applied, Instant::now());

@@ -4,13 +4,13 @@ mod details;
 mod metrics;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(crate) use details::details;
 use gradhive_core::{Generation, Result, Role};
 use gradhive_launch::{HttpPort, Order, Probe};
-use gradhive_monitor::{EventFiles, History, Report, Tracker, page};
+use gradhive_monitor::{Checkup, EventFiles, History, Report, Tracker, page};
 use gradhive_storage::{Event, MetricsLine, TrainLine};
 use parking_lot::Mutex;
 
@@ -38,13 +38,18 @@ pub(crate) struct Monitor {
 }
 
 impl Monitor {
-    pub(crate) fn new(order: &Order) -> Self {
+    pub(crate) fn new(order: &Order, job: Weak<Job>) -> Self {
         let folder = order.folder();
+        let is_leading = move || job.upgrade().is_some_and(|job| job.check_tenure().is_ok());
         Self {
             tracker: Mutex::default(),
             probe: Probe::default(),
             records: Records { history: History::read(&folder), ..Default::default() }.into(),
-            event_files: EventFiles::new(&folder, order.settings.tensorboard_dir.as_deref()),
+            event_files: EventFiles::new(
+                &folder,
+                order.settings.tensorboard_dir.as_deref(),
+                is_leading,
+            ),
         }
     }
 
@@ -72,8 +77,7 @@ impl Job {
     }
 
     /// Makes the curves those of `metrics.jsonl`, which may have gone back.
-    pub(crate) fn redraw(&self, generation: Generation) {
-        let lines = self.folder.metrics();
+    pub(crate) fn redraw(&self, generation: Generation, lines: Vec<MetricsLine>) {
         let mut records = self.monitor.records.lock();
         records.history.redraw(&lines);
         records.latest = None;
@@ -94,11 +98,14 @@ impl Job {
         self.monitor.event_files.take_warning().into_iter().for_each(|warning| self.tell(warning));
     }
 
-    /// Leaves in the folder what only this process knows. No job fails for want of it.
-    pub(crate) fn close_monitor(&self) {
+    pub(crate) fn flush_event_files(&self) {
         self.monitor.event_files.flush();
         self.check_event_files();
-        let mut checkup = details(self, false).checkup;
+    }
+
+    /// Leaves how the processes fared beside the summary of `elapsed_s`. No job fails for want of it.
+    pub(crate) fn leave_checkup(&self, elapsed_s: f64) {
+        let mut checkup = Checkup { elapsed_s: Some(elapsed_s), ..details(self, false).checkup };
         checkup.processes.iter_mut().for_each(|vitals| vitals.metrics_port = None);
         self.folder.write_checkup(&checkup).unwrap_or_else(|error| tracing::warn!("{error}"));
     }

@@ -12,7 +12,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use gradhive_core::Generation;
-use gradhive_core::paths::is_remote;
+use gradhive_core::paths::{has_other_scheme, is_remote};
 use gradhive_storage::store::{self, Writer};
 use gradhive_storage::{JobFolder, MetricsLine};
 use parking_lot::Mutex;
@@ -53,8 +53,13 @@ pub struct EventFiles {
 }
 
 impl EventFiles {
-    /// For the `job`'s own folder, unless there is one `elsewhere`. Writes nothing yet.
-    pub fn new(job: &JobFolder, elsewhere: Option<&Path>) -> Self {
+    /// For the `job`'s own folder, unless there is one `elsewhere`. Writes nothing yet, and replaces
+    /// no file once `is_leading` says that another master has taken over.
+    pub fn new(
+        job: &JobFolder,
+        elsewhere: Option<&Path>,
+        is_leading: impl Fn() -> bool + Send + 'static,
+    ) -> Self {
         let folder = elsewhere.map_or(job.tensorboard(), Path::to_owned);
         // A job's own folder may be moved, and any other may hold the files of other jobs.
         let owner = xxhash_rust::xxh3::xxh3_64(job.path().as_os_str().as_encoded_bytes());
@@ -63,7 +68,12 @@ impl EventFiles {
             false => format!(".gradhive-{owner:016x}"),
         };
         let ((orders, inbox), trouble) = (mpsc::sync_channel(QUEUE), Trouble::default());
-        let scribe = Scribe { folder: folder.clone(), suffix, target: None };
+        let scribe = Scribe {
+            folder: folder.clone(),
+            suffix,
+            is_leading: Box::new(is_leading),
+            target: None,
+        };
         let noted = trouble.clone();
         std::thread::spawn(move || scribe.run(&inbox, &noted));
         Self { folder, orders, trouble }
@@ -110,6 +120,7 @@ struct Scribe {
     folder: PathBuf,
     /// Ends the names of this job's files.
     suffix: String,
+    is_leading: Box<dyn Fn() -> bool + Send>,
     /// Absent after a write that failed, since nothing that follows half a record can be read.
     target: Option<Target>,
 }
@@ -136,6 +147,12 @@ impl Scribe {
 
     fn begin(&mut self, generation: Generation, lines: &[MetricsLine]) -> io::Result<()> {
         self.target = None;
+        if has_other_scheme(&self.folder) {
+            return Err(io::Error::other("it is neither a folder nor an s3:// URL"));
+        }
+        if !(self.is_leading)() {
+            return Ok(());
+        }
         // TensorBoard reads files in the order of their names.
         let name = format!("{PREFIX}{:010}{}", generation.0, self.suffix);
         let (path, bytes) = (self.folder.join(&name), format::file(lines));
@@ -180,6 +197,7 @@ impl Scribe {
     fn upload(&mut self, least: Duration) -> io::Result<()> {
         if let Some(Target::Object(path, bytes, waiting)) = &mut self.target
             && waiting.is_some_and(|since| since.elapsed() >= least)
+            && (self.is_leading)()
         {
             replace(path, bytes)?;
             *waiting = None;
@@ -195,12 +213,16 @@ mod tests {
     #[test]
     fn restarts_leave_few_files_one_with_contents_and_other_jobs_files_alone() {
         let dir = tempfile::tempdir().unwrap();
-        let writer = |job: &str| EventFiles::new(&JobFolder::new(job.as_ref()), Some(dir.path()));
-        let (own, other) = (writer("/a"), writer("/b"));
+        let writer = |job: &str, leads| {
+            EventFiles::new(&JobFolder::new(job.as_ref()), Some(dir.path()), move || leads)
+        };
+        let (own, other, superseded) =
+            (writer("/a", true), writer("/b", true), writer("/c", false));
+        superseded.begin(Generation(1), Vec::new());
         fs::write(dir.path().join("events.out.tfevents.1.host"), "theirs").unwrap();
         other.begin(Generation(1), Vec::new());
         (1..30).for_each(|generation| own.begin(Generation(generation), Vec::new()));
-        for writer in [own, other] {
+        for writer in [own, other, superseded] {
             // However slow the disk is.
             let (done, answer) = mpsc::sync_channel(1);
             writer.send(Order::Flush(done));

@@ -87,6 +87,7 @@ fn each_cause_of_slowness_gets_its_own_advice_and_a_sound_job_none() {
     let held_up = [0.1, 1.0, 8.0, 1.0, 32.0, 1.5, 1.5];
     for (paces, expected) in [
         ([SOUND; 3], &[][..]),
+        ([[0.1, 0.1, 100.0, 0.1, 0.0, 2.0, 40.0]; 3], &[]),
         ([held_up, slow, held_up], &[(Straggler, "Worker 1 is a straggler: it takes 40 ms")]),
         ([held_up, held_up, starved], &[(Straggler, "slow to read")]),
         ([starved; 3], &[(Data, "reading takes 75%")]),
@@ -109,12 +110,15 @@ fn advice_needs_evidence_and_fades_with_its_cause() {
 }
 
 #[test]
-fn a_worker_that_freezes_on_a_minibatch_is_a_straggler_and_its_successor_is_not() {
+fn a_worker_that_freezes_on_a_minibatch_is_a_straggler_and_its_successor_may_warm_up() {
     let mut job = Job::new(2);
     job.train(10, &[SOUND; 2]);
     assert_advice(&job.train(5, &[SOUND]), &[(Straggler, "Worker 1 is a straggler: it takes 5 s")]);
     job.beats[1].worker = Some(proto::Worker { id: 1, incarnation: 2 });
-    assert_advice(&job.train(1, &[SOUND; 2]), &[]);
+    job.beats[1].times = None;
+    job.tracker.hear_worker(&job.beats[1], true, job.now);
+    assert_advice(&job.train(60, &[SOUND]), &[]);
+    assert_advice(&job.train(300, &[SOUND]), &[(Straggler, "Worker 1")]);
 }
 
 #[test]
