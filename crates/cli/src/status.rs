@@ -86,6 +86,14 @@ fn in_words(report: &Report, page: Option<String>) -> String {
             "ms a minibatch: read {read:.2}, pull {pull:.2}, compute {compute:.2}, push {push:.2}, wait {wait:.2}\n"
         );
     }
+    if let Some(latest) = &details.evaluation {
+        let scores = latest.metrics.iter().map(|(name, value)| format!("{name} {value:.4}"));
+        text += &format!(
+            "validation at step {}: {}\n",
+            latest.model_version,
+            Vec::from_iter(scores).join(", ")
+        );
+    }
     text.extend(page.map(|address| format!("live page: {address}\n")));
     text.extend(report.other_notes().iter().map(|note| format!("note: {note}\n")));
     text.extend(
@@ -98,7 +106,7 @@ fn in_words(report: &Report, page: Option<String>) -> String {
 fn process_table(report: &Report) -> String {
     let cells = |(Process { role, id, addr, pid }, vitals): (&Process, Option<&Vitals>)| {
         let pod = report.pods.get(&(role.clone(), *id));
-        let Vitals { state, memory_bytes, samples_per_s, rows, .. } =
+        let Vitals { state, cpu_cores, memory_bytes, samples_per_s, rows, .. } =
             vitals.cloned().unwrap_or_default();
         let speed = samples_per_s.map(|rate| format!("{} samples/s", HumanCount(rate as u64)));
         [
@@ -106,14 +114,15 @@ fn process_table(report: &Report) -> String {
             pod.map_or(format!("pid {pid}"), |pod| format!("pod {pod}")),
             addr.clone(),
             state,
+            cpu_cores.map(|cores| format!("{:>3.0}% CPU", 100.0 * cores)).unwrap_or_default(),
             memory_bytes.map(|bytes| HumanBytes(bytes).to_string()).unwrap_or_default(),
             speed.or(rows.map(|rows| format!("{} rows", HumanCount(rows)))).unwrap_or_default(),
         ]
     };
     let rows = Vec::from_iter(report.processes().map(cells));
-    let widths: [usize; 6] =
+    let widths: [usize; 7] =
         std::array::from_fn(|at| rows.iter().map(|row| row[at].len()).max().unwrap_or(0));
-    let line = |row: &[String; 6]| {
+    let line = |row: &[String; 7]| {
         let padded = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}"));
         format!("  {}\n", Vec::from_iter(padded).join(" ").trim_end())
     };

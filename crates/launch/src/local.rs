@@ -190,6 +190,10 @@ fn last_line(log: &Path) -> Option<String> {
     let tail = String::from_utf8_lossy(&tail);
     let last = tail.lines().next_back()?;
     let line = if last.starts_with("Extension modules:") { python_frame(&tail)? } else { last };
+    if last.starts_with("For more information, try") {
+        let refusal = tail.lines().rfind(|line| line.starts_with("error: "))?;
+        return Some(format!("{}; build the plugin again", gradhive_core::printable(refusal)));
+    }
     let line = match crate::JsonLine::parse(line) {
         Some(json) => Some(json.message).filter(|_| json.level == "ERROR")?,
         None => line.to_owned(),

@@ -54,6 +54,11 @@ pub fn run(args: Args) -> Result<()> {
             "--launcher kubernetes starts a master of its own; give it to `gradhive train`",
         ));
     }
+    if order.settings.tensorboard {
+        gradhive_launch::say(
+            "warning: only `gradhive train` runs TensorBoard; point one at this job's event files",
+        );
+    }
     order.prepare_plugin()?;
     lead(order, (Overseer::Nobody, &mut false), &runtime)
 }

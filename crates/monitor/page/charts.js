@@ -83,6 +83,7 @@ export class Chart {
     /** What the plot was built for: it can't change its curves or its colours. */
     this.layout = "";
     this.isZoomed = false;
+    holder.title = "Drag to zoom, and double-click to go back";
     new ResizeObserver(() => this.plot?.setSize({ width: holder.clientWidth, height: HEIGHT })).observe(holder);
   }
 

@@ -81,16 +81,25 @@ function showFigures(job) {
   const latest = details.history.training.points.at(-1);
   const lost = details.recoveries.at(-1);
   const epoch = job.epochs ? `epoch ${count(job.epoch)} of ${count(job.epochs)}` : `${compact(job.records_trained)} records`;
+  const isRunning = job.status === "running";
+  const best = details.best_version;
+  const scored = exported != null ? `exported, of step ${count(step)}`
+    : `step ${count(step)}${best == null ? "" : best === step ? ", the best" : `; the best was ${count(best)}`}`;
+  const speed = details.checkup.processes.reduce((sum, process) => sum + (process.samples_per_s ?? 0), 0);
   const figures = [
     ["Progress", `${Math.floor(100 * done)}%`, epoch],
-    job.status === "running"
-      ? ["Time left", duration(job.seconds_left), `after ${duration(details.elapsed_s)}`]
+    isRunning
+      ? ["Time left", duration(job.seconds_left), `${duration(details.elapsed_s)} so far`]
       : ["Time", duration(details.elapsed_s), "of its last run"],
-    ["Training loss", score(job.loss ?? latest?.[1]), `at step ${count(job.model_version)}`],
+    isRunning && job.loss != null
+      ? ["Training loss", score(job.loss), "just now"]
+      : ["Training loss", score(latest?.[1]), latest ? `up to step ${count(latest[0])}` : ""],
     metric
-      ? [`Validation ${metric}`, score(scores?.[metric]), `${exported == null ? "at" : "exported, of"} step ${count(step)}`]
-      : ["Validation", score(null), "no evaluation"],
-    ["Samples a second", count(summary?.samples_per_s ?? job.samples_per_s), "mean while training"],
+      ? [`Validation ${metric}`, score(scores?.[metric]), scored]
+      : ["Validation", score(null), isRunning ? "none yet" : "none"],
+    isRunning
+      ? ["Samples a second", count(speed), `mean ${count(job.samples_per_s)}`]
+      : ["Samples a second", count(summary?.samples_per_s), "mean while training"],
     ["Recoveries", count(job.recoveries), lost ? `last: ${nameOf(lost)}` : ""],
   ];
   fill("figures", figures.map(([name, value, remark]) =>

@@ -19,13 +19,15 @@ export function element(tag, classes, ...children) {
 }
 
 /**
- * Sets what is between backticks as code.
+ * Sets what is between backticks as code, and keeps each flag on one line.
  * @param {string} message
  * @returns {(Node | string)[]}
  */
 export function prose(message) {
-  const parts = message.split(/`([^`]*)`/);
-  return parts.map((part, place) => (place % 2 ? element("code", "", part) : part));
+  return message.split(/(`[^`]*`|--[a-z][a-z-]{1,30})/).map((part, place) => {
+    if (place % 2 === 0) return part;
+    return part.startsWith("`") ? element("code", "", part.slice(1, -1)) : element("span", "flag", part);
+  });
 }
 
 /**

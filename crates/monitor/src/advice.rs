@@ -9,6 +9,8 @@ use crate::clock;
 /// Of the time in which workers don't wait for each other.
 const READ_SHARE: f64 = 0.25;
 const SERVER_SHARE: f64 = 0.5;
+/// A server that uses less is waiting for its calls to arrive.
+const BUSY_CORES: f64 = 0.5;
 /// Times the median of the others. Less is common on machines that are shared.
 const SLOW_WORKER: f64 = 2.0;
 const SLOW_SERVER: f64 = 3.0;
@@ -77,10 +79,18 @@ pub(crate) fn straggler(workers: &[(u32, Breakdown)], is_async: bool) -> Option<
     let effect = if is_async { "and its gradients are staler" } else { "which holds up its steps" };
     let (slow, norm) = (duration(own(&slow)), duration(norm));
     let message = format!(
-        "Worker {id} is a straggler: it takes {slow} for a minibatch where others take {norm}, {effect}. \
+        "Worker {id} is a straggler: it takes {slow} to read and compute a minibatch where others take {norm}, {effect}. \
          {check}, or end it with SIGTERM to have it replaced."
     );
     Some((id, Advice { kind: AdviceKind::Straggler, message }))
+}
+
+pub(crate) fn silent(id: u32, seconds: u64) -> Advice {
+    let message = format!(
+        "Worker {id} has not answered for {seconds} s. Others take over its work, or with none the job waits; \
+         after --silence-timeout it is given up on."
+    );
+    Advice { kind: AdviceKind::Straggler, message }
 }
 
 pub(crate) fn data(step: &Breakdown) -> Option<Advice> {
@@ -95,8 +105,8 @@ pub(crate) fn data(step: &Breakdown) -> Option<Advice> {
     })
 }
 
-/// `call_ms` is each server's time for a minibatch.
-pub(crate) fn servers(step: &Breakdown, call_ms: &[f64]) -> Option<Advice> {
+/// `call_ms` is each server's time for a minibatch, and `cores` what the busiest of them uses.
+pub(crate) fn servers(step: &Breakdown, call_ms: &[f64], cores: f64) -> Option<Advice> {
     let (share, calls) =
         ((step.pull + step.push) / busy(step), || call_ms.iter().copied().enumerate());
     let culprit = calls().max_by(|a, b| a.1.total_cmp(&b.1)).and_then(|(id, slow)| {
@@ -113,10 +123,19 @@ pub(crate) fn servers(step: &Breakdown, call_ms: &[f64]) -> Option<Advice> {
             duration(slow),
             duration(norm)
         ),
-        None if share >= SERVER_SHARE => format!(
-            "The job waits on servers: pulls and pushes take {percent:.0}% of a worker's time. Add servers \
-             or cores for them, raise --minibatch-size, or on a slow network try --wire-precision bf16."
-        ),
+        None if share >= SERVER_SHARE => {
+            let remedy = match cores >= BUSY_CORES {
+                true => {
+                    "The servers are busy: add some with `gradhive scale`, or give them more cores"
+                }
+                false => {
+                    "The servers are mostly idle, so more won't help: raise --minibatch-size, or on a slow network try --wire-precision bf16"
+                }
+            };
+            format!(
+                "The job waits on servers: pulls and pushes take {percent:.0}% of a worker's time. {remedy}."
+            )
+        }
         None => return None,
     };
     Some(Advice { kind: AdviceKind::Servers, message })

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gradhive_rpc::proto::{Process, ProgressResponse};
-use gradhive_storage::{Recovery, Summary};
+use gradhive_storage::{Evaluation, Recovery, Summary};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -21,6 +21,7 @@ pub struct Details {
     /// The steps of those that are kept, the latest last.
     pub checkpoints: Vec<u64>,
     pub best_version: Option<u64>,
+    pub evaluation: Option<Evaluation>,
     /// These two are only for the page.
     pub recoveries: Vec<Recovery>,
     pub history: History,
@@ -119,6 +120,7 @@ impl Report {
             "samples_per_s": progress.samples_per_s,
             "seconds_left": seconds_left(progress).filter(|_| self.is_running),
             "step_ms": checkup.step_ms,
+            "evaluation": self.details.evaluation,
             "checkpoint_version": progress.checkpoint_version,
             "recoveries": progress.recoveries,
             "notes": progress.notes,

@@ -14,6 +14,8 @@ use crate::{Advice, Checkup, Vitals, advice};
 const HALF_LIFE_S: f64 = 4.0;
 /// A worker is judged once it has trained for this long, or has been this long on one minibatch.
 const EVIDENCE: Duration = Duration::from_secs(3);
+/// Several heartbeats.
+const SILENT: Duration = Duration::from_secs(3);
 /// The first may include compiling the model.
 const FIRST_MINIBATCH: Duration = Duration::from_secs(300);
 /// A job has no more servers.
@@ -168,9 +170,14 @@ impl Tracker {
         self.0.remove(&role);
     }
 
-    /// How long ago it was last heard.
-    pub fn silence(&self, role: Role, now: Instant) -> Option<Duration> {
-        self.0.get(&role).map(|process| now.saturating_duration_since(process.heard))
+    /// Whether it has been heard, but not lately.
+    pub fn is_silent(&self, role: Role, now: Instant) -> bool {
+        self.silence(role, now).is_some()
+    }
+
+    fn silence(&self, role: Role, now: Instant) -> Option<Duration> {
+        let silence = now.saturating_duration_since(self.0.get(&role)?.heard);
+        Some(silence).filter(|&silence| silence >= SILENT)
     }
 
     /// How the job stands.
@@ -180,7 +187,9 @@ impl Tracker {
             let (process, (kind, id)) = (self.0.get(&role), role.parts());
             let (usage, worker) = (process.and_then(|p| p.usage), process.map(|p| &p.worker));
             let server = process.filter(|_| matches!(role, Role::Server(_)));
-            let minibatches_per_s = worker.and_then(|worker| worker.recent.rate());
+            // Its last rates no longer hold.
+            let heard = process.filter(|_| !self.is_silent(role, now));
+            let minibatches_per_s = heard.and_then(|process| process.worker.recent.rate());
             Vitals {
                 role: kind.to_owned(),
                 id,
@@ -190,7 +199,7 @@ impl Tracker {
                 step_ms: means(worker.into_iter()).map(|(step, _)| step),
                 call_ms: server.and(call_ms.as_ref()).and_then(|all| all.get(id as usize).copied()),
                 rows: server.map(|server| server.rows),
-                cpu_cores: process
+                cpu_cores: heard
                     .and_then(|p| p.cpu.rate())
                     .map(|cores| (100.0 * cores).round() / 100.0),
                 memory_bytes: usage.map(|usage| usage.memory_bytes),
@@ -220,6 +229,18 @@ impl Tracker {
     }
 
     fn on_speed(&self, situation: &Situation, now: Instant) -> Vec<Advice> {
+        // What was measured before a process fell silent says nothing of why the job is slow now.
+        let silent =
+            |(id, _)| Some(advice::silent(id, self.silence(Role::Worker(id), now)?.as_secs()));
+        let silent = self.workers().find_map(silent);
+        if silent.is_some()
+            || situation.hosts.keys().any(|&id| self.is_silent(Role::Server(id), now))
+        {
+            return Vec::from_iter(silent);
+        }
+        let servers =
+            situation.hosts.keys().filter_map(|&id| self.0.get(&Role::Server(id))?.cpu.rate());
+        let cores = servers.fold(0.0, f64::max);
         let is_known = |worker: &Worker| worker.trained >= EVIDENCE;
         let pace = |(id, worker): (u32, &Worker)| {
             let usual =
@@ -238,7 +259,7 @@ impl Tracker {
         let (data, servers) = means(others.map(|(_, worker)| worker))
             .map(|(step, mut call_ms)| {
                 call_ms.truncate(situation.hosts.len());
-                (advice::data(&step), advice::servers(&step, &call_ms))
+                (advice::data(&step), advice::servers(&step, &call_ms, cores))
             })
             .unwrap_or_default();
         [straggler, data, servers].into_iter().flatten().collect()

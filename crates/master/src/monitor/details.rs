@@ -1,7 +1,7 @@
 //! Each process's state, and the checkup that follows from it and the measurements.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use gradhive_core::{Role, WorkerId};
 use gradhive_launch::Stage;
@@ -9,9 +9,6 @@ use gradhive_monitor::{Details, Situation, Tracker, seconds_left};
 use gradhive_rpc::proto::ProgressResponse;
 
 use crate::job::{Job, State};
-
-/// Several heartbeats.
-const SILENT: Duration = Duration::from_secs(3);
 
 pub(crate) fn details(job: &Job, with_history: bool) -> Details {
     let (now, settings, monitor) = (Instant::now(), job.settings(), &job.monitor);
@@ -21,9 +18,9 @@ pub(crate) fn details(job: &Job, with_history: bool) -> Details {
         tracker.hear(Role::Master, 0, Some(usage), now);
         tracker.checkup(&situation(job, state, &tracker, now), now)
     });
-    let (recoveries, best_version) = job.journal(|journal| {
+    let (recoveries, best_version, evaluation) = job.journal(|journal| {
         let best = journal.decisions.best.as_ref().map(|best| best.model_version);
-        (with_history.then(|| journal.recoveries.clone()), best)
+        (with_history.then(|| journal.recoveries.clone()), best, journal.decisions.latest.clone())
     });
     let records = monitor.records.lock();
     Details {
@@ -33,6 +30,7 @@ pub(crate) fn details(job: &Job, with_history: bool) -> Details {
         checkup,
         checkpoints: records.checkpoints.clone(),
         best_version,
+        evaluation,
         recoveries: recoveries.unwrap_or_default(),
         history: if with_history { records.history.clone() } else { Default::default() },
     }
@@ -58,16 +56,15 @@ fn situation(job: &Job, state: &State, tracker: &Tracker, now: Instant) -> Situa
             () if state.serving.is_none() || id >= state.servers_in_use => "loading",
             () => "serving",
         },
-        Role::Worker(id) if state.scheduler.has(WorkerId(id)) => match state
-            .scheduler
-            .is_busy(WorkerId(id))
-        {
-            _ if tracker.silence(role, now).is_some_and(|silence| silence >= SILENT) => "silent",
-            true if state.progress.activity == "evaluating" => "evaluating",
-            true => "training",
-            false if has_spares => "spare",
-            false => "idle",
-        },
+        Role::Worker(id) if state.scheduler.has(WorkerId(id)) => {
+            match state.scheduler.is_busy(WorkerId(id)) {
+                _ if tracker.is_silent(role, now) => "silent",
+                true if state.progress.activity == "evaluating" => "evaluating",
+                true => "training",
+                false if has_spares => "spare",
+                false => "idle",
+            }
+        }
         _ => match state.launched.get(&role) {
             Some(member) if member.stage == Stage::Running => "starting",
             Some(_) => "pending",

@@ -11,7 +11,7 @@ use axum::http::uri::Authority;
 use axum::routing::get;
 use gradhive_core::Role;
 use gradhive_launch::Sheet;
-use gradhive_monitor::{AdviceKind, Report, Vitals, seconds_left};
+use gradhive_monitor::{AdviceKind, Details, Report, Vitals, seconds_left};
 use gradhive_rpc::proto::Process;
 use serde_json::{Value, json};
 
@@ -55,8 +55,8 @@ fn targets(job: &Job, own_host: &str) -> Value {
 }
 
 fn fill(sheet: &mut Sheet, job: &Job) {
-    let (progress, checkup) = (operations::progress(job), details(job, false).checkup);
-    let evaluation = job.journal(|journal| journal.decisions.latest.clone()).unwrap_or_default();
+    let (progress, Details { checkup, evaluation, .. }) =
+        (operations::progress(job), details(job, false));
     let records = job.monitor.records.lock();
     let latest = records.latest.clone().unwrap_or_default();
     let count = |number: u64| Some(number as f64);
@@ -78,7 +78,7 @@ fn fill(sheet: &mut Sheet, job: &Job) {
     ] {
         sheet.put(name, help, value);
     }
-    for (metric, &value) in &evaluation.metrics {
+    for (metric, &value) in &evaluation.unwrap_or_default().metrics {
         sheet.put_with("gradhive_validation", "The last evaluation.", &[("metric", metric)], value);
     }
     for (table, &rows) in &latest.table_rows {

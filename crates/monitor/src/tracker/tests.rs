@@ -91,7 +91,7 @@ fn each_cause_of_slowness_gets_its_own_advice_and_a_sound_job_none() {
         ([held_up, slow, held_up], &[(Straggler, "Worker 1 is a straggler: it takes 40 ms")]),
         ([held_up, held_up, starved], &[(Straggler, "slow to read")]),
         ([starved; 3], &[(Data, "reading takes 75%")]),
-        ([[0.1, 20.0, 8.0, 20.0, 0.0, 39.0, 38.0]; 3], &[(Servers, "waits on servers")]),
+        ([[0.1, 20.0, 8.0, 20.0, 0.0, 39.0, 38.0]; 3], &[(Servers, "servers are mostly idle")]),
         ([[0.1, 3.0, 8.0, 3.0, 0.0, 1.5, 6.0]; 3], &[(Servers, "waits on ps 1")]),
     ] {
         assert_advice(&Job::new(3).train(10, &paces), expected);
@@ -110,15 +110,23 @@ fn advice_needs_evidence_and_fades_with_its_cause() {
 }
 
 #[test]
-fn a_worker_that_freezes_on_a_minibatch_is_a_straggler_and_its_successor_may_warm_up() {
-    let mut job = Job::new(2);
+fn a_silent_worker_has_no_speed_and_is_the_only_advice() {
+    let mut job = Job::new(1);
+    assert_advice(&job.train(10, &[[30.0, 1.0, 8.0, 1.0, 0.0, 1.5, 1.5]]), &[(Data, "")]);
+    let checkup = job.train(5, &[]);
+    assert_advice(&checkup, &[(Straggler, "Worker 0 has not answered for 5 s")]);
+    assert_eq!(checkup.processes[0].samples_per_s, None);
+}
+
+#[test]
+fn a_worker_that_hangs_on_a_minibatch_is_a_straggler_but_its_successor_may_warm_up() {
+    let (mut job, hung) = (Job::new(2), [SOUND, [0.0, 0.0, 1e9, 0.0, 0.0, 0.0, 0.0]]);
     job.train(10, &[SOUND; 2]);
-    assert_advice(&job.train(5, &[SOUND]), &[(Straggler, "Worker 1 is a straggler: it takes 5 s")]);
-    job.beats[1].worker = Some(proto::Worker { id: 1, incarnation: 2 });
-    job.beats[1].times = None;
-    job.tracker.hear_worker(&job.beats[1], true, job.now);
-    assert_advice(&job.train(60, &[SOUND]), &[]);
-    assert_advice(&job.train(300, &[SOUND]), &[(Straggler, "Worker 1")]);
+    assert_advice(&job.train(5, &hung), &[(Straggler, "Worker 1 is a straggler: it takes 5 s")]);
+    (job.beats[1].worker, job.beats[1].times) =
+        (Some(proto::Worker { id: 1, incarnation: 2 }), None);
+    assert_advice(&job.train(60, &hung), &[]);
+    assert_advice(&job.train(300, &hung), &[(Straggler, "Worker 1")]);
 }
 
 #[test]
