@@ -95,7 +95,7 @@ fn in_words(report: &Report, page: Option<String>) -> String {
         );
     }
     text.extend(page.map(|address| format!("live page: {address}\n")));
-    text.extend(report.other_notes().iter().map(|note| format!("note: {note}\n")));
+    text.extend(progress.notes.iter().map(|note| format!("note: {note}\n")));
     text.extend(
         details.checkup.advice.iter().map(|advice| format!("advice: {}\n", advice.message)),
     );

@@ -92,7 +92,7 @@ impl Report {
     }
 
     /// The notes that no advice repeats.
-    pub fn other_notes(&self) -> Vec<&String> {
+    fn other_notes(&self) -> Vec<&String> {
         let advice = &self.details.checkup.advice;
         let is_new = |note: &&String| !advice.iter().any(|advice| advice.message.contains(*note));
         self.progress.notes.iter().filter(is_new).collect()

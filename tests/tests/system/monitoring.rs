@@ -85,7 +85,7 @@ fn busy_ports_an_unwritable_folder_and_a_missing_tensorboard_only_warn() {
     let (sandbox, taken) = (with_clicks(500), TcpListener::bind("127.0.0.1:0").unwrap());
     let port = taken.local_addr().unwrap().port();
     let flags = format!(
-        "--dashboard-port {port} --metrics-port {port} --tensorboard-dir train.csv/below --tensorboard"
+        "--dashboard-port {port} --metrics-port {port} --tensorboard-dir test.csv/below --tensorboard"
     );
     let ended = sandbox.run(&format!(
         "PATH=/none GRADHIVE_PYTHON= gradhive train --model-def lr {CLICKS} {flags}"
