@@ -22,7 +22,7 @@ DIST := $(BIN)/dist
 PYTHON_ENV := $(abspath $(BIN))/python
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build libtorch demo wheel python-env test-tools test test-python test-cluster image lint chaos fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched ctr-data gpu-check install
+.PHONY: build libtorch demo wheel python-env test-tools test test-python test-cluster image lint chaos fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce ctr-data gpu-check install
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -97,6 +97,9 @@ bench-recovery bench-growth: ctr-data
 bench-read: ctr-data test-tools
 	"$(TEST_TOOLS)/python/bin/python" benches/convert.py "$(BIN)/ctr.csv"
 	"$(BIN)/$@" benches/ctr.toml "$(BIN)"/ctr.csv "$(BIN)"/ctr.csv.gz "$(BIN)"/ctr.jsonl "$(BIN)"/ctr.parquet "$(BIN)"/ctr.x10
+
+bench-allreduce: build
+	"$(BIN)/$@" benches/cnn.toml
 
 bench-watched: ctr-data python-env
 	$(WITH_PYTHON) $(TORCH_PYTHON) benches/watched.py "$(BIN)" "$(BIN)/ctr.csv" $(ARGS)

@@ -31,6 +31,7 @@ from runs import (
 
 TENSORFLOW = "2.22.0"
 MINIBATCHES = {"ctr": 2048, "sync": 2048, "cnn": 1872, "embed": 8192, "census": 512}
+MINIBATCHES["allreduce"] = MINIBATCHES["cnn"]
 # gradhive counts records, and the embed peers count minibatches.
 EMBED_MINIBATCH = 512
 AUC_MARGIN = 0.003
@@ -56,6 +57,7 @@ TARGETS = (
     Target("sync, gradhive", "sync, PyTorch DDP", "per_s", 1.7),
     Target("cnn, gradhive", "cnn, TensorFlow", "per_s", 1.15),
     Target("cnn, gradhive", "cnn, ceiling", "per_s", 0.9),
+    Target("allreduce, gradhive", "allreduce, PyTorch DDP", "per_s", 1.2),
     Target("embed, gradhive", "embed, PyTorch RPC", "per_s", 2.5),
     Target("census, gradhive", "census, PyTorch RPC", "startup_s", 0.5),
     Target("ctr, gradhive", "ctr, PyTorch RPC", "pss_mb", 0.5),
@@ -87,7 +89,7 @@ def contestants(programs: Path, data: Sequence[str], tls_dir: Path) -> dict[str,
         return run_peer(python, name, workload, f"--minibatches={MINIBATCHES[workload]}", *flags)
 
     def ours(workload: str, job_file: str, *flags: str) -> Run:
-        steps = MINIBATCHES[workload] // (2 if workload == "sync" else 1)
+        steps = MINIBATCHES[workload] // (2 if workload in ("sync", "allreduce") else 1)
         length = ("--num-epochs=100", f"--max-steps={steps}")
         return run_gradhive(programs, str(HERE / job_file), *length, *flags)
 
@@ -97,6 +99,7 @@ def contestants(programs: Path, data: Sequence[str], tls_dir: Path) -> dict[str,
 
     ctr = partial(ours, "ctr", "ctr.toml", "--use-async", *data)
     sync = partial(ours, "sync", "ctr.toml", *data)
+    in_step = partial(ours, "allreduce", "cnn.toml", "--use-async=false")
     return {
         "ctr, TensorFlow": partial(peer, "tf-ps", "ctr"),
         "ctr, PyTorch RPC": partial(peer, "torch-rpc", "ctr"),
@@ -110,6 +113,9 @@ def contestants(programs: Path, data: Sequence[str], tls_dir: Path) -> dict[str,
         "cnn, TensorFlow": partial(peer, "tf-ps", "cnn"),
         "cnn, gradhive": partial(ours, "cnn", "cnn.toml"),
         "cnn, ceiling": partial(peer, "torch-compute", "cnn"),
+        "allreduce, PyTorch DDP": partial(peer, "torch-ddp", "cnn"),
+        "allreduce, gradhive": partial(in_step, "--distribution-strategy=allreduce", "--num-ps-pods=0"),
+        "allreduce, gradhive with servers": in_step,
         "embed, PyTorch RPC": partial(peer, "torch-rpc", "embed"),
         "embed, gradhive": embed,
         "census, PyTorch RPC": partial(peer, "torch-rpc", "census"),
@@ -138,7 +144,7 @@ def verdict(target: Target, runs: Mapping[str, Sequence[Run]]) -> str:
         difference = median(scores[0]) - median(scores[1])
         gap = f"{difference:+.4f}"
         # cnn's score is an accuracy, which varies by more than this from run to run.
-        is_met &= difference >= -AUC_MARGIN or target.ours.startswith("cnn")
+        is_met &= difference >= -AUC_MARGIN or target.ours.startswith(("cnn", "allreduce"))
     return row(
         target.ours,
         target.theirs.split(", ")[1],

@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-const CRATES: [&str; 10] =
-    ["core", "data", "harness", "launch", "model", "params", "rpc", "storage", "torch", "worker"];
+const CRATES: [&str; 11] = [
+    "core", "data", "harness", "launch", "model", "params", "ps", "rpc", "storage", "torch",
+    "worker",
+];
 
 fn files(path: PathBuf) -> Vec<PathBuf> {
     let Ok(entries) = std::fs::read_dir(&path) else { return vec![path] };

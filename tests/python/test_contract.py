@@ -41,6 +41,14 @@ def test_every_kind_of_state_gives_the_same_bits_on_any_cluster_and_on_a_gpus_pa
     assert load_file("calm/model/dense-00000.safetensors").keys() == state.keys()
 
 
+def test_a_dense_model_has_the_same_bits_by_allreduce(job):
+    args = job("models.Dense", "--grads-to-wait=2")
+    train(args, "servers")
+    args = [arg for arg in args if not arg.startswith("--num-workers")]
+    train([*args, "--distribution-strategy=allreduce", "--num-ps-pods=0", "--min-workers=2"], "own")
+    assert export("own") == export("servers")
+
+
 def test_a_compiled_model_keeps_its_names_and_its_bits(job):
     args = job("models.Compiled", "--grads-to-wait=2", "--minibatch-size=96")
     assert train(args, "one").state_dict().keys() == {"head.1.weight", "head.1.bias"}

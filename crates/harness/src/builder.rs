@@ -64,7 +64,7 @@ impl Builder {
         Self { workers, ..self }
     }
 
-    /// Sets `--num-ps-pods`. The default is 1.
+    /// Sets `--num-ps-pods`. The default is 1, and `--distribution-strategy allreduce` needs 0.
     #[must_use]
     pub fn servers(self, servers: u32) -> Self {
         Self { servers, ..self }

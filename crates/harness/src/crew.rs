@@ -83,10 +83,13 @@ impl Crew {
         }
         let is_train = self.job.launcher == Launcher::Train;
         // A server comes back at another address. The master's proxy stays, and finds each new one.
-        if !is_train
-            && (matches!(role, Role::Server(_)) || !self.proxies.contains_key(&role))
-            && !matches!(role, Role::Worker(_))
-        {
+        let needs_proxy = match role {
+            Role::Master => !self.proxies.contains_key(&role),
+            Role::Server(_) => true,
+            // With no servers, the workers call each other.
+            Role::Worker(_) => self.job.servers == 0,
+        };
+        if !is_train && needs_proxy {
             self.proxies.insert(role, self.network.proxy(role)?);
         }
         let mut command = self.command(role)?;

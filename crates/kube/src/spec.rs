@@ -171,8 +171,10 @@ fn essentials(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
     };
     match role {
         Role::Master => ports.push(json!({"name": "grpc", "containerPort": MASTER_PORT})),
-        Role::Server(_) => ports.push(json!({"name": "grpc", "containerPort": SERVER_PORT})),
-        Role::Worker(_) => {}
+        _ if order.listens(role) => {
+            ports.push(json!({"name": "grpc", "containerPort": SERVER_PORT}))
+        }
+        _ => {}
     }
     let mut annotations = json!({"kubectl.kubernetes.io/default-container": CONTAINER});
     if let Some(port) = order.settings.metrics_port {
@@ -248,7 +250,7 @@ pub(crate) fn pod(
     args.push(format!("--master-timeout={}", MASTER_TIMEOUT.as_secs()));
     let is_plain = order.listen.allow_plaintext;
     args.extend((!is_plain).then(|| format!("--tls-dir={MOUNT}")));
-    if matches!(role, Role::Server(_)) {
+    if order.listens(role) {
         args.extend([format!("--host=$({IP_VARIABLE})"), format!("--port={SERVER_PORT}")]);
         args.extend(is_plain.then(|| "--allow-plaintext".to_owned()));
     }

@@ -109,6 +109,9 @@ impl ClusterJob {
             (Role::Server(0), &brief.ps),
             (Role::Worker(0), &brief.worker),
         ] {
+            if matches!(role, Role::Server(_)) && brief.order.settings.is_allreduce() {
+                continue;
+            }
             let mut pod = spec::pod(template, (&brief.order, &self.name, uid), role);
             pod.metadata.generate_name = pod.metadata.name.take().map(|name| name + "-");
             let dry_run = PostParams { dry_run: true, ..Default::default() };

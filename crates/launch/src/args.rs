@@ -226,6 +226,11 @@ impl Order {
         flags
     }
 
+    /// Whether others call `role`.
+    pub fn listens(&self, role: Role) -> bool {
+        !matches!(role, Role::Worker(_)) || self.settings.is_allreduce()
+    }
+
     /// The job's folder.
     pub fn folder(&self) -> JobFolder {
         JobFolder::new(self.settings.job_dir.as_deref().expect("an order has a job folder"))
@@ -269,7 +274,7 @@ impl JobArgs {
                     "--ps-addrs names servers started by hand; add --launcher none",
                 ));
             }
-            if count != given && count != Settings::default().num_ps_pods {
+            if count != given && count > Settings::default().num_ps_pods {
                 return Err(Error::input(format!(
                     "--ps-addrs has {given} servers, but --num-ps-pods is {count}"
                 )));

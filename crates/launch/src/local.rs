@@ -87,7 +87,7 @@ impl LocalProcesses {
         if let Some(folder) = &listen.tls_dir {
             command.arg("--tls-dir").arg(folder);
         }
-        if matches!(role, Role::Server(_)) {
+        if self.order.listens(role) {
             command.arg(format!("--host={}", listen.host));
             command.args(listen.allow_plaintext.then_some("--allow-plaintext"));
         }

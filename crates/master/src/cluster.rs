@@ -104,6 +104,19 @@ pub(crate) async fn adopt(servers: &Servers) -> Result<Vec<proto::AdoptResponse>
     Ok(ask(servers, DEADLINE, |_, mut client| async move { client.adopt(request).await }).await?)
 }
 
+/// Makes the replicas one group. Those that `need_copy` first take the model of the first.
+pub(crate) async fn regroup(replicas: &Servers, need_copy: &[bool]) -> Result<()> {
+    const COPY_DEADLINE: Duration = Duration::from_secs(3600);
+    let addrs = &Vec::from_iter(replicas.iter().map(|(_, peer)| peer.addr()));
+    let generation = replicas.generation().0;
+    ask(replicas, COPY_DEADLINE, |ServerId(rank), mut client| async move {
+        let copy = need_copy[rank as usize];
+        client.regroup(proto::RegroupRequest { generation, addrs: addrs.clone(), rank, copy }).await
+    })
+    .await?;
+    Ok(())
+}
+
 /// Has the servers read the checkpoint in `folder`.
 pub(crate) async fn restore(servers: &Servers, folder: &Path) -> Result<(), Unusable> {
     let request =

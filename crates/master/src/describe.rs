@@ -12,6 +12,13 @@ pub(crate) fn count(number: impl Into<u64>, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+pub(crate) fn team(workers: u32, servers: u32) -> String {
+    match servers {
+        0 => format!("{} by all-reduce", count(workers, "worker")),
+        _ => format!("{} and {}", count(workers, "worker"), count(servers, "server")),
+    }
+}
+
 fn listed(names: impl ExactSizeIterator<Item = String>) -> String {
     const MOST: usize = 50;
     let more = if names.len() > MOST {
@@ -82,12 +89,8 @@ pub(crate) fn training(settings: &Settings, plan: &Plan) -> Vec<String> {
         true => "asynchronous".to_owned(),
         false => format!("synchronous, {lanes} × {} records a step", settings.minibatch_size),
     };
-    let (steps, servers) = (count(plan.steps(), "step"), count(settings.num_ps_pods, "server"));
-    let mut lines = vec![format!(
-        "{}: {steps} on {} and {servers}, {mode}",
-        settings.model_def,
-        count(workers, "worker")
-    )];
+    let (steps, team) = (count(plan.steps(), "step"), team(workers, settings.num_ps_pods));
+    let mut lines = vec![format!("{}: {steps} on {team}, {mode}", settings.model_def)];
     lines.extend(spares(settings, workers).map(|note| format!("note: {note}")));
     if !settings.use_async && settings.records_per_task.is_some() {
         lines.push("note: --records-per-task has no effect on a synchronous job, whose tasks are whole lanes".into());

@@ -22,7 +22,7 @@ use crate::journal::Journal;
 use crate::judge::Scores;
 use crate::monitor::Monitor;
 use crate::predictions::Predictions;
-use crate::roster::Roster;
+use crate::roster::{Roster, Seat};
 use crate::scheduler::Scheduler;
 use crate::timesheet::Timesheet;
 
@@ -59,6 +59,8 @@ pub(crate) struct State {
     pub timesheet: Timesheet,
     /// Each worker's address and process id.
     pub callers: BTreeMap<WorkerId, (String, u32)>,
+    /// In an all-reduce job, the replica of each worker that has joined.
+    pub replicas: BTreeMap<WorkerId, Seat>,
     /// The launcher's processes.
     pub launched: BTreeMap<Role, Member>,
     /// How the last of them to end unasked did so.
@@ -85,6 +87,24 @@ impl State {
     /// Servers with lower ids have a place in the job.
     pub(crate) fn server_places(&self) -> u32 {
         self.wanted.num_ps_pods.max(self.servers_in_use)
+    }
+
+    /// The replicas that can take part in a step.
+    pub(crate) fn live_replicas(&self) -> impl Iterator<Item = &Seat> {
+        self.replicas.iter().filter(|(id, _)| self.scheduler.has(**id)).map(|(_, seat)| seat)
+    }
+
+    pub(crate) fn has_replica(&self, seat: &Seat) -> bool {
+        self.live_replicas().any(|live| live == seat)
+    }
+
+    /// Whether all of `seats`, be they servers or replicas, are still there.
+    pub(crate) fn still_has(&self, seats: &[Seat]) -> bool {
+        if !self.wanted.is_allreduce() {
+            return self.roster.still_has(seats);
+        }
+        let live = BTreeSet::from_iter(self.live_replicas());
+        seats.iter().all(|seat| live.contains(seat))
     }
 
     pub(crate) fn is_training(&self) -> bool {
@@ -129,7 +149,10 @@ impl Job {
         let folder = order.folder();
         let mut journal: Journal = folder.generations().notes().unwrap_or_default();
         journal.startup_s = journal.startup_s.filter(|_| order.predecessor.is_some());
-        let seats = journal.holders.as_ref().map_or(&[][..], |holders| &holders.seats);
+        let is_allreduce = order.settings.is_allreduce();
+        journal.holders.take_if(|holders| holders.are_replicas != is_allreduce);
+        let servers = journal.holders.as_ref().filter(|_| !is_allreduce);
+        let seats = servers.map_or(&[][..], |holders| &holders.seats);
         let saved = folder
             .checkpoints()
             .latest_sound()
@@ -157,6 +180,7 @@ impl Job {
             summary: Summary { model_version, records_trained, ..Default::default() },
             timesheet: Timesheet::default(),
             callers: BTreeMap::new(),
+            replicas: BTreeMap::new(),
             launched: BTreeMap::new(),
             last_crash: None,
             doomed: BTreeSet::new(),

@@ -18,6 +18,9 @@ pub(crate) struct Holders {
     pub loaded_in: Generation,
     /// Of the model, the plan and the cuts that they were loaded for.
     pub digest: u64,
+    /// Each is a worker with the whole model, so any one will do. The first writes the checkpoints.
+    #[serde(default)]
+    pub are_replicas: bool,
 }
 
 /// A checkpoint that the servers are writing.

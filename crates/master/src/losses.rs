@@ -44,6 +44,7 @@ impl Job {
         let is_loss = self.update(|state| {
             state.untold.remove(&id);
             state.callers.remove(&id);
+            state.replicas.remove(&id);
             self.monitor.tracker.lock().forget(role);
             state.mourn(role, &departure);
             if had_work && !departure.preempted {
@@ -52,10 +53,13 @@ impl Job {
             state.is_wanted(role) && !state.ended
         });
         if is_loss {
-            self.tell_as(
-                EventKind::Lost,
-                format!("{cause}. Only its minibatches in flight are redone"),
-            );
+            // The driver tells what it costs an all-reduce job.
+            let cost = if self.settings().is_allreduce() {
+                ""
+            } else {
+                ". Only its minibatches in flight are redone"
+            };
+            self.tell_as(EventKind::Lost, format!("{cause}{cost}"));
             self.record_recovery(role, cause, 0);
         }
     }

@@ -7,7 +7,7 @@ use gradhive_core::{Error, Result, Role};
 use gradhive_rpc::proto::{Process, ProgressResponse, ScaleRequest};
 use gradhive_storage::EventKind;
 
-use crate::describe::{count, spares};
+use crate::describe::{count, spares, team};
 use crate::job::Job;
 
 pub(crate) fn progress(job: &Job) -> ProgressResponse {
@@ -86,11 +86,7 @@ pub(crate) fn scale(
         state.budget.refill(|role| workers.is_some() && matches!(role, Role::Worker(_)));
     });
 
-    let mut notes = vec![format!(
-        "scaling to {} and {}",
-        count(num_workers, "worker"),
-        count(num_ps_pods, "server")
-    )];
+    let mut notes = vec![format!("scaling to {}", team(num_workers, num_ps_pods))];
     notes.extend(spares(job.settings(), num_workers).filter(|_| workers.is_some()));
     if num_ps_pods > before.num_ps_pods && !job.launches() {
         notes.push(format!(

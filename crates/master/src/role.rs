@@ -290,8 +290,10 @@ async fn attend(
                     (job.settings().min_workers, "worker"),
                 ]
                 .map(|(number, noun)| crate::describe::count(number, noun));
+                let servers =
+                    if job.settings().is_allreduce() { String::new() } else { servers + " and " };
                 job.tell(format!(
-                    "waiting for {servers} and at least {workers}, with --master-addr {}",
+                    "waiting for {servers}at least {workers}, with --master-addr {}",
                     job.addr
                 ));
                 std::future::pending().await

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-/// One process with a server's id.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// One process with a server's id, or with a worker's replica.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Seat {
     pub addr: String,
     pub incarnation: u64,

@@ -29,6 +29,18 @@ fn identity(worker: Option<proto::Worker>) -> Result<Identity, Status> {
     Ok(Identity { id: WorkerId(worker.id), incarnation: worker.incarnation })
 }
 
+/// A process on this machine keeps its unspecified host, for which workers use the master's.
+fn reachable(addr: &str, caller: Option<SocketAddr>) -> Result<String, Status> {
+    let mut addr: SocketAddr =
+        addr.parse().map_err(|_| Status::invalid_argument("the address is not ip:port"))?;
+    if let Some(caller) =
+        caller.filter(|caller| addr.ip().is_unspecified() && !caller.ip().is_loopback())
+    {
+        addr.set_ip(caller.ip());
+    }
+    Ok(addr.to_string())
+}
+
 fn refusal(stranger: Stranger) -> Status {
     match stranger {
         Stranger::Unknown => Status::not_found("this worker must join again"),
@@ -48,18 +60,9 @@ impl Master for Service {
         let proto::RegisterServerRequest { id, addr, state } = request.into_inner();
         let server =
             state.ok_or_else(|| Status::invalid_argument("the call describes no server"))?;
-        let mut addr: SocketAddr =
-            addr.parse().map_err(|_| Status::invalid_argument("the address is not ip:port"))?;
-        // A server on this machine keeps its unspecified host, for which workers use the master's.
-        if let Some(caller) =
-            caller.filter(|caller| addr.ip().is_unspecified() && !caller.ip().is_loopback())
-        {
-            addr.set_ip(caller.ip());
-        }
-        let (job, seat) = (
-            &self.0,
-            Seat { addr: addr.to_string(), incarnation: server.incarnation, pid: server.pid },
-        );
+        let addr = reachable(&addr, caller)?;
+        let (job, seat) =
+            (&self.0, Seat { addr, incarnation: server.incarnation, pid: server.pid });
         let (seating, job_ended) = job.update(|state| {
             let count = state.server_places();
             if id >= count {
@@ -94,8 +97,11 @@ impl Master for Service {
         &self,
         request: Request<proto::DescribeRequest>,
     ) -> Answer<proto::DescribeResponse> {
-        let proto::DescribeRequest { wait_for_data: wants_data, knows_format_2 } =
+        let proto::DescribeRequest { wait_for_data: wants_data, knows_format_2, knows_allreduce } =
             request.into_inner();
+        if !knows_allreduce && self.0.settings().is_allreduce() {
+            return Err(self.too_old("allreduce; build your plugin again"));
+        }
         let ready = |state: &State| {
             (!wants_data || state.ended || state.description.is_some()).then_some(())
         };
@@ -117,8 +123,7 @@ impl Master for Service {
     }
 
     async fn join(&self, request: Request<proto::JoinRequest>) -> Answer<proto::JoinResponse> {
-        let (job, caller) =
-            (&self.0, request.remote_addr().map(|addr| addr.to_string()).unwrap_or_default());
+        let (job, caller) = (&self.0, request.remote_addr());
         let request = request.into_inner();
         let (worker, spec) =
             (identity(request.worker)?, from_json::<ModelSpec>(&request.spec_json)?);
@@ -126,6 +131,13 @@ impl Master for Service {
         if job.settings().has_speed_settings() && !request.knows_speed_settings {
             return Err(self.too_old("--prefetch and bf16; build your plugin again, or drop them"));
         }
+        let replica = job
+            .settings()
+            .is_allreduce()
+            .then(|| reachable(&request.replica_addr, caller))
+            .transpose()?;
+        let replica =
+            replica.map(|addr| Seat { addr, incarnation: worker.incarnation, pid: request.pid });
         // A worker of an earlier master may call before this one has its data.
         let described = timeout(HOLD, job.until(|state| Some(state.description.as_ref()?.1))).await;
         if described.map_err(|_| Status::unavailable("it is reading the data"))? != request.digest {
@@ -150,7 +162,11 @@ impl Master for Service {
         job.update(|state| {
             state.scheduler.join(worker, Instant::now());
             state.untold.insert(worker.id);
-            state.callers.insert(worker.id, (caller, request.pid));
+            state.callers.insert(
+                worker.id,
+                (caller.map(|addr| addr.to_string()).unwrap_or_default(), request.pid),
+            );
+            state.replicas.extend(replica.map(|seat| (worker.id, seat)));
             state.mourned.remove(&Role::Worker(worker.id.0));
             state.last_crash = None;
         });

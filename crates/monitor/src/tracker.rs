@@ -259,7 +259,10 @@ impl Tracker {
         let (data, servers) = means(others.map(|(_, worker)| worker))
             .map(|(step, mut call_ms)| {
                 call_ms.truncate(situation.hosts.len());
-                (advice::data(&step), advice::servers(&step, &call_ms, cores))
+                (
+                    advice::data(&step),
+                    advice::servers(&step, &call_ms, cores).filter(|_| !situation.hosts.is_empty()),
+                )
             })
             .unwrap_or_default();
         [straggler, data, servers].into_iter().flatten().collect()

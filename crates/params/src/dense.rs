@@ -36,6 +36,32 @@ struct Piece {
     state: RwLock<PieceState>,
 }
 
+impl Piece {
+    /// What `parts` come to at `places` in their values, unless the tensor is absent from all.
+    fn combine<'a>(
+        &self,
+        parts: &[Contribution<'a>],
+        places: Range<usize>,
+        sum: &'a mut Vec<f32>,
+    ) -> Option<&'a [f32]> {
+        let present = || parts.iter().filter(|p| p.absent.binary_search(&self.tensor).is_err());
+        let first = present().next()?;
+        if parts.len() == 1 && first.weight == 1.0 {
+            return Some(&first.values[places]);
+        }
+        let even = 1.0 / present().count() as f32;
+        sum.clear();
+        sum.resize(places.len(), 0.0);
+        for part in present() {
+            let weight = if self.optimizer.is_some() { part.weight } else { even };
+            for (sum, value) in sum.iter_mut().zip(&part.values[places.clone()]) {
+                *sum += weight * value;
+            }
+        }
+        Some(sum)
+    }
+}
+
 #[derive(Debug)]
 struct PieceState {
     /// Weights, then optimizer state. Shared with a checkpoint until the next update.
@@ -123,25 +149,24 @@ impl DenseShard {
         });
     }
 
+    /// Does the adding of [`Self::apply`] for a `slice` of the share, which is all that `parts` hold.
+    /// Applying the slices of all as one part of weight 1 gives the same bits.
+    pub fn reduce(&self, parts: &[Contribution], slice: Range<usize>) -> Vec<f32> {
+        let (mut out, mut sum) = (Vec::with_capacity(slice.len()), Vec::new());
+        for (piece, overlap) in self.overlapping(slice.clone()) {
+            let places = overlap.start - slice.start..overlap.end - slice.start;
+            out.resize(places.start, 0.0);
+            out.extend_from_slice(piece.combine(parts, places, &mut sum).unwrap_or_default());
+        }
+        out.resize(slice.len(), 0.0);
+        out
+    }
+
     fn update(pieces: &[Piece], parts: &[Contribution], rate_factor: f64) {
         let mut sum = Vec::new();
         for piece in pieces {
-            let present =
-                || parts.iter().filter(|p| p.absent.binary_search(&piece.tensor).is_err());
-            let Some(first) = present().next() else { continue };
-            let combined = if parts.len() == 1 && first.weight == 1.0 {
-                &first.values[piece.range.clone()]
-            } else {
-                let even = 1.0 / present().count() as f32;
-                sum.clear();
-                sum.resize(piece.range.len(), 0.0);
-                for part in present() {
-                    let weight = if piece.optimizer.is_some() { part.weight } else { even };
-                    for (sum, value) in sum.iter_mut().zip(&part.values[piece.range.clone()]) {
-                        *sum += weight * value;
-                    }
-                }
-                &sum
+            let Some(combined) = piece.combine(parts, piece.range.clone(), &mut sum) else {
+                continue;
             };
             let mut state = piece.state.write();
             state.updates += 1;

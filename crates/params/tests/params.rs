@@ -138,6 +138,29 @@ proptest! {
     }
 
     #[test]
+    fn reducing_in_slices_and_applying_the_whole_changes_no_bit(
+        lens in [0..40usize, 0..40usize, 0..40usize],
+        slices in 1..9u32,
+        lanes in prop::collection::vec(
+            (prop::collection::vec(-2f32..2.0, 160), prop::sample::subsequence(vec![0u32, 1, 2], 0..3), prop::sample::select(vec![1.0, 0.3, 0.0f32])),
+            1..4,
+        ),
+    ) {
+        let spec = spec(&[(lens[0], "adam"), (lens[1], ""), (lens[2], "sgd(momentum=0.9)")]);
+        let (all, [server, replica]) = (0..spec.dense_len(), [(); 2].map(|()| DenseShard::new(&spec, 0..spec.dense_len())));
+        let parts = |range: std::ops::Range<usize>| {
+            Vec::from_iter(lanes.iter().map(|(values, absent, weight)| Contribution { values: &values[range.clone()], absent, weight: *weight }))
+        };
+        let shares = (0..slices).map(|id| dense_share(all.end, ServerId(id), slices));
+        let sum = Vec::from_iter(shares.flat_map(|share| replica.reduce(&parts(share.clone()), share)));
+        let absent = Vec::from_iter((0..3).filter(|tensor| lanes.iter().all(|lane| lane.1.contains(tensor))));
+        server.apply(&parts(all), 1.0);
+        replica.apply(&[Contribution { values: &sum, absent: &absent, weight: 1.0 }], 1.0);
+        let bits = |shard: &DenseShard| Vec::from_iter(shard.snapshot().iter().map(|piece| (piece.updates, Vec::from_iter(piece.cell.iter().map(|value| value.to_bits())))));
+        prop_assert_eq!(bits(&replica), bits(&server));
+    }
+
+    #[test]
     fn a_table_of_any_size_behaves_as_a_map(
         steps in prop::collection::vec([
             prop::collection::btree_set(0..40_000u64, 0..300),

@@ -1,4 +1,4 @@
-//! The parameter server.
+//! The parameter server, and the replica that stands in for it in an all-reduce job's workers.
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
@@ -10,6 +10,7 @@ mod loaded;
 mod metrics;
 mod presence;
 mod reading;
+mod replica;
 mod request;
 mod role;
 mod saving;
@@ -17,6 +18,7 @@ mod service;
 mod shard;
 
 pub use reading::Reading;
+pub use replica::{Reach, Replica};
 pub use request::{Confirmation, Exchange, Pull, Push, Refusal};
 pub use role::{Args, run};
 pub use shard::{Readiness, Shard};

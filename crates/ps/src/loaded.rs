@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use tonic::Status;
 
 use crate::chore::Chore;
+use crate::replica::Group;
 use crate::saving::{self, Snapshot};
 use crate::{Refusal, Shard};
 
@@ -30,11 +31,13 @@ pub(crate) struct Loaded {
     /// The most that rows kept for a checkpoint may take.
     room_bytes: AtomicUsize,
     retired: AtomicBool,
+    /// A replica's, in the present generation.
+    pub group: Mutex<Option<Group>>,
 }
 
 impl Loaded {
     pub(crate) fn new(loaded_in: Generation, shard: Shard) -> Self {
-        let (restoring, saving, room_bytes, retired) = Default::default();
+        let (restoring, saving, room_bytes, retired, group) = Default::default();
         Self {
             loaded_in,
             version: watch::Sender::new(shard.version()),
@@ -43,6 +46,7 @@ impl Loaded {
             saving,
             room_bytes,
             retired,
+            group,
         }
     }
 
@@ -58,6 +62,11 @@ impl Loaded {
     pub(crate) fn retire(&self) {
         self.retired.store(true, Relaxed);
         self.version.send_replace(u64::MAX);
+        self.leave_group();
+    }
+
+    pub(crate) fn leave_group(&self) {
+        self.group.lock().take();
     }
 
     pub(crate) async fn await_version(&self, wanted: u64, longest: Duration) {

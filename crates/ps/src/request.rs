@@ -54,6 +54,13 @@ pub struct Push {
     pub(crate) payload: Payload,
 }
 
+impl Push {
+    /// Its weight in a step whose denominators come to `total`.
+    pub(crate) fn weight(&self, total: f64) -> f32 {
+        (self.loss.denominator / total) as f32
+    }
+}
+
 /// What a worker wants to read.
 #[derive(Debug)]
 pub struct Pull {

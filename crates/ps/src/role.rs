@@ -6,11 +6,9 @@ use std::time::{Duration, Instant};
 use gradhive_core::{Error, Result, Role, ServerId};
 use gradhive_launch::{ListenArgs, PatienceArgs, RoleArgs, Signals};
 use gradhive_rpc::proto::RegisterServerRequest;
-use gradhive_rpc::proto::parameter_server_server::ParameterServerServer;
-use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES, MasterClient, Peer, route_exchanges};
+use gradhive_rpc::{MasterClient, Peer};
 use tokio::time::{sleep, timeout};
 use tonic::Code;
-use tonic::service::interceptor::InterceptedService;
 
 use crate::exchange::exchange;
 use crate::presence::{Contact, Presence};
@@ -63,16 +61,12 @@ fn run_role(mut args: Args) -> Result<()> {
     tracing::info!("ps {id} listens on {addr}");
 
     let (presence, patience) = (Arc::new(Presence::new()), args.role.patience);
-    let service = Arc::new(Service::new(id, presence.clone()));
+    let service = Arc::new(Service::new(id, presence.clone(), None));
     let measured = service.clone();
     args.role.serve_metrics((Role::Server(id.0), &presence.probe), move |sheet| {
         measured.held().inspect(|loaded| crate::metrics::fill(sheet, &loaded.shard));
     });
-    let generated = ParameterServerServer::from_arc(service.clone())
-        .max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let routed = route_exchanges(move |messages| exchange(service.clone(), messages), generated);
-    let service = InterceptedService::new(routed, Guard(token.clone()));
-    let serving = gradhive_rpc::server(&token)?.serve_with_incoming(service, incoming);
+    let serving = service.serve((incoming, &token), exchange)?;
     let (mut signals, mut signalled) = (Signals::new()?, None);
     let request = RegisterServerRequest {
         id: id.0,

@@ -4,16 +4,23 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::stream;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
 use gradhive_core::{Generation, ServerId, StepSet};
-use gradhive_rpc::proto::parameter_server_server::ParameterServer;
+use gradhive_rpc::proto::parameter_server_server::{ParameterServer, ParameterServerServer};
 use gradhive_rpc::proto::{self, read_request, write_request};
-use gradhive_rpc::{Payload, ShardConfig, from_json, to_json};
+use gradhive_rpc::{
+    Guard, Inbound, MAX_MESSAGE_BYTES, Outbound, Payload, ShardConfig, Token, from_json,
+    route_exchanges, to_json,
+};
 use parking_lot::RwLock;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::loaded::Loaded;
 use crate::presence::Presence;
+use crate::replica::{Membership, copy};
 use crate::{Refusal, Shard};
 
 /// The longest that a call of the master's is held.
@@ -28,11 +35,43 @@ pub(crate) struct Service {
     /// With the generation that calls must carry.
     loaded: RwLock<Option<(Generation, Arc<Loaded>)>>,
     presence: Arc<Presence>,
+    /// Only a worker's service has one.
+    membership: Option<Arc<Membership>>,
 }
 
 impl Service {
-    pub(crate) fn new(id: ServerId, presence: Arc<Presence>) -> Self {
-        Self { id, loaded: RwLock::new(None), presence }
+    pub(crate) fn new(
+        id: ServerId,
+        presence: Arc<Presence>,
+        membership: Option<Arc<Membership>>,
+    ) -> Self {
+        Self { id, loaded: RwLock::new(None), presence, membership }
+    }
+
+    /// Answers on `incoming`, and gives each `Exchange` to `exchange`.
+    pub(crate) fn serve<F: Future<Output = Result<Outbound, Status>> + Send + 'static>(
+        self: &Arc<Self>,
+        (incoming, token): (TcpIncoming, &Token),
+        exchange: fn(Arc<Self>, Inbound) -> F,
+    ) -> gradhive_core::Result<impl Future<Output = Result<(), tonic::transport::Error>> + use<F>>
+    {
+        let generated = ParameterServerServer::from_arc(self.clone())
+            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let service = self.clone();
+        let routed =
+            route_exchanges(move |messages| exchange(service.clone(), messages), generated);
+        let guarded = InterceptedService::new(routed, Guard(token.clone()));
+        Ok(gradhive_rpc::server(token)?.serve_with_incoming(guarded, incoming))
+    }
+
+    /// Puts a whole model in place of any other, unless `generation` has ended.
+    pub(crate) fn install(&self, generation: Generation, loaded: Loaded) -> Result<(), Status> {
+        let mut slot = self.loaded.write();
+        if let Some((current, _)) = slot.as_ref().filter(|(current, _)| *current > generation) {
+            return Err(other_generation(generation.0, *current));
+        }
+        slot.replace((generation, loaded.into())).inspect(|(_, old)| old.retire());
+        Ok(())
     }
 
     /// Equal shares of the dense vector could be swapped without any other check noticing.
@@ -47,7 +86,7 @@ impl Service {
     }
 
     /// Runs `act` if the server is in `generation`, which can't end meanwhile.
-    fn within<T>(
+    pub(crate) fn within<T>(
         &self,
         generation: u64,
         act: impl FnOnce(&Arc<Loaded>) -> Result<T, Status>,
@@ -87,6 +126,7 @@ fn items<T>(items: impl Iterator<Item = T>) -> Answer<Items<T>> {
 impl ParameterServer for Service {
     type ExchangeStream = Items<proto::ExchangeResponse>;
     type ReadStream = Items<proto::Chunk>;
+    type CopyStream = BoxStream<'static, Result<proto::CopyResponse, Status>>;
 
     async fn exchange(
         &self,
@@ -131,6 +171,7 @@ impl ParameterServer for Service {
         }
         if std::mem::replace(current, generation) < generation {
             tracing::info!(%generation, "adopted");
+            loaded.leave_group();
             loaded.shard.forget_pauses();
             loaded.announce();
         }
@@ -250,6 +291,24 @@ impl ParameterServer for Service {
             held_lanes: loaded.shard.held_lanes(),
             staleness: Some(loaded.shard.staleness()),
         }))
+    }
+
+    async fn regroup(
+        &self,
+        request: Request<proto::RegroupRequest>,
+    ) -> Answer<proto::RegroupResponse> {
+        let membership =
+            self.membership.as_ref().ok_or(Refusal::Malformed("it is a server, not a worker"))?;
+        membership
+            .regroup(request.into_inner())
+            .await
+            .map(|()| Response::new(proto::RegroupResponse {}))
+    }
+
+    async fn copy(&self, request: Request<proto::CopyRequest>) -> Answer<Self::CopyStream> {
+        let messages =
+            self.within(request.into_inner().generation, |loaded| Ok(copy::send(loaded)))?;
+        Ok(Response::new(stream::iter(messages.map(Ok)).boxed()))
     }
 
     async fn ping(&self, request: Request<proto::PingRequest>) -> Answer<proto::ServerState> {

@@ -233,9 +233,36 @@ impl Shard {
         }
     }
 
+    /// For a replica: adds up `pushes`, which are of one step and hold only `slice`.
+    pub(crate) fn reduce(&self, pushes: &[Push], slice: Range<usize>) -> Vec<f32> {
+        let total = denominator(pushes);
+        let parts = pushes.iter().map(|push| Contribution {
+            values: &push.payload.values,
+            absent: &push.absent,
+            weight: push.weight(total),
+        });
+        self.dense.reduce(&Vec::from_iter(parts), slice)
+    }
+
+    /// For a replica: makes the step of `pushes` from the `gradient` that all slices of them come to.
+    pub(crate) fn apply_reduced(&self, pushes: &[Push], gradient: &[f32]) -> Result<(), Refusal> {
+        let gate = self.gate.read();
+        if !gate.admits(pushes[0].step) {
+            return Err(Refusal::Paused);
+        }
+        let mut absent = pushes[0].absent.clone();
+        absent.retain(|tensor| pushes.iter().all(|push| push.absent.binary_search(tensor).is_ok()));
+        if denominator(pushes) > 0.0 {
+            let whole = Contribution { values: gradient, absent: &absent, weight: 1.0 };
+            self.dense.apply(&[whole], gate.rate_scale * self.rate_factor(pushes, 0));
+        }
+        self.record(pushes, 0);
+        Ok(())
+    }
+
     /// Makes one step from `pushes`, each weighted by its share of the denominators.
     fn apply(&self, pushes: &[Push], rate_scale: f64) {
-        let denominator: f64 = pushes.iter().map(|push| push.loss.denominator).sum();
+        let denominator = denominator(pushes);
         // Rows count the steps of earlier jobs too, for their ages and for Adam.
         let step = self.config.prior_steps.saturating_add(pushes[0].step);
         let version = self.version();
@@ -243,7 +270,7 @@ impl Shard {
         // A step whose records all weigh nothing has no gradient.
         if denominator > 0.0 {
             let factor = rate_scale * self.rate_factor(pushes, staleness);
-            let weight = |push: &Push| (push.loss.denominator / denominator) as f32;
+            let weight = |push: &Push| push.weight(denominator);
             let mut unread: Vec<_> =
                 pushes.iter().map(|p| (&p.payload.ids[..], &p.payload.values[..])).collect();
             let dense = pushes.iter().zip(&mut unread).map(|(push, (_, values))| Contribution {
@@ -262,13 +289,17 @@ impl Shard {
             }
         }
         self.tables.iter().for_each(|table| table.tidy(step));
+        self.record(pushes, staleness);
+    }
+
+    fn record(&self, pushes: &[Push], staleness: u64) {
         let mut total = self.staleness.lock();
         total.pushes += pushes.len() as u64;
         total.steps = total.steps.saturating_add(staleness);
         drop(total);
         let mut applied = self.applied.lock();
         applied.steps.insert(pushes[0].step);
-        applied.denominator_sum += denominator;
+        applied.denominator_sum += denominator(pushes);
         for push in pushes {
             applied.records += push.records;
             applied.loss_sum += push.loss.mean * push.loss.denominator;
@@ -355,6 +386,10 @@ impl Shard {
     fn table(&self, index: usize) -> Result<&TableShard, Refusal> {
         self.tables.get(index).ok_or(Refusal::Malformed("no such table"))
     }
+}
+
+fn denominator(pushes: &[Push]) -> f64 {
+    pushes.iter().map(|push| push.loss.denominator).sum()
 }
 
 fn take<'a, T>(items: &mut &'a [T], count: usize) -> &'a [T] {

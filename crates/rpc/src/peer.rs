@@ -85,7 +85,8 @@ type Relocate<C> = Arc<dyn Fn(&str) -> Option<(String, C)> + Send + Sync>;
 /// One process, reached through a client of type `C`. Must be made inside a tokio runtime.
 #[derive(Clone)]
 pub struct Peer<C> {
-    role: Role,
+    /// Absent for a worker, which is known by its address alone.
+    role: Option<Role>,
     place: Arc<Mutex<(String, C)>>,
     relocate: Option<Relocate<C>>,
     patience: Duration,
@@ -96,7 +97,7 @@ impl Peer<MasterClient> {
     /// of that is replaced.
     pub fn master(addr: &str, token: &Token, patience: Duration) -> Result<Self> {
         let place = Mutex::new((addr.to_owned(), master_client(addr, token, patience)?));
-        Ok(Self { role: Role::Master, place: place.into(), relocate: None, patience })
+        Ok(Self { role: Some(Role::Master), place: place.into(), relocate: None, patience })
     }
 
     /// Asks `locate` where the master is whenever a call fails, since a new one may listen elsewhere.
@@ -126,20 +127,25 @@ fn master_client(addr: &str, token: &Token, patience: Duration) -> Result<Master
 impl Peer<ServerClient> {
     /// Server `id` at `addr`, with `patience` as for [`Peer::master`].
     pub fn server(id: ServerId, addr: &str, token: &Token, patience: Duration) -> Result<Self> {
-        Ok(Peer::signed(id, addr, token, patience)?.generated())
+        Ok(Peer::signed(Some(id), addr, token, patience)?.generated())
     }
 }
 
 impl Peer<Signed> {
     pub(crate) fn signed(
-        id: ServerId,
+        id: Option<ServerId>,
         addr: &str,
         token: &Token,
         patience: Duration,
     ) -> Result<Self> {
         let signed = Signed::new(channel(addr, token, patience)?, token.clone());
         let place = Mutex::new((addr.to_owned(), signed));
-        Ok(Self { role: Role::Server(id.0), place: place.into(), relocate: None, patience })
+        Ok(Self {
+            role: id.map(|id| Role::Server(id.0)),
+            place: place.into(),
+            relocate: None,
+            patience,
+        })
     }
 
     /// The generated client, on the same channel.
@@ -163,7 +169,11 @@ impl<C: Clone> Peer<C> {
     }
 
     fn name(&self) -> String {
-        format!("{} at {}", self.role, self.addr())
+        format!(
+            "{} at {}",
+            self.role.map_or("the worker".to_owned(), |role| role.to_string()),
+            self.addr()
+        )
     }
 
     /// Makes a call that is safe to repeat. Each attempt may take up to `deadline`.

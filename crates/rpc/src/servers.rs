@@ -38,8 +38,26 @@ impl Servers {
         token: &Token,
         patience: Duration,
     ) -> Result<Self> {
-        let peer = |(id, addr): (u32, &String)| Peer::signed(ServerId(id), addr, token, patience);
+        let peer =
+            |(id, addr): (u32, &String)| Peer::signed(Some(ServerId(id)), addr, token, patience);
         Ok(Self::on((0..).zip(addrs).map(peer).collect::<Result<_>>()?, generation))
+    }
+
+    /// The same for the replicas of an all-reduce job, by rank.
+    pub fn replicas(
+        addrs: &[String],
+        generation: Generation,
+        token: &Token,
+        patience: Duration,
+    ) -> Result<Self> {
+        let peers = addrs.iter().map(|addr| Peer::signed(None, addr, token, patience));
+        Ok(Self::on(peers.collect::<Result<_>>()?, generation))
+    }
+
+    /// Just the first.
+    #[must_use]
+    pub fn first(&self) -> Self {
+        Self::on(self.channels[..1].to_vec(), self.generation)
     }
 
     fn on(channels: Vec<Peer<Signed>>, generation: Generation) -> Self {

@@ -24,12 +24,15 @@ impl From<Error> for Halt {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct ServerAccess {
     /// `--ps-addrs`: used in place of the master's list.
     pub addrs: Vec<String>,
     pub master: Peer<MasterClient>,
     pub token: Token,
     pub silence: Duration,
+    /// Whether the other workers' replicas stand in for servers.
+    pub is_allreduce: bool,
 }
 
 impl ServerAccess {
@@ -41,7 +44,8 @@ impl ServerAccess {
             )));
         }
         let reachable: Vec<String> = addrs.iter().map(|addr| self.reachable(addr)).collect();
-        let servers = Servers::new(
+        let connect = if self.is_allreduce { Servers::replicas } else { Servers::new };
+        let servers = connect(
             if given == 0 { &reachable } else { &self.addrs },
             generation,
             &self.token,

@@ -1,6 +1,7 @@
 //! The worker's link to the master: heartbeats and reports go out, orders come in.
 
 use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -220,7 +221,8 @@ impl Master {
     }
 
     async fn describe(&self, wait_for_data: bool) -> Result<proto::DescribeResponse> {
-        let request = proto::DescribeRequest { wait_for_data, knows_format_2: true };
+        let request =
+            proto::DescribeRequest { wait_for_data, knows_format_2: true, knows_allreduce: true };
         let attempt = |mut client: MasterClient| async move { client.describe(request).await };
         Ok(self
             .peer
@@ -264,20 +266,29 @@ impl Master {
         self.peer.call(DEADLINE, attempt).await.map(drop)
     }
 
-    /// Joins, and keeps `heartbeat` going until the job ends.
-    pub(crate) async fn attend(
+    pub(crate) fn join_request(
         &self,
-        (spec, digest): (&ModelSpec, u64),
-        heartbeat: &mut Heartbeat,
-    ) -> Result<()> {
-        let Heartbeat { orders, reports, activity } = heartbeat;
-        let join = proto::JoinRequest {
+        spec: &ModelSpec,
+        digest: u64,
+        replica: Option<SocketAddr>,
+    ) -> proto::JoinRequest {
+        proto::JoinRequest {
             worker: Some(self.worker),
             spec_json: to_json(spec),
             digest,
             pid: std::process::id(),
             knows_speed_settings: true,
-        };
+            replica_addr: replica.map(|addr| addr.to_string()).unwrap_or_default(),
+        }
+    }
+
+    /// Joins, and keeps `heartbeat` going until the job ends.
+    pub(crate) async fn attend(
+        &self,
+        join: &proto::JoinRequest,
+        heartbeat: &mut Heartbeat,
+    ) -> Result<()> {
+        let Heartbeat { orders, reports, activity } = heartbeat;
         let reporting = async {
             while let Some((generation, done)) = reports.recv().await {
                 self.report(generation, Outcome::Done(done)).await?;
@@ -285,7 +296,7 @@ impl Master {
             Ok(())
         };
         tokio::select! {
-            outcome = self.watch(&join, orders, activity) => outcome,
+            outcome = self.watch(join, orders, activity) => outcome,
             outcome = reporting => outcome,
         }
     }

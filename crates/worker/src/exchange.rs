@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
+use futures_util::future::{Either, try_join_all};
 use gradhive_core::settings::Precision;
 use gradhive_core::{Error, Result, ServerId};
 use gradhive_model::internal::{
     Engine, Lookup, ModelSpec, Update, dense_share, partitions_of, row_ranges,
 };
+use gradhive_ps::Replica;
 use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::{self, Confirmation, Header};
 use gradhive_rpc::proto::exchange_response::Outcome;
@@ -79,6 +80,8 @@ impl CallTimes {
 /// The servers of one generation, as the compute thread sees them.
 pub(crate) struct Link<'a> {
     pub servers: Servers,
+    /// In an all-reduce job the servers are replicas. This is the worker's own, and has all its pulls.
+    replica: Option<Replica>,
     spec: &'a ModelSpec,
     ranges: Vec<Range<usize>>,
     dense_len: usize,
@@ -92,14 +95,24 @@ pub(crate) struct Link<'a> {
 
 impl<'a> Link<'a> {
     pub(crate) fn new(
-        servers: Servers,
+        (servers, replica): (Servers, Option<Replica>),
         spec: &'a ModelSpec,
         precision: Precision,
         times: CallTimes,
     ) -> Self {
         let (ranges, dense_len) = (spec.tensor_ranges(), spec.dense_len());
         let versions = vec![0; servers.count() as usize];
-        Self { servers, spec, ranges, dense_len, precision, times, versions, rate_scale: 1.0 }
+        Self {
+            servers,
+            replica,
+            spec,
+            ranges,
+            dense_len,
+            precision,
+            times,
+            versions,
+            rate_scale: 1.0,
+        }
     }
 
     /// The oldest version among the dense weights at hand.
@@ -151,8 +164,15 @@ impl<'a> Link<'a> {
         confirmations: &[Confirmation],
         pull: Option<Pull>,
     ) -> impl Future<Output = Result<(Pulled, ServerTimes), CallError>> + use<> {
+        let generation = self.servers.generation();
+        // Replicas need no confirmations, so only a push goes to all of them.
+        let (callees, own) = match &self.replica {
+            None => (self.servers.count(), None),
+            Some(replica) if push.is_some() => (self.servers.count(), replica.rank(generation)),
+            Some(_) => (pull.is_some().into(), Some(ServerId(0))),
+        };
         let mut pushes = push.into_iter().flat_map(|push| push.0);
-        let calls = try_join_all(self.servers.iter().map(|(server, _)| {
+        let calls = try_join_all((0..callees).map(ServerId).map(|server| {
             let (push, chunks) = pushes.next().unzip();
             let mut chunks = chunks.unwrap_or_default();
             let reply_values = pull.map_or(0, |pull| self.reply_values(server, pull));
@@ -166,9 +186,13 @@ impl<'a> Link<'a> {
             });
             let header =
                 Header { push, confirmations: confirmations.to_vec(), pull, ..Header::default() };
-            self.times
-                .clone()
-                .time(server, self.servers.exchange(server, header, chunks, reply_values))
+            let call = match self.replica.as_ref().filter(|_| own == Some(server)) {
+                Some(replica) => Either::Left(
+                    replica.clone().exchange(Header { generation: generation.0, ..header }, chunks),
+                ),
+                None => Either::Right(self.servers.exchange(server, header, chunks, reply_values)),
+            };
+            self.times.clone().time(server, call)
         }));
         async { calls.await.map(verdict) }
     }
@@ -189,8 +213,11 @@ impl<'a> Link<'a> {
                 )));
             }
             if pull.dense {
-                values.take(&mut engine.dense_mut()[self.share(server)]);
-                self.versions[server.0 as usize] = header.version;
+                values.take(&mut engine.dense_mut()[self.pulled_share(server)]);
+                match self.replica {
+                    Some(_) => self.versions.fill(header.version),
+                    None => self.versions[server.0 as usize] = header.version,
+                }
             }
             let rows = engine.rows_mut(tables.last().map_or(0, |last| last.end))?;
             for ((lookup, table), place) in pull.lookups.iter().zip(&self.spec.tables).zip(&tables)
@@ -209,6 +236,10 @@ impl<'a> Link<'a> {
         dense_share(self.dense_len, server, self.servers.count())
     }
 
+    fn pulled_share(&self, server: ServerId) -> Range<usize> {
+        if self.replica.is_some() { 0..self.dense_len } else { self.share(server) }
+    }
+
     fn span(&self, server: ServerId, lookup: &Lookup) -> Range<usize> {
         lookup.span(partitions_of(server, self.servers.count()))
     }
@@ -216,7 +247,7 @@ impl<'a> Link<'a> {
     fn reply_values(&self, server: ServerId, pull: Pull) -> usize {
         let tables = pull.lookups.iter().zip(&self.spec.tables);
         let rows = tables.map(|(lookup, table)| self.span(server, lookup).len() * table.width);
-        rows.sum::<usize>() + if pull.dense { self.share(server).len() } else { 0 }
+        rows.sum::<usize>() + if pull.dense { self.pulled_share(server).len() } else { 0 }
     }
 }
 

@@ -13,6 +13,7 @@ mod control;
 mod exchange;
 mod feed;
 mod gradient;
+mod host;
 mod metrics;
 mod pack;
 mod reuse;

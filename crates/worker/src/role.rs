@@ -12,11 +12,13 @@ use gradhive_core::{Error, Generation, Result, Role, WorkerId, unknown_name};
 use gradhive_data::JobData;
 use gradhive_launch::{RoleArgs, Signals};
 use gradhive_model::internal::{Engine, ModelRequest, ModelSpec};
+use gradhive_ps::Replica;
 use gradhive_rpc::proto;
 use tokio::runtime::Runtime;
 
 use crate::access::{Halt, ServerAccess};
 use crate::control::{self, Description, Master};
+use crate::host::{Host, HostArgs};
 use crate::trainer::Trainer;
 
 /// How long the compute thread gets to notice that the job has ended.
@@ -59,6 +61,8 @@ struct Args {
     /// The servers, in order of --ps-id [default: the master's list]
     #[arg(long, value_delimiter = ',', value_name = "HOST:PORT,…")]
     ps_addrs: Vec<String>,
+    #[command(flatten)]
+    host: HostArgs,
     #[command(flatten)]
     role: RoleArgs,
 }
@@ -116,14 +120,24 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     let (engine, spec) =
         build(framework, &settings, &data).inspect_err(|error| report(Generation(0), error))?;
 
-    let outcome = attend(&control_runtime, master.clone(), (spec.clone(), digest), heartbeat)?;
+    let access = ServerAccess {
+        addrs: args.ps_addrs.clone(),
+        master: master.peer.clone(),
+        token,
+        silence: patience.silence_timeout.0,
+        is_allreduce: settings.is_allreduce(),
+    };
+    let host = access.is_allreduce.then(|| Host::start(&args.host, &args.role, &access));
+    let host = host.transpose().inspect_err(|error| report(Generation(0), error))?;
+    let replica = host.as_ref().map(|host| host.replica.clone());
+    let join = master.join_request(&spec, digest, host.as_ref().map(|host| host.addr));
+    let outcome = attend(&control_runtime, master.clone(), (join, replica.clone()), heartbeat)?;
     let runtime = gradhive_launch::runtime(settings.prefetch.into())?;
     let worked = {
         let _context = runtime.enter();
-        let (addrs, silence) = (args.ps_addrs.clone(), patience.silence_timeout.0);
-        let access = ServerAccess { addrs, master: master.peer.clone(), token, silence };
         let rebuild = || Ok(build(framework, &settings, &data)?.0);
-        Trainer::new((&settings, &data, &spec), (engine, &rebuild), &runtime, &control).run(&access)
+        Trainer::new((&settings, &data, &spec), (engine, &rebuild), &runtime, &control)
+            .run(&access, replica.as_ref())
     };
     // A call that failed because the job was ending is no failure.
     if let Ok(attended) =
@@ -163,20 +177,27 @@ pub(crate) fn build(
 fn attend(
     runtime: &Runtime,
     master: Master,
-    (spec, digest): (ModelSpec, u64),
+    (join, replica): (proto::JoinRequest, Option<Replica>),
     mut heartbeat: control::Heartbeat,
 ) -> Result<mpsc::Receiver<Result<()>>> {
     let (sender, outcome) = mpsc::sync_channel(1);
     let mut signals = runtime.block_on(async { Signals::new() })?;
     runtime.spawn(async move {
-        let signal = tokio::select! {
-            attended = master.attend((&spec, digest), &mut heartbeat) => Ok(attended),
-            signal = signals.next() => Err(signal),
+        let cut_off = async {
+            match &replica {
+                Some(replica) => replica.failure().await,
+                None => std::future::pending().await,
+            }
         };
-        if let Err(signal) = &signal {
-            master.take_leave(signal).await;
+        let ending = tokio::select! {
+            attended = master.attend(&join, &mut heartbeat) => Ok(attended),
+            signal = signals.next() => Err(signal),
+            failure = cut_off => Err(failure),
+        };
+        if let Err(why) = &ending {
+            master.take_leave(why).await;
         }
-        let attended = signal.unwrap_or_else(Err);
+        let attended = ending.unwrap_or_else(Err);
         let _ = sender.send(attended.clone());
         drop(heartbeat);
         tokio::time::sleep(END_GRACE).await;

@@ -7,6 +7,7 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Generation, LeaseId, MinibatchId, Plan, Result, Task};
 use gradhive_data::JobData;
 use gradhive_model::internal::{Engine, Inputs, MetricState, ModelSpec, Wanted};
+use gradhive_ps::Replica;
 use gradhive_rpc::Reply;
 use tokio::runtime::Runtime;
 
@@ -62,7 +63,11 @@ impl<'a> Trainer<'a> {
     }
 
     /// Works until the master has nothing more, ever.
-    pub(crate) fn run(&mut self, access: &ServerAccess) -> Result<(), Halt> {
+    pub(crate) fn run(
+        &mut self,
+        access: &ServerAccess,
+        replica: Option<&Replica>,
+    ) -> Result<(), Halt> {
         let mut session: Option<Session> = None;
         loop {
             if let Some(orders) = self.control.new_orders() {
@@ -71,7 +76,8 @@ impl<'a> Trainer<'a> {
                 }
                 if session.as_ref().map(|s| s.link.servers.generation()) != Some(orders.generation)
                 {
-                    session = self.open(access, orders.generation, &orders.server_addrs)?;
+                    session =
+                        self.open((access, replica), orders.generation, &orders.server_addrs)?;
                     self.watch.discard(Instant::now());
                 }
                 session.iter_mut().for_each(|session| session.agenda.assign(&orders.leases));
@@ -100,7 +106,7 @@ impl<'a> Trainer<'a> {
 
     fn open(
         &self,
-        access: &ServerAccess,
+        (access, replica): (&ServerAccess, Option<&Replica>),
         generation: Generation,
         addrs: &[String],
     ) -> Result<Option<Session<'a>>> {
@@ -110,7 +116,7 @@ impl<'a> Trainer<'a> {
         self.control.enter(generation);
         Ok(Some(Session {
             link: Link::new(
-                access.connect(addrs, generation)?,
+                (access.connect(addrs, generation)?, replica.cloned()),
                 self.spec,
                 self.settings.wire_precision,
                 self.control.call_times(),

@@ -196,3 +196,13 @@ def read_pairs(file):
     for line in file.read_text().splitlines():
         record = dict(pair.split("=") for pair in line.split())
         yield {**record, "price": np.float32(record["price"]), "history": [record["item_id"]]}
+
+
+class Dense(nn.Module):
+    def __init__(self, setup, dim=16):
+        super().__init__()
+        setup.optimizer("adam(lr=0.01)")
+        self.layers = nn.Sequential(nn.Linear(1, dim), nn.BatchNorm1d(dim), nn.Linear(dim, 1))
+
+    def forward(self, batch, cx):
+        return self.layers(cx.dense())

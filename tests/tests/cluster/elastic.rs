@@ -164,3 +164,24 @@ fn a_pod_that_its_node_never_starts_is_replaced() {
         space.gradhive("logs census").stdout.contains("worker 0 has had no word from its node")
     );
 }
+
+#[test]
+fn an_allreduce_job_outlives_a_worker_with_the_bytes_of_a_local_one_with_servers() {
+    let space = Space::new();
+    // With no sparse feature, the model has no table.
+    let dense = "--model-def dnn --sparse-features= --num-epochs 30";
+    let own = format!("{dense} --distribution-strategy allreduce --num-ps-pods 0");
+    let job = space.spawn(&format!("{own} --worker-resource-limit cpu=100m"));
+    space.await_team(0, 2);
+    space.replace("census-worker-0", || {
+        drop(space.kubectl("delete pod census-worker-0 --force --grace-period 0"))
+    });
+    space.await_team(0, 2);
+    space.gradhive("stop census").expect(0, "");
+    let said = job.wait().expect(3, "saved a checkpoint").stderr;
+    assert!(said.contains("with 1 worker") && !said.contains("loaded the checkpoint"), "{said}");
+
+    space.train(&own).expect(0, "resuming from the checkpoint");
+    space.assert_no_servers_or_workers();
+    space.assert_export_is_a_local_runs(dense);
+}

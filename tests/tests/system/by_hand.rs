@@ -137,7 +137,8 @@ async fn a_worker_that_would_pass_over_the_jobs_features_is_refused() {
     let (token, patience) = (Token::new("secret").unwrap(), Duration::from_secs(600));
     let peer = Peer::master(&master.addr(), &token, patience).unwrap();
     for knows_format_2 in [false, true] {
-        let request = DescribeRequest { wait_for_data: false, knows_format_2 };
+        let request =
+            DescribeRequest { wait_for_data: false, knows_format_2, knows_allreduce: false };
         let answer =
             peer.call(patience, |mut client| async move { client.describe(request).await });
         let refusal = answer.await.err().map(|error| error.to_string());

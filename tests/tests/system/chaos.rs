@@ -13,7 +13,7 @@ use gradhive_core::random::{Purpose, Rng};
 use gradhive_harness::{Builder, Cluster, Launcher, Outcome, Role, Status};
 use gradhive_tests::{CLICKS, Sandbox, assert_visits, in_repo, optional_data};
 
-use crate::{NOISY, ZOO, harnessed, with_zoo};
+use crate::{ALLREDUCE, DENSE, NOISY, ZOO, harnessed, with_zoo};
 
 const ROWS: u32 = 3001;
 const EPOCHS: u32 = 8;
@@ -114,9 +114,11 @@ impl<'a> Run<'a> {
             Drop, Delay,
         ];
         let fault = self.pick(&faults[..if self.launcher == Launcher::Train { 10 } else { 13 }]);
-        let [worker, server] =
-            [self.counts.0, self.counts.1].map(|count| self.rng.below(count as usize) as u32);
-        let role = self.pick(&[Role::Master, Role::Server(server), Role::Worker(worker)]);
+        let [worker, server] = [self.counts.0, self.counts.1]
+            .map(|count| self.rng.below(count.max(1) as usize) as u32);
+        let has_servers = self.counts.1 > 0;
+        let holder = if has_servers { Role::Server(server) } else { Role::Worker(worker) };
+        let role = self.pick(&[Role::Master, holder, Role::Worker(worker)]);
         // Some end before anyone gives up, and some after.
         let length = self.pick(&[SILENCE / 20, SILENCE / 4, SILENCE * 3 / 2]);
         let undo_later = |undo: fn(&Cluster, Role)| {
@@ -130,7 +132,8 @@ impl<'a> Run<'a> {
             Terminate => drop(cluster.terminate(role)),
             Freeze => drop(cluster.freeze(role)),
             Scale => {
-                self.counts = (self.pick(&[1, 2, 3]), self.pick(&[1, 2, 3]));
+                self.counts =
+                    (self.pick(&[1, 2, 3]), self.pick(&[1, 2, 3]) * u32::from(has_servers));
                 assert!(cluster.scale(self.counts.0, self.counts.1).is_ok() || cluster.has_ended());
             }
             KillAll => cluster.restart_all().unwrap(),
@@ -148,15 +151,19 @@ impl<'a> Run<'a> {
 }
 
 /// Runs `job` to its end under the faults of `seed`, and hands the result to `check`.
-fn run(job: &Builder, seed: u64, check: impl Fn(&Cluster, &Outcome)) -> Vec<(Moment, Fault, Role)> {
+fn run(
+    (job, servers): (&Builder, u32),
+    seed: u64,
+    check: impl Fn(&Cluster, &Outcome),
+) -> Vec<(Moment, Fault, Role)> {
     use Moment::*;
     let launcher = [Launcher::Train, Launcher::Relaunching][(seed / 4 + seed) as usize % 2];
-    let cluster = job.clone().launcher(launcher).start().unwrap();
+    let cluster = job.clone().servers(servers).launcher(launcher).start().unwrap();
     let mut run = Run {
         cluster: &cluster,
         rng: Rng::new(seed, Purpose::Minibatch, &[]),
         launcher,
-        counts: (2, 2),
+        counts: (2, servers),
         done: Vec::new(),
     };
     std::thread::scope(|scope| {
@@ -233,7 +240,7 @@ fn no_faults_change_the_bits_of_a_python_model() {
     assert!(calm.exit_code == Some(0) && calm.export.len() == 3);
     // Fewer, since each of its workers takes seconds to start.
     run_all(seeds().step_by(4), |seed| {
-        run(&noisy, seed, |_, rough| {
+        run((&noisy, 2), seed, |_, rough| {
             assert!(rough.export == calm.export && rough.metrics == calm.metrics, "seed {seed}")
         })
     });
@@ -251,14 +258,37 @@ fn no_faults_change_the_bits_or_the_count_of_visits() {
     assert!(calm.exit_code == Some(0) && calm.export.len() == 3);
 
     run_all(seeds(), |seed| match seed % 4 {
-        0 | 1 => run(&noisy, seed, |_, rough| {
+        0 | 1 => run((&noisy, 2), seed, |_, rough| {
             assert!(rough.export == calm.export && rough.metrics == calm.metrics, "seed {seed}")
         }),
-        mode => {
-            run(&counters[mode as usize - 2 + usize::from(seed % 12 == 7)], seed, |cluster, _| {
-                assert_visits(cluster.job_dir(), (ROWS, EPOCHS))
-            })
-        }
+        mode => run(
+            (&counters[mode as usize - 2 + usize::from(seed % 12 == 7)], 2),
+            seed,
+            |cluster, _| assert_visits(cluster.job_dir(), (ROWS, EPOCHS)),
+        ),
+    });
+}
+
+#[test]
+fn no_faults_change_the_bits_of_an_allreduce_job() {
+    let sandbox = with_data();
+    let images =
+        optional_data("/usr/share/datasets/fashion-mnist/t10k-images-idx3-ubyte.gz".into());
+    let cnn = images.map(|images| {
+        format!("--model-def cnn --training-data {} --minibatch-size 4 --grads-to-wait 3 --max-steps 100 --checkpoint-steps 20", images.display())
+    });
+    let models =
+        Vec::from_iter([format!("{DENSE} {OVERFITTING}")].into_iter().chain(cnn).map(|flags| {
+            let calm = job(&sandbox, &flags).start().unwrap().wait().unwrap();
+            assert!(calm.exit_code == Some(0) && calm.export.len() == 2);
+            (job(&sandbox, &format!("{flags} {ALLREDUCE}")), calm)
+        }));
+    // Three of each eight seeds, the last of them on the CNN.
+    run_all(seeds().filter(|seed| [0, 3, 6].contains(&(seed % 8))), |seed| {
+        let (job, calm) = &models[usize::from(seed % 8 == 6) % models.len()];
+        run((job, 0), seed, |_, rough| {
+            assert!(rough.export == calm.export && rough.metrics == calm.metrics, "seed {seed}")
+        })
     });
 }
 

@@ -1,6 +1,7 @@
 //! The real programs, as separate processes. One test program, because each takes long to link.
 
 mod advice;
+mod allreduce;
 mod bad_input;
 mod bounded;
 mod by_hand;
@@ -34,6 +35,11 @@ use gradhive_tests::{Sandbox, with_clicks};
 /// A model in which any slip changes the bits.
 const NOISY: &str = "--model-def deepfm --model-params dim=5,hidden=[24,9],dropout=0.3,batch_norm=true \
                      --validation-data test.csv --minibatch-size 50 --grads-to-wait 4";
+
+/// The same with no table, for a sandbox from [`with_clicks`].
+const DENSE: &str = "--model-def dnn --model-params hidden=[24,9],dropout=0.3,batch_norm=true --training-data train.csv \
+                     --dense-features x1,x2 --validation-data test.csv --minibatch-size 50 --grads-to-wait 4";
+const ALLREDUCE: &str = "--distribution-strategy allreduce";
 
 /// For the models of `test-zoo`, in a sandbox from [`with_zoo`].
 const ZOO: &str = "--model-zoo zoo --training-data train.csv --minibatch-size 10";

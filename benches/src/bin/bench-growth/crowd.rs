@@ -34,7 +34,11 @@ struct Simulated {
 
 impl Simulated {
     async fn join(&self) -> Result<()> {
-        let request = proto::DescribeRequest { wait_for_data: true, knows_format_2: true };
+        let request = proto::DescribeRequest {
+            wait_for_data: true,
+            knows_format_2: true,
+            knows_allreduce: false,
+        };
         let digest = loop {
             let describe = |mut client: MasterClient| async move { client.describe(request).await };
             let answer = self.master.call(DEADLINE, describe).await?.into_inner();
@@ -46,6 +50,7 @@ impl Simulated {
         let spec =
             ModelSpec { tensors: vec![], tables, schedule: Default::default(), metrics: vec![] };
         let request = &proto::JoinRequest {
+            replica_addr: String::new(),
             worker: self.worker,
             spec_json: to_json(&spec),
             digest,

@@ -51,6 +51,10 @@ impl Settings {
     pub fn check_ranges(&self) -> Result<()> {
         // TOML integers are signed, and `job.toml` must hold every setting.
         const ANY: u64 = i64::MAX as u64;
+        refuse_if(
+            self.is_allreduce() && self.num_ps_pods > 0,
+            "--distribution-strategy allreduce has no servers; give --num-ps-pods 0, or use parameter-server",
+        )?;
         let wide = |value: u32| Some(u64::from(value));
         for (flag, value, least, most) in [
             ("seed", Some(self.seed), 0, ANY),
@@ -63,7 +67,7 @@ impl Settings {
             ("records-per-task", self.records_per_task, 1, ANY),
             ("num-workers", wide(self.num_workers), 1, 4096),
             ("min-workers", wide(self.min_workers), 1, self.num_workers.into()),
-            ("num-ps-pods", wide(self.num_ps_pods), 1, MAX_SERVERS),
+            ("num-ps-pods", wide(self.num_ps_pods), (!self.is_allreduce()).into(), MAX_SERVERS),
             ("grads-to-wait", self.grads_to_wait.and_then(wide), 1, 4096),
             ("sync-version-tolerance", wide(self.sync_version_tolerance), 0, 1024),
             ("get-model-steps", wide(self.get_model_steps), 1, u32::MAX.into()),
@@ -94,6 +98,16 @@ impl Settings {
 
     fn check_consistency(&self) -> Result<()> {
         let stale = self.use_async || self.sync_version_tolerance > 0;
+        for (given, what) in [
+            (self.use_async, "--use-async"),
+            (self.sync_version_tolerance > 0, "--sync-version-tolerance"),
+            (!self.tables.is_empty(), "[tables]"),
+        ] {
+            let message = format!(
+                "{what} needs servers, and allreduce has none; drop it, or use --distribution-strategy parameter-server"
+            );
+            refuse_if(given && self.is_allreduce(), &message)?;
+        }
         for (given, flag) in [
             (self.lanes() > 1, "--grads-to-wait"),
             (self.sync_version_tolerance > 0, "--sync-version-tolerance"),

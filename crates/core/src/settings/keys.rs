@@ -48,6 +48,9 @@ macro_rules! settings {
             pub labels: BTreeMap<String, LabelSettings>,
             /// The `[tables.NAME]` tables.
             pub tables: BTreeMap<String, TableSettings>,
+            /// Whether a flag or a key gave `num_ps_pods`. If not, it follows the strategy.
+            #[serde(skip)]
+            pub has_given_servers: bool,
         }
 
         impl Default for Settings {
@@ -58,6 +61,7 @@ macro_rules! settings {
                     features: BTreeMap::new(),
                     labels: BTreeMap::new(),
                     tables: BTreeMap::new(),
+                    has_given_servers: false,
                 }
             }
         }
@@ -67,11 +71,13 @@ macro_rules! settings {
 
         impl Settings {
             pub(super) fn overlay(&mut self, flags: JobFlags) {
+                self.has_given_servers |= flags.num_ps_pods.is_some();
                 $($( if let Some(value) = flags.$name { self.$name = value.into(); } )*)*
                 flags.model_params.into_iter().for_each(|params| self.model_params.merge(params));
             }
 
             pub(super) fn set(&mut self, key: &str, value: toml::Value) -> Result<()> {
+                self.has_given_servers |= key == "num_ps_pods";
                 match key {
                     $($( stringify!($name) => self.$name = typed(key, value)?, )*)*
                     "model_params" => self.model_params = typed(key, value)?,
@@ -202,9 +208,9 @@ settings! {
         num_workers: u32 = 1, flag(u32, value_name = "N");
         /// Wait for this many workers before the first step [default: 1]
         min_workers: u32 = 1, flag(u32, value_name = "N");
-        /// Server processes [default: 1]
+        /// Server processes [default: 1, or 0 with allreduce]
         num_ps_pods: u32 = 1, flag(u32, value_name = "N");
-        /// How gradients are exchanged [default: parameter-server]
+        /// How gradients are exchanged: through servers, or for a model with no tables, among the workers [default: parameter-server]
         distribution_strategy: Strategy, flag(Strategy, value_name = "NAME");
         /// Who starts the servers and workers [default: local; none for gradhive-master]
         launcher: Option<Launcher>, flag(Launcher, value_name = "NAME");

@@ -53,7 +53,7 @@ impl Settings {
             );
         }
         settings.overlay(flags);
-        settings.anchor_paths(working_dir);
+        settings.settle(working_dir);
         Ok(settings)
     }
 
@@ -67,8 +67,20 @@ impl Settings {
         labels.append(&mut self.labels);
         tables.append(&mut self.tables);
         *self = Self { model_params, features, labels, tables, ..self.clone() };
-        self.anchor_paths(working_dir);
+        self.settle(working_dir);
         Ok(())
+    }
+
+    fn settle(&mut self, working_dir: &Path) {
+        self.anchor_paths(working_dir);
+        if !self.has_given_servers {
+            self.num_ps_pods = (!self.is_allreduce()).into();
+        }
+    }
+
+    /// Whether the workers hold the model themselves, with no servers.
+    pub fn is_allreduce(&self) -> bool {
+        self.distribution_strategy == Strategy::Allreduce
     }
 
     /// `--data-reader`, which `''` turns off.

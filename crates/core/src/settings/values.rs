@@ -37,7 +37,7 @@ choice! {
 choice! {
     /// `--distribution-strategy`.
     #[derive(Default)]
-    Strategy { #[default] ParameterServer }
+    Strategy { #[default] ParameterServer, Allreduce }
 }
 choice! {
     /// `--launcher`.

@@ -27,7 +27,7 @@ pub(super) enum Urgency {
 impl Driver<'_> {
     /// Begins a checkpoint of the servers as they stand, unless there is one. False if it couldn't.
     pub(super) async fn checkpoint(&mut self, servers: &Servers, urgency: Urgency) -> Result<bool> {
-        let job = self.job;
+        let (job, servers) = (self.job, &self.keepers(servers));
         if !self.complete_checkpoint(servers, urgency != Urgency::Routine).await? {
             return Ok(false);
         }
@@ -78,6 +78,7 @@ impl Driver<'_> {
         let (pending, prior_steps) =
             job.journal(|journal| (journal.pending.clone(), journal.prior_steps));
         let Some(Pending { id, applied, decisions }) = pending else { return Ok(true) };
+        let servers = &self.keepers(servers);
         // An earlier master may have got that far.
         if !shelf.list().contains(&id) {
             let files = loop {

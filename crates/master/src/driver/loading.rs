@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use gradhive_core::{Applied, Error, Result, Role, Task};
+use gradhive_core::{Applied, Error, Generation, Result, Role, Task};
 use gradhive_model::internal::{Inheritance, list_mismatches};
 use gradhive_rpc::{Servers, ShardConfig};
 use gradhive_storage::{Checkpoint, CheckpointId, Decisions, Saved, Unusable};
@@ -20,15 +20,41 @@ use crate::{cluster, export, indexing};
 /// The master retries a call to a server until its watcher gives that server up.
 const UNTIL_GIVEN_UP: Duration = Duration::from_secs(10 * 365 * 86_400);
 
+/// What the processes held as they were taken up.
+pub(super) struct Found {
+    /// They hold the job as it stood, so no checkpoint was loaded.
+    pub is_adopted: bool,
+    /// Some were holding it when the journal was last written.
+    pub was_running: bool,
+    pub furthest: Option<u64>,
+}
+
 impl Driver<'_> {
+    pub(super) fn connect(&self, seats: &[Seat], generation: Generation) -> Result<Servers> {
+        let (job, addrs) = (self.job, Vec::from_iter(seats.iter().map(|seat| seat.addr.clone())));
+        let connect = if job.settings().is_allreduce() { Servers::replicas } else { Servers::new };
+        let servers =
+            connect(&addrs, generation, &job.token, job.order.patience.silence_timeout.0)?;
+        Ok(servers.renewed(generation, self.patience()))
+    }
+
+    /// A worker is given up on by its heartbeats, which may go on while its port is out of reach.
+    fn patience(&self) -> Duration {
+        if self.job.settings().is_allreduce() {
+            3 * self.job.order.patience.silence_timeout.0
+        } else {
+            UNTIL_GIVEN_UP
+        }
+    }
+
     pub(super) async fn take_up(&mut self, seats: &[Seat]) -> Result<Servers> {
         let job = self.job;
-        job.set_activity("loading the servers");
-        let addrs: Vec<String> = seats.iter().map(|seat| seat.addr.clone()).collect();
-        let generation = job.next_generation()?;
-        let servers =
-            Servers::new(&addrs, generation, &job.token, job.order.patience.silence_timeout.0)?;
-        let mut servers = servers.renewed(generation, UNTIL_GIVEN_UP);
+        job.set_activity(if job.settings().is_allreduce() {
+            "sharing the model"
+        } else {
+            "loading the servers"
+        });
+        let mut servers = self.connect(seats, job.next_generation()?)?;
         if let Some(path) = &job.order.evaluate_model {
             self.load_to_score(&servers, &Saved::to_score(path)?).await?;
         } else {
@@ -39,9 +65,13 @@ impl Driver<'_> {
         Ok(servers)
     }
 
-    async fn take_up_training(&mut self, servers: &mut Servers, seats: &[Seat]) -> Result<()> {
+    async fn take_up_servers(
+        &mut self,
+        servers: &mut Servers,
+        seats: &[Seat],
+        digest: u64,
+    ) -> Result<Found> {
         let job = self.job;
-        let digest = digest(&(&*self.spec, self.plan, job.settings().checkpoint_steps));
         let held = cluster::adopt(servers).await?;
         let holders = job.journal(|journal| journal.holders.clone());
         let holds_job = |answer: &gradhive_rpc::proto::AdoptResponse| {
@@ -51,18 +81,36 @@ impl Driver<'_> {
             && holders.as_ref().is_some_and(|h| h.seats == seats && h.digest == digest);
         let furthest =
             held.iter().filter(|answer| holds_job(answer)).map(|answer| answer.version).max();
-        let reached = furthest.unwrap_or(0).max(self.meter.latest().version());
         if !is_adopted {
             job.journal(|journal| (journal.holders, journal.pending) = (None, None));
             let loaded_in = self.reload(servers).await?;
             job.journal(|journal| {
-                journal.holders = Some(Holders { seats: seats.to_vec(), loaded_in, digest })
+                journal.holders =
+                    Some(Holders { seats: seats.to_vec(), loaded_in, digest, are_replicas: false })
             });
         }
+        Ok(Found { is_adopted, was_running: holders.is_some(), furthest })
+    }
+
+    async fn take_up_training(&mut self, servers: &mut Servers, seats: &[Seat]) -> Result<()> {
+        let (job, is_allreduce) = (self.job, self.job.settings().is_allreduce());
+        let digest = digest(&(&*self.spec, self.plan, job.settings().checkpoint_steps));
+        let Found { is_adopted, was_running, furthest } = match is_allreduce {
+            true => self.take_up_replicas(servers, seats, digest).await?,
+            false => self.take_up_servers(servers, seats, digest).await?,
+        };
+        let reached = furthest.unwrap_or(0).max(self.meter.latest().version());
         job.persist()?;
 
-        let (applied, judged) =
-            (cluster::observe(servers, 0).await?.least, self.decisions().judged_version());
+        let (reading, judged) =
+            (cluster::observe(servers, 0).await?, self.decisions().judged_version());
+        // Each death has led here. After a rollback, nothing shows what the dead were on.
+        if is_allreduce {
+            let deaths = job.update(|state| std::mem::take(&mut state.deaths));
+            self.blame.acquit(&reading);
+            self.assign_blame(if is_adopted { deaths } else { Vec::new() }, &reading)?;
+        }
+        let applied = reading.least;
         let shelf = job.folder.checkpoints();
         job.check_tenure()?;
         shelf.sweep(
@@ -77,8 +125,11 @@ impl Driver<'_> {
         self.meter.restart(applied, Instant::now());
         self.publish();
         self.is_live = true;
-        self.save_at = Instant::now() + job.settings().checkpoint_interval.0;
-        self.report(is_adopted, holders.is_some(), reached, seats.len())?;
+        // Workers that keep coming and going must not put the checkpoints off for ever.
+        if !(is_adopted && self.has_loaded) {
+            self.save_at = Instant::now() + job.settings().checkpoint_interval.0;
+        }
+        self.report(is_adopted, was_running, reached, seats.len())?;
         if self.saved.is_none() && shelf.list().is_empty() {
             self.checkpoint(servers, Urgency::Needed).await?;
         }
@@ -103,8 +154,18 @@ impl Driver<'_> {
             0 => "no step is redone".to_owned(),
             _ => format!("{} will be redone", count(redone, "step")),
         };
-        let on = count(servers as u64, "server");
+        let is_allreduce = job.settings().is_allreduce();
+        let on = count(servers as u64, if is_allreduce { "worker" } else { "server" });
+        // The last worker's loss was recorded before its cost was known.
+        if is_allreduce && !is_adopted && !is_first {
+            job.journal(|journal| {
+                if let Some(last) = journal.recoveries.last_mut() {
+                    (last.model_version, last.steps_redone) = (version, last.steps_redone + redone);
+                }
+            });
+        }
         match (is_adopted, is_first) {
+            (true, _) if is_allreduce => job.tell(format!("going on from step {version} with {on}: at most that step is redone")),
             (true, _) => job.tell(format!("going on from step {version} with the same servers: only minibatches in flight are redone")),
             (false, true) if version > 0 => job.tell(format!("resuming from the checkpoint of step {version}: {cost}")),
             (false, true) if redone > 0 => job.tell(format!("there is no later checkpoint, so the job starts from step 0: {cost}")),
@@ -141,7 +202,7 @@ impl Driver<'_> {
     }
 
     /// Loads the latest sound checkpoint, or else the first weights. Returns the load's generation.
-    async fn reload(&mut self, servers: &mut Servers) -> Result<gradhive_core::Generation> {
+    pub(super) async fn reload(&mut self, servers: &mut Servers) -> Result<Generation> {
         let job = self.job;
         for id in job.folder.checkpoints().list().into_iter().rev() {
             if let Some(checkpoint) = self.load_own(servers, id).await? {
@@ -174,7 +235,7 @@ impl Driver<'_> {
 
         let loaded_in = servers.generation();
         self.load_empty(servers, Applied::default(), prior_steps).await?;
-        self.open_to_workers(servers);
+        self.open_to_workers(&self.keepers(servers));
         self.run_tasks(servers, [Task::Initialize]).await?;
         if let Some(source) = &source {
             // A worker that was thought dead must not write its first weights over these.
@@ -202,7 +263,7 @@ impl Driver<'_> {
             self.load_empty(servers, contents.applied.clone(), contents.prior_steps)
                 .await
                 .map_err(Unusable::Refused)?;
-            cluster::restore(servers, checkpoint.folder()).await.map(|()| checkpoint)
+            cluster::restore(&self.keepers(servers), checkpoint.folder()).await.map(|()| checkpoint)
         };
         match attempt.await {
             Ok(checkpoint) => Ok(Some(checkpoint)),
@@ -279,6 +340,7 @@ impl Driver<'_> {
     }
 
     async fn fill(&self, servers: &Servers, saved: &Saved) -> Result<()> {
+        let servers = &self.keepers(servers);
         match saved {
             Saved::Export(export) => export::restore(servers, export, &self.spec).await,
             Saved::Checkpoint(checkpoint) => {
@@ -288,7 +350,7 @@ impl Driver<'_> {
     }
 
     async fn load_empty(&self, servers: &Servers, start: Applied, prior_steps: u64) -> Result<()> {
-        let settings = self.job.settings();
+        let (settings, servers) = (self.job.settings(), &self.keepers(servers));
         let config = ShardConfig {
             server: gradhive_core::ServerId(0),
             servers: servers.count(),
@@ -306,7 +368,7 @@ impl Driver<'_> {
     /// Leaves the servers' generation, and with it all work begun in it.
     pub(super) fn renew(&mut self, servers: &mut Servers) -> Result<()> {
         self.suspend();
-        *servers = servers.renewed(self.job.next_generation()?, UNTIL_GIVEN_UP);
+        *servers = servers.renewed(self.job.next_generation()?, self.patience());
         Ok(())
     }
 

@@ -6,6 +6,7 @@
 
 mod checkpoints;
 mod loading;
+mod replicas;
 mod reports;
 mod runs;
 mod training;
@@ -83,8 +84,12 @@ pub(crate) async fn drive(job: &Job) -> Result<String> {
     };
     driver.introduce();
     loop {
-        let seats = unless_stopped(job, await_servers(job)).await?;
-        let is_lost = |state: &State| !state.roster.still_has(&seats);
+        let is_allreduce = job.settings().is_allreduce();
+        let seats = match is_allreduce {
+            true => unless_stopped(job, replicas::await_replicas(job, !driver.has_loaded)).await?,
+            false => unless_stopped(job, await_servers(job)).await?,
+        };
+        let is_lost = |state: &State| !state.still_has(&seats);
         let outcome = tokio::select! {
             biased;
             () = job.until(|state| is_lost(state).then_some(())) => Ok(None),
@@ -99,7 +104,8 @@ pub(crate) async fn drive(job: &Job) -> Result<String> {
             }
             Err(error) => {
                 let is_missed = |state: &State| {
-                    is_lost(state) || state.roster.full(seats.len() as u32).is_none()
+                    is_lost(state)
+                        || (!is_allreduce && state.roster.full(seats.len() as u32).is_none())
                 };
                 let missed = timeout(DOUBT, job.until(|state| is_missed(state).then_some(())));
                 if error.kind != gradhive_core::ErrorKind::Failed || missed.await.is_err() {
@@ -117,8 +123,16 @@ async fn unless_stopped<T>(job: &Job, work: impl Future<Output = Result<T>>) -> 
     let stopped = async {
         let why = job.until(|state| state.stop.clone()).await;
         if let Some(holders) = job.journal(|journal| journal.holders.clone()) {
-            let are_gone =
-                job.until(|state| (!state.roster.still_has(&holders.seats)).then_some(()));
+            let are_gone = job.until(|state| {
+                let may_live = match holders.are_replicas {
+                    true => {
+                        !state.progress.started
+                            || holders.seats.iter().any(|seat| state.has_replica(seat))
+                    }
+                    false => state.still_has(&holders.seats),
+                };
+                (!may_live).then_some(())
+            });
             timeout_awake(job.order.patience.silence_timeout.0.min(ADOPTION_WAIT), are_gone).await;
         }
         why
@@ -192,8 +206,11 @@ async fn await_servers(job: &Job) -> Result<Vec<Seat>> {
     Ok(seats)
 }
 
-/// Whether the job must leave `seats` after a checkpoint: to stop, to let one go, or to scale.
+/// Whether the job must leave `seats`: to stop, to let one go, or to scale.
 fn must_move(state: &State, seats: &[Seat]) -> bool {
+    if state.wanted.is_allreduce() {
+        return state.stop.is_some() || state.live_replicas().count() > seats.len();
+    }
     let (count, wanted) = (seats.len() as u32, state.wanted.num_ps_pods);
     state.stop.is_some()
         || state.roster.leaving().any(|id| id < count)
@@ -223,6 +240,10 @@ impl Driver<'_> {
             tokio::select! {
                 cause = self.run(&mut servers) => return cause.map(Some),
                 () = moving => {}
+            }
+            // A newcomer gets its model from the others.
+            if job.read(|state| state.wanted.is_allreduce() && state.stop.is_none()) {
+                return Ok(None);
             }
             let is_saved = !self.is_live || self.checkpoint_and_hold(&servers).await?;
             if let Some(why) = job

@@ -94,6 +94,10 @@ impl Driver<'_> {
             self.checkpoint(servers, if is_needed { Urgency::Needed } else { Urgency::Routine })
                 .await?;
         }
+        // Its writer may be lost with no rollback, and then this version would never come again.
+        if is_needed && job.settings().is_allreduce() {
+            self.complete_checkpoint(servers, true).await?;
+        }
         job.persist()
     }
 
@@ -206,7 +210,7 @@ impl Driver<'_> {
     }
 
     /// Fails the job if some work has killed its last allowed worker.
-    fn assign_blame(
+    pub(super) fn assign_blame(
         &mut self,
         deaths: Vec<crate::attempts::Death>,
         reading: &Reading,
@@ -331,7 +335,7 @@ impl Driver<'_> {
             }
         }
         let version = chosen.as_ref().map_or(last, |evaluation| evaluation.model_version);
-        export::save(job, servers, self.manifest(version)).await?;
+        export::save(job, &self.keepers(servers), self.manifest(version)).await?;
         self.summarize(version, chosen);
         Ok(())
     }

@@ -1,0 +1,170 @@
+//! A whole model inside a worker, kept equal to those of the other workers.
+//!
+//! To the master it is a lone server, so it is loaded, checkpointed and exported as one. Only the
+//! steps differ: see [`round`].
+
+pub(crate) mod copy;
+mod round;
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use gradhive_core::{Error, Generation, Result, ServerId};
+use gradhive_rpc::proto::exchange_request::Header;
+use gradhive_rpc::proto::{Chunk, RegroupRequest, exchange_response};
+use gradhive_rpc::{CallError, Inbound, Outbound, Payload, Reply, Servers, Token, Values};
+use round::Slice;
+use tokio::runtime::Runtime;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tonic::Status;
+
+use crate::Exchange;
+use crate::exchange::{answer, begin, receive};
+use crate::presence::Presence;
+use crate::request::require;
+use crate::service::Service;
+
+/// One to apply a step, and one to answer calls meanwhile.
+const THREADS: usize = 2;
+
+/// Connects to the replicas at these addresses.
+pub type Reach = Box<dyn Fn(&[String], Generation) -> Result<Servers> + Send + Sync>;
+
+/// A replica's part in one generation's steps. Dropping it ends that.
+pub(crate) struct Group {
+    slice: Arc<Slice>,
+    _rounds: JoinSet<()>,
+}
+
+/// How a replica joins one group after another.
+pub(crate) struct Membership {
+    service: Weak<Service>,
+    reach: Reach,
+    /// Why it can't go on with its group.
+    failure: watch::Sender<Option<Error>>,
+}
+
+impl Membership {
+    pub(crate) async fn regroup(&self, request: RegroupRequest) -> Result<(), Status> {
+        let (generation, rank) = (Generation(request.generation), ServerId(request.rank));
+        require((rank.0 as usize) < request.addrs.len(), "no such rank")?;
+        let service = self.service.upgrade().ok_or_else(|| Status::unavailable("it is ending"))?;
+        if slice_of(&service, generation.0).is_ok() {
+            return Ok(());
+        }
+        let peers = (self.reach)(&request.addrs, generation)
+            .map_err(|error| Status::invalid_argument(error.message))?;
+        if request.copy {
+            let copied = copy::fetch(&peers).await?;
+            // An earlier attempt may have got there first, and training begun.
+            if slice_of(&service, generation.0).is_err() {
+                tracing::info!(%generation, version = copied.shard.version(), "copied the model from another worker");
+                service.install(generation, copied)?;
+            }
+        }
+        service.within(generation.0, |loaded| {
+            loaded.group.lock().get_or_insert_with(|| {
+                let slice = Arc::new(Slice::new(&loaded.shard, rank, peers.count()));
+                let (rounds, failure) =
+                    (round::run(service.clone(), slice.clone(), peers), self.failure.clone());
+                let mut tasks = JoinSet::new();
+                tasks.spawn(async move {
+                    if let Err(error) = rounds.await {
+                        failure.send_replace(Some(error));
+                    }
+                });
+                Group { slice, _rounds: tasks }
+            });
+            Ok(())
+        })
+    }
+}
+
+fn slice_of(service: &Service, generation: u64) -> Result<Arc<Slice>, Status> {
+    service.within(generation, |loaded| {
+        let slice = loaded.group.lock().as_ref().map(|group| group.slice.clone());
+        slice.ok_or_else(|| Status::unavailable("it has yet to join the others"))
+    })
+}
+
+/// Another worker's push or gather.
+async fn exchange(service: Arc<Service>, mut messages: Inbound) -> Result<Outbound, Status> {
+    let start = Instant::now();
+    let (header, chunk) = begin(&mut messages).await?;
+    let slice = slice_of(&service, header.generation)?;
+    require(header.server == slice.config.server.0, "it has another rank")?;
+    if let Some(step) = header.gather {
+        let (header, sum) = slice.await_sum(step).await;
+        return Ok(Outbound::response(&header, sum.into_iter().map(Ok)));
+    }
+    let payload = receive(&slice.config, &header, chunk, messages).await?;
+    Ok(Outbound::response(&slice.accept(header, payload, start)?, std::iter::empty()))
+}
+
+/// A worker's own replica. Its threads end with the [`Runtime`] that [`Replica::start`] gives.
+#[derive(Clone)]
+pub struct Replica {
+    service: Arc<Service>,
+    membership: Arc<Membership>,
+}
+
+impl Replica {
+    /// Listens on `addr`, and returns that with its port filled in.
+    pub fn start(
+        addr: SocketAddr,
+        token: &Token,
+        reach: Reach,
+    ) -> Result<(Self, SocketAddr, Runtime)> {
+        let runtime = gradhive_launch::runtime(THREADS)?;
+        let context = runtime.enter();
+        let (incoming, addr) = gradhive_rpc::listen(addr)?;
+        let mut membership = None;
+        let service = Arc::new_cyclic(|service| {
+            let failure = watch::Sender::new(None);
+            membership = Some(Arc::new(Membership { service: service.clone(), reach, failure }));
+            Service::new(ServerId(0), Arc::new(Presence::new()), membership.clone())
+        });
+        runtime.spawn(service.serve((incoming, token), exchange)?);
+        drop(context);
+        Ok((Self { service, membership: membership.expect("it was just made") }, addr, runtime))
+    }
+
+    /// Its place among the workers of `generation`.
+    pub fn rank(&self, generation: Generation) -> Option<ServerId> {
+        slice_of(&self.service, generation.0).ok().map(|slice| slice.config.server)
+    }
+
+    /// A push of its own slice, or a pull of the whole model, with no socket between.
+    pub async fn exchange(self, header: Header, chunks: Vec<Chunk>) -> Result<Reply, CallError> {
+        let attempt = async {
+            let (start, mut payload, mut values) =
+                (Instant::now(), Payload::default(), Values::default());
+            if header.push.is_some() {
+                chunks.iter().try_for_each(|chunk| payload.add(chunk))?;
+                let header =
+                    slice_of(&self.service, header.generation)?.accept(header, payload, start)?;
+                return Ok(Reply { header, values });
+            }
+            let loaded = self.service.loaded(header.generation)?;
+            let pull = Exchange::new(header, payload, loaded.shard.config())?.pull;
+            let (header, mut chunks): (exchange_response::Header, _) =
+                answer(&loaded, pull, (Duration::ZERO, Duration::ZERO)).await;
+            chunks.try_for_each(|chunk| values.add(chunk?))?;
+            Ok(Reply { header, values })
+        };
+        let refused = |status: Status| CallError::Refused {
+            peer: "its own replica".into(),
+            status: status.into(),
+        };
+        attempt.await.map_err(refused)
+    }
+
+    /// Waits until it has lost touch with its group, which then can't go on with it.
+    pub async fn failure(&self) -> Error {
+        let mut failures = self.membership.failure.subscribe();
+        let found = failures.wait_for(Option::is_some).await.map(|failure| failure.clone());
+        found.ok().flatten().expect("the sender is held here")
+    }
+}

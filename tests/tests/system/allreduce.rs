@@ -1,0 +1,160 @@
+//! Jobs with no servers. `chaos` has those under random faults.
+
+use std::fs;
+
+use gradhive_harness::{Cluster, Launcher, Role};
+use gradhive_tests::{CLICKS, Sandbox, optional_data, with_clicks};
+
+use crate::{ALLREDUCE, DENSE, ZOO, harnessed, with_zoo};
+
+#[track_caller]
+fn assert_same_as_with_servers(sandbox: &Sandbox, flags: &str, teams: &[u32]) {
+    sandbox.train("servers", &format!("{flags} --num-ps-pods 2"));
+    let (expected, summary) = (sandbox.export_files("servers"), sandbox.summary("servers"));
+    for workers in teams {
+        let job = format!("job-{workers}");
+        let own = sandbox.train(
+            &job,
+            &format!("{flags} {ALLREDUCE} --num-workers {workers} --min-workers {workers}"),
+        );
+        assert!(expected.len() == 2 && sandbox.export_files(&job) == expected, "{workers} workers");
+        assert_eq!(
+            (own.records_trained, &own.metrics),
+            (summary.records_trained, &summary.metrics)
+        );
+        assert!(!sandbox.path(&job).join("logs/ps-0.log").exists());
+    }
+}
+
+#[test]
+fn the_cnn_has_the_bytes_of_a_job_with_servers_on_one_to_four_workers() {
+    let Some(images) =
+        optional_data("/usr/share/datasets/fashion-mnist/t10k-images-idx3-ubyte.gz".into())
+    else {
+        return;
+    };
+    let flags = format!(
+        "--model-def cnn --training-data {} --minibatch-size 16 --grads-to-wait 4 --max-steps 12",
+        images.display()
+    );
+    assert_same_as_with_servers(&Sandbox::default(), &flags, &[1, 2, 3, 4]);
+}
+
+/// Each epoch ends with a step of one lane, and the best model is not the last.
+#[test]
+fn so_has_a_model_with_batch_norm_dropout_weights_clipping_and_a_plateau() {
+    let flags = "--num-epochs 4 --clip-norm 0.5 --weight w --evaluation-steps 5 --learning-rate 0.05 \
+                 --learning-rate-scheduler plateau(factor=0.5)";
+    let sandbox = with_clicks(3001);
+    assert_same_as_with_servers(&sandbox, &format!("{DENSE} {flags}"), &[1, 2, 3, 4]);
+    assert!(sandbox.weights("job-3")["mlp.0.norm.running_var"].iter().all(|&value| value != 1.0));
+}
+
+#[test]
+fn so_has_a_job_with_spares_tls_and_bf16_on_the_wire_and_one_of_48_mb() {
+    let sandbox = with_zoo(400);
+    sandbox.run("gradhive certs tls").expect(0, "");
+    let flags =
+        format!("{} --tls-dir tls --wire-precision bf16", DENSE.replace("wait 4", "wait 2"));
+    assert_same_as_with_servers(&sandbox, &flags, &[3]);
+    let flags = format!("{ZOO} --model-def large --grads-to-wait 2 --max-steps 2");
+    assert_same_as_with_servers(&with_zoo(400), &flags, &[2]);
+}
+
+#[test]
+fn checkpoints_move_between_the_strategies_and_either_starts_from_the_others_export() {
+    let sandbox = with_clicks(1000);
+    let job = format!("{DENSE} --export last --num-epochs");
+    sandbox.train("straight", &format!("{job} 3"));
+    sandbox.train("moved", &format!("{job} 1 --num-ps-pods 3"));
+    sandbox.train("moved", &format!("{job} 2 {ALLREDUCE} --num-workers 2"));
+    sandbox.train("moved", &format!("{job} 3 --num-ps-pods 2"));
+    assert!(sandbox.export_files("moved") == sandbox.export_files("straight"));
+
+    let warm = format!("{job} 1 --checkpoint-dir-for-init moved/model");
+    assert_same_as_with_servers(&sandbox, &warm, &[2]);
+}
+
+fn await_group(cluster: &Cluster, workers: usize) -> u64 {
+    let is_whole = |status: &gradhive_harness::Status| {
+        status.members.len() == 1 + workers && status.activity == "training"
+    };
+    let version = cluster.wait_until("the group trains", is_whole).unwrap().model_version;
+    cluster.wait_for_version(version + 20).unwrap().model_version
+}
+
+#[test]
+fn survivors_go_on_a_newcomer_copies_from_them_and_only_the_loss_of_all_needs_a_checkpoint() {
+    // One epoch that never ends here, so that there is no checkpoint but that of step 0.
+    let sandbox = with_clicks(400_000);
+    let flags = format!(
+        "{} {ALLREDUCE} --min-workers 3 --checkpoint-interval 1h",
+        DENSE.replace("size 50", "size 2")
+    );
+    let cluster = harnessed(&sandbox, &flags).workers(3).servers(0).start().unwrap();
+    let (events, survivor) =
+        (|| fs::read_to_string(cluster.job_dir().join("events.jsonl")).unwrap(), Role::Worker(2));
+    let (mut version, pid) = (await_group(&cluster, 3), cluster.pid(survivor));
+    let mut then = |harm: &dyn Fn(), workers| {
+        harm();
+        let before = std::mem::replace(&mut version, await_group(&cluster, workers));
+        assert!(version > before && !events().contains("checkpoint"), "{}", events());
+    };
+    // The first writes the checkpoints.
+    then(&|| drop(cluster.kill(Role::Worker(0))), 2);
+    then(&|| drop(cluster.terminate(Role::Worker(1))), 1);
+    assert_eq!(cluster.pid(survivor), pid);
+    then(&|| cluster.restart(Role::Worker(0)).unwrap(), 2);
+    then(&|| cluster.restart(Role::Master).unwrap(), 2);
+    then(&|| drop(cluster.kill(survivor)), 1);
+
+    cluster.restart(Role::Worker(0)).unwrap();
+    gradhive_tests::wait_until("it goes back", || {
+        events().contains("loaded the checkpoint of step 0 on 1 worker").then_some(())
+    });
+    sandbox.spawn(&format!("gradhive stop {}", cluster.job_dir().display())).wait().expect(0, "");
+    let summary = gradhive_storage::JobFolder::new(cluster.job_dir()).summary().unwrap();
+    let (last, earlier) = summary.recoveries.split_last().unwrap();
+    assert!(
+        last.steps_redone >= version
+            && earlier.len() == 4
+            && earlier.iter().all(|one| one.steps_redone == 0),
+        "{summary:?}"
+    );
+}
+
+#[test]
+fn a_record_that_kills_every_worker_ends_the_job() {
+    let sandbox = with_zoo(0);
+    sandbox.write("train.csv", "x,label\n1,1\n2,2\n3,666\n4,4\n");
+    let flags = format!(
+        "{ZOO} --model-def poisoned --label-type regression {ALLREDUCE} --max-relaunches 1"
+    );
+    let cluster = harnessed(&sandbox, &flags)
+        .launcher(Launcher::Train)
+        .workers(2)
+        .servers(0)
+        .start()
+        .unwrap();
+    let outcome = cluster.wait().unwrap();
+    assert!(outcome.exit_code == Some(1) && outcome.cause.contains("SIGABRT"), "{}", outcome.cause);
+}
+
+#[test]
+fn what_needs_servers_is_refused_with_the_alternative() {
+    let sandbox = with_clicks(100);
+    sandbox.write("job.toml", "num_ps_pods = 1");
+    for (flags, expected) in [
+        ("--use-async", "--use-async needs servers"),
+        ("--sync-version-tolerance 1", "--sync-version-tolerance needs servers"),
+        ("--num-ps-pods 1", "give --num-ps-pods 0"),
+        ("job.toml", "give --num-ps-pods 0"),
+        ("job.toml --num-ps-pods 0", "has the embedding table"),
+    ] {
+        let ended = sandbox.run(&format!(
+            "gradhive train --model-def lr {CLICKS} {ALLREDUCE} --job-dir job {flags}"
+        ));
+        assert!(ended.expect(2, expected).stderr.contains("parameter-server"));
+        assert!(sandbox.checkpoints("job").is_empty());
+    }
+}
