@@ -114,7 +114,9 @@ def contestants(programs: Path, data: Sequence[str], tls_dir: Path) -> dict[str,
         "cnn, gradhive": partial(ours, "cnn", "cnn.toml"),
         "cnn, ceiling": partial(peer, "torch-compute", "cnn"),
         "allreduce, PyTorch DDP": partial(peer, "torch-ddp", "cnn"),
-        "allreduce, gradhive": partial(in_step, "--distribution-strategy=allreduce", "--num-ps-pods=0"),
+        "allreduce, gradhive": partial(
+            in_step, "--distribution-strategy=allreduce", "--num-ps-pods=0"
+        ),
         "allreduce, gradhive with servers": in_step,
         "embed, PyTorch RPC": partial(peer, "torch-rpc", "embed"),
         "embed, gradhive": embed,

@@ -180,7 +180,7 @@ fn check_push(
 
 fn check_ids(mut ids: &[u64], rows: &[u32], config: &ShardConfig) -> Result<(), Refusal> {
     let held = partitions_of(config.server, config.servers);
-    for &count in rows {
+    for &count in rows.iter().filter(|&&count| count > 0) {
         let (table, rest) = ids.split_at(count as usize);
         let partitions = table.iter().map(|&id| partition_of(id));
         let between_ends = [held.start].into_iter().chain(partitions).chain([held.end - 1]);

@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use gradhive_core::settings::{Settings, normalize_args};
-use gradhive_core::{Error, Generation, Result, Role, WorkerId, unknown_name};
+use gradhive_core::{Error, Generation, Result, Role, WorkerId, quoted, unknown_name};
 use gradhive_data::JobData;
 use gradhive_launch::{RoleArgs, Signals};
 use gradhive_model::internal::{Engine, ModelRequest, ModelSpec};
@@ -164,6 +164,15 @@ pub(crate) fn build(
     let mut spec = engine.spec().clone();
     spec.apply_settings(settings)?;
     spec.check()?;
+    // A table with no feature never has a row.
+    let used = spec.tables.iter().find(|table| !table.features.is_empty());
+    if let Some(table) = used.filter(|_| settings.is_allreduce()) {
+        return Err(Error::input(format!(
+            "the model has the embedding table {}, and allreduce holds only dense tensors; \
+             use --distribution-strategy parameter-server",
+            quoted(&table.name)
+        )));
+    }
     tracing::info!(
         dense_values = spec.dense_len(),
         tables = spec.tables.len(),

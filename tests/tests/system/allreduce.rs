@@ -17,7 +17,7 @@ fn assert_same_as_with_servers(sandbox: &Sandbox, flags: &str, teams: &[u32]) {
             &job,
             &format!("{flags} {ALLREDUCE} --num-workers {workers} --min-workers {workers}"),
         );
-        assert!(expected.len() == 2 && sandbox.export_files(&job) == expected, "{workers} workers");
+        assert!(expected.len() >= 2 && sandbox.export_files(&job) == expected, "{workers} workers");
         assert_eq!(
             (own.records_trained, &own.metrics),
             (summary.records_trained, &summary.metrics)
@@ -101,12 +101,12 @@ fn survivors_go_on_a_newcomer_copies_from_them_and_only_the_loss_of_all_needs_a_
         assert!(version > before && !events().contains("checkpoint"), "{}", events());
     };
     // The first writes the checkpoints.
-    then(&|| drop(cluster.kill(Role::Worker(0))), 2);
-    then(&|| drop(cluster.terminate(Role::Worker(1))), 1);
+    then(&|| assert!(cluster.kill(Role::Worker(0))), 2);
+    then(&|| assert!(cluster.terminate(Role::Worker(1))), 1);
     assert_eq!(cluster.pid(survivor), pid);
     then(&|| cluster.restart(Role::Worker(0)).unwrap(), 2);
     then(&|| cluster.restart(Role::Master).unwrap(), 2);
-    then(&|| drop(cluster.kill(survivor)), 1);
+    then(&|| assert!(cluster.kill(survivor)), 1);
 
     cluster.restart(Role::Worker(0)).unwrap();
     gradhive_tests::wait_until("it goes back", || {

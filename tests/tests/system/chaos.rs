@@ -280,7 +280,7 @@ fn no_faults_change_the_bits_of_an_allreduce_job() {
     let models =
         Vec::from_iter([format!("{DENSE} {OVERFITTING}")].into_iter().chain(cnn).map(|flags| {
             let calm = job(&sandbox, &flags).start().unwrap().wait().unwrap();
-            assert!(calm.exit_code == Some(0) && calm.export.len() == 2);
+            assert!(calm.exit_code == Some(0) && calm.export.len() >= 2);
             (job(&sandbox, &format!("{flags} {ALLREDUCE}")), calm)
         }));
     // Three of each eight seeds, the last of them on the CNN.

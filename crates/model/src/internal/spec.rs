@@ -81,13 +81,6 @@ impl ModelSpec {
 
     /// Lays the job's settings over the model's defaults.
     pub fn apply_settings(&mut self, settings: &Settings) -> Result<()> {
-        if let Some(table) = self.tables.first().filter(|_| settings.is_allreduce()) {
-            return Err(Error::input(format!(
-                "the model has the embedding table {}, and allreduce holds only dense tensors; \
-                 use --distribution-strategy parameter-server",
-                quoted(&table.name)
-            )));
-        }
         let dense = self.tensors.iter_mut().map(|tensor| &mut tensor.optimizer);
         for optimizer in dense.chain(self.tables.iter_mut().map(|t| &mut t.optimizer)).flatten() {
             override_optimizer(optimizer, &settings.optimizer, settings.learning_rate, None);
