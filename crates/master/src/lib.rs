@@ -19,6 +19,7 @@ mod monitor;
 mod operations;
 mod placement;
 mod predictions;
+mod reach;
 mod role;
 mod roster;
 pub mod scheduler;

@@ -13,9 +13,9 @@ use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
 use crate::job::{Departure, Job, State};
-use crate::operations;
 use crate::roster::{Seat, Seating};
 use crate::scheduler::{Beat, Identity, Stranger};
+use crate::{operations, reach};
 
 /// The longest that a call is held. A worker's next one is its heartbeat.
 const HOLD: Duration = Duration::from_millis(500);
@@ -145,6 +145,16 @@ impl Master for Service {
                 "the job has changed since this worker started; start it again",
             ));
         }
+        let line = replica.as_ref().map(|seat| reach::Line::new(job, seat)).transpose();
+        let line = line.map_err(|error| Status::invalid_argument(error.message))?;
+        // One that can't be reached would hold up all the others.
+        if let Some(line) = &line {
+            line.ping().await.map_err(|error| {
+                Status::unavailable(format!(
+                    "it can't call this worker ({error}); give it --host or --advertise-addr"
+                ))
+            })?;
+        }
         let is_restart = job.update(|state| {
             if **state.spec.get_or_insert_with(|| Arc::new(spec.clone())) != spec {
                 return Err(Status::out_of_range(
@@ -166,10 +176,13 @@ impl Master for Service {
                 worker.id,
                 (caller.map(|addr| addr.to_string()).unwrap_or_default(), request.pid),
             );
-            state.replicas.extend(replica.map(|seat| (worker.id, seat)));
+            state.replicas.extend(replica.clone().map(|seat| (worker.id, seat)));
             state.mourned.remove(&Role::Worker(worker.id.0));
             state.last_crash = None;
         });
+        if let Some((seat, line)) = replica.zip(line) {
+            tokio::spawn(reach::watch(job.clone(), worker.id, seat, line));
+        }
         tracing::info!("worker {} joined", worker.id);
         Ok(Response::new(proto::JoinResponse {}))
     }

@@ -65,8 +65,9 @@ impl Loaded {
         self.leave_group();
     }
 
-    pub(crate) fn leave_group(&self) {
-        self.group.lock().take();
+    /// Returns the lanes that had pushed its next step.
+    pub(crate) fn leave_group(&self) -> Vec<u32> {
+        self.group.lock().take().map(|group| group.held_lanes()).unwrap_or_default()
     }
 
     pub(crate) async fn await_version(&self, wanted: u64, longest: Duration) {

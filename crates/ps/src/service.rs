@@ -169,15 +169,17 @@ impl ParameterServer for Service {
         if *current > generation {
             return Err(other_generation(generation.0, *current));
         }
+        let mut held_lanes = Vec::new();
         if std::mem::replace(current, generation) < generation {
             tracing::info!(%generation, "adopted");
-            loaded.leave_group();
+            held_lanes = loaded.leave_group();
             loaded.shard.forget_pauses();
             loaded.announce();
         }
         Ok(Response::new(proto::AdoptResponse {
             loaded_in: loaded.loaded_in.0,
             version: loaded.shard.version(),
+            held_lanes,
         }))
     }
 

@@ -55,6 +55,18 @@ impl ServerAccess {
         Ok(servers.renewed(generation, 2 * self.silence))
     }
 
+    /// The same, for pushes. A worker with a replica must outlast a lost master, so it is the
+    /// replica that decides when another is out of reach.
+    pub(crate) fn connect_to_push(
+        &self,
+        addrs: &[String],
+        generation: Generation,
+    ) -> Result<Servers> {
+        const FOR_GOOD: Duration = Duration::from_secs(365 * 86_400);
+        let servers = self.connect(addrs, generation)?;
+        Ok(if self.is_allreduce { servers.renewed(generation, FOR_GOOD) } else { servers })
+    }
+
     /// How long after `error` the master may take to begin a generation.
     pub(crate) fn grace(&self, error: &CallError) -> Duration {
         match error.code() {

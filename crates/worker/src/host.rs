@@ -1,6 +1,7 @@
 //! A worker's replica of the model, in an all-reduce job.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use gradhive_core::{Error, Result};
 use gradhive_launch::ListenArgs;
@@ -8,6 +9,7 @@ use gradhive_ps::Replica;
 use tokio::runtime::Runtime;
 
 use crate::access::ServerAccess;
+use crate::control::Master;
 
 /// Where the other workers of an all-reduce job reach this one.
 #[derive(Debug, clap::Args)]
@@ -43,6 +45,28 @@ impl Host {
         let (replica, addr, runtime) = Replica::start(listen.addr()?, &access.token, reach)?;
         tracing::info!("its replica listens on {addr}");
         Ok(Self { replica, addr: args.advertise_addr.unwrap_or(addr), runtime: Some(runtime) })
+    }
+}
+
+/// Returns once `replica` has been cut off from another worker for `patience`, under a master that
+/// sees nothing wrong. One of the two must then go.
+pub(crate) async fn cut_off(
+    replica: Option<Replica>,
+    master: &Master,
+    patience: Duration,
+) -> Error {
+    let Some(replica) = replica else { return std::future::pending().await };
+    let mut trouble = replica.trouble();
+    loop {
+        let found = trouble.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
+        let error = found.expect("the replica is held here");
+        if let Err(no_master) = master.settings().await {
+            return no_master;
+        }
+        let passes = async { drop(trouble.wait_for(Option::is_none).await) };
+        if gradhive_launch::timeout_awake(patience, passes).await.is_none() {
+            return error;
+        }
     }
 }
 

@@ -18,7 +18,7 @@ use tokio::runtime::Runtime;
 
 use crate::access::{Halt, ServerAccess};
 use crate::control::{self, Description, Master};
-use crate::host::{Host, HostArgs};
+use crate::host::{Host, HostArgs, cut_off};
 use crate::trainer::Trainer;
 
 /// How long the compute thread gets to notice that the job has ended.
@@ -131,7 +131,12 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     let host = host.transpose().inspect_err(|error| report(Generation(0), error))?;
     let replica = host.as_ref().map(|host| host.replica.clone());
     let join = master.join_request(&spec, digest, host.as_ref().map(|host| host.addr));
-    let outcome = attend(&control_runtime, master.clone(), (join, replica.clone()), heartbeat)?;
+    let outcome = attend(
+        &control_runtime,
+        master.clone(),
+        (join, replica.clone(), access.silence),
+        heartbeat,
+    )?;
     let runtime = gradhive_launch::runtime(settings.prefetch.into())?;
     let worked = {
         let _context = runtime.enter();
@@ -186,22 +191,16 @@ pub(crate) fn build(
 fn attend(
     runtime: &Runtime,
     master: Master,
-    (join, replica): (proto::JoinRequest, Option<Replica>),
+    (join, replica, silence): (proto::JoinRequest, Option<Replica>, Duration),
     mut heartbeat: control::Heartbeat,
 ) -> Result<mpsc::Receiver<Result<()>>> {
     let (sender, outcome) = mpsc::sync_channel(1);
     let mut signals = runtime.block_on(async { Signals::new() })?;
     runtime.spawn(async move {
-        let cut_off = async {
-            match &replica {
-                Some(replica) => replica.failure().await,
-                None => std::future::pending().await,
-            }
-        };
         let ending = tokio::select! {
             attended = master.attend(&join, &mut heartbeat) => Ok(attended),
             signal = signals.next() => Err(signal),
-            failure = cut_off => Err(failure),
+            failure = cut_off(replica, &master, 2 * silence) => Err(failure),
         };
         if let Err(why) = &ending {
             master.take_leave(why).await;

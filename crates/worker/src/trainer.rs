@@ -116,7 +116,7 @@ impl<'a> Trainer<'a> {
         self.control.enter(generation);
         Ok(Some(Session {
             link: Link::new(
-                (access.connect(addrs, generation)?, replica.cloned()),
+                (access.connect_to_push(addrs, generation)?, replica.cloned()),
                 self.spec,
                 self.settings.wire_precision,
                 self.control.call_times(),

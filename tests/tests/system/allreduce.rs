@@ -3,7 +3,8 @@
 use std::fs;
 
 use gradhive_harness::{Cluster, Launcher, Role};
-use gradhive_tests::{CLICKS, Sandbox, optional_data, with_clicks};
+use gradhive_tests::{CLICKS, Sandbox, optional_data, signal, with_clicks};
+use rustix::process::Signal;
 
 use crate::{ALLREDUCE, DENSE, ZOO, harnessed, with_zoo};
 
@@ -87,10 +88,8 @@ fn await_group(cluster: &Cluster, workers: usize) -> u64 {
 fn survivors_go_on_a_newcomer_copies_from_them_and_only_the_loss_of_all_needs_a_checkpoint() {
     // One epoch that never ends here, so that there is no checkpoint but that of step 0.
     let sandbox = with_clicks(400_000);
-    let flags = format!(
-        "{} {ALLREDUCE} --min-workers 3 --checkpoint-interval 1h",
-        DENSE.replace("size 50", "size 2")
-    );
+    let flags =
+        format!("{} {ALLREDUCE} --checkpoint-interval 1h", DENSE.replace("size 50", "size 2"));
     let cluster = harnessed(&sandbox, &flags).workers(3).servers(0).start().unwrap();
     let (events, survivor) =
         (|| fs::read_to_string(cluster.job_dir().join("events.jsonl")).unwrap(), Role::Worker(2));
@@ -124,20 +123,48 @@ fn survivors_go_on_a_newcomer_copies_from_them_and_only_the_loss_of_all_needs_a_
 }
 
 #[test]
-fn a_record_that_kills_every_worker_ends_the_job() {
+fn a_record_that_kills_workers_is_named_and_one_that_kills_them_all_ends_the_job() {
     let sandbox = with_zoo(0);
-    sandbox.write("train.csv", "x,label\n1,1\n2,2\n3,666\n4,4\n");
+    sandbox.write("train.csv", "x,label\n1,1\n2,2\n3,3\n4,666\n");
     let flags = format!(
-        "{ZOO} --model-def poisoned --label-type regression {ALLREDUCE} --max-relaunches 1"
+        "--model-zoo zoo --training-data train.csv --model-def poisoned --label-type regression --shuffle false \
+         --shuffle-block-records 1 --minibatch-size 1 --grads-to-wait 4 {ALLREDUCE}"
     );
-    let cluster = harnessed(&sandbox, &flags)
-        .launcher(Launcher::Train)
-        .workers(2)
-        .servers(0)
-        .start()
-        .unwrap();
-    let outcome = cluster.wait().unwrap();
-    assert!(outcome.exit_code == Some(1) && outcome.cause.contains("SIGABRT"), "{}", outcome.cause);
+    let job = |more: &str| harnessed(&sandbox, &format!("{flags} {more}")).servers(0);
+    let team = job("--min-workers 5").workers(5).start().unwrap().wait().unwrap();
+    assert!(
+        team.cause.starts_with("3 workers died on minibatch 3")
+            && team.cause.contains("rows 4 of"),
+        "{}",
+        team.cause
+    );
+    let alone =
+        job("--max-relaunches 3").launcher(Launcher::Relaunching).start().unwrap().wait().unwrap();
+    assert!(alone.cause.contains("went back to step 0 4 times"), "{}", alone.cause);
+}
+
+#[test]
+fn a_worker_that_cannot_be_called_is_kept_out_and_a_stop_saves_past_a_frozen_one() {
+    let sandbox = with_clicks(3000);
+    let flags = format!(
+        "{DENSE} {ALLREDUCE} --num-workers 3 --min-workers 3 --num-epochs 1000000 --silence-timeout 1h"
+    );
+    let job = sandbox.spawn(&format!("gradhive train --job-dir job {flags}"));
+    sandbox.await_training("job");
+    // A port of this test's own, which closes every connection.
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let wrong = format!("--silence-timeout 2 --advertise-addr {}", closed.local_addr().unwrap());
+    std::thread::spawn(move || closed.incoming().for_each(drop));
+    sandbox
+        .spawn(&format!("gradhive-worker --worker-id 9 --job-dir job {wrong}"))
+        .wait()
+        .expect(1, "give it --host or --advertise-addr");
+
+    signal(sandbox.pid_of("--worker-id=0"), Signal::STOP);
+    signal(sandbox.pid_of("--worker-id=1"), Signal::KILL);
+    job.await_output("worker 1 was killed");
+    sandbox.spawn("gradhive stop job").wait().expect(0, "");
+    job.wait().expect(3, "saved a checkpoint");
 }
 
 #[test]

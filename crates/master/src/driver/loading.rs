@@ -27,6 +27,8 @@ pub(super) struct Found {
     /// Some were holding it when the journal was last written.
     pub was_running: bool,
     pub furthest: Option<u64>,
+    /// The lanes that had pushed the next step to a replica.
+    pub held_lanes: Vec<u32>,
 }
 
 impl Driver<'_> {
@@ -89,26 +91,24 @@ impl Driver<'_> {
                     Some(Holders { seats: seats.to_vec(), loaded_in, digest, are_replicas: false })
             });
         }
-        Ok(Found { is_adopted, was_running: holders.is_some(), furthest })
+        Ok(Found { is_adopted, was_running: holders.is_some(), furthest, held_lanes: Vec::new() })
     }
 
     async fn take_up_training(&mut self, servers: &mut Servers, seats: &[Seat]) -> Result<()> {
         let (job, is_allreduce) = (self.job, self.job.settings().is_allreduce());
         let digest = digest(&(&*self.spec, self.plan, job.settings().checkpoint_steps));
-        let Found { is_adopted, was_running, furthest } = match is_allreduce {
+        let found = match is_allreduce {
             true => self.take_up_replicas(servers, seats, digest).await?,
             false => self.take_up_servers(servers, seats, digest).await?,
         };
+        let Found { is_adopted, was_running, furthest, .. } = found;
         let reached = furthest.unwrap_or(0).max(self.meter.latest().version());
         job.persist()?;
 
         let (reading, judged) =
             (cluster::observe(servers, 0).await?, self.decisions().judged_version());
-        // Each death has led here. After a rollback, nothing shows what the dead were on.
         if is_allreduce {
-            let deaths = job.update(|state| std::mem::take(&mut state.deaths));
-            self.blame.acquit(&reading);
-            self.assign_blame(if is_adopted { deaths } else { Vec::new() }, &reading)?;
+            self.account_for_deaths(&found, &reading)?;
         }
         let applied = reading.least;
         let shelf = job.folder.checkpoints();

@@ -95,12 +95,16 @@ pub(crate) async fn drive(job: &Job) -> Result<String> {
             () = job.until(|state| is_lost(state).then_some(())) => Ok(None),
             outcome = driver.serve(&seats) => outcome,
         };
+        // Its workers may hold steps that no checkpoint has, and one of them can save those alone.
+        let can_still_save = is_allreduce && !driver.is_live && seats.len() > 1;
         driver.suspend();
         match outcome {
             Ok(Some(cause)) => return Ok(cause),
             Ok(None) => {}
             Err(error) if job.read(|state| state.stop.as_ref() == Some(&error)) => {
-                return Err(error);
+                if !can_still_save {
+                    return Err(error);
+                }
             }
             Err(error) => {
                 let is_missed = |state: &State| {
@@ -109,7 +113,10 @@ pub(crate) async fn drive(job: &Job) -> Result<String> {
                 };
                 let missed = timeout(DOUBT, job.until(|state| is_missed(state).then_some(())));
                 if error.kind != gradhive_core::ErrorKind::Failed || missed.await.is_err() {
-                    return Err(error);
+                    if !can_still_save {
+                        return Err(error);
+                    }
+                    job.stop(error.clone());
                 }
                 tracing::warn!("{error}");
             }

@@ -38,12 +38,20 @@ pub(crate) struct Group {
     _rounds: JoinSet<()>,
 }
 
+impl Group {
+    pub(crate) fn held_lanes(&self) -> Vec<u32> {
+        self.slice.held_lanes()
+    }
+}
+
+/// What holds up a replica's present step, if it has been trying for a while.
+type Trouble = watch::Sender<Option<Error>>;
+
 /// How a replica joins one group after another.
 pub(crate) struct Membership {
     service: Weak<Service>,
     reach: Reach,
-    /// Why it can't go on with its group.
-    failure: watch::Sender<Option<Error>>,
+    trouble: Trouble,
 }
 
 impl Membership {
@@ -67,14 +75,14 @@ impl Membership {
         service.within(generation.0, |loaded| {
             loaded.group.lock().get_or_insert_with(|| {
                 let slice = Arc::new(Slice::new(&loaded.shard, rank, peers.count()));
-                let (rounds, failure) =
-                    (round::run(service.clone(), slice.clone(), peers), self.failure.clone());
                 let mut tasks = JoinSet::new();
-                tasks.spawn(async move {
-                    if let Err(error) = rounds.await {
-                        failure.send_replace(Some(error));
-                    }
-                });
+                self.trouble.send_replace(None);
+                tasks.spawn(round::run(
+                    service.clone(),
+                    slice.clone(),
+                    peers,
+                    self.trouble.clone(),
+                ));
                 Group { slice, _rounds: tasks }
             });
             Ok(())
@@ -122,8 +130,8 @@ impl Replica {
         let (incoming, addr) = gradhive_rpc::listen(addr)?;
         let mut membership = None;
         let service = Arc::new_cyclic(|service| {
-            let failure = watch::Sender::new(None);
-            membership = Some(Arc::new(Membership { service: service.clone(), reach, failure }));
+            let trouble = Trouble::new(None);
+            membership = Some(Arc::new(Membership { service: service.clone(), reach, trouble }));
             Service::new(ServerId(0), Arc::new(Presence::new()), membership.clone())
         });
         runtime.spawn(service.serve((incoming, token), exchange)?);
@@ -161,10 +169,8 @@ impl Replica {
         attempt.await.map_err(refused)
     }
 
-    /// Waits until it has lost touch with its group, which then can't go on with it.
-    pub async fn failure(&self) -> Error {
-        let mut failures = self.membership.failure.subscribe();
-        let found = failures.wait_for(Option::is_some).await.map(|failure| failure.clone());
-        found.ok().flatten().expect("the sender is held here")
+    /// Shows why it can't get another worker's sum, until it gets it or joins another group.
+    pub fn trouble(&self) -> watch::Receiver<Option<Error>> {
+        self.membership.trouble.subscribe()
     }
 }

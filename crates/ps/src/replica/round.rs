@@ -10,9 +10,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::{try_join, try_join_all};
+use futures_util::future::{join, join_all};
 use gradhive_core::settings::Precision;
-use gradhive_core::{Error, Result, ServerId};
+use gradhive_core::{Error, ServerId};
 use gradhive_model::internal::{Floats, dense_share};
 use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::Header;
@@ -23,6 +23,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 
+use super::Trouble;
 use crate::exchange::{INLINE_VALUES, PULL_WAIT};
 use crate::lanes::Lanes;
 use crate::service::Service;
@@ -84,6 +85,10 @@ impl Slice {
         (exchange_response::Header { outcome: outcome.into(), ..Default::default() }, sum)
     }
 
+    pub(super) fn held_lanes(&self) -> Vec<u32> {
+        self.lanes.lock().pushed()
+    }
+
     async fn await_pushes(&self) -> Vec<Push> {
         loop {
             if let Some(pushes) = self.lanes.lock().take_step() {
@@ -95,10 +100,15 @@ impl Slice {
 }
 
 /// Takes step after step, until the plan or the generation ends.
-pub(super) async fn run(service: Arc<Service>, slice: Arc<Slice>, peers: Servers) -> Result<()> {
+pub(super) async fn run(
+    service: Arc<Service>,
+    slice: Arc<Slice>,
+    peers: Servers,
+    trouble: Trouble,
+) {
     let (generation, rank, replicas) =
         (peers.generation().0, slice.config.server, slice.config.servers);
-    let Ok(loaded) = service.loaded(generation) else { return Ok(()) };
+    let Ok(loaded) = service.loaded(generation) else { return };
     let mut gradient = vec![0.0; loaded.shard.dense_values()];
     let (len, is_large) = (gradient.len(), gradient.len() > INLINE_VALUES);
     let share = move |rank| dense_share(len, rank, replicas);
@@ -109,12 +119,13 @@ pub(super) async fn run(service: Arc<Service>, slice: Arc<Slice>, peers: Servers
             let sum = Floats::new(heavy(is_large, || loaded.shard.reduce(&pushes, share(rank))));
             let chunk = Chunk::of_values(sum.clone(), Precision::Float32);
             slice.sums.send_modify(|sums| sums[step as usize % 2] = Some((step, chunk)));
-            Ok((pushes, sum))
+            (pushes, sum)
         };
-        let theirs = try_join_all(
-            others.iter().map(|&other| gather(&peers, other, step, share(other).len())),
+        let theirs = join_all(
+            others.iter().map(|&other| gather((&peers, &trouble), other, step, share(other).len())),
         );
-        let ((pushes, own), theirs) = try_join(own, theirs).await?;
+        let ((pushes, own), theirs) = join(own, theirs).await;
+        trouble.send_if_modified(|known| known.take().is_some());
         gradient[share(rank)].copy_from_slice(&own);
         others
             .iter()
@@ -129,11 +140,10 @@ pub(super) async fn run(service: Arc<Service>, slice: Arc<Slice>, peers: Servers
             match heavy(is_large, apply) {
                 Ok(Ok(())) => break loaded.announce(),
                 Ok(Err(_)) => sleep(PAUSED).await,
-                Err(_) => return Ok(()),
+                Err(_) => return,
             }
         }
     }
-    Ok(())
 }
 
 /// Lets another thread answer calls during `work`, if that is long.
@@ -141,25 +151,33 @@ fn heavy<T>(is_large: bool, work: impl FnOnce() -> T) -> T {
     if is_large { tokio::task::block_in_place(work) } else { work() }
 }
 
-async fn gather(peers: &Servers, rank: ServerId, step: u64, len: usize) -> Result<Values> {
+/// Never gives up: only the master can end a group, and it may be away for minutes.
+async fn gather(
+    (peers, trouble): (&Servers, &Trouble),
+    rank: ServerId,
+    step: u64,
+    len: usize,
+) -> Values {
     loop {
         let header = Header { gather: Some(step), ..Header::default() };
-        match peers.exchange(rank, header, Vec::new(), len).await {
-            Ok(reply) if reply.header.outcome() != Outcome::Done => {}
-            Ok(reply) if reply.values.count() == len => return Ok(reply.values),
-            Ok(reply) => {
-                return Err(Error::failed(format!(
-                    "a worker sent {} values, not {len}",
-                    reply.values.count()
-                )));
-            }
+        let error = match peers.exchange(rank, header, Vec::new(), len).await {
+            Ok(reply) if reply.header.outcome() != Outcome::Done => continue,
+            Ok(reply) if reply.values.count() == len => return reply.values,
+            Ok(reply) => Some(Error::failed(format!(
+                "a worker sent {} values, not {len}",
+                reply.values.count()
+            ))),
             // It has yet to be given this generation, or this replica will be given the next.
             Err(error)
                 if matches!(error.code(), Some(Code::Aborted | Code::FailedPrecondition)) =>
             {
-                sleep(OUT_OF_STEP).await;
+                None
             }
-            Err(error) => return Err(Error::failed(error)),
+            Err(error) => Some(Error::failed(error)),
+        };
+        if error.is_some() {
+            trouble.send_replace(error);
         }
+        sleep(OUT_OF_STEP).await;
     }
 }
