@@ -133,8 +133,7 @@ fn a_record_that_kills_workers_is_named_and_one_that_kills_them_all_ends_the_job
     let job = |more: &str| harnessed(&sandbox, &format!("{flags} {more}")).servers(0);
     let team = job("--min-workers 5").workers(5).start().unwrap().wait().unwrap();
     assert!(
-        team.cause.starts_with("3 workers died on minibatch 3")
-            && team.cause.contains("rows 4 of"),
+        team.cause.starts_with("3 workers died on minibatch 3") && team.cause.contains("rows 4 of"),
         "{}",
         team.cause
     );
