@@ -42,7 +42,7 @@ wheel: build
 	@echo "Built $$(ls "$(DIST)"/*.whl)"
 
 python-env: wheel
-	scripts/install_python.sh $(TORCH_PYTHON) "$(PYTHON_ENV)" "$(DIST)"
+	scripts/install_python.sh $(TORCH_PYTHON) "$(PYTHON_ENV)" "$(DIST)" scripts/python-requirements.txt
 
 test: build test-tools test-python
 	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" $(WITH_PYTHON) cargo test $(CARGO_FLAGS) --no-fail-fast
@@ -55,7 +55,8 @@ test-python: python-env
 
 # With STORAGE_CLASS=NAME it runs on the kubeconfig's cluster, from images that you have pushed.
 CLUSTER_TESTS = cargo test $(CARGO_FLAGS) --test cluster
-test-cluster: build
+test-cluster: export GRADHIVE_TEST_TOOLS = $(TEST_TOOLS)
+test-cluster: build test-tools
 	$(CLUSTER_TESTS) --no-run
 	$(if $(STORAGE_CLASS),\
 		GRADHIVE_TEST_STORAGE_CLASS="$(STORAGE_CLASS)" GRADHIVE_TEST_IMAGE="$(IMAGE):$(TAG)" GRADHIVE_TEST_WORKER_IMAGE="$(IMAGE)-worker:$(TAG)",\

@@ -1,10 +1,9 @@
 #!/usr/bin/env bash
-# Usage: install_python.sh TORCH_PYTHON FOLDER WHEELS
-# Makes the environment in which the Python package is tested, with the wheel in WHEELS. It borrows
+# Usage: install_python.sh TORCH_PYTHON FOLDER WHEELS REQUIREMENTS
+# Makes an environment in which the Python package is tested, with the wheel in WHEELS. It borrows
 # the torch of TORCH_PYTHON, which is gigabytes.
 set -euo pipefail
-torch_python=$1 venv=$2 wheels=$3
-requirements=$(dirname "$0")/python-requirements.txt
+torch_python=$1 venv=$2 wheels=$3 requirements=$4
 
 if ! cmp -s "$requirements" "$venv/complete"; then
     "$torch_python" -m venv --clear "$venv"
