@@ -3,6 +3,7 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let root = "../../proto";
     println!("cargo:rerun-if-changed={root}");
-    let files = protox::compile(["gradhive/v1/master.proto", "gradhive/v1/server.proto"], [root])?;
+    let names = ["master", "rendezvous", "server"].map(|name| format!("gradhive/v1/{name}.proto"));
+    let files = protox::compile(names, [root])?;
     Ok(tonic_prost_build::configure().bytes(".").compile_fds(files)?)
 }

@@ -7,11 +7,11 @@ use crate::Command;
 const GROUPS: [(&str, &[&str]); 3] = [
     ("Train and use models", &["train", "evaluate", "predict", "inspect"]),
     ("Watch and change a job", &["status", "dashboard", "logs", "scale", "stop"]),
-    ("Set up", &["zoo", "certs", "completions"]),
+    ("Run other programs, and set up", &["run", "join", "zoo", "certs", "completions"]),
 ];
 
 /// Each is what follows `gradhive COMMAND`.
-const EXAMPLES: [(&str, &[&str]); 11] = [
+const EXAMPLES: [(&str, &[&str]); 13] = [
     (
         "train",
         &[
@@ -27,6 +27,14 @@ const EXAMPLES: [(&str, &[&str]); 11] = [
     ("logs", &["jobs/clicks --role worker --id 0 --follow"]),
     ("scale", &["jobs/clicks --num-workers 8 --num-ps-pods 4"]),
     ("stop", &["jobs/clicks"]),
+    ("run", &["--num-workers 4 -- python train.py --epochs 3"]),
+    (
+        "join",
+        &[
+            "--job-dir /nfs/j --num-workers 4 --rank 2 -- python train.py",
+            "--job-dir /nfs/j --num-workers 4 --train -- job.toml",
+        ],
+    ),
     ("zoo", &["init mine --lang python", "check mine"]),
     (
         "completions",

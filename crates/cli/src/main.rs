@@ -3,6 +3,7 @@
 mod child;
 mod cluster;
 mod control;
+mod copies;
 mod dashboard;
 mod display;
 mod evaluate;
@@ -49,6 +50,10 @@ enum Command {
     Stop(control::StopArgs),
     /// Print the logs of a job's processes
     Logs(logs::Args),
+    /// Start copies of another framework's program, wired together
+    Run(Box<copies::RunArgs>),
+    /// The same for one copy that a scheduler started
+    Join(Box<copies::JoinArgs>),
     /// Make, list and check models of your own
     #[command(subcommand)]
     Zoo(zoo::Command),
@@ -65,6 +70,9 @@ enum Command {
     /// What `train --detach` leaves running. Its order comes on standard input
     #[command(hide = true)]
     Supervise,
+    /// What kills the copies of a `run` or a `join` that is killed
+    #[command(hide = true)]
+    Reap,
 }
 
 fn main() -> ExitCode {
@@ -88,6 +96,12 @@ fn main() -> ExitCode {
                 display::print(&format!("Give each process --tls-dir {}\n", dir.display()))
             })
             .map_err(Failure::Own),
+        Command::Run(args) => copies::run(*args),
+        Command::Join(args) => copies::join(*args),
+        Command::Reap => {
+            copies::reap_orphans();
+            Ok(())
+        }
         Command::Supervise => train::run_detached(),
     };
     ExitCode::from(outcome.map_or_else(Failure::tell, |()| 0))

@@ -4,6 +4,7 @@
 
 mod api;
 mod condition;
+mod copies;
 mod flags;
 mod inside;
 mod ledger;
@@ -17,6 +18,7 @@ mod submit;
 mod template;
 mod tunnel;
 
+pub use copies::{Copies, CopiesState, CopyPod};
 pub use inside::{LastWord, MasterPod, event_of, leave_word, print_event};
 pub use manifests::Manifests;
 pub use names::JobName;

@@ -6,7 +6,7 @@ use futures_util::{AsyncBufReadExt, Stream, StreamExt};
 use gradhive_core::{Error, ErrorKind, Result, Role, printable};
 use gradhive_launch::{Member, Stage};
 use gradhive_storage::{JobStatus, Summary};
-use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::batch::v1::{Job, JobCondition};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, LogParams, Preconditions};
@@ -136,12 +136,10 @@ impl ClusterJob {
                 }
             },
             (None, None) => {
-                let refusal = api::latest_event(&self.client, &uid)
+                let hindrance = self
+                    .refusal_to_create(&uid)
                     .await
-                    .filter(|event| event.reason.as_deref() == Some("FailedCreate"));
-                let hindrance = refusal
-                    .and_then(|event| event.message)
-                    .map(|why| format!("the master can't be created ({})", printable(&why)));
+                    .map(|why| format!("the master can't be created ({why})"));
                 Phase::Waiting(Member { hindrance, ..Member::default() })
             }
         };
@@ -155,7 +153,16 @@ impl ClusterJob {
         }))
     }
 
-    async fn pods(&self) -> Result<Vec<Pod>> {
+    /// Why the Job with `uid` gets no pod, if Kubernetes has said.
+    pub(crate) async fn refusal_to_create(&self, uid: &str) -> Option<String> {
+        let event = api::latest_event(&self.client, uid).await?;
+        event
+            .message
+            .filter(|_| event.reason.as_deref() == Some("FailedCreate"))
+            .map(|why| printable(&why))
+    }
+
+    pub(crate) async fn pods(&self) -> Result<Vec<Pod>> {
         Ok(api::call(self.api::<Pod>().list(&ListParams::default().labels(&self.name.selector())))
             .await?
             .items)
@@ -163,11 +170,13 @@ impl ClusterJob {
 
     /// Deletes the Job with `uid`, and waits until its pods are gone. The job folder is not touched.
     pub async fn delete(&self, uid: &str) -> Result<()> {
+        self.delete_named(&self.name.of(Role::Master), uid).await
+    }
+
+    pub(crate) async fn delete_named(&self, job: &str, uid: &str) -> Result<()> {
         let params = DeleteParams::background()
             .preconditions(Preconditions { uid: Some(uid.into()), resource_version: None });
-        unless_gone(
-            api::call(self.api::<Job>().delete(&self.name.of(Role::Master), &params)).await,
-        )?;
+        unless_gone(api::call(self.api::<Job>().delete(job, &params)).await)?;
         let start = Instant::now();
         while let Some(pod) = self.pods().await?.iter().find(|pod| is_owned_by(&pod.metadata, uid))
         {
@@ -251,12 +260,17 @@ fn job_pod(pod: &Pod) -> Option<JobPod> {
     })
 }
 
+/// The condition of a Job that has ended.
+pub(crate) fn verdict(job: &Job) -> Option<&JobCondition> {
+    let conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions
+        .filter(|condition| condition.status == "True")
+        .find(|condition| ["Complete", "Failed"].contains(&condition.type_.as_str()))
+}
+
 /// How the job ended, if it has. `master` is its latest pod, which goes when its node does.
 fn ending(job: &Job, master: Option<&Pod>) -> Option<(LastWord, Option<Error>)> {
-    let conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let verdict = conditions
-        .filter(|condition| condition.status == "True")
-        .find(|condition| ["Complete", "Failed"].contains(&condition.type_.as_str()));
+    let verdict = verdict(job);
     let end = master.and_then(condition::termination);
     let word: Option<LastWord> = end
         .filter(|end| end.exit_code <= 3)

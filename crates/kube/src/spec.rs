@@ -61,29 +61,44 @@ fn role_flags(all: &Settings, role: Role) -> RoleFlags<'_> {
 
 /// The pod of any of `role`'s kind, but for its name and arguments.
 pub(crate) fn pod_template(order: &Order, name: &JobName, role: Role) -> Result<PodTemplateSpec> {
-    let (kind, own) = (role.parts().0, role_flags(&order.settings, role));
     let taken = [0, MASTER_PORT, SERVER_PORT, HEALTH_PORT];
     if order.settings.metrics_port.is_some_and(|port| taken.contains(&port)) {
         return Err(Error::input(format!(
             "pods need a fixed --metrics-port, other than {MASTER_PORT} to {HEALTH_PORT}; give one such as 9400"
         )));
     }
-    let mut pod = defaults(order, name, role);
+    let mut pod = restricted();
+    pod.merge_from(defaults(order, name, role));
+    let mut pod = customised(pod, &order.settings, role)?;
+    pod.merge_from(essentials(order, name, role));
+    check(&pod, Some(order.folder().path()), role).map(|()| pod)
+}
+
+/// Lays the user's template over `pod`, and the flags over that.
+pub(crate) fn customised(
+    mut pod: PodTemplateSpec,
+    settings: &Settings,
+    role: Role,
+) -> Result<PodTemplateSpec> {
+    let (kind, own) = (role.parts().0, role_flags(settings, role));
     if let Some(path) = own.template {
         pod.merge_from(
             template::read(path).map_err(|error| error.within(format!("--{kind}-pod-template")))?,
         );
     }
-    pod.merge_from(from_flags(&order.settings, role, &own)?);
-    pod.merge_from(essentials(order, name, role));
+    pod.merge_from(from_flags(settings, role, &own)?);
+    Ok(pod)
+}
+
+/// Refuses a pod with no image, or with no way to the job's folder.
+pub(crate) fn check(pod: &PodTemplateSpec, folder: Option<&Path>, role: Role) -> Result<()> {
     let spec = pod.spec.as_ref().expect("it was given one");
     if main_container(spec).image.as_ref().is_none_or(|image| image.trim().is_empty()) {
         return Err(Error::input(
             "--launcher kubernetes needs an --image-name; `make image` builds the images",
         ));
     }
-    check_sharing(spec, order.folder().path(), role)?;
-    Ok(pod)
+    folder.map_or(Ok(()), |folder| check_sharing(spec, folder, role))
 }
 
 fn main_container(spec: &PodSpec) -> &Container {
@@ -91,21 +106,31 @@ fn main_container(spec: &PodSpec) -> &Container {
     &spec.containers[0]
 }
 
-/// What a template may change. It meets the `restricted` Pod Security Standard.
+/// What every pod begins as. It meets the `restricted` Pod Security Standard.
+pub(crate) fn restricted() -> PodTemplateSpec {
+    typed(json!({"spec": {
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        "securityContext": {"runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER, "seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [{
+            "name": CONTAINER,
+            "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+        }],
+    }}))
+}
+
+/// What else a template may change.
 fn defaults(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
     let probe = |failures| json!({"grpc": {"port": HEALTH_PORT}, "periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": failures});
     let is_master = role == Role::Master;
     typed(json!({"spec": {
         "serviceAccountName": is_master.then(|| name.of(role)),
         "automountServiceAccountToken": is_master,
-        "enableServiceLinks": false,
         // For as long as a server waits for its checkpoint.
         "terminationGracePeriodSeconds": order.patience.silence_timeout.0.as_secs().max(25) + 5,
-        "securityContext": {"runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER, "seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [{
             "name": CONTAINER,
             "env": [{"name": "GLIBC_TUNABLES", "value": "glibc.malloc.hugetlb=1"}],
-            "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
             "readinessProbe": probe(3),
             "livenessProbe": probe(6),
         }],
@@ -201,7 +226,7 @@ fn essentials(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
 }
 
 /// Kubernetes expands `$(NAME)` in a command, and turns `$$` into `$`.
-fn literal(text: &str) -> String {
+pub(crate) fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
 

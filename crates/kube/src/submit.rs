@@ -6,6 +6,7 @@ use gradhive_core::{Error, Result, Role};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::{Resource, ResourceExt};
 use serde::Serialize;
@@ -42,14 +43,7 @@ impl ClusterJob {
             }
             None => {}
         }
-        // Suspended, since the rest needs its UID and its pod needs the rest.
-        let mut job = manifests.job.clone();
-        job.spec.get_or_insert_default().suspend = Some(true);
-        job.annotations_mut().insert(SUBMITTING.into(), "true".into());
-        let uid = api::call(self.api::<Job>().create(&PostParams::default(), &job))
-            .await?
-            .uid()
-            .unwrap_or_default();
+        let uid = self.create_suspended(&manifests.job).await?;
         if let Err(error) = self.complete(manifests, &uid).await {
             // The first error is the one to report.
             let _ = self.delete(&uid).await;
@@ -58,25 +52,42 @@ impl ClusterJob {
         Ok(Submission { uid, was_running: false })
     }
 
-    async fn complete(&self, manifests: &Manifests, uid: &str) -> Result<()> {
-        if let Some(account) = &manifests.account {
-            self.create_owned(account, uid).await?;
-        }
-        self.create_owned(&manifests.role, uid).await?;
-        self.create_owned(&manifests.binding, uid).await?;
-        self.create_owned(&manifests.config, uid).await?;
-        self.rehearse(manifests, uid).await?;
-        let (name, resume) = (
-            self.name.of(Role::Master),
-            Patch::Merge(
-                json!({"metadata": {"annotations": {SUBMITTING: null}}, "spec": {"suspend": false}}),
-            ),
+    /// Suspended, since the rest needs its UID and its pods need the rest. Returns the UID.
+    pub(crate) async fn create_suspended(&self, job: &Job) -> Result<String> {
+        let mut job = job.clone();
+        job.spec.get_or_insert_default().suspend = Some(true);
+        job.annotations_mut().insert(SUBMITTING.into(), "true".into());
+        Ok(api::call(self.api::<Job>().create(&PostParams::default(), &job))
+            .await?
+            .uid()
+            .unwrap_or_default())
+    }
+
+    pub(crate) async fn resume(&self, job: &str) -> Result<()> {
+        let resume = Patch::Merge(
+            json!({"metadata": {"annotations": {SUBMITTING: null}}, "spec": {"suspend": false}}),
         );
-        api::call(self.api::<Job>().patch(&name, &PatchParams::default(), &resume)).await?;
+        api::call(self.api::<Job>().patch(job, &PatchParams::default(), &resume)).await?;
         Ok(())
     }
 
-    async fn create_owned<K>(&self, object: &K, job_uid: &str) -> Result<()>
+    async fn complete(&self, manifests: &Manifests, uid: &str) -> Result<()> {
+        let name = self.name.of(Role::Master);
+        if let Some(account) = &manifests.account {
+            self.create_owned(account, (&name, uid)).await?;
+        }
+        self.create_owned(&manifests.role, (&name, uid)).await?;
+        self.create_owned(&manifests.binding, (&name, uid)).await?;
+        self.create_owned(&manifests.config, (&name, uid)).await?;
+        self.rehearse(manifests, uid).await?;
+        self.resume(&name).await
+    }
+
+    pub(crate) async fn create_owned<K>(
+        &self,
+        object: &K,
+        (job, job_uid): (&str, &str),
+    ) -> Result<()>
     where
         K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
             + Clone
@@ -85,7 +96,8 @@ impl ClusterJob {
             + DeserializeOwned,
     {
         let (all, mut object, name) = (self.api::<K>(), object.clone(), object.name_any());
-        object.meta_mut().owner_references = Some(vec![self.name.owner(job_uid)]);
+        object.meta_mut().owner_references =
+            Some(vec![OwnerReference { name: job.to_owned(), ..self.name.owner(job_uid) }]);
         // An earlier Job's may not have been collected yet.
         if let Some(found) = api::call(all.get_opt(&name)).await? {
             if !self.name.owns(found.meta()) {

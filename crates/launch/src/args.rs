@@ -88,7 +88,8 @@ pub struct PatienceArgs {
     pub silence_timeout: Span,
 }
 
-fn parse_silence(text: &str) -> Result<Span> {
+/// Reads a `--silence-timeout`.
+pub fn parse_silence(text: &str) -> Result<Span> {
     let span = Some(text.parse::<Span>()?).filter(|span| span.0 >= Duration::from_secs(2));
     span.ok_or_else(|| {
         Error::input("it must be 2s or more, since heartbeats are up to a second apart")
@@ -264,9 +265,7 @@ impl JobArgs {
                 "--launcher kubernetes needs a --job-dir that all pods share: a folder in a --volume, or an s3:// URL",
             ));
         }
-        settings
-            .job_dir
-            .get_or_insert_with(|| here.join("jobs").join(folder_name(&settings.job_name)));
+        settings.job_dir.get_or_insert_with(|| here.join(default_job_dir(&settings.job_name)));
         if !self.ps_addrs.is_empty() {
             let (given, count) = (self.ps_addrs.len() as u32, settings.num_ps_pods);
             if launcher != Launcher::None {
@@ -294,10 +293,11 @@ impl JobArgs {
     }
 }
 
-/// `NAME-20260131-235959-PID`, in UTC.
-fn folder_name(job_name: &str) -> String {
+/// `jobs/NAME-20260131-235959-PID`, in UTC.
+pub fn default_job_dir(job_name: &str) -> PathBuf {
     let plain = |c: char| if c.is_alphanumeric() || c == '_' { c } else { '-' };
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let name: String = job_name.chars().take(50).map(plain).collect();
-    format!("{name}-{}-{}", now.replace(['-', ':', 'Z'], "").replace('T', "-"), std::process::id())
+    let time = now.replace(['-', ':', 'Z'], "").replace('T', "-");
+    format!("jobs/{name}-{time}-{}", std::process::id()).into()
 }

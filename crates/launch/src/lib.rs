@@ -22,8 +22,8 @@ mod standing;
 mod tuning;
 
 pub use args::{
-    JobArgs, ListenArgs, ORDER_FLAG, Order, PatienceArgs, TOKEN_VARIABLE, resolve_settings,
-    token_from_env, token_with_tls, working_dir,
+    JobArgs, ListenArgs, ORDER_FLAG, Order, PatienceArgs, TOKEN_VARIABLE, default_job_dir,
+    parse_silence, resolve_settings, token_from_env, token_with_tls, working_dir,
 };
 pub use chore::{Chore, Findings};
 pub use convert::convert;

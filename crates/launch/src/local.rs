@@ -44,6 +44,29 @@ pub fn describe_exit(status: ExitStatus) -> String {
     }
 }
 
+impl Order {
+    /// What starts a server or a worker on this machine.
+    pub fn role_command(&self, role: Role) -> Result<Command> {
+        let mut command = match role {
+            Role::Worker(_) => self.plugin()?.command()?,
+            _ => Command::new(sibling_program("gradhive-ps")?),
+        };
+        command.args(self.role_flags(role));
+        if let Some(folder) = &self.listen.tls_dir {
+            command.arg("--tls-dir").arg(folder);
+        }
+        if self.listens(role) {
+            command.arg(format!("--host={}", self.listen.host));
+            command.args(self.listen.allow_plaintext.then_some("--allow-plaintext"));
+        }
+        // Huge pages for large tensors, which lie outside the heap that `advise_huge_pages` covers.
+        if std::env::var_os("GLIBC_TUNABLES").is_none() {
+            command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
+        }
+        Ok(command)
+    }
+}
+
 /// The servers and workers of a job on this machine.
 #[derive(Debug)]
 pub struct LocalProcesses {
@@ -78,23 +101,8 @@ impl LocalProcesses {
     }
 
     fn command(&self, role: Role) -> Result<Command> {
-        let listen = &self.order.listen;
-        let mut command = match role {
-            Role::Worker(_) => self.order.plugin()?.command()?,
-            _ => Command::new(sibling_program("gradhive-ps")?),
-        };
-        command.args(self.order.role_flags(role)).env(TOKEN_VARIABLE, &self.token);
-        if let Some(folder) = &listen.tls_dir {
-            command.arg("--tls-dir").arg(folder);
-        }
-        if self.order.listens(role) {
-            command.arg(format!("--host={}", listen.host));
-            command.args(listen.allow_plaintext.then_some("--allow-plaintext"));
-        }
-        // Huge pages for large tensors, which lie outside the heap that `advise_huge_pages` covers.
-        if std::env::var_os("GLIBC_TUNABLES").is_none() {
-            command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
-        }
+        let mut command = self.order.role_command(role)?;
+        command.env(TOKEN_VARIABLE, &self.token);
         mark(&mut command, role, &self.folder);
         Ok(command)
     }

@@ -10,6 +10,7 @@ mod export;
 mod framework;
 mod harness;
 mod minibatch;
+mod rendezvous;
 
 #[pyo3::pymodule]
 mod _native {
@@ -19,7 +20,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         declaration::Declaration, errors::Error, export::Export, framework::run_worker,
-        harness::Cluster, minibatch::Minibatch,
+        harness::Cluster, minibatch::Minibatch, rendezvous::Link,
     };
 
     #[pymodule_export]

@@ -15,13 +15,15 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
 use crate::listen::{CONNECTION_WINDOW_BYTES, FRAME_BYTES, STREAM_WINDOW_BYTES};
-use crate::proto::{master_client, parameter_server_client};
+use crate::proto::{master_client, parameter_server_client, rendezvous_client};
 use crate::{MAX_MESSAGE_BYTES, Token};
 
 /// A channel whose calls carry the job's token.
 pub(crate) type Signed = InterceptedService<Channel, Token>;
 /// A client of the master.
 pub type MasterClient = master_client::MasterClient<Signed>;
+/// A client of a master's rendezvous.
+pub type RendezvousClient = rendezvous_client::RendezvousClient<Signed>;
 /// A client of a server.
 pub type ServerClient = parameter_server_client::ParameterServerClient<Signed>;
 
@@ -122,6 +124,21 @@ fn master_client(addr: &str, token: &Token, patience: Duration) -> Result<Master
         token.clone(),
     );
     Ok(client.max_decoding_message_size(MAX_MESSAGE_BYTES))
+}
+
+impl Peer<RendezvousClient> {
+    /// The rendezvous at `addr`, with `patience` as for [`Peer::master`].
+    pub fn rendezvous(addr: &str, token: &Token, patience: Duration) -> Result<Self> {
+        let client =
+            RendezvousClient::new(Signed::new(channel(addr, token, patience)?, token.clone()));
+        let place = (addr.to_owned(), client.max_decoding_message_size(MAX_MESSAGE_BYTES));
+        Ok(Self {
+            role: Some(Role::Master),
+            place: Mutex::new(place).into(),
+            relocate: None,
+            patience,
+        })
+    }
 }
 
 impl Peer<ServerClient> {

@@ -1,6 +1,7 @@
 //! Jobs on a real Kubernetes cluster. `make test-cluster` provides it, and the images.
 
 mod bad_input;
+mod copies;
 mod elastic;
 mod lifecycle;
 mod security;

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 const CENSUS: &str = "examples/census.toml --launcher kubernetes --volume claim_name=shared,mount_path=/shared \
                       --training-data /shared/adult.data.gz --validation-data /shared/adult.test.gz --job-dir /shared/job";
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     std::env::var(format!("GRADHIVE_TEST_{name}")).ok()
 }
 
@@ -256,7 +256,7 @@ impl Space {
 
     /// Waits until nothing of the job is left, but for its folder.
     pub fn await_nothing_left(&self) {
-        let kinds = "jobs,pods,secrets,configmaps,serviceaccounts,roles,rolebindings";
+        let kinds = "jobs,pods,services,secrets,configmaps,serviceaccounts,roles,rolebindings";
         wait_until("the job's objects are gone", || {
             self.names(kinds, "gradhive/job").is_empty().then_some(())
         });

@@ -17,6 +17,8 @@ fn each_help_fits_a_screen_and_the_topics_hold_every_flag() {
         "logs",
         "scale",
         "stop",
+        "run",
+        "join",
         "zoo",
         "zoo check",
     ];

@@ -7,7 +7,7 @@ mod train;
 
 pub use control::{Stopped, report, scale, stop};
 pub use link::Link;
-pub use logs::logs;
+pub use logs::{Logs, logs};
 pub use train::train;
 
-const POLL: std::time::Duration = std::time::Duration::from_millis(500);
+pub const POLL: std::time::Duration = std::time::Duration::from_millis(500);

@@ -1,0 +1,114 @@
+//! The places of gradhive's own roles in a scheduler's slots.
+//!
+//! Those roles outlive each other, so nobody hosts and nobody waits for a full house. Each place is a
+//! claim in the job folder, which a slot holds for as long as it lives.
+
+use std::path::Path;
+
+use gradhive_core::{Error, Result};
+use gradhive_rpc::proto::{Application, Terms};
+use gradhive_storage::{JobFolder, Tenure};
+use serde::{Deserialize, Serialize};
+
+use crate::lineup::{describe, wish};
+use crate::record::meeting_folder;
+use crate::terms::{check_request, difference, parse_roles, places};
+use crate::venue::{Request, claim};
+
+/// A holder's notes.
+#[derive(Serialize, Deserialize)]
+struct Holder {
+    generation: gradhive_core::Generation,
+    name: String,
+    num_workers: u32,
+    roles: String,
+    procs_per_host: u32,
+}
+
+/// The places of one job.
+#[derive(Debug)]
+pub struct Seats {
+    folder: JobFolder,
+    terms: Terms,
+    applicant: Application,
+}
+
+impl Seats {
+    /// Those in `job_dir`, as `request` counts them.
+    pub fn new(job_dir: &Path, request: &Request) -> Result<Self> {
+        check_request(&request.terms, request.role.as_deref(), request.rank)?;
+        let folder = meeting_folder(job_dir);
+        folder.create()?;
+        let (role, rank, machine) = (request.role.clone(), request.rank, crate::offer::machine());
+        let applicant =
+            Application { role, rank, machine, pid: std::process::id(), ..Default::default() };
+        Ok(Self { folder, terms: request.terms.clone(), applicant })
+    }
+
+    fn seat(&self, (role, rank): (&str, u32)) -> JobFolder {
+        JobFolder::new(&self.folder.path().join(format!("{role}-{rank}")))
+    }
+
+    fn holder(&self, place: (&str, u32)) -> Option<Holder> {
+        let generations = self.seat(place).generations();
+        generations.notes().filter(|holder: &Holder| generations.held() == Some(holder.generation))
+    }
+
+    /// Whether a living slot has `place`.
+    pub fn is_taken(&self, place: (&str, u32)) -> bool {
+        self.seat(place).is_running()
+    }
+
+    /// Takes the first vacant place that the request allows, or else gives the error for a slot that finds none.
+    pub fn take(&self) -> Result<Result<(String, u32, Tenure), Error>> {
+        let (wanted, who) = (wish(&self.terms, &self.applicant), describe(&self.applicant));
+        let is_wanted = |&(role, rank): &(&str, u32)| {
+            wanted.0.is_none_or(|own| own == role) && wanted.1.is_none_or(|own| own == rank)
+        };
+        if let Some(why) = places(&self.terms)
+            .find_map(|place| self.holder(place))
+            .and_then(|holder| self.disagreement(&holder))
+        {
+            return Ok(Err(Error::input(format!("{who} {why}; give every slot the same"))));
+        }
+        for place in places(&self.terms).filter(is_wanted) {
+            let Some(tenure) = claim(&self.seat(place))? else { continue };
+            let roles = Vec::from_iter(
+                self.terms.roles.iter().map(|role| format!("{}={}", role.role, role.count)),
+            )
+            .join(",");
+            let Terms { num_workers, procs_per_host, .. } = self.terms;
+            tenure.leave_notes(&Holder {
+                generation: tenure.generation(),
+                name: who,
+                num_workers,
+                roles,
+                procs_per_host,
+            })?;
+            return Ok(Ok((place.0.to_owned(), place.1, tenure)));
+        }
+        let holder = places(&self.terms)
+            .find(is_wanted)
+            .and_then(|place| self.holder(place))
+            .filter(|_| wanted.1.is_some());
+        Ok(Err(Error::input(match holder {
+            Some(holder) => format!(
+                "{who} arrived twice: {} has its place; give each slot its own --rank",
+                holder.name
+            ),
+            None => format!("{who} is one slot too many; check --num-workers and --roles"),
+        })))
+    }
+
+    fn disagreement(&self, holder: &Holder) -> Option<String> {
+        let Holder { num_workers, procs_per_host, .. } = *holder;
+        let theirs = Terms {
+            num_workers,
+            procs_per_host,
+            roles: parse_roles(&holder.roles).ok()?,
+            ..self.terms.clone()
+        };
+        let (ours, theirs) = difference(&self.terms, &theirs)?;
+        Some(format!("has {ours}, but {} has {theirs}", gradhive_core::printable(&holder.name)))
+    }
+}

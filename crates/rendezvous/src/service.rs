@@ -1,0 +1,125 @@
+//! A meeting behind gRPC.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gradhive_rpc::proto::rendezvous_server::Rendezvous;
+use gradhive_rpc::proto::{
+    AllGatherRequest, AllGatherResponse, AttendRequest, AttendResponse, Cluster, PutRequest,
+    PutResponse, Ticket, WaitRequest, WaitResponse,
+};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tonic::{Request, Response, Status};
+
+use crate::meeting::{Meeting, Refusal};
+
+/// The longest that a call waits. It is a slot's heartbeat too.
+pub(crate) const LONG_POLL: Duration = Duration::from_millis(500);
+
+type Answer<T> = Result<Response<T>, Status>;
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::ComeAgain => Self::aborted("the last attempt is still ending"),
+            Refusal::Ended(cause) => Self::failed_precondition(cause),
+            Refusal::Invalid(why) => Self::invalid_argument(why),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Service {
+    meeting: Arc<Mutex<Meeting>>,
+    revision: watch::Sender<u64>,
+}
+
+impl Service {
+    pub(crate) fn new(meeting: Meeting) -> Self {
+        Self { meeting: Arc::new(Mutex::new(meeting)), revision: watch::Sender::new(0) }
+    }
+
+    /// Acts on the meeting, and wakes the calls that wait if it has changed for them.
+    pub(crate) fn with<T>(&self, act: impl FnOnce(&mut Meeting, Instant) -> T) -> T {
+        let mut meeting = self.meeting.lock();
+        let outcome = act(&mut meeting, Instant::now());
+        self.revision.send_if_modified(|known| {
+            std::mem::replace(known, meeting.revision) != meeting.revision
+        });
+        outcome
+    }
+
+    async fn until<T>(
+        &self,
+        longest: Duration,
+        mut look: impl FnMut(&mut Meeting, Instant) -> Result<Option<T>, Refusal>,
+    ) -> Result<Option<T>, Refusal> {
+        let (deadline, mut changes) =
+            (tokio::time::Instant::now() + longest.min(LONG_POLL), self.revision.subscribe());
+        loop {
+            let found = self.with(&mut look)?;
+            if found.is_some()
+                || tokio::time::timeout_at(deadline, changes.changed()).await.is_err()
+            {
+                return Ok(found);
+            }
+        }
+    }
+}
+
+/// tonic drops a call whose connection has closed, which tells of a death sooner than silence does.
+struct Line<'a> {
+    service: &'a Service,
+    slot: u64,
+    call: Option<u64>,
+}
+
+impl Drop for Line<'_> {
+    fn drop(&mut self) {
+        self.call.inspect(|&call| {
+            self.service.with(|meeting, now| meeting.hang_up(self.slot, call, now))
+        });
+    }
+}
+
+#[tonic::async_trait]
+impl Rendezvous for Service {
+    async fn attend(&self, request: Request<AttendRequest>) -> Answer<AttendResponse> {
+        let request = request.into_inner();
+        let call = self.with(|meeting, now| meeting.attend(&request, now))?;
+        let mut line = Line { service: self, slot: request.slot, call: Some(call) };
+        let is_news = |answer: &AttendResponse| {
+            answer.stage != request.seen || answer.stage() == gradhive_rpc::proto::Stage::Over
+        };
+        let news = self
+            .until(LONG_POLL, |meeting, _| Ok(Some(meeting.answer(&request)).filter(is_news)))
+            .await?;
+        line.call = None;
+        Ok(news.unwrap_or_else(|| self.with(|meeting, _| meeting.answer(&request))).into())
+    }
+
+    async fn roll(&self, request: Request<Ticket>) -> Answer<Cluster> {
+        Ok(self.with(|meeting, _| meeting.roll(request.get_ref()))?.into())
+    }
+
+    async fn all_gather(&self, request: Request<AllGatherRequest>) -> Answer<AllGatherResponse> {
+        let values = self
+            .until(LONG_POLL, |meeting, now| meeting.all_gather(request.get_ref(), now))
+            .await?;
+        Ok(AllGatherResponse { values: values.unwrap_or_default() }.into())
+    }
+
+    async fn put(&self, request: Request<PutRequest>) -> Answer<PutResponse> {
+        let PutRequest { ticket, key, value } = request.into_inner();
+        self.with(|meeting, _| meeting.put(&ticket.unwrap_or_default(), key, &value))?;
+        Ok(PutResponse {}.into())
+    }
+
+    async fn wait(&self, request: Request<WaitRequest>) -> Answer<WaitResponse> {
+        let WaitRequest { ticket, key, timeout_ms } = request.into_inner();
+        let look = |meeting: &mut Meeting, _| meeting.get(&ticket.unwrap_or_default(), &key);
+        Ok(WaitResponse { value: self.until(Duration::from_millis(timeout_ms), look).await? }
+            .into())
+    }
+}

@@ -1,0 +1,153 @@
+//! The environment through which a copy learns of the others.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use gradhive_rpc::proto::Copy;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::slot::Briefing;
+use crate::terms::{CHIEF, WORKER};
+use crate::venue::Request;
+
+/// Holds a [`Pass`].
+pub(crate) const PASS_VARIABLE: &str = "GRADHIVE_RENDEZVOUS";
+/// Apart, since tools that show an environment hide a value by its name.
+pub(crate) const TOKEN_VARIABLE: &str = "GRADHIVE_RENDEZVOUS_TOKEN";
+
+/// What lets a copy call its meeting, with the token.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Pass {
+    pub addr: String,
+    pub meeting: u64,
+    pub attempt: u32,
+    pub copy: u32,
+    pub tls_dir: Option<PathBuf>,
+    pub silence_s: f64,
+}
+
+impl Pass {
+    pub(crate) fn new(request: &Request, briefing: &Briefing, copy: u32) -> Self {
+        Self {
+            addr: briefing.entry.addr.clone(),
+            meeting: briefing.meeting,
+            attempt: briefing.attempt,
+            copy,
+            tls_dir: request.network.tls_dir.clone(),
+            silence_s: request.silence_timeout.as_secs_f64(),
+        }
+    }
+}
+
+pub(crate) fn address(host: &str, port: u32) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+/// `(rank, size)` among the ranked copies: of all, of those on its machine, and of those with its local rank.
+fn layout(copies: &[Copy], own: &Copy) -> Option<[(usize, usize); 3]> {
+    let (mut counts, mut local_ranks) = (BTreeMap::new(), Vec::new());
+    for copy in copies.iter().filter(|copy| copy.rank.is_some()) {
+        let count = counts.entry((&copy.machine, &copy.host)).or_insert(0);
+        local_ranks.push(*count);
+        *count += 1;
+    }
+    let rank = own.rank? as usize;
+    let alike = |these: &[usize]| these.iter().filter(|&&other| other == local_ranks[rank]).count();
+    Some([
+        (rank, local_ranks.len()),
+        (local_ranks[rank], counts[&(&own.machine, &own.host)]),
+        (alike(&local_ranks[..rank]), alike(&local_ranks)),
+    ])
+}
+
+/// The variables of the copy at `place`, given those that it would `inherit`. `None` removes one.
+pub fn variables(
+    request: &Request,
+    briefing: &Briefing,
+    place: u32,
+    inherit: impl Fn(&str) -> Option<String>,
+) -> BTreeMap<&'static str, Option<String>> {
+    let copies = &briefing.cluster.copies;
+    let (own, first) = (&copies[place as usize], &copies[0]);
+    let meeting_host = briefing.entry.addr.rsplit_once(':').map_or("", |(host, _)| host);
+
+    // TensorFlow refuses other roles, and would wait for an evaluator.
+    let mut cluster = BTreeMap::<_, Vec<_>>::new();
+    for copy in copies.iter().filter(|copy| [CHIEF, WORKER, "ps"].contains(&copy.role.as_str())) {
+        cluster.entry(&copy.role).or_default().push(address(&copy.host, copy.port));
+    }
+    let hosts = BTreeSet::from_iter(
+        copies.iter().map(|copy| copy.host.as_str()).chain([meeting_host.trim_matches(['[', ']'])]),
+    );
+    let inherited = Vec::from_iter(["no_proxy", "NO_PROXY"].into_iter().filter_map(&inherit));
+    let mut direct = BTreeSet::from_iter(
+        inherited
+            .iter()
+            .flat_map(|list| list.split(','))
+            .map(str::trim)
+            .filter(|host| !host.is_empty()),
+    );
+    direct.extend(hosts);
+    // Only a lone star means every host.
+    let direct =
+        if direct.contains("*") { "*".to_owned() } else { Vec::from_iter(direct).join(",") };
+
+    let set = [
+        ("GRADHIVE_ROLE", own.role.clone()),
+        ("GRADHIVE_INDEX", own.index.to_string()),
+        ("GRADHIVE_PORT", own.port.to_string()),
+        ("GRADHIVE_ATTEMPT", briefing.attempt.to_string()),
+        (
+            PASS_VARIABLE,
+            serde_json::to_string(&Pass::new(request, briefing, place)).unwrap_or_default(),
+        ),
+        (TOKEN_VARIABLE, briefing.entry.secret.clone()),
+        (
+            "TF_CONFIG",
+            json!({"cluster": cluster, "task": {"type": own.role, "index": own.index}}).to_string(),
+        ),
+        ("MASTER_ADDR", first.host.clone()),
+        ("MASTER_PORT", first.port.to_string()),
+        ("HOROVOD_HOSTNAME", own.host.clone()),
+        ("HOROVOD_GLOO_RENDEZVOUS_ADDR", meeting_host.to_owned()),
+        ("HOROVOD_GLOO_RENDEZVOUS_PORT", briefing.cluster.gloo_port.to_string()),
+        ("no_proxy", direct.clone()),
+        ("NO_PROXY", direct),
+    ];
+    let mut all = BTreeMap::from(set.map(|(name, value)| (name, Some(value))));
+
+    let layout = layout(copies, own);
+    let names = [
+        [["RANK", "WORLD_SIZE"], ["HOROVOD_RANK", "HOROVOD_SIZE"]].as_slice(),
+        &[["LOCAL_RANK", "LOCAL_WORLD_SIZE"], ["HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"]],
+        &[["HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE"]],
+    ];
+    for (level, pairs) in names.into_iter().enumerate() {
+        let (rank, size) = layout.map(|layout| layout[level]).unzip();
+        for &[rank_name, size_name] in pairs {
+            all.extend(
+                [(rank_name, rank), (size_name, size)]
+                    .map(|(name, number)| (name, number.map(|number| number.to_string()))),
+            );
+        }
+    }
+
+    all.extend(
+        request.terms.gpus_per_worker.map(|_| ("CUDA_VISIBLE_DEVICES", Some(own.gpus.join(",")))),
+    );
+    let interface = &request.network.interface;
+    let defaults = [
+        ("HOROVOD_CONTROLLER", Some("gloo".to_owned())),
+        ("HOROVOD_CPU_OPERATIONS", Some("gloo".to_owned())),
+        ("HOROVOD_GLOO_IFACE", interface.clone()),
+        ("GLOO_SOCKET_IFNAME", interface.clone()),
+        ("NCCL_SOCKET_IFNAME", interface.clone()),
+        // Output goes to a pipe, where Python would hold it back.
+        ("PYTHONUNBUFFERED", Some("1".to_owned())),
+    ];
+    all.extend(
+        defaults.into_iter().filter(|(name, value)| value.is_some() && inherit(name).is_none()),
+    );
+    all
+}

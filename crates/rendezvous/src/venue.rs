@@ -1,0 +1,212 @@
+//! How a slot finds its meeting, or comes to host it.
+
+use std::net::{TcpListener, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gradhive_core::{Error, Generation, Result, printable, quoted};
+use gradhive_rpc::proto::Terms;
+use gradhive_storage::{JobFolder, Tenure, random_token, store};
+use serde::{Deserialize, Serialize};
+
+use crate::host::Host;
+use crate::offer::{Network, everywhere, machine};
+use crate::record::{self, Summary};
+use crate::variables::address;
+
+/// What a slot wants of a meeting.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Request {
+    /// Where they meet, unless there is a `master_addr`, and where the summary goes.
+    pub job_dir: Option<PathBuf>,
+    pub master_addr: Option<String>,
+    /// `GRADHIVE_TOKEN`.
+    pub secret: Option<String>,
+    pub terms: Terms,
+    pub role: Option<String>,
+    pub rank: Option<u32>,
+    pub network: Network,
+    pub connect_timeout: Duration,
+    pub silence_timeout: Duration,
+}
+
+/// The way in to a meeting.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub(crate) addr: String,
+    pub(crate) secret: String,
+    /// The host's, if it was found through the folder.
+    pub(crate) generation: Option<Generation>,
+}
+
+/// A host's notes.
+#[derive(Serialize, Deserialize)]
+struct Contact {
+    generation: Generation,
+    addr: String,
+    /// If only that machine can reach it.
+    confined_to: Option<String>,
+    has_tls: bool,
+}
+
+impl Request {
+    /// Refuses what can't work, and readies the folder.
+    pub(crate) fn prepare(&self) -> Result<()> {
+        crate::terms::check_request(&self.terms, self.role.as_deref(), self.rank)?;
+        match (&self.master_addr, &self.job_dir) {
+            (None, None) => Err(Error::input(
+                "no meeting place is named; give a --job-dir that all copies share, or --master-addr",
+            )),
+            (Some(_), _) if self.secret.is_none() => Err(Error::input(
+                "--master-addr needs a token; give every copy the same secret in GRADHIVE_TOKEN",
+            )),
+            (Some(addr), _)
+                if addr
+                    .rsplit_once(':')
+                    .and_then(|(_, port)| port.parse::<u16>().ok())
+                    .is_none_or(|port| port == 0) =>
+            {
+                Err(Error::input(format!("--master-addr {} is not host:port", quoted(addr))))
+            }
+            (_, folder) => folder.iter().try_for_each(|folder| record::prepare(folder).map(drop)),
+        }
+    }
+
+    /// Hosts a meeting in the folder, for slots of this process.
+    pub fn host_alone(&self) -> Result<(Entry, Host)> {
+        self.prepare()?;
+        let job_dir = self.job_dir.as_deref().expect("`gradhive run` has a folder");
+        let folder = record::meeting_folder(job_dir);
+        let tenure = claim(&folder)?.ok_or_else(|| {
+            Error::input(format!(
+                "{} holds a running job; end that one, or choose another --job-dir",
+                job_dir.display()
+            ))
+        })?;
+        self.host_in(job_dir, tenure, 0)
+    }
+
+    /// One look. `None` while a host is on its way.
+    pub(crate) fn look(&self, slot: u64) -> Result<Option<(Entry, Option<Host>)>> {
+        let (Some(job_dir), None) = (&self.job_dir, &self.master_addr) else {
+            return self.look_at_addr(slot).map(Some);
+        };
+        let folder = record::meeting_folder(job_dir);
+        if let Some(tenure) = claim(&folder)? {
+            return self
+                .host_in(job_dir, tenure, slot)
+                .map(|(entry, host)| Some((entry, Some(host))));
+        }
+        let contact = folder
+            .generations()
+            .notes::<Contact>()
+            .filter(|contact| Some(contact.generation) == folder.generations().held());
+        let Some(Contact { generation, addr, confined_to, has_tls }) = contact else {
+            return folder.check_sight().map(|()| None);
+        };
+        if let Some(other) = confined_to.filter(|other| *other != machine()) {
+            return Err(Error::input(format!(
+                "the meeting is on the loopback address of {}; for several machines, give every copy --interface or --advertise-addr",
+                printable(&other)
+            )));
+        }
+        if has_tls != self.network.tls_dir.is_some() {
+            return Err(Error::input(
+                "some copies have --tls-dir and some don't; give all the same",
+            ));
+        }
+        let secret = self.secret.clone().or_else(|| folder.token()).ok_or_else(|| {
+            Error::input(format!("can't read the token in {}; run all copies as one user, or give all the same GRADHIVE_TOKEN", folder.path().display()))
+        })?;
+        Ok(Some((Entry { addr, secret, generation: Some(generation) }, None)))
+    }
+
+    fn host_in(&self, job_dir: &Path, tenure: Tenure, slot: u64) -> Result<(Entry, Host)> {
+        let (network, folder) = (&self.network, record::meeting_folder(job_dir));
+        let bound = TcpListener::bind((network.ip, 0))
+            .and_then(|listener| Ok((listener.local_addr()?.port(), listener)));
+        let (port, listener) = bound.map_err(|e| {
+            Error::input(format!("can't listen on {}: {e}; check --interface", network.ip))
+        })?;
+        let secret = self.secret.clone().map_or_else(random_token, Ok)?;
+        let token = network.token(&secret)?;
+        match self.secret {
+            Some(_) => drop(store::remove(&folder.path().join("token"))),
+            None => folder.write_token(&secret)?,
+        }
+        let _ = store::remove(&Summary::path(job_dir));
+        let contact = Contact {
+            generation: tenure.generation(),
+            addr: address(&network.host, port.into()),
+            confined_to: network.ip.is_loopback().then(machine),
+            has_tls: network.tls_dir.is_some(),
+        };
+        tenure.leave_notes(&contact)?;
+        let entry = Entry { addr: contact.addr, secret, generation: Some(contact.generation) };
+        Ok((entry, Host::start(self, slot, listener, token, Some(tenure))?))
+    }
+
+    /// Whoever can bind the address hosts.
+    fn look_at_addr(&self, slot: u64) -> Result<(Entry, Option<Host>)> {
+        let (addr, secret) =
+            self.master_addr.clone().zip(self.secret.clone()).expect("`prepare` has seen to both");
+        let own = addr
+            .to_socket_addrs()
+            .into_iter()
+            .flatten()
+            .filter(|found| TcpListener::bind((found.ip(), 0)).is_ok());
+        let listener = own.min_by_key(std::net::SocketAddr::is_ipv6).and_then(|own| {
+            match self.network.ip.is_loopback() {
+                true => Some(own)
+                    .filter(|own| own.ip().is_loopback())
+                    .and_then(|own| TcpListener::bind(own).ok()),
+                // A machine's name often means loopback to itself alone.
+                false => TcpListener::bind((everywhere(own.ip()), own.port())).ok(),
+            }
+        });
+        let is_remote = addr
+            .to_socket_addrs()
+            .is_ok_and(|mut found| !found.any(|found| found.ip().is_loopback()));
+        if is_remote && self.network.ip.is_loopback() {
+            return Err(Error::input(format!(
+                "--master-addr {addr} is beyond loopback, so say where others reach this copy: give --interface or --advertise-addr"
+            )));
+        }
+        let host = listener.map(|listener| {
+            self.job_dir.iter().for_each(|job_dir| drop(store::remove(&Summary::path(job_dir))));
+            Host::start(self, slot, listener, self.network.token(&secret)?, None)
+        });
+        Ok((Entry { addr, secret, generation: None }, host.transpose()?))
+    }
+
+    /// Whether the host that `entry` leads to has gone from the folder.
+    pub(crate) fn is_stale(&self, entry: &Entry) -> bool {
+        let both = self.job_dir.as_deref().zip(entry.generation);
+        both.is_some_and(|(job_dir, generation)| {
+            record::meeting_folder(job_dir).generations().held() != Some(generation)
+        })
+    }
+
+    /// Writes the summary that a lost host didn't, unless another slot has, or a new meeting has begun.
+    pub(crate) fn conclude_for(&self, entry: &Entry, summary: &Summary) {
+        let Some((job_dir, generation)) = self.job_dir.as_deref().zip(entry.generation) else {
+            return;
+        };
+        let Ok(Some(_tenure)) =
+            record::meeting_folder(job_dir).generations().claim_after(generation)
+        else {
+            return;
+        };
+        if store::size(&Summary::path(job_dir)).is_err() {
+            // The slot's own error is the one to report.
+            let _ = summary.write(job_dir);
+        }
+    }
+}
+
+/// `None` if a living process holds the folder, or has just taken it.
+pub(crate) fn claim(folder: &JobFolder) -> Result<Option<Tenure>> {
+    let latest = folder.generations().latest();
+    if folder.is_running() { Ok(None) } else { folder.generations().claim_after(latest) }
+}
