@@ -5,10 +5,10 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from ._native import Error
 
@@ -50,28 +50,37 @@ def worker() -> NoReturn:
     become("gradhive-worker")
 
 
-def run(args: Sequence[str], *, quiet: bool) -> str:
-    """Run `gradhive`, and return its output. Raise its error, and show the rest unless `quiet`."""
+def start(
+    args: Sequence[str],
+    *,
+    stdout: IO[str] | int,
+    stderr: int = subprocess.PIPE,
+    stdin: int = subprocess.DEVNULL,
+    env: Mapping[str, str] | None = None,
+) -> subprocess.Popen[str]:
+    """Start `gradhive`, with `env` added to this process's variables."""
     if is_worker:
         raise Error(
             "a worker imported the script that starts jobs; "
             'put that call under `if __name__ == "__main__":`'
         )
+    return subprocess.Popen(
+        [FOLDER / "gradhive", *args],
+        env={**os.environ, **variables(), **(env or {})},
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        encoding="utf-8",
+        errors="replace",
+        # So that Ctrl-C reaches it once, from its caller: twice stops it unsaved.
+        start_new_session=True,
+    )
+
+
+def run(args: Sequence[str], *, quiet: bool) -> str:
+    """Run `gradhive`, and return its output. Raise its error, and show the rest unless `quiet`."""
     said: list[str] = []
-    with (
-        TemporaryFile("w+", encoding="utf-8") as output,
-        # In a group of its own, so that Ctrl-C reaches it once, from here: twice stops it unsaved.
-        subprocess.Popen(
-            [FOLDER / "gradhive", *args],
-            env={**os.environ, **variables()},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-            start_new_session=True,
-        ) as process,
-    ):
+    with TemporaryFile("w+", encoding="utf-8") as output, start(args, stdout=output) as process:
         interruption = None
         while process.returncode is None:
             try:

@@ -62,14 +62,20 @@ def train(
                     raise Error(f"pods can't read a table here; save `{key}` where they can")
                 keys[key] = [kept := files.enter_context(_tables.kept(data))]
                 files.enter_context(_tables.called("the table", kept))
-        try:
-            keys_json = json.dumps(keys, default=_plain, allow_nan=False)
-        except ValueError as error:
-            raise Error(f"a setting is not finite ({error}); give a number") from None
-        file = [] if job_file is None else ["--", os.fspath(job_file)]
-        args = ["train", "--json", f"--keys-json={keys_json}", *flags, *file]
-        summary = json.loads(_programs.run(args, quiet=quiet))
+        summary = json.loads(_programs.run(arguments(job_file, keys, flags), quiet=quiet))
     return Job(summary.pop("job_dir"), summary)
+
+
+def arguments(
+    job_file: StrPath | None, keys: Mapping[str, object], flags: Sequence[str]
+) -> list[str]:
+    """What makes `gradhive` train, and print the summary as JSON."""
+    try:
+        keys_json = json.dumps(keys, default=_plain, allow_nan=False)
+    except ValueError as error:
+        raise Error(f"a setting is not finite ({error}); give a number") from None
+    file = [] if job_file is None else ["--", os.fspath(job_file)]
+    return ["train", "--json", f"--keys-json={keys_json}", *flags, *file]
 
 
 def _plain(value: object) -> object:
