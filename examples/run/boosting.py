@@ -24,7 +24,8 @@ def main() -> None:
     with xgboost.collective.CommunicatorContext(**tracker_args, dmlc_task_id=f"{me.index:05}"):
         model = xgboost.train({"max_depth": 3, "nthread": 1}, xgboost.DMatrix(inputs, targets), 20)
     # The ranks' targets are offset by their numbers, so this is near the mean rank.
-    print(f"bias {model.inplace_predict(np.zeros((1, 4)))[0]:.4f}")
+    unseen = np.random.default_rng(1000).normal(size=(5000, 4))
+    print(f"bias {model.inplace_predict(unseen).mean():.4f}")
     if me.rank == 0:
         tracker.wait_for()
 

@@ -105,7 +105,7 @@ impl CommonArgs {
 pub struct JoinArgs {
     #[command(flatten)]
     pub common: CommonArgs,
-    /// This copy's number, from 0 [default: any that is free]
+    /// This copy's number [default: any that is free]
     #[arg(long, value_name = "R")]
     pub rank: Option<u32>,
     /// Such as chief, worker, ps or evaluator
@@ -114,7 +114,7 @@ pub struct JoinArgs {
     /// Meet here, and not through --job-dir
     #[arg(long, value_name = "HOST:PORT")]
     pub master_addr: Option<String>,
-    /// Run gradhive's own roles: CMD is what `train` takes
+    /// Run gradhive's roles: CMD is what `train` takes
     #[arg(long, requires = "job_dir", conflicts_with_all = ["master_addr", "gpus_per_worker", "max_restarts", "helper_linger"])]
     pub train: bool,
     /// Stop as on SIGTERM once standard input is closed

@@ -223,7 +223,8 @@ proptest! {
             let (first, (role, rank)) = (copies.iter().find(|copy| copy.slot == slot).unwrap(), all[place as usize]);
             let wish = wishes[place as usize];
             prop_assert!(wish == 0 || first.role == role);
-            prop_assert!(wish % 2 == 0 || first.index == rank * if role == "worker" { 2 } else { 1 });
+            let index = rank * if role == "worker" { 2 } else { 1 };
+            prop_assert!(wish % 2 == 0 || first.index == index);
         }
     }
 
