@@ -20,9 +20,10 @@ LINT_ENV := $(CACHE)/lint-$(shell cksum < scripts/lint-requirements.txt | cut -d
 TEST_TOOLS := $(CACHE)/test-$(shell cksum < scripts/test-requirements.txt | cut -d' ' -f1)
 DIST := $(BIN)/dist
 PYTHON_ENV := $(abspath $(BIN))/python
+INTEGRATIONS_ENV := $(abspath $(BIN))/integrations
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build libtorch demo wheel python-env test-tools test test-python test-cluster image lint chaos fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce ctr-data gpu-check install
+.PHONY: build libtorch demo wheel python-env test-tools test test-python integrations-env test-integrations test-cluster image lint chaos fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -52,6 +53,16 @@ test-python: python-env
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" crates/python/gradhive crates/cli/templates/python/model.py benches/zoo examples/finetune
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" examples/two_tower
 	"$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider -n 2 --dist worksteal tests/python $(ARGS)
+
+integrations-env: wheel
+	scripts/install_python.sh $(TORCH_PYTHON) "$(INTEGRATIONS_ENV)" "$(DIST)" scripts/integration-requirements.txt
+
+# ONLY picks tests as pytest's -k does. Horovod takes minutes to compile, so it is left alone unless it may be picked.
+test-integrations: integrations-env test-tools
+	$(if $(if $(ONLY),$(findstring horovod,$(ONLY)),all),scripts/install_horovod.sh "$(TEST_TOOLS)/horovod")
+	"$(INTEGRATIONS_ENV)/bin/mypy" --cache-dir "$(INTEGRATIONS_ENV)/mypy" crates/python/gradhive $(addprefix examples/,run airflow kubeflow spark)
+	"$(INTEGRATIONS_ENV)/bin/mypy" --cache-dir "$(INTEGRATIONS_ENV)/mypy" examples/yarn
+	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" "$(INTEGRATIONS_ENV)/bin/pytest" -p no:cacheprovider -n 2 --dist loadgroup tests/integrations -k "$(ONLY)" $(ARGS)
 
 # With STORAGE_CLASS=NAME it runs on the kubeconfig's cluster, from images that you have pushed.
 CLUSTER_TESTS = cargo test $(CARGO_FLAGS) --test cluster
@@ -101,6 +112,9 @@ bench-read: ctr-data test-tools
 
 bench-allreduce: build
 	"$(BIN)/$@" benches/cnn.toml
+
+bench-rendezvous: build
+	"$(BIN)/$@"
 
 bench-watched: ctr-data python-env
 	$(WITH_PYTHON) $(TORCH_PYTHON) benches/watched.py "$(BIN)" "$(BIN)/ctr.csv" $(ARGS)
