@@ -59,7 +59,7 @@ integrations-env: wheel
 
 # ONLY picks tests as pytest's -k does. Horovod takes minutes to compile, so it is left alone unless it may be picked.
 test-integrations: integrations-env test-tools
-	$(if $(if $(ONLY),$(findstring horovod,$(ONLY)),all),scripts/install_horovod.sh "$(TEST_TOOLS)/horovod")
+	$(if $(if $(ONLY),$(findstring horovod,$(subst not horovod,,$(ONLY))),all),scripts/install_horovod.sh "$(TEST_TOOLS)/horovod")
 	"$(INTEGRATIONS_ENV)/bin/mypy" --cache-dir "$(INTEGRATIONS_ENV)/mypy" crates/python/gradhive $(addprefix examples/,run airflow kubeflow spark)
 	"$(INTEGRATIONS_ENV)/bin/mypy" --cache-dir "$(INTEGRATIONS_ENV)/mypy" examples/yarn
 	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" "$(INTEGRATIONS_ENV)/bin/pytest" -p no:cacheprovider -n 2 --dist loadgroup tests/integrations -k "$(ONLY)" $(ARGS)

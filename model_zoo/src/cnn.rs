@@ -1,7 +1,7 @@
 //! A small image classifier: 3×3 convolutions of 32, 64 and 64 channels, the first two pooled 2×2,
 //! then a dense layer of 64.
 
-use gradhive_torch::tch::{Tensor, nn};
+use gradhive_torch::tch::nn;
 use gradhive_torch::{Batch, Context, Loss, Model, Outputs, Result, Setup};
 
 use crate::layers::{glorot, linear};
@@ -33,15 +33,11 @@ impl Cnn {
     }
 }
 
-/// Pooling commutes with the bias and with ReLU, which then see a quarter of the values.
-fn pooled(conv: &nn::Conv2D, input: &Tensor) -> Tensor {
-    let largest = input.conv2d(&conv.ws, None::<Tensor>, 1, 0, 1, 1).max_pool2d_default(2);
-    (largest + conv.bs.as_ref().expect("it was made with one").view([-1, 1, 1])).relu_()
-}
-
 impl Model for Cnn {
     fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
-        let x = pooled(&self.convs[1], &pooled(&self.convs[0], &self.image.pixels(cx)));
+        let x = self.convs[..2].iter().fold(self.image.pixels(cx), |x, conv| {
+            cx.pooled_conv(&x, &conv.ws, conv.bs.as_ref().expect("it was made with one"))
+        });
         let x = x.apply(&self.convs[2]).relu_().permute([0, 2, 3, 1]).flatten(1, 3);
         Ok(Outputs::prediction(x.apply(&self.hidden).relu_().apply(&self.output)))
     }

@@ -7,6 +7,7 @@ use gradhive_model::internal::{Inputs, Take};
 use tch::{Device, Kind, Tensor};
 
 use crate::rows::Rows;
+use crate::stem::{self, Stem};
 use crate::transfer::sent;
 use crate::{Result, Table};
 
@@ -17,7 +18,9 @@ pub struct Context<'a> {
     tables: &'a [Table],
     device: Device,
     training: bool,
+    variables: &'a [Tensor],
     pub(crate) rows: Rows<'a>,
+    pub(crate) stems: Vec<Stem>,
 }
 
 /// The rows of a multi-valued feature, padded to the longest list in the batch.
@@ -44,9 +47,10 @@ impl<'a> Context<'a> {
         tables: &'a [Table],
         device: Device,
         training: bool,
+        variables: &'a [Tensor],
         rows: Rows<'a>,
     ) -> Self {
-        Self { inputs, tables, device, training, rows }
+        Self { inputs, tables, device, training, variables, rows, stems: Vec::new() }
     }
 
     /// False in evaluation. Pass it to dropout and BatchNorm.
@@ -117,6 +121,21 @@ impl<'a> Context<'a> {
         let weights = self.rows.gather(weights, false).0.sum_dim_intlist(1, false, Kind::Float);
         let joined = Tensor::cat(&[vectors.flatten(1, 2), self.dense()], 1);
         Ok((joined, weights + pairs.expect("it was asked for")))
+    }
+
+    /// A convolution of `[records, channels, height, width]` with no padding, then ReLU and 2×2 max
+    /// pooling. On the CPU it is several times faster than those operations for a model's first layer:
+    /// up to 4 channels, and a multiple of 16 filters of 3×3. Change the result only out of place.
+    pub fn pooled_conv(&mut self, images: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
+        let is_on_host = matches!(self.rows, Rows::Host(_));
+        match is_on_host.then(|| Stem::run(images, [weight, bias], self.variables)).flatten() {
+            Some(stem) => {
+                let output = stem.output.shallow_clone();
+                self.stems.push(stem);
+                output
+            }
+            None => stem::in_libtorch(images, weight, bias),
+        }
     }
 
     /// `[records, width]`: the row of one feature, or the weighted sum of its rows.

@@ -48,6 +48,7 @@ mod model;
 mod records;
 mod rows;
 mod setup;
+mod stem;
 mod transfer;
 mod weights;
 mod zoo;
