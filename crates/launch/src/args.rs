@@ -268,6 +268,11 @@ impl JobArgs {
         settings.job_dir.get_or_insert_with(|| here.join(default_job_dir(&settings.job_name)));
         if !self.ps_addrs.is_empty() {
             let (given, count) = (self.ps_addrs.len() as u32, settings.num_ps_pods);
+            if settings.is_allreduce() {
+                return Err(Error::input(
+                    "allreduce has no servers; drop --ps-addrs, or use --distribution-strategy parameter-server",
+                ));
+            }
             if launcher != Launcher::None {
                 return Err(Error::input(
                     "--ps-addrs names servers started by hand; add --launcher none",

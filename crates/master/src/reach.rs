@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradhive_core::{Generation, Result, Role, WorkerId};
+use gradhive_core::{Error, Generation, Result, Role, WorkerId};
 use gradhive_rpc::{ServerClient, Servers, proto};
 use tokio::time::sleep;
 
@@ -14,7 +14,10 @@ const INTERVAL: Duration = Duration::from_millis(200);
 const DEADLINE: Duration = Duration::from_secs(1);
 
 /// Makes one attempt at each ping.
-pub(crate) struct Line(Servers);
+pub(crate) struct Line {
+    replica: Servers,
+    incarnation: u64,
+}
 
 impl Line {
     pub(crate) fn new(job: &Job, seat: &Seat) -> Result<Self> {
@@ -25,15 +28,21 @@ impl Line {
             &job.token,
             job.order.patience.silence_timeout.0,
         )?;
-        Ok(Self(replicas.renewed(Generation(0), Duration::ZERO)))
+        Ok(Self {
+            replica: replicas.renewed(Generation(0), Duration::ZERO),
+            incarnation: seat.incarnation,
+        })
     }
 
     pub(crate) async fn ping(&self) -> Result<()> {
-        let (_, replica) = self.0.iter().next().expect("it has one");
+        let (_, replica) = self.replica.iter().next().expect("it has one");
         let attempt = |mut client: ServerClient| async move {
             client.ping(proto::PingRequest::default()).await
         };
-        Ok(replica.call(DEADLINE, attempt).await.map(drop)?)
+        if replica.call(DEADLINE, attempt).await?.get_ref().incarnation != self.incarnation {
+            return Err(Error::failed(format!("another process answers at {}", replica.addr())));
+        }
+        Ok(())
     }
 }
 

@@ -26,17 +26,10 @@ pub(crate) struct Presence {
 }
 
 impl Presence {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(incarnation: u64) -> Self {
         let (holds_model, leaving, news, probe) = Default::default();
         let contact = watch::Sender::new(Contact::None);
-        Self {
-            incarnation: gradhive_launch::incarnation(),
-            holds_model,
-            leaving,
-            news,
-            probe,
-            contact,
-        }
+        Self { incarnation, holds_model, leaving, news, probe, contact }
     }
 
     pub(crate) fn state(&self) -> ServerState {

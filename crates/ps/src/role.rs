@@ -60,7 +60,8 @@ fn run_role(mut args: Args) -> Result<()> {
     let Some((token, master)) = args.role.enter(Role::Server(id.0))? else { return Ok(()) };
     tracing::info!("ps {id} listens on {addr}");
 
-    let (presence, patience) = (Arc::new(Presence::new()), args.role.patience);
+    let (presence, patience) =
+        (Arc::new(Presence::new(gradhive_launch::incarnation())), args.role.patience);
     let service = Arc::new(Service::new(id, presence.clone(), None));
     let measured = service.clone();
     args.role.serve_metrics((Role::Server(id.0), &presence.probe), move |sheet| {

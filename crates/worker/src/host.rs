@@ -33,6 +33,7 @@ impl Host {
         args: &HostArgs,
         role: &gradhive_launch::RoleArgs,
         access: &ServerAccess,
+        incarnation: u64,
     ) -> Result<Self> {
         if !access.addrs.is_empty() {
             return Err(Error::input(
@@ -42,7 +43,8 @@ impl Host {
         let (listen, others) =
             (ListenArgs { tls_dir: role.tls_dir.clone(), ..args.listen.clone() }, access.clone());
         let reach = Box::new(move |addrs: &[String], generation| others.connect(addrs, generation));
-        let (replica, addr, runtime) = Replica::start(listen.addr()?, &access.token, reach)?;
+        let (replica, addr, runtime) =
+            Replica::start(listen.addr()?, incarnation, &access.token, reach)?;
         tracing::info!("its replica listens on {addr}");
         Ok(Self { replica, addr: args.advertise_addr.unwrap_or(addr), runtime: Some(runtime) })
     }

@@ -127,7 +127,9 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         silence: patience.silence_timeout.0,
         is_allreduce: settings.is_allreduce(),
     };
-    let host = access.is_allreduce.then(|| Host::start(&args.host, &args.role, &access));
+    let host = access
+        .is_allreduce
+        .then(|| Host::start(&args.host, &args.role, &access, worker.incarnation));
     let host = host.transpose().inspect_err(|error| report(Generation(0), error))?;
     let replica = host.as_ref().map(|host| host.replica.clone());
     let join = master.join_request(&spec, digest, host.as_ref().map(|host| host.addr));

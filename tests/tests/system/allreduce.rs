@@ -158,6 +158,13 @@ fn a_worker_that_cannot_be_called_is_kept_out_and_a_stop_saves_past_a_frozen_one
         .spawn(&format!("gradhive-worker --worker-id 9 --job-dir job {wrong}"))
         .wait()
         .expect(1, "give it --host or --advertise-addr");
+    let log = fs::read_to_string(sandbox.path("job/logs/worker-0.log")).unwrap();
+    let taken =
+        log.split("its replica listens on ").nth(1).unwrap().split_whitespace().next().unwrap();
+    sandbox
+        .spawn(&format!("gradhive-worker --worker-id 9 --job-dir job --silence-timeout 2 --advertise-addr {taken}"))
+        .wait()
+        .expect(1, "another process answers at");
 
     signal(sandbox.pid_of("--worker-id=0"), Signal::STOP);
     signal(sandbox.pid_of("--worker-id=1"), Signal::KILL);
@@ -173,6 +180,7 @@ fn what_needs_servers_is_refused_with_the_alternative() {
     for (flags, expected) in [
         ("--use-async", "--use-async needs servers"),
         ("--sync-version-tolerance 1", "--sync-version-tolerance needs servers"),
+        ("--prefetch", "--prefetch needs servers"),
         ("--num-ps-pods 1", "give --num-ps-pods 0"),
         ("job.toml", "give --num-ps-pods 0"),
         ("job.toml --num-ps-pods 0", "has the embedding table"),

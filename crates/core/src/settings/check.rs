@@ -55,6 +55,10 @@ impl Settings {
             self.is_allreduce() && self.num_ps_pods > 0,
             "--distribution-strategy allreduce has no servers; give --num-ps-pods 0, or use parameter-server",
         )?;
+        refuse_if(
+            !self.is_allreduce() && self.num_ps_pods == 0,
+            "--num-ps-pods is 0; it must be at least 1, unless --distribution-strategy is allreduce",
+        )?;
         let wide = |value: u32| Some(u64::from(value));
         for (flag, value, least, most) in [
             ("seed", Some(self.seed), 0, ANY),
@@ -67,7 +71,7 @@ impl Settings {
             ("records-per-task", self.records_per_task, 1, ANY),
             ("num-workers", wide(self.num_workers), 1, 4096),
             ("min-workers", wide(self.min_workers), 1, self.num_workers.into()),
-            ("num-ps-pods", wide(self.num_ps_pods), (!self.is_allreduce()).into(), MAX_SERVERS),
+            ("num-ps-pods", wide(self.num_ps_pods), 0, MAX_SERVERS),
             ("grads-to-wait", self.grads_to_wait.and_then(wide), 1, 4096),
             ("sync-version-tolerance", wide(self.sync_version_tolerance), 0, 1024),
             ("get-model-steps", wide(self.get_model_steps), 1, u32::MAX.into()),
@@ -101,6 +105,9 @@ impl Settings {
         for (given, what) in [
             (self.use_async, "--use-async"),
             (self.sync_version_tolerance > 0, "--sync-version-tolerance"),
+            (self.prefetch, "--prefetch"),
+            (self.get_model_steps > 1, "--get-model-steps"),
+            (self.lr_staleness_modulation, "--lr-staleness-modulation"),
             (!self.tables.is_empty(), "[tables]"),
         ] {
             let message = format!(

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use gradhive_core::Generation;
 use gradhive_core::settings::Precision;
+use gradhive_core::{Error, Generation};
 use gradhive_model::internal::Floats;
 use gradhive_params::DensePiece;
 use gradhive_rpc::proto::{Chunk, CopyRequest, CopyResponse};
 use gradhive_rpc::{Payload, ServerClient, Servers, ShardConfig, from_json, to_json};
 use tonic::Status;
 
+use super::Trouble;
 use crate::Shard;
 use crate::loaded::Loaded;
 use crate::request::require;
@@ -36,8 +37,18 @@ pub(crate) fn send(loaded: &Loaded) -> impl Iterator<Item = CopyResponse> + use<
     [first].into_iter().chain(loaded.shard.dense().snapshot().into_iter().map(message))
 }
 
-/// The model of the first of `peers`, whole or not at all.
-pub(super) async fn fetch(peers: &Servers) -> Result<Loaded, Status> {
+/// Withdraws a copy's trouble however the copy ends, since the master may just drop its call.
+struct Withdrawal<'a>(&'a Trouble);
+
+impl Drop for Withdrawal<'_> {
+    fn drop(&mut self) {
+        self.0.send_replace(None);
+    }
+}
+
+/// The model of the first of `peers`, whole or not at all. If that one can't be reached, this worker
+/// must go, and not the job, so it keeps trying and shows its `trouble`.
+pub(super) async fn fetch(peers: &Servers, trouble: &Trouble) -> Result<Loaded, Status> {
     let request = CopyRequest { generation: peers.generation().0 };
     let attempt = |mut client: ServerClient| async move {
         let mut messages = client.copy(request).await?.into_inner();
@@ -73,5 +84,13 @@ pub(super) async fn fetch(peers: &Servers) -> Result<Loaded, Status> {
         Ok(Loaded::new(Generation(first.loaded_in), shard))
     };
     let (_, source) = peers.iter().next().expect("a group has a first rank");
-    source.call(DEADLINE, attempt).await.map_err(|error| Status::internal(error.to_string()))
+    let _withdrawal = Withdrawal(trouble);
+    loop {
+        match source.call(DEADLINE, attempt).await {
+            Err(error) if error.code().is_none() => trouble.send_replace(Some(Error::failed(format!(
+                "can't copy the model: {error}; give every worker a --host or --advertise-addr that the others can reach"
+            )))),
+            copied => return copied.map_err(|error| Status::internal(error.to_string())),
+        };
+    }
 }

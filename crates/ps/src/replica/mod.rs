@@ -44,7 +44,7 @@ impl Group {
     }
 }
 
-/// What holds up a replica's present step, if it has been trying for a while.
+/// What holds up a replica's present step or copy, if it has been trying for a while.
 type Trouble = watch::Sender<Option<Error>>;
 
 /// How a replica joins one group after another.
@@ -65,7 +65,7 @@ impl Membership {
         let peers = (self.reach)(&request.addrs, generation)
             .map_err(|error| Status::invalid_argument(error.message))?;
         if request.copy {
-            let copied = copy::fetch(&peers).await?;
+            let copied = copy::fetch(&peers, &self.trouble).await?;
             // An earlier attempt may have got there first, and training begun.
             if slice_of(&service, generation.0).is_err() {
                 tracing::info!(%generation, version = copied.shard.version(), "copied the model from another worker");
@@ -119,9 +119,10 @@ pub struct Replica {
 }
 
 impl Replica {
-    /// Listens on `addr`, and returns that with its port filled in.
+    /// Listens on `addr`, and returns that with its port filled in. Pings get its worker's `incarnation`.
     pub fn start(
         addr: SocketAddr,
+        incarnation: u64,
         token: &Token,
         reach: Reach,
     ) -> Result<(Self, SocketAddr, Runtime)> {
@@ -132,7 +133,7 @@ impl Replica {
         let service = Arc::new_cyclic(|service| {
             let trouble = Trouble::new(None);
             membership = Some(Arc::new(Membership { service: service.clone(), reach, trouble }));
-            Service::new(ServerId(0), Arc::new(Presence::new()), membership.clone())
+            Service::new(ServerId(0), Arc::new(Presence::new(incarnation)), membership.clone())
         });
         runtime.spawn(service.serve((incoming, token), exchange)?);
         drop(context);
@@ -169,8 +170,39 @@ impl Replica {
         attempt.await.map_err(refused)
     }
 
-    /// Shows why it can't get another worker's sum, until it gets it or joins another group.
+    /// Shows why it can't get another worker's sum or model, until it gets it or joins another group.
     pub fn trouble(&self) -> watch::Receiver<Option<Error>> {
         self.membership.trouble.subscribe()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newcomer_that_cannot_reach_its_source_shows_its_trouble_until_the_master_moves_on() {
+        let token = Token::new("a token of this test's").unwrap();
+        let own = token.clone();
+        let reach = Box::new(move |addrs: &[String], generation| {
+            Servers::replicas(addrs, generation, &own, Duration::from_millis(50))
+        });
+        let (replica, addr, runtime) =
+            Replica::start("127.0.0.1:0".parse().unwrap(), 1, &token, reach).unwrap();
+        let source = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let addrs = vec![source.local_addr().unwrap().to_string(), addr.to_string()];
+        std::thread::spawn(move || source.incoming().for_each(drop));
+
+        let (request, mut trouble) =
+            (RegroupRequest { generation: 1, addrs, rank: 1, copy: true }, replica.trouble());
+        runtime.block_on(async {
+            tokio::select! {
+                answer = replica.membership.regroup(request) => panic!("the job would fail: {answer:?}"),
+                error = trouble.wait_for(Option::is_some) => {
+                    assert!(error.unwrap().as_ref().unwrap().message.contains("--host"));
+                }
+            }
+        });
+        assert!(trouble.borrow().is_none());
     }
 }
