@@ -124,14 +124,15 @@ impl<'a> Context<'a> {
     }
 
     /// A convolution of `[records, channels, height, width]` with no padding, then ReLU and 2×2 max
-    /// pooling. On the CPU it is several times faster than those operations for a model's first layer:
-    /// up to 4 channels, and a multiple of 16 filters of 3×3. Change the result only out of place.
+    /// pooling. On the CPU it is faster than those operations for a model's first layer:
+    /// up to 4 channels, and a multiple of 16 filters of 3×3. The result may be channels-last in
+    /// memory, so use `reshape` and not `view`, and change it only out of place.
     pub fn pooled_conv(&mut self, images: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
         let is_on_host = matches!(self.rows, Rows::Host(_));
         match is_on_host.then(|| Stem::run(images, [weight, bias], self.variables)).flatten() {
             Some(stem) => {
                 let output = stem.output.shallow_clone();
-                self.stems.push(stem);
+                self.stems.extend(output.requires_grad().then_some(stem));
                 output
             }
             None => stem::in_libtorch(images, weight, bias),

@@ -57,7 +57,10 @@ impl Stem {
         let [height, width, channels] = [height, width, channels].map(|size| size as usize);
         let shape = Shape { height, width, channels };
         let [rows, columns] = shape.pooled().map(|size| size as i64);
-        let pixels = HostTensor::of(&images.permute([0, 2, 3, 1]));
+        // A copy, since the model may change its images before the backward pass.
+        let pixels = HostTensor::of(&images.permute([0, 2, 3, 1]).copy());
+        // False under `no_grad` too.
+        let learns = [weight, bias].iter().any(|&tensor| (tensor * 1).requires_grad());
         let mut output = HostTensor::unset(&[records, rows, columns, filters]);
         let [weight, bias] = [weight, bias].map(|tensor| HostTensor::of(&tensor.detach()));
         let winners = kernel::forward(
@@ -67,7 +70,7 @@ impl Stem {
             bias.values(),
             output.values_mut(),
         );
-        let output = output.tensor().permute([0, 3, 1, 2]).detach().set_requires_grad(true);
+        let output = output.tensor().permute([0, 3, 1, 2]).detach().set_requires_grad(learns);
         Some(Self { shape, pixels, variables, winners, output })
     }
 
@@ -120,6 +123,17 @@ mod tests {
             });
             assert_eq!(Vec::from_iter(places), [0, 1]);
         }
+    }
+
+    #[test]
+    fn a_layer_that_is_frozen_or_under_no_grad_asks_for_no_gradient() {
+        let learns = |variables: &[Tensor; 2]| {
+            let stem = Stem::run(&whole(&[1, 1, 4, 4]), [&variables[0], &variables[1]], variables);
+            stem.unwrap().output.requires_grad()
+        };
+        let variables = layer(16, 1, 3);
+        assert!(learns(&variables) && !tch::no_grad(|| learns(&variables)));
+        assert!(!learns(&variables.map(|own| own.set_requires_grad(false))));
     }
 
     #[test]
