@@ -19,7 +19,9 @@ def read_times(record: Path, target: Path) -> dict[str, int]:
     if not record.exists():
         return {}
     built = (path.stat().st_mtime_ns for path in target.glob("*/.fingerprint/*/*"))
-    return {} if max(built, default=0) > record.stat().st_mtime_ns else json.loads(record.read_text())
+    return (
+        {} if max(built, default=0) > record.stat().st_mtime_ns else json.loads(record.read_text())
+    )
 
 
 def restore(record: Path, target: Path) -> None:

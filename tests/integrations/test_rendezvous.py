@@ -44,6 +44,25 @@ print("done")
     assert under_run(script, *flags).stdout.count("done") == 4
 
 
+def test_a_forked_process_is_told_to_make_its_own_link():
+    script = """
+import gradhive
+m.put("key", 1)
+if os.fork() == 0:
+    try:
+        m.wait("key")
+    except gradhive.Error as error:
+        print(error)
+    m = r.current()
+    print("found", m.wait("key"))
+    os._exit(0)
+os.wait()
+m.barrier()
+"""
+    said = under_run(script, "--num-workers=1").stdout
+    assert "call `current()` again" in said and "found 1" in said
+
+
 def test_no_attempt_sees_the_last_ones_values():
     script = """
 try:

@@ -352,6 +352,7 @@ pub fn end_without_master(folder: &JobFolder, error: &Error) -> Result<()> {
         model_version: applied.version(),
         records_trained: applied.records,
         recoveries,
+        had_bad_input: error.kind == gradhive_core::ErrorKind::Input,
         ..Summary::default()
     })
 }

@@ -333,7 +333,9 @@ fn conclude(
     let (summary, has_started) = job.update(|state| {
         let step_ms = state.timesheet.breakdown();
         state.ended = true;
-        state.summary = Summary { status, cause, step_ms, ..state.summary.clone() };
+        let had_bad_input =
+            matches!(outcome, Err(error) if error.kind == gradhive_core::ErrorKind::Input);
+        state.summary = Summary { status, cause, step_ms, had_bad_input, ..state.summary.clone() };
         (state.summary.clone(), state.progress.started)
     });
     let is_refused =

@@ -19,7 +19,8 @@ from ._train import _model_keys, _plain
 SUCCEEDED, FAILED, REFUSED, STOPPED = range(4)
 DATA_KEYS = ("training_data", "validation_data")
 _FOLDER_KEYS = ("model_zoo", "checkpoint_dir_for_init", "tensorboard_dir")
-_OWN_FLAGS = ("--job-dir", "--num-workers", "--rank", "--role", "--roles", "--train", "--")
+_SEAT_FLAGS = ("--num-workers", "--procs-per-host", "--rank", "--role", "--roles")
+_OWN_FLAGS = (*_SEAT_FLAGS, "--job-dir", "--train", "--")
 
 
 def shared(path: StrPath, name: str) -> str:

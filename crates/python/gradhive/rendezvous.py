@@ -82,7 +82,7 @@ class Rendezvous:
     def barrier(
         self, name: str = "", *, everyone: bool = False, timeout: float = _TIMEOUT_S
     ) -> None:
-        """Wait for all copies with a rank, or for `everyone`. If one doesn't come, the job fails."""
+        """Wait for all copies with a rank, or `everyone`. If one doesn't come, the job fails."""
         self._link.all_gather(everyone, name, b"", timeout)
 
     def all_gather(
@@ -146,6 +146,8 @@ def join(
 
     Each keyword is the flag of `gradhive join` with that name.
     """
+    if not isinstance(roles, Mapping | None):
+        raise Error(f'`roles` is {roles!r}; give each role\'s count, as in {{"ps": 2}}')
     given = {**locals(), "roles": list((roles or {}).items())}
     try:
         return Rendezvous(Link.join(given))

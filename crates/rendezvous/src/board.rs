@@ -7,7 +7,7 @@ use bytes::Bytes;
 use gradhive_core::quoted;
 
 /// Of a store, and of one gathering: each must fit a message.
-const MAX_BYTES: usize = 128 << 20;
+pub(crate) const MAX_BYTES: usize = 128 << 20;
 /// Counted for each entry, so that empty ones are bounded too.
 const ENTRY_BYTES: usize = 64;
 

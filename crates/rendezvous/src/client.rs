@@ -11,6 +11,7 @@ use gradhive_rpc::{Peer, RendezvousClient, Tls, Token};
 use tokio::runtime::Runtime;
 use tonic::{Response, Status};
 
+use crate::board::MAX_BYTES;
 use crate::join::Attendance;
 use crate::variables::{PASS_VARIABLE, Pass, TOKEN_VARIABLE};
 
@@ -65,7 +66,9 @@ pub struct Rendezvous {
     members: Vec<Member>,
     pub(crate) interrupt: Interrupt,
     pub(crate) attendance: Option<Attendance>,
-    pub(crate) runtime: Runtime,
+    pub(crate) runtime: Arc<Runtime>,
+    /// The process that has the runtime's threads.
+    pid: u32,
 }
 
 pub(crate) fn runtime() -> Result<Runtime, Error> {
@@ -107,7 +110,8 @@ impl Rendezvous {
             members: Vec::new(),
             interrupt: Arc::new(|| false),
             attendance: None,
-            runtime,
+            runtime: runtime.into(),
+            pid: std::process::id(),
         };
         let copies = link.call(|mut client| async move { client.roll(ticket).await })?.copies;
         link.members.extend(copies.into_iter().map(|copy| Member {
@@ -169,7 +173,7 @@ impl Rendezvous {
             call: crate::random_id(),
             name: name.to_owned(),
             everyone: group == Group::Everyone,
-            value: Bytes::copy_from_slice(value),
+            value: sendable(value)?,
             timeout_ms: millis(timeout.unwrap_or(DEFAULT_TIMEOUT)),
         };
         loop {
@@ -188,11 +192,8 @@ impl Rendezvous {
 
     /// Stores `value` for all copies of this attempt, in place of any earlier one.
     pub fn put(&self, key: &str, value: &[u8]) -> Result<(), Error> {
-        let request = PutRequest {
-            ticket: Some(self.ticket),
-            key: key.to_owned(),
-            value: Bytes::copy_from_slice(value),
-        };
+        let request =
+            PutRequest { ticket: Some(self.ticket), key: key.to_owned(), value: sendable(value)? };
         let attempt = |mut client: RendezvousClient| {
             let request = request.clone();
             async move { client.put(request).await }
@@ -220,10 +221,17 @@ impl Rendezvous {
         }
     }
 
+    pub(crate) fn check_process(&self) -> Result<(), Error> {
+        (self.pid == std::process::id()).then_some(()).ok_or_else(|| {
+            Error::of("a forked process can't use its parent's link; under `gradhive run` or `join`, call `current()` again there")
+        })
+    }
+
     fn call<T, F: Future<Output = Result<Response<T>, Status>>>(
         &self,
         attempt: impl FnMut(RendezvousClient) -> F,
     ) -> Result<T, Error> {
+        self.check_process()?;
         if (self.interrupt)() {
             return Err(Error::of("interrupted"));
         }
@@ -246,6 +254,12 @@ impl Rendezvous {
             }
         })
     }
+}
+
+fn sendable(value: &[u8]) -> Result<Bytes, Error> {
+    (value.len() <= MAX_BYTES).then(|| Bytes::copy_from_slice(value)).ok_or_else(|| {
+        Error(format!("this value is past {} MiB; pass large values in files", MAX_BYTES >> 20))
+    })
 }
 
 fn millis(span: Duration) -> u64 {

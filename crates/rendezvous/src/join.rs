@@ -226,6 +226,7 @@ impl Rendezvous {
     #[doc(hidden)]
     pub fn part(&self, failure: Option<String>) -> Result<(), Error> {
         let Some(attendance) = &self.attendance else { return Ok(()) };
+        self.check_process()?;
         let _ = attendance.farewell.try_send(failure);
         loop {
             match self.runtime.block_on(async { timeout(LONG_POLL, attendance.outcome()).await }) {
@@ -239,8 +240,10 @@ impl Rendezvous {
 
 impl Drop for Rendezvous {
     fn drop(&mut self) {
-        // Bounded, since in a forked process the slot's thread is gone.
-        if let Some(attendance) = &self.attendance {
+        if self.check_process().is_err() {
+            // Its drop would wait for threads that a fork doesn't copy.
+            std::mem::forget(self.runtime.clone());
+        } else if let Some(attendance) = &self.attendance {
             let _ = attendance.farewell.try_send(Some("left without finishing".to_owned()));
             let start = std::time::Instant::now();
             while attendance.ended.borrow().is_none() && start.elapsed() < 6 * LONG_POLL {

@@ -190,14 +190,13 @@ impl Request {
 
     /// Writes the summary that a lost host didn't, unless another slot has, or a new meeting has begun.
     pub(crate) fn conclude_for(&self, entry: &Entry, summary: &Summary) {
-        let Some((job_dir, generation)) = self.job_dir.as_deref().zip(entry.generation) else {
+        let Some(job_dir) = self.job_dir.as_deref() else { return };
+        let claim =
+            |generation| record::meeting_folder(job_dir).generations().claim_after(generation);
+        let tenure = entry.generation.map(claim);
+        if matches!(tenure, Some(Err(_) | Ok(None))) {
             return;
-        };
-        let Ok(Some(_tenure)) =
-            record::meeting_folder(job_dir).generations().claim_after(generation)
-        else {
-            return;
-        };
+        }
         if store::size(&Summary::path(job_dir)).is_err() {
             // The slot's own error is the one to report.
             let _ = summary.write(job_dir);

@@ -52,6 +52,8 @@ pub struct Summary {
     pub table_rows: BTreeMap<String, u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes_uid: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub had_bad_input: bool,
 }
 
 impl Summary {

@@ -127,6 +127,43 @@ fn one_failure_ends_all_even_those_that_ignore_sigterm_and_a_restart_is_counted(
 }
 
 #[test]
+fn what_a_wrapper_started_has_time_to_finish_and_then_is_ended() {
+    let sandbox = with_script("sh trainer; echo unreached");
+    sandbox.write("trainer", format!("trap 'sleep 0.3; echo saved; exit' TERM; {IDLE}"));
+    let line = "gradhive run --job-dir job --num-workers 1 --stop-timeout 1h -- sh script";
+    let run = sandbox.spawn(line);
+    run.await_output("ready");
+    signal(run.pid(), Signal::TERM);
+    assert!(run.wait().expect(143, "").stdout.contains("saved"));
+
+    sandbox.write("script", "sh trainer > said & until grep -qs ready said; do sleep 0.01; done");
+    sandbox.run(line).expect(0, "");
+    assert_eq!(fs::read_to_string(sandbox.path("said")).unwrap(), "ready\nsaved\n");
+}
+
+#[test]
+fn a_signal_reaches_the_command_while_the_host_is_frozen_and_a_timeout_cuts_a_linger() {
+    let sandbox = with_script(&format!("trap 'echo saved; exit' TERM; {IDLE}"));
+    let start =
+        |rank| join(&sandbox, &format!("--num-workers 2 --rank {rank} --silence-timeout 1h"));
+    let host = start(0);
+    wait_until("it hosts", || {
+        sandbox.path("job/meeting/generations/1.json").exists().then_some(())
+    });
+    let guest = start(1);
+    [&host, &guest].iter().for_each(|slot| slot.await_output("ready"));
+    signal(host.pid(), Signal::STOP);
+    signal(guest.pid(), Signal::TERM);
+    guest.await_output("saved");
+    signal(host.pid(), Signal::CONT);
+    guest.wait().expect(143, "");
+    all_end(&sandbox, [host], 3, "stopped by SIGTERM");
+
+    sandbox.write("script", format!(r#"[ "$RANK" ] || {{ {IDLE}; }}"#));
+    sandbox.run("gradhive run --job-dir job --num-workers 1 --roles ps=1 --helper-linger 1h --timeout 5 -- sh script").expect(0, "");
+}
+
+#[test]
 fn a_rank_that_is_missing_doubled_or_of_another_size_is_named_by_all() {
     for (flags, code, text) in [
         (["3 --rank 0 --connect-timeout 5", "3 --rank 2 --connect-timeout 5"], 1, "rank 1"),

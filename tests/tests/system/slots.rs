@@ -91,6 +91,6 @@ fn a_slot_that_cannot_take_part_says_why() {
         .wait()
         .expect(2, "has --roles ps=1, but rank 1");
     slot(&sandbox, "--rank 0", "--label nothing").wait().expect(2, "`nothing`");
-    waiting.wait().expect(1, "`nothing`");
+    waiting.wait().expect(2, "`nothing`");
     sandbox.await_no_process();
 }

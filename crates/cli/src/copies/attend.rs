@@ -12,12 +12,15 @@ use gradhive_core::{Error, Result, quoted};
 use gradhive_launch::{describe_exit, say};
 use gradhive_rendezvous::internal::{Briefing, Cue, Entry, Request, Slot, name_of, variables};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Interruptions;
 use super::args::CommonArgs;
 use super::child::{Child, Group, Nursery};
 use super::output::Relay;
+
+/// How long an interrupted command waits for a slow reader of its output.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 pub struct Task<'a> {
     pub args: &'a CommonArgs,
@@ -30,7 +33,9 @@ pub struct Task<'a> {
 #[derive(Default)]
 struct Crew {
     groups: BTreeMap<u32, Group>,
-    exits: JoinSet<(u32, ExitStatus)>,
+    exits: JoinSet<(u32, ExitStatus, Child)>,
+    /// What ended copies have left. It holds up no report, so that the first to fail is the one named.
+    stragglers: JoinSet<()>,
     relays: Vec<Relay>,
     /// When those that run get SIGTERM, and then SIGKILL.
     terminate_at: Option<Instant>,
@@ -64,7 +69,8 @@ impl Task<'_> {
         while outcome.is_none() || !crew.groups.is_empty() {
             let now = Instant::now;
             tokio::select! {
-                Some(Ok((copy, status))) = crew.exits.join_next() => {
+                Some(Ok((copy, status, child))) = crew.exits.join_next() => {
+                    crew.stragglers.spawn(child.retire(self.args.stop_timeout.0));
                     crew.groups.remove(&copy);
                     let was_ended = crew.was_ended && !status.success();
                     slot.report(copy, status.code(), &if was_ended { "was ended with the job".to_owned() } else { describe_exit(status) });
@@ -72,13 +78,14 @@ impl Task<'_> {
                 Ok(()) = signals.changed() => match signals.borrow().clone() {
                     Some((signal, false)) => {
                         slot.object(&signal);
-                        crew.terminate_at = crew.terminate_at.map(|_| now());
+                        crew.terminate_at = Some(now());
                     }
                     _ => (crew.kill_at, crew.was_ended) = (Some(now()), true),
                 },
                 () = until(deadline) => {
                     let limit = deadline.take().and(self.args.timeout).expect("it set the deadline");
                     slot.object(&Error::failed(format!("the job ran past --timeout {limit}")));
+                    crew.terminate_at = Some(now());
                 }
                 () = until(crew.terminate_at) => {
                     crew.groups.values().for_each(|group| group.terminate());
@@ -102,19 +109,31 @@ impl Task<'_> {
             }
         }
         slot.leave().await;
-        for relay in crew.relays {
-            relay.drain().await;
+        let remains = async {
+            crew.stragglers.join_all().await;
+            for relay in crew.relays {
+                relay.drain().await;
+            }
+        };
+        let impatience = async {
+            drop(signals.wait_for(Option::is_some).await);
+            sleep(LAST_WORDS).await;
+        };
+        tokio::select! {
+            () = remains => {}
+            () = impatience => {}
         }
         outcome.expect("the loop waits for it")
     }
 
     fn start(&self, request: &Request, briefing: &Briefing, slot: &mut Slot, crew: &mut Crew) {
         (crew.terminate_at, crew.kill_at, crew.was_ended) = (None, None, false);
+        crew.stragglers = JoinSet::new();
         for &copy in &briefing.own {
             match self.spawn(request, briefing, copy) {
-                Ok((child, relays)) => {
-                    crew.groups.insert(copy, child.group);
-                    crew.exits.spawn(async move { (copy, child.wait().await) });
+                Ok((mut child, relays)) => {
+                    crew.groups.insert(copy, child.group.clone());
+                    crew.exits.spawn(async move { (copy, child.wait().await, child) });
                     crew.relays.extend(relays);
                 }
                 Err(error) => {

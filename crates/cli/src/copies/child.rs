@@ -1,13 +1,23 @@
-//! Processes that never outlive this one, nor do those that they start.
+//! Processes that never outlive this one, nor does the rest of their process groups.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use gradhive_core::{Error, Result};
-use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Signal, kill_process_group, set_parent_process_death_signal, test_kill_process_group,
+};
+use tokio::time::{sleep, timeout};
+
+const POLL: Duration = Duration::from_millis(20);
+/// For what a command leaves behind, such as a `tee`, to end by itself.
+const STRAGGLER_GRACE: Duration = Duration::from_secs(1);
 
 /// Starts children, each in a group of its own, and tells a reaper of them.
 pub struct Nursery(Arc<ChildStdin>);
@@ -30,28 +40,61 @@ impl Nursery {
         unsafe { command.pre_exec(die_with_parent) };
         command.process_group(0).stdin(Stdio::null());
         let process = tokio::process::Command::from(command).spawn()?;
-        let group = Group(process.id().expect("a new child has an id") as i32);
+        let group = Group::new(process.id().expect("a new child has an id") as i32);
         let child = Child { process, group, reaper: self.0.clone() };
-        child.tell_reaper(group.0);
+        child.tell_reaper(child.group.id);
         Ok(child)
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Group(i32);
+#[derive(Clone, Debug)]
+pub struct Group {
+    id: i32,
+    was_terminated: Arc<AtomicBool>,
+}
 
 impl Group {
-    pub fn terminate(self) {
-        // It may be frozen.
-        [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| self.signal(signal));
+    fn new(id: i32) -> Self {
+        Self { id, was_terminated: Arc::default() }
     }
 
-    pub fn kill(self) {
+    /// Only once, since programs take a second SIGTERM as an order to skip their checkpoint.
+    pub fn terminate(&self) {
+        if !self.was_terminated.swap(true, Relaxed) {
+            // It may be frozen.
+            [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| self.signal(signal));
+        }
+    }
+
+    pub fn kill(&self) {
         self.signal(Signal::KILL);
     }
 
-    fn signal(self, signal: Signal) {
-        let _ = Pid::from_raw(self.0).map(|pid| kill_process_group(pid, signal));
+    fn signal(&self, signal: Signal) {
+        let _ = Pid::from_raw(self.id).map(|pid| kill_process_group(pid, signal));
+    }
+
+    /// Zombies don't count: in a container, nothing may collect them.
+    fn is_alive(&self) -> bool {
+        let is_member = |process: fs::DirEntry| {
+            let stat = fs::read(process.path().join("stat")).ok()?;
+            let stat = String::from_utf8_lossy(&stat);
+            let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+            Some(fields.next()? != "Z" && fields.nth(1)?.parse() == Ok(self.id))
+        };
+        Pid::from_raw(self.id).is_some_and(|pid| test_kill_process_group(pid).is_ok())
+            && fs::read_dir("/proc")
+                .into_iter()
+                .flatten()
+                .flatten()
+                .filter_map(is_member)
+                .any(|is| is)
+    }
+
+    async fn emptied(&self) {
+        while self.is_alive() {
+            sleep(POLL).await;
+        }
     }
 }
 
@@ -63,8 +106,21 @@ pub struct Child {
 }
 
 impl Child {
-    pub async fn wait(mut self) -> ExitStatus {
-        self.process.wait().await.expect("it is this process's child")
+    /// After a SIGTERM it waits for the whole group: a shell dies at once, while its trainer saves.
+    pub async fn wait(&mut self) -> ExitStatus {
+        let status = self.process.wait().await.expect("it is this process's child");
+        if self.group.was_terminated.load(Relaxed) {
+            self.group.emptied().await;
+        }
+        status
+    }
+
+    /// Ends what an exited child has left in its group.
+    pub async fn retire(self, stop_timeout: Duration) {
+        if timeout(STRAGGLER_GRACE, self.group.emptied()).await.is_err() {
+            self.group.terminate();
+            let _ = timeout(stop_timeout, self.group.emptied()).await;
+        }
     }
 
     fn tell_reaper(&self, number: i32) {
@@ -75,7 +131,7 @@ impl Child {
 impl Drop for Child {
     fn drop(&mut self) {
         self.group.kill();
-        self.tell_reaper(-self.group.0);
+        self.tell_reaper(-self.group.id);
     }
 }
 
@@ -90,5 +146,5 @@ pub fn reap_orphans() {
             groups.remove(&number.saturating_neg())
         };
     }
-    groups.into_iter().for_each(|group| Group(group).kill());
+    groups.into_iter().for_each(|group| Group::new(group).kill());
 }

@@ -223,6 +223,9 @@ impl EndWatch {
         self.stale = self.stale.take().filter(|_| summary.is_some());
         let absence = self.masters_slot_seen.elapsed();
         match summary.filter(|summary| !is_running && Some(summary) != self.stale.as_ref()) {
+            Some(end) if end.had_bad_input && absence >= SUCCESSION_WAIT => {
+                Some(Err(Error::input(end.cause)))
+            }
             Some(end) if end.status == JobStatus::Succeeded || absence >= SUCCESSION_WAIT => {
                 Some(end.outcome().map(drop))
             }
@@ -266,11 +269,11 @@ impl Crew<'_> {
             self.waiting.remove(&role);
             let command = self.command(role)?;
             let program = command.get_program().to_owned();
-            let child = self
+            let mut child = self
                 .nursery
                 .spawn(command)
                 .map_err(|e| Error::input(format!("can't start {}: {e}", program.display())))?;
-            self.groups.insert(role, child.group);
+            self.groups.insert(role, child.group.clone());
             self.exits.spawn(async move { (role, child.wait().await) });
         }
         Ok(())

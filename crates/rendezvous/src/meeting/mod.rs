@@ -19,6 +19,8 @@ use crate::terms::{listed, name_of, total_slots};
 
 /// For a slot whose connection has closed to call again.
 const HANG_UP_GRACE: Duration = Duration::from_secs(3);
+/// A slot that lives calls several times in this.
+const OVERDUE: Duration = Duration::from_millis(1500);
 /// For copies that started with a refused one to hear why, and for all to hear the verdict.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -160,6 +162,12 @@ impl Meeting {
             return Err(Refusal::ComeAgain);
         }
         if let Some(why) = lineup::objection(&self.terms, &self.applications(), application) {
+            // It may be the retry of one whose machine is lost.
+            let is_overdue =
+                |slot: &Attendee| slot.deadline + OVERDUE < now + self.patience.silence;
+            if self.stage != Stage::Ending && self.slots.iter().any(is_overdue) {
+                return Err(Refusal::ComeAgain);
+            }
             self.end(2, why, false, now);
         }
         let (application, attempt) = (application.clone(), 0);

@@ -133,6 +133,16 @@ fn a_second_copy_of_a_running_rank_fails_the_job_unless_the_first_has_hung_up() 
 }
 
 #[test]
+fn the_retry_of_a_silent_rank_waits_for_the_next_meeting() {
+    let mut room = Room::full(terms(2, ""));
+    room.pass(3, Some(1));
+    assert_eq!(room.arrive(None, Some(1), "b"), Err(Refusal::ComeAgain));
+    room.slots.pop();
+    room.pass(25, Some(1));
+    assert!(room.cause().starts_with("worker 1 was lost"), "{}", room.cause());
+}
+
+#[test]
 fn silence_loses_a_slot_but_the_hosts_own_pause_does_not() {
     let mut room = Room::full(terms(2, ""));
     room.now += 10 * PATIENCE.silence;
