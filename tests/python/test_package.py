@@ -122,6 +122,8 @@ def test_mistakes_raise_the_commands_own_words(clicks, trained):
 def test_ctrl_c_stops_the_job_with_a_checkpoint(template):
     data = f"training_data={str(template / 'data/train.csv')!r}, label='clicked'"
     code = f"import gradhive; gradhive.train({data}, model_def='lr', job_dir='j', num_epochs=10**6)"
+    # A shell's background jobs inherit an ignored SIGINT, and Python then sets no handler.
+    code = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {code}"
     process = subprocess.Popen(
         [sys.executable, "-c", code], stderr=subprocess.PIPE, text=True, start_new_session=True
     )
