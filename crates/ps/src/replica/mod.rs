@@ -182,7 +182,7 @@ mod tests {
 
     #[test]
     fn a_newcomer_that_cannot_reach_its_source_shows_its_trouble_until_the_master_moves_on() {
-        let token = Token::new("a token of this test's").unwrap();
+        let token = Token::new("a-token-for-this-test").unwrap();
         let own = token.clone();
         let reach = Box::new(move |addrs: &[String], generation| {
             Servers::replicas(addrs, generation, &own, Duration::from_millis(50))
