@@ -195,14 +195,15 @@ mod tests {
 
         let (request, mut trouble) =
             (RegroupRequest { generation: 1, addrs, rank: 1, copy: true }, replica.trouble());
-        runtime.block_on(async {
+        // Cloned, since the dropped copy would wait for ever for the lock that a borrow holds.
+        let shown = async { trouble.wait_for(Option::is_some).await.unwrap().clone() };
+        let error = runtime.block_on(async {
             tokio::select! {
                 answer = replica.membership.regroup(request) => panic!("the job would fail: {answer:?}"),
-                error = trouble.wait_for(Option::is_some) => {
-                    assert!(error.unwrap().as_ref().unwrap().message.contains("--host"));
-                }
+                error = shown => error.unwrap(),
             }
         });
+        assert!(error.message.contains("--host"), "{error}");
         assert!(trouble.borrow().is_none());
     }
 }
