@@ -54,6 +54,18 @@ impl Chunk {
     }
 }
 
+/// By `memcpy`, which needn't read the memory that it fills. `bytes` may have any alignment.
+fn append<T: bytemuck::Pod>(numbers: &mut Vec<T>, bytes: &[u8]) {
+    let count = bytes.len() / size_of::<T>();
+    numbers.reserve(count);
+    // SAFETY: there is room for `count` more, all their bytes are set, and any bytes are a `T`.
+    unsafe {
+        let end = numbers.as_mut_ptr().add(numbers.len());
+        end.cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), count * size_of::<T>());
+        numbers.set_len(numbers.len() + count);
+    }
+}
+
 fn widened(bytes: &[u8]) -> impl Iterator<Item = f32> {
     let widen = |&bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
     bytes.as_chunks().0.iter().map(widen)
@@ -74,9 +86,8 @@ impl Payload {
     /// Appends a chunk.
     pub fn add(&mut self, chunk: &Chunk) -> Result<(), Status> {
         chunk.check()?;
-        self.ids.extend(chunk.ids.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes)));
-        let values = chunk.values.as_chunks().0.iter();
-        self.values.extend(values.map(|&bytes| f32::from_le_bytes(bytes)));
+        append(&mut self.ids, &chunk.ids);
+        append(&mut self.values, &chunk.values);
         self.values.extend(widened(&chunk.bf16_values));
         Ok(())
     }

@@ -97,10 +97,10 @@ impl Source {
     }
 
     /// The id of a feature that has one for each record.
-    #[inline]
+    #[inline(always)]
     pub(super) fn id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {
-        match &self.kind {
-            Kind::Single => self.hash(row.value(self.column), scratch),
+        match (&self.kind, row.untyped(self.column)) {
+            (Kind::Single, Some(text @ [_, ..])) => Ok(self.namespace.id(Some(text))),
             _ => self.made_id(row, scratch),
         }
     }

@@ -272,9 +272,12 @@ fn signed_log(value: f32) -> f32 {
     libm::log1pf(value.abs()).copysign(value)
 }
 
-#[inline]
+#[inline(always)]
 fn scalar(row: &Row, feature: &DenseFeature, column: usize) -> Result<f32, String> {
-    let value = number::number(row.value(column), dense_column(feature))?.unwrap_or(f32::NAN);
+    let value = match row.untyped(column).and_then(number::short_decimal) {
+        Some(value) => value,
+        None => number::number(row.value(column), dense_column(feature))?.unwrap_or(f32::NAN),
+    };
     Ok(if feature.log { signed_log(value) } else { value })
 }
 

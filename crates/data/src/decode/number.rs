@@ -63,8 +63,8 @@ fn dense_value(text: &[u8], column: &str) -> Result<Option<f32>, String> {
 
 /// Up to seven digits, perhaps with a point, as most cells are. The digits and the power of ten are
 /// both exact in float32, so their quotient is rounded as a full parser would round it.
-#[inline]
-fn short_decimal(text: &[u8]) -> Option<f32> {
+#[inline(always)]
+pub(super) fn short_decimal(text: &[u8]) -> Option<f32> {
     const POWERS: [f32; 7] = [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6];
     if !(1..=POWERS.len()).contains(&text.len()) || text == b"." {
         return None;

@@ -45,8 +45,15 @@ impl Row {
         }
     }
 
+    /// The text of a column, if [`Self::value`] would give it as untyped from the file itself. Most
+    /// are such, and need no [`Value`] made.
+    #[inline(always)]
+    pub(crate) fn untyped(&self, column: usize) -> Option<&[u8]> {
+        (!self.is_typed && column < self.cells.len()).then(|| self.text(column))
+    }
+
     /// A cell of text, without the spaces around it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn text(&self, column: usize) -> &[u8] {
         self.bytes[self.cells[column].clone()].trim_ascii()
     }
