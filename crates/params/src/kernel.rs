@@ -40,27 +40,44 @@ impl Rule {
     }
 
     /// Updates `cell`: as many weights as `gradient` has values, then each slot of their state.
-    #[inline]
     pub fn apply(&self, cell: &mut [f32], gradient: &[f32]) {
-        dispatched(self, cell, gradient);
+        self.apply_to((cell, gradient));
+    }
+
+    /// The same for many short cells, for which the kernel is chosen once.
+    pub(crate) fn apply_to(&self, cells: impl Cells) {
+        dispatched(self, cells);
+    }
+}
+
+/// Cells with their gradients.
+pub(crate) trait Cells {
+    /// Must be `#[inline(always)]`, to be compiled for its caller's instruction set.
+    fn each(self, apply: impl Fn(&mut [f32], &[f32]));
+}
+
+impl Cells for (&mut [f32], &[f32]) {
+    #[inline(always)]
+    fn each(self, apply: impl Fn(&mut [f32], &[f32])) {
+        apply(self.0, self.1);
     }
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
-fn dispatched(rule: &Rule, cell: &mut [f32], gradient: &[f32]) {
-    update(rule, cell, gradient);
+fn dispatched<C: Cells>(rule: &Rule, cells: C) {
+    update(rule, cells);
 }
 
 #[inline(always)]
-fn update(rule: &Rule, cell: &mut [f32], gradient: &[f32]) {
+fn update(rule: &Rule, cells: impl Cells) {
     let (rate, decay) = (rule.rate as f32, rule.weight_decay as f32);
     match rule.method {
         Method::Sgd { momentum: 0.0, .. } => {
-            each(cell, gradient, decay, |[w], g| [w - rate * g]);
+            each(cells, decay, |[w], g| [w - rate * g]);
         }
         Method::Sgd { momentum, nesterov } => {
             let momentum = momentum as f32;
-            each(cell, gradient, decay, |[w, velocity], g| {
+            each(cells, decay, |[w, velocity], g| {
                 let velocity = momentum * velocity + g;
                 [w - rate * if nesterov { g + momentum * velocity } else { velocity }, velocity]
             });
@@ -76,13 +93,13 @@ fn update(rule: &Rule, cell: &mut [f32], gradient: &[f32]) {
             let (scale, eps) = (rule.corrections.1.recip() as f32, eps as f32);
             let moved = |w: f32, m: f32, v: f32| w * shrink - size * m / (v.sqrt() * scale + eps);
             if amsgrad {
-                each(cell, gradient, coupled, |[w, m, v, peak], g| {
+                each(cells, coupled, |[w, m, v, peak], g| {
                     let (m, v) = (first.with(m, g), second.with(v, g * g));
                     let peak = if v > peak { v } else { peak };
                     [moved(w, m, peak), m, v, peak]
                 });
             } else {
-                each(cell, gradient, coupled, |[w, m, v], g| {
+                each(cells, coupled, |[w, m, v], g| {
                     let (m, v) = (first.with(m, g), second.with(v, g * g));
                     [moved(w, m, v), m, v]
                 });
@@ -90,21 +107,21 @@ fn update(rule: &Rule, cell: &mut [f32], gradient: &[f32]) {
         }
         Method::Adagrad { initial_accumulator, eps } => {
             let (initial, eps) = (initial_accumulator as f32, eps as f32);
-            each(cell, gradient, decay, |[w, sum], g| {
+            each(cells, decay, |[w, sum], g| {
                 let sum = sum + g * g;
                 [w - rate * g / ((sum + initial).sqrt() + eps), sum]
             });
         }
         Method::RmsProp { alpha, eps, momentum: 0.0, centered: false } => {
             let (average, eps) = (Average::new(alpha), eps as f32);
-            each(cell, gradient, decay, |[w, square], g| {
+            each(cells, decay, |[w, square], g| {
                 let square = average.with(square, g * g);
                 [w - rate * g / (square.sqrt() + eps), square]
             });
         }
         Method::RmsProp { alpha, eps, momentum, centered } => {
             let (average, eps, momentum) = (Average::new(alpha), eps as f32, momentum as f32);
-            each(cell, gradient, decay, |[w, square, mean, velocity], g| {
+            each(cells, decay, |[w, square, mean, velocity], g| {
                 let square = average.with(square, g * g);
                 let mean = if centered { average.with(mean, g) } else { 0.0 };
                 // Rounding can take the variance just below zero.
@@ -114,12 +131,12 @@ fn update(rule: &Rule, cell: &mut [f32], gradient: &[f32]) {
             });
         }
         // FTRL divides by the rate.
-        Method::Ftrl { .. } if rate == 0.0 => {}
+        Method::Ftrl { .. } if rate == 0.0 => cells.each(|_, _| {}),
         Method::Ftrl { beta, l1, l2 } => {
             let (beta, l1, l2) = (beta as f32, l1 as f32, l2 as f32);
             // The weights are solved afresh from alpha, so a factor on it would shrink them, not the step.
             let (alpha, factor) = (rule.scaled.0 as f32, rule.scaled.1 as f32);
-            each(cell, gradient, decay, |[w, z, n], g| {
+            each(cells, decay, |[w, z, n], g| {
                 let next_n = n + g * g;
                 let z = z + factor * g - (next_n.sqrt() - n.sqrt()) / alpha * w;
                 let solved = (l1.copysign(z) - z) / ((beta + next_n.sqrt()) / alpha + l2);
@@ -150,27 +167,35 @@ impl Average {
 
 /// Maps each weight, with its `N - 1` values of state and its decayed gradient, through `step`.
 #[inline(always)]
-fn each<const N: usize>(
+fn each<const N: usize>(cells: impl Cells, decay: f32, step: impl Fn([f32; N], f32) -> [f32; N]) {
+    cells.each(
+        #[inline(always)]
+        |cell, gradient| in_blocks(cell, gradient, decay, &step),
+    );
+}
+
+#[inline(always)]
+fn in_blocks<const N: usize>(
     cell: &mut [f32],
     gradient: &[f32],
     decay: f32,
-    step: impl Fn([f32; N], f32) -> [f32; N],
+    step: &impl Fn([f32; N], f32) -> [f32; N],
 ) {
     assert_eq!(cell.len(), N * gradient.len());
     // Fixed-size blocks, because rows are too short for the compiler's own loop unrolling.
     let mut at = 0;
     while at + 16 <= gradient.len() {
-        block::<N, 16>(cell, gradient, at, decay, &step);
+        block::<N, 16>(cell, gradient, at, decay, step);
         // Or the compiler vectorizes SGD across blocks too, with gathers, at a tenth of the speed.
         std::hint::black_box(());
         at += 16;
     }
     while at + 4 <= gradient.len() {
-        block::<N, 4>(cell, gradient, at, decay, &step);
+        block::<N, 4>(cell, gradient, at, decay, step);
         at += 4;
     }
     while at < gradient.len() {
-        block::<N, 1>(cell, gradient, at, decay, &step);
+        block::<N, 1>(cell, gradient, at, decay, step);
         at += 1;
     }
 }

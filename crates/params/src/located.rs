@@ -9,10 +9,8 @@ use parking_lot::RwLock;
 
 use crate::slab::Slab;
 
-/// Rows are asked for this far ahead of the one in hand, so that its arithmetic hides their misses.
-const AHEAD: usize = 48;
-/// The same for the index, in runs of ids.
-const RUNS_AHEAD: usize = 2;
+/// Lines are asked for this many ids ahead of the one in hand, so that its work hides their misses.
+const AHEAD: usize = 32;
 /// Of a row. The processor follows a longer one by itself.
 const PREFETCHED_VALUES: usize = 128;
 /// Room for a pull from each of several hundred workers.
@@ -24,6 +22,7 @@ const RECENT_IDS: usize = 1 << 19;
 pub(crate) struct Place {
     /// `None` if there was no row then.
     pub slot: Option<u32>,
+    /// Of the row, or else of the line of the index that would lead to it.
     address: usize,
 }
 
@@ -35,53 +34,82 @@ pub(crate) struct Located {
     pub runs: Vec<(usize, Range<usize>)>,
 }
 
-impl Located {
-    pub(crate) fn new(ids: &[u64], slabs: &[RwLock<Slab>]) -> Self {
-        let mut runs: Vec<(usize, Range<usize>)> = Vec::new();
-        for (at, partition) in ids.iter().map(|&id| partition_of(id)).enumerate() {
-            match runs.last_mut() {
-                Some((last, run)) if *last == partition => run.end += 1,
-                _ => runs.push((partition, at..at + 1)),
-            }
+impl Place {
+    /// Starts loading the first `values` of its row.
+    #[inline(always)]
+    fn prefetch(self, values: usize) {
+        if self.slot.is_some() && values > 0 {
+            prefetch(self.address, values.min(PREFETCHED_VALUES) * size_of::<f32>());
         }
+    }
+}
+
+impl Located {
+    /// Starts loading the first `values` of each row, and gives each run to `visit` once they have had
+    /// time to arrive. Any later, and their pages would have left the TLB.
+    #[inline(always)]
+    pub(crate) fn new(
+        ids: &[u64],
+        slabs: &[RwLock<Slab>],
+        values: usize,
+        mut visit: impl FnMut(&Slab, &[u64], &[Place]),
+    ) -> Self {
+        let mut runs = Vec::with_capacity(ids.len().min(slabs.len()));
+        // Until an id is looked up, its address is that of its line of the index.
         let mut places = Vec::with_capacity(ids.len());
-        for (number, (partition, run)) in runs.iter().enumerate() {
-            if let Some((next, run)) = runs.get(number + RUNS_AHEAD)
-                && let Some(slab) = slabs[*next].try_read()
-            {
-                slab.prefetch(&ids[run.clone()]);
-            }
+        while let Some(&first) = ids.get(places.len()) {
+            let (partition, start) = (partition_of(first), places.len());
+            let slab = slabs[partition].read();
+            let run = ids[start..].iter().take_while(|&&id| partition_of(id) == partition);
+            places.extend(run.map(|&id| Place { slot: None, address: slab.index().address(id) }));
+            slab.prefetch_chunks(places.len() - start);
+            runs.push((partition, start..places.len()));
+        }
+        places.iter().take(AHEAD).for_each(|place| prefetch(place.address, 1));
+        let mut unvisited = runs.iter().peekable();
+        for (partition, run) in &runs {
             let slab = slabs[*partition].read();
-            places.extend(ids[run.clone()].iter().map(|&id| {
-                let slot = slab.index().find(id);
-                Place { slot, address: slot.map_or(0, |slot| slab.row(slot).as_ptr().addr()) }
-            }));
+            for at in run.clone() {
+                places.get(at + AHEAD).inspect(|later| prefetch(later.address, 1));
+                let slot = slab.index().find(ids[at]);
+                if let Some(slot) = slot {
+                    places[at] =
+                        Place { slot: Some(slot), address: slab.row(slot).as_ptr().addr() };
+                    places[at].prefetch(values);
+                }
+            }
+            drop(slab);
+            let is_due =
+                |own: &Range<usize>| own.end + AHEAD / 2 <= run.end || run.end == ids.len();
+            while let Some((partition, own)) = unvisited.next_if(|(_, own)| is_due(own)) {
+                visit(&slabs[*partition].read(), &ids[own.clone()], &places[own.clone()]);
+            }
         }
         Self { places, runs }
     }
 
-    /// Starts loading what creating the missing rows of the `number`th run will touch.
-    pub(crate) fn prefetch_missing(&self, number: usize, ids: &[u64], slabs: &[RwLock<Slab>]) {
+    /// Starts loading what changing the `number`th run will touch, but for the rows that it has.
+    pub(crate) fn prefetch_run(&self, number: usize, slabs: &[RwLock<Slab>]) {
         if let Some((partition, run)) = self.runs.get(number)
             && let Some(slab) = slabs[*partition].try_read()
         {
             slab.prefetch_chunks(run.len());
-            let missing = run.clone().filter(|&at| self.places[at].slot.is_none());
-            slab.prefetch_free(missing.inspect(|&at| slab.index().prefetch(ids[at])).count());
+            let missing = self.places[run.clone()].iter().filter(|place| place.slot.is_none());
+            slab.prefetch_free(missing.inspect(|place| prefetch(place.address, 1)).count());
         }
     }
 
-    /// The slot of the id at `at`. Starts loading the first `values` of a later row.
-    #[inline]
-    pub(crate) fn slot(&self, at: usize, values: usize) -> Option<u32> {
-        // The first row asks for all that come before the usual distance.
-        let later = if at == 0 { 1 } else { at + AHEAD };
-        let later =
-            self.places.get(later..self.places.len().min(at + AHEAD + 1)).unwrap_or_default();
-        for place in later.iter().filter(|place| place.slot.is_some()) {
-            prefetch(place.address, values.min(PREFETCHED_VALUES) * size_of::<f32>());
+    /// Starts loading the first `values` of the rows that no [`Self::prefetch_after`] reaches.
+    pub(crate) fn prefetch_first(&self, values: usize) {
+        self.places.iter().take(AHEAD).for_each(|place| place.prefetch(values));
+    }
+
+    /// The same for a row that comes some way after the one `at` hand.
+    #[inline(always)]
+    pub(crate) fn prefetch_after(&self, at: usize, values: usize) {
+        if let Some(place) = self.places.get(at + AHEAD) {
+            place.prefetch(values);
         }
-        self.places[at].slot
     }
 }
 

@@ -51,6 +51,10 @@ impl Slab {
         }
     }
 
+    pub(crate) fn stride(&self) -> usize {
+        self.stride
+    }
+
     pub(crate) fn index(&self) -> &Index {
         &self.index
     }
@@ -123,8 +127,12 @@ impl Slab {
     }
 
     /// Call before changing a row. True if the row was copied.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keep(&mut self, slot: u32) -> bool {
+        self.frozen.is_some() && self.keep_frozen(slot)
+    }
+
+    fn keep_frozen(&mut self, slot: u32) -> bool {
         let (source, start) = self.place(slot);
         let Some(frozen) = &mut self.frozen else { return false };
         let (at, bit) = (slot as usize, 1 << (slot % 64));
@@ -179,12 +187,6 @@ impl Slab {
                 (rows * self.stride * size_of::<f32>()).min(1024),
             );
         }
-    }
-
-    /// Starts loading what finding the rows of `ids` will read.
-    pub(crate) fn prefetch(&self, ids: &[u64]) {
-        self.prefetch_chunks(ids.len());
-        ids.iter().for_each(|&id| self.index.prefetch(id));
     }
 
     /// Starts loading the list of chunks, as far as that is worth it for so many `rows`.

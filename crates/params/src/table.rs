@@ -8,8 +8,9 @@ use gradhive_model::Table;
 use gradhive_model::internal::{Bounds, Namespace, PARTITIONS, partition_of};
 use parking_lot::{Mutex, RwLock};
 
-use crate::bounds::{Cull, touch, usage};
+use crate::bounds::{Cull, usage};
 use crate::located::{Located, Recent};
+use crate::rows::{Rows, Updated};
 use crate::slab::Slab;
 use crate::spread::spread;
 use crate::sums::Sums;
@@ -100,28 +101,42 @@ impl TableShard {
 
     /// Appends the rows of `ids` to `out`. Stores no row.
     pub fn read(&self, ids: &[u64], missing: Missing, out: &mut Vec<f32>) {
-        let located = self.locate(ids);
         out.reserve(ids.len() * self.width);
-        for (partition, run) in &located.runs {
-            let slab = self.partitions[*partition].read();
-            for at in run.clone() {
-                let slot = located.slot(at, self.width);
-                if let Some(slot) = if self.culls { slab.index().find(ids[at]) } else { slot } {
-                    out.extend_from_slice(&slab.row(slot)[..self.width]);
-                    continue;
-                }
-                let start = out.len();
-                out.resize(start + self.width, 0.0);
-                // An id may never be admitted, so the model must learn what evaluation will show it.
-                if missing == Missing::Initial && self.candidates.is_none() {
-                    self.initialize(ids[at], &mut out[start..]);
-                }
-            }
-        }
+        // With the commonest widths as constants, a row is copied without a call.
+        let located = match self.width {
+            16 => self.copy_out(16, ids, missing, out),
+            17 => self.copy_out(17, ids, missing, out),
+            width => self.copy_out(width, ids, missing, out),
+        };
         if missing == Missing::Initial && !ids.is_empty() {
             let ids = ids.to_vec();
             self.recent.lock().add(ids, located);
         }
+    }
+
+    #[inline(always)]
+    fn copy_out(&self, width: usize, ids: &[u64], missing: Missing, out: &mut Vec<f32>) -> Located {
+        Located::new(
+            ids,
+            &self.partitions,
+            width,
+            #[inline(always)]
+            |slab, ids, places| {
+                for (&id, place) in ids.iter().zip(places) {
+                    if let Some(slot) = if self.culls { slab.index().find(id) } else { place.slot }
+                    {
+                        out.extend_from_slice(&slab.row(slot)[..width]);
+                        continue;
+                    }
+                    let start = out.len();
+                    out.resize(start + width, 0.0);
+                    // An id may never be admitted, so the model must learn what evaluation will show it.
+                    if missing == Missing::Initial && self.candidates.is_none() {
+                        self.initialize(id, &mut out[start..]);
+                    }
+                }
+            },
+        )
     }
 
     /// Applies `gradients`, one row for each of `ids`, as part of `step`.
@@ -159,10 +174,8 @@ impl TableShard {
     ) {
         let rule = Rule::new(&self.optimizer, rate_factor, step + 1);
         let admits = |id| self.candidates.as_ref().is_none_or(|waiting| waiting.admit(id, step));
-        self.change((ids, located), (gradients, self.width), admits, |row, gradient| {
-            let (cell, usage) = row.split_at_mut(self.cell);
-            rule.apply(cell, gradient);
-            touch(usage, step);
+        self.change((ids, located), (gradients, self.width), admits, |rows| {
+            rule.apply_to(Updated { rows, step });
         });
     }
 
@@ -193,7 +206,7 @@ impl TableShard {
             (ids, &self.locate(ids)),
             (rows, self.width),
             |_| true,
-            |row, weights| row[..self.width].copy_from_slice(weights),
+            |rows| rows.each(|row, weights| row[..self.width].copy_from_slice(weights)),
         );
     }
 
@@ -204,9 +217,11 @@ impl TableShard {
             (ids, &self.locate(ids)),
             (rows, stride),
             |_| true,
-            |row, saved| {
-                row[..taken].copy_from_slice(&saved[..taken]);
-                row[self.cell..].copy_from_slice(&saved[stride - USAGE_VALUES..]);
+            |rows| {
+                rows.each(|row, saved| {
+                    row[..taken].copy_from_slice(&saved[..taken]);
+                    row[self.cell..].copy_from_slice(&saved[stride - USAGE_VALUES..]);
+                })
             },
         );
     }
@@ -253,44 +268,55 @@ impl TableShard {
         Some(usage(slab.row(slab.index().find(id)?)))
     }
 
-    /// Calls `edit` on each id's row, with its `each` of `values`. A missing row is created if `admits` allows.
+    /// Calls `edit` on the rows of each run of ids, with their `each` of `values`. A missing row is
+    /// created if `admits` allows.
     fn change(
         &self,
         (ids, located): (&[u64], &Located),
         (values, each): (&[f32], usize),
         admits: impl Fn(u64) -> bool,
-        edit: impl Fn(&mut [f32], &[f32]),
+        edit: impl Fn(Rows),
     ) {
         assert_eq!(values.len(), ids.len() * each);
-        let mut values = values.chunks_exact(each);
+        let mut slots = Vec::with_capacity(ids.len().min(64));
+        located.prefetch_first(self.stride());
         for (number, (partition, run)) in located.runs.iter().enumerate() {
-            located.prefetch_missing(number + 1, ids, &self.partitions);
+            located.prefetch_run(number + 1, &self.partitions);
             let (mut slab, mut kept) = (self.partitions[*partition].write(), 0);
-            for (at, values) in run.clone().zip(&mut values) {
-                // Looked for again, since it may have been created meanwhile.
-                let found = located
-                    .slot(at, self.stride())
-                    .filter(|_| !self.culls)
-                    .or_else(|| slab.index().find(ids[at]));
-                if found.is_none() && !admits(ids[at]) {
-                    continue;
-                }
-                let slot = found.unwrap_or_else(|| {
-                    let slot = slab.insert(ids[at]);
-                    self.initialize(ids[at], &mut slab.row_mut(slot)[..self.width]);
-                    slot
-                });
+            slots.clear();
+            slots.extend(run.clone().map(|at| {
+                let known = located.places[at].slot.filter(|_| !self.culls);
+                let slot = known.or_else(|| self.find_or_create(&mut slab, ids[at], &admits))?;
                 kept += usize::from(slab.keep(slot));
-                edit(slab.row_mut(slot), values);
-            }
+                Some(slot)
+            }));
             if kept > 0 {
                 self.kept_rows.fetch_add(kept, Relaxed);
             }
+            let values = values[run.start * each..run.end * each].chunks_exact(each);
+            edit(Rows { slab: &mut slab, slots: &slots, values, located, first: run.start });
         }
     }
 
+    /// It may have been created since it was last looked for.
+    #[inline(never)]
+    fn find_or_create(
+        &self,
+        slab: &mut Slab,
+        id: u64,
+        admits: impl Fn(u64) -> bool,
+    ) -> Option<u32> {
+        let found = slab.index().find(id);
+        if found.is_some() || !admits(id) {
+            return found;
+        }
+        let slot = slab.insert(id);
+        self.initialize(id, &mut slab.row_mut(slot)[..self.width]);
+        Some(slot)
+    }
+
     fn locate(&self, ids: &[u64]) -> Located {
-        Located::new(ids, &self.partitions)
+        Located::new(ids, &self.partitions, 0, |_, _, _| {})
     }
 
     fn recall(&self, ids: &[u64]) -> Located {
