@@ -32,7 +32,15 @@ class DeepFm(nn.Module):
 
     def forward(self, batch: gradhive.Batch, cx: gradhive.Context) -> Tensor:
         inputs, score = cx.factorization("embedding")
-        return score + self.mlp(inputs)
+        layers = list(self.mlp)
+        while layers:
+            layer = layers.pop(0)
+            if isinstance(layer, nn.Linear) and layers and isinstance(layers[0], nn.ReLU):
+                inputs = gradhive.linear_relu(inputs, layer.weight, layer.bias)
+                layers.pop(0)
+            else:
+                inputs = layer(inputs)
+        return score + inputs
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:

@@ -1,4 +1,7 @@
-//! Tells a plugin's build script where libtorch is, as `DEP_GRADHIVE_TORCH_RPATH`.
+//! Tells a plugin's build script where libtorch is, as `DEP_GRADHIVE_TORCH_RPATH`, and compiles
+//! what `tch` lacks.
+
+const NODE: &str = "src/layers/node.cpp";
 
 fn main() {
     let built_against = std::env::var("DEP_TCH_LIBTORCH_LIB").unwrap_or_default();
@@ -7,4 +10,9 @@ fn main() {
     // For this crate's own tests.
     println!("cargo::rustc-link-arg=-Wl,-rpath,{built_against}");
     println!("cargo::rerun-if-changed=build.rs");
+
+    println!("cargo::rerun-if-changed={NODE}");
+    let mut build = cc::Build::new();
+    build.cpp(true).std("c++17").warnings(false).opt_level(1);
+    build.include(format!("{built_against}/../include")).file(NODE).compile("gradhive_node");
 }

@@ -2,7 +2,7 @@
 
 use gradhive_torch::tch::nn::{self, Init, ModuleT};
 use gradhive_torch::tch::{Kind, Tensor};
-use gradhive_torch::{Context, Result, Setup, Table};
+use gradhive_torch::{Context, Result, Setup, Table, linear_relu};
 
 pub fn glorot(fan_in: usize, fan_out: usize) -> Init {
     let bound = (6.0 / (fan_in + fan_out) as f64).sqrt();
@@ -16,6 +16,11 @@ pub fn linear_from(path: nn::Path, inputs: usize, outputs: usize, weights: Init)
 
 pub fn linear(path: nn::Path, inputs: usize, outputs: usize) -> nn::Linear {
     linear_from(path, inputs, outputs, glorot(inputs, outputs))
+}
+
+/// `linear`, and then ReLU.
+pub fn rectified(input: &Tensor, linear: &nn::Linear) -> Tensor {
+    linear_relu(input, &linear.ws, linear.bs.as_ref().expect("it was made with one"))
 }
 
 /// `[records, fields, width]` to `[records, width]`.
@@ -170,8 +175,11 @@ impl Hidden {
 impl ModuleT for Hidden {
     fn forward_t(&self, input: &Tensor, training: bool) -> Tensor {
         self.layers.iter().fold(input.shallow_clone(), |x, (linear, norm)| {
-            let x = norm.iter().fold(x.apply(linear), |x, norm| normalized(&x, norm, training));
-            { x }.relu_().dropout(self.dropout, training)
+            let x = match norm {
+                Some(norm) => normalized(&x.apply(linear), norm, training).relu_(),
+                None => rectified(&x, linear),
+            };
+            x.dropout(self.dropout, training)
         })
     }
 }

@@ -17,6 +17,7 @@ _NEED_TORCH = {
     "value_id": "_batch",
     "Context": "_context",
     "Sequence": "_context",
+    "linear_relu": "_linear",
     "Loss": "_loss",
     "Metric": "_metric",
     "Setup": "_setup",
@@ -26,6 +27,7 @@ _NEED_TORCH = {
 if TYPE_CHECKING:
     from ._batch import Batch, Ids, cross_id, value_id
     from ._context import Context, Sequence
+    from ._linear import linear_relu
     from ._loss import Loss
     from ._metric import Metric
     from ._setup import Setup, TransformContext
@@ -57,6 +59,7 @@ __all__ = [
     "TransformContext",
     "__version__",
     "cross_id",
+    "linear_relu",
     "load",
     "train",
     "value_id",

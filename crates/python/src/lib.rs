@@ -9,6 +9,7 @@ mod errors;
 mod export;
 mod framework;
 mod harness;
+mod linear;
 mod minibatch;
 mod rendezvous;
 
@@ -20,7 +21,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         declaration::Declaration, errors::Error, export::Export, framework::run_worker,
-        harness::Cluster, minibatch::Minibatch, rendezvous::Link,
+        harness::Cluster, linear::LinearLoops, minibatch::Minibatch, rendezvous::Link,
     };
 
     #[pymodule_export]

@@ -9,6 +9,8 @@ unsafe extern "C" {
     safe fn set_enabled(device: i8, enabled: bool);
     #[link_name = "_ZN2at8autocast18set_autocast_dtypeEN3c1010DeviceTypeENS1_10ScalarTypeE"]
     safe fn set_type(device: i8, scalar: i8);
+    #[link_name = "_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE"]
+    safe fn is_enabled(device: i8) -> bool;
     #[link_name = "_ZN2at8autocast11clear_cacheEv"]
     safe fn clear_cache();
 }
@@ -26,6 +28,10 @@ impl Autocast {
             set_enabled(device, true);
             Self(device)
         })
+    }
+
+    pub(crate) fn is_on_for_cpu() -> bool {
+        is_enabled(0)
     }
 }
 

@@ -6,8 +6,8 @@ use gradhive_core::unknown_name;
 use gradhive_model::internal::{Inputs, Take};
 use tch::{Device, Kind, Tensor};
 
+use crate::layers::conv;
 use crate::rows::Rows;
-use crate::stem::{self, Stem};
 use crate::transfer::sent;
 use crate::{Result, Table};
 
@@ -18,9 +18,7 @@ pub struct Context<'a> {
     tables: &'a [Table],
     device: Device,
     training: bool,
-    variables: &'a [Tensor],
     pub(crate) rows: Rows<'a>,
-    pub(crate) stems: Vec<Stem>,
 }
 
 /// The rows of a multi-valued feature, padded to the longest list in the batch.
@@ -47,10 +45,9 @@ impl<'a> Context<'a> {
         tables: &'a [Table],
         device: Device,
         training: bool,
-        variables: &'a [Tensor],
         rows: Rows<'a>,
     ) -> Self {
-        Self { inputs, tables, device, training, variables, rows, stems: Vec::new() }
+        Self { inputs, tables, device, training, rows }
     }
 
     /// False in evaluation. Pass it to dropout and BatchNorm.
@@ -124,19 +121,12 @@ impl<'a> Context<'a> {
     }
 
     /// A convolution of `[records, channels, height, width]` with no padding, then ReLU and 2×2 max
-    /// pooling. On the CPU it is faster than those operations for a model's first layer:
-    /// up to 4 channels, and a multiple of 16 filters of 3×3. The result may be channels-last in
-    /// memory, so use `reshape` and not `view`, and change it only out of place.
+    /// pooling. On one CPU thread it is faster than those operations. The result may be
+    /// channels-last in memory, so use `reshape` and not `view`, and change it only out of place.
     pub fn pooled_conv(&mut self, images: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
         let is_on_host = matches!(self.rows, Rows::Host(_));
-        match is_on_host.then(|| Stem::run(images, [weight, bias], self.variables)).flatten() {
-            Some(stem) => {
-                let output = stem.output.shallow_clone();
-                self.stems.extend(output.requires_grad().then_some(stem));
-                output
-            }
-            None => stem::in_libtorch(images, weight, bias),
-        }
+        let own = is_on_host.then(|| conv::in_own_loops(images, weight, bias)).flatten();
+        own.unwrap_or_else(|| conv::in_libtorch(images, weight, bias))
     }
 
     /// `[records, width]`: the row of one feature, or the weighted sum of its rows.

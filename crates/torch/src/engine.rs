@@ -10,7 +10,6 @@ use crate::autocast::Autocast;
 use crate::host::HostTensor;
 use crate::rows::Rows;
 use crate::setup::Hooks;
-use crate::stem::Stem;
 use crate::weights::Weights;
 use crate::{Context, Loss, Metric, Model, Outputs, Result};
 
@@ -57,14 +56,7 @@ impl TorchEngine {
             }
             tch::manual_seed((inputs.seed >> 1) as i64);
             let _no_gradients = (!training).then(tch::no_grad_guard);
-            let mut cx = Context::new(
-                inputs,
-                &self.spec.tables,
-                self.device,
-                training,
-                &self.variables,
-                rows,
-            );
+            let mut cx = Context::new(inputs, &self.spec.tables, self.device, training, rows);
             // Not in evaluation, so that a job's scores are those of its export.
             let autocast = training.then(|| Autocast::new(self.precision, self.device)).flatten();
             let outputs = self.model.forward(inputs.batch, &mut cx)?;
@@ -75,7 +67,6 @@ impl TorchEngine {
                 variables: &self.variables,
                 batch: inputs.batch,
                 rows: cx.rows,
-                stems: cx.stems,
                 outputs,
                 autocast,
             })
@@ -92,7 +83,6 @@ struct Pass<'a> {
     spec: &'a ModelSpec,
     variables: &'a [Tensor],
     rows: Rows<'a>,
-    stems: Vec<Stem>,
     outputs: Outputs,
     autocast: Option<Autocast>,
 }
@@ -127,15 +117,14 @@ impl Pass<'_> {
 
     fn backward(self) -> Result<Pending> {
         let loss = self.loss()?;
-        let Self { spec, variables, rows, stems, autocast, .. } = self;
+        let Self { spec, variables, rows, autocast, .. } = self;
         drop(autocast);
         if !loss.mean.requires_grad() {
             return Err("the loss depends on no parameter or row, so nothing can be learnt".into());
         }
         let variables = spec.tensors.iter().map(|tensor| tensor.optimizer.is_some()).zip(variables);
         let parameters = variables.clone().filter_map(|(learns, tensor)| learns.then_some(tensor));
-        let sources: Vec<&Tensor> =
-            parameters.chain(stems.iter().map(|stem| &stem.output)).chain(rows.sources()).collect();
+        let sources: Vec<&Tensor> = parameters.chain(rows.sources()).collect();
         let gradients = Tensor::run_backward(&[&loss.mean], &sources, false, false);
         let mut gradients =
             gradients.into_iter().map(|gradient| gradient.defined().then_some(gradient));
@@ -144,17 +133,7 @@ impl Pass<'_> {
             true => gradients.next().flatten(),
             false => Some(variable.detach().copy()),
         };
-        let mut dense: Vec<_> = variables.map(pushed).collect();
-        for (stem, gradient) in stems.iter().zip(&mut gradients) {
-            let parts = gradient.iter().flat_map(|gradient| stem.backward(gradient));
-            for (place, part) in parts.filter(|(place, _)| spec.tensors[*place].optimizer.is_some())
-            {
-                // The model may use the tensor elsewhere too.
-                let rest = dense[place].take();
-                dense[place] =
-                    Some(rest.into_iter().fold(part, |part, rest| part + rest.flatten(0, -1)));
-            }
-        }
+        let dense = variables.map(pushed).collect();
         rows.update(&loss, dense, gradients)
     }
 }

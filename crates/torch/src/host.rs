@@ -26,6 +26,10 @@ impl HostTensor {
         &self.0
     }
 
+    pub(crate) fn into_tensor(self) -> Tensor {
+        self.0
+    }
+
     /// Nothing may write to the tensor after this.
     pub(crate) fn into_floats(self) -> Floats {
         Floats::new(self)

@@ -42,13 +42,13 @@ mod context;
 mod device;
 mod engine;
 mod host;
+mod layers;
 mod loss;
 mod metric;
 mod model;
 mod records;
 mod rows;
 mod setup;
-mod stem;
 mod transfer;
 mod weights;
 mod zoo;
@@ -58,6 +58,7 @@ pub use gradhive_model::{
     Batch, DenseFeature, Error, Ids, Initializer, Label, LabelKind, Optimizer, Result, Schedule,
     Schema, SparseFeature, Table, cross_id, value_id,
 };
+pub use layers::linear_relu;
 pub use loss::Loss;
 pub use metric::Metric;
 pub use model::{Model, Outputs};

@@ -1,0 +1,239 @@
+//! Matrix products, `left × right`.
+//!
+//! A panel of `right`, a few vectors wide, is copied to aligned memory that stays in the cache while
+//! the rows of `left` pass by. Their sums stay in registers.
+
+use std::ops::Range;
+
+use crate::matrix::{Matrix, pieces};
+use crate::simd::{Cpu, Routine, Simd};
+use crate::tile::{Panel, Tile};
+
+/// Skipping loads a vector for each multiplication, so it pays only below this share of nonzeros.
+const SPARSE_BELOW: f32 = 0.6;
+/// The rows of a panel for skipping: one for each bit of a mask, and all in the first cache.
+const SPARSE_DEPTH: usize = 64;
+/// The rows of `left` that may share each load from such a panel. Most of a trained layer's units are
+/// nearly always on or off, so these have their zeros in nearly the same places.
+const SHARING_ROWS: usize = 2;
+/// The rows of a panel otherwise, which lies in the second cache.
+const DENSE_DEPTH: usize = 512;
+/// The rows of `left` that share each load from such a panel.
+const DENSE_ROWS: usize = 6;
+
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub(crate) enum Base<'a> {
+    Zeros,
+    /// The same for every row.
+    Row(&'a [f32]),
+    /// What the target holds.
+    Target,
+}
+
+/// `target = base + left × right`, with or without ReLU.
+pub(crate) struct Product<'a> {
+    pub left: Matrix<'a>,
+    pub right: Matrix<'a>,
+    pub base: Base<'a>,
+    pub relu: bool,
+    pub target: &'a mut [f32],
+}
+
+impl Product<'_> {
+    pub(crate) fn compute(self, cpu: Cpu) {
+        let skips_zeros = is_sparse(self.left);
+        self.compute_by(cpu, skips_zeros);
+    }
+
+    fn compute_by(self, cpu: Cpu, skips_zeros: bool) {
+        assert_eq!(self.left.columns, self.right.rows());
+        assert_eq!(self.target.len(), self.left.rows() * self.right.columns);
+        if skips_zeros { cpu.run(Sparse(self)) } else { cpu.run(Dense(self)) }
+    }
+}
+
+/// By a sample of its rows.
+fn is_sparse(matrix: Matrix) -> bool {
+    let (mut nonzero, mut seen) = (0, 0);
+    for row in matrix.values.chunks_exact(matrix.columns).step_by(matrix.rows() / 16 | 1) {
+        nonzero += row.iter().map(|&value| u32::from(value != 0.0)).sum::<u32>() as usize;
+        seen += row.len();
+    }
+    (nonzero as f32) < SPARSE_BELOW * seen as f32
+}
+
+/// Calls `$work::<_, N>` on panels of nearly equal widths `N`, up to `$most` vectors.
+macro_rules! by_panels {
+    ($work:ident($simd:ident: $S:ty, $product:expr), $most:expr, [$($width:literal)*]) => {{
+        let (columns, lanes) = ($product.right.columns, <$S>::LANES);
+        let vectors = columns.div_ceil(lanes);
+        let panels = vectors.div_ceil($most);
+        for panel in 0..panels {
+            let (start, end) = (panel * vectors / panels, (panel + 1) * vectors / panels);
+            let own = start * lanes..columns.min(end * lanes);
+            match end - start {
+                $($width if $width <= $most => $work::<$S, $width>($simd, &mut $product, own),)*
+                _ => unreachable!("every width is listed"),
+            }
+        }
+    }};
+}
+
+struct Sparse<'a>(Product<'a>);
+
+impl Routine for Sparse<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(mut self, simd: S) {
+        by_panels!(sparse(simd: S, self.0), 9, [1 2 3 4 5 6 7 8 9]);
+    }
+}
+
+#[inline(always)]
+fn sparse<S: Simd, const N: usize>(simd: S, product: &mut Product, columns: Range<usize>) {
+    let (left, mut panel) = (product.left, Panel::<S, N>::new(simd, columns, SPARSE_DEPTH));
+    let (rows, mut masks) = (left.rows(), Vec::new());
+    let shared = if simd.shares_loads() { rows - rows % SHARING_ROWS } else { 0 };
+    for depths in pieces(left.columns, SPARSE_DEPTH) {
+        panel.fill(product.right, depths.clone());
+        // Beforehand, since the end of a row's loop is never predicted, and they would wait for it.
+        masks.clear();
+        for row in 0..rows {
+            masks.push(nonzeros(simd, &left.row(row)[depths.clone()]));
+        }
+        for top in (0..shared / SHARING_ROWS).map(|tile| tile * SHARING_ROWS) {
+            let any = masks[top..][..SHARING_ROWS].iter().fold(0, |any, mask| any | mask);
+            sparse_tile::<S, N, SHARING_ROWS>(&panel, product, top, any);
+        }
+        for (top, &mask) in masks.iter().enumerate().skip(shared) {
+            sparse_tile::<S, N, 1>(&panel, product, top, mask);
+        }
+    }
+}
+
+/// `ROWS` rows of the target, from `top`. `places` has a bit for some of the panel's rows.
+#[inline(always)]
+fn sparse_tile<S: Simd, const N: usize, const ROWS: usize>(
+    panel: &Panel<S, N>,
+    product: &mut Product,
+    top: usize,
+    mut places: u64,
+) {
+    let mut tile = Tile::<S, N, ROWS>::begin(panel, product, top);
+    assert!(64 - places.leading_zeros() as usize <= panel.depth());
+    while places != 0 {
+        // SAFETY: the highest place was checked.
+        unsafe { tile.add(panel, places.trailing_zeros() as usize) };
+        places &= places - 1;
+    }
+    tile.end(panel, product, top);
+}
+
+/// A bit for each of up to 64 `values` that is not zero.
+#[inline(always)]
+fn nonzeros<S: Simd>(simd: S, values: &[f32]) -> u64 {
+    let mut bits = 0;
+    for number in 0..SPARSE_DEPTH / S::LANES {
+        let rest = values.get(number * S::LANES..).unwrap_or_default();
+        bits |= simd.nonzero(simd.load(rest)) << (number * S::LANES);
+    }
+    bits
+}
+
+struct Dense<'a>(Product<'a>);
+
+impl Routine for Dense<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(mut self, simd: S) {
+        // The sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+        by_panels!(dense(simd: S, self.0), S::LANES / 4, [1 2 3 4]);
+    }
+}
+
+#[inline(always)]
+fn dense<S: Simd, const N: usize>(simd: S, product: &mut Product, columns: Range<usize>) {
+    let (rows, depth) = (product.left.rows(), product.left.columns);
+    let mut panel = Panel::<S, N>::new(simd, columns, depth.min(DENSE_DEPTH));
+    for depths in pieces(depth, DENSE_DEPTH) {
+        panel.fill(product.right, depths);
+        for top in (0..rows / DENSE_ROWS).map(|tile| tile * DENSE_ROWS) {
+            dense_tile::<S, N, DENSE_ROWS>(&panel, product, top);
+        }
+        for top in rows - rows % DENSE_ROWS..rows {
+            dense_tile::<S, N, 1>(&panel, product, top);
+        }
+    }
+}
+
+/// `ROWS` rows of the target, from `top`.
+#[inline(always)]
+fn dense_tile<S: Simd, const N: usize, const ROWS: usize>(
+    panel: &Panel<S, N>,
+    product: &mut Product,
+    top: usize,
+) {
+    let mut tile = Tile::<S, N, ROWS>::begin(panel, product, top);
+    for place in 0..panel.depth() {
+        // SAFETY: it is one of the panel's.
+        unsafe { tile.add(panel, place) };
+    }
+    tile.end(panel, product, top);
+}
+
+#[cfg(test)]
+mod tests {
+    use gradhive_core::random::{Purpose, Rng};
+
+    use super::*;
+
+    /// Of which about `zeros` in ten are zero.
+    fn random(rng: &mut Rng, len: usize, zeros: usize) -> Vec<f32> {
+        let mut value =
+            || if rng.below(10) < zeros { 0.0 } else { rng.below(2001) as f32 / 7e2 - 1.4 };
+        Vec::from_iter((0..len).map(|_| value()))
+    }
+
+    #[test]
+    fn every_loop_and_instruction_set_gives_one_chain_of_fused_sums() {
+        for seed in 0..400 {
+            let mut rng = Rng::new(seed, Purpose::Minibatch, &[]);
+            let deepest = if seed % 10 == 0 { 1100 } else { 140 };
+            let [rows, depth, columns] = [15, deepest, 320].map(|most| 1 + rng.below(most));
+            let (zeros, relu) = (rng.below(11), rng.below(2) == 0);
+            let left = random(&mut rng, rows * depth, zeros);
+            let [right, bias, held] =
+                [depth * columns, columns, rows * columns].map(|len| random(&mut rng, len, 0));
+            let base = [Base::Zeros, Base::Row(&bias), Base::Target][rng.below(3)];
+            let expected = Vec::from_iter((0..rows * columns).map(|at| {
+                let (row, column) = (at / columns, at % columns);
+                let start = match base {
+                    Base::Zeros => 0.0,
+                    Base::Row(bias) => bias[column],
+                    Base::Target => held[at],
+                };
+                let add = |sum: f32, k: usize| {
+                    left[row * depth + k].mul_add(right[k * columns + column], sum)
+                };
+                let sum: f32 = (0..depth).fold(start, add);
+                if relu { sum.max(0.0) } else { sum }
+            }));
+            let (left, right) = (Matrix::new(&left, depth), Matrix::new(&right, columns));
+            for (cpu, skips) in Cpu::variants().flat_map(|cpu| [(cpu, false), (cpu, true)]) {
+                let mut target = held.clone();
+                Product { left, right, base, relu, target: &mut target }.compute_by(cpu, skips);
+                assert!(target == expected, "seed {seed}, {cpu:?}, skipping: {skips}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_transpose_of_any_shape_swaps_rows_and_columns() {
+        let (Some(cpu), mut room) = (Cpu::detect(), crate::room::Room::new()) else { return };
+        for (rows, columns) in (1..70).flat_map(|rows| (1..20).map(move |width| (rows, width))) {
+            let values = Vec::from_iter((0..rows * columns).map(|at| at as f32));
+            let found = cpu.transpose(Matrix::new(&values, columns), &mut room);
+            let expected = (0..values.len()).map(|at| values[at % rows * columns + at / rows]);
+            assert_eq!(found.values, Vec::from_iter(expected));
+        }
+    }
+}

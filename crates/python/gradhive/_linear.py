@@ -1,0 +1,80 @@
+"""A linear layer with ReLU, in gradhive's own loops where those are the faster."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ._native import LinearLoops
+
+
+def linear_relu(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`relu(linear(input, weight, bias))`, but for rounding.
+
+    On one CPU thread it skips the products with zeros, which ReLU leaves in most of its outputs and
+    gradients. Change the result only out of place.
+    """
+    loops = None if torch.compiler.is_compiling() else _loops_for(input, weight, bias)
+    if loops is None:
+        return nn.functional.linear(input, weight, bias).relu_()
+    output: Tensor = _LinearRelu.apply(input, weight, bias, loops)
+    return output
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and (tensor.is_cpu, tensor.dtype, tensor.layout) == (True, torch.float32, torch.strided)
+        and not tensor.is_nested
+        and tensor.numel() > 0
+    )
+
+
+def _loops_for(input: Tensor, weight: Tensor, bias: Tensor) -> LinearLoops | None:
+    suits = (
+        all(map(_is_plain, (input, weight, bias)))
+        and (weight.dim(), bias.dim()) == (2, 1)
+        and weight.shape == bias.shape + input.shape[-1:]
+        and torch.get_num_threads() == 1
+        and not torch.is_autocast_enabled("cpu")
+        # These follow PyTorch's own operations alone.
+        and not (torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active())
+    )
+    return LinearLoops.suiting(*weight.shape) if suits else None
+
+
+def _array(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.contiguous().numpy(force=True)
+
+
+class _LinearRelu(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, loops: LinearLoops
+    ) -> Tensor:
+        output = input.new_empty((*input.shape[:-1], len(bias)))
+        loops.forward(_array(input), _array(weight), _array(bias), output.numpy())
+        ctx.loops = loops
+        ctx.save_for_backward(input, weight, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
+        input, weight, output = ctx.saved_tensors
+        units, width = weight.shape
+        if torch.is_grad_enabled():
+            # These gradients will be differentiated in turn.
+            passed = slopes.masked_fill(output <= 0, 0)
+            rows = passed.reshape(-1, units)
+            return passed @ weight, rows.T @ input.reshape(-1, width), rows.sum(0), None
+        of_input = input.new_empty(input.shape) if ctx.needs_input_grad[0] else None
+        of_weight, of_bias = weight.new_empty(weight.shape), weight.new_empty(units)
+        ctx.loops.backward(
+            [_array(each) for each in (input, weight, output, slopes)],
+            None if of_input is None else of_input.numpy(),
+            of_weight.numpy(),
+            of_bias.numpy(),
+        )
+        return of_input, of_weight, of_bias, None

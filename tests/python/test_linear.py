@@ -1,0 +1,69 @@
+"""`linear_relu` against PyTorch, in small whole numbers, whose sums are exact in any order."""
+
+import pytest
+import torch
+
+from gradhive import linear_relu
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+def in_pytorch(input, weight, bias):
+    return torch.nn.functional.linear(input, weight, bias).relu()
+
+
+def whole(*shape):
+    return torch.randint(-2, 3, shape).float()
+
+
+def leaves(shape, units=5):
+    return [
+        each.requires_grad_() for each in (whole(*shape), whole(units, shape[-1]), whole(units))
+    ]
+
+
+def is_ours(output):
+    return "LinearRelu" in output.grad_fn.name()
+
+
+@pytest.mark.parametrize("shape", [(7,), (1, 1), (300, 70), (3, 4, 17)])
+@pytest.mark.parametrize("frozen", [None, 0, 1, 2])
+def test_outputs_and_gradients_are_pytorchs(shape, frozen):
+    tensors = leaves(shape, 33)
+    tensors[1] = tensors[1].T.contiguous().T
+    if frozen is not None:
+        tensors[frozen] = tensors[frozen].detach()
+    ours, theirs = linear_relu(*tensors), in_pytorch(*tensors)
+    assert is_ours(ours) and torch.equal(ours, theirs)
+    sources, slopes = [each for each in tensors if each.requires_grad], whole(*ours.shape)
+    found, expected = (torch.autograd.grad(each, sources, slopes) for each in (ours, theirs))
+    assert all(map(torch.equal, found, expected))
+
+
+def test_a_penalty_on_gradients_is_learnt_as_in_pytorch():
+    tensors = leaves((2, 6, 7))
+
+    def of_penalty(layer):
+        slopes = torch.autograd.grad(layer(*tensors).square().sum(), tensors, create_graph=True)
+        return torch.autograd.grad(sum(each.abs().sum() for each in slopes), tensors)
+
+    assert all(map(torch.equal, of_penalty(linear_relu), of_penalty(in_pytorch)))
+
+
+def test_other_layers_are_left_to_pytorch():
+    plain = leaves((4, 7))
+    for tensors in (leaves((0, 7)), leaves((4, 500), 500), [each.double() for each in plain]):
+        output = linear_relu(*tensors)
+        assert not is_ours(output) and torch.equal(output, in_pytorch(*tensors))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert linear_relu(*plain).dtype == torch.bfloat16
+    assert torch.equal(torch.vmap(linear_relu, (0, None, None))(*plain), in_pytorch(*plain))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        linear_relu(whole(4, 6), *plain[1:])
