@@ -4,6 +4,8 @@
 //! takes two misses in a row, and doesn't say where they will be. Here most take one, of a line that
 //! is known from the id alone, and is searched with no branch to mispredict.
 
+use std::hint::select_unpredictable;
+
 use gradhive_core::random::mix;
 
 const EMPTY: u32 = u32::MAX;
@@ -27,9 +29,9 @@ impl Bucket {
     /// [`EMPTY`] if it isn't here.
     #[inline(always)]
     fn slot(&self, id: u64) -> u32 {
-        let unless_other =
-            |at: usize| self.slots[at] | u32::from(self.ids[at] != id).wrapping_neg();
-        (0..BUCKET_IDS).fold(EMPTY, |slot, at| slot & unless_other(at))
+        // Backwards, since the unused places come last and their id may be anyone's.
+        let or_earlier = |slot, at: usize| select_unpredictable(self.ids[at] == id, self.slots[at], slot);
+        (0..BUCKET_IDS).rfold(EMPTY, or_earlier)
     }
 
     fn entries(&self) -> impl Iterator<Item = (u64, u32)> + use<> {
