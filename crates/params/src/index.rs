@@ -30,7 +30,8 @@ impl Bucket {
     #[inline(always)]
     fn slot(&self, id: u64) -> u32 {
         // Backwards, since the unused places come last and their id may be anyone's.
-        let or_earlier = |slot, at: usize| select_unpredictable(self.ids[at] == id, self.slots[at], slot);
+        let or_earlier =
+            |slot, at: usize| select_unpredictable(self.ids[at] == id, self.slots[at], slot);
         (0..BUCKET_IDS).rfold(EMPTY, or_earlier)
     }
 

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use gradhive_core::random::mix;
-
 use super::{PARTITIONS, partition_of};
 use crate::{Batch, Result, Table};
 
@@ -42,14 +40,17 @@ pub fn row_ranges(lookups: &[Lookup], tables: &[Table]) -> Vec<Range<usize>> {
 /// Makes [`Lookup`]s, reusing its memory.
 #[derive(Debug, Default)]
 pub struct Deduplicator {
-    /// Open addressing, at most half full: a position in `distinct`, or [`UNSEEN`].
+    /// Open addressing, at most a quarter full: a position in `distinct`, or [`UNSEEN`].
     seen: Vec<u32>,
-    /// In the order of their first use, each with its partition.
+    /// In the order of their first use.
     distinct: Vec<u64>,
+    /// Of each of those.
     partitions: Vec<u8>,
 }
 
 const UNSEEN: u32 = u32::MAX;
+/// 2^64 over the golden ratio. The top bits of an id's product with it depend on all of the id.
+const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
 const _: () = assert!(PARTITIONS <= 1 << u8::BITS);
 
 impl Deduplicator {
@@ -59,9 +60,13 @@ impl Deduplicator {
         let (mut positions, count) = self.number(&features.collect::<Result<Vec<_>>>()?);
 
         // A counting sort by partition.
-        let (distinct, partitions) = (&self.distinct[..count], &self.partitions[..count]);
+        let (distinct, partitions) = (&self.distinct[..count], &mut self.partitions);
         let mut next = [0u32; PARTITIONS + 1];
-        partitions.iter().for_each(|&partition| next[usize::from(partition) + 1] += 1);
+        partitions.resize(count, 0);
+        for (partition, &id) in partitions.iter_mut().zip(distinct) {
+            *partition = partition_of(id) as u8;
+            next[usize::from(*partition) + 1] += 1;
+        }
         (0..PARTITIONS).for_each(|partition| next[partition + 1] += next[partition]);
         let (partition_starts, mut ids) = (next.to_vec(), vec![0; count]);
         let place = |(&id, &partition): (&u64, &u8)| {
@@ -70,7 +75,7 @@ impl Deduplicator {
             *next += 1;
             *next - 1
         };
-        let moved_to: Vec<u32> = distinct.iter().zip(partitions).map(place).collect();
+        let moved_to: Vec<u32> = distinct.iter().zip(&*partitions).map(place).collect();
         for positions in &mut positions {
             positions.iter_mut().for_each(|position| *position = moved_to[*position as usize]);
         }
@@ -81,20 +86,17 @@ impl Deduplicator {
     fn number(&mut self, features: &[&[u64]]) -> (Vec<Vec<u32>>, usize) {
         let values: usize = features.iter().map(|values| values.len()).sum();
         self.seen.clear();
-        self.seen.resize((2 * values).next_power_of_two(), UNSEEN);
+        self.seen.resize((4 * values).next_power_of_two(), UNSEEN);
         self.distinct.resize(values, 0);
-        self.partitions.resize(values, 0);
         let (seen, distinct) = (&mut self.seen[..], &mut self.distinct[..]);
-        let (partitions, mask, mut count) = (&mut self.partitions[..], seen.len() - 1, 0);
+        let (mask, mut count) = (seen.len() - 1, 0);
         let mut all = Vec::with_capacity(features.len());
         for ids in features {
-            let home = |&id: &u64| (mix(id) >> 32) as u32;
-            let mut positions: Vec<u32> = ids.iter().map(home).collect();
+            let mut positions = vec![0; ids.len()];
             for (&id, position) in ids.iter().zip(&mut positions) {
                 // About half of all ids are new, so no branch asks which. Each is written down as if it were.
-                (distinct[count as usize], partitions[count as usize]) =
-                    (id, partition_of(id) as u8);
-                let mut place = *position as usize & mask;
+                distinct[count as usize] = id;
+                let mut place = (id.wrapping_mul(SCATTER) >> mask.leading_zeros()) as usize;
                 while distinct[seen[place].min(count) as usize] != id {
                     place = (place + 1) & mask;
                 }
