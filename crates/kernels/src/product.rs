@@ -56,7 +56,7 @@ impl Product<'_> {
 /// By a sample of its rows.
 fn is_sparse(matrix: Matrix) -> bool {
     let (mut nonzero, mut seen) = (0, 0);
-    for row in matrix.values.chunks_exact(matrix.columns).step_by(matrix.rows() / 16 | 1) {
+    for row in matrix.values.chunks_exact(matrix.columns).step_by((matrix.rows() / 16) | 1) {
         nonzero += row.iter().map(|&value| u32::from(value != 0.0)).sum::<u32>() as usize;
         seen += row.len();
     }
