@@ -12,7 +12,10 @@ fn main() {
     println!("cargo::rerun-if-changed=build.rs");
 
     println!("cargo::rerun-if-changed={NODE}");
+    // As in torch-sys, this names the folder that holds `include`, where that isn't beside `lib`.
+    println!("cargo::rerun-if-env-changed=LIBTORCH_INCLUDE");
+    let headers = std::env::var("LIBTORCH_INCLUDE").unwrap_or(format!("{built_against}/.."));
     let mut build = cc::Build::new();
     build.cpp(true).std("c++17").warnings(false).opt_level(1);
-    build.include(format!("{built_against}/../include")).file(NODE).compile("gradhive_node");
+    build.include(format!("{headers}/include")).file(NODE).compile("gradhive_node");
 }

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 from gradhive import linear_relu
 
@@ -67,3 +69,40 @@ def test_other_layers_are_left_to_pytorch():
     assert torch.equal(torch.vmap(linear_relu, (0, None, None))(*plain), in_pytorch(*plain))
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         linear_relu(whole(4, 6), *plain[1:])
+    torch.set_num_threads(2)
+    assert not is_ours(linear_relu(*plain))
+
+
+def test_the_bias_is_optional():
+    input, weight, _ = leaves((4, 7))
+    output = linear_relu(input, weight)
+    assert is_ours(output) and torch.equal(output, in_pytorch(input, weight, None))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda tensors: make_fx(linear_relu)(*tensors),
+        lambda tensors: torch.jit.trace(linear_relu, tensors),
+        lambda _: torch.jit.script(linear_relu),
+        lambda _: torch.compile(linear_relu, backend="eager", fullgraph=True),
+        lambda _: lambda *tensors: checkpoint(linear_relu, *tensors, use_reentrant=False),
+    ],
+    ids=["make_fx", "trace", "script", "compile", "checkpoint"],
+)
+def test_a_recorded_layer_works_on_other_tensors(record):
+    layer, tensors = record(leaves((4, 7))), leaves((4, 7))
+    ours, theirs = layer(*tensors), in_pytorch(*tensors)
+    found, expected = (torch.autograd.grad(each.sum(), tensors) for each in (ours, theirs))
+    assert torch.equal(ours, theirs) and all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_a_jacobian_in_one_pass_is_pytorchs(strategy):
+    tensors = tuple(leaves((4, 7)))
+    found, expected = (
+        torch.autograd.functional.jacobian(layer, tensors, vectorize=True, strategy=strategy)
+        for layer in (linear_relu, in_pytorch)
+    )
+    assert all(map(torch.equal, found, expected))

@@ -1,5 +1,5 @@
-//! Where some rows are. A table is far larger than the cache, so a batch is found before any of it
-//! is touched, and a push uses what its pull found.
+//! Where some rows are. A table is far larger than the cache, so each row is found and prefetched
+//! well before it is touched, and a push uses what its pull found.
 
 use std::collections::VecDeque;
 use std::ops::Range;

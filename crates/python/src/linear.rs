@@ -37,7 +37,9 @@ impl LinearLoops {
         mut output: Written,
     ) -> PyResult<()> {
         let layer = Linear { cpu: self.cpu, weight: self.rows(&weight)? };
-        layer.forward(self.rows(&input)?, bias.as_slice()?, output.as_slice_mut()?);
+        let (rows, bias) = (self.rows(&input)?, bias.as_slice()?);
+        let output = output.as_slice_mut()?;
+        input.py().detach(|| layer.forward(rows, bias, output));
         Ok(())
     }
 
@@ -57,7 +59,8 @@ impl LinearLoops {
             bias: of_bias.as_slice_mut()?,
         };
         let layer = Linear { cpu: self.cpu, weight: self.rows(weight)? };
-        layer.backward(self.rows(input)?, output.as_slice()?, slopes.as_slice()?, into);
+        let (rows, output, slopes) = (self.rows(input)?, output.as_slice()?, slopes.as_slice()?);
+        input.py().detach(|| layer.backward(rows, output, slopes, into));
         Ok(())
     }
 }

@@ -3,6 +3,14 @@
 use gradhive_model::internal::Floats;
 use tch::{Device, Kind, Tensor};
 
+/// As float32 in main memory. Autograd may give zeros that have no memory, or a view that negates its own.
+fn in_memory(tensor: &Tensor) -> Tensor {
+    if tensor.internal_is_zerotensor() {
+        return HostTensor::zeros(&tensor.size()).0;
+    }
+    tensor.to_device_(Device::Cpu, Kind::Float, false, false).resolve_neg()
+}
+
 /// A contiguous float32 CPU tensor.
 #[derive(Debug)]
 pub(crate) struct HostTensor(Tensor);
@@ -19,7 +27,7 @@ impl HostTensor {
 
     /// Shares `tensor`'s memory if it already has this form.
     pub(crate) fn of(tensor: &Tensor) -> Self {
-        Self(tensor.to_device_(Device::Cpu, Kind::Float, false, false).contiguous())
+        Self(in_memory(tensor).contiguous())
     }
 
     pub(crate) fn tensor(&self) -> &Tensor {
@@ -71,7 +79,7 @@ pub(crate) struct HostRecords {
 
 impl HostRecords {
     pub(crate) fn of(tensor: &Tensor) -> Self {
-        let flat = tensor.to_device_(Device::Cpu, Kind::Float, false, false).flatten(1, -1);
+        let flat = in_memory(tensor).flatten(1, -1);
         let tensor = if flat.stride()[1] == 1 { flat } else { flat.contiguous() };
         let (size, stride) = (tensor.size(), tensor.stride()[0] as usize);
         Self { tensor, stride, len: size[1] as usize, records: size[0] as usize }

@@ -62,15 +62,23 @@ struct RustBackward : Node {
 
 }  // namespace
 
-// Makes `output`, which is new, depend on `inputs`. Takes `state` in any case.
-extern "C" void gradhive_attach(const Tensor* output, const Tensor* const* inputs, void* state,
-                                Compute compute, Release release) noexcept {
+// Makes `output`, which is new, depend on `inputs`. Takes `state` in any case. Returns null, or a
+// message that lives until this thread's next call.
+extern "C" const char* gradhive_attach(const Tensor* output, const Tensor* const* inputs,
+                                       void* state, Compute compute, Release release) noexcept try {
   std::shared_ptr<RustBackward> node(new RustBackward(state, compute, release), deleteNode);
+  if (!c10::GradMode::is_enabled()) return nullptr;
   auto edges = collect_next_edges(*inputs[0], *inputs[1], *inputs[2]);
   auto is_valid = [](const Edge& edge) { return edge.is_valid(); };
-  if (!c10::GradMode::is_enabled() || std::none_of(edges.begin(), edges.end(), is_valid)) return;
+  if (std::none_of(edges.begin(), edges.end(), is_valid)) return nullptr;
   node->set_next_edges(std::move(edges));
   impl::set_gradient_edge(*output, {node, node->add_input_metadata(*output)});
   for (size_t at = 0; at < INPUTS; ++at) node->inputs[at] = SavedVariable(*inputs[at], false);
   node->output = SavedVariable(*output, true);
+  return nullptr;
+} catch (const std::exception& error) {
+  thread_local std::string message;
+  auto* own = dynamic_cast<const c10::Error*>(&error);
+  message = own ? own->what_without_backtrace() : error.what();
+  return message.c_str();
 }

@@ -1,6 +1,6 @@
 //! Puts a layer of ours in autograd's graph, for which `tch` has no call. `node.cpp` is the other half.
 
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::ManuallyDrop;
 
 use gradhive_model::internal::guarded;
@@ -48,15 +48,20 @@ unsafe extern "C" {
         state: *mut c_void,
         compute: unsafe extern "C" fn(*mut c_void, *mut Call) -> *const c_char,
         release: unsafe extern "C" fn(*mut c_void),
-    );
+    ) -> *const c_char;
 }
 
-/// Makes `output`, which no other tensor shares, the result of `layer` on `inputs`.
+/// Makes `output`, which no other tensor shares, the result of `layer` on `inputs`. Panics, as
+/// `tch` does, if autograd refuses one of them.
 pub(super) fn attach<B: Backward>(output: Tensor, inputs: Three<&Tensor>, layer: B) -> Tensor {
     let state = Box::into_raw(Box::new(State { layer, failure: CString::default() })).cast();
     let inputs = inputs.map(Tensor::as_ptr);
     // SAFETY: the tensors outlive the call, and both functions get the state of their own type.
-    unsafe { gradhive_attach(output.as_ptr(), inputs.as_ptr(), state, compute::<B>, release::<B>) };
+    let failure = unsafe {
+        gradhive_attach(output.as_ptr(), inputs.as_ptr(), state, compute::<B>, release::<B>)
+    };
+    // SAFETY: it is a C string, which this thread has not replaced yet.
+    assert!(failure.is_null(), "{}", unsafe { CStr::from_ptr(failure) }.to_string_lossy());
     output
 }
 

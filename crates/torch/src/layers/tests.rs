@@ -99,6 +99,26 @@ fn an_output_that_was_changed_in_place_is_refused() {
 }
 
 #[test]
+fn zeros_that_have_no_memory_are_a_gradient_like_any_other() {
+    for ([layer, _], tensors) in small_cases() {
+        let loss = layer(&tensors[0], &tensors[1], &tensors[2]).sgn().sum(Kind::Float);
+        let gradients = Tensor::run_backward(&[loss], &tensors, false, false);
+        assert!(gradients.iter().zip(&tensors).all(|(found, of)| found.equal(&of.zeros_like())));
+    }
+}
+
+#[test]
+fn an_input_that_autograd_refuses_is_the_models_error() {
+    let [x, weight, bias] = leaves(&[4, 7], &[3, 7]);
+    let mut x = x * 2;
+    let stale = x.chunk(2, 0).remove(0);
+    let _ = x.relu_();
+    let outcome = gradhive_model::internal::guarded(|| Ok(linear_relu(&stale, &weight, &bias)));
+    let error = outcome.unwrap_err().to_string();
+    assert!(error.contains("is a view and its base"), "{error}");
+}
+
+#[test]
 fn a_nan_is_not_hidden() {
     let [_, weight, bias] = leaves(&[1], &[17, 1, 3, 3]);
     for place in 0..16 {
