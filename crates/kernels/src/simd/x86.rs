@@ -178,6 +178,11 @@ fn transpose(matrix: Matrix, target: &mut [f32]) {
     let (rows, columns) = (matrix.rows(), matrix.columns);
     for band in (0..rows).step_by(BAND) {
         for left in (0..columns).step_by(8) {
+            // Part of the next band, and the target two turns on: the processor foresees neither.
+            for ahead in (0..BAND * 8).step_by(16) {
+                prefetch(matrix.values, (band + BAND) * columns + left * BAND + ahead);
+                prefetch(target, (left + 16 + ahead / BAND) * rows + band + ahead % BAND);
+            }
             for top in (band..rows.min(band + BAND)).step_by(8) {
                 let (height, width) = ((rows - top).min(8), (columns - left).min(8));
                 let source = &matrix.values[top * columns + left..];
@@ -194,6 +199,13 @@ fn transpose(matrix: Matrix, target: &mut [f32]) {
             }
         }
     }
+}
+
+/// Starts loading the line of `values[at]`, which needn't exist.
+#[inline(always)]
+fn prefetch(values: &[f32], at: usize) {
+    // SAFETY: SSE is part of x86-64, and a prefetch has no effect that a program can see.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(values.as_ptr().wrapping_add(at).cast()) }
 }
 
 /// Eight rows of eight. Each slice comes with the distance between its rows.
