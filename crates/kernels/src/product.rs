@@ -65,7 +65,7 @@ fn is_sparse(matrix: Matrix) -> bool {
 
 /// Calls `$work::<_, N>` on panels of nearly equal widths `N`, up to `$most` vectors.
 macro_rules! by_panels {
-    ($work:ident($simd:ident: $S:ty, $product:expr), $most:expr, [$($width:literal)*]) => {{
+    ($work:ident($given:expr, $product:expr), $S:ty, $most:expr, [$($width:literal)*]) => {{
         let (columns, lanes) = ($product.right.columns, <$S>::LANES);
         let vectors = columns.div_ceil(lanes);
         let panels = vectors.div_ceil($most);
@@ -73,7 +73,7 @@ macro_rules! by_panels {
             let (start, end) = (panel * vectors / panels, (panel + 1) * vectors / panels);
             let own = start * lanes..columns.min(end * lanes);
             match end - start {
-                $($width if $width <= $most => $work::<$S, $width>($simd, &mut $product, own),)*
+                $($width if $width <= $most => $work::<$S, $width>($given, &mut $product, own),)*
                 _ => unreachable!("every width is listed"),
             }
         }
@@ -85,22 +85,24 @@ struct Sparse<'a>(Product<'a>);
 impl Routine for Sparse<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
-        by_panels!(sparse(simd: S, self.0), 9, [1 2 3 4 5 6 7 8 9]);
+        // Once for all panels, and beforehand, since the end of a row's loop is never predicted.
+        let masks = nonzeros(simd, self.0.left);
+        by_panels!(sparse((simd, &masks), self.0), S, 9, [1 2 3 4 5 6 7 8 9]);
     }
 }
 
 #[inline(always)]
-fn sparse<S: Simd, const N: usize>(simd: S, product: &mut Product, columns: Range<usize>) {
+fn sparse<S: Simd, const N: usize>(
+    (simd, masks): (S, &[u64]),
+    product: &mut Product,
+    columns: Range<usize>,
+) {
     let (left, mut panel) = (product.left, Panel::<S, N>::new(simd, columns, SPARSE_DEPTH));
-    let (rows, mut masks) = (left.rows(), Vec::new());
+    let rows = left.rows();
     let shared = if simd.shares_loads() { rows - rows % SHARING_ROWS } else { 0 };
-    for depths in pieces(left.columns, SPARSE_DEPTH) {
-        panel.fill(product.right, depths.clone());
-        // Beforehand, since the end of a row's loop is never predicted, and they would wait for it.
-        masks.clear();
-        for row in 0..rows {
-            masks.push(nonzeros(simd, &left.row(row)[depths.clone()]));
-        }
+    for (piece, depths) in pieces(left.columns, SPARSE_DEPTH).enumerate() {
+        panel.fill(product.right, depths);
+        let masks = &masks[piece * rows..][..rows];
         for top in (0..shared / SHARING_ROWS).map(|tile| tile * SHARING_ROWS) {
             let any = masks[top..][..SHARING_ROWS].iter().fold(0, |any, mask| any | mask);
             sparse_tile::<S, N, SHARING_ROWS>(&panel, product, top, any);
@@ -129,13 +131,28 @@ fn sparse_tile<S: Simd, const N: usize, const ROWS: usize>(
     tile.end(panel, product, top);
 }
 
-/// A bit for each of up to 64 `values` that is not zero.
+/// For each piece of [`SPARSE_DEPTH`] columns, and within that each row: a bit for each nonzero.
 #[inline(always)]
-fn nonzeros<S: Simd>(simd: S, values: &[f32]) -> u64 {
+fn nonzeros<S: Simd>(simd: S, matrix: Matrix) -> Vec<u64> {
+    let rows = matrix.rows();
+    let mut masks = vec![0; rows * matrix.columns.div_ceil(SPARSE_DEPTH)];
+    for row in 0..rows {
+        let (whole, rest) = matrix.row(row).as_chunks::<SPARSE_DEPTH>();
+        for (piece, values) in whole.iter().enumerate() {
+            masks[piece * rows + row] = mask(simd, values);
+        }
+        if !rest.is_empty() {
+            masks[whole.len() * rows + row] = mask(simd, rest);
+        }
+    }
+    masks
+}
+
+#[inline(always)]
+fn mask<S: Simd>(simd: S, values: &[f32]) -> u64 {
     let mut bits = 0;
-    for number in 0..SPARSE_DEPTH / S::LANES {
-        let rest = values.get(number * S::LANES..).unwrap_or_default();
-        bits |= simd.nonzero(simd.load(rest)) << (number * S::LANES);
+    for (number, values) in values.chunks(S::LANES).enumerate() {
+        bits |= simd.nonzero(simd.load(values)) << (number * S::LANES);
     }
     bits
 }
@@ -146,7 +163,7 @@ impl Routine for Dense<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
         // The sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
-        by_panels!(dense(simd: S, self.0), S::LANES / 4, [1 2 3 4]);
+        by_panels!(dense(simd, self.0), S, S::LANES / 4, [1 2 3 4]);
     }
 }
 

@@ -96,13 +96,27 @@ impl<'a, S: Simd, const N: usize, const ROWS: usize> Tile<'a, S, N, ROWS> {
     /// `panel` is the one that it began with, and has a row at `place`.
     #[inline(always)]
     pub(crate) unsafe fn add(&mut self, panel: &Panel<S, N>, place: usize) {
-        let (simd, mut factors) = (panel.simd, [panel.simd.splat(0.0); ROWS]);
-        for (factor, all) in factors.iter_mut().zip(self.factors) {
-            // SAFETY: they are as many as the panel's rows.
-            *factor = simd.splat(unsafe { *all.get_unchecked(place) });
-        }
+        let simd = panel.simd;
         // SAFETY: the caller's promise.
-        for (number, &values) in unsafe { panel.rows.get_unchecked(place) }.iter().enumerate() {
+        let vectors = unsafe { panel.rows.get_unchecked(place) };
+        // SAFETY: they are as many as the panel's rows.
+        let factor = |row: usize| unsafe { *self.factors[row].get_unchecked(place) };
+        // The sums leave few registers, so the shorter side is held while the longer passes by.
+        if N < ROWS {
+            let vectors = *vectors;
+            for (row, sums) in self.sums.iter_mut().enumerate() {
+                let factor = simd.splat(factor(row));
+                for (sum, values) in sums.iter_mut().zip(vectors) {
+                    *sum = simd.mul_add(factor, values, *sum);
+                }
+            }
+            return;
+        }
+        let mut factors = [simd.splat(0.0); ROWS];
+        for (row, held) in factors.iter_mut().enumerate() {
+            *held = simd.splat(factor(row));
+        }
+        for (number, &values) in vectors.iter().enumerate() {
             for (sums, factor) in self.sums.iter_mut().zip(factors) {
                 sums[number] = simd.mul_add(factor, values, sums[number]);
             }
