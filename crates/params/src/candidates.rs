@@ -62,7 +62,7 @@ impl Candidates {
     fn edit<T>(&self, id: u64, edit: impl FnOnce(&mut [f32]) -> T) -> T {
         let mut slab = self.partitions[partition_of(id)].lock();
         let slot = slab.index().find(id).unwrap_or_else(|| slab.insert(id));
-        slab.keep(slot);
+        slab.keep([slot]);
         edit(slab.row_mut(slot))
     }
 }

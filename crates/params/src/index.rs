@@ -66,24 +66,15 @@ impl Index {
         self.buckets.iter().flat_map(Bucket::entries)
     }
 
-    /// Of the line that a search for `id` begins with.
-    #[inline]
-    pub(crate) fn address(&self, id: u64) -> usize {
-        self.buckets.as_ptr().wrapping_add(self.home(id)).addr()
+    /// A copy of what a search needs, which a loop can keep in registers.
+    #[inline(always)]
+    pub(crate) fn finder(&self) -> Finder<'_> {
+        Finder(&self.buckets)
     }
 
     #[inline]
     pub(crate) fn find(&self, id: u64) -> Option<u32> {
-        let mut place = self.home(id);
-        loop {
-            let bucket = self.buckets.get(place)?;
-            let slot = bucket.slot(id);
-            // One comparison, since either of its halves alone is hard to predict.
-            if u64::from(slot) + u64::from(bucket.has_overflowed) <= u64::from(EMPTY) {
-                return (slot != EMPTY).then_some(slot);
-            }
-            place = self.after(place);
-        }
+        self.finder().find(id, mix(id))
     }
 
     /// Adds an `id` that isn't there, and returns its slot.
@@ -102,25 +93,51 @@ impl Index {
     }
 
     fn put(&mut self, id: u64, slot: u32) {
-        let mut place = self.home(id);
+        let mut place = self.finder().home(mix(id));
         while usize::from(self.buckets[place].len) == BUCKET_IDS {
             self.buckets[place].has_overflowed = true;
-            place = self.after(place);
+            place = self.finder().after(place);
         }
         let bucket = &mut self.buckets[place];
         let at = usize::from(bucket.len);
         (bucket.ids[at], bucket.slots[at]) = (id, slot);
         bucket.len += 1;
     }
+}
 
-    #[inline]
-    fn home(&self, id: u64) -> usize {
-        ((u128::from(mix(id)) * self.buckets.len() as u128) >> 64) as usize
+/// Searches an [`Index`]. A `hash` is `mix(id)`, which the caller needs for the partition too.
+#[derive(Clone, Copy)]
+pub(crate) struct Finder<'a>(&'a [Bucket]);
+
+impl Finder<'_> {
+    /// Of the line that a search begins with.
+    #[inline(always)]
+    pub(crate) fn address(self, hash: u64) -> usize {
+        self.0.as_ptr().wrapping_add(self.home(hash)).addr()
     }
 
-    #[inline]
-    fn after(&self, place: usize) -> usize {
-        if place + 1 == self.buckets.len() { 0 } else { place + 1 }
+    #[inline(always)]
+    pub(crate) fn find(self, id: u64, hash: u64) -> Option<u32> {
+        let mut place = self.home(hash);
+        loop {
+            let bucket = self.0.get(place)?;
+            let slot = bucket.slot(id);
+            // One comparison, since either of its halves alone is hard to predict.
+            if u64::from(slot) + u64::from(bucket.has_overflowed) <= u64::from(EMPTY) {
+                return (slot != EMPTY).then_some(slot);
+            }
+            place = self.after(place);
+        }
+    }
+
+    #[inline(always)]
+    fn home(self, hash: u64) -> usize {
+        ((u128::from(hash) * self.0.len() as u128) >> 64) as usize
+    }
+
+    #[inline(always)]
+    fn after(self, place: usize) -> usize {
+        if place + 1 == self.0.len() { 0 } else { place + 1 }
     }
 }
 

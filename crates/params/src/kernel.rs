@@ -52,13 +52,14 @@ impl Rule {
 
 /// Cells with their gradients.
 pub(crate) trait Cells {
-    /// Must be `#[inline(always)]`, to be compiled for its caller's instruction set.
-    fn each(self, apply: impl Fn(&mut [f32], &[f32]));
+    /// A cell is `parts` times as long as its gradient. Must be `#[inline(always)]`, to be compiled
+    /// for its caller's instruction set.
+    fn each(self, parts: usize, apply: impl Fn(&mut [f32], &[f32]));
 }
 
 impl Cells for (&mut [f32], &[f32]) {
     #[inline(always)]
-    fn each(self, apply: impl Fn(&mut [f32], &[f32])) {
+    fn each(self, _: usize, apply: impl Fn(&mut [f32], &[f32])) {
         apply(self.0, self.1);
     }
 }
@@ -131,7 +132,7 @@ fn update(rule: &Rule, cells: impl Cells) {
             });
         }
         // FTRL divides by the rate.
-        Method::Ftrl { .. } if rate == 0.0 => cells.each(|_, _| {}),
+        Method::Ftrl { .. } if rate == 0.0 => cells.each(3, |_, _| {}),
         Method::Ftrl { beta, l1, l2 } => {
             let (beta, l1, l2) = (beta as f32, l1 as f32, l2 as f32);
             // The weights are solved afresh from alpha, so a factor on it would shrink them, not the step.
@@ -169,6 +170,7 @@ impl Average {
 #[inline(always)]
 fn each<const N: usize>(cells: impl Cells, decay: f32, step: impl Fn([f32; N], f32) -> [f32; N]) {
     cells.each(
+        N,
         #[inline(always)]
         |cell, gradient| in_blocks(cell, gradient, decay, &step),
     );

@@ -1,16 +1,18 @@
 //! Where some rows are. A table is far larger than the cache, so each row is found and prefetched
 //! well before it is touched, and a push uses what its pull found.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use gradhive_model::internal::{partition_of, prefetch};
+use gradhive_core::random::mix;
+use gradhive_model::internal::{partition_of_mixed, prefetch};
 use parking_lot::RwLock;
 
 use crate::slab::Slab;
 
 /// Lines are asked for this many ids ahead of the one in hand, so that its work hides their misses.
-const AHEAD: usize = 32;
+pub(crate) const AHEAD: usize = 24;
 /// Of a row. The processor follows a longer one by itself.
 const PREFETCHED_VALUES: usize = 128;
 /// Room for a pull from each of several hundred workers.
@@ -35,12 +37,10 @@ pub(crate) struct Located {
 }
 
 impl Place {
-    /// Starts loading the first `values` of its row.
+    /// Starts loading the first `values` of its row, or else the index.
     #[inline(always)]
-    fn prefetch(self, values: usize) {
-        if self.slot.is_some() && values > 0 {
-            prefetch(self.address, values.min(PREFETCHED_VALUES) * size_of::<f32>());
-        }
+    pub(crate) fn prefetch(self, values: usize) {
+        prefetch(self.address, values.min(PREFETCHED_VALUES) * size_of::<f32>());
     }
 }
 
@@ -54,28 +54,35 @@ impl Located {
         values: usize,
         mut visit: impl FnMut(&Slab, &[u64], &[Place]),
     ) -> Self {
+        let hashes: Vec<u64> = ids.iter().map(|&id| mix(id)).collect();
         let mut runs = Vec::with_capacity(ids.len().min(slabs.len()));
         // Until an id is looked up, its address is that of its line of the index.
-        let mut places = Vec::with_capacity(ids.len());
-        while let Some(&first) = ids.get(places.len()) {
-            let (partition, start) = (partition_of(first), places.len());
+        let mut places = Vec::with_capacity(ids.len() + AHEAD);
+        for run in hashes.chunk_by(|&a, &b| partition_of_mixed(a) == partition_of_mixed(b)) {
+            let (partition, start) = (partition_of_mixed(run[0]), places.len());
             let slab = slabs[partition].read();
-            let run = ids[start..].iter().take_while(|&&id| partition_of(id) == partition);
-            places.extend(run.map(|&id| Place { slot: None, address: slab.index().address(id) }));
-            slab.prefetch_chunks(places.len() - start);
+            let finder = slab.index().finder();
+            let unfound = |&hash| Place { slot: None, address: finder.address(hash) };
+            places.extend(run.iter().map(unfound));
             runs.push((partition, start..places.len()));
         }
-        places.iter().take(AHEAD).for_each(|place| prefetch(place.address, 1));
+        // So that the last ids need no test of their own.
+        places.extend([places.last().copied().unwrap_or_default(); AHEAD]);
+        places[..AHEAD].iter().for_each(|place| place.prefetch(1));
         let mut unvisited = runs.iter().peekable();
-        for (partition, run) in &runs {
+        for (number, (partition, run)) in runs.iter().enumerate() {
+            if let Some((next, run)) = runs.get(number + 1) {
+                slabs[*next].try_read().inspect(|slab| slab.prefetch_chunks(run.len()));
+            }
             let slab = slabs[*partition].read();
-            for at in run.clone() {
-                places.get(at + AHEAD).inspect(|later| prefetch(later.address, 1));
-                let slot = slab.index().find(ids[at]);
-                if let Some(slot) = slot {
-                    places[at] =
-                        Place { slot: Some(slot), address: slab.row(slot).as_ptr().addr() };
-                    places[at].prefetch(values);
+            let (finder, rows) = (slab.index().finder(), slab.view());
+            let rest = Cell::from_mut(&mut places[run.start..]).as_slice_of_cells();
+            let keys = ids[run.clone()].iter().zip(&hashes[run.clone()]);
+            for (((&id, &hash), place), later) in keys.zip(rest).zip(&rest[AHEAD..]) {
+                prefetch(later.get().address, 1);
+                if let Some(slot) = finder.find(id, hash) {
+                    place.set(Place { slot: Some(slot), address: rows.address(slot) });
+                    place.get().prefetch(values);
                 }
             }
             drop(slab);
@@ -85,30 +92,18 @@ impl Located {
                 visit(&slabs[*partition].read(), &ids[own.clone()], &places[own.clone()]);
             }
         }
+        places.truncate(ids.len());
         Self { places, runs }
     }
 
-    /// Starts loading what changing the `number`th run will touch, but for the rows that it has.
+    /// Starts loading what changing the `number`th run will touch, but for its places.
     pub(crate) fn prefetch_run(&self, number: usize, slabs: &[RwLock<Slab>]) {
         if let Some((partition, run)) = self.runs.get(number)
             && let Some(slab) = slabs[*partition].try_read()
         {
             slab.prefetch_chunks(run.len());
             let missing = self.places[run.clone()].iter().filter(|place| place.slot.is_none());
-            slab.prefetch_free(missing.inspect(|place| prefetch(place.address, 1)).count());
-        }
-    }
-
-    /// Starts loading the first `values` of the rows that no [`Self::prefetch_after`] reaches.
-    pub(crate) fn prefetch_first(&self, values: usize) {
-        self.places.iter().take(AHEAD).for_each(|place| place.prefetch(values));
-    }
-
-    /// The same for a row that comes some way after the one `at` hand.
-    #[inline(always)]
-    pub(crate) fn prefetch_after(&self, at: usize, values: usize) {
-        if let Some(place) = self.places.get(at + AHEAD) {
-            place.prefetch(values);
+            slab.prefetch_free(missing.count());
         }
     }
 }

@@ -1,31 +1,31 @@
 //! A run of one partition's rows, as they are changed under its lock.
 
-use std::slice::ChunksExact;
-
 use crate::USAGE_VALUES;
 use crate::bounds::touch;
 use crate::kernel::Cells;
-use crate::located::Located;
+use crate::located::{AHEAD, Place};
 use crate::slab::Slab;
 
 /// Rows, each with the values that were given for it.
 pub(crate) struct Rows<'a> {
     pub slab: &'a mut Slab,
-    /// `None` for an id that was not admitted.
-    pub slots: &'a [Option<u32>],
-    pub values: ChunksExact<'a, f32>,
-    /// Of all runs, in which this one begins at `first`.
-    pub located: &'a Located,
-    pub first: usize,
+    /// Of this run, and then of the later ones. An id that was not admitted has no slot.
+    pub places: &'a [Place],
+    pub values: &'a [f32],
 }
 
 impl Rows<'_> {
+    /// Calls `edit` on each row of `stride` values, with its `given` values.
     #[inline(always)]
-    pub(crate) fn each(self, edit: impl Fn(&mut [f32], &[f32])) {
-        for ((at, &slot), values) in (self.first..).zip(self.slots).zip(self.values) {
-            self.located.prefetch_after(at, self.slab.stride());
-            if let Some(slot) = slot {
-                edit(self.slab.row_mut(slot), values);
+    pub(crate) fn each(self, (stride, given): (usize, usize), edit: impl Fn(&mut [f32], &[f32])) {
+        let mut rows = self.slab.view_mut(stride);
+        let mut later = self.places.get(AHEAD..).unwrap_or_default().iter();
+        for (place, values) in self.places.iter().zip(self.values.chunks_exact(given)) {
+            if let Some(later) = later.next() {
+                later.prefetch(stride);
+            }
+            if let Some(slot) = place.slot {
+                edit(rows.row_mut(slot), values);
             }
         }
     }
@@ -34,19 +34,33 @@ impl Rows<'_> {
 /// Rows whose values are their gradients in `step`.
 pub(crate) struct Updated<'a> {
     pub rows: Rows<'a>,
+    pub width: usize,
     pub step: u64,
 }
 
-impl Cells for Updated<'_> {
+impl Updated<'_> {
     #[inline(always)]
-    fn each(self, apply: impl Fn(&mut [f32], &[f32])) {
+    fn each_of(self, width: usize, parts: usize, apply: impl Fn(&mut [f32], &[f32])) {
         self.rows.each(
+            (parts * width + USAGE_VALUES, width),
             #[inline(always)]
             |row, gradient| {
-                let (cell, usage) = row.split_at_mut(row.len() - USAGE_VALUES);
+                let (cell, usage) = row.split_at_mut(parts * width);
                 apply(cell, gradient);
                 touch(usage, self.step);
             },
         );
+    }
+}
+
+impl Cells for Updated<'_> {
+    #[inline(always)]
+    fn each(self, parts: usize, apply: impl Fn(&mut [f32], &[f32])) {
+        // The fewer instructions a row takes, the more rows' cache misses overlap.
+        match self.width {
+            16 => self.each_of(16, parts, apply),
+            17 => self.each_of(17, parts, apply),
+            width => self.each_of(width, parts, apply),
+        }
     }
 }

@@ -23,12 +23,58 @@ struct Frozen {
     kept: Vec<Vec<f32>>,
 }
 
-/// Rows of `stride` values each.
-#[derive(Debug)]
-pub(crate) struct Slab {
+/// How rows lie in chunks.
+#[derive(Clone, Copy, Debug)]
+struct Shape {
     stride: usize,
     /// A chunk has two to this power of rows.
     shift: u32,
+}
+
+impl Shape {
+    #[inline(always)]
+    fn new(stride: usize) -> Self {
+        let shift = CHUNK_VALUES.ilog2().saturating_sub(stride.next_power_of_two().ilog2());
+        Self { stride, shift }
+    }
+
+    /// A row's chunk, and its start there.
+    #[inline(always)]
+    fn place(self, slot: u32) -> (usize, usize) {
+        ((slot >> self.shift) as usize, (slot & ((1 << self.shift) - 1)) as usize * self.stride)
+    }
+}
+
+/// A slab's rows for a loop, which can keep all of this in registers.
+#[derive(Clone, Copy)]
+pub(crate) struct View<Chunks>(Chunks, Shape);
+
+impl<'a> View<&'a [Vec<f32>]> {
+    #[inline(always)]
+    pub(crate) fn row(self, slot: u32) -> &'a [f32] {
+        let (chunk, start) = self.1.place(slot);
+        &self.0[chunk][start..start + self.1.stride]
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(self, slot: u32) -> usize {
+        let (chunk, start) = self.1.place(slot);
+        self.0[chunk].as_ptr().wrapping_add(start).addr()
+    }
+}
+
+impl View<&mut [Vec<f32>]> {
+    #[inline(always)]
+    pub(crate) fn row_mut(&mut self, slot: u32) -> &mut [f32] {
+        let (chunk, start) = self.1.place(slot);
+        &mut self.0[chunk][start..start + self.1.stride]
+    }
+}
+
+/// Rows of `stride` values each.
+#[derive(Debug)]
+pub(crate) struct Slab {
+    shape: Shape,
     index: Index,
     /// The first grows by doubling, so that a small table stays small.
     chunks: Vec<Vec<f32>>,
@@ -41,8 +87,7 @@ pub(crate) struct Slab {
 impl Slab {
     pub(crate) fn new(stride: usize, partition: usize) -> Self {
         Self {
-            stride,
-            shift: (CHUNK_VALUES / stride).max(1).ilog2(),
+            shape: Shape::new(stride),
             index: Index::new(partition),
             chunks: Vec::new(),
             frozen: None,
@@ -52,7 +97,7 @@ impl Slab {
     }
 
     pub(crate) fn stride(&self) -> usize {
-        self.stride
+        self.shape.stride
     }
 
     pub(crate) fn index(&self) -> &Index {
@@ -62,33 +107,35 @@ impl Slab {
     /// Adds a row of zeros for an `id` that has none.
     pub(crate) fn insert(&mut self, id: u64) -> u32 {
         let slot = self.index.insert(id);
-        let chunk = slot as usize >> self.shift;
+        let (Shape { stride, shift }, (chunk, _)) = (self.shape, self.shape.place(slot));
         if chunk == self.chunks.len() {
-            self.chunks.push(Vec::with_capacity(if chunk == 0 {
-                0
-            } else {
-                self.stride << self.shift
-            }));
+            self.chunks.push(Vec::with_capacity(if chunk == 0 { 0 } else { stride << shift }));
         }
-        self.chunks[chunk].extend(std::iter::repeat_n(0.0, self.stride));
+        self.chunks[chunk].extend(std::iter::repeat_n(0.0, stride));
         slot
+    }
+
+    #[inline(always)]
+    pub(crate) fn view(&self) -> View<&[Vec<f32>]> {
+        View(&self.chunks, self.shape)
+    }
+
+    /// `stride` is the slab's own. Where it is a constant, a row takes half as many instructions.
+    #[inline(always)]
+    pub(crate) fn view_mut(&mut self, stride: usize) -> View<&mut [Vec<f32>]> {
+        assert_eq!(stride, self.stride());
+        View(&mut self.chunks, Shape::new(stride))
     }
 
     #[inline]
     pub(crate) fn row(&self, slot: u32) -> &[f32] {
-        let (chunk, start) = self.place(slot);
-        &self.chunks[chunk][start..][..self.stride]
+        self.view().row(slot)
     }
 
     #[inline]
     pub(crate) fn row_mut(&mut self, slot: u32) -> &mut [f32] {
-        let (chunk, start) = self.place(slot);
-        &mut self.chunks[chunk][start..][..self.stride]
-    }
-
-    #[inline]
-    fn place(&self, slot: u32) -> (usize, usize) {
-        ((slot >> self.shift) as usize, (slot & ((1 << self.shift) - 1)) as usize * self.stride)
+        let (chunk, start) = self.shape.place(slot);
+        &mut self.chunks[chunk][start..][..self.shape.stride]
     }
 
     /// Removes the rows that fail `stays`, and gives the rest new slots. Returns how many rows were
@@ -103,13 +150,15 @@ impl Slab {
         }
         let mut ids = vec![0; self.index.len()];
         self.index.iter().for_each(|(id, slot)| ids[slot as usize] = id);
-        let old = std::mem::replace(self, Self::new(self.stride, self.partition));
+        let old = std::mem::replace(self, Self::new(self.shape.stride, self.partition));
         self.set_aside = old.set_aside;
         // A chunk at a time, so that each is freed for the next.
         let mut ids = ids.into_iter();
         for chunk in old.chunks {
-            for (row, id) in
-                chunk.chunks_exact(self.stride).zip(&mut ids).filter(|&(row, id)| stays(id, row))
+            for (row, id) in chunk
+                .chunks_exact(self.shape.stride)
+                .zip(&mut ids)
+                .filter(|&(row, id)| stays(id, row))
             {
                 let slot = self.insert(id);
                 self.row_mut(slot).copy_from_slice(row);
@@ -126,26 +175,29 @@ impl Slab {
         self.frozen = (rows > 0).then(|| Box::new(frozen()));
     }
 
-    /// Call before changing a row. True if the row was copied.
-    #[inline(always)]
-    pub(crate) fn keep(&mut self, slot: u32) -> bool {
-        self.frozen.is_some() && self.keep_frozen(slot)
+    /// Call before changing rows. Returns how many were copied.
+    #[inline]
+    pub(crate) fn keep(&mut self, slots: impl IntoIterator<Item = u32>) -> usize {
+        if self.frozen.is_none() {
+            return 0;
+        }
+        slots.into_iter().filter(|&slot| self.keep_frozen(slot)).count()
     }
 
     fn keep_frozen(&mut self, slot: u32) -> bool {
-        let (source, start) = self.place(slot);
+        let (source, start) = self.shape.place(slot);
         let Some(frozen) = &mut self.frozen else { return false };
         let (at, bit) = (slot as usize, 1 << (slot % 64));
         if at >= frozen.rows || frozen.is_kept[at / 64] & bit != 0 {
             return false;
         }
         frozen.is_kept[at / 64] |= bit;
-        let chunk_rows = KEPT_CHUNK_VALUES.div_ceil(self.stride);
+        let chunk_rows = KEPT_CHUNK_VALUES.div_ceil(self.shape.stride);
         let chunk = frozen.slots.len() / chunk_rows;
         if chunk == frozen.kept.len() {
-            frozen.kept.push(Vec::with_capacity(chunk_rows.min(frozen.rows) * self.stride));
+            frozen.kept.push(Vec::with_capacity(chunk_rows.min(frozen.rows) * self.shape.stride));
         }
-        let row = &self.chunks[source][start..][..self.stride];
+        let row = &self.chunks[source][start..][..self.shape.stride];
         frozen.kept[chunk].extend_from_slice(row);
         frozen.slots.push(slot);
         true
@@ -165,10 +217,10 @@ impl Slab {
             ids[slot as usize] = id;
         }
         self.chunks.iter().for_each(|chunk| rows.extend_from_slice(chunk));
-        rows.truncate(frozen.rows * self.stride);
-        let kept = frozen.kept.iter().flat_map(|chunk| chunk.chunks_exact(self.stride));
+        rows.truncate(frozen.rows * self.shape.stride);
+        let kept = frozen.kept.iter().flat_map(|chunk| chunk.chunks_exact(self.shape.stride));
         for (&slot, row) in frozen.slots.iter().zip(kept) {
-            rows[slot as usize * self.stride..][..self.stride].copy_from_slice(row);
+            rows[slot as usize * self.shape.stride..][..self.shape.stride].copy_from_slice(row);
         }
         frozen.slots.len()
     }
@@ -184,7 +236,7 @@ impl Slab {
         if let Some(last) = self.chunks.last() {
             prefetch(
                 last.as_ptr_range().end.addr(),
-                (rows * self.stride * size_of::<f32>()).min(1024),
+                (rows * self.shape.stride * size_of::<f32>()).min(1024),
             );
         }
     }

@@ -9,7 +9,7 @@ use gradhive_model::internal::{Bounds, Namespace, PARTITIONS, partition_of};
 use parking_lot::{Mutex, RwLock};
 
 use crate::bounds::{Cull, usage};
-use crate::located::{Located, Recent};
+use crate::located::{AHEAD, Located, Recent};
 use crate::rows::{Rows, Updated};
 use crate::slab::Slab;
 use crate::spread::spread;
@@ -122,10 +122,10 @@ impl TableShard {
             width,
             #[inline(always)]
             |slab, ids, places| {
+                let (rows, culls) = (slab.view(), self.culls);
                 for (&id, place) in ids.iter().zip(places) {
-                    if let Some(slot) = if self.culls { slab.index().find(id) } else { place.slot }
-                    {
-                        out.extend_from_slice(&slab.row(slot)[..width]);
+                    if let Some(slot) = if culls { slab.index().find(id) } else { place.slot } {
+                        out.extend_from_slice(&rows.row(slot)[..width]);
                         continue;
                     }
                     let start = out.len();
@@ -143,7 +143,7 @@ impl TableShard {
     ///
     /// Rows that aren't named keep their state. Adam's bias correction goes by the step.
     pub fn apply(&self, ids: &[u64], gradients: &[f32], rate_factor: f64, step: u64) {
-        self.update(ids, &self.recall(ids), gradients, rate_factor, step);
+        self.update(ids, &mut self.recall(ids), gradients, rate_factor, step);
     }
 
     /// Applies the weighted sum of `parts`, added in order. Each has its ids in partition order.
@@ -159,7 +159,7 @@ impl TableShard {
             let mut sums = Sums::default();
             for start in share.clone().step_by(TOGETHER) {
                 sums.add_up(&parts, start..share.end.min(start + TOGETHER), self.width);
-                self.update(&sums.ids, &sums.located, &sums.values, rate_factor, step);
+                self.update(&sums.ids, &mut sums.located, &sums.values, rate_factor, step);
             }
         });
     }
@@ -167,7 +167,7 @@ impl TableShard {
     fn update(
         &self,
         ids: &[u64],
-        located: &Located,
+        located: &mut Located,
         gradients: &[f32],
         rate_factor: f64,
         step: u64,
@@ -175,7 +175,7 @@ impl TableShard {
         let rule = Rule::new(&self.optimizer, rate_factor, step + 1);
         let admits = |id| self.candidates.as_ref().is_none_or(|waiting| waiting.admit(id, step));
         self.change((ids, located), (gradients, self.width), admits, |rows| {
-            rule.apply_to(Updated { rows, step });
+            rule.apply_to(Updated { rows, width: self.width, step });
         });
     }
 
@@ -203,10 +203,14 @@ impl TableShard {
     /// Sets the weights of `ids`.
     pub fn write(&self, ids: &[u64], rows: &[f32]) {
         self.change(
-            (ids, &self.locate(ids)),
+            (ids, &mut self.locate(ids)),
             (rows, self.width),
             |_| true,
-            |rows| rows.each(|row, weights| row[..self.width].copy_from_slice(weights)),
+            |rows| {
+                rows.each((self.stride(), self.width), |row, weights| {
+                    row[..self.width].copy_from_slice(weights)
+                })
+            },
         );
     }
 
@@ -214,11 +218,11 @@ impl TableShard {
     pub fn restore(&self, ids: &[u64], rows: &[f32], stride: usize, with_state: bool) {
         let taken = if with_state { self.cell } else { self.width };
         self.change(
-            (ids, &self.locate(ids)),
+            (ids, &mut self.locate(ids)),
             (rows, stride),
             |_| true,
             |rows| {
-                rows.each(|row, saved| {
+                rows.each((self.stride(), stride), |row, saved| {
                     row[..taken].copy_from_slice(&saved[..taken]);
                     row[self.cell..].copy_from_slice(&saved[stride - USAGE_VALUES..]);
                 })
@@ -272,29 +276,28 @@ impl TableShard {
     /// created if `admits` allows.
     fn change(
         &self,
-        (ids, located): (&[u64], &Located),
+        (ids, located): (&[u64], &mut Located),
         (values, each): (&[f32], usize),
         admits: impl Fn(u64) -> bool,
         edit: impl Fn(Rows),
     ) {
         assert_eq!(values.len(), ids.len() * each);
-        let mut slots = Vec::with_capacity(ids.len().min(64));
-        located.prefetch_first(self.stride());
+        located.places.iter().take(AHEAD).for_each(|place| place.prefetch(self.stride()));
         for (number, (partition, run)) in located.runs.iter().enumerate() {
             located.prefetch_run(number + 1, &self.partitions);
-            let (mut slab, mut kept) = (self.partitions[*partition].write(), 0);
-            slots.clear();
-            slots.extend(run.clone().map(|at| {
-                let known = located.places[at].slot.filter(|_| !self.culls);
-                let slot = known.or_else(|| self.find_or_create(&mut slab, ids[at], &admits))?;
-                kept += usize::from(slab.keep(slot));
-                Some(slot)
-            }));
+            let mut slab = self.partitions[*partition].write();
+            let own = &mut located.places[run.clone()];
+            for (place, &id) in own.iter_mut().zip(&ids[run.clone()]) {
+                if place.slot.is_none() || self.culls {
+                    place.slot = self.find_or_create(&mut slab, id, &admits);
+                }
+            }
+            let kept = slab.keep(own.iter().filter_map(|place| place.slot));
             if kept > 0 {
                 self.kept_rows.fetch_add(kept, Relaxed);
             }
-            let values = values[run.start * each..run.end * each].chunks_exact(each);
-            edit(Rows { slab: &mut slab, slots: &slots, values, located, first: run.start });
+            let values = &values[run.start * each..run.end * each];
+            edit(Rows { slab: &mut slab, places: &located.places[run.start..], values });
         }
     }
 

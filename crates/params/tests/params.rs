@@ -116,6 +116,25 @@ proptest! {
         ..ProptestConfig::default()
     })]
 
+    /// Some widths have loops of their own.
+    #[test]
+    fn rows_of_any_width_are_updated_as_dense_tensors_are(
+        optimizer in prop::sample::select(reference().results.into_keys().collect::<Vec<_>>()),
+        width in 15..19usize,
+        gradients in prop::collection::vec(-2f32..2.0, 18 * 60),
+    ) {
+        let (table, ids) = (table(width, &optimizer, 0), Vec::from_iter(0..60));
+        let (start, gradients) = (rows(&table, &ids, Missing::Initial), &gradients[..60 * width]);
+        let dense = DenseShard::new(&spec(&[(start.len(), &optimizer)]), 0..start.len());
+        dense.write(0, &start);
+        for step in 0..3 {
+            dense.apply(&whole(gradients), 1.0);
+            table.apply(&ids, gradients, 1.0, step);
+            prop_assert_eq!(rows(&table, &ids, Missing::Initial), values(&dense));
+        }
+        prop_assert_eq!(table.usage(59), Some((3, 2)));
+    }
+
     /// A split moves values between the kernels' vector bodies and their tails.
     #[test]
     fn how_the_dense_vector_is_split_does_not_change_a_bit(

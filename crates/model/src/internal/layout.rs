@@ -11,7 +11,13 @@ pub const PARTITIONS: usize = 256;
 /// The partition of a row. Ids are mixed first, since a transform may make any ids it likes.
 #[inline]
 pub fn partition_of(id: u64) -> usize {
-    (mix(id) % PARTITIONS as u64) as usize
+    partition_of_mixed(mix(id))
+}
+
+/// The same, given `mix(id)`.
+#[inline]
+pub fn partition_of_mixed(mixed: u64) -> usize {
+    (mixed % PARTITIONS as u64) as usize
 }
 
 /// The partitions that `server` holds, out of `servers`.
