@@ -5,15 +5,14 @@ use gradhive_core::settings::Precision;
 use gradhive_model::internal::Floats;
 use gradhive_rpc::proto::{Chunk, ExchangeResponse, exchange_response};
 use gradhive_rpc::{Inbound, Outbound, Values};
-use tonic::body::Body;
 
 /// One server's part of a pull.
 const VALUES: usize = 1 << 17;
 
 async fn carry(source: Floats, precision: Precision, target: &mut [f32]) {
     let chunks = [Ok(Chunk::of_values(source, precision))].into_iter();
-    let body = Outbound::response(&exchange_response::Header::default(), chunks);
-    let (mut messages, mut values) = (Inbound::new(Body::new(body)), Values::default());
+    let frames = Outbound::new(&exchange_response::Header::default(), chunks);
+    let (mut messages, mut values) = (Inbound::new(frames.into_body()), Values::default());
     while let Some(ExchangeResponse { chunk, .. }) = messages.next().await.unwrap() {
         values.add(chunk.unwrap_or_default()).unwrap();
     }

@@ -1,4 +1,4 @@
-//! A worker's one call, from its first message to its answer.
+//! A worker's exchange, from its first message to its answer.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,11 +21,11 @@ pub(crate) const INLINE_VALUES: usize = 1 << 22;
 
 pub(crate) async fn exchange(
     service: Arc<Service>,
-    mut messages: Inbound,
+    messages: &mut Inbound,
 ) -> Result<Outbound, Status> {
     let start = Instant::now();
     gradhive_launch::advise_huge_pages();
-    let (header, chunk) = begin(&mut messages).await?;
+    let (header, chunk) = begin(messages).await?;
     service.check_addressee(header.server)?;
     let loaded = service.loaded(header.generation)?;
     let shard = &loaded.shard;
@@ -41,13 +41,13 @@ pub(crate) async fn exchange(
     let pull = if is_large { tokio::task::block_in_place(accept) } else { accept() }?;
     loaded.announce();
     let (header, chunks) = answer(&loaded, pull, (start.elapsed() - waited, waited)).await;
-    Ok(Outbound::response(&header, chunks))
+    Ok(Outbound::new(&header, chunks))
 }
 
 pub(crate) async fn begin(
     messages: &mut Inbound,
 ) -> Result<(exchange_request::Header, Option<Chunk>), Status> {
-    let ExchangeRequest { header, chunk } = messages.next().await?.unwrap_or_default();
+    let ExchangeRequest { header, chunk, .. } = messages.next().await?.unwrap_or_default();
     Ok((header.ok_or(Refusal::Malformed("the first message has no header"))?, chunk))
 }
 
@@ -90,7 +90,7 @@ pub(crate) async fn receive(
     config: &ShardConfig,
     header: &exchange_request::Header,
     first: Option<Chunk>,
-    mut messages: Inbound,
+    messages: &mut Inbound,
 ) -> Result<Payload, Status> {
     // Beyond the dense share, memory grows with what arrives, not with what the header claims.
     let (ids, values) = Exchange::payload_size(header, config)?;

@@ -67,7 +67,8 @@ fn run_role(mut args: Args) -> Result<()> {
     args.role.serve_metrics((Role::Server(id.0), &presence.probe), move |sheet| {
         measured.held().inspect(|loaded| crate::metrics::fill(sheet, &loaded.shard));
     });
-    let serving = service.serve((incoming, &token), exchange)?;
+    let serving = service
+        .serve((incoming, &token), |service, messages| Box::pin(exchange(service, messages)))?;
     let (mut signals, mut signalled) = (Signals::new()?, None);
     let request = RegisterServerRequest {
         id: id.0,

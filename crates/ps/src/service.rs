@@ -10,7 +10,7 @@ use gradhive_core::{Generation, ServerId, StepSet};
 use gradhive_rpc::proto::parameter_server_server::{ParameterServer, ParameterServerServer};
 use gradhive_rpc::proto::{self, read_request, write_request};
 use gradhive_rpc::{
-    Guard, Inbound, MAX_MESSAGE_BYTES, Outbound, Payload, ShardConfig, Token, from_json,
+    Answering, Guard, Inbound, MAX_MESSAGE_BYTES, Payload, ShardConfig, Token, from_json,
     route_exchanges, to_json,
 };
 use parking_lot::RwLock;
@@ -48,12 +48,12 @@ impl Service {
         Self { id, loaded: RwLock::new(None), presence, membership }
     }
 
-    /// Answers on `incoming`, and gives each `Exchange` to `exchange`.
-    pub(crate) fn serve<F: Future<Output = Result<Outbound, Status>> + Send + 'static>(
+    /// Answers on `incoming`, and gives each exchange to `exchange`.
+    pub(crate) fn serve(
         self: &Arc<Self>,
         (incoming, token): (TcpIncoming, &Token),
-        exchange: fn(Arc<Self>, Inbound) -> F,
-    ) -> gradhive_core::Result<impl Future<Output = Result<(), tonic::transport::Error>> + use<F>>
+        exchange: fn(Arc<Self>, &mut Inbound) -> Answering,
+    ) -> gradhive_core::Result<impl Future<Output = Result<(), tonic::transport::Error>> + use<>>
     {
         let generated = ParameterServerServer::from_arc(self.clone())
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -125,6 +125,7 @@ fn items<T>(items: impl Iterator<Item = T>) -> Answer<Items<T>> {
 #[tonic::async_trait]
 impl ParameterServer for Service {
     type ExchangeStream = Items<proto::ExchangeResponse>;
+    type ExchangesStream = Self::ExchangeStream;
     type ReadStream = Items<proto::Chunk>;
     type CopyStream = BoxStream<'static, Result<proto::CopyResponse, Status>>;
 
@@ -133,6 +134,13 @@ impl ParameterServer for Service {
         _: Request<Streaming<proto::ExchangeRequest>>,
     ) -> Answer<Self::ExchangeStream> {
         unreachable!("`route_exchanges` gives these calls to `exchange::exchange`")
+    }
+
+    async fn exchanges(
+        &self,
+        request: Request<Streaming<proto::ExchangeRequest>>,
+    ) -> Answer<Self::ExchangesStream> {
+        self.exchange(request).await
     }
 
     async fn load(&self, request: Request<proto::LoadRequest>) -> Answer<proto::LoadResponse> {

@@ -22,7 +22,7 @@ pub mod proto {
 
 pub use auth::{Guard, Token};
 pub use convert::{ShardConfig, from_json, to_json};
-pub use exchange::{Inbound, Outbound, Reply, route_exchanges};
+pub use exchange::{Answering, Inbound, Outbound, Reply, route_exchanges};
 pub use listen::{allow_many_connections, listen, serve_health, server};
 pub use payload::{CHUNK_BYTES, Payload, Values};
 pub use peer::{CallError, MasterClient, Peer, RendezvousClient, ServerClient, root_cause};

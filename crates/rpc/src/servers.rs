@@ -1,17 +1,17 @@
 //! All of a job's servers under one generation, as the master and the workers call them.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use gradhive_core::{Generation, Result, ServerId};
 use gradhive_model::internal::{dense_share, partition_of, server_of};
 
+use crate::exchange::Lines;
 use crate::peer::Signed;
 use crate::proto::{self, Chunk, exchange_request, read_request, write_request};
-use crate::{
-    CHUNK_BYTES, CallError, Outbound, Payload, Peer, Reply, ServerClient, Token, exchange,
-};
+use crate::{CHUNK_BYTES, CallError, Outbound, Payload, Peer, Reply, ServerClient, Token};
 
 const CHUNK_VALUES: usize = CHUNK_BYTES / size_of::<f32>();
 
@@ -27,6 +27,7 @@ pub struct Servers {
     channels: Vec<Peer<Signed>>,
     /// On the same channels.
     peers: Vec<Peer<ServerClient>>,
+    lines: Vec<Arc<Lines>>,
     generation: Generation,
 }
 
@@ -61,7 +62,9 @@ impl Servers {
     }
 
     fn on(channels: Vec<Peer<Signed>>, generation: Generation) -> Self {
-        Self { peers: channels.iter().map(Peer::generated).collect(), channels, generation }
+        let peers = channels.iter().map(Peer::generated).collect();
+        let lines = channels.iter().map(|_| Arc::default()).collect();
+        Self { channels, peers, lines, generation }
     }
 
     /// The same channels under another generation, retried for `patience`.
@@ -100,10 +103,12 @@ impl Servers {
         let deadline = deadline(sent + reply_values * size_of::<f32>());
         let header =
             exchange_request::Header { generation: self.generation.0, server: server.0, ..header };
-        let attempt =
-            move |signed| exchange::call(signed, Outbound::request(&header, chunks.clone()));
-        let peer = self.channels[server.0 as usize].clone();
-        async move { peer.call(deadline, attempt).await }
+        let place = server.0 as usize;
+        let (peer, lines) = (self.channels[place].clone(), self.lines[place].clone());
+        async move {
+            let request = || Outbound::new(&header, chunks.clone().into_iter().map(Ok));
+            peer.call(deadline, |signed| lines.exchange(signed, request)).await
+        }
     }
 
     /// Sets `values` from `offset` in a flat vector of `dense_len`.

@@ -52,7 +52,7 @@ fn good() -> (Header, Payload) {
 }
 
 fn messages((header, payload): (Header, Payload)) -> Vec<ExchangeRequest> {
-    vec![ExchangeRequest { header: Some(header), chunk: payload.into_chunks().pop() }]
+    vec![ExchangeRequest { header: Some(header), chunk: payload.into_chunks().pop(), last: false }]
 }
 
 fn code<T>(answer: Result<T, Status>) -> Code {
@@ -114,6 +114,8 @@ async fn a_server_refuses_bad_requests_and_lives_on_unchanged() {
         assert_eq!(load(client, GENERATION, &config()).await, Code::Ok);
         assert_eq!(state(client).await, (1, 2, vec![-1.0, -2.0]));
     }
+    check_exchanges_in_one_call(client).await;
+    assert_eq!(state(client).await, (1, 2, vec![-1.0, -2.0]));
     let adopt = |generation| proto::AdoptRequest { generation };
     let held = client.adopt(adopt(GENERATION + 1)).await.unwrap().into_inner();
     assert_eq!((held.loaded_in, held.version), (GENERATION, 1));
@@ -127,6 +129,29 @@ async fn a_server_refuses_bad_requests_and_lives_on_unchanged() {
     };
     assert_eq!(code(client.save(unpaused).await), Code::InvalidArgument);
     assert_eq!(load(client, GENERATION + 1, &config()).await, Code::Ok);
+}
+
+/// By the generated client. Step 0 has been applied.
+async fn check_exchanges_in_one_call(client: &mut ServerClient) {
+    let pull = Some(Pull { step: 1, dense: true, rows: vec![0], ..Pull::default() });
+    let pull = (Header { generation: GENERATION, pull, ..Header::default() }, Payload::default());
+    let misaddressed = (Header { server: 1, ..good().0 }, good().1);
+    let requests = [good(), pull.clone(), misaddressed, pull].into_iter().flat_map(messages);
+    let requests = requests.map(|message| ExchangeRequest { last: true, ..message });
+    let mut answers =
+        client.exchanges(futures_util::stream::iter(requests)).await.unwrap().into_inner();
+    let (mut lasts, mut pulled) = (Vec::new(), Payload::default());
+    let refusal = loop {
+        match answers.message().await.transpose().unwrap() {
+            Ok(answer) => {
+                lasts.push(answer.last);
+                pulled.add(&answer.chunk.unwrap_or_default()).unwrap();
+            }
+            Err(refusal) => break refusal.code(),
+        }
+    };
+    assert_eq!(lasts, [true, false, true]);
+    assert_eq!((pulled.values, refusal), (vec![-1.0, -2.0], Code::OutOfRange));
 }
 
 async fn check_credentials(channel: Channel) {
@@ -205,7 +230,7 @@ async fn check_exchanges(client: &mut ServerClient) {
     for messages in [
         vec![],
         vec![ExchangeRequest::default()],
-        vec![ExchangeRequest { header: Some(good().0), chunk: torn }],
+        vec![ExchangeRequest { header: Some(good().0), chunk: torn, last: false }],
     ] {
         assert_eq!(exchange(client, messages).await, Code::InvalidArgument);
     }

@@ -98,17 +98,17 @@ fn slice_of(service: &Service, generation: u64) -> Result<Arc<Slice>, Status> {
 }
 
 /// Another worker's push or gather.
-async fn exchange(service: Arc<Service>, mut messages: Inbound) -> Result<Outbound, Status> {
+async fn exchange(service: Arc<Service>, messages: &mut Inbound) -> Result<Outbound, Status> {
     let start = Instant::now();
-    let (header, chunk) = begin(&mut messages).await?;
+    let (header, chunk) = begin(messages).await?;
     let slice = slice_of(&service, header.generation)?;
     require(header.server == slice.config.server.0, "it has another rank")?;
     if let Some(step) = header.gather {
         let (header, sum) = slice.await_sum(step).await;
-        return Ok(Outbound::response(&header, sum.into_iter().map(Ok)));
+        return Ok(Outbound::new(&header, sum.into_iter().map(Ok)));
     }
     let payload = receive(&slice.config, &header, chunk, messages).await?;
-    Ok(Outbound::response(&slice.accept(header, payload, start)?, std::iter::empty()))
+    Ok(Outbound::new(&slice.accept(header, payload, start)?, std::iter::empty()))
 }
 
 /// A worker's own replica. Its threads end with the [`Runtime`] that [`Replica::start`] gives.
@@ -135,7 +135,11 @@ impl Replica {
             membership = Some(Arc::new(Membership { service: service.clone(), reach, trouble }));
             Service::new(ServerId(0), Arc::new(Presence::new(incarnation)), membership.clone())
         });
-        runtime.spawn(service.serve((incoming, token), exchange)?);
+        runtime.spawn(
+            service.serve((incoming, token), |service, messages| {
+                Box::pin(exchange(service, messages))
+            })?,
+        );
         drop(context);
         Ok((Self { service, membership: membership.expect("it was just made") }, addr, runtime))
     }

@@ -1,21 +1,19 @@
 //! gRPC messages of a header (field 1) or a [`Chunk`] (field 2), to and from HTTP/2 frames.
 
-use std::collections::VecDeque;
-use std::convert::Infallible;
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::iter::Peekable;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use bytes_utils::SegmentedBuf;
+use futures_util::{TryStreamExt, stream};
 use http::HeaderMap;
 use http_body::Frame;
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, StreamBody};
 use prost::Message;
 use prost::encoding::{self, WireType};
 use tonic::Status;
 use tonic::body::Body;
 
-use crate::proto::Chunk;
+use crate::proto::{Chunk, ExchangeRequest, ExchangeResponse};
 use crate::{CHUNK_BYTES, MAX_MESSAGE_BYTES};
 
 /// Before each message: whether it is compressed, and its length.
@@ -24,102 +22,110 @@ const PREFIX_BYTES: usize = 5;
 const COPIED_BYTES: usize = 32 << 10;
 const HEADER_FIELD: u32 = 1;
 const CHUNK_FIELD: u32 = 2;
+const LAST_FIELD: u32 = 3;
 
-type Chunks = Box<dyn Iterator<Item = Result<Chunk, Status>> + Send>;
+/// A field of a [`Chunk`], and as much of its bytes as goes in one message.
+type Piece = Result<(u32, Bytes), Status>;
 
-/// The body of a request or of a response. A chunk is asked for when there is room to send it.
+/// The frames of one request or answer. A chunk is asked for when there is room for the one before.
 pub struct Outbound {
-    /// Absent once they have ended.
-    chunks: Option<Chunks>,
-    ready: VecDeque<Bytes>,
-    /// What follows `ready`: the framing, and small chunks.
+    pieces: Peekable<Box<dyn Iterator<Item = Piece> + Send>>,
+    /// The framing, and small chunks.
     copied: BytesMut,
-    /// Ends a response.
-    status: Option<Status>,
+    /// What follows `copied`.
+    shared: Option<Bytes>,
 }
 
 impl Outbound {
-    /// A request's.
-    pub fn request(header: &impl Message, chunks: Vec<Chunk>) -> Self {
-        Self { status: None, ..Self::response(header, chunks.into_iter().map(Ok)) }
-    }
-
-    /// A response's. It ends at the first error, with that status.
-    pub fn response(
+    /// The caller must stop at the first error.
+    pub fn new(
         header: &impl Message,
         chunks: impl Iterator<Item = Result<Chunk, Status>> + Send + 'static,
     ) -> Self {
-        let mut copied = BytesMut::with_capacity(256);
-        put_prefix(encoding::message::encoded_len(HEADER_FIELD, header), &mut copied);
-        encoding::message::encode(HEADER_FIELD, header, &mut copied);
-        let (chunks, status) = (Some(Box::new(chunks) as Chunks), Some(Status::ok("")));
-        Self { chunks, ready: VecDeque::new(), copied, status }
+        let pieces =
+            (Box::new(chunks.flat_map(pieces)) as Box<dyn Iterator<Item = _> + Send>).peekable();
+        let mut this = Self { pieces, copied: BytesMut::with_capacity(256), shared: None };
+        this.begin_message(encoding::message::encoded_len(HEADER_FIELD, header));
+        encoding::message::encode(HEADER_FIELD, header, &mut this.copied);
+        this
     }
 
-    /// Each message has one field, so that it ends with that field's bytes.
-    fn add(&mut self, Chunk { ids, values, bf16_values }: Chunk) {
-        for (field, mut rest) in (1..).zip([ids, values, bf16_values]) {
-            while !rest.is_empty() {
-                let bytes = rest.split_to(rest.len().min(CHUNK_BYTES));
-                let chunk_len = field_len(field, bytes.len());
-                put_prefix(field_len(CHUNK_FIELD, chunk_len), &mut self.copied);
-                for (field, len) in [(CHUNK_FIELD, chunk_len), (field, bytes.len())] {
-                    encoding::encode_key(field, WireType::LengthDelimited, &mut self.copied);
-                    encoding::encode_varint(len as u64, &mut self.copied);
-                }
-                if bytes.len() <= COPIED_BYTES {
-                    self.copied.extend_from_slice(&bytes);
-                } else {
-                    self.ready.extend([self.copied.split().freeze(), bytes]);
-                }
-            }
-        }
+    /// As a request's whole body.
+    pub fn into_body(self) -> Body {
+        Body::new(StreamBody::new(stream::iter(self).map_ok(Frame::data)))
     }
 
-    fn next_frame(&mut self) -> Option<Frame<Bytes>> {
-        while self.ready.is_empty()
-            && self.copied.len() < CHUNK_BYTES
-            && let Some(chunks) = &mut self.chunks
-        {
-            match chunks.next() {
-                Some(Ok(chunk)) => self.add(chunk),
-                Some(Err(status)) => (self.chunks, self.status) = (None, Some(status)),
-                None => self.chunks = None,
-            }
+    /// `last` is written first, since after a shared piece it would need a frame of its own.
+    fn begin_message(&mut self, len: usize) {
+        let is_last = self.pieces.peek().is_none();
+        self.copied.put_u8(0);
+        self.copied.put_u32((encoding::bool::encoded_len(LAST_FIELD, &is_last) + len) as u32);
+        encoding::bool::encode(LAST_FIELD, &is_last, &mut self.copied);
+    }
+
+    fn add(&mut self, field: u32, bytes: Bytes) {
+        let chunk_len = field_len(field, bytes.len());
+        self.begin_message(field_len(CHUNK_FIELD, chunk_len));
+        for (field, len) in [(CHUNK_FIELD, chunk_len), (field, bytes.len())] {
+            encoding::encode_key(field, WireType::LengthDelimited, &mut self.copied);
+            encoding::encode_varint(len as u64, &mut self.copied);
         }
-        let bytes = self.ready.pop_front().unwrap_or_else(|| self.copied.split().freeze());
-        if !bytes.is_empty() {
-            return Some(Frame::data(bytes));
+        if bytes.len() <= COPIED_BYTES {
+            self.copied.extend_from_slice(&bytes);
+        } else {
+            self.shared = Some(bytes);
         }
-        let mut trailers = HeaderMap::new();
-        self.status.take()?.add_header(&mut trailers).ok()?;
-        Some(Frame::trailers(trailers))
     }
 }
 
-fn put_prefix(len: usize, out: &mut BytesMut) {
-    out.put_u8(0);
-    out.put_u32(len as u32);
+impl Iterator for Outbound {
+    type Item = Result<Bytes, Status>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.shared.is_none()
+            && self.copied.len() < CHUNK_BYTES
+            && let Some(Ok((field, bytes))) = self.pieces.next_if(Result::is_ok)
+        {
+            self.add(field, bytes);
+        }
+        if !self.copied.is_empty() {
+            return Some(Ok(self.copied.split().freeze()));
+        }
+        self.shared.take().map(Ok).or_else(|| self.pieces.next()?.err().map(Err))
+    }
+}
+
+fn pieces(chunk: Result<Chunk, Status>) -> impl Iterator<Item = Piece> {
+    let (Chunk { ids, values, bf16_values }, error) = match chunk {
+        Ok(chunk) => (chunk, None),
+        Err(status) => (Chunk::default(), Some(Err(status))),
+    };
+    let cut = |(field, bytes): (u32, Bytes)| {
+        let starts = (0..bytes.len()).step_by(CHUNK_BYTES);
+        starts.map(move |at| Ok((field, bytes.slice(at..bytes.len().min(at + CHUNK_BYTES)))))
+    };
+    (1..).zip([ids, values, bf16_values]).flat_map(cut).chain(error)
 }
 
 fn field_len(field: u32, len: usize) -> usize {
     encoding::key_len(field) + encoding::encoded_len_varint(len as u64) + len
 }
 
-impl http_body::Body for Outbound {
-    type Data = Bytes;
-    type Error = Infallible;
+/// A message of a request or of an answer.
+pub trait Part: Message + Default {
+    /// Whether it ends that.
+    fn is_last(&self) -> bool;
+}
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        _: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        Poll::Ready(self.next_frame().map(Ok))
+impl Part for ExchangeRequest {
+    fn is_last(&self) -> bool {
+        self.last
     }
+}
 
-    fn is_end_stream(&self) -> bool {
-        let is_dry = self.chunks.as_ref().is_none_or(|chunks| chunks.size_hint().1 == Some(0));
-        is_dry && self.ready.is_empty() && self.copied.is_empty() && self.status.is_none()
+impl Part for ExchangeResponse {
+    fn is_last(&self) -> bool {
+        self.last
     }
 }
 
@@ -128,17 +134,23 @@ pub struct Inbound {
     body: Body,
     received: SegmentedBuf<Bytes>,
     trailers: HeaderMap,
+    has_seen_last: bool,
 }
 
 impl Inbound {
     /// Reads nothing yet.
     pub fn new(body: Body) -> Self {
-        Self { body, received: SegmentedBuf::new(), trailers: HeaderMap::new() }
+        Self {
+            body,
+            received: SegmentedBuf::new(),
+            trailers: HeaderMap::new(),
+            has_seen_last: false,
+        }
     }
 
-    /// `None` after the last.
-    pub async fn next<M: Message + Default>(&mut self) -> Result<Option<M>, Status> {
-        if !self.fill(1).await? {
+    /// `None` after the last of a request or answer, or at the body's end.
+    pub async fn next<M: Part>(&mut self) -> Result<Option<M>, Status> {
+        if self.has_seen_last || !self.fill(1).await? {
             return Ok(None);
         }
         self.require(PREFIX_BYTES).await?;
@@ -151,10 +163,22 @@ impl Inbound {
         }
         self.require(len).await?;
         let message = M::decode((&mut self.received).take(len));
-        message.map(Some).map_err(|error| Status::invalid_argument(error.to_string()))
+        let message = message.map_err(|error| Status::invalid_argument(error.to_string()))?;
+        self.has_seen_last = message.is_last();
+        Ok(Some(message))
     }
 
-    /// How a response ended.
+    /// Waits for another request or answer to begin. False if the body ends instead.
+    pub(super) async fn resume(&mut self) -> Result<bool, Status> {
+        self.has_seen_last = false;
+        self.fill(1).await
+    }
+
+    pub(super) fn has_seen_last(&self) -> bool {
+        self.has_seen_last
+    }
+
+    /// How the call ended.
     pub(super) fn status(&self) -> Option<Status> {
         Status::from_header_map(&self.trailers)
     }

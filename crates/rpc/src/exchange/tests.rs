@@ -5,19 +5,24 @@ use gradhive_model::internal::Floats;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use proptest::prelude::*;
-use tonic::Code;
+use tonic::body::Body;
+use tonic::{Code, Status};
 
 use super::*;
 use crate::proto::exchange_request::Header;
 use crate::proto::{Chunk, ExchangeRequest};
-use crate::{CHUNK_BYTES, Payload};
+use crate::{CHUNK_BYTES, Payload, Values};
 
 fn header() -> Header {
     Header { generation: 7, ..Header::default() }
 }
 
-fn bytes_of(body: Outbound) -> Bytes {
-    body.collect().now_or_never().unwrap().unwrap().to_bytes()
+fn request(chunks: Vec<Chunk>) -> Outbound {
+    Outbound::new(&header(), chunks.into_iter().map(Ok))
+}
+
+fn bytes_of(frames: Outbound) -> Bytes {
+    frames.into_body().collect().now_or_never().unwrap().unwrap().to_bytes()
 }
 
 fn in_frames(bytes: &[u8], len: usize) -> Body {
@@ -59,8 +64,12 @@ proptest! {
                 all.push(Chunk::of_values(Floats::new(values), precision));
             }
         }
-        let body = in_frames(&bytes_of(Outbound::request(&header(), all)), frame_len);
-        let messages = read_all(&mut Inbound::new(body)).unwrap();
+        let twice = bytes_of(request(all)).repeat(2);
+        let mut inbound = Inbound::new(in_frames(&twice, frame_len));
+        let messages = read_all(&mut inbound).unwrap();
+        prop_assert!(inbound.resume().now_or_never().unwrap().unwrap());
+        prop_assert!(read_all(&mut inbound).unwrap() == messages);
+        prop_assert!(!inbound.resume().now_or_never().unwrap().unwrap());
         prop_assert_eq!(&messages[0].header, &Some(header()));
 
         let (mut payload, mut values) = (Payload::default(), Values::default());
@@ -77,7 +86,7 @@ proptest! {
     fn damaged_bytes_give_messages_or_an_error_and_a_cut_one_is_never_taken_for_whole(
         place in 0..100usize, byte: u8, frame_len in 1..9usize,
     ) {
-        let whole = bytes_of(Outbound::request(&header(), vec![Chunk::of_ids(vec![1, 2, 3])]));
+        let whole = bytes_of(request(vec![Chunk::of_ids(vec![1, 2, 3])]));
         let (mut damaged, place) = (whole.to_vec(), place % whole.len());
         damaged[place] = byte;
         let read = |bytes: &[u8]| read_all(&mut Inbound::new(in_frames(bytes, frame_len)));
@@ -90,7 +99,7 @@ proptest! {
 fn a_large_tensor_is_neither_copied_in_sending_nor_in_receiving() {
     let values = Floats::new(vec![1.0; 100_000]);
     let chunk = Chunk::of_values(values.clone(), Precision::Float32);
-    let body = Body::new(Outbound::request(&header(), vec![chunk]));
+    let body = request(vec![chunk]).into_body();
     let received = chunks(read_all(&mut Inbound::new(body)).unwrap()).next().unwrap();
     assert_eq!(received.values.as_ptr(), values.as_ptr().cast());
 }
@@ -99,8 +108,10 @@ fn a_large_tensor_is_neither_copied_in_sending_nor_in_receiving() {
 fn an_error_in_the_middle_of_a_response_is_its_status() {
     let items =
         [Ok(Chunk::of_ids(vec![1])), Err(Status::aborted("gone")), Ok(Chunk::of_ids(vec![2]))];
-    let mut messages = Inbound::new(Body::new(Outbound::response(&header(), items.into_iter())));
+    let response = callee::respond(stream::iter(Outbound::new(&header(), items.into_iter())));
+    let mut messages = Inbound::new(response.into_body());
     assert_eq!(chunks(read_all(&mut messages).unwrap()).count(), 1);
+    assert!(!messages.has_seen_last());
     assert_eq!(messages.status().unwrap().code(), Code::Aborted);
 }
 

@@ -1,0 +1,117 @@
+//! The worker's side of exchanges.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::header::{CONTENT_TYPE, TE};
+use http::{Request, StatusCode};
+use http_body::Frame;
+use http_body_util::StreamBody;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tonic::body::Body;
+use tonic::{Code, Status};
+use tower::ServiceExt;
+
+use super::{GRPC, Inbound, Outbound, REPEATED_PATH, SINGLE_PATH};
+use crate::Values;
+use crate::peer::Signed;
+use crate::proto::{ExchangeResponse, exchange_response};
+
+/// A server's answer to an exchange.
+#[derive(Debug)]
+pub struct Reply {
+    /// The outcome and the server's version.
+    pub header: exchange_response::Header,
+    /// What was pulled.
+    pub values: Values,
+}
+
+/// An open `Exchanges` call.
+struct Line {
+    requests: mpsc::UnboundedSender<Outbound>,
+    answers: Inbound,
+}
+
+/// The open calls to one server.
+///
+/// An exchange takes a line for itself, and puts it back only once it has its whole answer. So one
+/// that fails or is dropped takes its line with it, and no other can read that answer.
+#[derive(Default)]
+pub(crate) struct Lines {
+    idle: Mutex<Vec<Line>>,
+    /// A plugin may be newer than the servers that it is run with.
+    lacks_route: AtomicBool,
+}
+
+impl Lines {
+    /// Makes one attempt.
+    pub(crate) async fn exchange(
+        &self,
+        channel: Signed,
+        request: impl Fn() -> Outbound,
+    ) -> Result<Reply, Status> {
+        if !self.lacks_route.load(Relaxed) {
+            match self.exchange_on_line(channel.clone(), request()).await {
+                Err(status) if status.code() == Code::Unimplemented => {}
+                outcome => return outcome,
+            }
+            self.lacks_route.store(true, Relaxed);
+        }
+        read_reply(&mut open(channel, SINGLE_PATH, request().into_body()).await?).await
+    }
+
+    async fn exchange_on_line(&self, channel: Signed, request: Outbound) -> Result<Reply, Status> {
+        let idle = self.idle.lock().pop();
+        // If a send fails, the call has ended, and its answers say why.
+        let mut line = if let Some(line) = idle {
+            let _ = line.requests.send(request);
+            line
+        } else {
+            let (requests, mut inbox) = mpsc::unbounded_channel();
+            let _ = requests.send(request);
+            let frames = stream::poll_fn(move |cx| inbox.poll_recv(cx)).flat_map(stream::iter);
+            let body = Body::new(StreamBody::new(frames.map_ok(Frame::data)));
+            Line { requests, answers: open(channel, REPEATED_PATH, body).await? }
+        };
+        line.answers.resume().await?;
+        let reply = read_reply(&mut line.answers).await?;
+        self.idle.lock().push(line);
+        Ok(reply)
+    }
+}
+
+fn cut_short() -> Status {
+    Status::unavailable("the reply was cut short")
+}
+
+async fn open(channel: Signed, path: &str, body: Body) -> Result<Inbound, Status> {
+    let request = Request::post(path).version(http::Version::HTTP_2);
+    let request = request.header(CONTENT_TYPE, GRPC).header(TE, "trailers");
+    let request = request.body(body).expect("the path and headers are valid");
+    let response = channel.oneshot(request).await.map_err(|e| Status::from_error(e.into()))?;
+    if let Some(refusal) = Status::from_header_map(response.headers()) {
+        return Err(if refusal.code() == Code::Ok { cut_short() } else { refusal });
+    }
+    if response.status() != StatusCode::OK {
+        let why = format!("it answered HTTP {}; check the address", response.status());
+        let is_proxys = matches!(response.status().as_u16(), 429 | 502..=504);
+        return Err(if is_proxys { Status::unavailable(why) } else { Status::unimplemented(why) });
+    }
+    Ok(Inbound::new(Body::new(response.into_body())))
+}
+
+async fn read_reply(messages: &mut Inbound) -> Result<Reply, Status> {
+    let (mut header, mut values) = (None, Values::default());
+    while let Some(answer) = messages.next::<ExchangeResponse>().await? {
+        header = header.or(answer.header);
+        values.add(answer.chunk.unwrap_or_default())?;
+    }
+    if !messages.has_seen_last() {
+        let status = messages.status().ok_or_else(cut_short)?;
+        if status.code() != Code::Ok {
+            return Err(status);
+        }
+    }
+    Ok(Reply { header: header.ok_or_else(cut_short)?, values })
+}

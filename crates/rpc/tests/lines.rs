@@ -1,0 +1,115 @@
+//! A worker's open calls to a server, over a real socket.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gradhive_core::{Generation, ServerId};
+use gradhive_rpc::proto::{ExchangeRequest, exchange_request, exchange_response};
+use gradhive_rpc::{Answering, Inbound, Outbound, Servers, Token, route_exchanges};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tonic::body::Body;
+use tonic::{Code, Status};
+use tower::ServiceExt;
+
+const REFUSED: u64 = 100;
+const HELD: u64 = 101;
+
+/// Answers a request to gather a step with that step as its version.
+struct Echo {
+    /// The method of each call.
+    calls: Mutex<Vec<String>>,
+    held: Semaphore,
+    abandoned: Semaphore,
+}
+
+struct PermitOnDrop<'a>(&'a Semaphore);
+
+impl Drop for PermitOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.add_permits(1);
+    }
+}
+
+impl Echo {
+    fn answer(self: Arc<Self>, messages: &mut Inbound) -> Answering<'_> {
+        Box::pin(async move {
+            let request: ExchangeRequest = messages.next().await?.unwrap();
+            match request.header.unwrap().gather.unwrap() {
+                REFUSED => Err(Status::aborted("not this one")),
+                HELD => {
+                    let _guard = PermitOnDrop(&self.abandoned);
+                    self.held.add_permits(1);
+                    std::future::pending().await
+                }
+                version => {
+                    let header = exchange_response::Header { version, ..Default::default() };
+                    Ok(Outbound::new(&header, std::iter::empty()))
+                }
+            }
+        })
+    }
+
+    fn start(has_exchanges: bool) -> (Arc<Self>, Servers) {
+        let (held, abandoned) = (Semaphore::new(0), Semaphore::new(0));
+        let echo = Arc::new(Self { calls: Mutex::default(), held, abandoned });
+        let unknown = tower::service_fn(|_| async { Ok(Status::unimplemented("").into_http()) });
+        let (answerer, recorder) = (echo.clone(), echo.clone());
+        let routed = route_exchanges(move |messages| answerer.clone().answer(messages), unknown);
+        let service = routed.map_request(move |mut request: http::Request<Body>| {
+            let method = request.uri().path().rsplit('/').next().unwrap().to_owned();
+            if method == "Exchanges" && !has_exchanges {
+                *request.uri_mut() = "/unknown".parse().unwrap();
+            }
+            recorder.calls.lock().push(method);
+            request
+        });
+        let token = Token::new("a-token-for-this-test").unwrap();
+        let (incoming, addr) = gradhive_rpc::listen("127.0.0.1:0".parse().unwrap()).unwrap();
+        tokio::spawn(gradhive_rpc::server(&token).unwrap().serve_with_incoming(service, incoming));
+        (echo, Servers::new(&[addr.to_string()], Generation(1), &token, Duration::ZERO).unwrap())
+    }
+}
+
+async fn ask(servers: &Servers, step: u64) -> Result<u64, Option<Code>> {
+    let header = exchange_request::Header { gather: Some(step), ..Default::default() };
+    let reply = servers.exchange(ServerId(0), header, Vec::new(), 0).await;
+    reply.map(|reply| reply.header.version).map_err(|error| error.code())
+}
+
+#[tokio::test]
+async fn exchanges_share_one_call_until_one_is_refused() {
+    let (echo, servers) = Echo::start(true);
+    for step in 0..5 {
+        assert_eq!(ask(&servers, step).await, Ok(step));
+    }
+    assert_eq!(ask(&servers, REFUSED).await, Err(Some(Code::Aborted)));
+    assert_eq!(*echo.calls.lock(), ["Exchanges"]);
+    assert_eq!(ask(&servers, 7).await, Ok(7));
+    assert_eq!(*echo.calls.lock(), ["Exchanges"; 2]);
+}
+
+#[tokio::test]
+async fn an_exchange_that_waits_holds_up_no_other_and_ends_at_the_server_when_dropped() {
+    let (echo, servers) = Echo::start(true);
+    assert_eq!(ask(&servers, 1).await, Ok(1));
+    let meanwhile = async {
+        echo.held.acquire().await.unwrap().forget();
+        ask(&servers, 2).await
+    };
+    tokio::select! {
+        answer = ask(&servers, HELD) => panic!("{answer:?}"),
+        answer = meanwhile => assert_eq!(answer, Ok(2)),
+    }
+    echo.abandoned.acquire().await.unwrap().forget();
+    assert_eq!(ask(&servers, 3).await, Ok(3));
+    assert_eq!(*echo.calls.lock(), ["Exchanges"; 2]);
+}
+
+#[tokio::test]
+async fn a_server_of_an_earlier_release_gets_a_call_for_each_exchange() {
+    let (echo, servers) = Echo::start(false);
+    assert_eq!(ask(&servers, 1).await, Ok(1));
+    assert_eq!(ask(&servers, REFUSED).await, Err(Some(Code::Aborted)));
+    assert_eq!(*echo.calls.lock(), ["Exchanges", "Exchange", "Exchange"]);
+}
