@@ -40,7 +40,7 @@ pub fn row_ranges(lookups: &[Lookup], tables: &[Table]) -> Vec<Range<usize>> {
 /// Makes [`Lookup`]s, reusing its memory.
 #[derive(Debug, Default)]
 pub struct Deduplicator {
-    /// Open addressing, at most a quarter full: a position in `distinct`, or [`UNSEEN`].
+    /// Open addressing, at most a quarter full: a position in `distinct`, or all ones.
     seen: Vec<u32>,
     /// In the order of their first use.
     distinct: Vec<u64>,
@@ -48,7 +48,6 @@ pub struct Deduplicator {
     partitions: Vec<u8>,
 }
 
-const UNSEEN: u32 = u32::MAX;
 /// 2^64 over the golden ratio. The top bits of an id's product with it depend on all of the id.
 const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
 const _: () = assert!(PARTITIONS <= 1 << u8::BITS);
@@ -85,29 +84,45 @@ impl Deduplicator {
     /// Gives each value's position in `distinct`, and how many of those are filled.
     fn number(&mut self, features: &[&[u64]]) -> (Vec<Vec<u32>>, usize) {
         let values: usize = features.iter().map(|values| values.len()).sum();
+        let places = (4 * values).next_power_of_two();
         self.seen.clear();
-        self.seen.resize((4 * values).next_power_of_two(), UNSEEN);
         self.distinct.resize(values, 0);
-        let (seen, distinct) = (&mut self.seen[..], &mut self.distinct[..]);
-        let (mask, mut count) = (seen.len() - 1, 0);
-        let mut all = Vec::with_capacity(features.len());
-        for ids in features {
-            let mut positions = vec![0; ids.len()];
-            for (&id, position) in ids.iter().zip(&mut positions) {
-                // About half of all ids are new, so no branch asks which. Each is written down as if it were.
-                distinct[count as usize] = id;
-                let mut place = (id.wrapping_mul(SCATTER) >> mask.leading_zeros()) as usize;
-                while distinct[seen[place].min(count) as usize] != id {
-                    place = (place + 1) & mask;
-                }
-                *position = seen[place].min(count);
-                seen[place] = *position;
-                count += u32::from(*position == count);
-            }
-            all.push(positions);
+        // Positions of half the size keep more of the table in the cache.
+        if values <= usize::from(u16::MAX) {
+            self.seen.resize(places.div_ceil(2), u32::MAX);
+            let seen = bytemuck::cast_slice_mut(&mut self.seen);
+            number(features, (seen, &mut self.distinct), |position| position as u16)
+        } else {
+            self.seen.resize(places, u32::MAX);
+            number(features, (&mut self.seen, &mut self.distinct), |position| position)
         }
-        (all, count as usize)
     }
+}
+
+#[inline(never)]
+fn number<P: Copy + Into<u32>>(
+    features: &[&[u64]],
+    (seen, distinct): (&mut [P], &mut [u64]),
+    narrow: impl Fn(u32) -> P,
+) -> (Vec<Vec<u32>>, usize) {
+    let (mask, mut count) = (seen.len() - 1, 0);
+    let mut all = Vec::with_capacity(features.len());
+    for ids in features {
+        let mut positions = vec![0; ids.len()];
+        for (&id, position) in ids.iter().zip(&mut positions) {
+            // About half of all ids are new, so no branch asks which. Each is written down as if it were.
+            distinct[count as usize] = id;
+            let mut place = (id.wrapping_mul(SCATTER) >> mask.leading_zeros()) as usize;
+            while distinct[seen[place].into().min(count) as usize] != id {
+                place = (place + 1) & mask;
+            }
+            *position = seen[place].into().min(count);
+            seen[place] = narrow(*position);
+            count += u32::from(*position == count);
+        }
+        all.push(positions);
+    }
+    (all, count as usize)
 }
 
 #[cfg(test)]
@@ -134,6 +149,17 @@ mod tests {
                 assert_eq!(seen[position as usize], *id, "seed {seed}");
             }
             assert_eq!(deduplicator.distinct[..count], seen);
+        }
+    }
+
+    #[test]
+    fn positions_are_whole_on_both_sides_of_sixteen_bits() {
+        let mut deduplicator = Deduplicator::default();
+        for values in 65_533..65_540 {
+            let ids = Vec::from_iter((0..values - 1).chain([values - 2]));
+            let (positions, count) = deduplicator.number(&[&ids]);
+            assert_eq!(count as u64, values - 1);
+            assert!(positions[0].iter().map(|&position| u64::from(position)).eq(ids), "{values}");
         }
     }
 }
