@@ -1,6 +1,8 @@
 //! The peers' `embed` workload, which loads the servers alone: a worker with no framework pulls a
 //! minibatch's distinct rows, and pushes each less 1 as its gradient.
 
+use std::sync::Arc;
+
 use gradhive_core::settings::Settings;
 use gradhive_core::{Result, WorkerId};
 use gradhive_model::Table;
@@ -25,24 +27,30 @@ impl Framework for Embed {
         let tables = vec![table.with_optimizer("adagrad".parse()?)];
         let spec =
             ModelSpec { tensors: vec![], tables, schedule: Default::default(), metrics: vec![] };
-        Ok(Box::new(Rows { spec, values: Vec::new() }))
+        Ok(Box::new(Rows { spec, buffer: Arc::default(), len: 0 }))
     }
 }
 
 struct Rows {
     spec: ModelSpec,
-    values: Vec<f32>,
+    /// Used again once its gradients have been sent. The rows are its first `len` values.
+    buffer: Arc<[f32]>,
+    len: usize,
 }
 
 impl Rows {
+    fn values(&mut self) -> &mut [f32] {
+        &mut Arc::make_mut(&mut self.buffer)[..self.len]
+    }
+
     /// Turns the rows into their gradients, and gives the mean square of those.
     fn descend(&mut self) -> LossValue {
         let mut squares = [0.0; WIDTH];
-        for row in self.values.as_chunks_mut::<WIDTH>().0 {
+        for row in self.values().as_chunks_mut::<WIDTH>().0 {
             *row = row.map(|value| value - TARGET);
             squares = std::array::from_fn(|column| squares[column] + row[column] * row[column]);
         }
-        let mean = f64::from(squares.iter().sum::<f32>()) / self.values.len() as f64;
+        let mean = f64::from(squares.iter().sum::<f32>()) / self.len as f64;
         LossValue { mean, denominator: 1.0 }
     }
 }
@@ -61,8 +69,11 @@ impl Engine for Rows {
     }
 
     fn rows_mut(&mut self, values: usize) -> Result<&mut [f32]> {
-        self.values.resize(values, 0.0);
-        Ok(&mut self.values)
+        if self.buffer.len() < values {
+            self.buffer = vec![0.0; values].into();
+        }
+        self.len = values;
+        Ok(self.values())
     }
 
     fn upload(&mut self) -> Result<()> {
@@ -71,8 +82,8 @@ impl Engine for Rows {
 
     fn train(&mut self, inputs: Inputs) -> Result<Pending> {
         let (loss, present) = (self.descend(), vec![true; inputs.lookups[0].ids.len()]);
-        let rows =
-            vec![RowGradients { values: Floats::new(std::mem::take(&mut self.values)), present }];
+        let values = Floats::new(self.buffer.clone()).part(0..self.len);
+        let rows = vec![RowGradients { values, present }];
         Ok(Box::new(move || Ok(Update { loss, dense: vec![], rows })))
     }
 
