@@ -261,16 +261,25 @@ pub(crate) struct LabelCoder {
     label: Label,
     /// Each class's canonical spelling, and others as they are met.
     known: HashMap<Vec<u8>, f32>,
+    /// Those that are one digit, as most are, to be found without hashing.
+    digits: [Option<f32>; 10],
 }
 
 impl LabelCoder {
     pub(crate) fn new(label: &Label) -> Self {
         let known =
             label.classes.iter().zip(0..).map(|(class, n)| (class.clone().into(), n as f32));
-        Self { label: label.clone(), known: known.collect() }
+        let known: HashMap<Vec<u8>, f32> = known.collect();
+        let digits = std::array::from_fn(|digit| known.get(&[b'0' + digit as u8][..]).copied());
+        Self { label: label.clone(), known, digits }
     }
 
     pub(crate) fn code(&mut self, text: &[u8]) -> Result<f32, String> {
+        if let [digit @ b'0'..=b'9'] = text
+            && let Some(class) = self.digits[usize::from(digit - b'0')]
+        {
+            return Ok(class);
+        }
         if let Some(&class) = self.known.get(text) {
             return Ok(class);
         }

@@ -6,11 +6,10 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use gradhive_core::{Error, MinibatchId, Result};
-use gradhive_model::internal::Columns;
 use gradhive_model::{Batch, Schema};
 
 use crate::blocks::OpenFiles;
-use crate::decode::Decoder;
+use crate::decode::{Decoded, Decoder};
 use crate::format::{Parsing, Row};
 use crate::order::WindowId;
 use crate::{Dataset, Order};
@@ -31,8 +30,9 @@ struct Block {
 
 struct Window {
     id: WindowId,
-    /// Already shuffled: that is cheap a column at a time, while the whole window is in the cache.
-    columns: Columns,
+    decoded: Decoded,
+    /// Its records, as they are shuffled.
+    order: Vec<u32>,
 }
 
 /// Reads minibatches, keeping the last few windows decoded.
@@ -44,8 +44,6 @@ pub struct BatchReader {
     sequence: Option<(u64, Vec<Block>)>,
     /// The least recently used first.
     windows: VecDeque<Window>,
-    /// A window as it is read.
-    scratch: Option<Columns>,
     files: OpenFiles,
     parsers: HashMap<usize, (Parsing, Decoder)>,
     /// Blocks that were fetched together.
@@ -61,7 +59,6 @@ impl BatchReader {
             order,
             sequence: None,
             windows: VecDeque::new(),
-            scratch: None,
             files: OpenFiles::default(),
             parsers: HashMap::new(),
             fetched: Default::default(),
@@ -78,13 +75,11 @@ impl BatchReader {
             None => {
                 // One more than the lanes, since a lane may lag its neighbour by a window.
                 let surplus = self.windows.len().saturating_sub(lanes);
-                self.windows.drain(..surplus);
-                self.load(window_id)?
+                let spent = self.windows.drain(..surplus).next().map(|window| window.decoded);
+                self.load(window_id, spent.unwrap_or_else(|| Decoded::new(&self.schema)))?
             }
         };
-        let batch = window
-            .columns
-            .select(&self.schema, &(part.start as u32..part.end as u32).collect::<Vec<_>>());
+        let batch = window.decoded.select(&self.schema, &window.order[part]);
         self.windows.push_back(window);
         Ok(batch)
     }
@@ -119,25 +114,21 @@ impl BatchReader {
         files.chain((rest > 0).then(|| format!("and {rest} more"))).collect::<Vec<_>>().join(", ")
     }
 
-    fn load(&mut self, id: WindowId) -> Result<Window> {
-        let mut columns = self.scratch.take().unwrap_or_else(|| Columns::new(&self.schema));
-        columns.clear();
+    fn load(&mut self, id: WindowId, mut decoded: Decoded) -> Result<Window> {
+        decoded.clear();
         let parts = self.parts(id);
-        let decoded = parts.chunks(FETCHES_AT_ONCE).try_for_each(|parts| {
+        let outcome = parts.chunks(FETCHES_AT_ONCE).try_for_each(|parts| {
             self.fetch(parts)?;
             parts.iter().enumerate().try_for_each(|(slot, (block, part))| {
-                self.decode((block, slot), part.clone(), &mut columns)
+                self.decode((block, slot), part.clone(), &mut decoded)
             })
         });
         // Afterwards, so that a change while they were being read is seen too.
         for file in parts.iter().map(|(block, _)| block.file).collect::<BTreeSet<_>>() {
             self.files.verify(&self.dataset, file)?;
         }
-        decoded?;
-        let shuffled =
-            columns.reordered(&self.schema, &self.order.record_order(id, columns.records()));
-        self.scratch = Some(columns);
-        Ok(Window { id, columns: shuffled })
+        outcome?;
+        Ok(Window { id, order: self.order.record_order(id, decoded.records()), decoded })
     }
 
     /// The blocks that make a window, each with the records that are taken from it.
@@ -195,12 +186,12 @@ impl BatchReader {
         })
     }
 
-    /// Appends `part` of the records of a block, which was fetched into `slot`, to `columns`.
+    /// Appends `part` of the records of a block, which was fetched into `slot`, to `out`.
     fn decode(
         &mut self,
         (block, slot): (&Block, usize),
         part: Range<u64>,
-        columns: &mut Columns,
+        out: &mut Decoded,
     ) -> Result<()> {
         let indexed = &self.dataset.files[block.file];
         let (file, start) = (&indexed.file, indexed.bounds[block.number]);
@@ -217,16 +208,17 @@ impl BatchReader {
         // The master checked every row, so only a change to the file can make one fail.
         let changed = |error: Error| error.within("the data changed after the job indexed it");
         let mut seen = 0;
-        let visit = |at, row: Result<&Row, String>| {
-            if !indexed.skips(at) {
-                let decoded = row.and_then(|row| {
-                    if seen < part.start { Ok(()) } else { decoder.decode(row, columns) }
-                });
-                decoded.map_err(|why| file.malformed(at, why))?;
-                seen += 1;
-            }
-            Ok(if seen < part.end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
-        };
+        let visit =
+            |at, row: Result<&Row, String>| {
+                if !indexed.skips(at) {
+                    let decoded = row.and_then(|row| {
+                        if seen < part.start { Ok(()) } else { decoder.decode(row, out) }
+                    });
+                    decoded.map_err(|why| file.malformed(at, why))?;
+                    seen += 1;
+                }
+                Ok(if seen < part.end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+            };
         file.parse(parser, (&mut self.fetched[slot].as_slice(), start), visit).map_err(changed)?;
         if seen < part.end {
             return Err(changed(file.malformed(start, "records are missing")));

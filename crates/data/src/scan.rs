@@ -7,9 +7,8 @@ use std::sync::Arc;
 use gradhive_core::settings::{LabelSettings, Settings};
 use gradhive_core::{Error, Result, quoted, unknown_name};
 use gradhive_model::Schema;
-use gradhive_model::internal::Columns;
 
-use crate::decode::{Decoder, Needs, Observed};
+use crate::decode::{Decoded, Decoder, Needs, Observed};
 use crate::format::{
     ColumnNames, DataFile, Format, Position, Row, find_keys, libsvm, open_all, position_of,
 };
@@ -230,7 +229,7 @@ pub(crate) struct Checking {
 }
 
 impl Visitor for Checking {
-    type Part = (Decoder, Columns);
+    type Part = (Decoder, Decoded);
     /// Whether any record has weight.
     type Total = bool;
 
@@ -239,7 +238,7 @@ impl Visitor for Checking {
     }
 
     fn part(&self, file: &DataFile) -> Result<Self::Part> {
-        Ok((Decoder::new(&self.schema, file, self.is_unlabelled)?, Columns::new(&self.schema)))
+        Ok((Decoder::new(&self.schema, file, self.is_unlabelled)?, Decoded::new(&self.schema)))
     }
 
     fn visit(&self, (decoder, scratch): &mut Self::Part, row: &Row) -> Result<(), String> {

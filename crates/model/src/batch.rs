@@ -113,12 +113,6 @@ pub struct Columns {
 }
 
 impl Columns {
-    /// No records yet.
-    pub fn new(schema: &Schema) -> Self {
-        let sparse = vec![Ids::default(); schema.sparse.len()];
-        Self { sparse, labels: vec![Vec::new(); schema.labels.len()], ..Self::default() }
-    }
-
     /// The number of records.
     pub fn records(&self) -> usize {
         self.labels[0].len()
@@ -137,17 +131,13 @@ impl Columns {
         }
     }
 
-    /// A batch of the given records, in that order.
-    pub fn select(&self, schema: &Arc<Schema>, records: &[u32]) -> Batch {
-        Batch {
-            schema: schema.clone(),
-            columns: self.reordered(schema, records),
-            derived: Vec::new(),
-        }
+    /// `sparse` must have every feature of `schema`.
+    pub fn into_batch(self, schema: Arc<Schema>) -> Batch {
+        Batch { schema, columns: self, derived: Vec::new() }
     }
 
-    /// The same, as columns.
-    pub fn reordered(&self, schema: &Schema, records: &[u32]) -> Self {
+    /// The given records, in that order.
+    pub fn select(&self, schema: &Schema, records: &[u32]) -> Self {
         let width = schema.dense_width();
         let mut dense = Vec::with_capacity(records.len() * width);
         for &record in records {

@@ -98,7 +98,7 @@ impl Source {
 
     /// The id of a feature that has one for each record.
     #[inline(always)]
-    pub(super) fn id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {
+    fn id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {
         match (&self.kind, row.untyped(self.column)) {
             (Kind::Single, Some(text @ [_, ..])) => Ok(self.namespace.id(Some(text))),
             _ => self.made_id(row, scratch),
@@ -204,6 +204,20 @@ impl Source {
             "{name} has {ids} ids, over the limit of {MAX_LIST_IDS}; give its lists a `max_length`"
         ))
     }
+}
+
+/// Sets `ids` to those of features that have one each. Apart from its caller, it fits in registers.
+#[inline(never)]
+pub(super) fn fill_ids(
+    sources: &[Source],
+    row: &Row,
+    scratch: &mut Vec<u8>,
+    ids: &mut [u64],
+) -> Result<(), String> {
+    for (source, id) in sources.iter().zip(ids) {
+        *id = source.id(row, scratch)?;
+    }
+    Ok(())
 }
 
 /// Calls `visit` on each item of a list, in any of its spellings.

@@ -1,13 +1,15 @@
 //! From a row's cells to a batch's columns, through the schema's transforms.
 
 mod category;
+mod decoded;
 pub(crate) mod number;
 
 use std::sync::Arc;
 
 use category::{Source, column_of};
+pub(crate) use decoded::Decoded;
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::{Columns, Namespace};
+use gradhive_model::internal::Namespace;
 use gradhive_model::{DenseFeature, Schema};
 use number::in_column;
 
@@ -80,7 +82,9 @@ pub(crate) struct Observed {
 pub(crate) struct Decoder {
     schema: Arc<Schema>,
     dense: Vec<usize>,
-    sparse: Vec<Source>,
+    /// The sparse features with one id for each record, and the others.
+    singles: Vec<Source>,
+    lists: Vec<Source>,
     /// The columns of features with quantiles.
     quantiles: Vec<(usize, String)>,
     /// Empty for data to predict, which has no weight or group either.
@@ -122,14 +126,15 @@ impl Decoder {
             .iter()
             .filter(|feature| feature.recipe.quantiles.is_some())
             .map(column_of);
+        let sources = |multi_valued| {
+            let features = schema.sparse.iter().filter(|f| f.multi_valued == multi_valued);
+            features.map(|feature| Source::new(feature, schema, file)).collect::<Result<_>>()
+        };
         Ok(Self {
             schema: schema.clone(),
             dense: schema.dense.iter().map(dense).collect::<Result<_>>()?,
-            sparse: schema
-                .sparse
-                .iter()
-                .map(|feature| Source::new(feature, schema, file))
-                .collect::<Result<_>>()?,
+            singles: sources(false)?,
+            lists: sources(true)?,
             quantiles: quantiles
                 .map(|name| Ok((file.column(name)?, name.to_owned())))
                 .collect::<Result<_>>()?,
@@ -146,7 +151,8 @@ impl Decoder {
     }
 
     /// Appends `row` to `out`. After an error, `out` is of no use.
-    pub(crate) fn decode(&mut self, row: &Row, out: &mut Columns) -> Result<(), String> {
+    pub(crate) fn decode(&mut self, row: &Row, out: &mut Decoded) -> Result<(), String> {
+        let Decoded { singles, rest: out } = out;
         for (feature, &column) in self.schema.dense.iter().zip(&self.dense) {
             let scaled = |value: f32, mean: f32, std: f32| {
                 if value.is_nan() { 0.0 } else { (value - mean) / std }
@@ -165,15 +171,12 @@ impl Decoder {
                     .for_each(|(value, &(mean, std))| *value = scaled(*value, mean, std)),
             }
         }
-        for ((feature, source), ids) in
-            self.schema.sparse.iter().zip(&self.sparse).zip(&mut out.sparse)
-        {
-            if feature.multi_valued {
-                source.list(row, &mut self.scratch, &mut self.list)?;
-                ids.push_list(self.list.iter().copied());
-            } else {
-                ids.push(source.id(row, &mut self.scratch)?);
-            }
+        let start = singles.len();
+        singles.resize(start + self.singles.len(), 0);
+        category::fill_ids(&self.singles, row, &mut self.scratch, &mut singles[start..])?;
+        for (source, ids) in self.lists.iter().zip(&mut out.sparse) {
+            source.list(row, &mut self.scratch, &mut self.list)?;
+            ids.push_list(self.list.iter().copied());
         }
         let (weight, group) = self.weight_and_group(row)?;
         out.weights.extend(self.schema.weight.as_ref().map(|_| weight));
@@ -212,9 +215,8 @@ impl Decoder {
             for (column, name) in &self.quantiles {
                 out.numbers.push(number::number(row.value(*column), name)?.unwrap_or(f32::NAN));
             }
-            for source in
-                self.sparse.iter().filter(|source| !(self.is_untyped && source.takes_any_text()))
-            {
+            let sources = self.singles.iter().chain(&self.lists);
+            for source in sources.filter(|source| !(self.is_untyped && source.takes_any_text())) {
                 source.list(row, &mut self.scratch, &mut self.list)?;
             }
             self.weight_and_group(row)?;

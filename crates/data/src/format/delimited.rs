@@ -47,11 +47,11 @@ impl Delimited {
             let mut found = block.as_chunks().0.iter().rfold(0u64, |mask, &bytes| {
                 mask << 16 | u8x16::new(bytes).simd_eq(separator).to_bitmask() as u64
             });
-            while found != 0 {
+            row.cells.extend((0..found.count_ones()).map(|_| {
                 let at = base + found.trailing_zeros() as usize;
-                row.cells.push(std::mem::replace(&mut start, at + 1)..at);
                 found &= found - 1;
-            }
+                std::mem::replace(&mut start, at + 1)..at
+            }));
         }
         row.cells.push(start..end);
         Some(len)

@@ -55,7 +55,11 @@ impl Row {
     /// A cell of text, without the spaces around it.
     #[inline(always)]
     pub(super) fn text(&self, column: usize) -> &[u8] {
-        self.bytes[self.cells[column].clone()].trim_ascii()
+        let cell = &self.bytes[self.cells[column].clone()];
+        match cell {
+            [b'!'..=u8::MAX, .., b'!'..=u8::MAX] => cell,
+            _ => cell.trim_ascii(),
+        }
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -1,0 +1,68 @@
+//! Decoded records, laid out so that a minibatch can be taken from them in any order.
+
+use std::sync::Arc;
+
+use gradhive_model::internal::{Columns, prefetch};
+use gradhive_model::{Batch, Ids, Schema};
+
+/// Records whose ids are turned into columns together, while the next ones are loaded.
+const TILE_RECORDS: usize = 32;
+
+#[derive(Debug)]
+pub(crate) struct Decoded {
+    /// Record by record, the ids of the features that have one each. In columns, each would be a
+    /// cache miss of its own.
+    pub(super) singles: Vec<u64>,
+    /// Its `sparse` has only the features that are lists.
+    pub(super) rest: Columns,
+}
+
+impl Decoded {
+    pub(crate) fn new(schema: &Schema) -> Self {
+        let lists = schema.sparse.iter().filter(|feature| feature.multi_valued);
+        let sparse = lists.map(|_| Ids::default()).collect();
+        let labels = vec![Vec::new(); schema.labels.len()];
+        Self { singles: Vec::new(), rest: Columns { sparse, labels, ..Columns::default() } }
+    }
+
+    pub(crate) fn records(&self) -> usize {
+        self.rest.records()
+    }
+
+    /// Drops the records and keeps their memory.
+    pub(crate) fn clear(&mut self) {
+        self.singles.clear();
+        self.rest.clear();
+    }
+
+    /// A batch of the given records, in that order.
+    pub(crate) fn select(&self, schema: &Arc<Schema>, records: &[u32]) -> Batch {
+        let mut columns = self.rest.select(schema, records);
+        let width = schema.sparse.len() - columns.sparse.len();
+        let mut singles = self.single_columns(width, records).into_iter().map(Ids::from_iter);
+        let mut lists = std::mem::take(&mut columns.sparse).into_iter();
+        columns.sparse.extend(
+            schema.sparse.iter().map_while(|feature| {
+                if feature.multi_valued { lists.next() } else { singles.next() }
+            }),
+        );
+        columns.into_batch(schema.clone())
+    }
+
+    fn single_columns(&self, width: usize, records: &[u32]) -> Vec<Vec<u64>> {
+        let mut columns = Vec::from_iter((0..width).map(|_| Vec::with_capacity(records.len())));
+        let ids_of = |&record: &u32| &self.singles[record as usize * width..][..width];
+        let (mut later, mut tile) = (records.iter().skip(TILE_RECORDS), Vec::new());
+        for records in records.chunks(TILE_RECORDS) {
+            tile.clear();
+            tile.extend(records.iter().map(ids_of));
+            for ids in later.by_ref().take(TILE_RECORDS).map(ids_of) {
+                prefetch(ids.as_ptr().addr(), size_of_val(ids));
+            }
+            for (feature, column) in columns.iter_mut().enumerate() {
+                column.extend(tile.iter().map(|ids| ids[feature]));
+            }
+        }
+        columns
+    }
+}
