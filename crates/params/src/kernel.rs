@@ -132,7 +132,7 @@ fn update(rule: &Rule, cells: impl Cells) {
             });
         }
         // FTRL divides by the rate.
-        Method::Ftrl { .. } if rate == 0.0 => cells.each(3, |_, _| {}),
+        Method::Ftrl { .. } if rate == 0.0 => each(cells, decay, |[w, z, n], _| [w, z, n]),
         Method::Ftrl { beta, l1, l2 } => {
             let (beta, l1, l2) = (beta as f32, l1 as f32, l2 as f32);
             // The weights are solved afresh from alpha, so a factor on it would shrink them, not the step.

@@ -1,12 +1,14 @@
 //! A worker's open calls to a server, over a real socket.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gradhive_core::{Generation, ServerId};
-use gradhive_rpc::proto::{ExchangeRequest, exchange_request, exchange_response};
+use gradhive_rpc::proto::{Chunk, ExchangeRequest, exchange_request, exchange_response};
 use gradhive_rpc::{Answering, Inbound, Outbound, Servers, Token, route_exchanges};
 use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tonic::body::Body;
 use tonic::{Code, Status};
@@ -14,6 +16,7 @@ use tower::ServiceExt;
 
 const REFUSED: u64 = 100;
 const HELD: u64 = 101;
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Answers a request to gather a step with that step as its version.
 struct Echo {
@@ -50,7 +53,7 @@ impl Echo {
         })
     }
 
-    fn start(has_exchanges: bool) -> (Arc<Self>, Servers) {
+    fn start(has_exchanges: bool) -> (Arc<Self>, SocketAddr) {
         let (held, abandoned) = (Semaphore::new(0), Semaphore::new(0));
         let echo = Arc::new(Self { calls: Mutex::default(), held, abandoned });
         let unknown = tower::service_fn(|_| async { Ok(Status::unimplemented("").into_http()) });
@@ -64,22 +67,33 @@ impl Echo {
             recorder.calls.lock().push(method);
             request
         });
-        let token = Token::new("a-token-for-this-test").unwrap();
         let (incoming, addr) = gradhive_rpc::listen("127.0.0.1:0".parse().unwrap()).unwrap();
-        tokio::spawn(gradhive_rpc::server(&token).unwrap().serve_with_incoming(service, incoming));
-        (echo, Servers::new(&[addr.to_string()], Generation(1), &token, Duration::ZERO).unwrap())
+        tokio::spawn(
+            gradhive_rpc::server(&token()).unwrap().serve_with_incoming(service, incoming),
+        );
+        (echo, addr)
     }
+}
+
+fn token() -> Token {
+    Token::new("a-token-for-this-test").unwrap()
+}
+
+fn connect(addr: SocketAddr) -> Servers {
+    Servers::new(&[addr.to_string()], Generation(1), &token(), PATIENCE).unwrap()
 }
 
 async fn ask(servers: &Servers, step: u64) -> Result<u64, Option<Code>> {
     let header = exchange_request::Header { gather: Some(step), ..Default::default() };
-    let reply = servers.exchange(ServerId(0), header, Vec::new(), 0).await;
+    // The server leaves this unread.
+    let reply = servers.exchange(ServerId(0), header, vec![Chunk::of_ids(vec![step])], 0).await;
     reply.map(|reply| reply.header.version).map_err(|error| error.code())
 }
 
 #[tokio::test]
 async fn exchanges_share_one_call_until_one_is_refused() {
-    let (echo, servers) = Echo::start(true);
+    let (echo, addr) = Echo::start(true);
+    let servers = connect(addr);
     for step in 0..5 {
         assert_eq!(ask(&servers, step).await, Ok(step));
     }
@@ -91,7 +105,8 @@ async fn exchanges_share_one_call_until_one_is_refused() {
 
 #[tokio::test]
 async fn an_exchange_that_waits_holds_up_no_other_and_ends_at_the_server_when_dropped() {
-    let (echo, servers) = Echo::start(true);
+    let (echo, addr) = Echo::start(true);
+    let servers = connect(addr);
     assert_eq!(ask(&servers, 1).await, Ok(1));
     let meanwhile = async {
         echo.held.acquire().await.unwrap().forget();
@@ -101,15 +116,34 @@ async fn an_exchange_that_waits_holds_up_no_other_and_ends_at_the_server_when_dr
         answer = ask(&servers, HELD) => panic!("{answer:?}"),
         answer = meanwhile => assert_eq!(answer, Ok(2)),
     }
-    echo.abandoned.acquire().await.unwrap().forget();
+    tokio::time::timeout(PATIENCE, echo.abandoned.acquire()).await.unwrap().unwrap().forget();
     assert_eq!(ask(&servers, 3).await, Ok(3));
     assert_eq!(*echo.calls.lock(), ["Exchanges"; 2]);
 }
 
 #[tokio::test]
 async fn a_server_of_an_earlier_release_gets_a_call_for_each_exchange() {
-    let (echo, servers) = Echo::start(false);
+    let (echo, addr) = Echo::start(false);
+    let servers = connect(addr);
     assert_eq!(ask(&servers, 1).await, Ok(1));
     assert_eq!(ask(&servers, REFUSED).await, Err(Some(Code::Aborted)));
     assert_eq!(*echo.calls.lock(), ["Exchanges", "Exchange", "Exchange"]);
+}
+
+#[tokio::test]
+async fn a_connection_that_is_lost_between_exchanges_is_replaced() {
+    let (echo, addr) = Echo::start(true);
+    let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let servers = connect(relay.local_addr().unwrap());
+    for step in 0..3 {
+        let one_connection = async {
+            let (mut near, mut far) = (relay.accept().await?.0, TcpStream::connect(addr).await?);
+            tokio::io::copy_bidirectional(&mut near, &mut far).await
+        };
+        tokio::select! {
+            answer = ask(&servers, step) => assert_eq!(answer, Ok(step)),
+            ended = one_connection => panic!("{ended:?}"),
+        }
+    }
+    assert_eq!(*echo.calls.lock(), ["Exchanges"; 3]);
 }

@@ -206,7 +206,7 @@ impl Source {
     }
 }
 
-/// Sets `ids` to those of features that have one each. Apart from its caller, it fits in registers.
+/// Sets `ids` to those of features that have one each. Out of line, so that its loop fits in registers.
 #[inline(never)]
 pub(super) fn fill_ids(
     sources: &[Source],

@@ -66,3 +66,47 @@ impl Decoded {
         columns
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use gradhive_core::random::{Purpose, Rng};
+    use gradhive_model::{Label, LabelKind, SparseFeature};
+
+    use super::*;
+
+    #[test]
+    fn each_feature_of_a_batch_has_the_ids_of_the_chosen_records() {
+        for seed in 0..200 {
+            let mut rng = Rng::new(seed, Purpose::WindowOrder, &[]);
+            let count = rng.below(6);
+            let feature = |at: usize| SparseFeature::new(&at.to_string(), "", rng.below(2) == 0);
+            let label = Label::new("y", LabelKind::Regression, vec![]);
+            let schema = Arc::new(Schema::new(vec![], (0..count).map(feature).collect(), label));
+            let ids_of = |at: usize, record: u32| {
+                let len = if schema.sparse[at].multi_valued { record % 3 } else { 1 };
+                vec![u64::from(record) * 10 + at as u64; len as usize]
+            };
+            let mut decoded = Decoded::new(&schema);
+            for record in 0..150 {
+                let mut lists = decoded.rest.sparse.iter_mut();
+                for (at, feature) in schema.sparse.iter().enumerate() {
+                    let ids = ids_of(at, record).into_iter();
+                    match feature.multi_valued {
+                        true => lists.next().unwrap().push_list(ids.map(|id| (id, 1.0))),
+                        false => decoded.singles.extend(ids),
+                    }
+                }
+                decoded.rest.labels[0].push(record as f32);
+            }
+            let chosen = &rng.permutation(150)[rng.below(150)..];
+            let batch = decoded.select(&schema, chosen);
+            for (place, &record) in chosen.iter().enumerate() {
+                assert_eq!(batch.labels()[place], record as f32);
+                for at in 0..count {
+                    let found = batch.ids(&at.to_string()).unwrap().of(place);
+                    assert_eq!(found, ids_of(at, record), "seed {seed}");
+                }
+            }
+        }
+    }
+}

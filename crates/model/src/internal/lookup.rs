@@ -91,16 +91,17 @@ impl Deduplicator {
         if values <= usize::from(u16::MAX) {
             self.seen.resize(places.div_ceil(2), u32::MAX);
             let seen = bytemuck::cast_slice_mut(&mut self.seen);
-            number(features, (seen, &mut self.distinct), |position| position as u16)
+            number_in(features, (seen, &mut self.distinct), |position| position as u16)
         } else {
             self.seen.resize(places, u32::MAX);
-            number(features, (&mut self.seen, &mut self.distinct), |position| position)
+            number_in(features, (&mut self.seen, &mut self.distinct), |position| position)
         }
     }
 }
 
+/// `seen` starts as all ones, which must be no value's position.
 #[inline(never)]
-fn number<P: Copy + Into<u32>>(
+fn number_in<P: Copy + Into<u32>>(
     features: &[&[u64]],
     (seen, distinct): (&mut [P], &mut [u64]),
     narrow: impl Fn(u32) -> P,

@@ -14,6 +14,7 @@ use tonic::body::Body;
 use tower::{Service, ServiceExt};
 
 use super::{GRPC, Inbound, Outbound, REPEATED_PATH, SINGLE_PATH};
+use crate::proto::ExchangeRequest;
 
 /// Reads one request, and gives its answer.
 pub type Answering<'a> = BoxFuture<'a, Result<Outbound, Status>>;
@@ -49,6 +50,8 @@ where
                     return Ok::<_, Status>(None);
                 }
                 let frames = answer(&mut messages).await?;
+                // Or what it left unread would be taken for the next request.
+                while messages.next::<ExchangeRequest>().await?.is_some() {}
                 Ok(Some((stream::iter(frames), (messages, answer))))
             });
             Ok(respond(answers.try_flatten()))

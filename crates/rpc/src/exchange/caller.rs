@@ -40,7 +40,7 @@ struct Line {
 #[derive(Default)]
 pub(crate) struct Lines {
     idle: Mutex<Vec<Line>>,
-    /// A plugin may be newer than the servers that it is run with.
+    /// Whether the server has only `Exchange`, as one that is older than a plugin may.
     lacks_route: AtomicBool,
 }
 
@@ -56,13 +56,16 @@ impl Lines {
                 Err(status) if status.code() == Code::Unimplemented => {}
                 outcome => return outcome,
             }
-            self.lacks_route.store(true, Relaxed);
         }
-        read_reply(&mut open(channel, SINGLE_PATH, request().into_body()).await?).await
+        let mut answer = open(channel, SINGLE_PATH, request().into_body()).await?;
+        if !self.lacks_route.swap(true, Relaxed) {
+            tracing::info!("a server lacks the Exchanges route, so each exchange takes a call");
+        }
+        read_reply(&mut answer).await
     }
 
     async fn exchange_on_line(&self, channel: Signed, request: Outbound) -> Result<Reply, Status> {
-        let idle = self.idle.lock().pop();
+        let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(|l| !l.requests.is_closed());
         // If a send fails, the call has ended, and its answers say why.
         let mut line = if let Some(line) = idle {
             let _ = line.requests.send(request);
@@ -101,7 +104,7 @@ async fn open(channel: Signed, path: &str, body: Body) -> Result<Inbound, Status
     Ok(Inbound::new(Body::new(response.into_body())))
 }
 
-async fn read_reply(messages: &mut Inbound) -> Result<Reply, Status> {
+pub(super) async fn read_reply(messages: &mut Inbound) -> Result<Reply, Status> {
     let (mut header, mut values) = (None, Values::default());
     while let Some(answer) = messages.next::<ExchangeResponse>().await? {
         header = header.or(answer.header);

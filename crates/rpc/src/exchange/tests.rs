@@ -116,6 +116,21 @@ fn an_error_in_the_middle_of_a_response_is_its_status() {
 }
 
 #[test]
+fn a_reply_that_is_cut_anywhere_is_to_be_asked_for_again() {
+    let chunks =
+        [1.0, 2.0].map(|value| Ok(Chunk::of_values(Floats::new([value]), Precision::Float32)));
+    let header = crate::proto::exchange_response::Header::default();
+    let whole = bytes_of(Outbound::new(&header, chunks.into_iter()));
+    let read = |len| {
+        let mut messages = Inbound::new(in_frames(&whole[..len], 3));
+        let reply = caller::read_reply(&mut messages).now_or_never().unwrap();
+        reply.map(|reply| reply.values.count()).map_err(|status| status.code())
+    };
+    assert!((0..whole.len()).all(|len| read(len) == Err(Code::Unavailable)));
+    assert_eq!(read(whole.len()), Ok(2));
+}
+
+#[test]
 fn bf16_rounds_to_the_nearest_and_ties_to_even() {
     let step = 2f32.powi(-7);
     let sent = [0.49, 0.5, 0.51, 1.5].map(|part| 1.0 + part * step);
