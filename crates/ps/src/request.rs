@@ -1,7 +1,7 @@
 //! A worker's exchange, checked in full before any of it takes effect.
 
 use gradhive_core::settings::Precision;
-use gradhive_model::internal::{LossValue, all_finite, dense_share, partition_of, partitions_of};
+use gradhive_model::internal::{LossValue, all_finite, are_in_order, dense_share, partitions_of};
 use gradhive_rpc::proto::exchange_request;
 pub use gradhive_rpc::proto::exchange_request::Confirmation;
 use gradhive_rpc::{Payload, ShardConfig};
@@ -182,9 +182,7 @@ fn check_ids(mut ids: &[u64], rows: &[u32], config: &ShardConfig) -> Result<(), 
     let held = partitions_of(config.server, config.servers);
     for &count in rows.iter().filter(|&&count| count > 0) {
         let (table, rest) = ids.split_at(count as usize);
-        let partitions = table.iter().map(|&id| partition_of(id));
-        let between_ends = [held.start].into_iter().chain(partitions).chain([held.end - 1]);
-        require(between_ends.is_sorted(), "ids are another server's, or out of partition order")?;
+        require(are_in_order(table, &held), "ids are another server's, or out of partition order")?;
         ids = rest;
     }
     Ok(())

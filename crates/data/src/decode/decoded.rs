@@ -52,14 +52,16 @@ impl Decoded {
     fn single_columns(&self, width: usize, records: &[u32]) -> Vec<Vec<u64>> {
         let mut columns = Vec::from_iter((0..width).map(|_| Vec::with_capacity(records.len())));
         let ids_of = |&record: &u32| &self.singles[record as usize * width..][..width];
-        let (mut later, mut tile) = (records.iter().skip(TILE_RECORDS), Vec::new());
-        for records in records.chunks(TILE_RECORDS) {
+        let (mut tile, turns) = (Vec::new(), TILE_RECORDS.div_ceil(width.max(1)));
+        for (number, own) in records.chunks(TILE_RECORDS).enumerate() {
             tile.clear();
-            tile.extend(records.iter().map(ids_of));
-            for ids in later.by_ref().take(TILE_RECORDS).map(ids_of) {
-                prefetch(ids.as_ptr().addr(), size_of_val(ids));
-            }
+            tile.extend(own.iter().map(ids_of));
+            let mut later = records.iter().skip((number + 1) * TILE_RECORDS).take(TILE_RECORDS);
             for (feature, column) in columns.iter_mut().enumerate() {
+                // A few at a time: the processor drops those that it has no room for.
+                for ids in later.by_ref().take(turns).map(ids_of) {
+                    prefetch(ids.as_ptr().addr(), size_of_val(ids));
+                }
                 column.extend(tile.iter().map(|ids| ids[feature]));
             }
         }

@@ -29,7 +29,8 @@ pub use gather::{Gather, RowSums, Term, add_scaled};
 pub use guard::guarded;
 pub use inherit::{Heir, Inheritance, inherit_schema, list_mismatches};
 pub use layout::{
-    PARTITIONS, dense_share, partition_of, partition_of_mixed, partitions_of, server_of,
+    PARTITIONS, are_in_order, dense_share, partition_of, partition_of_mixed, partitions_of,
+    server_of,
 };
 pub use lookup::{Deduplicator, Lookup, row_ranges};
 pub use machine::Machine;
