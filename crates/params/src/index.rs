@@ -74,7 +74,7 @@ impl Index {
 
     #[inline]
     pub(crate) fn find(&self, id: u64) -> Option<u32> {
-        self.finder().find(id, mix(id))
+        self.finder().find_from(self.finder().address(mix(id)), id)
     }
 
     /// Adds an `id` that isn't there, and returns its slot.
@@ -116,9 +116,10 @@ impl Finder<'_> {
         self.0.as_ptr().wrapping_add(self.home(hash)).addr()
     }
 
+    /// Searches from the [`Self::address`] of `id`.
     #[inline(always)]
-    pub(crate) fn find(self, id: u64, hash: u64) -> Option<u32> {
-        let mut place = self.home(hash);
+    pub(crate) fn find_from(self, address: usize, id: u64) -> Option<u32> {
+        let mut place = (address - self.0.as_ptr().addr()) / size_of::<Bucket>();
         loop {
             let bucket = self.0.get(place)?;
             let slot = bucket.slot(id);

@@ -8,6 +8,7 @@ mod dense;
 mod index;
 mod kernel;
 mod located;
+mod locks;
 mod rows;
 mod slab;
 mod spread;

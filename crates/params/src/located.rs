@@ -1,14 +1,14 @@
 //! Where some rows are. A table is far larger than the cache, so each row is found and prefetched
 //! well before it is touched, and a push uses what its pull found.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use gradhive_core::random::mix;
-use gradhive_model::internal::{partition_of_mixed, prefetch};
+use gradhive_model::internal::{partition_of, partition_of_mixed, prefetch, prefetch_to_write};
 use parking_lot::RwLock;
 
+use crate::locks::Locks;
 use crate::slab::Slab;
 
 /// Lines are asked for this many ids ahead of the one in hand, so that its work hides their misses.
@@ -42,56 +42,73 @@ impl Place {
     pub(crate) fn prefetch(self, values: usize) {
         prefetch(self.address, values.min(PREFETCHED_VALUES) * size_of::<f32>());
     }
+
+    /// The same for a row that is about to change.
+    #[inline(always)]
+    pub(crate) fn prefetch_to_write(self, values: usize) {
+        prefetch_to_write(self.address, values.min(PREFETCHED_VALUES) * size_of::<f32>());
+    }
 }
 
 impl Located {
-    /// Starts loading the first `values` of each row, and gives each run to `visit` once they have had
-    /// time to arrive. Any later, and their pages would have left the TLB.
+    /// Finds each of `ids` in turn, and gives `visit` the first `values` of its row, if it has one.
+    ///
+    /// One loop prefetches an id's line of the index, searches for an earlier id and visits a still
+    /// earlier one. So each waits for memory while the others work.
     #[inline(always)]
     pub(crate) fn new(
         ids: &[u64],
         slabs: &[RwLock<Slab>],
         values: usize,
-        mut visit: impl FnMut(&Slab, &[u64], &[Place]),
+        mut visit: impl FnMut(usize, Option<&[f32]>),
     ) -> Self {
-        let hashes: Vec<u64> = ids.iter().map(|&id| mix(id)).collect();
+        let row = |Place { slot, address }| {
+            let start = std::ptr::with_exposed_provenance(address);
+            // SAFETY: with a slot, that is a row of at least `values`. Its slab has been locked since
+            // it was found, and stays so until all of its run is visited.
+            slot.map(|_| unsafe { std::slice::from_raw_parts(start, values) })
+        };
+        // The last ids prefetch something harmless, and so need no test of their own.
+        let mut places =
+            vec![Place { slot: None, address: ids.as_ptr().addr() }; ids.len() + AHEAD];
         let mut runs = Vec::with_capacity(ids.len().min(slabs.len()));
-        // Until an id is looked up, its address is that of its line of the index.
-        let mut places = Vec::with_capacity(ids.len() + AHEAD);
-        for run in hashes.chunk_by(|&a, &b| partition_of_mixed(a) == partition_of_mixed(b)) {
-            let (partition, start) = (partition_of_mixed(run[0]), places.len());
-            let slab = slabs[partition].read();
-            let finder = slab.index().finder();
-            let unfound = |&hash| Place { slot: None, address: finder.address(hash) };
-            places.extend(run.iter().map(unfound));
-            runs.push((partition, start..places.len()));
-        }
-        // So that the last ids need no test of their own.
-        places.extend([places.last().copied().unwrap_or_default(); AHEAD]);
-        places[..AHEAD].iter().for_each(|place| place.prefetch(1));
-        let mut unvisited = runs.iter().peekable();
-        for (number, (partition, run)) in runs.iter().enumerate() {
-            if let Some((next, run)) = runs.get(number + 1) {
-                slabs[*next].try_read().inspect(|slab| slab.prefetch_chunks(run.len()));
+        let mut locks = Locks::new(slabs);
+        for number in 0.. {
+            while let start = runs.last().map_or(0, end_of)
+                && start < ids.len()
+                && runs.get(number).is_none_or(|run| start < end_of(run) + AHEAD)
+            {
+                let partition = partition_of(ids[start]);
+                let len =
+                    aim(&ids[start..], (partition, locks.take(partition)), &mut places[start..]);
+                runs.push((partition, start..start + len));
             }
-            let slab = slabs[*partition].read();
+            let Some((_, run)) = runs.get(number) else { break };
+            if number == 0 {
+                places[..AHEAD].iter().for_each(|place| place.prefetch(1));
+            }
+            let slab = locks.of_run(number);
+            assert!(values <= slab.stride());
             let (finder, rows) = (slab.index().finder(), slab.view());
-            let rest = Cell::from_mut(&mut places[run.start..]).as_slice_of_cells();
-            let keys = ids[run.clone()].iter().zip(&hashes[run.clone()]);
-            for (((&id, &hash), place), later) in keys.zip(rest).zip(&rest[AHEAD..]) {
-                prefetch(later.get().address, 1);
-                if let Some(slot) = finder.find(id, hash) {
-                    place.set(Place { slot: Some(slot), address: rows.address(slot) });
-                    place.get().prefetch(values);
+            let (ids, places) = (&ids[..run.end], &mut places[..run.end + AHEAD]);
+            for at in run.start..ids.len() {
+                prefetch(places[at + AHEAD].address, 1);
+                if let Some(slot) = finder.find_from(places[at].address, ids[at]) {
+                    places[at] = Place { slot: Some(slot), address: rows.address(slot) };
+                    places[at].prefetch(values);
+                }
+                if let Some(earlier) = at.checked_sub(AHEAD) {
+                    visit(earlier, row(places[earlier]));
                 }
             }
-            drop(slab);
-            let is_due =
-                |own: &Range<usize>| own.end + AHEAD / 2 <= run.end || run.end == ids.len();
-            while let Some((partition, own)) = unvisited.next_if(|(_, own)| is_due(own)) {
-                visit(&slabs[*partition].read(), &ids[own.clone()], &places[own.clone()]);
-            }
+            locks.release_while(|earlier| end_of(&runs[earlier]) + AHEAD <= run.end);
         }
+        for (at, &place) in
+            places[..ids.len()].iter().enumerate().skip(ids.len().saturating_sub(AHEAD))
+        {
+            visit(at, row(place));
+        }
+        drop(locks);
         places.truncate(ids.len());
         Self { places, runs }
     }
@@ -106,6 +123,21 @@ impl Located {
             slab.prefetch_free(missing.count());
         }
     }
+}
+
+fn end_of((_, run): &(usize, Range<usize>)) -> usize {
+    run.end
+}
+
+/// Points `places` at the index, for as many of the first `ids` as are in `partition`. Gives that count.
+#[inline(always)]
+fn aim(ids: &[u64], (partition, slab): (usize, &Slab), places: &mut [Place]) -> usize {
+    let finder = slab.index().finder();
+    let hashes = ids.iter().map(|&id| mix(id));
+    let own = hashes.take_while(|&hash| partition_of_mixed(hash) == partition);
+    let len = own.zip(places).map(|(hash, place)| place.address = finder.address(hash)).count();
+    slab.prefetch_chunks(len);
+    len
 }
 
 /// What pulls found, until their pushes come. The oldest are dropped first.

@@ -19,10 +19,14 @@ impl Rows<'_> {
     #[inline(always)]
     pub(crate) fn each(self, (stride, given): (usize, usize), edit: impl Fn(&mut [f32], &[f32])) {
         let mut rows = self.slab.view_mut(stride);
-        let mut later = self.places.get(AHEAD..).unwrap_or_default().iter();
+        let from = |ahead: usize| self.places.get(ahead..).unwrap_or_default().iter();
+        let (mut later, mut sooner) = (from(AHEAD), from(AHEAD / 2));
         for (place, values) in self.places.iter().zip(self.values.chunks_exact(given)) {
             if let Some(later) = later.next() {
                 later.prefetch(stride);
+            }
+            if let Some(sooner) = sooner.next() {
+                sooner.prefetch_to_write(stride);
             }
             if let Some(slot) = place.slot {
                 edit(rows.row_mut(slot), values);

@@ -59,7 +59,7 @@ impl<'a> View<&'a [Vec<f32>]> {
     #[inline(always)]
     pub(crate) fn address(self, slot: u32) -> usize {
         let (chunk, start) = self.1.place(slot);
-        self.0[chunk].as_ptr().wrapping_add(start).addr()
+        self.0[chunk].as_ptr().wrapping_add(start).expose_provenance()
     }
 }
 

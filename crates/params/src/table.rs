@@ -101,7 +101,6 @@ impl TableShard {
 
     /// Appends the rows of `ids` to `out`. Stores no row.
     pub fn read(&self, ids: &[u64], missing: Missing, out: &mut Vec<f32>) {
-        out.reserve(ids.len() * self.width);
         // With the commonest widths as constants, a row is copied without a call.
         let located = match self.width {
             16 => self.copy_out(16, ids, missing, out),
@@ -116,25 +115,20 @@ impl TableShard {
 
     #[inline(always)]
     fn copy_out(&self, width: usize, ids: &[u64], missing: Missing, out: &mut Vec<f32>) -> Located {
+        let start = out.len();
+        out.resize(start + ids.len() * width, 0.0);
+        let mut targets = out[start..].chunks_exact_mut(width);
+        // An id may never be admitted, so the model must learn what evaluation will show it.
+        let initializes = missing == Missing::Initial && self.candidates.is_none();
         Located::new(
             ids,
             &self.partitions,
             width,
             #[inline(always)]
-            |slab, ids, places| {
-                let (rows, culls) = (slab.view(), self.culls);
-                for (&id, place) in ids.iter().zip(places) {
-                    if let Some(slot) = if culls { slab.index().find(id) } else { place.slot } {
-                        out.extend_from_slice(&rows.row(slot)[..width]);
-                        continue;
-                    }
-                    let start = out.len();
-                    out.resize(start + width, 0.0);
-                    // An id may never be admitted, so the model must learn what evaluation will show it.
-                    if missing == Missing::Initial && self.candidates.is_none() {
-                        self.initialize(id, &mut out[start..]);
-                    }
-                }
+            |at, row| match (row, targets.next()) {
+                (Some(row), Some(target)) => target.copy_from_slice(row),
+                (None, Some(target)) if initializes => self.initialize(ids[at], target),
+                _ => {}
             },
         )
     }
@@ -319,7 +313,7 @@ impl TableShard {
     }
 
     fn locate(&self, ids: &[u64]) -> Located {
-        Located::new(ids, &self.partitions, 0, |_, _, _| {})
+        Located::new(ids, &self.partitions, 0, |_, _| {})
     }
 
     fn recall(&self, ids: &[u64]) -> Located {
@@ -327,6 +321,7 @@ impl TableShard {
         pulled.unwrap_or_else(|| self.locate(ids))
     }
 
+    #[inline(never)]
     fn initialize(&self, id: u64, weights: &mut [f32]) {
         self.initializer.fill(&mut Rng::new(self.seed, Purpose::Row, &[self.salt, id]), weights);
     }

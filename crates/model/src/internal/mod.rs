@@ -37,7 +37,7 @@ pub use machine::Machine;
 pub use metric::Metric;
 pub use metrics::MetricState;
 pub use pairs::Pairs;
-pub use prefetch::prefetch;
+pub use prefetch::{prefetch, prefetch_to_write};
 pub use spec::{ModelSpec, TensorSpec};
 pub use take::Take;
 pub use tape::{PulledRows, Tape, TapeGradient};
