@@ -58,7 +58,11 @@ pub fn table(criterion: &mut Criterion) {
     });
     group.throughput(Throughput::Elements(2 * MINIBATCH_ROWS as u64));
     group.bench_function("pull and push two lanes", |bencher| {
-        let lane = |ids| RowContribution { ids, gradients: &gradients, weight: 0.5 };
+        let lane = |ids| RowContribution {
+            ids,
+            gradients: gradhive_model::internal::unaligned(&gradients),
+            weight: 0.5,
+        };
         bencher.iter(|| table.apply_sum(&[lane(pull()), lane(pull())], 1.0, 1));
     });
 }

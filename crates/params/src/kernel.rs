@@ -5,6 +5,7 @@
 //! over servers can't change the result.
 
 use gradhive_core::{Method, Optimizer};
+use gradhive_model::internal::{Unaligned, unaligned};
 use multiversion::multiversion;
 
 /// An optimizer at one step: its rate and bias corrections are fixed.
@@ -41,7 +42,7 @@ impl Rule {
 
     /// Updates `cell`: as many weights as `gradient` has values, then each slot of their state.
     pub fn apply(&self, cell: &mut [f32], gradient: &[f32]) {
-        self.apply_to((cell, gradient));
+        self.apply_to((cell, unaligned(gradient)));
     }
 
     /// The same for many short cells, for which the kernel is chosen once.
@@ -54,12 +55,12 @@ impl Rule {
 pub(crate) trait Cells {
     /// A cell is `parts` times as long as its gradient. Must be `#[inline(always)]`, to be compiled
     /// for its caller's instruction set.
-    fn each(self, parts: usize, apply: impl Fn(&mut [f32], &[f32]));
+    fn each(self, parts: usize, apply: impl Fn(&mut [f32], &[Unaligned]));
 }
 
-impl Cells for (&mut [f32], &[f32]) {
+impl Cells for (&mut [f32], &[Unaligned]) {
     #[inline(always)]
-    fn each(self, _: usize, apply: impl Fn(&mut [f32], &[f32])) {
+    fn each(self, _: usize, apply: impl Fn(&mut [f32], &[Unaligned])) {
         apply(self.0, self.1);
     }
 }
@@ -179,7 +180,7 @@ fn each<const N: usize>(cells: impl Cells, decay: f32, step: impl Fn([f32; N], f
 #[inline(always)]
 fn in_blocks<const N: usize>(
     cell: &mut [f32],
-    gradient: &[f32],
+    gradient: &[Unaligned],
     decay: f32,
     step: &impl Fn([f32; N], f32) -> [f32; N],
 ) {
@@ -205,7 +206,7 @@ fn in_blocks<const N: usize>(
 #[inline(always)]
 fn block<const N: usize, const LANES: usize>(
     cell: &mut [f32],
-    gradient: &[f32],
+    gradient: &[Unaligned],
     at: usize,
     decay: f32,
     step: &impl Fn([f32; N], f32) -> [f32; N],
@@ -218,7 +219,7 @@ fn block<const N: usize, const LANES: usize>(
     }
     for lane in 0..LANES {
         let before: [f32; N] = std::array::from_fn(|index| slots[index][lane]);
-        let after = step(before, gradient[lane] + decay * before[0]);
+        let after = step(before, f32::from_ne_bytes(gradient[lane]) + decay * before[0]);
         for (slot, value) in slots.iter_mut().zip(after) {
             slot[lane] = value;
         }

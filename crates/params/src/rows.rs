@@ -1,5 +1,7 @@
 //! A run of one partition's rows, as they are changed under its lock.
 
+use gradhive_model::internal::Unaligned;
+
 use crate::USAGE_VALUES;
 use crate::bounds::touch;
 use crate::kernel::Cells;
@@ -7,17 +9,17 @@ use crate::located::{AHEAD, Place};
 use crate::slab::Slab;
 
 /// Rows, each with the values that were given for it.
-pub(crate) struct Rows<'a> {
+pub(crate) struct Rows<'a, V> {
     pub slab: &'a mut Slab,
     /// Of this run, and then of the later ones. An id that was not admitted has no slot.
     pub places: &'a [Place],
-    pub values: &'a [f32],
+    pub values: &'a [V],
 }
 
-impl Rows<'_> {
+impl<V> Rows<'_, V> {
     /// Calls `edit` on each row of `stride` values, with its `given` values.
     #[inline(always)]
-    pub(crate) fn each(self, (stride, given): (usize, usize), edit: impl Fn(&mut [f32], &[f32])) {
+    pub(crate) fn each(self, (stride, given): (usize, usize), edit: impl Fn(&mut [f32], &[V])) {
         let mut rows = self.slab.view_mut(stride);
         let from = |ahead: usize| self.places.get(ahead..).unwrap_or_default().iter();
         let (mut later, mut sooner) = (from(AHEAD), from(AHEAD / 2));
@@ -37,14 +39,14 @@ impl Rows<'_> {
 
 /// Rows whose values are their gradients in `step`.
 pub(crate) struct Updated<'a> {
-    pub rows: Rows<'a>,
+    pub rows: Rows<'a, Unaligned>,
     pub width: usize,
     pub step: u64,
 }
 
 impl Updated<'_> {
     #[inline(always)]
-    fn each_of(self, width: usize, parts: usize, apply: impl Fn(&mut [f32], &[f32])) {
+    fn each_of(self, width: usize, parts: usize, apply: impl Fn(&mut [f32], &[Unaligned])) {
         self.rows.each(
             (parts * width + USAGE_VALUES, width),
             #[inline(always)]
@@ -59,7 +61,7 @@ impl Updated<'_> {
 
 impl Cells for Updated<'_> {
     #[inline(always)]
-    fn each(self, parts: usize, apply: impl Fn(&mut [f32], &[f32])) {
+    fn each(self, parts: usize, apply: impl Fn(&mut [f32], &[Unaligned])) {
         // The fewer instructions a row takes, the more rows' cache misses overlap.
         match self.width {
             16 => self.each_of(16, parts, apply),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use gradhive_core::random::mix;
-use gradhive_model::internal::add_scaled;
+use gradhive_model::internal::{Unaligned, blockwise};
 use multiversion::multiversion;
 
 use crate::RowContribution;
@@ -86,8 +86,9 @@ impl Sums {
 }
 
 #[multiversion(targets("x86_64+avx2"))]
-fn add_rows(sums: &mut [f32], targets: &[u32], gradients: &[f32], width: usize, weight: f32) {
+fn add_rows(sums: &mut [f32], targets: &[u32], gradients: &[Unaligned], width: usize, weight: f32) {
     for (&target, gradient) in targets.iter().zip(gradients.chunks_exact(width)) {
-        add_scaled(&mut sums[target as usize * width..][..width], gradient, weight);
+        let add = |sum, value, _| sum + weight * f32::from_ne_bytes(value);
+        blockwise(&mut sums[target as usize * width..][..width], gradient, gradient, add);
     }
 }

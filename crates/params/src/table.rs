@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Initializer, Optimizer};
 use gradhive_model::Table;
-use gradhive_model::internal::{Bounds, Namespace, PARTITIONS, partition_of};
+use gradhive_model::internal::{Bounds, Namespace, PARTITIONS, Unaligned, partition_of, unaligned};
 use parking_lot::{Mutex, RwLock};
 
 use crate::bounds::{Cull, usage};
@@ -35,7 +35,7 @@ pub struct RowContribution<'a> {
     /// The rows.
     pub ids: &'a [u64],
     /// One for each id.
-    pub gradients: &'a [f32],
+    pub gradients: &'a [Unaligned],
     /// The gradients' weight in the update.
     pub weight: f32,
 }
@@ -137,7 +137,7 @@ impl TableShard {
     ///
     /// Rows that aren't named keep their state. Adam's bias correction goes by the step.
     pub fn apply(&self, ids: &[u64], gradients: &[f32], rate_factor: f64, step: u64) {
-        self.update(ids, &mut self.recall(ids), gradients, rate_factor, step);
+        self.update(ids, &mut self.recall(ids), unaligned(gradients), rate_factor, step);
     }
 
     /// Applies the weighted sum of `parts`, added in order. Each has its ids in partition order.
@@ -145,7 +145,7 @@ impl TableShard {
         /// Few enough for their sums to stay in the cache.
         const TOGETHER: usize = 16;
         if let [RowContribution { ids, gradients, weight: 1.0 }] = parts {
-            return self.apply(ids, gradients, rate_factor, step);
+            return self.update(ids, &mut self.recall(ids), gradients, rate_factor, step);
         }
         let parts: Vec<_> = parts.iter().map(|part| (part, self.recall(part.ids))).collect();
         let values = parts.iter().map(|(part, _)| part.gradients.len()).sum();
@@ -153,7 +153,8 @@ impl TableShard {
             let mut sums = Sums::default();
             for start in share.clone().step_by(TOGETHER) {
                 sums.add_up(&parts, start..share.end.min(start + TOGETHER), self.width);
-                self.update(&sums.ids, &mut sums.located, &sums.values, rate_factor, step);
+                let gradients = unaligned(&sums.values);
+                self.update(&sums.ids, &mut sums.located, gradients, rate_factor, step);
             }
         });
     }
@@ -162,7 +163,7 @@ impl TableShard {
         &self,
         ids: &[u64],
         located: &mut Located,
-        gradients: &[f32],
+        gradients: &[Unaligned],
         rate_factor: f64,
         step: u64,
     ) {
@@ -268,12 +269,12 @@ impl TableShard {
 
     /// Calls `edit` on the rows of each run of ids, with their `each` of `values`. A missing row is
     /// created if `admits` allows.
-    fn change(
+    fn change<V>(
         &self,
         (ids, located): (&[u64], &mut Located),
-        (values, each): (&[f32], usize),
+        (values, each): (&[V], usize),
         admits: impl Fn(u64) -> bool,
-        edit: impl Fn(Rows),
+        edit: impl Fn(Rows<V>),
     ) {
         assert_eq!(values.len(), ids.len() * each);
         located.places.iter().take(AHEAD).for_each(|place| place.prefetch(self.stride()));

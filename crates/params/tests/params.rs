@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gradhive_core::ServerId;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_model::Table;
-use gradhive_model::internal::{ModelSpec, TensorSpec, dense_share, partition_of};
+use gradhive_model::internal::{ModelSpec, TensorSpec, dense_share, partition_of, unaligned};
 use gradhive_params::{Contribution, DenseShard, Missing, RowContribution, TableShard};
 use proptest::prelude::*;
 
@@ -197,7 +197,7 @@ proptest! {
             let mut sums = BTreeMap::new();
             let parts = lanes.iter().zip([0.25, 0.75]).map(|((gradients, ids), weight)| {
                 ids.iter().for_each(|&id| *sums.entry(id).or_insert(0.0) += 4.0 * weight);
-                RowContribution { ids, gradients, weight }
+                RowContribution { ids, gradients: unaligned(gradients), weight }
             });
             let parts: Vec<_> = parts.collect();
             for (id, sum) in sums {
@@ -283,7 +283,7 @@ fn an_update_that_is_spread_over_the_cores_has_the_bits_of_small_ones() {
                     .map(|bound| ids[lane].partition_point(|&id| partition_of(id) < bound));
                 RowContribution {
                     ids: &ids[lane][start..end],
-                    gradients: &gradients[lane][start * WIDTH..end * WIDTH],
+                    gradients: unaligned(&gradients[lane][start * WIDTH..end * WIDTH]),
                     weight: 0.5,
                 }
             });

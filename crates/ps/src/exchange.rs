@@ -3,16 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradhive_model::internal::dense_share;
 use gradhive_rpc::proto::exchange_response::{self, Outcome};
 use gradhive_rpc::proto::{Chunk, ExchangeRequest, exchange_request};
-use gradhive_rpc::{Inbound, Outbound, Payload, ShardConfig};
+use gradhive_rpc::{Inbound, Outbound, ShardConfig};
 use tonic::Status;
 
 use crate::loaded::Loaded;
-use crate::request::require;
 use crate::service::Service;
-use crate::{Exchange, Pull, Readiness, Reading, Refusal};
+use crate::{Exchange, Pull, Readiness, Reading, Received, Refusal};
 
 /// Well inside the caller's deadline.
 pub(crate) const PULL_WAIT: Duration = Duration::from_secs(10);
@@ -29,13 +27,13 @@ pub(crate) async fn exchange(
     service.check_addressee(header.server)?;
     let loaded = service.loaded(header.generation)?;
     let shard = &loaded.shard;
-    let payload = receive(shard.config(), &header, chunk, messages).await?;
+    let received = receive(shard.config(), &header, chunk, messages).await?;
 
     let waited = timed(loaded.await_room()).await;
-    let is_large = payload.values.len().max(shard.dense_values()) > INLINE_VALUES;
+    let is_large = received.value_count().max(shard.dense_values()) > INLINE_VALUES;
     let accept = || {
         let Exchange { push, confirmations, pull } =
-            Exchange::new(header, payload, shard.config())?;
+            Exchange::new(header, received, shard.config())?;
         shard.accept(push, &confirmations).map(|()| pull)
     };
     let pull = if is_large { tokio::task::block_in_place(accept) } else { accept() }?;
@@ -91,25 +89,13 @@ pub(crate) async fn receive(
     header: &exchange_request::Header,
     first: Option<Chunk>,
     messages: &mut Inbound,
-) -> Result<Payload, Status> {
-    // Beyond the dense share, memory grows with what arrives, not with what the header claims.
-    let (ids, values) = Exchange::payload_size(header, config)?;
-    let dense = dense_share(config.spec.dense_len(), config.server, config.servers).len();
-    let mut payload = Payload {
-        ids: Vec::with_capacity(ids.min(INLINE_VALUES)),
-        values: Vec::with_capacity(values.min(dense + INLINE_VALUES)),
-    };
-    let mut next = Some(first.unwrap_or_default());
-    while let Some(chunk) = next {
-        payload.add(&chunk)?;
-        drop(chunk);
-        require(
-            payload.ids.len() <= ids && payload.values.len() <= values,
-            "the payload is too long",
-        )?;
-        next = messages.next().await?.map(|more: ExchangeRequest| more.chunk.unwrap_or_default());
+) -> Result<Received, Status> {
+    let mut received = Received::new(header, config)?;
+    received.add(first.unwrap_or_default())?;
+    while let Some(ExchangeRequest { chunk, .. }) = messages.next().await? {
+        received.add(chunk.unwrap_or_default())?;
     }
-    Ok(payload)
+    Ok(received)
 }
 
 /// A worker that has stopped reading doesn't keep a replaced model in memory.

@@ -10,6 +10,7 @@ mod loaded;
 mod metrics;
 mod presence;
 mod reading;
+mod received;
 mod replica;
 mod request;
 mod role;
@@ -18,6 +19,7 @@ mod service;
 mod shard;
 
 pub use reading::Reading;
+pub use received::Received;
 pub use replica::{Reach, Replica};
 pub use request::{Confirmation, Exchange, Pull, Push, Refusal};
 pub use role::{Args, run};

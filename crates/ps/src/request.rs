@@ -1,10 +1,16 @@
 //! A worker's exchange, checked in full before any of it takes effect.
 
+use bytes::Bytes;
 use gradhive_core::settings::Precision;
-use gradhive_model::internal::{LossValue, all_finite, are_in_order, dense_share, partitions_of};
+use gradhive_model::Table;
+use gradhive_model::internal::{
+    LossValue, all_finite, all_finite_unaligned, are_in_order, partitions_of,
+};
+use gradhive_rpc::ShardConfig;
 use gradhive_rpc::proto::exchange_request;
 pub use gradhive_rpc::proto::exchange_request::Confirmation;
-use gradhive_rpc::{Payload, ShardConfig};
+
+use crate::Received;
 
 /// Why a server refuses a call. It is then unchanged.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -51,7 +57,10 @@ pub struct Push {
     pub(crate) absent: Vec<u32>,
     /// For each table.
     pub(crate) rows: Vec<u32>,
-    pub(crate) payload: Payload,
+    pub(crate) ids: Vec<u64>,
+    pub(crate) dense: Vec<f32>,
+    /// For each table, float32 at any address.
+    pub(crate) gradients: Vec<Bytes>,
 }
 
 impl Push {
@@ -85,39 +94,13 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// How many ids and values must follow `header`.
-    pub fn payload_size(
-        header: &exchange_request::Header,
-        config: &ShardConfig,
-    ) -> Result<(usize, usize), Refusal> {
-        let tables = &config.spec.tables;
-        let (pushed, pulled) =
-            (header.push.as_ref().map(|p| &p.rows), header.pull.as_ref().map(|p| &p.rows));
-        let counts = || pushed.iter().chain(&pulled);
-        require(
-            counts().all(|rows| rows.len() == tables.len()),
-            "each table needs a count of rows",
-        )?;
-        let ids = counts().flat_map(|rows| rows.iter()).map(|&rows| rows as usize).sum();
-        let values = pushed.map_or(0, |rows| {
-            let in_rows = rows.iter().zip(tables).map(|(&rows, table)| rows as usize * table.width);
-            dense_share(config.spec.dense_len(), config.server, config.servers).len()
-                + in_rows.sum::<usize>()
-        });
-        Ok((ids, values))
-    }
-
     /// Checks everything that doesn't depend on the server's state.
     pub fn new(
         header: exchange_request::Header,
-        mut payload: Payload,
+        mut received: Received,
         config: &ShardConfig,
     ) -> Result<Self, Refusal> {
-        let size = Self::payload_size(&header, config)?;
-        require(
-            (payload.ids.len(), payload.values.len()) == size,
-            "the payload's size is not the header's",
-        )?;
+        require(received.is_whole(), "the payload's size is not the header's")?;
         let confirmations = header.confirmations;
         require(confirmations.iter().all(|c| c.lane < config.plan.lanes), "no such lane")?;
         require(
@@ -127,28 +110,21 @@ impl Exchange {
 
         let pull =
             header.pull.map(|exchange_request::Pull { step, dense, evaluation, rows, bf16 }| {
-                let count: usize = rows.iter().map(|&rows| rows as usize).sum();
                 let precision = if bf16 { Precision::Bf16 } else { Precision::Float32 };
-                Pull {
-                    step,
-                    dense,
-                    evaluation,
-                    precision,
-                    rows,
-                    ids: payload.ids.split_off(size.0 - count),
-                }
+                let ids = std::mem::take(&mut received.pulled_ids);
+                Pull { step, dense, evaluation, precision, rows, ids }
             });
         if let Some(pull) = &pull {
             check_ids(&pull.ids, &pull.rows, config)?;
         }
-        let push = header.push.map(|push| check_push(push, payload, config)).transpose()?;
+        let push = header.push.map(|push| check_push(push, received, config)).transpose()?;
         Ok(Self { push, confirmations, pull })
     }
 }
 
 fn check_push(
     push: exchange_request::Push,
-    payload: Payload,
+    Received { pushed_ids: ids, dense, mut gradients, .. }: Received,
     config: &ShardConfig,
 ) -> Result<Push, Refusal> {
     let exchange_request::Push {
@@ -172,10 +148,13 @@ fn check_push(
         absent.is_sorted() && absent.iter().all(is_tensor),
         "absent tensors are unknown or out of order",
     )?;
-    require(all_finite(&payload.values), "a gradient is not finite")?;
-    check_ids(&payload.ids, &rows, config)?;
+    let split = |(&rows, table): (&u32, &Table)| gradients.split(rows as usize * table.width);
+    let gradients: Vec<_> = rows.iter().zip(&config.spec.tables).map(split).collect();
+    let is_finite = |bytes: &Bytes| all_finite_unaligned(bytes.as_chunks().0);
+    require(all_finite(&dense) && gradients.iter().all(is_finite), "a gradient is not finite")?;
+    check_ids(&ids, &rows, config)?;
     let loss = LossValue { mean: loss, denominator };
-    Ok(Push { step, lane, base_version, loss, records, absent, rows, payload })
+    Ok(Push { step, lane, base_version, loss, records, absent, rows, ids, dense, gradients })
 }
 
 fn check_ids(mut ids: &[u64], rows: &[u32], config: &ShardConfig) -> Result<(), Refusal> {

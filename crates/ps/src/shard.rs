@@ -237,7 +237,7 @@ impl Shard {
     pub(crate) fn reduce(&self, pushes: &[Push], slice: Range<usize>) -> Vec<f32> {
         let total = denominator(pushes);
         let parts = pushes.iter().map(|push| Contribution {
-            values: &push.payload.values,
+            values: &push.dense,
             absent: &push.absent,
             weight: push.weight(total),
         });
@@ -271,19 +271,18 @@ impl Shard {
         if denominator > 0.0 {
             let factor = rate_scale * self.rate_factor(pushes, staleness);
             let weight = |push: &Push| push.weight(denominator);
-            let mut unread: Vec<_> =
-                pushes.iter().map(|p| (&p.payload.ids[..], &p.payload.values[..])).collect();
-            let dense = pushes.iter().zip(&mut unread).map(|(push, (_, values))| Contribution {
-                values: take(values, self.dense.values()),
+            let dense = pushes.iter().map(|push| Contribution {
+                values: &push.dense,
                 absent: &push.absent,
                 weight: weight(push),
             });
             self.dense.apply(&dense.collect::<Vec<_>>(), factor);
+            let mut unread: Vec<_> = pushes.iter().map(|push| &push.ids[..]).collect();
             for (index, table) in self.tables.iter().enumerate() {
-                let rows = pushes.iter().zip(&mut unread).map(|(push, (ids, values))| {
-                    let rows = push.rows[index] as usize;
-                    let gradients = take(values, rows * table.width());
-                    RowContribution { ids: take(ids, rows), gradients, weight: weight(push) }
+                let rows = pushes.iter().zip(&mut unread).map(|(push, ids)| RowContribution {
+                    ids: ids.split_off(..push.rows[index] as usize).expect("they were counted"),
+                    gradients: push.gradients[index].as_chunks().0,
+                    weight: weight(push),
                 });
                 table.apply_sum(&rows.collect::<Vec<_>>(), factor, step);
             }
@@ -390,8 +389,4 @@ impl Shard {
 
 fn denominator(pushes: &[Push]) -> f64 {
     pushes.iter().map(|push| push.loss.denominator).sum()
-}
-
-fn take<'a, T>(items: &mut &'a [T], count: usize) -> &'a [T] {
-    items.split_off(..count).expect("the payload's size was checked")
 }

@@ -2,7 +2,7 @@
 
 use gradhive_core::{Plan, ServerId, StepSet};
 use gradhive_model::internal::{ModelSpec, TensorSpec};
-use gradhive_ps::{Confirmation, Exchange, Readiness, Refusal, Shard};
+use gradhive_ps::{Confirmation, Exchange, Readiness, Received, Refusal, Shard};
 use gradhive_rpc::proto::exchange_request::{Header, Pull, Push};
 use gradhive_rpc::{Payload, ShardConfig};
 use proptest::prelude::*;
@@ -41,11 +41,10 @@ fn at(step: u64, lane: u32) -> Push {
 }
 
 fn push(shard: &Shard, push: Push, gradient: f32) -> Result<(), Refusal> {
-    let (header, payload) = (
-        Header { push: Some(push), ..Header::default() },
-        Payload { ids: vec![], values: vec![gradient] },
-    );
-    shard.accept(Exchange::new(header, payload, shard.config())?.push, &[])
+    let header = Header { push: Some(push), ..Header::default() };
+    let chunks = Payload { ids: vec![], values: vec![gradient] }.into_chunks();
+    let received = Received::of_chunks(&header, shard.config(), chunks).unwrap();
+    shard.accept(Exchange::new(header, received, shard.config())?.push, &[])
 }
 
 fn weight(shard: &Shard) -> f32 {
@@ -118,7 +117,8 @@ fn a_pull_waits_for_its_step_less_the_tolerance_and_an_evaluation_for_its_exact_
             pull: Some(Pull { step: 2, evaluation, ..Pull::default() }),
             ..Header::default()
         };
-        let pull = Exchange::new(header, Payload::default(), shard.config()).unwrap().pull.unwrap();
+        let received = Received::new(&header, shard.config()).unwrap();
+        let pull = Exchange::new(header, received, shard.config()).unwrap().pull.unwrap();
         assert_eq!([0, 1, 2, 3].map(|version| shard.readiness(&pull, version)), expected);
     }
 }

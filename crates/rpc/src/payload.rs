@@ -45,7 +45,20 @@ impl Chunk {
         Self { bf16_values: Bytes::from_owner(AsBytes(rounded)), ..Self::default() }
     }
 
-    fn check(&self) -> Result<(), Status> {
+    /// Its values, of both precisions.
+    pub fn value_count(&self) -> usize {
+        self.values.len() / 4 + self.bf16_values.len() / 2
+    }
+
+    /// Moves up to `most` of its ids to the end of `target`, and says how many.
+    pub fn move_ids(&mut self, target: &mut Vec<u64>, most: usize) -> usize {
+        let count = most.min(self.ids.len() / 8);
+        append(target, &self.ids.split_to(8 * count));
+        count
+    }
+
+    /// Fails unless it has whole numbers.
+    pub fn check(&self) -> Result<(), Status> {
         let sizes = [(&self.ids, 8), (&self.values, 4), (&self.bf16_values, 2)];
         if sizes.iter().all(|(bytes, size)| bytes.len().is_multiple_of(*size)) {
             return Ok(());
@@ -105,12 +118,39 @@ pub struct Values(VecDeque<Chunk>);
 impl Values {
     /// Appends a chunk's.
     pub fn add(&mut self, chunk: Chunk) -> Result<(), Status> {
-        chunk.check().map(|()| self.0.push_back(chunk))
+        chunk.check()?;
+        self.0.extend((chunk.value_count() > 0).then_some(chunk));
+        Ok(())
     }
 
     /// How many are left.
     pub fn count(&self) -> usize {
-        self.0.iter().map(|chunk| chunk.values.len() / 4 + chunk.bf16_values.len() / 2).sum()
+        self.0.iter().map(Chunk::value_count).sum()
+    }
+
+    /// Appends the next `count` to `target`, as far as there are any.
+    pub fn move_to(&mut self, target: &mut Vec<f32>, count: usize) {
+        let end = target.len() + count;
+        while let Some(Chunk { values, bf16_values, .. }) = self.0.front_mut() {
+            append(target, &values.split_to(values.len().min(4 * (end - target.len()))));
+            let rounded = bf16_values.len().min(2 * (end - target.len()));
+            target.extend(widened(&bf16_values.split_to(rounded)));
+            if !values.is_empty() || !bf16_values.is_empty() {
+                return;
+            }
+            self.0.pop_front();
+        }
+    }
+
+    /// The next `count` as float32. They are copied only if they didn't arrive as that, in one piece.
+    pub fn split(&mut self, count: usize) -> Bytes {
+        self.move_to(&mut Vec::new(), 0);
+        if let Some(first) = self.0.front_mut().filter(|first| first.values.len() >= 4 * count) {
+            return first.values.split_to(4 * count);
+        }
+        let mut joined = Vec::with_capacity(count);
+        self.move_to(&mut joined, count);
+        Bytes::from_owner(AsBytes(joined))
     }
 
     /// Moves the next ones to `target`, as far as there are any.
@@ -150,6 +190,41 @@ mod tests {
                 received.add(&chunk).unwrap();
             }
             assert!(received == sent);
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(proptest::test_runner::Config {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..Default::default()
+        })]
+
+        #[test]
+        fn values_come_out_in_order_however_they_are_cut_and_taken(
+            chunks in proptest::collection::vec((0..9usize, 0..3usize), 0..9),
+            takes in proptest::collection::vec((0..3, 0..12usize), 0..12),
+        ) {
+            let (mut values, mut numbers) = (Values::default(), (0u8..).map(f32::from));
+            for (exact, rounded) in chunks {
+                let mut next = |count| Floats::new(Vec::from_iter(numbers.by_ref().take(count)));
+                let first = Chunk::of_values(next(exact), Precision::Float32).values;
+                let rest = Chunk::of_values(next(rounded), Precision::Bf16);
+                values.add(Chunk { values: first, ..rest }).unwrap();
+            }
+            let (total, mut taken) = (values.count(), Vec::new());
+            for (way, count) in takes {
+                let (start, count) = (taken.len(), count.min(values.count()));
+                match way {
+                    0 => values.move_to(&mut taken, count),
+                    1 => append(&mut taken, &values.split(count)),
+                    _ => {
+                        taken.resize(start + count, -1.0);
+                        values.take(&mut taken[start..]);
+                    }
+                }
+                assert_eq!((taken.len(), values.count()), (start + count, total - start - count));
+            }
+            assert!(taken.iter().enumerate().all(|(place, &value)| value == place as f32));
         }
     }
 }

@@ -6,7 +6,7 @@ use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Applied, LeaseId, ServerId, StepSet, Task, WorkerId};
 use gradhive_master::scheduler::{Beat, Dealing, Identity, Scheduler};
 use gradhive_params::{Contribution, DensePiece};
-use gradhive_ps::{Exchange, Readiness, Refusal, Shard};
+use gradhive_ps::{Exchange, Readiness, Received, Refusal, Shard};
 use gradhive_rpc::proto::exchange_request::Header;
 use gradhive_rpc::{Payload, ShardConfig};
 
@@ -285,8 +285,10 @@ impl World {
         }
         let applied =
             |shard: &Shard| header.pull.as_ref().is_some_and(|pull| shard.has_applied(pull.step));
+        let chunks = Payload { ids: vec![], values }.into_chunks();
+        let received = Received::of_chunks(&header, shard.config(), chunks).unwrap();
         let Exchange { push, confirmations, pull } =
-            Exchange::new(header.clone(), Payload { ids: vec![], values }, shard.config())?;
+            Exchange::new(header.clone(), received, shard.config())?;
         shard.accept(push, &confirmations)?;
         Ok(match pull.as_ref().map(|pull| shard.readiness(pull, shard.version())) {
             Some(Readiness::Past) => Reply::Past(shard.version()),

@@ -43,11 +43,26 @@ impl Deref for Floats {
     }
 }
 
+/// A float at any address, as it lies in a buffer from the network.
+pub type Unaligned = [u8; size_of::<f32>()];
+
+/// `values`, for code that takes floats at any address.
+#[inline]
+pub fn unaligned(values: &[f32]) -> &[Unaligned] {
+    bytemuck::cast_slice(values)
+}
+
 /// Whether none of `values` is NaN or infinite.
-#[multiversion::multiversion(targets("x86_64+avx2"))]
 pub fn all_finite(values: &[f32]) -> bool {
+    all_finite_unaligned(unaligned(values))
+}
+
+/// The same for floats at any address.
+#[multiversion::multiversion(targets("x86_64+avx2"))]
+pub fn all_finite_unaligned(values: &[Unaligned]) -> bool {
+    let size = |&value| f32::from_ne_bytes(value).abs().to_bits();
     // A maximum has no early exit, so it vectorises.
-    values.iter().fold(0, |most, value| value.abs().to_bits().max(most)) < f32::INFINITY.to_bits()
+    values.iter().fold(0, |most, value| size(value).max(most)) < f32::INFINITY.to_bits()
 }
 
 #[cfg(test)]

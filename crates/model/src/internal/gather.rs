@@ -161,7 +161,7 @@ fn backward(
 
 /// Adds `weight` times a row's `values` to `sum`.
 #[inline(always)]
-pub fn add_scaled(sum: &mut [f32], values: &[f32], weight: f32) {
+fn add_scaled(sum: &mut [f32], values: &[f32], weight: f32) {
     blockwise(sum, values, values, |sum, value, _| sum + weight * value);
 }
 

@@ -24,8 +24,8 @@ pub use engine::{
     Engine, Inputs, LossValue, ModelRequest, Pending, RowGradients, Scored, Transform, Update,
     Wanted,
 };
-pub use floats::{Floats, all_finite};
-pub use gather::{Gather, RowSums, Term, add_scaled};
+pub use floats::{Floats, Unaligned, all_finite, all_finite_unaligned, unaligned};
+pub use gather::{Gather, RowSums, Term};
 pub use guard::guarded;
 pub use inherit::{Heir, Inheritance, inherit_schema, list_mismatches};
 pub use layout::{
@@ -36,7 +36,7 @@ pub use lookup::{Deduplicator, Lookup, row_ranges};
 pub use machine::Machine;
 pub use metric::Metric;
 pub use metrics::MetricState;
-pub use pairs::Pairs;
+pub use pairs::{Pairs, blockwise};
 pub use prefetch::{prefetch, prefetch_to_write};
 pub use spec::{ModelSpec, TensorSpec};
 pub use take::Take;

@@ -57,14 +57,11 @@ fn backward(slope: f32, sum: &[f32], direct: &[f32], vectors: &mut [f32]) {
     })
 }
 
+/// Sets each of `target` to `new` of it and of its place in `a` and `b`.
+///
 /// Fixed-size blocks, because rows are too short for the compiler's own loop unrolling.
 #[inline(always)]
-pub(super) fn blockwise(
-    target: &mut [f32],
-    a: &[f32],
-    b: &[f32],
-    new: impl Fn(f32, f32, f32) -> f32,
-) {
+pub fn blockwise<T: Copy>(target: &mut [f32], a: &[T], b: &[T], new: impl Fn(f32, T, T) -> f32) {
     let ((blocks, tail), (a_blocks, a_tail), (b_blocks, b_tail)) =
         (target.as_chunks_mut::<8>(), a.as_chunks::<8>(), b.as_chunks::<8>());
     for ((block, a), b) in blocks.iter_mut().zip(a_blocks).zip(b_blocks) {

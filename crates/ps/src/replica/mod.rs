@@ -13,18 +13,18 @@ use std::time::{Duration, Instant};
 use gradhive_core::{Error, Generation, Result, ServerId};
 use gradhive_rpc::proto::exchange_request::Header;
 use gradhive_rpc::proto::{Chunk, RegroupRequest, exchange_response};
-use gradhive_rpc::{CallError, Inbound, Outbound, Payload, Reply, Servers, Token, Values};
+use gradhive_rpc::{CallError, Inbound, Outbound, Reply, Servers, Token, Values};
 use round::Slice;
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tonic::Status;
 
-use crate::Exchange;
 use crate::exchange::{answer, begin, receive};
 use crate::presence::Presence;
 use crate::request::require;
 use crate::service::Service;
+use crate::{Exchange, Received};
 
 /// One to apply a step, and one to answer calls meanwhile.
 const THREADS: usize = 2;
@@ -107,8 +107,8 @@ async fn exchange(service: Arc<Service>, messages: &mut Inbound) -> Result<Outbo
         let (header, sum) = slice.await_sum(step).await;
         return Ok(Outbound::new(&header, sum.into_iter().map(Ok)));
     }
-    let payload = receive(&slice.config, &header, chunk, messages).await?;
-    Ok(Outbound::new(&slice.accept(header, payload, start)?, std::iter::empty()))
+    let received = receive(&slice.config, &header, chunk, messages).await?;
+    Ok(Outbound::new(&slice.accept(header, received, start)?, std::iter::empty()))
 }
 
 /// A worker's own replica. Its threads end with the [`Runtime`] that [`Replica::start`] gives.
@@ -152,16 +152,15 @@ impl Replica {
     /// A push of its own slice, or a pull of the whole model, with no socket between.
     pub async fn exchange(self, header: Header, chunks: Vec<Chunk>) -> Result<Reply, CallError> {
         let attempt = async {
-            let (start, mut payload, mut values) =
-                (Instant::now(), Payload::default(), Values::default());
+            let (start, mut values) = (Instant::now(), Values::default());
             if header.push.is_some() {
-                chunks.iter().try_for_each(|chunk| payload.add(chunk))?;
-                let header =
-                    slice_of(&self.service, header.generation)?.accept(header, payload, start)?;
-                return Ok(Reply { header, values });
+                let slice = slice_of(&self.service, header.generation)?;
+                let received = Received::of_chunks(&header, &slice.config, chunks)?;
+                return Ok(Reply { header: slice.accept(header, received, start)?, values });
             }
             let loaded = self.service.loaded(header.generation)?;
-            let pull = Exchange::new(header, payload, loaded.shard.config())?.pull;
+            let received = Received::new(&header, loaded.shard.config())?;
+            let pull = Exchange::new(header, received, loaded.shard.config())?.pull;
             let (header, mut chunks): (exchange_response::Header, _) =
                 answer(&loaded, pull, (Duration::ZERO, Duration::ZERO)).await;
             chunks.try_for_each(|chunk| values.add(chunk?))?;

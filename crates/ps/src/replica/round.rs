@@ -17,7 +17,7 @@ use gradhive_model::internal::{Floats, dense_share};
 use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::Header;
 use gradhive_rpc::proto::exchange_response::{self, Outcome};
-use gradhive_rpc::{Payload, Servers, ShardConfig, Values};
+use gradhive_rpc::{Servers, ShardConfig, Values};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
@@ -27,7 +27,7 @@ use super::Trouble;
 use crate::exchange::{INLINE_VALUES, PULL_WAIT};
 use crate::lanes::Lanes;
 use crate::service::Service;
-use crate::{Confirmation, Exchange, Push, Refusal, Shard};
+use crate::{Confirmation, Exchange, Push, Received, Refusal, Shard};
 
 /// Between tries, while this replica is paused or another is in another generation.
 const PAUSED: Duration = Duration::from_millis(2);
@@ -54,10 +54,10 @@ impl Slice {
     pub(super) fn accept(
         &self,
         header: Header,
-        payload: Payload,
+        received: Received,
         start: Instant,
     ) -> Result<exchange_response::Header, Refusal> {
-        let push = Exchange::new(header, payload, &self.config)?.push;
+        let push = Exchange::new(header, received, &self.config)?.push;
         let push = push.ok_or(Refusal::Malformed("a replica takes only pushes and gathers"))?;
         let confirmation = Confirmation { lane: push.lane, until: push.step + 1 };
         self.lanes.lock().accept(Some((push.step, push.lane, push)), &[confirmation])?;
