@@ -17,6 +17,7 @@ mod role;
 mod saving;
 mod service;
 mod shard;
+mod threads;
 
 pub use reading::Reading;
 pub use received::Received;

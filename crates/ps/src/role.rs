@@ -51,8 +51,7 @@ fn run_role(mut args: Args) -> Result<()> {
             "no master could find this server; give --master-addr, --job-dir or --port",
         ));
     }
-    let runtime =
-        gradhive_launch::runtime(std::thread::available_parallelism().map_or(1, usize::from))?;
+    let runtime = gradhive_launch::runtime(1)?;
     let _context = runtime.enter();
     // Before the wait for a token, so that a busy port is reported at once.
     let (incoming, addr) = gradhive_rpc::listen(args.listen.addr()?)?;
@@ -67,8 +66,10 @@ fn run_role(mut args: Args) -> Result<()> {
     args.role.serve_metrics((Role::Server(id.0), &presence.probe), move |sheet| {
         measured.held().inspect(|loaded| crate::metrics::fill(sheet, &loaded.shard));
     });
-    let serving = service
-        .serve((incoming, &token), |service, messages| Box::pin(exchange(service, messages)))?;
+    let serving = crate::threads::deal(incoming, |connections| {
+        service
+            .serve((connections, &token), |service, messages| Box::pin(exchange(service, messages)))
+    });
     let (mut signals, mut signalled) = (Signals::new()?, None);
     let request = RegisterServerRequest {
         id: id.0,
@@ -77,14 +78,14 @@ fn run_role(mut args: Args) -> Result<()> {
     };
     let outcome = runtime.block_on(async {
         tokio::select! {
-            ended = serving => Err(Error::failed(format!("the listener on {addr} ended: {ended:?}"))),
+            Err(error) = serving => Err(error.within(format!("serving on {addr}"))),
             outcome = register(master.as_ref(), request, &presence, patience) => outcome,
             outcome = await_dismissal(&presence, args.role.master_patience(), master.as_ref()) => outcome,
             () = args.role.job_ends_unseen() => Ok(()),
             () = serve_notice(&mut signals, &mut signalled, &presence, patience) => Ok(()),
         }
     });
-    // A call may be in the middle of a long update, and nothing here outlives the process.
+    // Nothing here outlives the process.
     drop(_context);
     runtime.shutdown_background();
     signalled.map_or(outcome, Err)

@@ -1,11 +1,13 @@
 //! The gRPC face of a [`Shard`](crate::Shard): generations and chunks.
+//!
+//! What may take as long as a step runs in `block_in_place`, so that its thread's pings are answered.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::stream::{self, BoxStream};
+use futures_util::stream::{self, BoxStream, Stream};
 use gradhive_core::{Generation, ServerId, StepSet};
 use gradhive_rpc::proto::parameter_server_server::{ParameterServer, ParameterServerServer};
 use gradhive_rpc::proto::{self, read_request, write_request};
@@ -14,8 +16,9 @@ use gradhive_rpc::{
     route_exchanges, to_json,
 };
 use parking_lot::RwLock;
+use tokio::net::TcpStream;
+use tokio::task::block_in_place;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::loaded::Loaded;
@@ -49,11 +52,11 @@ impl Service {
     }
 
     /// Answers on `incoming`, and gives each exchange to `exchange`.
-    pub(crate) fn serve(
+    pub(crate) fn serve<I: Stream<Item = std::io::Result<TcpStream>>>(
         self: &Arc<Self>,
-        (incoming, token): (TcpIncoming, &Token),
+        (incoming, token): (I, &Token),
         exchange: fn(Arc<Self>, &mut Inbound) -> Answering,
-    ) -> gradhive_core::Result<impl Future<Output = Result<(), tonic::transport::Error>> + use<>>
+    ) -> gradhive_core::Result<impl Future<Output = Result<(), tonic::transport::Error>> + use<I>>
     {
         let generated = ParameterServerServer::from_arc(self.clone())
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -157,7 +160,7 @@ impl ParameterServer for Service {
                 return Err(other_generation(generation.0, *current));
             }
             _ => {
-                let loaded = Loaded::new(generation, Shard::new(config)?);
+                let loaded = Loaded::new(generation, block_in_place(|| Shard::new(config))?);
                 tracing::info!(%generation, dense_values = loaded.shard.dense_values(), "loaded");
                 if let Some((_, old)) = slot.replace((generation, loaded.into())) {
                     old.retire();
@@ -206,7 +209,7 @@ impl ParameterServer for Service {
             if loaded.is_saving() {
                 return Err(Status::unavailable("it is still writing the last checkpoint"));
             }
-            loaded.shard.pause(serial);
+            block_in_place(|| loaded.shard.pause(serial));
             applied(loaded)
         })
     }
@@ -216,7 +219,7 @@ impl ParameterServer for Service {
         let steps: StepSet = from_json(&steps_json)?;
         let version = steps.count();
         let loaded = self.within(generation, |loaded| {
-            loaded.shard.align(serial, steps)?;
+            block_in_place(|| loaded.shard.align(serial, steps))?;
             loaded.announce();
             Ok(loaded.clone())
         })?;
@@ -231,7 +234,7 @@ impl ParameterServer for Service {
                 loaded.save(serial, folder.into())?;
             }
             if !stay_paused {
-                loaded.shard.resume(serial);
+                block_in_place(|| loaded.shard.resume(serial));
                 loaded.announce();
             }
             Ok(Response::new(proto::SaveResponse {}))
