@@ -2,6 +2,7 @@
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
+mod allocator;
 mod args;
 mod cargo;
 mod chore;
@@ -21,6 +22,7 @@ mod process;
 mod standing;
 mod tuning;
 
+pub use allocator::ThreadBuffers;
 pub use args::{
     JobArgs, ListenArgs, ORDER_FLAG, Order, PatienceArgs, TOKEN_VARIABLE, default_job_dir,
     parse_silence, resolve_settings, token_from_env, token_with_tls, working_dir,

@@ -115,22 +115,30 @@ impl TableShard {
 
     #[inline(always)]
     fn copy_out(&self, width: usize, ids: &[u64], missing: Missing, out: &mut Vec<f32>) -> Located {
-        let start = out.len();
-        out.resize(start + ids.len() * width, 0.0);
-        let mut targets = out[start..].chunks_exact_mut(width);
+        let (count, mut unstored) = (ids.len() * width, vec![0.0; width]);
+        out.reserve(count);
+        let mut spare = out.spare_capacity_mut()[..count].chunks_exact_mut(width);
         // An id may never be admitted, so the model must learn what evaluation will show it.
         let initializes = missing == Missing::Initial && self.candidates.is_none();
-        Located::new(
+        let located = Located::new(
             ids,
             &self.partitions,
             width,
             #[inline(always)]
-            |at, row| match (row, targets.next()) {
-                (Some(row), Some(target)) => target.copy_from_slice(row),
-                (None, Some(target)) if initializes => self.initialize(ids[at], target),
-                _ => {}
+            |at, row| {
+                if row.is_none() && initializes {
+                    self.initialize(ids[at], &mut unstored);
+                }
+                let target = spare.next().expect("there is room for each id's row");
+                let row = row.unwrap_or_else(|| &unstored[..width]);
+                // SAFETY: both have `width` values, and nothing else refers to `target`.
+                unsafe { row.as_ptr().copy_to_nonoverlapping(target.as_mut_ptr().cast(), width) };
             },
-        )
+        );
+        assert!(spare.next().is_none());
+        // SAFETY: all of those values have been written.
+        unsafe { out.set_len(out.len() + count) };
+        located
     }
 
     /// Applies `gradients`, one row for each of `ids`, as part of `step`.
