@@ -1,6 +1,7 @@
 //! The locks of the few partitions that a pull is passing through.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use parking_lot::{RwLock, RwLockReadGuard};
 
@@ -25,9 +26,8 @@ impl<'a> Locks<'a> {
     #[inline]
     pub(crate) fn take(&mut self, partition: usize) -> &Slab {
         let slab = &self.slabs[partition];
-        // Out of order, a reader that let a waiting writer go first might be waiting for itself.
         let is_in_order = self.highest < Some(partition);
-        self.held.push_back(if is_in_order { slab.read() } else { slab.read_recursive() });
+        self.held.push_back(if is_in_order { slab.read() } else { read_out_of_order(slab) });
         self.highest = self.highest.max(Some(partition));
         &self.held[self.held.len() - 1]
     }
@@ -44,6 +44,18 @@ impl<'a> Locks<'a> {
         while !self.held.is_empty() && is_done(self.released) {
             self.held.pop_front();
             self.released += 1;
+        }
+    }
+}
+
+/// Never joins the lock's queue, where it could be behind a writer that in the end waits for it.
+/// Training's ids are in order.
+#[cold]
+fn read_out_of_order(slab: &RwLock<Slab>) -> RwLockReadGuard<'_, Slab> {
+    loop {
+        match slab.try_read_recursive() {
+            Some(guard) => return guard,
+            None => std::thread::sleep(Duration::from_micros(50)),
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Optimizers against PyTorch's numbers, and the rules of dense shares and tables.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use gradhive_core::ServerId;
 use gradhive_core::random::{Purpose, Rng};
@@ -314,32 +316,32 @@ fn an_update_that_is_spread_over_the_cores_has_the_bits_of_small_ones() {
 
 #[test]
 fn pulls_in_any_order_see_whole_rows_while_other_threads_update_add_and_remove_them() {
+    let work = |table: &TableShard, step: u64| {
+        let mut rng = Rng::new(step, Purpose::Row, &[]);
+        let ids = Vec::from_iter((0..rng.below(900)).map(|_| rng.below(20_000) as u64));
+        let ids = if step.is_multiple_of(3) { ids } else { in_partition_order(ids) };
+        for (&id, row) in ids.iter().zip(rows(table, &ids, Missing::Initial).chunks(16)) {
+            let is_whole = row.iter().all(|&value| value == row[0]);
+            assert!(is_whole && row[0] % (id + 1) as f32 == 0.0, "{id}: {row:?}");
+        }
+        let gradients = ids.iter().flat_map(|&id| [-((id + 1) as f32); 16]);
+        table.apply(&ids, &Vec::from_iter(gradients), 1.0, step);
+        table.tidy(step);
+    };
     for max_rows in [None, Some(3000)] {
         let mut spec = Table::new("t", 16, ["f"]).with_optimizer("sgd(lr=1)".parse().unwrap());
         (spec.initializer, spec.bounds.max_rows) = ("zeros".parse().unwrap(), max_rows);
-        let table = &TableShard::new(&spec, 0);
-        let ids = |seed: u64| {
-            let mut rng = Rng::new(seed, Purpose::Row, &[]);
-            let ids = Vec::from_iter((0..rng.below(900)).map(|_| rng.below(20_000) as u64));
-            if seed.is_multiple_of(3) { ids } else { in_partition_order(ids) }
-        };
-        std::thread::scope(|scope| {
-            for thread in 0..6 {
-                scope.spawn(move || {
-                    for step in 1000 * thread..1000 * thread + 300 {
-                        let ids = ids(step);
-                        let pulled = rows(table, &ids, Missing::Initial);
-                        for (&id, row) in ids.iter().zip(pulled.chunks(16)) {
-                            let own = (id + 1) as f32;
-                            let is_whole = row.iter().all(|&value| value == row[0]);
-                            assert!(is_whole && row[0] % own == 0.0, "{id}: {row:?}");
-                        }
-                        let gradients = ids.iter().flat_map(|&id| [-((id + 1) as f32); 16]);
-                        table.apply(&ids, &Vec::from_iter(gradients), 1.0, step);
-                        table.tidy(step);
-                    }
-                });
-            }
-        });
+        let (table, (done, finished)) = (Arc::new(TableShard::new(&spec, 0)), mpsc::channel());
+        for thread in 0..12 {
+            let (table, done) = (table.clone(), done.clone());
+            std::thread::spawn(move || {
+                (1000 * thread..1000 * thread + 300).for_each(|step| work(&table, step));
+                done.send(())
+            });
+        }
+        drop(done);
+        for _ in 0..12 {
+            finished.recv_timeout(Duration::from_secs(120)).expect("no deadlock and no panic");
+        }
     }
 }
