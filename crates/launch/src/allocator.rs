@@ -12,7 +12,7 @@ const BUFFER_BYTES: RangeInclusive<usize> = 4 << 10..=2 << 20;
 /// The most that one thread keeps.
 const KEPT_BUFFERS: usize = 24;
 const KEPT_BYTES: usize = 4 << 20;
-/// A buffer may be given out for this part less than its size.
+/// Up to one part in this many of a reused buffer may go unused.
 const SLACK: usize = 16;
 /// What `malloc` promises for a buffer.
 const ALIGNMENT: usize = 16;
@@ -70,39 +70,60 @@ fn is_buffer(layout: Layout) -> bool {
     BUFFER_BYTES.contains(&layout.size()) && layout.align() <= ALIGNMENT
 }
 
-// SAFETY: all memory comes from `System`, which on Unix is `malloc`'s and can be freed or resized
-// whatever size it was last asked for with. A kept buffer is given out once, for no more than it holds.
+// SAFETY: the layout alone decides whether memory is a buffer, which is `malloc`'s, or `System`'s.
+// A kept buffer is given out once, for no more than it holds.
 unsafe impl GlobalAlloc for ThreadBuffers {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        if is_buffer(layout)
-            && let Ok(Some(buffer)) = KEPT.try_with(|kept| kept.borrow_mut().take(layout.size()))
-        {
-            return buffer.cast();
+        if !is_buffer(layout) {
+            // SAFETY: the caller's promises are the same.
+            return unsafe { System.alloc(layout) };
         }
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
+        let kept = KEPT.try_with(|kept| kept.borrow_mut().take(layout.size()));
+        // SAFETY: it takes any size.
+        kept.ok().flatten().unwrap_or_else(|| unsafe { libc::malloc(layout.size()) }).cast()
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        let keep = |kept: &RefCell<Kept>| {
-            // SAFETY: it came from `malloc`, and has not been freed.
-            kept.borrow_mut()
-                .add(memory.cast(), unsafe { libc::malloc_usable_size(memory.cast()) });
-        };
-        if !is_buffer(layout) || KEPT.try_with(keep).is_err() {
-            // SAFETY: as for `alloc`.
-            unsafe { System.dealloc(memory, layout) };
+        // SAFETY: it goes back to where it came from, and has not been freed.
+        unsafe {
+            if !is_buffer(layout) {
+                return System.dealloc(memory, layout);
+            }
+            let (buffer, size) = (memory.cast(), libc::malloc_usable_size(memory.cast()));
+            if KEPT.try_with(|kept| kept.borrow_mut().add(buffer, size)).is_err() {
+                libc::free(buffer);
+            }
         }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as for `alloc`.
-        unsafe { System.alloc_zeroed(layout) }
+        unsafe {
+            if is_buffer(layout) {
+                libc::calloc(1, layout.size()).cast()
+            } else {
+                System.alloc_zeroed(layout)
+            }
+        }
     }
 
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: as for `alloc`.
-        unsafe { System.realloc(memory, layout, size) }
+        // SAFETY: the caller promises that `size` makes a layout, and that `memory` has `layout`.
+        unsafe {
+            let wanted = Layout::from_size_align_unchecked(size, layout.align());
+            match (is_buffer(layout), is_buffer(wanted)) {
+                (false, false) => System.realloc(memory, layout, size),
+                (true, true) => libc::realloc(memory.cast(), size).cast(),
+                _ => {
+                    let moved = self.alloc(wanted);
+                    if !moved.is_null() {
+                        moved.copy_from_nonoverlapping(memory, layout.size().min(size));
+                        self.dealloc(memory, layout);
+                    }
+                    moved
+                }
+            }
+        }
     }
 }
 
@@ -117,7 +138,10 @@ mod tests {
 
     #[test]
     fn a_thread_gets_its_own_buffer_again_if_little_of_it_is_wasted() {
-        let place_of = |size| std::hint::black_box(Vec::<u8>::with_capacity(size)).as_ptr().addr();
+        let place_of = |size| {
+            let buffer = std::hint::black_box(Vec::<u8>::with_capacity(size));
+            buffer.as_ptr().addr()
+        };
         let first = place_of(200_000);
         assert_ne!(std::thread::spawn(move || place_of(200_000)).join().unwrap(), first);
         assert!(place_of(220_000) != first && place_of(150_000) != first);

@@ -30,7 +30,9 @@ pub(crate) async fn exchange(
     let received = receive(shard.config(), &header, chunk, messages).await?;
 
     let waited = timed(loaded.await_room()).await;
-    let is_large = received.value_count().max(shard.dense_values()) > INLINE_VALUES;
+    // It may complete a step of all the lanes.
+    let lanes = shard.config().plan.lanes as usize;
+    let is_large = received.value_count().max(shard.dense_values()) * lanes > INLINE_VALUES;
     let accept = || {
         let Exchange { push, confirmations, pull } =
             Exchange::new(header, received, shard.config())?;

@@ -184,7 +184,7 @@ impl ParameterServer for Service {
         if std::mem::replace(current, generation) < generation {
             tracing::info!(%generation, "adopted");
             held_lanes = loaded.leave_group();
-            loaded.shard.forget_pauses();
+            block_in_place(|| loaded.shard.forget_pauses());
             loaded.announce();
         }
         Ok(Response::new(proto::AdoptResponse {
@@ -286,7 +286,8 @@ impl ParameterServer for Service {
         request: Request<proto::AdvanceRequest>,
     ) -> Answer<proto::AdvanceResponse> {
         let proto::AdvanceRequest { generation, limit, rate_scale } = request.into_inner();
-        self.loaded(generation)?.shard.advance(limit, rate_scale)?;
+        let loaded = self.loaded(generation)?;
+        block_in_place(|| loaded.shard.advance(limit, rate_scale))?;
         tracing::debug!(limit, rate_scale, "advanced");
         Ok(Response::new(proto::AdvanceResponse {}))
     }
@@ -301,7 +302,7 @@ impl ParameterServer for Service {
         Ok(Response::new(proto::ObserveResponse {
             applied_json: to_json(&loaded.shard.applied()),
             rows: loaded.shard.table_rows(),
-            held_lanes: loaded.shard.held_lanes(),
+            held_lanes: block_in_place(|| loaded.shard.held_lanes()),
             staleness: Some(loaded.shard.staleness()),
         }))
     }

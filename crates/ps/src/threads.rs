@@ -13,17 +13,19 @@ use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 use tokio::sync::mpsc;
 
-/// Several, so that the kernel can even out threads whose connections differ in load.
-const THREADS_PER_CORE: usize = 4;
+/// Beyond one for each core, for the master's connections, which are mostly idle.
+const SPARE_THREADS: usize = 2;
+/// Connections that a busy thread has yet to take up.
+const WAITING_CONNECTIONS: usize = 4096;
 /// After a failure to accept, as when no more files can be opened.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 type Connections = BoxStream<'static, io::Result<TcpStream>>;
 
 struct Thread {
     /// Taken only when it is dropped.
     runtime: Option<Runtime>,
-    connections: mpsc::UnboundedSender<std::net::TcpStream>,
+    connections: mpsc::Sender<std::net::TcpStream>,
 }
 
 impl Thread {
@@ -31,12 +33,18 @@ impl Thread {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        let (connections, mut inbox) = mpsc::unbounded_channel();
+        let (connections, mut inbox) = mpsc::channel(WAITING_CONNECTIONS);
         let serving =
             serve(stream::poll_fn(move |cx| inbox.poll_recv(cx)).map(TcpStream::from_std).boxed())?;
         let runtime = gradhive_launch::runtime(1)?;
         runtime.spawn(serving);
         Ok(Self { runtime: Some(runtime), connections })
+    }
+
+    /// Each open connection has a task, and so has each of its calls.
+    fn load(&self) -> usize {
+        let tasks = self.runtime.as_ref().map_or(0, |runtime| runtime.metrics().num_alive_tasks());
+        tasks + WAITING_CONNECTIONS - self.connections.capacity()
     }
 }
 
@@ -47,8 +55,8 @@ impl Drop for Thread {
     }
 }
 
-/// Gives each of `incoming` to the next thread in turn. A thread starts when it is first needed, and
-/// runs what `serve` makes of its connections.
+/// Gives each of `incoming` to the thread with the least load. Each thread runs what `serve` makes
+/// of its connections.
 pub(crate) async fn deal<F>(
     mut incoming: impl Stream<Item = io::Result<TcpStream>> + Unpin,
     serve: impl Fn(Connections) -> Result<F>,
@@ -56,62 +64,67 @@ pub(crate) async fn deal<F>(
 where
     F: Future<Output: Send> + Send + 'static,
 {
-    let most = THREADS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from);
-    let (mut threads, mut turn) = (vec![Thread::start(&serve)?], 0);
+    let count = SPARE_THREADS + std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = (0..count).map(|_| Thread::start(&serve)).collect::<Result<Vec<_>>>()?;
+    let (mut last, mut is_failing) = (0, false);
     while let Some(accepted) = incoming.next().await {
-        let Ok(connection) = accepted.and_then(TcpStream::into_std) else {
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-            continue;
-        };
-        if turn == threads.len() {
-            match Thread::start(&serve) {
-                Ok(thread) => threads.push(thread),
-                Err(error) => tracing::warn!("{error}; a connection will share a thread"),
+        let was_failing = std::mem::replace(&mut is_failing, accepted.is_err());
+        match accepted.and_then(TcpStream::into_std) {
+            Ok(connection) => {
+                // A tie goes to the next in turn, since the last may not yet show its new connection.
+                let turn = (1..=count).map(|step| (last + step) % count);
+                last = turn.min_by_key(|&thread| threads[thread].load()).unwrap_or(0);
+                if threads[last].connections.send(connection).await.is_err() {
+                    break;
+                }
+            }
+            Err(error) => {
+                if !was_failing {
+                    tracing::warn!("can't accept a connection: {error}; check `ulimit -n`");
+                }
+                tokio::time::sleep(ACCEPT_PAUSE).await;
             }
         }
-        turn %= threads.len();
-        if threads[turn].connections.send(connection).is_err() {
-            break;
-        }
-        turn = (turn + 1) % most;
     }
     Err(Error::failed("the listener ended"))
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashMap;
-    use std::io::{Read, Write};
+    use std::collections::HashSet;
+    use std::io::{BufRead, BufReader, Read, Write};
 
     use super::*;
 
-    #[test]
-    fn a_blocked_thread_holds_up_no_other_and_threads_are_shared_evenly_beyond_their_limit() {
-        let runtime = gradhive_launch::runtime(1).unwrap();
-        let (incoming, addr) = runtime
-            .block_on(async { gradhive_rpc::listen("127.0.0.1:0".parse().unwrap()) })
-            .unwrap();
-        let serve = |connections: Connections| {
-            Ok(connections.for_each(|connection| async {
-                let mut connection = connection.unwrap().into_std().unwrap();
-                connection.set_nonblocking(false).unwrap();
-                connection.read_exact(&mut [0]).unwrap();
-                write!(connection, "{:?}", std::thread::current().id()).unwrap();
-            }))
-        };
-        runtime.spawn(deal(incoming, serve));
-        let connect = || std::net::TcpStream::connect(addr).unwrap();
-        let thread_of = |mut connection: std::net::TcpStream| {
-            connection.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-            connection.write_all(&[0]).unwrap();
-            io::read_to_string(connection).unwrap()
-        };
-        let blocked = connect();
-        assert_ne!(thread_of(connect()), thread_of(blocked));
+    /// Names its thread, and then blocks that until the caller hangs up.
+    async fn hold(connection: TcpStream) {
+        let mut connection = connection.into_std().unwrap();
+        connection.set_nonblocking(false).unwrap();
+        writeln!(connection, "{:?}", std::thread::current().id()).unwrap();
+        let _ = connection.read(&mut [0]);
+    }
 
-        let most = THREADS_PER_CORE * std::thread::available_parallelism().unwrap().get();
-        let mut counts = HashMap::new();
-        (0..3 * most).for_each(|_| *counts.entry(thread_of(connect())).or_insert(0) += 1);
-        assert_eq!(Vec::from_iter(counts.into_values()), vec![3; most]);
+    #[test]
+    fn a_connection_goes_to_a_free_thread_while_all_the_others_are_blocked() {
+        let runtime = gradhive_launch::runtime(1).unwrap();
+        let listening = async { gradhive_rpc::listen("127.0.0.1:0".parse().unwrap()) };
+        let (incoming, addr) = runtime.block_on(listening).unwrap();
+        runtime.spawn(deal(incoming, |connections| {
+            Ok(connections
+                .for_each(|connection| async { _ = tokio::spawn(hold(connection.unwrap())) }))
+        }));
+        let connect = |_| {
+            let (connection, mut thread) =
+                (std::net::TcpStream::connect(addr).unwrap(), String::new());
+            connection.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+            BufReader::new(&connection).read_line(&mut thread).unwrap();
+            (thread, connection)
+        };
+        let count = SPARE_THREADS + std::thread::available_parallelism().unwrap().get();
+        let held = Vec::from_iter((0..count).map(connect));
+        assert_eq!(
+            HashSet::<&String>::from_iter(held.iter().map(|(thread, _)| thread)).len(),
+            count
+        );
     }
 }
