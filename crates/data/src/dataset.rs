@@ -1,5 +1,7 @@
 //! The index: where each block of records starts. Its size is bounded, however large the data.
 
+use std::collections::BTreeMap;
+
 use gradhive_core::paths::is_remote;
 use gradhive_core::settings::Settings;
 use serde::{Deserialize, Serialize};
@@ -87,6 +89,8 @@ pub struct Dataset {
     /// Data to predict.
     #[serde(default)]
     pub(crate) is_unlabelled: bool,
+    #[serde(default)]
+    pub(crate) out_of_range: BTreeMap<String, f64>,
 }
 
 impl Dataset {
@@ -99,6 +103,7 @@ impl Dataset {
             records: 0,
             is_streamed: given.is_some(),
             is_unlabelled,
+            out_of_range: BTreeMap::new(),
         }
     }
 
@@ -110,6 +115,12 @@ impl Dataset {
     /// The number of malformed records that are left out.
     pub fn skipped(&self) -> u64 {
         self.files.iter().map(|indexed| indexed.skipped.len() as u64).sum()
+    }
+
+    /// For each dense feature with a fitted range, the share of its values that lie outside it.
+    /// Empty for the data that the ranges were fitted to.
+    pub fn out_of_range(&self) -> &BTreeMap<String, f64> {
+        &self.out_of_range
     }
 
     /// The number of files.

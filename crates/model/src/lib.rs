@@ -7,6 +7,7 @@ mod batch;
 mod hash;
 #[doc(hidden)]
 pub mod internal;
+mod scaler;
 mod schema;
 mod table;
 

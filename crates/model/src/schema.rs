@@ -3,6 +3,8 @@
 use gradhive_core::settings::Pooling;
 use serde::{Deserialize, Serialize};
 
+use crate::scaler::Scaler;
+
 /// What every [`Batch`](crate::Batch) of a job holds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -46,6 +48,11 @@ pub struct DenseFeature {
     #[doc(hidden)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub column: Option<String>,
+    /// The whole transform: one, or one for each place in a vector. It is empty if the feature is
+    /// not scaled, or was fitted before format 3.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub scalers: Vec<Scaler>,
 }
 
 /// A category, or a list of them, hashed to ids.
@@ -58,6 +65,11 @@ pub struct SparseFeature {
     pub namespace: String,
     /// Whether a record holds any number of weighted ids, rather than exactly one.
     pub multi_valued: bool,
+    /// The share of its ids that came only once in training. That is also the share of ids which
+    /// new data of the same kind is expected to bring unseen (the Good-Turing estimate).
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expected_unseen: Option<f64>,
     #[doc(hidden)]
     #[serde(flatten)]
     pub recipe: Recipe,
@@ -98,6 +110,10 @@ pub struct Label {
     pub kind: LabelKind,
     /// The value of each class, by number. Empty for regression.
     pub classes: Vec<String>,
+    /// The mean and the deviation of a regression label in the training data. Absent for classes,
+    /// and where the label is not to be scaled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scale: Option<(f32, f32)>,
 }
 
 /// How a label's values are to be read.
@@ -182,6 +198,7 @@ impl DenseFeature {
             log: false,
             scales: Vec::new(),
             column: None,
+            scalers: Vec::new(),
         }
     }
 }
@@ -193,6 +210,7 @@ impl SparseFeature {
             name: name.to_owned(),
             namespace: namespace.to_owned(),
             multi_valued,
+            expected_unseen: None,
             recipe: Recipe::default(),
         }
     }
@@ -206,6 +224,6 @@ impl Label {
 
     #[doc(hidden)]
     pub fn new(name: &str, kind: LabelKind, classes: Vec<String>) -> Self {
-        Self { name: name.to_owned(), kind, classes }
+        Self { name: name.to_owned(), kind, classes, scale: None }
     }
 }

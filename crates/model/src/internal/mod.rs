@@ -8,6 +8,7 @@ mod gather;
 mod grouped;
 mod guard;
 mod inherit;
+mod inherit_schema;
 mod layout;
 mod lookup;
 mod machine;
@@ -27,7 +28,8 @@ pub use engine::{
 pub use floats::{Floats, Unaligned, all_finite, all_finite_unaligned, unaligned};
 pub use gather::{Gather, RowSums, Term};
 pub use guard::guarded;
-pub use inherit::{Heir, Inheritance, inherit_schema, list_mismatches};
+pub use inherit::{Heir, Inheritance, list_mismatches};
+pub use inherit_schema::inherit_schema;
 pub use layout::{
     PARTITIONS, are_in_order, dense_share, partition_of, partition_of_mixed, partitions_of,
     server_of,
@@ -44,5 +46,6 @@ pub use tape::{PulledRows, Tape, TapeGradient};
 
 pub use crate::batch::Columns;
 pub use crate::hash::{ID_HASH, Namespace};
+pub use crate::scaler::Scaler;
 pub use crate::schema::Recipe;
 pub use crate::table::Bounds;

@@ -1,0 +1,25 @@
+//! The transform that is fitted to a column of numbers.
+
+use serde::{Deserialize, Serialize};
+
+/// Clamps a number, squashes it if the column has a long tail, and standardises it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scaler {
+    /// A lower value is raised to this, and counts as out of range.
+    pub low: f64,
+    /// A higher value is lowered to this, and counts as out of range.
+    pub high: f64,
+    /// The share of the training values that were out of range.
+    pub outside: f64,
+    /// A centre and a width: the value becomes `asinh((value - centre) / width)`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub squash: Option<(f64, f64)>,
+    /// Then subtracted.
+    pub mean: f64,
+    /// Then divides.
+    pub std: f64,
+    /// Whether float32 is too coarse for the column. If not, a value is first rounded to float32,
+    /// so that it is the same from a file of floats as from one of doubles or of text.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_float64: bool,
+}
