@@ -67,7 +67,7 @@ async fn ask(folder: &JobFolder, with_history: bool) -> Option<(ProgressResponse
         }
         let mut remote = Remote::new(folder);
         if let Some(progress) = remote.progress().await {
-            // A master of an earlier release has none.
+            // The job may end between the two calls.
             let details = remote.call(|client| ask_details(client, with_history)).await;
             return Some((progress, details.and_then(Result::ok).unwrap_or_default()));
         }

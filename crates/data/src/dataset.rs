@@ -7,7 +7,6 @@ use gradhive_core::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 use crate::format::{DataFile, Format, Position};
-use crate::source::Wrapping;
 use crate::stamp::Stamp;
 
 /// Blocks are the unit of reading and of the first shuffle: small ones mix sorted data well.
@@ -131,22 +130,6 @@ impl Dataset {
     /// Whether it is data to predict.
     pub fn is_unlabelled(&self) -> bool {
         self.is_unlabelled
-    }
-
-    /// Whether the first release's workers would read it rightly.
-    pub(crate) fn is_basic(&self) -> bool {
-        let is_basic = |IndexedFile { file, skipped, .. }: &IndexedFile| {
-            let is_known = match &file.format {
-                Format::Delimited { decimal_commas, .. } => decimal_commas.is_empty(),
-                other => matches!(other, Format::Libsvm(_) | Format::Idx(_)),
-            };
-            is_known
-                && matches!(file.wrappings[..], [] | [Wrapping::Gzip])
-                && file.partitions.is_empty()
-                && skipped.is_empty()
-                && !is_remote(&file.path)
-        };
-        !self.is_streamed && !self.is_unlabelled && self.files.iter().all(is_basic)
     }
 
     pub(crate) fn add_file(

@@ -92,12 +92,6 @@ impl JobData {
         })
     }
 
-    /// Whether the first release's workers would read it rightly.
-    pub fn is_basic(&self) -> bool {
-        self.schema.is_basic()
-            && self.training.iter().chain(&self.validation).all(|split| split.dataset.is_basic())
-    }
-
     /// The plan that the servers follow.
     pub fn plan(&self) -> Plan {
         self.training.as_ref().or(self.validation.as_ref()).expect("a job has some data").plan

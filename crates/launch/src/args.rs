@@ -216,7 +216,6 @@ impl Order {
             format!("--connect-timeout={silence}").into(),
             format!("--silence-timeout={silence}").into(),
         ];
-        // Only if they are asked for, since a plugin that was built earlier doesn't know them.
         let Settings { log_format, metrics_port, metrics_host, launcher, .. } = self.settings;
         // Only a pod has every port to itself.
         let port =

@@ -8,8 +8,9 @@ use std::process::Stdio;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, ErrorKind, Result, printable};
 use gradhive_data::JobData;
+use gradhive_rpc::{PROTOCOL_VERSION, check_protocol};
 use rustix::process::{Signal, set_parent_process_death_signal};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use crate::{Plugin, describe_exit};
@@ -58,7 +59,7 @@ impl Chore {
         let no_room = |e| Error::failed(format!("can't write in TMPDIR: {e}"));
         let scratch = tempfile::Builder::new().prefix("gradhive-").tempdir().map_err(no_room)?;
         let (request, mut command) = (scratch.path().join("chore.json"), plugin.command()?);
-        let json = serde_json::to_vec(&(self, settings)).map_err(Error::input)?;
+        let json = serde_json::to_vec(&(PROTOCOL_VERSION, self, settings)).map_err(Error::input)?;
         std::fs::write(&request, json).map_err(no_room)?;
         command.arg("--chore").arg(&request);
         command.stdin(Stdio::null()).stdout(output()?).stderr(output()?);
@@ -69,7 +70,7 @@ impl Chore {
         })?;
         let Ok(answer) = std::fs::read(answer_path(&request)) else {
             let remedy = match status.code() {
-                Some(2) => "; if it doesn't know --chore, build it again with this gradhive",
+                Some(1 | 2) => "; if it was built with another release of gradhive, rebuild it",
                 _ => "",
             };
             return Err(Error::failed(format!("the plugin {}{remedy}", describe_exit(status))));
@@ -89,10 +90,14 @@ impl Chore {
         work: impl FnOnce(Self, &Settings) -> Result<serde_json::Value>,
     ) -> Result<()> {
         let failed = |error: std::io::Error| Error::failed(error).within(request.display());
-        let (chore, settings) = serde_json::from_slice(&std::fs::read(request).map_err(failed)?)
-            .map_err(|e| {
-                Error::failed(format!("{e}; build the plugin again with this gradhive"))
-            })?;
+        let garbled = |error: serde_json::Error| failed(error.into());
+        let json = std::fs::read(request).map_err(failed)?;
+        // The version comes first, since another release may lay out the rest differently.
+        let (version, ..): (String, IgnoredAny, IgnoredAny) =
+            serde_json::from_slice(&json).map_err(garbled)?;
+        check_protocol(version.as_bytes())?;
+        let (_, chore, settings): (IgnoredAny, Self, Settings) =
+            serde_json::from_slice(&json).map_err(garbled)?;
         let answer: Answer<_> =
             work(chore, &settings).map_err(|error| (error.message, error.kind == ErrorKind::Input));
         std::fs::write(answer_path(request), gradhive_rpc::to_json(&answer)).map_err(failed)

@@ -45,7 +45,6 @@ pub(crate) async fn index(job: &Job) -> Result<JobData> {
     let splits = data.training.iter().chain(&data.validation);
     job.update(|state| {
         state.predictions = predictions;
-        state.needs_format_2 |= !data.is_basic();
         state.summary.records_skipped = splits.map(|split| split.dataset.skipped()).sum();
         state.description = Some(description);
         state.progress.records_total = plan.total_records();

@@ -47,8 +47,6 @@ pub(crate) struct State {
     pub serving: Option<(Generation, Vec<String>)>,
     /// The indexed data, and a digest of it with the settings.
     pub description: Option<(Bytes, u64)>,
-    /// Whether the job needs workers that know format 2.
-    pub needs_format_2: bool,
     /// From the first worker to join.
     pub spec: Option<Arc<ModelSpec>>,
     pub scores: Scores,
@@ -166,7 +164,6 @@ impl Job {
             servers_in_use: seats.len() as u32,
             serving: None,
             description: None,
-            needs_format_2: !order.settings.is_basic(),
             spec: None,
             scores: Scores::default(),
             predictions: None,

@@ -97,20 +97,11 @@ impl Master for Service {
         &self,
         request: Request<proto::DescribeRequest>,
     ) -> Answer<proto::DescribeResponse> {
-        let proto::DescribeRequest { wait_for_data: wants_data, knows_format_2, knows_allreduce } =
-            request.into_inner();
-        if !knows_allreduce && self.0.settings().is_allreduce() {
-            return Err(self.too_old("allreduce; build your plugin again"));
-        }
+        let wants_data = request.into_inner().wait_for_data;
         let ready = |state: &State| {
             (!wants_data || state.ended || state.description.is_some()).then_some(())
         };
         let _ = timeout(HOLD, self.0.until(ready)).await;
-        if !knows_format_2 && self.0.read(|state| state.needs_format_2) {
-            return Err(
-                self.too_old("this job's data, features or tables; build your plugin again")
-            );
-        }
         let (job_ended, description) =
             self.0.read(|state| (state.ended, state.description.clone()));
         let (data_json, digest) = description.filter(|_| wants_data).unwrap_or_default();
@@ -128,9 +119,6 @@ impl Master for Service {
         let (worker, spec) =
             (identity(request.worker)?, from_json::<ModelSpec>(&request.spec_json)?);
         spec.check().map_err(|error| Status::invalid_argument(error.message))?;
-        if job.settings().has_speed_settings() && !request.knows_speed_settings {
-            return Err(self.too_old("--prefetch and bf16; build your plugin again, or drop them"));
-        }
         let replica = job
             .settings()
             .is_allreduce()
@@ -293,14 +281,6 @@ impl Master for Service {
 }
 
 impl Service {
-    fn too_old(&self, needs: &str) -> Status {
-        let error = Error::input(format!("this worker's program is too old for {needs}"));
-        if self.0.launches() {
-            self.0.fail(error.clone());
-        }
-        Status::out_of_range(error.message)
-    }
-
     fn complete(&self, worker: Identity, done: &Done) -> Result<(), Status> {
         let score = (!done.metrics_json.is_empty())
             .then(|| from_json::<MetricState>(&done.metrics_json))

@@ -73,7 +73,6 @@ fn means<'a>(workers: impl Iterator<Item = &'a Worker>) -> Option<(Breakdown, Ve
 struct Process {
     incarnation: u64,
     heard: Instant,
-    /// Absent for a plugin that was built before it was reported.
     usage: Option<Usage>,
     cpu: Recent,
     worker: Worker,

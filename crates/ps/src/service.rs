@@ -127,23 +127,15 @@ fn items<T>(items: impl Iterator<Item = T>) -> Answer<Items<T>> {
 
 #[tonic::async_trait]
 impl ParameterServer for Service {
-    type ExchangeStream = Items<proto::ExchangeResponse>;
-    type ExchangesStream = Self::ExchangeStream;
+    type ExchangesStream = Items<proto::ExchangeResponse>;
     type ReadStream = Items<proto::Chunk>;
     type CopyStream = BoxStream<'static, Result<proto::CopyResponse, Status>>;
 
-    async fn exchange(
-        &self,
-        _: Request<Streaming<proto::ExchangeRequest>>,
-    ) -> Answer<Self::ExchangeStream> {
-        unreachable!("`route_exchanges` gives these calls to `exchange::exchange`")
-    }
-
     async fn exchanges(
         &self,
-        request: Request<Streaming<proto::ExchangeRequest>>,
+        _: Request<Streaming<proto::ExchangeRequest>>,
     ) -> Answer<Self::ExchangesStream> {
-        self.exchange(request).await
+        unreachable!("`route_exchanges` gives these calls to `exchange::exchange`")
     }
 
     async fn load(&self, request: Request<proto::LoadRequest>) -> Answer<proto::LoadResponse> {

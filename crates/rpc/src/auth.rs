@@ -12,7 +12,9 @@ use tonic::{Request, Status};
 use crate::Tls;
 
 const PROTOCOL_KEY: &str = "gradhive-protocol";
-const PROTOCOL_VERSION: &str = "1";
+/// Processes work together only if this is equal. Raise it whenever a process of the last release
+/// would misread a call, the settings or the schema, even by passing over a new field.
+pub const PROTOCOL_VERSION: &str = "2";
 const TOKEN_KEY: &str = "authorization";
 
 /// A job's secret, with its certificates if it has any. As an interceptor, it signs outgoing calls.
@@ -76,13 +78,19 @@ impl Interceptor for Guard {
                 "the token is not this job's; give every process the same GRADHIVE_TOKEN or --job-dir",
             ));
         }
-        if given(PROTOCOL_KEY) != PROTOCOL_VERSION.as_bytes() {
-            return Err(Status::unimplemented(format!(
-                "the caller speaks protocol {}, but this process speaks {PROTOCOL_VERSION}; \
-                 build every role from one version of gradhive",
-                given(PROTOCOL_KEY).escape_ascii()
-            )));
-        }
+        check_protocol(given(PROTOCOL_KEY)).map_err(|error| Status::unimplemented(error.message))?;
         Ok(request)
     }
+}
+
+/// Refuses a caller whose protocol version is not this process's.
+pub fn check_protocol(callers: &[u8]) -> Result<()> {
+    if callers == PROTOCOL_VERSION.as_bytes() {
+        return Ok(());
+    }
+    Err(Error::input(format!(
+        "the caller speaks protocol {}, but this process speaks {PROTOCOL_VERSION}; \
+         rebuild your plugin, and run every role from one release of gradhive",
+        callers.escape_ascii()
+    )))
 }

@@ -20,7 +20,7 @@ pub mod proto {
     tonic::include_proto!("gradhive.v1");
 }
 
-pub use auth::{Guard, Token};
+pub use auth::{Guard, PROTOCOL_VERSION, Token, check_protocol};
 pub use convert::{ShardConfig, from_json, to_json};
 pub use exchange::{Answering, Inbound, Outbound, Reply, route_exchanges};
 pub use listen::{allow_many_connections, listen, serve_health, server};

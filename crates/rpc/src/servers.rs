@@ -107,7 +107,7 @@ impl Servers {
         let (peer, lines) = (self.channels[place].clone(), self.lines[place].clone());
         async move {
             let request = || Outbound::new(&header, chunks.clone().into_iter().map(Ok));
-            peer.call(deadline, |signed| lines.exchange(signed, request)).await
+            peer.call(deadline, |signed| lines.exchange(signed, request())).await
         }
     }
 

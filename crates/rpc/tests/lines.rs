@@ -53,17 +53,14 @@ impl Echo {
         })
     }
 
-    fn start(has_exchanges: bool) -> (Arc<Self>, SocketAddr) {
+    fn start() -> (Arc<Self>, SocketAddr) {
         let (held, abandoned) = (Semaphore::new(0), Semaphore::new(0));
         let echo = Arc::new(Self { calls: Mutex::default(), held, abandoned });
         let unknown = tower::service_fn(|_| async { Ok(Status::unimplemented("").into_http()) });
         let (answerer, recorder) = (echo.clone(), echo.clone());
         let routed = route_exchanges(move |messages| answerer.clone().answer(messages), unknown);
-        let service = routed.map_request(move |mut request: http::Request<Body>| {
+        let service = routed.map_request(move |request: http::Request<Body>| {
             let method = request.uri().path().rsplit('/').next().unwrap().to_owned();
-            if method == "Exchanges" && !has_exchanges {
-                *request.uri_mut() = "/unknown".parse().unwrap();
-            }
             recorder.calls.lock().push(method);
             request
         });
@@ -92,7 +89,7 @@ async fn ask(servers: &Servers, step: u64) -> Result<u64, Option<Code>> {
 
 #[tokio::test]
 async fn exchanges_share_one_call_until_one_is_refused() {
-    let (echo, addr) = Echo::start(true);
+    let (echo, addr) = Echo::start();
     let servers = connect(addr);
     for step in 0..5 {
         assert_eq!(ask(&servers, step).await, Ok(step));
@@ -105,7 +102,7 @@ async fn exchanges_share_one_call_until_one_is_refused() {
 
 #[tokio::test]
 async fn an_exchange_that_waits_holds_up_no_other_and_ends_at_the_server_when_dropped() {
-    let (echo, addr) = Echo::start(true);
+    let (echo, addr) = Echo::start();
     let servers = connect(addr);
     assert_eq!(ask(&servers, 1).await, Ok(1));
     let meanwhile = async {
@@ -122,17 +119,8 @@ async fn an_exchange_that_waits_holds_up_no_other_and_ends_at_the_server_when_dr
 }
 
 #[tokio::test]
-async fn a_server_of_an_earlier_release_gets_a_call_for_each_exchange() {
-    let (echo, addr) = Echo::start(false);
-    let servers = connect(addr);
-    assert_eq!(ask(&servers, 1).await, Ok(1));
-    assert_eq!(ask(&servers, REFUSED).await, Err(Some(Code::Aborted)));
-    assert_eq!(*echo.calls.lock(), ["Exchanges", "Exchange", "Exchange"]);
-}
-
-#[tokio::test]
 async fn a_connection_that_is_lost_between_exchanges_is_replaced() {
-    let (echo, addr) = Echo::start(true);
+    let (echo, addr) = Echo::start();
     let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let servers = connect(relay.local_addr().unwrap());
     for step in 0..3 {

@@ -221,8 +221,7 @@ impl Master {
     }
 
     async fn describe(&self, wait_for_data: bool) -> Result<proto::DescribeResponse> {
-        let request =
-            proto::DescribeRequest { wait_for_data, knows_format_2: true, knows_allreduce: true };
+        let request = proto::DescribeRequest { wait_for_data };
         let attempt = |mut client: MasterClient| async move { client.describe(request).await };
         Ok(self
             .peer
@@ -277,7 +276,6 @@ impl Master {
             spec_json: to_json(spec),
             digest,
             pid: std::process::id(),
-            knows_speed_settings: true,
             replica_addr: replica.map(|addr| addr.to_string()).unwrap_or_default(),
         }
     }

@@ -1,11 +1,11 @@
 //! Roles that are started one by one.
 
 use std::net::TcpListener;
-use std::time::Duration;
 
 use gradhive_rpc::proto::DescribeRequest;
-use gradhive_rpc::{Peer, Token};
+use gradhive_rpc::proto::master_client::MasterClient;
 use gradhive_tests::{CLICKS, Sandbox, with_clicks};
+use tonic::transport::Channel;
 
 const JOB: &str = "--model-def wide_deep --grads-to-wait 2 --num-epochs 2 --num-workers 2 --min-workers 2 --num-ps-pods 2";
 const TOKEN: &str = "GRADHIVE_TOKEN=secret";
@@ -129,22 +129,16 @@ fn a_late_worker_that_cannot_start_does_not_fail_the_job() {
 }
 
 #[tokio::test]
-async fn a_worker_that_would_pass_over_the_jobs_features_is_refused() {
+async fn a_worker_of_another_release_is_told_to_be_rebuilt() {
     let sandbox = with_clicks(100);
-    sandbox.write("job.toml", "features.x1.transform = 'log'");
-    let master =
-        sandbox.spawn(&format!("{TOKEN} gradhive-master job.toml {CLICKS} --model-def lr"));
-    let (token, patience) = (Token::new("secret").unwrap(), Duration::from_secs(600));
-    let peer = Peer::master(&master.addr(), &token, patience).unwrap();
-    for knows_format_2 in [false, true] {
-        let request =
-            DescribeRequest { wait_for_data: false, knows_format_2, knows_allreduce: false };
-        let answer =
-            peer.call(patience, |mut client| async move { client.describe(request).await });
-        let refusal = answer.await.err().map(|error| error.to_string());
-        assert_eq!(
-            refusal.is_some_and(|why| why.contains("build your plugin again")),
-            !knows_format_2
-        );
-    }
+    let master = sandbox.spawn(&format!("{TOKEN} gradhive-master {CLICKS} --model-def lr"));
+    let channel = Channel::from_shared(format!("http://{}", master.addr())).unwrap().connect_lazy();
+    let mut request = tonic::Request::new(DescribeRequest { wait_for_data: true });
+    request.metadata_mut().insert("authorization", "Bearer secret".parse().unwrap());
+    request.metadata_mut().insert("gradhive-protocol", "1".parse().unwrap());
+    let refusal = MasterClient::new(channel).describe(request).await.unwrap_err();
+    assert!(refusal.message().contains("rebuild your plugin"), "{refusal}");
+
+    sandbox.write("chore.json", r#"["3", "a later kind of chore", {}]"#);
+    sandbox.spawn("test-zoo --chore chore.json").wait().expect(2, "rebuild your plugin");
 }

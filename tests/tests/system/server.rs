@@ -60,7 +60,10 @@ fn code<T>(answer: Result<T, Status>) -> Code {
 }
 
 async fn exchange(client: &mut ServerClient, messages: Vec<ExchangeRequest>) -> Code {
-    code(client.exchange(futures_util::stream::iter(messages)).await)
+    let first_answer = async {
+        client.exchanges(futures_util::stream::iter(messages)).await?.into_inner().message().await
+    };
+    code(first_answer.await)
 }
 
 async fn load(client: &mut ServerClient, generation: u64, config: &ShardConfig) -> Code {
@@ -162,11 +165,11 @@ async fn check_credentials(channel: Channel) {
     let mut plain = ParameterServerClient::new(channel);
     assert_eq!(code(plain.ping(end).await), Code::Unauthenticated);
 
-    let mut newer = tonic::Request::new(end);
-    newer.metadata_mut().insert("authorization", "Bearer secret".parse().unwrap());
-    newer.metadata_mut().insert("gradhive-protocol", "2".parse().unwrap());
-    let message = plain.ping(newer).await.unwrap_err().message().to_owned();
-    assert!(message.contains("speaks protocol 2, but this process speaks 1"), "{message}");
+    let mut older = tonic::Request::new(end);
+    older.metadata_mut().insert("authorization", "Bearer secret".parse().unwrap());
+    older.metadata_mut().insert("gradhive-protocol", "1".parse().unwrap());
+    let message = plain.ping(older).await.unwrap_err().message().to_owned();
+    assert!(message.contains("speaks protocol 1, but this process speaks 2"), "{message}");
 }
 
 async fn check_reads_and_writes(client: &mut ServerClient) {
@@ -228,7 +231,7 @@ async fn check_exchanges(client: &mut ServerClient) {
     assert_eq!(exchange(client, messages(misaddressed)).await, Code::OutOfRange);
     let torn = Some(Chunk { values: vec![0; 3].into(), ..Chunk::default() });
     for messages in [
-        vec![],
+        vec![ExchangeRequest { last: true, ..ExchangeRequest::default() }],
         vec![ExchangeRequest::default()],
         vec![ExchangeRequest { header: Some(good().0), chunk: torn, last: false }],
     ] {

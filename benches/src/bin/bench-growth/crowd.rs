@@ -34,11 +34,7 @@ struct Simulated {
 
 impl Simulated {
     async fn join(&self) -> Result<()> {
-        let request = proto::DescribeRequest {
-            wait_for_data: true,
-            knows_format_2: true,
-            knows_allreduce: false,
-        };
+        let request = proto::DescribeRequest { wait_for_data: true };
         let digest = loop {
             let describe = |mut client: MasterClient| async move { client.describe(request).await };
             let answer = self.master.call(DEADLINE, describe).await?.into_inner();

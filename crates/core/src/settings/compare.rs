@@ -65,28 +65,6 @@ impl Settings {
             .collect()
     }
 
-    /// Whether any setting is in use that the first release's workers don't know.
-    pub fn has_speed_settings(&self) -> bool {
-        self.prefetch
-            || [self.wire_precision, self.compute_precision].contains(&super::Precision::Bf16)
-    }
-
-    /// Whether it names no feature, table or metric that the first release's workers can't parse or would pass over.
-    pub fn is_basic(&self) -> bool {
-        let is_basic = |own: &super::FeatureSettings| {
-            own.transform != Some(super::Scaling::Log)
-                && own.given().iter().all(|key| ["transform", "namespace"].contains(key))
-        };
-        let is_unbounded = |own: &super::TableSettings| {
-            (own.min_count, own.max_age, own.max_rows) == (None, None, None)
-        };
-        self.features.values().all(is_basic)
-            && self.tables.values().all(is_unbounded)
-            && !self.metrics.0.iter().any(|name| name.contains('@'))
-            && self.loss.is_none()
-            && self.eval_metrics_fn.is_none()
-    }
-
     /// Whether this allows more steps than `earlier` did.
     pub fn is_longer_than(&self, earlier: &Self) -> bool {
         self.num_epochs > earlier.num_epochs

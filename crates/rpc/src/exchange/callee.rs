@@ -13,7 +13,7 @@ use tonic::Status;
 use tonic::body::Body;
 use tower::{Service, ServiceExt};
 
-use super::{GRPC, Inbound, Outbound, REPEATED_PATH, SINGLE_PATH};
+use super::{GRPC, Inbound, Outbound, PATH};
 use crate::proto::ExchangeRequest;
 
 /// Reads one request, and gives its answer.
@@ -32,19 +32,11 @@ where
     S: Clone + Send + Sync,
 {
     tower::service_fn(move |request: Request<Body>| {
-        let repeats = match request.uri().path() {
-            SINGLE_PATH => false,
-            REPEATED_PATH => true,
-            _ => return Either::Left(generated.clone().oneshot(request)),
-        };
-        let (answer, mut messages) = (answer.clone(), Inbound::new(request.into_body()));
+        if request.uri().path() != PATH {
+            return Either::Left(generated.clone().oneshot(request));
+        }
+        let (answer, messages) = (answer.clone(), Inbound::new(request.into_body()));
         Either::Right(async move {
-            if !repeats {
-                let answered = answer(&mut messages).await;
-                return Ok(
-                    answered.map_or_else(Status::into_http, |all| respond(stream::iter(all)))
-                );
-            }
             let answers = stream::try_unfold((messages, answer), |(mut messages, answer)| async {
                 if !messages.resume().await? {
                     return Ok::<_, Status>(None);

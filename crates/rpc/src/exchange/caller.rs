@@ -1,7 +1,5 @@
 //! The worker's side of exchanges.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::header::{CONTENT_TYPE, TE};
 use http::{Request, StatusCode};
@@ -13,7 +11,7 @@ use tonic::body::Body;
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
-use super::{GRPC, Inbound, Outbound, REPEATED_PATH, SINGLE_PATH};
+use super::{GRPC, Inbound, Outbound, PATH};
 use crate::Values;
 use crate::peer::Signed;
 use crate::proto::{ExchangeResponse, exchange_response};
@@ -40,31 +38,11 @@ struct Line {
 #[derive(Default)]
 pub(crate) struct Lines {
     idle: Mutex<Vec<Line>>,
-    /// Whether the server has only `Exchange`, as one that is older than a plugin may.
-    lacks_route: AtomicBool,
 }
 
 impl Lines {
     /// Makes one attempt.
-    pub(crate) async fn exchange(
-        &self,
-        channel: Signed,
-        request: impl Fn() -> Outbound,
-    ) -> Result<Reply, Status> {
-        if !self.lacks_route.load(Relaxed) {
-            match self.exchange_on_line(channel.clone(), request()).await {
-                Err(status) if status.code() == Code::Unimplemented => {}
-                outcome => return outcome,
-            }
-        }
-        let mut answer = open(channel, SINGLE_PATH, request().into_body()).await?;
-        if !self.lacks_route.swap(true, Relaxed) {
-            tracing::info!("a server lacks the Exchanges route, so each exchange takes a call");
-        }
-        read_reply(&mut answer).await
-    }
-
-    async fn exchange_on_line(&self, channel: Signed, request: Outbound) -> Result<Reply, Status> {
+    pub(crate) async fn exchange(&self, channel: Signed, request: Outbound) -> Result<Reply, Status> {
         let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(|l| !l.requests.is_closed());
         // If a send fails, the call has ended, and its answers say why.
         let mut line = if let Some(line) = idle {
@@ -75,7 +53,7 @@ impl Lines {
             let _ = requests.send(request);
             let frames = stream::poll_fn(move |cx| inbox.poll_recv(cx)).flat_map(stream::iter);
             let body = Body::new(StreamBody::new(frames.map_ok(Frame::data)));
-            Line { requests, answers: open(channel, REPEATED_PATH, body).await? }
+            Line { requests, answers: open(channel, body).await? }
         };
         line.answers.resume().await?;
         let reply = read_reply(&mut line.answers).await?;
@@ -88,8 +66,8 @@ fn cut_short() -> Status {
     Status::unavailable("the reply was cut short")
 }
 
-async fn open(channel: Signed, path: &str, body: Body) -> Result<Inbound, Status> {
-    let request = Request::post(path).version(http::Version::HTTP_2);
+async fn open(channel: Signed, body: Body) -> Result<Inbound, Status> {
+    let request = Request::post(PATH).version(http::Version::HTTP_2);
     let request = request.header(CONTENT_TYPE, GRPC).header(TE, "trailers");
     let request = request.body(body).expect("the path and headers are valid");
     let response = channel.oneshot(request).await.map_err(|e| Status::from_error(e.into()))?;

@@ -1,6 +1,6 @@
-//! The `Exchanges` and `Exchange` calls, which carry all of a job's weights and gradients.
+//! The `Exchanges` call, which carries all of a job's weights and gradients.
 //!
-//! They are plain gRPC, which any generated client can speak. But tonic's codec copies each message
+//! It is plain gRPC, which any generated client can speak. But tonic's codec copies each message
 //! into one buffer as it sends, and again as it receives. Here tensors go between their own memory
 //! and HTTP/2's frames.
 
@@ -16,6 +16,5 @@ pub use caller::Reply;
 pub use frames::{Inbound, Outbound};
 use http::HeaderValue;
 
-const SINGLE_PATH: &str = "/gradhive.v1.ParameterServer/Exchange";
-const REPEATED_PATH: &str = "/gradhive.v1.ParameterServer/Exchanges";
+const PATH: &str = "/gradhive.v1.ParameterServer/Exchanges";
 const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
