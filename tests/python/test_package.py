@@ -71,6 +71,16 @@ def test_predict_equals_the_commands_with_unseen_ids_and_missing_values(clicks, 
     assert expected.std() > 0.001
 
 
+def test_evaluate_takes_a_group_and_skew_is_reported(clicks, trained, capfd):
+    model, table = trained.load(), clicks.assign(user_id="nobody", day=clicks.index % 5)
+    found = model.evaluate(table, group="day", metrics=["auc", "gauc"])
+    assert found.records == len(table) and found.metrics.keys() == {"auc", "gauc", "loss"}
+    assert found.skew["unseen_ids"]["user_id"]["share"] == 1
+    assert "warning: 100.0% of the ids of `user_id` are unseen" in capfd.readouterr().err
+    assert model.predict(table).attrs["skew"] == found.skew
+    assert trained.skew["unseen_ids"]["user_id"]["share"] == 0
+
+
 def test_categoricals_are_sparse_and_other_columns_pass_through(clicks):
     table = clicks[["clicked"]].assign(band=pd.cut(clicks["price"], 4))
     table["kind"] = pd.Categorical(clicks.index % 3)

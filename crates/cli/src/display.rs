@@ -5,6 +5,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use gradhive_launch::{logs_json, say};
+use gradhive_model::internal::Skew;
 use gradhive_monitor::{clock, seconds_left};
 use gradhive_rpc::proto::ProgressResponse;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
@@ -74,6 +75,19 @@ pub fn metrics_table(metrics: &BTreeMap<String, f64>) -> String {
             format!("  {:<width$} {value:.4}\n", name.replace(char::is_control, " "))
         })
         .collect()
+}
+
+/// A line for each feature with unseen ids or values out of range, the worst first.
+pub fn skew_lines(skew: &Skew) -> String {
+    const MOST: usize = 20;
+    let all = skew.findings();
+    if all.is_empty() {
+        return String::new();
+    }
+    let lines = all.iter().take(MOST).map(|found| format!("  {found}\n"));
+    let rest = (all.len() > MOST)
+        .then(|| format!("  and {} more, which --json lists\n", all.len() - MOST));
+    format!("Compared with the training data:\n{}", lines.chain(rest).collect::<String>())
 }
 
 /// Writes a command's result to standard output.

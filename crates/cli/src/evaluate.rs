@@ -7,7 +7,7 @@ use gradhive_core::settings::PathList;
 use gradhive_storage::{Saved, Summary};
 use indicatif::HumanCount;
 
-use crate::display::{metrics_table, print};
+use crate::display::{metrics_table, print, skew_lines};
 use crate::follow::{self, FollowArgs};
 use crate::scoring::{MeasureArgs, Scoring, ScoringArgs, open_model};
 use crate::supervise::Failure;
@@ -43,17 +43,30 @@ pub fn score(weights: &Saved, args: &Args) -> Result<(), Failure> {
     let data = args.validation_data.clone().filter(|data| !data.0.is_empty());
     let data =
         data.ok_or_else(|| Error::input("there is no data to score on; give --validation-data"))?;
-    let Summary { model_version: version, records_evaluated: records, metrics, .. } =
-        Scoring::new(weights, data, args.measures.clone(), args.scoring.clone())?.run()?;
+    let Summary {
+        model_version: version,
+        records_evaluated: records,
+        metrics,
+        skew,
+        baselines,
+        ..
+    } = Scoring::new(weights, data, args.measures.clone(), args.scoring.clone())?.run()?;
     Ok(print(&match args.json {
         true => format!(
             "{}\n",
-            serde_json::json!({"model_version": version, "records": records, "metrics": metrics})
+            serde_json::json!({
+                "model_version": version,
+                "records": records,
+                "metrics": metrics,
+                "skew": skew,
+                "baselines": baselines,
+            })
         ),
         false => format!(
-            "The model of step {version}, on {} records:\n{}",
+            "The model of step {version}, on {} records:\n{}{}",
             HumanCount(records),
-            metrics_table(&metrics)
+            metrics_table(&metrics),
+            skew_lines(&skew)
         ),
     })?)
 }

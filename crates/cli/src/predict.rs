@@ -10,9 +10,10 @@ use gradhive_core::paths::anchored;
 use gradhive_core::settings::{NameList, PathList};
 use gradhive_data::{JobData, Output};
 use gradhive_launch::Signals;
+use gradhive_storage::Summary;
 use indicatif::HumanCount;
 
-use crate::display::print;
+use crate::display::{print, skew_lines};
 use crate::scoring::{Scoring, ScoringArgs, open_model};
 use crate::supervise::Failure;
 
@@ -30,6 +31,9 @@ pub struct Args {
     /// Columns of the input to put before the predictions
     #[arg(long, value_name = "NAMES")]
     keep_columns: Option<NameList>,
+    /// Print the result as a line of JSON
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     scoring: ScoringArgs,
 }
@@ -44,7 +48,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     scoring.order.predicts = true;
     let path = anchored(&gradhive_launch::working_dir()?, &args.output);
     let output = Output::new(&path, &weights.model().inputs, &scoring.order.settings, &kept)?;
-    let version = scoring.run()?.model_version;
+    let Summary { model_version: version, skew, .. } = scoring.run()?;
 
     let folder = scoring.order.folder();
     let lost =
@@ -60,10 +64,16 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let rows = output
         .write(&split.dataset, BufReader::new(raw))
         .map_err(|error| signal.get().cloned().unwrap_or(error))?;
+    if args.json {
+        let output = path.to_string_lossy();
+        let result = serde_json::json!({"model_version": version, "rows": rows, "output": output, "skew": skew});
+        return Ok(print(&format!("{result}\n"))?);
+    }
     Ok(print(&format!(
-        "Wrote {} rows from the model of step {version} to {}\n",
+        "Wrote {} rows from the model of step {version} to {}\n{}",
         HumanCount(rows),
-        path.display()
+        path.display(),
+        skew_lines(&skew)
     ))?)
 }
 

@@ -6,7 +6,8 @@ use gradhive_core::Result;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{Device, JobFlags, Launcher, NameList, PathList, Settings};
 use gradhive_launch::{Order, working_dir};
-use gradhive_storage::{JobFolder, Saved, Summary};
+use gradhive_model::internal::Metric;
+use gradhive_storage::{JobFolder, Manifest, Saved, Summary};
 use tempfile::TempDir;
 
 use crate::plugin::{apply_reader, scratch_folder};
@@ -51,6 +52,9 @@ pub struct MeasureArgs {
     /// The metrics to report [default: as in training]
     #[arg(long, value_name = "NAMES")]
     metrics: Option<NameList>,
+    /// The column whose values make the groups of gauc and recall@K; it adds gauc to the default metrics [default: as in training]
+    #[arg(long, value_name = "COLUMN")]
+    group: Option<String>,
     /// One of the model's named sets of metrics; --metrics adds to it
     #[arg(long, value_name = "NAME")]
     eval_metrics_fn: Option<String>,
@@ -64,6 +68,16 @@ fn zoo_of(weights: &Saved) -> Option<PathBuf> {
     let mut jobs = weights.folder().ancestors().skip(1).take(2).map(JobFolder::new);
     let job = jobs.find(|folder| folder.is_job() == Ok(true))?.settings().ok()??;
     job.model_zoo.filter(|zoo| zoo.exists() && job.model_def == weights.model().plugin.model_def)
+}
+
+/// The metrics of training, and `gauc` if it suits a `group` that is given.
+fn saved_metrics(saved: &Manifest, group: &Option<String>) -> NameList {
+    let (mut metrics, mut schema) = (saved.spec.metrics.clone(), saved.inputs.clone());
+    schema.group.clone_from(group);
+    if !metrics.contains(&Metric::GroupAuc) {
+        metrics.extend(Metric::named("gauc", &schema).ok());
+    }
+    NameList(metrics.iter().map(ToString::to_string).collect())
 }
 
 pub fn open_model(path: &Path) -> Result<Saved> {
@@ -80,13 +94,12 @@ impl Scoring {
     pub fn new(
         weights: &Saved,
         data: PathList,
-        MeasureArgs { metrics, eval_metrics_fn, loss }: MeasureArgs,
+        MeasureArgs { metrics, group, eval_metrics_fn, loss }: MeasureArgs,
         args: ScoringArgs,
     ) -> Result<Self> {
         let scratch = scratch_folder("gradhive-evaluate-")?;
         let saved = weights.model();
-        let saved_metrics =
-            || NameList(saved.spec.metrics.iter().map(ToString::to_string).collect());
+        let inherits_metrics = metrics.is_none() && eval_metrics_fn.is_none();
         let flags = JobFlags {
             job_dir: Some(scratch.path().to_owned()),
             launcher: Some(Launcher::Local),
@@ -94,7 +107,8 @@ impl Scoring {
             model_def: Some(saved.plugin.model_def.clone()),
             model_params: vec![saved.plugin.model_params.clone()],
             column_names: args.column_names.or(Some(NameList(saved.column_names.clone()))),
-            metrics: metrics.or_else(|| eval_metrics_fn.is_none().then(saved_metrics)),
+            metrics: metrics.or_else(|| inherits_metrics.then(|| saved_metrics(saved, &group))),
+            group,
             eval_metrics_fn,
             loss: loss.or(saved.plugin.loss.clone()),
             data_reader: args.data_reader.or(saved.plugin.data_reader.clone()),
@@ -110,8 +124,11 @@ impl Scoring {
         };
         let settings = Settings::resolve(None, flags, &working_dir()?)?;
         settings.check_ranges()?;
-        let mut order =
-            Order { evaluate_model: Some(weights.folder().to_owned()), ..Order::new(settings) };
+        let mut order = Order {
+            evaluate_model: Some(weights.folder().to_owned()),
+            inherits_metrics,
+            ..Order::new(settings)
+        };
         order.prepare_plugin()?;
         let _converted = apply_reader(&mut order.settings, order.plugin.as_ref())?;
         Ok(Self { order, scratch, _converted })

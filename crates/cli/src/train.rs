@@ -11,7 +11,7 @@ use gradhive_storage::{Breakdown, JobFolder, JobStatus, Summary};
 use indicatif::HumanCount;
 
 use crate::child::spawn_with;
-use crate::display::{metrics_table, print};
+use crate::display::{metrics_table, print, skew_lines};
 use crate::remote::Remote;
 use crate::supervise::{self, Failure};
 use crate::tensorboard::TensorBoard;
@@ -131,8 +131,9 @@ fn report(summary: &Summary, folder: &JobFolder, as_json: bool) -> Result<()> {
     }
     if let Some(version) = summary.exported_version.filter(|_| !summary.metrics.is_empty()) {
         text += &format!(
-            "On the validation data, at step {version}:\n{}",
-            metrics_table(&summary.metrics)
+            "On the validation data, at step {version}:\n{}{}",
+            metrics_table(&summary.metrics),
+            skew_lines(&summary.skew)
         );
     }
     print(&tamed(&format!("{text}The model is in {}\n", folder.model().display())))

@@ -79,6 +79,9 @@ pub struct Applied {
     pub loss_sum: f64,
     /// The denominators.
     pub denominator_sum: f64,
+    /// The same two sums over the plan's [late steps](crate::Plan::late_steps) alone.
+    #[serde(default)]
+    pub late_sums: (f64, f64),
 }
 
 impl Applied {

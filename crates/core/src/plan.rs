@@ -2,9 +2,14 @@
 //!
 //! It depends on the data's size and the job's settings, never on who is alive.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::MinibatchId;
+
+/// Enough to tell a model from a constant, and quick to score.
+const LATE_RECORDS: u64 = 1 << 14;
 
 /// The steps of a job. An asynchronous job has one lane, so a step is a minibatch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,6 +91,20 @@ impl Plan {
         self.epoch_of(self.steps()).saturating_mul(self.records).saturating_add(partial)
     }
 
+    /// The job's last steps, whose records stand in for validation data where there is none.
+    pub fn late_steps(&self) -> Range<u64> {
+        let enough = LATE_RECORDS.div_ceil(self.minibatch_size.saturating_mul(self.lanes.into()));
+        // At least two, since an epoch's last may have a single record.
+        let len = (self.steps() / 4).min(enough).max(2).min(self.epoch_steps());
+        self.steps().saturating_sub(len)..self.steps()
+    }
+
+    /// The minibatches of [`Self::late_steps`], lane by lane, which is the cheapest order to read.
+    pub fn late_minibatches(&self) -> Vec<MinibatchId> {
+        let of_lane = |lane| self.late_steps().filter_map(move |step| self.minibatch(step, lane));
+        (0..self.lanes).flat_map(of_lane).collect()
+    }
+
     /// The first scheduled cut after `step`: an epoch's end, an evaluation, or the job's end.
     pub fn cut_after(&self, step: u64) -> Option<Cut> {
         let next_multiple = |period: u64| (step / period + 1).saturating_mul(period);
@@ -120,6 +139,14 @@ mod tests {
             prop_assert_eq!(ids, (0..records.div_ceil(size) * epochs).collect::<Vec<_>>());
             prop_assert_eq!(plan.total_records(), records * epochs);
         }
+    }
+
+    #[test]
+    fn the_late_steps_are_a_bounded_last_quarter_with_no_record_twice() {
+        let late = |records, epochs| Plan::new(records, 8, 2, epochs).late_steps();
+        assert_eq!([late(1, 1), late(320, 1), late(32, 100)], [0..1, 15..20, 198..200]);
+        assert_eq!(late(1 << 30, 1).count(), 1024);
+        assert_eq!(Plan::new(7, 1, 2, 1).late_minibatches(), [4, 6, 5].map(MinibatchId));
     }
 
     #[test]

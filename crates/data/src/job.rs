@@ -23,7 +23,7 @@ impl Split {
     /// The job's training steps over `dataset`.
     pub fn training(dataset: impl Into<Arc<Dataset>>, settings: &Settings) -> Self {
         let dataset = dataset.into();
-        let (size, epochs) = (settings.minibatch_size.into(), settings.num_epochs.into());
+        let (size, epochs) = (settings.minibatch_size().into(), settings.num_epochs.into());
         let plan = Plan {
             max_steps: settings.max_steps,
             evaluation_steps: settings.evaluation_steps,
@@ -34,7 +34,7 @@ impl Split {
 
     /// One pass over `dataset`, in order.
     pub fn validation(dataset: Dataset, settings: &Settings) -> Self {
-        let plan = Plan::new(dataset.records(), settings.minibatch_size.into(), 1, 1);
+        let plan = Plan::new(dataset.records(), settings.minibatch_size().into(), 1, 1);
         Self { dataset: dataset.into(), plan, shuffle_seed: None }
     }
 

@@ -18,6 +18,7 @@ mod notes;
 mod order;
 mod output;
 mod pass;
+mod place;
 mod reader;
 mod roles;
 mod scan;

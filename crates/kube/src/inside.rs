@@ -180,6 +180,9 @@ pub struct LastWord {
 impl LastWord {
     fn to_json(&self) -> Vec<u8> {
         let mut word = self.clone();
+        if serde_json::to_vec(&word).unwrap_or_default().len() > LAST_WORD_BYTES {
+            (word.summary.skew, word.summary.baselines) = Default::default();
+        }
         loop {
             let json = serde_json::to_vec(&word).unwrap_or_default();
             let Summary { metrics, cause, .. } = &mut word.summary;

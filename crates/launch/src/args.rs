@@ -135,6 +135,9 @@ pub struct Order {
     pub evaluate_model: Option<PathBuf>,
     /// Keep that model's outputs for the validation data, which needs no label.
     pub predicts: bool,
+    /// The metrics in the settings are that model's own, and not ones that the user named.
+    #[serde(default)]
+    pub inherits_metrics: bool,
     /// `--ps-addrs`.
     pub ps_addrs: Vec<String>,
     /// Where the master listens.
@@ -163,6 +166,7 @@ impl Order {
             settings,
             evaluate_model,
             predicts: false,
+            inherits_metrics: false,
             ps_addrs,
             listen,
             patience,

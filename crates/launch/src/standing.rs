@@ -19,7 +19,7 @@ pub enum Standing {
 }
 
 impl Order {
-    /// Refuses a folder that holds another job, and otherwise fixes the number of lanes.
+    /// Refuses a folder that holds another job, and otherwise fixes the size of a step.
     pub fn examine(&mut self) -> Result<Standing> {
         let standing = self.look();
         self.folder().check_sight().and(standing)
@@ -50,7 +50,7 @@ impl Order {
                 folder.path().display()
             ))),
             _ => {
-                self.settings.pin_lanes(None);
+                self.settings.pin_step(None);
                 Ok(Standing::New)
             }
         }
@@ -58,7 +58,7 @@ impl Order {
 
     fn as_continuation(&self, folder: &JobFolder, earlier: &Settings) -> Result<Settings> {
         let mut settings = self.settings.clone();
-        settings.pin_lanes(Some(earlier));
+        settings.pin_step(Some(earlier));
         // `gradhive scale` may have changed these since the command began.
         if self.predecessor.is_some() {
             (settings.num_workers, settings.num_ps_pods) =

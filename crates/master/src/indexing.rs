@@ -142,7 +142,10 @@ fn read_through(
     let (mut notes, mut remark, mut bad) =
         (Notes::default(), None, BadRecords::new(settings.max_bad_records));
     let (schema, training) = match fitting {
-        Fitting::Given(schema) => (schema, None),
+        Fitting::Given(mut schema) => {
+            schema.group = settings.group.clone().or(schema.group);
+            (schema, None)
+        }
         trained => {
             let (mut schema, dataset) = gradhive_data::fit(settings, &mut bad, &mut notes)?;
             match trained {

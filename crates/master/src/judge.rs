@@ -81,6 +81,11 @@ impl Judge {
         (name, evaluation.metrics.get(name).map_or(f64::NEG_INFINITY, |value| sign * value))
     }
 
+    /// Whether the metric called `name` is the monitored one.
+    pub(crate) fn monitors(&self, name: &str) -> bool {
+        self.monitor.as_ref().is_some_and(|(own, _)| own == name)
+    }
+
     /// The monitored metric, if `evaluation` has no value for it.
     pub(crate) fn undefined(&self, evaluation: &Evaluation) -> Option<&str> {
         let name = self.monitor.as_ref().map(|(name, _)| name.as_str());

@@ -177,6 +177,11 @@ impl Batch {
         &self.columns.dense
     }
 
+    #[doc(hidden)]
+    pub fn dense_mut(&mut self) -> &mut [f32] {
+        &mut self.columns.dense
+    }
+
     /// The ids of a sparse feature, or of one that a transform added.
     pub fn ids(&self, feature: &str) -> Result<&Ids> {
         let derived = self.derived.iter().map(|(name, ids)| (name, ids));

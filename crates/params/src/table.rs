@@ -141,6 +141,11 @@ impl TableShard {
         located
     }
 
+    /// Whether each of `ids` has a row.
+    pub fn stored(&self, ids: &[u64]) -> impl Iterator<Item = bool> + use<> {
+        self.locate(ids).places.into_iter().map(|place| place.slot.is_some())
+    }
+
     /// Applies `gradients`, one row for each of `ids`, as part of `step`.
     ///
     /// Rows that aren't named keep their state. Adam's bias correction goes by the step.

@@ -10,7 +10,7 @@ use tonic::Status;
 
 use crate::loaded::Loaded;
 use crate::service::Service;
-use crate::{Exchange, Pull, Readiness, Reading, Received, Refusal};
+use crate::{Exchange, Pull, Readiness, Reading, Received, Refusal, Shard};
 
 /// Well inside the caller's deadline.
 pub(crate) const PULL_WAIT: Duration = Duration::from_secs(10);
@@ -68,6 +68,7 @@ pub(crate) async fn answer(
         Some(Readiness::Past) => Outcome::Past,
         Some(Readiness::Needs(_)) => Outcome::NotYet,
     };
+    let scored = pull.as_ref().filter(|pull| pull.evaluation && outcome == Outcome::Done);
     let header = exchange_response::Header {
         outcome: outcome.into(),
         version,
@@ -75,9 +76,20 @@ pub(crate) async fn answer(
         applied: pull.as_ref().is_some_and(|pull| !pull.evaluation && shard.has_applied(pull.step)),
         push_us: pushed.as_micros() as u64,
         wait_us: waited.as_micros() as u64,
+        stored: scored.map(|pull| stored(shard, pull)).unwrap_or_default(),
     };
     let pull = pull.filter(|_| outcome == Outcome::Done);
     (header, pull.map(|pull| chunks(loaded, pull)).into_iter().flatten())
+}
+
+/// Whether each id of `pull` has a row.
+fn stored(shard: &Shard, pull: &Pull) -> Vec<bool> {
+    let mut all = Vec::with_capacity(pull.ids.len());
+    for (table, &rows) in shard.tables().iter().zip(&pull.rows) {
+        let start = all.len();
+        all.extend(table.stored(&pull.ids[start..start + rows as usize]));
+    }
+    all
 }
 
 async fn timed(wait: impl Future<Output = ()>) -> Duration {

@@ -296,12 +296,17 @@ impl Shard {
         total.pushes += pushes.len() as u64;
         total.steps = total.steps.saturating_add(staleness);
         drop(total);
+        let is_late = self.config.plan.late_steps().contains(&pushes[0].step);
         let mut applied = self.applied.lock();
         applied.steps.insert(pushes[0].step);
         applied.denominator_sum += denominator(pushes);
         for push in pushes {
             applied.records += push.records;
             applied.loss_sum += push.loss.mean * push.loss.denominator;
+            if is_late {
+                applied.late_sums.0 += push.loss.mean * push.loss.denominator;
+                applied.late_sums.1 += push.loss.denominator;
+            }
         }
     }
 

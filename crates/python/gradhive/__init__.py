@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._export import Model, load
+from ._export import Evaluation, Model, load
 from ._native import VERSION as __version__
 from ._native import Error
 from ._schema import DenseFeature, Label, Schema, SparseFeature
@@ -46,6 +46,7 @@ __all__ = [
     "Context",
     "DenseFeature",
     "Error",
+    "Evaluation",
     "Ids",
     "Job",
     "Label",

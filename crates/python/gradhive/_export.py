@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,19 @@ def load(path: StrPath, *, model_zoo: StrPath | None = None) -> "Model":
     return Model(_native.Export(_anchored(path)), model_zoo and _anchored(model_zoo))
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """What `gradhive evaluate --json` prints."""
+
+    model_version: int
+    records: int
+    metrics: dict[str, float]
+    skew: dict[str, Any]
+    """Each feature's share of `unseen_ids` and of values `out_of_range`."""
+    baselines: dict[str, Any]
+    """For each label, the model's error beside that of the best constant."""
+
+
 class Model:
     """An exported model, whether it was written in Rust or in Python."""
 
@@ -44,6 +58,8 @@ class Model:
 
         `data` is paths or a table. A DataFrame gives a DataFrame with the same index, and anything
         else an Arrow table. Other keywords are flags of the command, as in `num_workers=4`.
+        The data's skew is in a DataFrame's `attrs["skew"]`, and is JSON in an Arrow table's
+        `schema.metadata[b"skew"]`.
         """
         kept = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
         if (paths := _tables.paths_in(data)) is not None:
@@ -59,7 +75,9 @@ class Model:
             with _tables.called("the table", file):
                 found = self._predict([str(file)], {"data_reader": "", "column_names": "", **flags})
         if _tables.is_pandas(data):
+            skew = json.loads(found.schema.metadata[b"skew"])
             found = found.to_pandas().set_axis(source.index)
+            found.attrs["skew"] = skew
         for place, name in enumerate(kept):
             if _tables.is_pandas(data):
                 found.insert(place, name, source[name].array, allow_duplicates=True)
@@ -72,11 +90,33 @@ class Model:
 
         with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
             output = Path(scratch, "predictions.parquet")
-            given = {"model_zoo": self._model_zoo, **flags, "model": self._export.folder()}
-            given |= {"prediction_data": paths, "output": output}
-            args = [_flag(key, value) for key, value in given.items() if value is not None]
-            _programs.run(["predict", *args], quiet=True)
-            return pyarrow.parquet.ParquetFile(output).read()
+            result = self._run("predict", {**flags, "prediction_data": paths, "output": output})
+            found = pyarrow.parquet.ParquetFile(output).read()
+        skew = {b"skew": json.dumps(result["skew"]).encode()}
+        return found.replace_schema_metadata({**(found.schema.metadata or {}), **skew})
+
+    def evaluate(self, data: Data, **flags: object) -> Evaluation:
+        """What `gradhive evaluate` finds on `data`, which is paths or a table.
+
+        Keywords are flags of the command, as in `group="user_id", metrics=["gauc"]`.
+        """
+        if (paths := _tables.paths_in(data)) is not None:
+            return Evaluation(**self._run("evaluate", {**flags, "validation_data": paths}))
+        inputs = self._manifest["inputs"]
+        others = [flags.get("group") or inputs.get("group"), inputs.get("weight")]
+        others += [label["name"] for label in inputs["labels"]]
+        needed = {str(name).strip().lower() for name in others if name}
+        needed |= {name.partition(".")[0] for name in needed} | self._columns()
+        with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
+            _tables.write(_tables.to_arrow(data, needed), file := Path(scratch, "table.parquet"))
+            with _tables.called("the table", file):
+                return self.evaluate(file, **{"data_reader": "", "column_names": "", **flags})
+
+    def _run(self, command: str, flags: Mapping[str, object]) -> dict[str, Any]:
+        given = {"model_zoo": self._model_zoo, **flags, "model": self._export.folder()}
+        args = [_flag(key, value) for key, value in given.items() if value is not None]
+        result: dict[str, Any] = json.loads(_programs.run([command, "--json", *args], quiet=True))
+        return result
 
     def _columns(self) -> set[str]:
         """What features may be made of, in lower case. A struct's fields are `outer.inner`."""

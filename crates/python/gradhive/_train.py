@@ -29,6 +29,11 @@ class Job:
         """Of the exported model, on the validation data."""
         return dict(self.summary["metrics"])
 
+    @property
+    def skew(self) -> dict[str, Any]:
+        """Each feature's share of `unseen_ids` and of values `out_of_range` in that data."""
+        return dict(self.summary.get("skew", {}))
+
     def load(self) -> Model:
         """Open the exported model."""
         return load(self.job_dir)

@@ -78,7 +78,8 @@ impl Interceptor for Guard {
                 "the token is not this job's; give every process the same GRADHIVE_TOKEN or --job-dir",
             ));
         }
-        check_protocol(given(PROTOCOL_KEY)).map_err(|error| Status::unimplemented(error.message))?;
+        check_protocol(given(PROTOCOL_KEY))
+            .map_err(|error| Status::unimplemented(error.message))?;
         Ok(request)
     }
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use gradhive_core::{Error, ErrorKind};
+use gradhive_model::internal::{Baseline, Skew};
 use serde::{Deserialize, Serialize};
 
 /// How a job ended.
@@ -45,6 +46,10 @@ pub struct Summary {
     pub startup_s: Option<f64>,
     pub elapsed_s: f64,
     pub metrics: BTreeMap<String, f64>,
+    #[serde(default)]
+    pub skew: Skew,
+    #[serde(default)]
+    pub baselines: BTreeMap<String, Baseline>,
     pub recoveries: Vec<Recovery>,
     #[serde(default)]
     pub records_skipped: u64,
@@ -97,6 +102,10 @@ pub struct Evaluation {
     pub model_version: u64,
     pub records: u64,
     pub metrics: BTreeMap<String, f64>,
+    #[serde(default)]
+    pub skew: Skew,
+    #[serde(default)]
+    pub baselines: BTreeMap<String, Baseline>,
 }
 
 /// What evaluations have decided so far.

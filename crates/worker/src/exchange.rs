@@ -91,6 +91,8 @@ pub(crate) struct Link<'a> {
     pub versions: Vec<u64>,
     /// The master's factor on the schedule, as last heard.
     pub rate_scale: f64,
+    /// For each table, whether each id of the last evaluation's pull has a row.
+    pub stored: Vec<Vec<bool>>,
 }
 
 impl<'a> Link<'a> {
@@ -112,6 +114,7 @@ impl<'a> Link<'a> {
             times,
             versions,
             rate_scale: 1.0,
+            stored: Vec::new(),
         }
     }
 
@@ -229,7 +232,25 @@ impl<'a> Link<'a> {
             }
             self.rate_scale = header.rate_scale;
         }
+        if pull.evaluation {
+            self.stored = self.join_stored(pull.lookups, &replies)?;
+        }
         Ok(())
+    }
+
+    /// Each server has answered for its run of each table's ids.
+    fn join_stored(&self, lookups: &[Lookup], replies: &[Reply]) -> Result<Vec<Vec<bool>>> {
+        let mut tables = vec![Vec::new(); lookups.len()];
+        for (server, reply) in (0..).map(ServerId).zip(replies) {
+            let mut rest = reply.header.stored.as_slice();
+            for (table, lookup) in tables.iter_mut().zip(lookups) {
+                let own = rest.split_off(..self.span(server, lookup).len());
+                table.extend_from_slice(own.ok_or_else(|| {
+                    Error::failed(format!("ps {server} didn't say which ids have rows"))
+                })?);
+            }
+        }
+        Ok(tables)
     }
 
     fn share(&self, server: ServerId) -> Range<usize> {

@@ -107,6 +107,8 @@ pub(crate) struct Preparer {
     transform: Option<Transform>,
     seed: u64,
     epoch_minibatches: u64,
+    /// What a job with no validation data scores in its place, just as they were trained on.
+    late_minibatches: Vec<MinibatchId>,
 }
 
 impl Preparer {
@@ -124,6 +126,7 @@ impl Preparer {
             transform,
             seed,
             epoch_minibatches: data.plan().epoch_minibatches(),
+            late_minibatches: data.plan().late_minibatches(),
         }
     }
 
@@ -132,6 +135,11 @@ impl Preparer {
         Key { minibatch, training }: Key,
         lanes: usize,
     ) -> Result<Prepared> {
+        let late = self.late_minibatches.get(minibatch.0 as usize);
+        let (minibatch, training) = match late {
+            Some(&late) if !training && self.validation.is_none() => (late, true),
+            _ => (minibatch, training),
+        };
         let reader = if training { &mut self.training } else { &mut self.validation };
         let reader = reader.as_mut().ok_or_else(|| Error::failed("the job has no such data"))?;
         let mut batch = reader.read(minibatch, lanes)?;

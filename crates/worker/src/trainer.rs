@@ -6,7 +6,7 @@ use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Generation, LeaseId, MinibatchId, Plan, Result, Task};
 use gradhive_data::JobData;
-use gradhive_model::internal::{Engine, Inputs, MetricState, ModelSpec, Wanted};
+use gradhive_model::internal::{Engine, Inputs, MetricState, ModelSpec};
 use gradhive_ps::Replica;
 use gradhive_rpc::Reply;
 use tokio::runtime::Runtime;
@@ -16,6 +16,7 @@ use crate::control::{Control, Score};
 use crate::exchange::{Link, Pull, Pulled};
 use crate::feed::{Feed, Prepared};
 use crate::reuse::DenseReuse;
+use crate::scorer::Scorer;
 use crate::session::{Session, Waiter};
 use crate::stopwatch::{Phase, Stopwatch};
 use crate::{Agenda, Work, gradient};
@@ -33,8 +34,7 @@ pub(crate) struct Trainer<'a> {
     /// The latest epoch that the engine has pulled weights for, if any.
     reached_epoch: Option<u64>,
     feed: Feed,
-    /// Whether the job wants the outputs of its evaluation, and has no labels.
-    predicts: bool,
+    scorer: Scorer<'a>,
     watch: Stopwatch,
     waiter: Waiter<'a>,
     control: &'a Control,
@@ -55,7 +55,7 @@ impl<'a> Trainer<'a> {
             engine,
             rebuild,
             reached_epoch: None,
-            predicts: data.validation.as_ref().is_some_and(|split| split.dataset.is_unlabelled()),
+            scorer: Scorer::new(spec, data),
             watch: Stopwatch::new(Instant::now()),
             waiter: Waiter { runtime, control },
             control,
@@ -169,9 +169,7 @@ impl<'a> Trainer<'a> {
             Work::Evaluate { lease, version, epochs, minibatch, first } => {
                 self.rewind_to(session, Some(epochs))?;
                 if let Some(prepared) = self.fetch(session, work, (version, first))? {
-                    let place = || format!("evaluating version {version} (minibatch {minibatch})");
-                    self.evaluate(session, lease, (epochs, minibatch), &prepared)
-                        .map_err(|e| e.within(place()))?;
+                    self.evaluate(session, lease, (version, epochs, minibatch), &prepared)?;
                 }
                 self.watch.discard(Instant::now());
             }
@@ -306,32 +304,14 @@ impl<'a> Trainer<'a> {
         &mut self,
         session: &mut Session,
         lease: LeaseId,
-        (epochs, minibatch): (u64, MinibatchId),
+        (version, epochs, minibatch): (u64, u64, MinibatchId),
         prepared: &Prepared,
     ) -> Result<()> {
         let inputs = inputs(prepared, (0, minibatch), epochs);
-        let wanted = if self.predicts {
-            Wanted::PREDICTIONS
-        } else {
-            Wanted::for_metrics(&self.spec.metrics)
-        };
-        let scored = self.engine.evaluate(inputs, wanted)?;
-        gradient::check_scored(&scored, self.spec)?;
-
         let earlier = session.scores.iter().position(|&(id, _)| id == lease);
         let mut score = earlier.map_or_else(Score::default, |at| session.scores.swap_remove(at).1);
-        let batch = &prepared.batch;
-        if self.predicts {
-            score.outputs.extend(&scored.predictions);
-        } else {
-            score.metrics.add_loss(batch.records(), scored.loss);
-            score.metrics.add_sums(&scored.sums);
-            score.metrics.add(
-                (batch.schema(), &self.spec.metrics),
-                &scored.predictions,
-                batch.columns(),
-            );
-        }
+        self.scorer.add(&mut *self.engine, (version, minibatch, inputs), &mut score)?;
+        score.metrics.ids.add(&self.spec.tables, &prepared.lookups, &session.link.stored);
         session.agenda.advance(lease);
         if session.agenda.take_finished().contains(&lease) {
             self.control.report_done(lease, Some(&score));

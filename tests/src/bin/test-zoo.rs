@@ -106,6 +106,23 @@ fn infinite_gradient(setup: &mut Setup) -> Result<Maximise> {
     maximise(setup, move |_, _| Ok(root.sqrt()))
 }
 
+/// A linear model of the square roots of the dense values, which gives NaN for a negative one.
+struct Roots(Tensor);
+
+fn roots(setup: &mut Setup) -> Result<Roots> {
+    Ok(Roots(setup.vars().zeros("weights", &[setup.schema().dense_width() as i64, 1])))
+}
+
+impl Model for Roots {
+    fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
+        Ok(Outputs::prediction(cx.dense().sqrt().matmul(&self.0)))
+    }
+
+    fn loss(&self, outputs: &Outputs, batch: &Batch) -> Result<Loss> {
+        Loss::for_label(outputs, batch)
+    }
+}
+
 fn crash(setup: &mut Setup) -> Result<Maximise> {
     maximise(setup, |_, _| std::process::exit(7))
 }
@@ -213,6 +230,7 @@ fn main() -> std::process::ExitCode {
         .with("large", large)
         .with("wrong_shape", wrong_shape)
         .with("infinite_gradient", infinite_gradient)
+        .with("roots", roots)
         .with("crash", crash)
         .with("poisoned", poisoned)
         .with("leaky", leaky)

@@ -12,6 +12,7 @@ mod copies;
 mod endings;
 mod evaluation;
 mod examples;
+mod findings;
 mod formats;
 mod help;
 mod manifests;

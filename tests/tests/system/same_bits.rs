@@ -44,3 +44,17 @@ fn another_seed_gives_other_bits() {
     sandbox.train("b", &format!("{CLICKS} {NOISY} --seed 1"));
     assert!(sandbox.weights("a").iter().zip(sandbox.weights("b")).all(|((_, a), (_, b))| *a != b));
 }
+
+#[test]
+fn with_no_minibatch_size_more_workers_learn_as_much_as_one_and_lanes_fix_the_bits() {
+    let sandbox = with_clicks(8000);
+    let train = |job, flags| {
+        let model = "--model-def wide_deep --validation-data test.csv";
+        sandbox.train(job, &format!("{CLICKS} {model} {flags}"))
+    };
+    let (one, four) = (train("one", ""), train("four", "--num-workers 4"));
+    assert_eq!(four.model_version, one.model_version);
+    assert!(four.metrics["auc"] > one.metrics["auc"] - 0.01, "{four:?} {one:?}");
+    train("lanes", "--grads-to-wait 4");
+    assert!(sandbox.export_files("lanes") == sandbox.export_files("four"));
+}

@@ -63,7 +63,7 @@ impl Settings {
         for (flag, value, least, most) in [
             ("seed", Some(self.seed), 0, ANY),
             ("worker-threads", wide(self.worker_threads), 1, 1024),
-            ("minibatch-size", wide(self.minibatch_size), 1, 1 << 24),
+            ("minibatch-size", self.minibatch_size.and_then(wide), 1, 1 << 24),
             ("num-epochs", wide(self.num_epochs), 1, u32::MAX.into()),
             ("shuffle-block-records", self.shuffle_block_records.and_then(wide), 1, 1 << 20),
             ("max-bad-records", wide(self.max_bad_records), 0, 1_000_000),

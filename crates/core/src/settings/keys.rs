@@ -194,8 +194,8 @@ settings! {
         shuffle_block_records: Option<u32>, flag(u32, value_name = "N");
         /// Skip and report up to this many malformed records [default: 0]
         max_bad_records: u32, flag(u32, value_name = "N");
-        /// Records in a minibatch [default: 256]
-        minibatch_size: u32 = 256, flag(u32, value_name = "N");
+        /// Records in a minibatch [default: 256, shared among the minibatches of a synchronous step]
+        minibatch_size: Option<u32>, flag(u32, value_name = "N");
         /// Passes over the data [default: 1]
         num_epochs: u32 = 1, flag(u32, value_name = "N");
         /// Stop after this many steps, if the epochs haven't ended
@@ -262,7 +262,7 @@ settings! {
         use_async: bool, flag(bool, value_name = "BOOL");
         /// Push and pull while computing, on weights one minibatch older; needs --use-async
         prefetch: bool, flag(bool, value_name = "BOOL");
-        /// Minibatches in a synchronous step [default: the number of workers]
+        /// Minibatches in a synchronous step [default: the number of workers, but at most 32 without --minibatch-size]
         grads_to_wait: Option<u32>, flag(u32, value_name = "N");
         /// Steps that a synchronous worker may run ahead of the servers [default: 0]
         sync_version_tolerance: u32, flag(u32, value_name = "N");

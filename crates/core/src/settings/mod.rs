@@ -5,6 +5,7 @@ mod check;
 mod compare;
 mod keys;
 mod sections;
+mod step;
 mod values;
 
 use std::collections::BTreeMap;
@@ -86,20 +87,6 @@ impl Settings {
     /// `--data-reader`, which `''` turns off.
     pub fn data_reader(&self) -> Option<&str> {
         self.data_reader.as_deref().filter(|name| !name.is_empty())
-    }
-
-    /// Minibatches in a step.
-    pub fn lanes(&self) -> u32 {
-        self.grads_to_wait.unwrap_or(if self.use_async { 1 } else { self.num_workers })
-    }
-
-    /// Fixes `grads_to_wait`, so that it no longer follows the number of workers. A job that was
-    /// begun `earlier` keeps its own.
-    pub fn pin_lanes(&mut self, earlier: Option<&Self>) {
-        if !self.use_async {
-            let inherited = earlier.and_then(|earlier| earlier.grads_to_wait);
-            self.grads_to_wait.get_or_insert(inherited.unwrap_or(self.num_workers));
-        }
     }
 
     /// The text of `job.toml`, which is itself a job file.

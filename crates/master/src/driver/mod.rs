@@ -1,16 +1,19 @@
 //! The job from start to end, through any number of sets of servers.
 //!
 //! The driver takes up a set of servers (`loading`), and goes from cut to cut (`training`,
-//! `checkpoints`) until the job is done or the set changes. Any of that may be dropped at any await:
+//! `evaluation`, `checkpoints`) until the job is done or the set changes. Any of that may be dropped at any await:
 //! what must outlast it is in the journal, on the servers, or on disk.
 
 mod checkpoints;
+mod evaluation;
+mod findings;
 mod loading;
 mod replicas;
 mod reports;
 mod runs;
 mod training;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -60,6 +63,10 @@ struct Driver<'a> {
     save_at: Instant,
     /// Tries in a row that found the servers out of step.
     failed_cuts: u32,
+    /// The metrics that can't vary on the validation data, and so are not reported.
+    left_out: Vec<String>,
+    /// The features that have had a warning of skew, each with whether it was about ids.
+    skewed: BTreeSet<(String, bool)>,
 }
 
 /// Runs the job, and says why it ended well.
@@ -81,7 +88,10 @@ pub(crate) async fn drive(job: &Job) -> Result<String> {
         saved: None,
         save_at: Instant::now(),
         failed_cuts: 0,
+        left_out: Vec::new(),
+        skewed: BTreeSet::new(),
     };
+    unless_stopped(job, driver.check_metrics()).await?;
     driver.introduce();
     loop {
         let is_allreduce = job.settings().is_allreduce();
@@ -321,7 +331,7 @@ impl Driver<'_> {
             model_version,
             epochs: self.plan.epoch_of(model_version),
             seed: settings.seed,
-            minibatch_size: settings.minibatch_size,
+            minibatch_size: settings.minibatch_size(),
             column_names: settings.column_names.0.clone(),
             inputs: (*self.data.schema).clone(),
             spec: (*self.spec).clone(),

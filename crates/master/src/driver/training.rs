@@ -20,23 +20,10 @@ use crate::{describe, export};
 
 /// Between looks at a checkpoint being written, while workers evaluate.
 const POLL: Duration = Duration::from_millis(100);
-/// Fixed, since the order of a metric's sums must not depend on the number of workers.
-const EVALUATION_TASK_RECORDS: u64 = 4096;
-/// Bounds the predictions in one report.
-const EVALUATION_TASK_OUTPUTS: u64 = 1 << 22;
 /// Of a minibatch that kills workers. The log names them all.
 const ROWS_NAMED: usize = 12;
 
 impl Driver<'_> {
-    pub(super) async fn score(&mut self, servers: &Servers) -> Result<String> {
-        let epochs = self.job.read(|state| state.progress.epoch);
-        let Evaluation { records, metrics, .. } = self.evaluate(servers, 0, epochs).await?;
-        self.job.update(|state| {
-            (state.summary.records_evaluated, state.summary.metrics) = (records, metrics)
-        });
-        Ok("scored the model".into())
-    }
-
     pub(super) async fn train(&mut self, servers: &mut Servers) -> Result<String> {
         let mut reading = cluster::observe(servers, 0).await?;
         loop {
@@ -85,6 +72,7 @@ impl Driver<'_> {
             && self.decisions().judged_version() < version
         {
             let evaluation = self.evaluate(servers, version, self.plan.epoch_of(version)).await?;
+            self.warn_of_skew(&evaluation.skew);
             self.judge_and_record(evaluation)?;
         }
         let is_needed = self.ending(version).is_some()
@@ -102,7 +90,8 @@ impl Driver<'_> {
     }
 
     fn judge_and_record(&self, evaluation: Evaluation) -> Result<()> {
-        let (job, Evaluation { model_version, records, metrics }) = (self.job, evaluation.clone());
+        let (job, Evaluation { model_version, records, metrics, .. }) =
+            (self.job, evaluation.clone());
         let scores = describe::metrics(&metrics);
         let (elapsed_s, epochs) = (job.elapsed().as_secs_f64(), self.plan.epoch_of(model_version));
         job.record(MetricsLine::Evaluation {
@@ -237,6 +226,9 @@ impl Driver<'_> {
                         .0;
                     format!("minibatch {id}, which is {}", rows(&self.data.training, id))
                 }
+                Task::Evaluate { .. } if self.data.validation.is_none() => {
+                    "scoring the records of the last steps".to_owned()
+                }
                 Task::Evaluate { minibatches: Range { start, end }, .. } => format!(
                     "the validation data from {} through {}",
                     rows(&self.data.validation, start),
@@ -249,40 +241,6 @@ impl Driver<'_> {
             )));
         }
         Ok(())
-    }
-
-    /// Scores the servers' `version`.
-    async fn evaluate(
-        &mut self,
-        servers: &Servers,
-        version: u64,
-        epochs: u64,
-    ) -> Result<Evaluation> {
-        self.job.set_activity("evaluating");
-        let split = self.data.validation.as_ref().expect("there is data to evaluate on");
-        let mut records = EVALUATION_TASK_RECORDS.max(split.block_records());
-        if self.job.order.predicts {
-            records =
-                records.min(EVALUATION_TASK_OUTPUTS.div_ceil(self.data.schema.outputs() as u64));
-        }
-        let runs =
-            runs(0..split.plan.epoch_minibatches(), records.div_ceil(self.plan.minibatch_size));
-        self.run_tasks(
-            servers,
-            runs.map(|minibatches| Task::Evaluate { version, epochs, minibatches }),
-        )
-        .await?;
-        let job = self.job;
-        let take = || job.update(|state| std::mem::take(&mut state.scores)).into_merged();
-        let mut merged = take();
-        if !merged.own_sums.is_empty() {
-            let sums_json = gradhive_rpc::to_json(&merged.own_sums).into();
-            self.run_tasks(servers, [Task::Conclude { sums_json }]).await?;
-            merged.merge(&take());
-        }
-        let (records, metrics) =
-            (merged.records, merged.values(&self.data.schema, &self.spec.metrics));
-        Ok(Evaluation { model_version: version, records, metrics })
     }
 
     pub(super) async fn run_tasks(
@@ -311,9 +269,12 @@ impl Driver<'_> {
     /// Exports the best model, or the last, once the last checkpoint is whole.
     async fn finish(&mut self, servers: &mut Servers, last: u64) -> Result<()> {
         let (job, decisions) = (self.job, self.decisions());
+        let mut chosen = match self.data.validation {
+            Some(_) => decisions.latest.clone(),
+            None => Some(self.compare_on_late_steps(servers, last).await?),
+        };
         job.set_activity("exporting");
         self.complete_checkpoint(servers, true).await?;
-        let mut chosen = decisions.latest.clone();
         if let Some(best) = self.best_version(&decisions).filter(|&best| best != last) {
             job.journal(|journal| journal.holders = None);
             job.persist()?;
@@ -341,11 +302,8 @@ impl Driver<'_> {
     }
 
     fn summarize(&self, version: u64, evaluation: Option<Evaluation>) {
-        let Evaluation { records, metrics, .. } = evaluation.unwrap_or_default();
-        self.job.update(|State { summary, .. }| {
-            (summary.exported_version, summary.records_evaluated, summary.metrics) =
-                (Some(version), records, metrics);
-        });
+        self.job.update(|state| state.summary.exported_version = Some(version));
+        self.report_scores(evaluation.unwrap_or_default());
     }
 
     async fn load_version(&mut self, servers: &mut Servers, version: u64) -> Result<bool> {

@@ -77,7 +77,7 @@ fn situation(job: &Job, state: &State, tracker: &Tracker, now: Instant) -> Situa
         hosts: (0..state.servers_in_use).filter_map(host).collect(),
         lanes,
         spares: crate::describe::spares(settings, workers),
-        minibatch_size: settings.minibatch_size,
+        minibatch_size: settings.minibatch_size(),
         growing_for_s: growing_for_s(&state.progress),
     }
 }

@@ -3,10 +3,16 @@
 use serde::{Deserialize, Serialize};
 
 use super::auc::Auc;
+use super::{Columns, Namespace};
 
 /// A group, a score, whether the record is positive, and its weight.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Ranked(pub u64, pub f32, pub bool, pub f32);
+
+/// A record whose group is empty is in none: such records have nothing to do with each other.
+pub(super) fn group_of(records: &Columns, record: usize) -> Option<u64> {
+    records.groups.get(record).copied().filter(|&group| group != Namespace(0).id(Some(b"")))
+}
 
 /// The mean of `score` over the groups that have one, each by the weight that comes with it.
 fn mean(records: &[Ranked], score: impl Fn(&[Ranked]) -> Option<(f64, f64)>) -> f64 {

@@ -5,9 +5,15 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::auc::Auc;
+use super::baseline::LabelSums;
 use super::grouped::{self, Ranked};
-use super::{Columns, LossValue, Metric};
-use crate::{LabelKind, Schema};
+use super::{Baseline, Columns, IdCounts, LossValue, Metric};
+use crate::{Label, LabelKind, Schema};
+
+/// On fewer records, a comparison with a constant says more about them than about the model.
+const LEAST_COMPARED_RECORDS: u64 = 30;
+/// A model with this AUC tells the classes apart, even if its outputs are not probabilities.
+const RANKING_AUC: f64 = 0.55;
 
 /// Weighted sums over some records.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,6 +22,9 @@ pub struct MetricState {
     pub records: u64,
     loss: f64,
     loss_denominator: f64,
+    /// The ids seen, and those among them that had no row.
+    #[serde(default)]
+    pub ids: IdCounts,
     #[serde(flatten)]
     first: Head,
     #[serde(default)]
@@ -37,6 +46,7 @@ struct Head {
     log_loss: f64,
     squared_error: f64,
     absolute_error: f64,
+    labels: LabelSums,
     auc: Auc,
     ranked: Vec<Ranked>,
     /// For each k, the weight of the records whose class was in the top k.
@@ -75,8 +85,6 @@ impl MetricState {
     ) {
         let is_ranked =
             metrics.iter().any(|metric| matches!(metric, Metric::GroupAuc | Metric::Recall(_)));
-        // Records with no group have nothing to do with each other.
-        let no_group = super::Namespace(0).id(Some(b""));
         for (number, ((label, place), values)) in schema.heads().zip(&truth.labels).enumerate() {
             let head = self.head(number);
             for (record, (outputs, &value)) in
@@ -86,6 +94,7 @@ impl MetricState {
                     (&outputs[place.clone()], truth.weights.get(record).copied().unwrap_or(1.0));
                 let weight = f64::from(own_weight);
                 head.weight += weight;
+                head.labels.add(label.kind, value, weight);
                 match label.kind {
                     LabelKind::Binary => head.add_binary(outputs[0], value, weight),
                     LabelKind::Multiclass => {
@@ -95,10 +104,9 @@ impl MetricState {
                         head.add_error(f64::from(outputs[0]) - f64::from(value), weight)
                     }
                 }
-                if let (Some(&group), &[score], true) =
-                    (truth.groups.get(record), outputs, is_ranked)
+                if let (Some(group), &[score], true) =
+                    (grouped::group_of(truth, record), outputs, is_ranked)
                     && weight > 0.0
-                    && group != no_group
                 {
                     head.ranked.push(Ranked(group, score, value > 0.0, own_weight));
                 }
@@ -109,6 +117,7 @@ impl MetricState {
     /// Adds the records of `other`.
     pub fn merge(&mut self, other: &Self) {
         self.records += other.records;
+        self.ids.merge(&other.ids);
         self.loss += other.loss;
         self.add_sums(&other.own_sums);
         self.own_values.extend(&other.own_values);
@@ -128,6 +137,39 @@ impl MetricState {
             false => (name, self.head(number).value(metric)),
         });
         named.chain([loss]).filter(|(_, value)| value.is_finite()).collect()
+    }
+
+    /// For each label that varied, the model beside the best constant.
+    ///
+    /// A model flatters itself on records that it has trained on. For those, `first_sight` gives
+    /// the sums of its loss and of the denominators from just before it did, and the worse counts.
+    pub fn baselines(
+        &self,
+        schema: &Schema,
+        first_sight: Option<(f64, f64)>,
+    ) -> BTreeMap<String, Baseline> {
+        let heads = || schema.labels.iter().zip([&self.first].into_iter().chain(&self.others));
+        let is_near = |a: f64, b: f64| (a - b).abs() <= 1e-3 * b.abs();
+        // A model may have any loss. The usual one is the sum of the labels' errors, scaled or not.
+        let has_usual_loss = [false, true].into_iter().any(|is_scaled| {
+            let errors = heads().map(|(label, head)| {
+                let unit = label.scale.filter(|_| is_scaled).map_or(1.0, |(_, std)| f64::from(std));
+                head.error(label) / (unit * unit)
+            });
+            is_near(self.loss / self.loss_denominator, errors.sum::<f64>())
+        });
+        let flattery = first_sight
+            .filter(|&(_, denominator)| is_near(denominator, self.loss_denominator))
+            .filter(|_| has_usual_loss && schema.labels.len() == 1 && self.loss > 0.0)
+            .map_or(1.0, |(loss, _)| (loss / self.loss).max(1.0));
+        let compare = |(label, head): (&Label, &Head)| {
+            let errors = (flattery * head.error(label), head.labels.constant_error()?);
+            let mut baseline = Baseline::new(label.kind, errors, self.records);
+            baseline.is_beaten |=
+                !has_usual_loss && head.auc.value().is_some_and(|auc| auc >= RANKING_AUC);
+            baseline.model.is_finite().then(|| (label.name.clone(), baseline))
+        };
+        heads().filter(|_| self.records >= LEAST_COMPARED_RECORDS).filter_map(compare).collect()
     }
 
     fn head(&mut self, number: usize) -> &mut Head {
@@ -179,9 +221,16 @@ impl Head {
         self.log_loss += other.log_loss;
         self.squared_error += other.squared_error;
         self.absolute_error += other.absolute_error;
+        self.labels.merge(&other.labels);
         self.auc.merge(&other.auc);
         self.ranked.extend(&other.ranked);
         other.in_top.iter().for_each(|&(k, weight)| self.add_in_top(k, weight));
+    }
+
+    /// The mean of the error that the label's usual loss is.
+    fn error(&self, label: &Label) -> f64 {
+        let is_number = label.kind == LabelKind::Regression;
+        (if is_number { self.squared_error } else { self.log_loss }) / self.weight
     }
 
     fn value(&self, metric: Metric) -> f64 {

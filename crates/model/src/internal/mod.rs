@@ -1,6 +1,7 @@
 //! What gradhive's own crates share about models. Not a stable API.
 
 mod auc;
+mod baseline;
 mod declaration;
 mod engine;
 mod floats;
@@ -16,10 +17,13 @@ mod metric;
 mod metrics;
 mod pairs;
 mod prefetch;
+mod skew;
 mod spec;
 mod take;
 mod tape;
+mod variety;
 
+pub use baseline::Baseline;
 pub use declaration::{Declaration, Variable};
 pub use engine::{
     Engine, Inputs, LossValue, ModelRequest, Pending, RowGradients, Scored, Transform, Update,
@@ -40,9 +44,11 @@ pub use metric::Metric;
 pub use metrics::MetricState;
 pub use pairs::{Pairs, blockwise};
 pub use prefetch::{prefetch, prefetch_to_write};
+pub use skew::{Finding, IdCounts, Share, Skew};
 pub use spec::{ModelSpec, TensorSpec};
 pub use take::Take;
 pub use tape::{PulledRows, Tape, TapeGradient};
+pub use variety::{FixedMetric, Variety};
 
 pub use crate::batch::Columns;
 pub use crate::hash::{ID_HASH, Namespace};

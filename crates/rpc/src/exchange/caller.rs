@@ -42,7 +42,11 @@ pub(crate) struct Lines {
 
 impl Lines {
     /// Makes one attempt.
-    pub(crate) async fn exchange(&self, channel: Signed, request: Outbound) -> Result<Reply, Status> {
+    pub(crate) async fn exchange(
+        &self,
+        channel: Signed,
+        request: Outbound,
+    ) -> Result<Reply, Status> {
         let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(|l| !l.requests.is_closed());
         // If a send fails, the call has ended, and its answers say why.
         let mut line = if let Some(line) = idle {

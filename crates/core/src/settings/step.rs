@@ -1,0 +1,77 @@
+//! The size of a step: how many minibatches it has, and how many records each of those has.
+//!
+//! A larger step means fewer updates in an epoch, and at the same learning rate a worse model. So
+//! by default more workers share a step of the same size.
+
+use super::Settings;
+
+/// Records in a step, unless `--minibatch-size` is given.
+const STEP_RECORDS: u32 = 256;
+/// A default minibatch is never smaller, since batch norm needs several records.
+const LEAST_RECORDS: u32 = 8;
+
+impl Settings {
+    /// Minibatches in a step.
+    pub fn lanes(&self) -> u32 {
+        self.grads_to_wait.unwrap_or(match (self.use_async, self.minibatch_size) {
+            (true, _) => 1,
+            (false, Some(_)) => self.num_workers,
+            (false, None) => self.num_workers.min(STEP_RECORDS / LEAST_RECORDS),
+        })
+    }
+
+    /// Records in a minibatch.
+    pub fn minibatch_size(&self) -> u32 {
+        self.minibatch_size.unwrap_or_else(|| self.default_minibatch_size())
+    }
+
+    /// It goes by the lanes and not by the workers, so that `--grads-to-wait` fixes the model.
+    pub fn default_minibatch_size(&self) -> u32 {
+        (STEP_RECORDS / self.lanes().max(1)).max(LEAST_RECORDS)
+    }
+
+    /// Fixes `grads_to_wait` and `minibatch_size`, so that they no longer follow the number of
+    /// workers. A job that was begun `earlier` keeps its lanes, and the default size of its time.
+    pub fn pin_step(&mut self, earlier: Option<&Self>) {
+        if !self.use_async {
+            let lanes = earlier.and_then(|earlier| earlier.grads_to_wait).unwrap_or(self.lanes());
+            self.grads_to_wait.get_or_insert(lanes);
+        }
+        // Stored jobs may have had a whole step's records in each minibatch by default.
+        let stored = earlier.and_then(|earlier| earlier.minibatch_size);
+        let size = stored.filter(|&size| size == STEP_RECORDS).unwrap_or(self.minibatch_size());
+        self.minibatch_size.get_or_insert(size);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pinned(mut settings: Settings, earlier: Option<&Settings>) -> (u32, u32) {
+        settings.pin_step(earlier);
+        (settings.lanes(), settings.minibatch_size.unwrap())
+    }
+
+    fn on(num_workers: u32) -> Settings {
+        Settings { num_workers, ..Settings::default() }
+    }
+
+    #[test]
+    fn more_workers_never_make_the_default_step_larger() {
+        let steps = [1, 3, 8, 32, 500].map(|workers| pinned(on(workers), None));
+        assert_eq!(steps, [(1, 256), (3, 85), (8, 32), (32, 8), (32, 8)]);
+        assert_eq!(pinned(Settings { grads_to_wait: Some(8), ..on(1) }, None), (8, 32));
+        assert_eq!(pinned(Settings { minibatch_size: Some(100), ..on(500) }, None), (500, 100));
+        assert_eq!(pinned(Settings { use_async: true, ..on(8) }, None), (1, 256));
+    }
+
+    #[test]
+    fn a_resumed_job_keeps_its_step_unless_a_given_size_was_dropped() {
+        let resumed = |size| {
+            let earlier = Settings { grads_to_wait: Some(8), minibatch_size: Some(size), ..on(8) };
+            pinned(on(2), Some(&earlier))
+        };
+        assert_eq!([32, 256, 50].map(resumed), [(8, 32), (8, 256), (8, 32)]);
+    }
+}
