@@ -30,7 +30,7 @@ impl Stream {
     ) -> Result<Self> {
         let path = setup.vars() / "stream" / number;
         let names = features(setup, &format!("context{number}"))?;
-        let (cue, mut inputs) = match Selection::new(setup, names, fields.dim) {
+        let (cue, mut inputs) = match Selection::named(setup.schema(), &names, fields.dim) {
             Selection { width: 0, .. } => {
                 (Cue::Learnt(path.zeros("cue", &[1, fields.dim as i64])), fields.dim)
             }

@@ -2,7 +2,7 @@
 
 use gradhive_torch::tch::nn::{self, Init, ModuleT};
 use gradhive_torch::tch::{Kind, Tensor};
-use gradhive_torch::{Context, Result, Setup, Table, linear_relu};
+use gradhive_torch::{Context, Result, Schema, Setup, Table, linear_relu};
 
 pub fn glorot(fan_in: usize, fan_out: usize) -> Init {
     let bound = (6.0 / (fan_in + fan_out) as f64).sqrt();
@@ -116,11 +116,21 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn new(setup: &Setup, names: Vec<String>, dim: usize) -> Self {
-        let dense = |name: &str| setup.schema().dense.iter().find(|f| f.name == name);
-        let width = names.iter().map(|name| dense(name).map_or(dim, |f| f.width())).sum();
-        let features = names.iter().map(|name| (name.clone(), dense(name).is_none())).collect();
-        Self { features, width }
+    /// In the order of `names`. A column that is both a category and a number gives both features.
+    pub fn named(schema: &Schema, names: &[String], dim: usize) -> Self {
+        let own = names.iter().map(|name| Self::matching(schema, |other| other == name, dim));
+        let (features, widths): (Vec<_>, Vec<_>) = own.map(|own| (own.features, own.width)).unzip();
+        Self { features: features.concat(), width: widths.iter().sum() }
+    }
+
+    /// The sparse features whose names are `wanted`, and then the dense ones.
+    pub fn matching(schema: &Schema, wanted: impl Fn(&String) -> bool, dim: usize) -> Self {
+        let sparse = schema.sparse.iter().map(|feature| (&feature.name, true, dim));
+        let dense = schema.dense.iter().map(|feature| (&feature.name, false, feature.width()));
+        let picked = sparse.chain(dense).filter(|(name, ..)| wanted(name));
+        let (features, widths): (_, Vec<_>) =
+            picked.map(|(name, is_sparse, width)| ((name.clone(), is_sparse), width)).unzip();
+        Self { features, width: widths.iter().sum() }
     }
 
     pub fn take(&self, cx: &mut Context) -> Result<Tensor> {

@@ -15,14 +15,13 @@ struct Tower {
 }
 
 impl Tower {
-    fn new(setup: &mut Setup, side: &str, names: Vec<String>, dim: usize) -> Result<Self> {
-        if names.is_empty() {
+    fn new(setup: &mut Setup, side: &str, inputs: Selection) -> Result<Self> {
+        if inputs.width == 0 {
             return Err("it needs features of both the user and the item; \
                         name the item's, as in --model-params 'item=[item_id,category]'"
                 .into());
         }
         let (widths, outputs) = (sizes(setup, "hidden", &[128])?, size(setup, "output_dim", 32)?);
-        let inputs = Selection::new(setup, names, dim);
         let mlp = Mlp::at(setup, &(setup.vars() / side), (inputs.width, &widths, outputs))?;
         Ok(Self { inputs, mlp })
     }
@@ -52,12 +51,10 @@ impl TwoTower {
             return Err("--model-params: `temperature` must be above 0".into());
         }
         let item = features(setup, "item")?;
-        let all =
-            schema.sparse_names().into_iter().chain(schema.dense.iter().map(|f| f.name.clone()));
-        let user = all.filter(|name| !item.contains(name)).collect();
+        let user = Selection::matching(schema, |name| !item.contains(name), dim);
         Ok(Self {
-            user: Tower::new(setup, "user", user, dim)?,
-            item: Tower::new(setup, "item", item, dim)?,
+            user: Tower::new(setup, "user", user)?,
+            item: Tower::new(setup, "item", Selection::named(schema, &item, dim))?,
             temperature,
             bias: (!in_batch).then(|| setup.vars().var("bias", &[1], nn::Init::Const(0.0))),
         })

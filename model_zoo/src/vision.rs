@@ -63,6 +63,8 @@ impl Filter {
 /// A convolution with no bias, then BatchNorm.
 #[derive(Debug)]
 pub struct ConvNorm {
+    /// Only every so many pixels go to `conv`.
+    step: i64,
     conv: nn::Conv2D,
     norm: nn::BatchNorm,
 }
@@ -70,14 +72,18 @@ pub struct ConvNorm {
 impl ConvNorm {
     pub fn new(path: nn::Path, (inputs, outputs): (usize, usize), filter: Filter) -> Self {
         let (inputs, outputs) = (inputs as i64, outputs as i64);
+        // oneDNN's strided 1×1 convolution writes outside its buffers when it has fewer than 8
+        // channels and they are last in memory. Skipping the pixels first gives the same result.
+        let step = if filter.size == 1 && inputs < 8 { filter.stride } else { 1 };
         let config = nn::ConvConfig {
-            stride: filter.stride,
+            stride: filter.stride / step,
             padding: filter.size / 2,
             groups: if filter.is_depthwise { inputs } else { 1 },
             bias: false,
             ..Default::default()
         };
         Self {
+            step,
             conv: nn::conv2d(&path, inputs, outputs, filter.size, config),
             norm: nn::batch_norm2d(path / "norm", outputs, norm_config()),
         }
@@ -86,7 +92,11 @@ impl ConvNorm {
 
 impl ModuleT for ConvNorm {
     fn forward_t(&self, input: &Tensor, training: bool) -> Tensor {
-        normalized(&input.apply(&self.conv), &self.norm, training)
+        let maps = match self.step {
+            1 => input.apply(&self.conv),
+            step => input.slice(2, 0, None, step).slice(3, 0, None, step).apply(&self.conv),
+        };
+        normalized(&maps, &self.norm, training)
     }
 }
 

@@ -20,6 +20,9 @@ from gradhive import _native
         ("models.Base", "--model-params=dimm=3", 2, ["did you mean `dim`?"]),
         ("models.Viewing", "", 2, ["`last.flipped` is a view of `head.weight`"]),
         ("models.Crashes", "", 1, ["SIGABRT", 'models.py", line']),
+        ("models.ClampingLater", "--num-epochs=2", 1, ["changed `head.weight` in place"]),
+        ("models.Counting", "", 1, ["`count` has become 16777217, which float32 can't"]),
+        ("models.Counting", "--model-params=kind=float64", 1, ["has become 16777213.25"]),
         ("models.Measured", "--loss=hinge", 2, ["choose from `loss`, `squared`"]),
     ],
 )
@@ -36,6 +39,7 @@ def test_a_fault_is_shown_once_and_nothing_is_relaunched(job, model, flag, code,
     [
         ("Flawed", ["reached `unused.bias`, `unused.weight`", "differ in the loss, training"]),
         ("Wide", ["the prediction has shape [64, 48], but the label needs [64, 1]"]),
+        ("Squashed", ["ended in a sigmoid"]),
         ("Curriculum", ["the transform changed after `end_of_epoch`"]),
         ("Cooling", ["`end_of_epoch` changed `head.bias`"]),
         ("Listed", ["shape [1, 1] that is not in `state_dict()`"]),

@@ -112,3 +112,24 @@ def test_a_data_reader_gives_what_the_same_records_in_a_table_do(job, template):
     from_table = model.predict(table.assign(history=table["item_id"]))["probability"]
     np.testing.assert_allclose(model.predict("later.log")["probability"], from_table, atol=1e-6)
     assert from_table.std() > 0.01
+
+
+def test_a_plugin_keeps_its_weights_wherever_it_puts_a_new_feature(template):
+    table = pd.read_csv(template / "data/train.csv").assign(age=lambda rows: rows.index % 50 / 7)
+    common = dict(training_data=table, label="clicked", model_zoo=ZOO, model_def="models.Mixed")
+    first = gradhive.train(dense_features="price", sparse_features="item_id", **common)
+    second = gradhive.train(
+        dense_features="age,price",
+        sparse_features="user_id,item_id",
+        checkpoint_dir_for_init=first.job_dir,
+        allow_partial_init=True,
+        optimizer="sgd(lr=0)",
+        max_steps=1,
+        **common,
+    )
+    before, after = first.load().state_dict(), second.load().state_dict()
+    price, item = before["layers.0.weight"].split([1, 4], 1)
+    expected = torch.cat([price, torch.zeros(8, 1), item, torch.zeros(8, 4)], 1)
+    assert torch.equal(after["layers.0.weight"], expected)
+    assert after["norm.weight"].tolist() == [before["norm.weight"].item(), 1]
+    assert after["norm.bias"].tolist() == [before["norm.bias"].item(), 0]

@@ -25,8 +25,7 @@ impl Framework for Embed {
     fn build(&self, request: ModelRequest) -> Result<Box<dyn Engine>> {
         let table = Table::new("embedding", WIDTH, request.schema.sparse_names());
         let tables = vec![table.with_optimizer("adagrad".parse()?)];
-        let spec =
-            ModelSpec { tensors: vec![], tables, schedule: Default::default(), metrics: vec![] };
+        let spec = ModelSpec { tensors: vec![], tables, ..ModelSpec::default() };
         Ok(Box::new(Rows { spec, buffer: Arc::default(), len: 0 }))
     }
 }

@@ -7,6 +7,12 @@ use crate::{Error, Params, Result, unknown_name};
 
 const NAMES: [&str; 7] = ["sgd", "adam", "adamw", "amsgrad", "adagrad", "rmsprop", "ftrl"];
 
+/// FTRL's `beta` is added to the root of a weight's squared gradients. Those are of a minibatch's mean
+/// loss, so they are hundreds of times smaller than the gradients of single records in the paper.
+const FTRL_BETA: f64 = 1e-4;
+/// The paper's, which was the default of the first release.
+const FIRST_FTRL_BETA: f64 = 1.0;
+
 /// How parameters are updated. Parse one as `--optimizer` does:
 /// `"adam(learning_rate=1e-3,beta2=0.99)".parse()`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -47,6 +53,17 @@ impl Optimizer {
                 == std::mem::discriminant(&family(other.method))
     }
 
+    /// Keeps the defaults of a job that an `earlier` release began, so that it resumes as it would have.
+    #[doc(hidden)]
+    pub fn keep_defaults_of(&mut self, earlier: &Self) {
+        if let (Method::Ftrl { beta, .. }, Method::Ftrl { beta: old, .. }) =
+            (&mut self.method, earlier.method)
+            && (*beta, old) == (FTRL_BETA, FIRST_FTRL_BETA)
+        {
+            *beta = old;
+        }
+    }
+
     /// Values of state for each weight. All state starts at zero.
     #[doc(hidden)]
     pub fn state_slots(&self) -> usize {
@@ -81,7 +98,7 @@ impl Optimizer {
             }
             "ftrl" => {
                 let method = Method::Ftrl {
-                    beta: params.non_negative("beta", 1.0)?,
+                    beta: params.non_negative("beta", FTRL_BETA)?,
                     l1: params.non_negative("l1", 0.0)?,
                     l2: params.non_negative("l2", 0.0)?,
                 };

@@ -30,6 +30,11 @@ pub enum Task {
         /// For each of those metrics, a list of numbers.
         sums_json: Vec<u8>,
     },
+    /// For a warm start with other features, find where the saved weights go in the job's model.
+    Compare {
+        /// The saved model's manifest.
+        saved_json: Vec<u8>,
+    },
 }
 
 /// A task in a worker's hands.

@@ -63,6 +63,9 @@ pub struct JobData {
     pub training: Option<Split>,
     /// Absent without `--validation-data`.
     pub validation: Option<Split>,
+    /// Whether the saved model that is being scored was trained in standard units.
+    #[serde(default)]
+    pub standard_units: bool,
 }
 
 impl JobData {

@@ -65,6 +65,7 @@ impl Order {
                 (earlier.num_workers, earlier.num_ps_pods);
             settings.min_workers = 1;
         }
+        settings.keep_optimizer_defaults_of(earlier);
         let differences = settings.differences_from(earlier);
         if !differences.is_empty() {
             return Err(Error::input(format!(

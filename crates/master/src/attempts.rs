@@ -61,7 +61,9 @@ impl Blame {
                     .then_some(((step, *lane), Task::Train { lane: *lane, steps: step..step + 1 }))
             }
             Task::Evaluate { minibatches, .. } => Some(((minibatches.start, 0), task.clone())),
-            Task::Initialize | Task::Conclude { .. } => Some(((0, 0), task.clone())),
+            Task::Initialize | Task::Conclude { .. } | Task::Compare { .. } => {
+                Some(((0, 0), task.clone()))
+            }
         };
         let (_, suspect) =
             death.tasks.iter().filter_map(first_lacking).min_by_key(|(place, _)| *place)?;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use gradhive_core::{Applied, Error, Result, ServerId, StepSet};
+use gradhive_model::internal::Reshaping;
 use gradhive_rpc::{CallError, ServerClient, Servers, ShardConfig, from_json, proto, to_json};
 use gradhive_storage::{ShardFile, Unusable};
 use serde::de::DeserializeOwned;
@@ -118,9 +119,16 @@ pub(crate) async fn regroup(replicas: &Servers, need_copy: &[bool]) -> Result<()
 }
 
 /// Has the servers read the checkpoint in `folder`.
-pub(crate) async fn restore(servers: &Servers, folder: &Path) -> Result<(), Unusable> {
-    let request =
-        &proto::RestoreRequest { generation: servers.generation().0, folder: text(folder) };
+pub(crate) async fn restore(
+    servers: &Servers,
+    folder: &Path,
+    reshapings: &[Reshaping],
+) -> Result<(), Unusable> {
+    let request = &proto::RestoreRequest {
+        generation: servers.generation().0,
+        folder: text(folder),
+        reshapings_json: to_json(&reshapings),
+    };
     loop {
         match ask(servers, DEADLINE, |_, mut client| async move {
             client.restore(request.clone()).await

@@ -4,7 +4,7 @@
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use gradhive_core::Result;
-use gradhive_model::internal::{Inheritance, ModelSpec, PARTITIONS};
+use gradhive_model::internal::{Inheritance, ModelSpec, PARTITIONS, Reshaping};
 use gradhive_rpc::Servers;
 use gradhive_storage::{Export, ExportWriter, Manifest};
 
@@ -61,10 +61,18 @@ pub(crate) async fn save(job: &Job, servers: &Servers, manifest: Manifest) -> Re
 }
 
 /// Writes an export's weights to servers that were loaded with `spec`, as far as the two match.
-pub(crate) async fn restore(servers: &Servers, export: &Export, spec: &ModelSpec) -> Result<()> {
-    let (heirs, ranges) = (Inheritance::new(&export.manifest().spec, spec), spec.tensor_ranges());
+pub(crate) async fn restore(
+    servers: &Servers,
+    export: &Export,
+    (spec, reshapings): (&ModelSpec, &[Reshaping]),
+) -> Result<()> {
+    let saved = &export.manifest().spec;
+    let (heirs, ranges) = (Inheritance::reshaped(saved, spec, reshapings), spec.tensor_ranges());
     for file in export.dense() {
-        for (tensor, values) in file? {
+        for (tensor, mut values) in file? {
+            if let Some(reshaping) = Reshaping::find(reshapings, &saved.tensors[tensor]) {
+                values = reshaping.apply(&values, reshaping.new_weight);
+            }
             if let Some(heir) = heirs.tensors[tensor] {
                 servers.write_dense(spec.dense_len(), ranges[heir.index].start, &values).await?;
             }

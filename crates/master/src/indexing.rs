@@ -25,8 +25,8 @@ enum Fitting {
     Warm(Schema),
     /// This job's own checkpoint.
     Resumed(Schema),
-    /// A model that is only scored.
-    Given(Schema),
+    /// A model that is only scored, and whether it predicts in standard units.
+    Given(Schema, bool),
 }
 
 /// Gets the data ready, and publishes it to workers.
@@ -105,7 +105,8 @@ fn convert(order: &Order) -> Result<Option<(Settings, Pinned)>> {
 
 fn fitting(job: &Job) -> Result<Fitting> {
     if let Some(path) = &job.order.evaluate_model {
-        return Ok(Fitting::Given(Saved::to_score(path)?.model().inputs.clone()));
+        let model = Saved::to_score(path)?.model().clone();
+        return Ok(Fitting::Given(model.inputs, model.spec.standard_units));
     }
     let own = job.folder.checkpoints().latest_sound();
     Ok(match (own, &job.settings().checkpoint_dir_for_init) {
@@ -141,8 +142,9 @@ fn read_through(
 ) -> Result<(JobData, Vec<String>)> {
     let (mut notes, mut remark, mut bad) =
         (Notes::default(), None, BadRecords::new(settings.max_bad_records));
+    let standard_units = matches!(fitting, Fitting::Given(_, true));
     let (schema, training) = match fitting {
-        Fitting::Given(mut schema) => {
+        Fitting::Given(mut schema, _) => {
             schema.group = settings.group.clone().or(schema.group);
             (schema, None)
         }
@@ -153,7 +155,7 @@ fn read_through(
                     remark = allow_mismatches(settings, &inherit_schema(&mut schema, &saved))?
                 }
                 Fitting::Resumed(own) => schema = own,
-                Fitting::Fresh | Fitting::Given(_) => {}
+                Fitting::Fresh | Fitting::Given(..) => {}
             }
             (schema, Some(Split::training(dataset, settings)))
         }
@@ -166,5 +168,5 @@ fn read_through(
     let lines =
         notes.into_lines().into_iter().chain(describe::skipped(&bad.found)).chain(remark).collect();
     bad.found.iter().for_each(|record| tracing::warn!("skipped {record}"));
-    Ok((JobData { schema: schema.into(), training, validation }, lines))
+    Ok((JobData { schema: schema.into(), training, validation, standard_units }, lines))
 }

@@ -10,7 +10,7 @@ use dashmap::DashMap;
 use gradhive_core::settings::{Launcher, Settings};
 use gradhive_core::{Error, Generation, Result, Role, WorkerId};
 use gradhive_launch::{EVENT_TARGET, Member, Order, Stage};
-use gradhive_model::internal::ModelSpec;
+use gradhive_model::internal::{ModelSpec, Reshaping};
 use gradhive_rpc::Token;
 use gradhive_rpc::proto::ProgressResponse;
 use gradhive_storage::{Event, EventKind, JobFolder, Summary, Tenure, time_now};
@@ -50,6 +50,8 @@ pub(crate) struct State {
     /// From the first worker to join.
     pub spec: Option<Arc<ModelSpec>>,
     pub scores: Scores,
+    /// A worker's answer to the comparison that a warm start asks for.
+    pub reshapings: Vec<Reshaping>,
     /// Where the outputs go, if the job predicts.
     pub predictions: Option<Predictions>,
     pub progress: ProgressResponse,
@@ -166,6 +168,7 @@ impl Job {
             description: None,
             spec: None,
             scores: Scores::default(),
+            reshapings: Vec::new(),
             predictions: None,
             progress: ProgressResponse {
                 activity: "starting".to_owned(),

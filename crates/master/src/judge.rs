@@ -138,6 +138,7 @@ mod tests {
             tables: vec![],
             schedule: schedule.parse().unwrap(),
             metrics: vec![metric.clone()],
+            standard_units: false,
         };
         let schema = Schema::new(vec![], vec![], Label::new("y", LabelKind::Binary, vec![]));
         let (judge, mut decisions) =

@@ -292,6 +292,8 @@ impl Service {
                 held.iter().find(|lease| lease.id.0 == done.lease).map(|lease| lease.task.clone());
             if let Some(Task::Conclude { .. }) = task {
                 state.scores.add(0..1, score.unwrap_or_default());
+            } else if let Some(Task::Compare { .. }) = task {
+                state.reshapings = from_json(&done.reshapings_json)?;
             } else if let Some(Task::Evaluate { minibatches, .. }) = task {
                 let score = score
                     .ok_or_else(|| Status::invalid_argument("the evaluation has no result"))?;

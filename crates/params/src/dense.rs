@@ -8,6 +8,7 @@ use gradhive_model::internal::ModelSpec;
 use parking_lot::RwLock;
 
 use crate::Rule;
+use crate::kernel::fit_state_to_weights;
 use crate::spread::spread;
 
 /// Small enough to stay in cache while lanes are summed, and for pushes to overlap.
@@ -37,6 +38,15 @@ struct Piece {
 }
 
 impl Piece {
+    fn fit_state(&self) {
+        if let Some(optimizer) = &self.optimizer {
+            fit_state_to_weights(
+                optimizer,
+                Arc::make_mut(&mut self.state.write().cell).as_mut_slice(),
+            );
+        }
+    }
+
     /// What `parts` come to at `places` in their values, unless the tensor is absent from all.
     fn combine<'a>(
         &self,
@@ -138,7 +148,14 @@ impl DenseShard {
             let start = overlap.start - piece.range.start;
             Arc::make_mut(&mut piece.state.write().cell)[start..][..overlap.len()]
                 .copy_from_slice(source);
+            piece.fit_state();
         }
+    }
+
+    /// Makes a restored tensor's optimizer state agree with its weights.
+    pub fn fit_state(&self, tensor: usize) {
+        let own = self.pieces.iter().filter(|piece| piece.tensor as usize == tensor);
+        own.for_each(Piece::fit_state);
     }
 
     /// Makes one update from the weighted sum of `parts`, added in order. A buffer becomes their

@@ -51,6 +51,23 @@ impl Rule {
     }
 }
 
+/// FTRL solves each weight from its state. So when weights are set from outside, or its settings
+/// change, this makes the state in `cell` the one that gives them. Other optimizers need nothing.
+pub(crate) fn fit_state_to_weights(optimizer: &Optimizer, cell: &mut [f32]) {
+    let (Method::Ftrl { beta, l1, l2 }, alpha) = (optimizer.method, optimizer.learning_rate) else {
+        return;
+    };
+    if alpha == 0.0 {
+        return;
+    }
+    let (weights, state) = cell.split_at_mut(cell.len() / 3);
+    let (all_z, all_n) = state.split_at_mut(weights.len());
+    for ((&w, z), &n) in weights.iter().zip(all_z).zip(&*all_n) {
+        let curvature = (beta as f32 + n.sqrt()) / alpha as f32 + l2 as f32;
+        *z = if w == 0.0 { 0.0 } else { -w * curvature - (l1 as f32).copysign(w) };
+    }
+}
+
 /// Cells with their gradients.
 pub(crate) trait Cells {
     /// A cell is `parts` times as long as its gradient. Must be `#[inline(always)]`, to be compiled

@@ -9,6 +9,7 @@ use gradhive_model::internal::{Bounds, Namespace, PARTITIONS, Unaligned, partiti
 use parking_lot::{Mutex, RwLock};
 
 use crate::bounds::{Cull, usage};
+use crate::kernel::fit_state_to_weights;
 use crate::located::{AHEAD, Located, Recent};
 use crate::rows::{Rows, Updated};
 use crate::slab::Slab;
@@ -216,7 +217,8 @@ impl TableShard {
             |_| true,
             |rows| {
                 rows.each((self.stride(), self.width), |row, weights| {
-                    row[..self.width].copy_from_slice(weights)
+                    row[..self.width].copy_from_slice(weights);
+                    fit_state_to_weights(&self.optimizer, &mut row[..self.cell]);
                 })
             },
         );
@@ -233,6 +235,20 @@ impl TableShard {
                 rows.each((self.stride(), stride), |row, saved| {
                     row[..taken].copy_from_slice(&saved[..taken]);
                     row[self.cell..].copy_from_slice(&saved[stride - USAGE_VALUES..]);
+                })
+            },
+        );
+    }
+
+    /// Makes the optimizer state of restored rows agree with their weights.
+    pub fn fit_state(&self, ids: &[u64]) {
+        self.change(
+            (ids, &mut self.locate(ids)),
+            (ids, 1),
+            |_| false,
+            |rows| {
+                rows.each((self.stride(), 1), |row, _| {
+                    fit_state_to_weights(&self.optimizer, &mut row[..self.cell]);
                 })
             },
         );

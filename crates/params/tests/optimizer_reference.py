@@ -61,7 +61,9 @@ def with_torch(kind, options):
 
 
 def ftrl(index, alpha, beta, l1, l2):
-    w, z, n = START[index].item(), 0.0, 0.0
+    w, n = START[index].item(), 0.0
+    # The paper starts from zeros. This is the `z` from which it would solve our first weight.
+    z = -w * (beta / alpha + l2) - math.copysign(l1, w) if w else 0.0
     for gradient, factor in zip(GRADIENTS, FACTORS, strict=True):
         g = gradient[index].item()
         z += factor * g - (math.sqrt(n + g * g) - math.sqrt(n)) / alpha * w
@@ -72,7 +74,7 @@ def ftrl(index, alpha, beta, l1, l2):
 
 
 results = {name: with_torch(*case) for name, case in CASES.items()}
-results["ftrl"] = [ftrl(i, 0.1, 1, 0, 0) for i in range(21)]
+results["ftrl"] = [ftrl(i, 0.1, 1e-4, 0, 0) for i in range(21)]
 results["ftrl(lr=0.5,beta=0.5,l1=1,l2=0.2)"] = [ftrl(i, 0.5, 0.5, 1, 0.2) for i in range(21)]
 reference = {
     "torch": torch.__version__,

@@ -35,8 +35,7 @@ fn spec(tensors: &[(usize, &str)]) -> ModelSpec {
     ModelSpec {
         tensors: tensors.iter().map(tensor).collect(),
         tables: vec![],
-        schedule: Default::default(),
-        metrics: vec![],
+        ..ModelSpec::default()
     }
 }
 
@@ -90,6 +89,22 @@ fn a_falling_schedule_slows_ftrl_and_does_not_undo_what_it_learnt() {
         dense.read(0..1, &mut weights);
     }
     assert!((-1e-4..0.0).contains(&(weights[2] - weights[1])), "{weights:?}");
+}
+
+#[test]
+fn ftrl_goes_on_from_weights_that_were_set_from_outside() {
+    let start = [0.5, -2.0, 0.0];
+    for optimizer in ["ftrl", "ftrl(lr=0.5,beta=1,l1=0.01,l2=3)"] {
+        let (dense, table) =
+            (DenseShard::new(&spec(&[(3, optimizer)]), 0..3), table(3, optimizer, 0));
+        dense.write(0, &start);
+        table.write(&[7], &start);
+        dense.apply(&whole(&[0.0; 3]), 1.0);
+        table.apply(&[7], &[0.0; 3], 1.0, 0);
+        let found = values(&dense);
+        assert_eq!(found, rows(&table, &[7], Missing::Zeros));
+        assert!(found.iter().zip(start).all(|(a, b)| (a - b).abs() < 1e-6), "{found:?}");
+    }
 }
 
 #[test]

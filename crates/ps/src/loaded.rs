@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use gradhive_core::Generation;
+use gradhive_model::internal::Reshaping;
 use gradhive_params::TableShard;
 use gradhive_storage::{ShardFile, Unusable};
 use parking_lot::Mutex;
@@ -85,7 +86,11 @@ impl Loaded {
     }
 
     /// Begins to read the checkpoint in `folder`, unless that has begun.
-    pub(crate) fn restore(self: &Arc<Self>, folder: PathBuf) -> Result<Chore<()>, Status> {
+    pub(crate) fn restore(
+        self: &Arc<Self>,
+        folder: PathBuf,
+        reshapings: Vec<Reshaping>,
+    ) -> Result<Chore<()>, Status> {
         let mut slot = self.restoring.lock();
         match &*slot {
             Some(chore) if chore.folder == folder => return Ok(chore.clone()),
@@ -94,7 +99,7 @@ impl Loaded {
         }
         let (loaded, source) = (self.clone(), folder.clone());
         let chore = Chore::start(folder, move || {
-            let restored = saving::restore(&loaded.shard, &source, &loaded.retired);
+            let restored = saving::restore(&loaded.shard, (&source, &reshapings), &loaded.retired);
             restored.inspect(|()| tracing::info!("read {}", source.display())).map_err(|unusable| {
                 match unusable {
                     Unusable::Damaged(why) => Status::data_loss(why),

@@ -1,10 +1,12 @@
 //! Moves a shard to and from a checkpoint.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gradhive_core::{Error, Result};
-use gradhive_model::internal::{Inheritance, dense_share, partitions_of};
+use gradhive_model::internal::{Inheritance, Reshaping, dense_share, partitions_of};
 use gradhive_params::{DensePiece, TableShard};
 use gradhive_storage::{Checkpoint, Part, ShardFile, ShardWriter, Unusable};
 
@@ -82,11 +84,13 @@ impl Snapshot {
 /// model doesn't have is passed over: the master has decided whether that is allowed.
 pub(crate) fn restore(
     shard: &Shard,
-    folder: &Path,
+    (folder, reshapings): (&Path, &[Reshaping]),
     called_off: &AtomicBool,
 ) -> Result<(), Unusable> {
     let (checkpoint, config) = (Checkpoint::open(folder)?, shard.config());
-    let heirs = Inheritance::new(&checkpoint.contents().model.spec, &config.spec);
+    let saved = &checkpoint.contents().model.spec;
+    let heirs = Inheritance::reshaped(saved, &config.spec, reshapings);
+    let mut gathered = BTreeMap::<usize, Gathered>::new();
     let (starts, share) = (
         config.spec.tensor_ranges(),
         dense_share(config.spec.dense_len(), config.server, config.servers),
@@ -100,16 +104,29 @@ pub(crate) fn restore(
             match block.part.clone() {
                 Part::Dense { tensor, range, updates } => {
                     let Some(heir) = heirs.tensors[tensor] else { continue };
-                    let start = starts[heir.index].start;
-                    if start + range.start < share.end && share.start < start + range.end {
-                        let (_, mut cell) = file.read(block)?;
-                        cell.truncate(if heir.keeps_state { cell.len() } else { range.len() });
-                        let updates = if heir.keeps_state { updates } else { 0 };
+                    let (whole, is_reshaped) = (
+                        &starts[heir.index],
+                        Reshaping::find(reshapings, &saved.tensors[tensor]).is_some(),
+                    );
+                    let reach = if is_reshaped { 0..whole.len() } else { range.clone() };
+                    if whole.start + reach.start >= share.end
+                        || share.start >= whole.start + reach.end
+                    {
+                        continue;
+                    }
+                    let (_, mut cell) = file.read(block)?;
+                    cell.truncate(if heir.keeps_state { cell.len() } else { range.len() });
+                    let updates = if heir.keeps_state { updates } else { 0 };
+                    if is_reshaped {
+                        let values = saved.tensors[tensor].values();
+                        gathered.entry(tensor).or_default().add((range, values), &cell, updates);
+                    } else {
+                        let cell = cell.into();
                         shard.dense().restore(&DensePiece {
                             tensor: heir.index,
                             range,
                             updates,
-                            cell: cell.into(),
+                            cell,
                         });
                     }
                 }
@@ -128,10 +145,61 @@ pub(crate) fn restore(
                     {
                         let (ids, rows) = file.read(block)?;
                         shard.tables()[heir.index].restore(&ids, &rows, stride, heir.keeps_state);
+                        if saved.tables[table].optimizer != config.spec.tables[heir.index].optimizer
+                        {
+                            shard.tables()[heir.index].fit_state(&ids);
+                        }
                     }
                 }
             }
         }
     }
+    for (index, (tensor, heir)) in saved.tensors.iter().zip(&heirs.tensors).enumerate() {
+        let Some(heir) = heir else { continue };
+        let reshaping = Reshaping::find(reshapings, tensor);
+        if let Some(reshaping) = reshaping {
+            let whole = gathered.remove(&index);
+            // A tensor with no values has no block.
+            if let Some(whole) = whole.or_else(|| (tensor.values() == 0).then(Gathered::empty)) {
+                shard.dense().restore(&whole.reshaped(reshaping, heir.index));
+            }
+        }
+        if reshaping.is_some() || tensor.optimizer != config.spec.tensors[heir.index].optimizer {
+            shard.dense().fit_state(heir.index);
+        }
+    }
     Ok(())
+}
+
+/// A saved tensor that is put together from its blocks, since any of them may have a part in this
+/// server's share once the tensor has its new shape.
+#[derive(Default)]
+struct Gathered {
+    /// The weights, and then each slot of state.
+    slots: Vec<Vec<f32>>,
+    updates: u64,
+}
+
+impl Gathered {
+    fn empty() -> Self {
+        Self { slots: vec![Vec::new()], updates: 0 }
+    }
+
+    /// `range` is the block's place among the tensor's `values`.
+    fn add(&mut self, (range, values): (Range<usize>, usize), cell: &[f32], updates: u64) {
+        let parts = cell.chunks_exact(range.len().max(1));
+        self.slots.resize_with(self.slots.len().max(parts.len()), || vec![0.0; values]);
+        for (slot, part) in self.slots.iter_mut().zip(parts) {
+            slot[range.clone()].copy_from_slice(part);
+        }
+        self.updates = self.updates.max(updates);
+    }
+
+    fn reshaped(self, reshaping: &Reshaping, tensor: usize) -> DensePiece {
+        let fresh = [reshaping.new_weight].into_iter().chain(std::iter::repeat(0.0));
+        let slots = self.slots.iter().zip(fresh);
+        let cell = Vec::from_iter(slots.flat_map(|(slot, fresh)| reshaping.apply(slot, fresh)));
+        let range = 0..reshaping.shape().iter().product();
+        DensePiece { tensor, range, updates: self.updates, cell: cell.into() }
+    }
 }

@@ -190,8 +190,9 @@ impl ParameterServer for Service {
         &self,
         request: Request<proto::RestoreRequest>,
     ) -> Answer<proto::RestoreResponse> {
-        let proto::RestoreRequest { generation, folder } = request.into_inner();
-        let chore = self.within(generation, |loaded| loaded.restore(folder.into()))?;
+        let proto::RestoreRequest { generation, folder, reshapings_json } = request.into_inner();
+        let reshapings = from_json(&reshapings_json)?;
+        let chore = self.within(generation, |loaded| loaded.restore(folder.into(), reshapings))?;
         Ok(Response::new(proto::RestoreResponse { done: chore.outcome(MOMENT).await?.is_some() }))
     }
 

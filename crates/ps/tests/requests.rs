@@ -30,8 +30,7 @@ fn shard() -> Shard {
     let spec = ModelSpec {
         tensors: vec![tensor],
         tables: WIDTHS.map(table).into(),
-        schedule: Default::default(),
-        metrics: vec![],
+        ..ModelSpec::default()
     };
     let config = ShardConfig {
         server: ServerId(0),

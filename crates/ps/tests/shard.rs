@@ -15,12 +15,7 @@ fn shard(lanes: u32, sync_tolerance: Option<u32>, staleness_modulation: bool) ->
         shape: vec![1],
         optimizer: "sgd(lr=1)".parse().ok(),
     };
-    let spec = ModelSpec {
-        tensors: vec![tensor],
-        tables: vec![],
-        schedule: Default::default(),
-        metrics: vec![],
-    };
+    let spec = ModelSpec { tensors: vec![tensor], tables: vec![], ..ModelSpec::default() };
     let plan = Plan::new(8, 1, lanes, 1);
     let config = ShardConfig {
         server: ServerId(0),

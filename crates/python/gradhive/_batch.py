@@ -55,6 +55,8 @@ class Batch:
 
     def __init__(self, minibatch: _native.Minibatch, schema: Schema, device: torch.device) -> None:
         self._minibatch, self._device = minibatch, device
+        # The model's own code calls `Loss.for_label`, so the engine reaches it through these.
+        self._standard_units = self._has_label_loss = False
         self.schema = schema
         self.records = minibatch.records()
 

@@ -17,7 +17,7 @@ from . import _native, _plugin
 from ._batch import Batch
 from ._context import Context
 from ._guard import Guard
-from ._loss import Loss, prediction_of
+from ._loss import Loss, find_prediction, in_data_units, prediction_of
 from ._native import Error, Minibatch
 from ._schema import schema_of
 from ._setup import LossFunction, Setup, TransformContext
@@ -102,7 +102,7 @@ class Engine:
         self._metrics = [setup._metrics[name] for name in metrics]
         own_loss = self._hook("loss") or Loss.for_label
         self._loss: LossFunction = setup._losses.get(job["loss"], own_loss)
-        self._guard = Guard(variables)
+        self._guard = Guard(variables, self._vector)
         self._epochs_ended = 0
         self._is_training: bool | None = None
         self.dense = self._vector.values
@@ -134,6 +134,7 @@ class Engine:
             if end_of_epoch := self._hook("end_of_epoch"):
                 self._end_epoch(end_of_epoch)
             self._epochs_ended += 1
+            self._guard.begin_epoch()
         if self._is_training != training:
             self._model.train(training)
             self._is_training = training
@@ -154,6 +155,11 @@ class Engine:
             hook(self._epochs_ended)
         self._is_training = None
 
+    def _forward(self, cx: Context, standard_units: bool) -> object:
+        outputs = self._model(cx._batch, cx)
+        cx._batch._standard_units = standard_units
+        return in_data_units(outputs, cx._batch) if standard_units else outputs
+
     def _score(self, outputs: object, batch: Batch) -> Loss:
         loss = self._loss(outputs, batch)
         if isinstance(loss, Tensor):
@@ -165,14 +171,14 @@ class Engine:
         return loss
 
     def train(
-        self, minibatch: Minibatch, seed: int, epoch: int
+        self, minibatch: Minibatch, seed: int, epoch: int, standard_units: bool
     ) -> tuple[_LossValue, list[Floats | None], list[list[Floats | None]]]:
         cx = self._begin(minibatch, seed, epoch, training=True)
         precision: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._autocasts:
             precision = torch.autocast(self._device.type, torch.bfloat16)
-        with precision, self._guard.forward(training=True):
-            loss = self._score(self._model(cx._batch, cx), cx._batch)
+        with precision, self._guard.forward():
+            loss = self._score(self._forward(cx, standard_units), cx._batch)
         if not loss.mean.requires_grad:
             raise Error("the loss depends on no parameter or row, so nothing can be learnt")
         self._guard.check_reached(loss.mean)
@@ -181,23 +187,31 @@ class Engine:
         return value, self._vector.update(), cx._gradients()
 
     def evaluate(
-        self, minibatch: Minibatch, seed: int, epoch: int, wanted: tuple[bool, bool]
-    ) -> tuple[_LossValue, Floats, list[list[float]]]:
+        self,
+        minibatch: Minibatch,
+        seed: int,
+        epoch: int,
+        standard_units: bool,
+        wanted: tuple[bool, bool],
+    ) -> tuple[_LossValue, Floats, list[list[float]], tuple[bool, bool]]:
         cx = self._begin(minibatch, seed, epoch, training=False)
         (wants_predictions, wants_scores), batch = wanted, cx._batch
         value, predictions, sums = (0.0, 0.0), torch.empty(0, dtype=torch.float32), []
-        with torch.no_grad(), self._guard.forward(training=False):
-            outputs = self._model(batch, cx)
+        has_label_loss = False
+        with torch.no_grad(), self._guard.forward():
+            outputs = self._forward(cx, standard_units)
             if wants_predictions:
                 predictions = prediction_of(outputs, batch).detach().cpu().clone()
             if wants_scores:
                 loss = self._score(outputs, batch)
                 value = (loss.mean.item(), float(loss.denominator))
+                has_label_loss = batch._has_label_loss
                 for found in (metric.sums(outputs, batch) for metric in self._metrics):
                     numbers = found.reshape(-1).tolist() if isinstance(found, Tensor) else found
                     sums.append([float(number) for number in numbers])
         self._vector.restore()
-        return value, predictions.contiguous().view(-1).numpy(), sums
+        traits = (find_prediction(outputs) is not None, has_label_loss)
+        return value, predictions.contiguous().view(-1).numpy(), sums, traits
 
     def conclude(self, sums: list[list[float]]) -> list[float]:
         totals = (torch.tensor(each, dtype=torch.float64) for each in sums)

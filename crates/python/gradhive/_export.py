@@ -52,6 +52,7 @@ class Model:
         self._manifest = json.loads(export.manifest())
         self._tables: dict[str, tuple[NDArray[np.int64], NDArray[np.float32]]] = {}
         self.schema = schema_of(self._manifest["inputs"])
+        self.standard_units: bool = self._manifest.get("standard_units", False)
 
     def predict(self, data: Data, *, keep_columns: Sequence[str] = (), **flags: object) -> Table:
         """What `gradhive predict` writes: a row for each row of `data`, in order.

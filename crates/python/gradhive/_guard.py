@@ -1,6 +1,5 @@
 """Refuses what works in one process, but would silently be lost among many."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,25 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from ._native import Error
-from ._variables import Variable
+from ._variables import FlatVector, Variable
 
-# In training and in evaluation. Each look costs a copy of the parameters.
+# Of each epoch. Each look walks the loss's whole graph.
 _MINIBATCHES_WATCHED = 10
 
 
 class Guard:
-    def __init__(self, variables: Sequence[Variable]) -> None:
-        self._variables = variables
-        self._seen: Counter[bool] = Counter()
+    def __init__(self, variables: Sequence[Variable], vector: FlatVector) -> None:
+        self._variables, self._vector = variables, vector
+        self._trained = 0
+
+    def begin_epoch(self) -> None:
+        self._trained = 0
 
     @contextmanager
-    def forward(self, training: bool) -> Iterator[None]:
-        self._seen[training] += 1
-        is_watched = self._seen[training] <= _MINIBATCHES_WATCHED
-        parameters = [each for each in self._variables if each.learns] if is_watched else []
-        before = _copies(parameters)
+    def forward(self) -> Iterator[None]:
+        before = self._vector.checksums()
         yield
-        if name := _first_changed(parameters, before):
+        if name := self._vector.changed_parameter(before):
             raise Error(
                 f"it changed `{name}` in place, which only the servers may do; compute with a "
                 "changed copy, such as `weight.clamp(-1, 1)`, and leave out any `max_norm`"
@@ -43,7 +42,8 @@ class Guard:
 
     def check_reached(self, loss: Tensor) -> None:
         """Every parameter behind the loss must be one that the servers hold."""
-        if self._seen[True] > _MINIBATCHES_WATCHED:
+        self._trained += 1
+        if self._trained > _MINIBATCHES_WATCHED:
             return
         known = {id(each.tensor) for each in self._variables}
         pending: list[Any] = [loss.grad_fn]

@@ -1,5 +1,6 @@
 """A model's loss, and the usual ones."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,10 +11,14 @@ from ._batch import Batch
 from ._native import Error
 
 
+def find_prediction(outputs: object) -> Tensor | None:
+    found = outputs.get("prediction") if isinstance(outputs, Mapping) else outputs
+    return found if isinstance(found, Tensor) else None
+
+
 def prediction_of(outputs: object, batch: Batch) -> Tensor:
     """The prediction as float32 `[records, outputs]`."""
-    found = outputs.get("prediction") if isinstance(outputs, Mapping) else outputs
-    if not isinstance(found, Tensor):
+    if (found := find_prediction(outputs)) is None:
         raise Error(
             f"`forward` gave no prediction, but a {type(outputs).__name__}; "
             'return a tensor, or a dict with one under "prediction"'
@@ -22,6 +27,20 @@ def prediction_of(outputs: object, batch: Batch) -> Tensor:
     if expected not in (shape, [*shape, 1]):
         raise Error(f"the prediction has shape {shape}, but the label needs {expected}")
     return found.reshape(expected).float()
+
+
+def in_data_units(outputs: object, batch: Batch) -> object:
+    """`outputs`, whose prediction of a label with a scale counts deviations from its mean."""
+    standard, labels = prediction_of(outputs, batch), batch.schema.labels
+    scales = [label.scale or (0.0, 1.0) for label in labels for _ in range(label.outputs)]
+    means, deviations = standard.new_tensor(scales).unbind(1)
+    values = standard * deviations + means
+    if isinstance(outputs, Tensor):
+        return values.reshape_as(outputs)
+    assert isinstance(outputs, Mapping)
+    converted = copy.copy(outputs) if isinstance(outputs, dict) else dict(outputs)
+    converted["prediction"] = values.reshape_as(outputs["prediction"])
+    return converted
 
 
 @dataclass(frozen=True)
@@ -51,7 +70,11 @@ class Loss:
 
     @staticmethod
     def for_label(outputs: Tensor | Mapping[str, Tensor], batch: Batch) -> "Loss":
-        """Cross-entropy for classes, or squared error for regression, summed over the labels."""
+        """Cross-entropy for classes, or squared error for regression, summed over the labels.
+
+        For a model that predicts in standard units, the error is measured in those.
+        """
+        batch._has_label_loss = True
         prediction, labels = prediction_of(outputs, batch), batch.schema.labels
         # A split costs a copy on the way back.
         is_whole = len(labels) == 1
@@ -64,6 +87,8 @@ class Loss:
             elif label.kind == "binary":
                 logistic = functional.binary_cross_entropy_with_logits
                 losses.append(logistic(head.squeeze(1), truth, reduction="none"))
+            elif label.scale and batch._standard_units:
+                losses.append(((head.squeeze(1) - truth) / label.scale[1]).square())
             else:
                 losses.append((head.squeeze(1) - truth).square())
         return Loss.per_record(sum(losses[1:], losses[0]), batch)

@@ -40,6 +40,8 @@ class Label:
     kind: Literal["binary", "multiclass", "regression"]
     classes: tuple[str, ...]
     """The value of each class, by number."""
+    scale: tuple[float, float] | None = None
+    """A regression label's mean and deviation in the training data."""
 
     @property
     def outputs(self) -> int:
@@ -77,11 +79,16 @@ class Schema:
         return sum(label.outputs for label in self.labels)
 
 
+def _label_of(stored: Mapping[str, Any]) -> Label:
+    scale = tuple(stored["scale"]) if "scale" in stored else None
+    return Label(stored["name"], stored["kind"], tuple(stored["classes"]), scale)
+
+
 def schema_of(stored: Mapping[str, Any]) -> Schema:
     dense, sparse, labels = stored["dense"], stored["sparse"], stored["labels"]
     return Schema(
         tuple(DenseFeature(f["name"], tuple(f["shape"]), f["mean"], f["std"]) for f in dense),
         tuple(SparseFeature(f["name"], f["namespace"], f["multi_valued"]) for f in sparse),
-        tuple(Label(each["name"], each["kind"], tuple(each["classes"])) for each in labels),
+        tuple(map(_label_of, labels)),
         stored["weight"],
     )

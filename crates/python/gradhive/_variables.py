@@ -98,15 +98,41 @@ class FlatVector:
         self._is_staged = device.type != "cpu" or _FORCE_VARIABLE in os.environ
         if self._is_staged:
             print(f"weights are staged for {device}", file=sys.stderr)
-        self._host = torch.zeros(length, dtype=torch.float32, pin_memory=device.type == "cuda")
+        # Of an even length, so that `checksums` can read it as 64-bit words.
+        even = length + length % 2
+        self._host = torch.zeros(even, dtype=torch.float32, pin_memory=device.type == "cuda")
         self._flat = torch.empty_like(self._host, device=device) if self._is_staged else self._host
-        self.values: Floats = self._host.numpy()
+        self.values: Floats = self._host.numpy()[:length]
         self._slots: list[tuple[Variable, slice, Tensor]] = []
         self._before: dict[int, Floats] = {}
         for variable, start in zip(variables, starts):
             place = slice(start, start + variable.tensor.numel())
             self._host[place] = variable.tensor.detach().reshape(-1)
             self._slots.append((variable, place, self._flat[place].view(variable.tensor.shape)))
+        self._filled = [slot for slot in self._slots if slot[0].tensor.numel()]
+        self._first_words = np.array([place.start // 2 for _, place, _ in self._filled], np.intp)
+
+    def checksums(self) -> list[int]:
+        """The sum of each variable's bits. Unlike a copy, it is cheap enough to take always."""
+        if not self._filled:
+            return []
+        if self._is_staged:
+            words = self._flat.view(torch.int64).tensor_split(self._first_words[1:].tolist())
+            return torch.stack([own.sum() for own in words]).tolist()
+        sums = np.add.reduceat(self._host.numpy().view(np.int64), self._first_words)
+        return list(sums.tolist())
+
+    def changed_parameter(self, before: Sequence[int]) -> str | None:
+        """The name of one that the model has written to since it had these `checksums`."""
+        for (variable, _, view), then, now in zip(self._filled, before, self.checksums()):
+            if not variable.learns:
+                continue
+            # `weight.data = …` leaves the flat vector as it was.
+            tensor = getattr(*variable.homes[0])
+            is_moved = tensor.data_ptr() != view.data_ptr()
+            if now != then or (is_moved and not torch.equal(tensor, view)):
+                return variable.names[0]
+        return None
 
     def begin(self) -> None:
         """Make the model compute with what was pulled."""
@@ -165,4 +191,23 @@ class FlatVector:
         if now.is_leaf and now.grad is not None:
             raise Error(f"`{name}` was frozen when `__init__` ended, so it has no optimizer")
         buffer: Tensor = now.detach().float().contiguous().view(-1)
+        if variable.tensor.dtype != torch.float32:
+            _refuse_rounding(variable, now.detach().reshape(-1), buffer)
         return buffer
+
+
+def _refuse_rounding(variable: Variable, exact: Tensor, rounded: Tensor) -> None:
+    """The servers keep float32, in which a count sticks at 2^24 and a small increment vanishes."""
+    module, attribute = variable.homes[0]
+    # With a momentum, as by default, BatchNorm never reads its count.
+    if attribute == "num_batches_tracked" and getattr(module, "momentum", None) is not None:
+        return
+    # NaN equals nothing, and is reported with the rest of the update.
+    is_lost = (rounded.to(exact.dtype) != exact) & ~exact.isnan()
+    if is_lost.any():
+        name, value = variable.names[0], exact[is_lost][0].item()
+        raise Error(
+            f"the {exact.dtype} buffer `{name}` has become {value}, "
+            "which float32 can't hold, as the servers need; make it float32 if it may be rounded, "
+            "or count in larger units"
+        )

@@ -92,6 +92,10 @@ impl Engine for PythonEngine {
         self.transform.clone()
     }
 
+    fn use_standard_units(&mut self) {
+        self.spec.standard_units = true;
+    }
+
     fn dense_mut(&mut self) -> &mut [f32] {
         // SAFETY: the model computes with it only in the calls below, which need `self` too.
         unsafe { self.dense.values.as_mut() }
@@ -110,7 +114,7 @@ impl Engine for PythonEngine {
     fn train(&mut self, inputs: Inputs) -> Result<Pending> {
         let update = in_model(|py| {
             let minibatch = self.minibatch(py, inputs)?;
-            let arguments = (&minibatch, inputs.seed >> 1, inputs.epoch);
+            let arguments = (&minibatch, inputs.seed >> 1, inputs.epoch, self.spec.standard_units);
             let ((mean, denominator), dense, taken): (_, Vec<Option<Array>>, Vec<_>) =
                 self.engine.bind(py).call_method1("train", arguments)?.extract()?;
             let floats = |array| Shared::new(array).map(Floats::new);
@@ -126,11 +130,22 @@ impl Engine for PythonEngine {
         in_model(|py| {
             let (minibatch, wanted) =
                 (self.minibatch(py, inputs)?, (wanted.predictions, wanted.scores));
-            let arguments = (minibatch, inputs.seed >> 1, inputs.epoch, wanted);
-            let ((mean, denominator), predictions, sums): (_, Array, _) =
-                self.engine.bind(py).call_method1("evaluate", arguments)?.extract()?;
+            let arguments =
+                (minibatch, inputs.seed >> 1, inputs.epoch, self.spec.standard_units, wanted);
+            let ((mean, denominator), predictions, sums, (has_prediction, has_label_loss)): (
+                _,
+                Array,
+                _,
+                _,
+            ) = self.engine.bind(py).call_method1("evaluate", arguments)?.extract()?;
             let loss = LossValue { mean, denominator };
-            Ok(Scored { loss, predictions: predictions.to_vec()?, sums })
+            Ok(Scored {
+                loss,
+                predictions: predictions.to_vec()?,
+                sums,
+                has_prediction,
+                has_label_loss,
+            })
         })
     }
 

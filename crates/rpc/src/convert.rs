@@ -56,6 +56,9 @@ impl From<Lease> for proto::Lease {
             Task::Conclude { sums_json } => {
                 lease::Task::Conclude(lease::Conclude { sums_json: sums_json.into() })
             }
+            Task::Compare { saved_json } => {
+                lease::Task::Compare(lease::Compare { saved_json: saved_json.into() })
+            }
         };
         Self { id: id.0, task: Some(task) }
     }
@@ -75,6 +78,9 @@ impl TryFrom<proto::Lease> for Lease {
             }
             lease::Task::Conclude(lease::Conclude { sums_json }) => {
                 Task::Conclude { sums_json: sums_json.into() }
+            }
+            lease::Task::Compare(lease::Compare { saved_json }) => {
+                Task::Compare { saved_json: saved_json.into() }
             }
         };
         Ok(Self { id: LeaseId(wire.id), task })

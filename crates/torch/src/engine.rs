@@ -11,7 +11,7 @@ use crate::host::HostTensor;
 use crate::rows::Rows;
 use crate::setup::Hooks;
 use crate::weights::Weights;
-use crate::{Context, Loss, Metric, Model, Outputs, Result};
+use crate::{Context, Loss, Metric, Model, Outputs, Result, units};
 
 pub(crate) struct TorchEngine {
     model: Box<dyn Model>,
@@ -26,16 +26,22 @@ pub(crate) struct TorchEngine {
 }
 
 impl TorchEngine {
+    /// `first` has the first value of each variable.
     pub(crate) fn new(
         model: Box<dyn Model>,
         (spec, mut variables, hooks): (ModelSpec, Vec<Tensor>, Hooks),
         device: Device,
         precision: Precision,
+        first: &[Tensor],
     ) -> Result<Self> {
+        if !first.iter().map(Tensor::size).eq(variables.iter().map(Tensor::size)) {
+            return Err("its variables must be the same on every device".into());
+        }
         let mut weights = Weights::new(spec.dense_len(), device)?;
-        for (variable, range) in variables.iter_mut().zip(spec.tensor_ranges()) {
+        for ((variable, first), range) in variables.iter_mut().zip(first).zip(spec.tensor_ranges())
+        {
             let view = weights.flat().narrow(0, range.start as i64, range.len() as i64);
-            weights.dense_mut()[range].copy_from_slice(HostTensor::of(&variable.detach()).values());
+            weights.dense_mut()[range].copy_from_slice(HostTensor::of(&first.detach()).values());
             variable.set_data(&view.view(&*variable.size()));
         }
         Ok(Self { model, spec, hooks, variables, weights, device, precision, epochs_ended: 0 })
@@ -50,6 +56,7 @@ impl TorchEngine {
     ) -> gradhive_core::Result<T> {
         let run = || {
             let rows = self.weights.begin(inputs, &self.spec.tables, training)?;
+            let writes = Vec::from_iter(self.variables.iter().map(Tensor::internal_version));
             while self.epochs_ended < inputs.epoch {
                 self.model.end_of_epoch(self.epochs_ended);
                 self.epochs_ended += 1;
@@ -60,7 +67,8 @@ impl TorchEngine {
             // Not in evaluation, so that a job's scores are those of its export.
             let autocast = training.then(|| Autocast::new(self.precision, self.device)).flatten();
             let outputs = self.model.forward(inputs.batch, &mut cx)?;
-            finish(Pass {
+            let outputs = units::convert(outputs, inputs.batch, self.spec.standard_units)?;
+            let finished = finish(Pass {
                 model: &*self.model,
                 hooks: &self.hooks,
                 spec: &self.spec,
@@ -69,7 +77,16 @@ impl TorchEngine {
                 rows: cx.rows,
                 outputs,
                 autocast,
-            })
+            })?;
+            // libtorch counts the writes to each tensor. The next pull would undo one to a parameter.
+            for ((tensor, variable), before) in
+                self.spec.tensors.iter().zip(&self.variables).zip(writes)
+            {
+                if tensor.optimizer.is_some() && variable.internal_version() != before {
+                    return Err(tensor.changed_in_place().into());
+                }
+            }
+            Ok(finished)
         };
         guarded(run).map_err(in_model)
     }
@@ -100,10 +117,12 @@ impl Pass<'_> {
     }
 
     fn score(self, wanted: Wanted) -> Result<Scored> {
-        let mut scored = Scored::default();
+        let mut scored =
+            Scored { has_prediction: self.outputs.has_prediction(), ..Scored::default() };
         if wanted.scores {
             let loss = self.loss()?;
             scored.loss = loss.valuer()(f64::try_from(&loss.mean)?);
+            scored.has_label_loss = units::has_label_loss();
             for metric in own_metrics(self.spec, self.hooks) {
                 scored.sums.push((metric.sums)(&self.outputs, self.batch)?);
             }
@@ -155,6 +174,10 @@ impl Engine for TorchEngine {
 
     fn transform(&self) -> Option<Transform> {
         self.hooks.transform.clone()
+    }
+
+    fn use_standard_units(&mut self) {
+        self.spec.standard_units = true;
     }
 
     fn dense_mut(&mut self) -> &mut [f32] {

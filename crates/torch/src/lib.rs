@@ -50,6 +50,7 @@ mod records;
 mod rows;
 mod setup;
 mod transfer;
+mod units;
 mod weights;
 mod zoo;
 

@@ -5,7 +5,7 @@ use tch::{Device, Kind, Reduction, Tensor};
 
 use crate::host::HostTensor;
 use crate::transfer::sent;
-use crate::{Batch, LabelKind, Outputs, Result};
+use crate::{Batch, Label, LabelKind, Outputs, Result, units};
 
 /// A mean loss, with what it is a mean over.
 ///
@@ -39,14 +39,15 @@ impl Loss {
 
     /// Cross-entropy for classes, or squared error for regression, of
     /// [`Outputs::prediction`] against the batch's label. With several labels it is their sum.
+    /// For a model that predicts in standard units, the error is measured in those.
     pub fn for_label(outputs: &Outputs, batch: &Batch) -> Result<Self> {
         let (prediction, schema) = (outputs.checked_prediction(batch)?, batch.schema());
         if let [label] = &schema.labels[..] {
-            return Self::for_head(&prediction, label.kind, batch.labels(), batch);
+            return Self::for_head(&prediction, label, batch.labels(), batch);
         }
         let losses = schema.heads().map(|(label, place)| {
             let own = prediction.narrow(1, place.start as i64, place.len() as i64).contiguous();
-            Self::for_head(&own, label.kind, batch.label(&label.name)?, batch)
+            Self::for_head(&own, label, batch.label(&label.name)?, batch)
         });
         let add = |sum: Self, loss: Self| Self {
             offset: sum.offset + loss.offset,
@@ -55,12 +56,8 @@ impl Loss {
         Ok(losses.collect::<Result<Vec<_>>>()?.into_iter().reduce(add).expect("there are labels"))
     }
 
-    fn for_head(
-        prediction: &Tensor,
-        kind: LabelKind,
-        labels: &[f32],
-        batch: &Batch,
-    ) -> Result<Self> {
+    fn for_head(prediction: &Tensor, label: &Label, labels: &[f32], batch: &Batch) -> Result<Self> {
+        let (kind, unit) = (label.kind, units::unit_of_error(label));
         if kind == LabelKind::Binary
             && prediction.requires_grad()
             && prediction.device() == Device::Cpu
@@ -76,7 +73,10 @@ impl Loss {
             LabelKind::Multiclass => {
                 prediction.cross_entropy_loss(&truth.to_kind(Kind::Int64), none, each, -100, 0.0)
             }
-            _ => prediction.view(-1).mse_loss(&truth, each),
+            _ => match unit {
+                Some(unit) => ((prediction.view(-1) - truth) / unit).square(),
+                None => prediction.view(-1).mse_loss(&truth, each),
+            },
         };
         Self::per_record(&losses, batch)
     }

@@ -20,8 +20,8 @@ pub trait Model {
     fn loss(&self, outputs: &Outputs, batch: &Batch) -> Result<Loss>;
 
     /// Called on every worker once for each finished epoch, counted from 0, before any later
-    /// minibatch. A worker that joins late is told of the earlier epochs first. Changes to
-    /// variables are lost, since those live on the servers.
+    /// minibatch. A worker that joins late is told of the earlier epochs first. It must not
+    /// change a variable, since those live on the servers.
     fn end_of_epoch(&mut self, _epoch: u64) {}
 }
 
@@ -37,7 +37,9 @@ impl Outputs {
 
     /// The output called `prediction`, which metrics read. It holds
     /// [`Schema::outputs`](crate::Schema::outputs) values for each record, each label's in turn:
-    /// logits for classes, and the value itself for regression.
+    /// logits for classes, and a value for regression. If the model's loss uses [`Loss::for_label`]
+    /// and its output is a plain linear one, that value counts deviations from the label's mean.
+    /// Losses and metrics get it in the label's own units either way.
     pub fn prediction(tensor: Tensor) -> Self {
         Self::new().with(PREDICTION, tensor)
     }
@@ -56,6 +58,16 @@ impl Outputs {
             Some((_, tensor)) => Ok(tensor),
             None => Err(unknown_name("output", name, self.0.iter().map(|(name, _)| name)).into()),
         }
+    }
+
+    pub(crate) fn has_prediction(&self) -> bool {
+        self.0.iter().any(|(name, _)| name == PREDICTION)
+    }
+
+    /// Replaces the prediction's values, and keeps its shape.
+    pub(crate) fn with_prediction(self, values: Tensor) -> Result<Self> {
+        let values = values.f_reshape_as(self.get(PREDICTION)?)?;
+        Ok(self.with(PREDICTION, values))
     }
 
     /// The prediction as `[records, outputs]`.

@@ -11,6 +11,11 @@ use crate::{Result, Table};
 /// Makes the CPU take a GPU's path, so that it can be tested anywhere.
 const FORCE_VARIABLE: &str = "GRADHIVE_GPU_PATH";
 
+/// Whether a worker on `device` takes a GPU's path.
+pub(crate) fn is_staged(device: Device) -> bool {
+    device != Device::Cpu || std::env::var_os(FORCE_VARIABLE).is_some()
+}
+
 pub(crate) enum Weights {
     /// The model's variables are views of `dense`.
     InPlace {
@@ -37,7 +42,7 @@ pub(crate) struct Staging {
 impl Weights {
     /// Zeros.
     pub(crate) fn new(dense_len: usize, device: Device) -> Result<Self> {
-        if device == Device::Cpu && std::env::var_os(FORCE_VARIABLE).is_none() {
+        if !is_staged(device) {
             return Ok(Self::InPlace {
                 dense: HostTensor::zeros(&[dense_len as i64]),
                 rows: Vec::new(),

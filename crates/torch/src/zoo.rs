@@ -8,9 +8,10 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, WorkerId, unknown_name};
 use gradhive_model::internal::{Engine, ModelRequest, guarded};
 use gradhive_worker::Framework;
-use tch::{Device, nn};
+use tch::{Device, Tensor, nn};
 
 use crate::engine::TorchEngine;
+use crate::weights::is_staged;
 use crate::{Model, Records, Result, Setup, device};
 
 type Constructor = Box<dyn Fn(&mut Setup) -> Result<Box<dyn Model>>>;
@@ -101,17 +102,21 @@ impl Framework for Torch {
     fn build(&self, request: ModelRequest) -> gradhive_core::Result<Box<dyn Engine>> {
         let ModelRequest { settings, schema } = request;
         let constructor = self.zoo.constructor(&settings.model_def)?;
-        let built = guarded(|| {
+        let construct_on = |device| -> Result<_> {
             tch::manual_seed(request.weights_seed() as i64);
-            let store = nn::VarStore::new(self.device);
+            let store = nn::VarStore::new(device);
             let mut setup = Setup::new(schema, &store, settings.model_params.clone());
-            let model = constructor(&mut setup)?;
-            TorchEngine::new(
-                model,
-                setup.finish(settings)?,
-                self.device,
-                settings.compute_precision,
-            )
+            Ok((constructor(&mut setup)?, setup.finish(settings)?))
+        };
+        let built = guarded(|| {
+            let (mut model, mut declared) = construct_on(Device::Cpu)?;
+            let first = Vec::from_iter(declared.1.iter().map(Tensor::shallow_clone));
+            // A GPU draws other random numbers, so the first weights are the CPU's. The model is built
+            // again, since it may keep other tensors too, which must be on its device.
+            if is_staged(self.device) {
+                (model, declared) = construct_on(self.device)?;
+            }
+            TorchEngine::new(model, declared, self.device, settings.compute_precision, &first)
         });
         Ok(Box::new(built.map_err(|error| Error::input(error).within(&settings.model_def))?))
     }

@@ -10,6 +10,7 @@ pub enum Work {
     Train { lease: LeaseId, step: u64, lane: u32, minibatch: MinibatchId },
     Evaluate { lease: LeaseId, version: u64, epochs: u64, minibatch: MinibatchId, first: bool },
     Conclude { lease: LeaseId },
+    Compare { lease: LeaseId },
 }
 
 #[derive(Clone, Debug)]
@@ -40,7 +41,7 @@ impl Agenda {
         for lease in leases {
             if self.entries.iter().all(|entry| entry.lease != *lease) {
                 let (next, end) = match &lease.task {
-                    Task::Initialize | Task::Conclude { .. } => (0, 1),
+                    Task::Initialize | Task::Conclude { .. } | Task::Compare { .. } => (0, 1),
                     Task::Train { steps: run, .. } | Task::Evaluate { minibatches: run, .. } => {
                         (run.start, run.end)
                     }
@@ -69,7 +70,9 @@ impl Agenda {
             let open = open.filter_map(|(entry, place)| Some((self.work(entry, *place)?, place)));
             let (work, place) = open.min_by_key(|(work, _)| match *work {
                 Work::Train { minibatch, .. } | Work::Evaluate { minibatch, .. } => minibatch,
-                Work::Initialize { .. } | Work::Conclude { .. } => MinibatchId(0),
+                Work::Initialize { .. } | Work::Conclude { .. } | Work::Compare { .. } => {
+                    MinibatchId(0)
+                }
             })?;
             *place += 1;
             Some(work)
@@ -82,6 +85,7 @@ impl Agenda {
             _ if place >= entry.end => None,
             Task::Initialize => Some(Work::Initialize { lease }),
             Task::Conclude { .. } => Some(Work::Conclude { lease }),
+            Task::Compare { .. } => Some(Work::Compare { lease }),
             // Only an epoch's last step can lack a lane, and no lease goes past it.
             Task::Train { lane, .. } => Some(Work::Train {
                 lease,

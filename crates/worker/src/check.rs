@@ -7,10 +7,12 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, ErrorKind, MinibatchId, Result, WorkerId, quoted};
 use gradhive_data::JobData;
 use gradhive_launch::Findings;
+use gradhive_model::LabelKind;
 use gradhive_model::internal::{Engine, Inputs, ModelSpec, Wanted, row_ranges};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::feed::{Key, Prepared, Preparer};
+use crate::probe::{Probe, Reach};
 use crate::{Framework, gradient, role};
 
 /// From the start of the epoch. Its last, which may be short, is run too.
@@ -36,7 +38,8 @@ pub(crate) fn check(
     }
     let mut preparer = Preparer::new(data, spec.tables.clone(), engine.transform(), settings.seed);
     let first = engine.dense_mut().to_vec();
-    let mut trial = Trial { engine, spec: &spec, first, learnt: BTreeSet::new() };
+    let mut trial =
+        Trial { engine, spec: &spec, first, learnt: BTreeSet::new(), has_prediction: false };
     let (mut results, mut problems) = (BTreeMap::new(), Vec::new());
     for place in places {
         let key @ Key { minibatch, training } = keys[place];
@@ -59,6 +62,7 @@ pub(crate) fn check(
     }
     if problems.is_empty() {
         problems.extend(trial.idle());
+        problems.extend(trial.predict(&mut preparer).err().map(|error| error.message));
         problems.extend(trial.end_epoch(&mut preparer).err().map(|error| error.message));
     }
     let first = spec.tensors.iter().zip(spec.tensor_ranges()).map(|(tensor, range)| {
@@ -93,6 +97,7 @@ struct Trial<'a> {
     first: Vec<f32>,
     /// The tensors and tables that have had a gradient.
     learnt: BTreeSet<&'a String>,
+    has_prediction: bool,
 }
 
 impl Trial<'_> {
@@ -114,6 +119,8 @@ impl Trial<'_> {
         if !key.training {
             let scored = self.engine.evaluate(inputs, Wanted::for_metrics(&spec.metrics))?;
             gradient::check_scored(&scored, spec)?;
+            self.check_parameters()?;
+            self.has_prediction |= scored.has_prediction;
             let values = self.engine.conclude(&scored.sums)?;
             let results = [
                 ("the prediction", digest(&scored.predictions)),
@@ -125,6 +132,7 @@ impl Trial<'_> {
         }
         let update = self.engine.train(inputs)?()?;
         gradient::check_update(&update, spec)?;
+        self.check_parameters()?;
         found.push(("the loss".to_owned(), update.loss.mean.to_bits()));
         let dense = spec.tensors.iter().map(|tensor| &tensor.name).zip(update.dense);
         let rows = spec.tables.iter().zip(update.rows).map(|(table, rows)| {
@@ -136,6 +144,55 @@ impl Trial<'_> {
             found.push((format!("the update of {}", quoted(name)), sum));
         }
         Ok(found)
+    }
+
+    /// Finds even a write that the framework itself can't see.
+    fn check_parameters(&mut self) -> Result<()> {
+        let now = self.engine.dense_mut();
+        let mut tensors = self.spec.tensors.iter().zip(self.spec.tensor_ranges());
+        let changed = tensors.find(|(tensor, range)| {
+            tensor.optimizer.is_some()
+                && digest(&now[range.clone()]) != digest(&self.first[range.clone()])
+        });
+        changed.map_or(Ok(()), |(tensor, _)| Err(Error::failed(tensor.changed_in_place())))
+    }
+
+    /// Asks for what `gradhive predict` would, which no loss or metric of the model's own looks at.
+    fn predict(&mut self, preparer: &mut Preparer) -> Result<()> {
+        if !self.has_prediction {
+            return Ok(());
+        }
+        let prepared = preparer.prepare(Key { minibatch: MinibatchId(0), training: false }, 1)?;
+        self.engine.dense_mut().copy_from_slice(&self.first);
+        let mut probe = Probe::new(&mut *self.engine);
+        probe.load(&prepared, |_, _| {}, |_| 0.01)?;
+        probe.evaluate(&prepared, Wanted::PREDICTIONS).map_err(|error| {
+            Error::failed(format!(
+                "`gradhive predict` can't write the model's output ({error}); if that output is \
+                 not a prediction, return it under another name"
+            ))
+        })?;
+
+        // A regression label may itself be a share.
+        let is_share = |value: &f32| (0.0..=1.0).contains(value);
+        let heads = prepared.batch.schema().heads().zip(&prepared.batch.columns().labels);
+        let heads = Vec::from_iter(heads.filter_map(|(head, values)| {
+            (head.0.kind != LabelKind::Regression || !values.iter().all(is_share)).then_some(head)
+        }));
+        let squashed = |reach: &[Reach]| {
+            heads.iter().find(|(_, place)| {
+                reach[place.clone()].iter().all(|(low, high)| is_share(low) && is_share(high))
+            })
+        };
+        match squashed(&probe.reach(&prepared, |reach| squashed(reach).is_none())?) {
+            None => Ok(()),
+            Some((label, _)) => Err(Error::failed(format!(
+                "the prediction of {} stays between 0 and 1 whatever the weights, as if the model \
+                 ended in a sigmoid or a softmax; leave that out, since a prediction is a logit \
+                 for classes and the value itself for regression",
+                quoted(&label.name)
+            ))),
+        }
     }
 
     /// Has the model's hook run. A job's transforms run ahead of it, by a distance that varies.

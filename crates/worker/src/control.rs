@@ -10,7 +10,7 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, ErrorKind, Generation, Lease, LeaseId, Result, Role};
 use gradhive_data::JobData;
 use gradhive_launch::{Probe, RoleArgs};
-use gradhive_model::internal::{MetricState, ModelSpec};
+use gradhive_model::internal::{MetricState, ModelSpec, Reshaping};
 use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome};
 use gradhive_rpc::{CallError, MasterClient, Peer, from_json, proto, to_json};
 use parking_lot::Mutex;
@@ -104,7 +104,20 @@ impl Control {
                 .flat_map(|score| &score.outputs)
                 .flat_map(|value| value.to_le_bytes())
                 .collect(),
+            ..Done::default()
         };
+        self.send(done);
+    }
+
+    pub(crate) fn report_comparison(&self, lease: LeaseId, reshapings: &[Reshaping]) {
+        self.send(Done {
+            lease: lease.0,
+            reshapings_json: to_json(&reshapings),
+            ..Done::default()
+        });
+    }
+
+    fn send(&self, done: Done) {
         // The other end is gone only once the job has ended.
         let _ = self.reports.send((self.generation(), done));
     }

@@ -33,7 +33,7 @@ impl Key {
         match work {
             Work::Train { minibatch, .. } => Some(Self { minibatch, training: true }),
             Work::Evaluate { minibatch, .. } => Some(Self { minibatch, training: false }),
-            Work::Initialize { .. } | Work::Conclude { .. } => None,
+            Work::Initialize { .. } | Work::Conclude { .. } | Work::Compare { .. } => None,
         }
     }
 }

@@ -73,8 +73,7 @@ mod tests {
         };
         let tensors =
             vec![tensor(3, "sgd"), tensor(40_000, "sgd"), tensor(5, ""), tensor(2, "sgd")];
-        let spec =
-            ModelSpec { tensors, tables: vec![], schedule: Default::default(), metrics: vec![] };
+        let spec = ModelSpec { tensors, tables: vec![], ..ModelSpec::default() };
         let values = [Some(3), None, Some(5), None].map(|len| Some(Floats::new(vec![THIRD; len?])));
         let (ranges, mut expected) = (spec.tensor_ranges(), vec![0.0; spec.dense_len()]);
         expected[ranges[0].clone()].fill(171.0 / 512.0);

@@ -142,8 +142,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     let runtime = gradhive_launch::runtime(settings.prefetch.into())?;
     let worked = {
         let _context = runtime.enter();
-        let rebuild = || Ok(build(framework, &settings, &data)?.0);
-        Trainer::new((&settings, &data, &spec), (engine, &rebuild), &runtime, &control)
+        Trainer::new((&settings, &data, &spec), (engine, &*framework), &runtime, &control)
             .run(&access, replica.as_ref())
     };
     // A call that failed because the job was ending is no failure.
@@ -167,10 +166,14 @@ pub(crate) fn build(
     settings: &Settings,
     data: &JobData,
 ) -> Result<(Box<dyn Engine>, ModelSpec)> {
-    let engine = framework.build(ModelRequest { settings, schema: &data.schema })?;
+    let mut engine = framework.build(ModelRequest { settings, schema: &data.schema })?;
     let mut spec = engine.spec().clone();
     spec.apply_settings(settings)?;
     spec.check()?;
+    spec.standard_units = crate::units::are_standard(&mut *engine, data);
+    if spec.standard_units {
+        engine.use_standard_units();
+    }
     // A table with no feature never has a row.
     let used = spec.tables.iter().find(|table| !table.features.is_empty());
     if let Some(table) = used.filter(|_| settings.is_allreduce()) {

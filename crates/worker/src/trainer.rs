@@ -19,10 +19,7 @@ use crate::reuse::DenseReuse;
 use crate::scorer::Scorer;
 use crate::session::{Session, Waiter};
 use crate::stopwatch::{Phase, Stopwatch};
-use crate::{Agenda, Work, gradient};
-
-/// Builds the model again.
-pub(crate) type Rebuild<'a> = &'a dyn Fn() -> Result<Box<dyn Engine>>;
+use crate::{Agenda, Framework, Work, compare, gradient, role};
 
 /// A model with its data and buffers. It outlives any one generation.
 pub(crate) struct Trainer<'a> {
@@ -30,7 +27,9 @@ pub(crate) struct Trainer<'a> {
     plan: Plan,
     spec: &'a ModelSpec,
     engine: Box<dyn Engine>,
-    rebuild: Rebuild<'a>,
+    /// With these two the model can be built again.
+    framework: &'a dyn Framework,
+    data: &'a JobData,
     /// The latest epoch that the engine has pulled weights for, if any.
     reached_epoch: Option<u64>,
     feed: Feed,
@@ -42,8 +41,8 @@ pub(crate) struct Trainer<'a> {
 
 impl<'a> Trainer<'a> {
     pub(crate) fn new(
-        (settings, data, spec): (&'a Settings, &JobData, &'a ModelSpec),
-        (engine, rebuild): (Box<dyn Engine>, Rebuild<'a>),
+        (settings, data, spec): (&'a Settings, &'a JobData, &'a ModelSpec),
+        (engine, framework): (Box<dyn Engine>, &'a dyn Framework),
         runtime: &'a Runtime,
         control: &'a Control,
     ) -> Self {
@@ -53,7 +52,8 @@ impl<'a> Trainer<'a> {
             spec,
             feed: Feed::start(data, spec.tables.clone(), engine.transform(), settings.seed),
             engine,
-            rebuild,
+            framework,
+            data,
             reached_epoch: None,
             scorer: Scorer::new(spec, data),
             watch: Stopwatch::new(Instant::now()),
@@ -174,6 +174,7 @@ impl<'a> Trainer<'a> {
                 self.watch.discard(Instant::now());
             }
             Work::Conclude { lease } => self.conclude(&mut session.agenda, lease)?,
+            Work::Compare { lease } => self.compare(&mut session.agenda, lease)?,
         }
         self.control.note_progress();
         Ok(true)
@@ -183,7 +184,7 @@ impl<'a> Trainer<'a> {
     /// nothing else undoes its end-of-epoch hook, or brings back its first weights.
     fn rewind_to(&mut self, session: &mut Session, epoch: Option<u64>) -> Result<()> {
         if epoch < std::mem::replace(&mut self.reached_epoch, epoch) {
-            self.engine = (self.rebuild)()?;
+            self.engine = role::build(self.framework, self.settings, self.data)?.0;
             session.reuse.invalidate();
             session.prefetched = None;
         }
@@ -329,6 +330,15 @@ impl<'a> Trainer<'a> {
         let metrics = MetricState::concluded(self.engine.conclude(&sums)?);
         agenda.abandon(lease);
         self.control.report_done(lease, Some(&Score { metrics, outputs: Vec::new() }));
+        Ok(())
+    }
+
+    fn compare(&mut self, agenda: &mut Agenda, lease: LeaseId) -> Result<()> {
+        let Some(Task::Compare { saved_json }) = agenda.task(lease) else { return Ok(()) };
+        let saved = serde_json::from_slice(saved_json).map_err(Error::failed)?;
+        let reshapings = compare::compare(self.framework, (self.settings, self.data), &saved)?;
+        agenda.abandon(lease);
+        self.control.report_comparison(lease, &reshapings);
         Ok(())
     }
 

@@ -179,6 +179,34 @@ class Clamping(Base):
         return super().forward(batch, cx)
 
 
+class ClampingLater(Base):
+    clamps = False
+
+    def end_of_epoch(self, epoch):
+        self.clamps = True
+
+    def forward(self, batch, cx):
+        if self.clamps:
+            self.head.weight.data.clamp_(-0.01, 0.01)
+        return super().forward(batch, cx)
+
+
+class Counting(Base):
+    def __init__(self, setup, dim=16, kind="int64"):
+        super().__init__(setup, dim)
+        self.register_buffer("count", torch.tensor(2**24 - 3, dtype=getattr(torch, kind)))
+        self.step = 1 if kind == "int64" else 0.25
+
+    def forward(self, batch, cx):
+        self.count += self.step
+        return super().forward(batch, cx)
+
+
+class Squashed(Base):
+    def forward(self, batch, cx):
+        return super().forward(batch, cx).sigmoid()
+
+
 class Crashes(Base):
     def __init__(self, setup, dim=16):
         os.abort()
@@ -206,3 +234,18 @@ class Dense(nn.Module):
 
     def forward(self, batch, cx):
         return self.layers(cx.dense())
+
+
+class Mixed(nn.Module):
+    """Its inputs are in another order than the built-in models', and are normalised first."""
+
+    def __init__(self, setup, dim=4):
+        super().__init__()
+        setup.table("embedding", dim, setup.schema.sparse_names)
+        setup.optimizer("adam(lr=0.01)")
+        self.norm = nn.BatchNorm1d(setup.schema.dense_width)
+        inputs = setup.schema.dense_width + dim * len(setup.schema.sparse)
+        self.layers = nn.Sequential(nn.Linear(inputs, 8), nn.ReLU(), nn.Linear(8, 1))
+
+    def forward(self, batch, cx):
+        return self.layers(torch.cat([self.norm(cx.dense()), cx.table("embedding").flatten(1)], 1))

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, SystemTime};
 
-use gradhive_torch::tch::{Kind, Tensor};
+use gradhive_torch::tch::{Kind, Tensor, nn};
 use gradhive_torch::{
     Batch, Context, Ids, Loss, Model, Outputs, Records, Result, Setup, Table, Zoo,
 };
@@ -123,6 +123,55 @@ impl Model for Roots {
     }
 }
 
+/// Clamps its parameter in place from the second epoch.
+fn clamping(setup: &mut Setup) -> Result<Maximise> {
+    let weight = setup.vars().zeros("weight", &[1]);
+    maximise(setup, move |_, epochs| {
+        if epochs > 0 {
+            let _ = weight.detach().clamp_(-0.001, 0.001);
+        }
+        Ok(&weight * 1.0)
+    })
+}
+
+/// A linear layer with the usual loss or the absolute error, and perhaps a sigmoid after it.
+struct Line {
+    layer: nn::Linear,
+    has_sigmoid: bool,
+    has_own_loss: bool,
+}
+
+fn line(setup: &mut Setup) -> Result<Line> {
+    setup.optimizer("adagrad(lr=0.5)".parse()?);
+    let (inputs, outputs) = (setup.schema().dense_width() as i64, setup.param("outputs", 1)?);
+    Ok(Line {
+        layer: nn::linear(setup.vars(), inputs, outputs, Default::default()),
+        has_sigmoid: setup.param("sigmoid", false)?,
+        has_own_loss: setup.param("own_loss", false)?,
+    })
+}
+
+impl Model for Line {
+    fn forward(&self, _: &Batch, cx: &mut Context) -> Result<Outputs> {
+        let values = cx.dense().apply(&self.layer);
+        Ok(Outputs::prediction(if self.has_sigmoid { values.sigmoid() } else { values }))
+    }
+
+    fn loss(&self, outputs: &Outputs, batch: &Batch) -> Result<Loss> {
+        if !self.has_own_loss {
+            return Loss::for_label(outputs, batch);
+        }
+        let said = outputs.get("prediction")?.mean_dim(1, false, Kind::Float);
+        Loss::per_record(&(said - Tensor::from_slice(batch.labels())).abs(), batch)
+    }
+}
+
+/// The same, judged by its loss alone.
+fn unmeasured(setup: &mut Setup) -> Result<Line> {
+    setup.metrics(&[])?;
+    line(setup)
+}
+
 fn crash(setup: &mut Setup) -> Result<Maximise> {
     maximise(setup, |_, _| std::process::exit(7))
 }
@@ -231,6 +280,9 @@ fn main() -> std::process::ExitCode {
         .with("wrong_shape", wrong_shape)
         .with("infinite_gradient", infinite_gradient)
         .with("roots", roots)
+        .with("clamping", clamping)
+        .with("line", line)
+        .with("unmeasured", unmeasured)
         .with("crash", crash)
         .with("poisoned", poisoned)
         .with("leaky", leaky)

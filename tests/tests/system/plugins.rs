@@ -90,6 +90,7 @@ fn a_fault_in_a_model_fails_the_job_with_its_cause() {
             "step 1 (minibatch 0): the model: it panicked: mat1 and mat2 shapes cannot be multiplied",
         ),
         ("infinite_gradient", "the update of `root` is NaN or infinite"),
+        ("clamping --num-epochs 2", "changed `weight` in place"),
         ("crash", "3 workers died on minibatch 0"),
         ("verbose", "the model: blah blah"),
     ] {
@@ -141,6 +142,12 @@ fn zoo_check_and_zoo_list_run_a_rust_plugin_with_no_job() {
     assert!(check("part_time", 1).contains("no gradient reached `idle`"));
     assert!(check("wrong_shape", 1).contains("shapes cannot be multiplied"));
     assert!(check("infinite_gradient", 1).contains("`root` is NaN or infinite"));
+    assert!(check("clamping", 1).contains("changed `weight` in place"));
+    assert!(check("line --dense-features x1", 0).contains("two runs agree"));
+    let squashed = check("line --dense-features x1 --model-params sigmoid=true", 1);
+    assert!(squashed.contains("ended in a sigmoid"), "{squashed}");
+    let wide = check("unmeasured --dense-features x1 --model-params outputs=3,own_loss=true", 1);
+    assert!(wide.contains("`gradhive predict` can't write") && wide.contains("[10, 3]"), "{wide}");
     let list = |flags| sandbox.run(&format!("gradhive zoo list {flags}")).expect(0, "").stdout;
     assert!(list("--model-zoo zoo").starts_with("visits\n") && list("").contains("\ndeepfm\n"));
 }

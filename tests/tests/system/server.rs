@@ -22,8 +22,7 @@ fn config() -> ShardConfig {
         .with_initializer("zeros".parse().unwrap())
         .with_optimizer(optimizer.clone().unwrap());
     let tensors = vec![TensorSpec { name: "w".into(), aliases: vec![], shape: vec![4], optimizer }];
-    let spec =
-        ModelSpec { tensors, tables: vec![table], schedule: Default::default(), metrics: vec![] };
+    let spec = ModelSpec { tensors, tables: vec![table], ..ModelSpec::default() };
     let plan = Plan::new(100, 1, 1, 1);
     ShardConfig {
         server: ServerId(0),

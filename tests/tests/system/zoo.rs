@@ -109,6 +109,7 @@ fn the_image_models_learn_class_folders_of_png_and_jpeg() {
     for (job, model) in [
         "resnet --model-params width=8",
         "resnet --model-params depth=50,width=4",
+        "resnet --model-params width=4",
         "mobilenet_v2 --model-params multiplier=0.25",
     ]
     .into_iter()

@@ -43,8 +43,7 @@ impl Simulated {
             }
         };
         let tables = vec![Table::new("rows", 16, ["own"]).with_optimizer("adagrad".parse()?)];
-        let spec =
-            ModelSpec { tensors: vec![], tables, schedule: Default::default(), metrics: vec![] };
+        let spec = ModelSpec { tensors: vec![], tables, ..ModelSpec::default() };
         let request = &proto::JoinRequest {
             replica_addr: String::new(),
             worker: self.worker,

@@ -25,7 +25,12 @@ pub fn run(file: Option<PathBuf>, flags: JobFlags) -> Result<()> {
     let mut bad = BadRecords::new(settings.max_bad_records);
     let (schema, dataset) = gradhive_data::fit(&settings, &mut bad, &mut Notes::default())?;
     let split = Some(Split::training(dataset, &settings));
-    let data = JobData { schema: schema.into(), training: split.clone(), validation: split };
+    let data = JobData {
+        schema: schema.into(),
+        training: split.clone(),
+        validation: split,
+        standard_units: false,
+    };
 
     let check = |is_reversed| {
         let output = || if is_reversed { Ok(Stdio::null()) } else { to_terminal() };

@@ -42,6 +42,18 @@ impl Settings {
         all
     }
 
+    /// Keeps the optimizers' defaults of a job that an `earlier` release began.
+    pub fn keep_optimizer_defaults_of(&mut self, earlier: &Self) {
+        let tables = self.tables.iter_mut().filter_map(|(name, own)| {
+            Some((&mut own.optimizer, &earlier.tables.get(name)?.optimizer))
+        });
+        for pair in tables.chain([(&mut self.optimizer, &earlier.optimizer)]) {
+            if let (Some(own), Some(old)) = pair {
+                own.keep_defaults_of(old);
+            }
+        }
+    }
+
     /// Each setting that keeps this from being the job `earlier`, in words. A job may be made longer.
     pub fn differences_from(&self, earlier: &Self) -> Vec<String> {
         let (now, before) = (self.essentials(), earlier.essentials());

@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use gradhive_core::{Applied, Error, Generation, Result, Role, Task};
-use gradhive_model::internal::{Inheritance, list_mismatches};
+use gradhive_model::internal::{Inheritance, Reshaping, list_mismatches};
 use gradhive_rpc::{Servers, ShardConfig};
 use gradhive_storage::{Checkpoint, CheckpointId, Decisions, Saved, Unusable};
 
@@ -231,20 +231,20 @@ impl Driver<'_> {
         job.journal(|journal| {
             (journal.decisions, journal.prior_steps) = (Decisions::default(), prior_steps)
         });
-        let remarks = source.as_ref().map(|source| self.check_warm_start(source)).transpose()?;
 
         let loaded_in = servers.generation();
         self.load_empty(servers, Applied::default(), prior_steps).await?;
         self.open_to_workers(&self.keepers(servers));
         self.run_tasks(servers, [Task::Initialize]).await?;
         if let Some(source) = &source {
+            let (reshapings, remarks) = self.plan_warm_start(servers, source).await?;
             // A worker that was thought dead must not write its first weights over these.
             self.renew(servers)?;
             cluster::adopt(servers).await?;
-            self.fill(servers, source)
+            self.fill(servers, source, &reshapings)
                 .await
                 .map_err(|error| error.within("--checkpoint-dir-for-init"))?;
-            remarks.into_iter().flatten().for_each(|remark| job.tell(remark));
+            remarks.into_iter().for_each(|remark| job.tell(remark));
         }
         Ok(loaded_in)
     }
@@ -263,7 +263,9 @@ impl Driver<'_> {
             self.load_empty(servers, contents.applied.clone(), contents.prior_steps)
                 .await
                 .map_err(Unusable::Refused)?;
-            cluster::restore(&self.keepers(servers), checkpoint.folder()).await.map(|()| checkpoint)
+            cluster::restore(&self.keepers(servers), checkpoint.folder(), &[])
+                .await
+                .map(|()| checkpoint)
         };
         match attempt.await {
             Ok(checkpoint) => Ok(Some(checkpoint)),
@@ -306,21 +308,6 @@ impl Driver<'_> {
         )))
     }
 
-    /// Refuses a warm start that doesn't fit, and otherwise says what it will do.
-    fn check_warm_start(&self, source: &Saved) -> Result<Vec<String>> {
-        let heirs = Inheritance::new(&source.model().spec, &self.spec);
-        let partial = indexing::allow_mismatches(self.job.settings(), &heirs.mismatches)?;
-        let state = match source {
-            Saved::Export(_) => "; an export has no optimizer state",
-            Saved::Checkpoint(_) if heirs.drops_state() => {
-                ", without the state of optimizers that differ"
-            }
-            Saved::Checkpoint(_) => ", with their optimizer state",
-        };
-        let started = format!("starting from the weights in {}{state}", source.folder().display());
-        Ok([started].into_iter().chain(partial).collect())
-    }
-
     async fn load_to_score(&mut self, servers: &Servers, saved: &Saved) -> Result<()> {
         let mismatches = Inheritance::new(&saved.model().spec, &self.spec).mismatches;
         if !mismatches.is_empty() {
@@ -331,7 +318,7 @@ impl Driver<'_> {
             )));
         }
         self.load_empty(servers, Applied::default(), 0).await?;
-        self.fill(servers, saved).await?;
+        self.fill(servers, saved, &[]).await?;
         self.job.update(|state| {
             (state.summary.model_version, state.progress.epoch) =
                 (saved.model().model_version, saved.model().epochs)
@@ -339,12 +326,14 @@ impl Driver<'_> {
         Ok(())
     }
 
-    async fn fill(&self, servers: &Servers, saved: &Saved) -> Result<()> {
+    async fn fill(&self, servers: &Servers, saved: &Saved, reshapings: &[Reshaping]) -> Result<()> {
         let servers = &self.keepers(servers);
         match saved {
-            Saved::Export(export) => export::restore(servers, export, &self.spec).await,
+            Saved::Export(export) => {
+                export::restore(servers, export, (&self.spec, reshapings)).await
+            }
             Saved::Checkpoint(checkpoint) => {
-                Ok(cluster::restore(servers, checkpoint.folder()).await?)
+                Ok(cluster::restore(servers, checkpoint.folder(), reshapings).await?)
             }
         }
     }

@@ -12,6 +12,7 @@ mod replicas;
 mod reports;
 mod runs;
 mod training;
+mod warm_start;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -72,7 +73,10 @@ struct Driver<'a> {
 /// Runs the job, and says why it ended well.
 pub(crate) async fn drive(job: &Job) -> Result<String> {
     let prepared = async { Ok((indexing::index(job).await?, await_workers(job).await?)) };
-    let (data, spec) = unless_stopped(job, prepared).await?;
+    let (data, mut spec) = unless_stopped(job, prepared).await?;
+    if let Some(own) = job.folder.checkpoints().latest_sound() {
+        Arc::make_mut(&mut spec).keep_defaults_of(&own.contents().model.spec);
+    }
     let mut driver = Driver {
         job,
         plan: data.plan(),

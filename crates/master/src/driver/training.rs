@@ -218,6 +218,7 @@ impl Driver<'_> {
             let work = match task {
                 Task::Initialize => "the first weights".to_owned(),
                 Task::Conclude { .. } => "the model's own metrics".to_owned(),
+                Task::Compare { .. } => "the weights of the warm start".to_owned(),
                 Task::Train { lane, steps } => {
                     let id = self
                         .plan

@@ -27,7 +27,7 @@ pub fn spec() -> ModelSpec {
         tensor("visits", 16, "rmsprop(learning_rate=1,alpha=0,eps=1e-20)"),
         tensor("last", 16, "sgd(lr=0.1,momentum=0.9)"),
     ];
-    ModelSpec { tensors, tables: vec![], schedule: Default::default(), metrics: vec![] }
+    ModelSpec { tensors, tables: vec![], ..ModelSpec::default() }
 }
 
 pub fn visits(weights: &[f32]) -> &[f32] {

@@ -120,6 +120,7 @@ impl Declaration {
             tables,
             schedule: self.schedule.clone(),
             metrics: self.picked_metrics(settings)?,
+            standard_units: false,
         })
     }
 

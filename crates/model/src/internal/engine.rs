@@ -98,6 +98,10 @@ pub struct Scored {
     pub predictions: Vec<f32>,
     /// For each of the spec's metrics that is the model's own.
     pub sums: Vec<Vec<f64>>,
+    /// Whether the model has an output that is its prediction, wanted or not.
+    pub has_prediction: bool,
+    /// Whether its loss used the labels' usual one.
+    pub has_label_loss: bool,
 }
 
 /// Waits for an update that a device may still be computing. Meanwhile the next minibatch's weights
@@ -111,6 +115,10 @@ pub trait Engine {
 
     /// The model's transform hook.
     fn transform(&self) -> Option<Transform>;
+
+    /// From now on, takes the model's output for each label with a scale as deviations from its
+    /// mean. Losses, metrics and predictions all get that in the label's own units.
+    fn use_standard_units(&mut self) {}
 
     /// The flat vector of dense values that the next call computes with.
     fn dense_mut(&mut self) -> &mut [f32];

@@ -2,7 +2,7 @@
 
 use gradhive_core::{Optimizer, quoted};
 
-use super::ModelSpec;
+use super::{ModelSpec, Reshaping};
 
 /// Where a saved tensor or table goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +45,17 @@ impl Inheritance {
             tables: pair("table", &saved_tables, &tables, &mut mismatches),
             mismatches,
         }
+    }
+
+    /// The same, where some of the saved tensors will be laid out anew.
+    pub fn reshaped(saved: &ModelSpec, built: &ModelSpec, reshapings: &[Reshaping]) -> Self {
+        let mut saved = saved.clone();
+        for tensor in &mut saved.tensors {
+            if let Some(reshaping) = Reshaping::find(reshapings, tensor) {
+                tensor.shape = reshaping.shape();
+            }
+        }
+        Self::new(&saved, built)
     }
 
     /// Whether any weights are taken without their optimizer state.
@@ -110,7 +121,7 @@ mod tests {
             optimizer: optimizer.parse().ok(),
         };
         let tensors = tensors.iter().map(tensor).collect();
-        ModelSpec { tensors, tables: vec![], schedule: Default::default(), metrics: vec![] }
+        ModelSpec { tensors, tables: vec![], ..ModelSpec::default() }
     }
 
     #[test]

@@ -35,6 +35,14 @@ impl TensorSpec {
         [&self.name].into_iter().chain(&self.aliases)
     }
 
+    /// What to tell a model that writes to this parameter.
+    pub fn changed_in_place(&self) -> String {
+        format!(
+            "it changed {} in place, which only the servers may do; compute with a changed copy",
+            quoted(&self.name)
+        )
+    }
+
     /// The number of values.
     pub fn values(&self) -> usize {
         self.shape.iter().fold(1, |product, &size| product.saturating_mul(size))
@@ -42,7 +50,7 @@ impl TensorSpec {
 }
 
 /// What a plugin declares.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ModelSpec {
     /// In the order in which they are laid end to end.
     pub tensors: Vec<TensorSpec>,
@@ -52,6 +60,9 @@ pub struct ModelSpec {
     pub schedule: Schedule,
     /// What an evaluation reports, beside the loss.
     pub metrics: Vec<Metric>,
+    /// Whether the model's output for a label with a scale is in deviations from that label's mean.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub standard_units: bool,
 }
 
 impl ModelSpec {
@@ -101,6 +112,18 @@ impl ModelSpec {
             self.schedule = schedule.clone();
         }
         Ok(())
+    }
+
+    /// Keeps the optimizers' defaults of a job that an `earlier` release began.
+    pub fn keep_defaults_of(&mut self, earlier: &Self) {
+        let dense = self.tensors.iter_mut().zip(&earlier.tensors);
+        let tables = self.tables.iter_mut().zip(&earlier.tables);
+        let dense = dense.map(|(own, old)| (&mut own.optimizer, &old.optimizer));
+        for pair in dense.chain(tables.map(|(own, old)| (&mut own.optimizer, &old.optimizer))) {
+            if let (Some(own), Some(old)) = pair {
+                own.keep_defaults_of(old);
+            }
+        }
     }
 
     /// Refuses a model that can't be stored or exported.

@@ -38,8 +38,7 @@ fn write(shelf: &Shelf, id: CheckpointId, dense: &[f32], ids: &[u64]) -> PathBuf
                 optimizer: None,
             }],
             tables: vec![Table::new("t", 1, ["f"]).with_optimizer("sgd".parse().unwrap())],
-            schedule: Default::default(),
-            metrics: vec![],
+            ..ModelSpec::default()
         },
     };
     let contents = Contents {

@@ -23,12 +23,7 @@ fn write(folder: &Path, dense: &[f32], ids: &[u64]) -> gradhive_core::Result<()>
             minibatch_size: 1,
             column_names: vec![],
             inputs: Schema::new(vec![], vec![], Label::new("y", LabelKind::Regression, vec![])),
-            spec: ModelSpec {
-                tensors: vec![tensor],
-                tables: vec![table],
-                schedule: Default::default(),
-                metrics: vec![],
-            },
+            spec: ModelSpec { tensors: vec![tensor], tables: vec![table], ..ModelSpec::default() },
         },
         || Ok(()),
     )
