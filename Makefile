@@ -23,7 +23,7 @@ PYTHON_ENV := $(abspath $(BIN))/python
 INTEGRATIONS_ENV := $(abspath $(BIN))/integrations
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build libtorch demo wheel python-env test-tools test test-python integrations-env test-integrations test-cluster image lint chaos fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
+.PHONY: build libtorch demo wheel python-env test-tools test test-python integrations-env test-integrations test-cluster image lint chaos file-errors fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -88,6 +88,10 @@ lint: libtorch
 
 chaos: python-env
 	$(WITH_PYTHON) GRADHIVE_CHAOS_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test system chaos -- --nocapture
+
+# CALLS picks those whose name holds it, as in CALLS='gradhive-master rename'.
+file-errors: build
+	GRADHIVE_FILE_CALLS="$(CALLS)" cargo test $(CARGO_FLAGS) --test system whichever_file_call_fails -- --nocapture
 
 fuzz: libtorch
 	RUSTC_WORKSPACE_WRAPPER="$(CURDIR)/scripts/rustc_for_fuzzing.sh" cargo build $(CARGO_FLAGS) --example fuzz --features gradhive-data/fuzz

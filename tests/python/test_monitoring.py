@@ -73,7 +73,13 @@ def get(url, **query):
 
 
 def status():
-    return json.loads(run(BUILT / "gradhive", "status", "job", "--json").stdout)
+    """As the master tells it. On a busy machine one try may not wait long enough for that."""
+
+    def look():
+        found = json.loads(run(BUILT / "gradhive", "status", "job", "--json").stdout)
+        return found if any(one["addr"] for one in found["processes"]) else None
+
+    return until(look)
 
 
 def process(role, id=0):
@@ -163,7 +169,8 @@ def test_tensorboard_has_each_step_once_through_a_lost_server_and_a_resume():
 
 def test_prometheus_finds_and_scrapes_every_role_and_a_replaced_worker():
     prometheus, promtool = program("prometheus"), program("promtool")
-    flags = ["--metrics-port=0", "--minibatch-size=2048"]
+    # A worker that is killed before it has joined is no recovery.
+    flags = ["--min-workers=2", "--metrics-port=0", "--minibatch-size=2048"]
     with started("gradhive", "train", *CENSUS, *flags) as (_, printed):
         printed(r"epoch (1),")
         targets = f"http://127.0.0.1:{process('master')['metrics_port']}/targets"
@@ -226,7 +233,7 @@ def test_the_page_follows_a_job_shows_a_killed_worker_and_keeps_text_as_text(pag
     rows = [f"{n % 7},u{n % 50},{n % 3 % 2}" for n in range(50_000)]
     Path("data.csv").write_text("\n".join([f"{MARKUP},user,label", *rows]))
     job = "--model-def=lr --training-data=data.csv --validation-data=data.csv --job-dir=job"
-    flags = ["--num-workers=2", "--num-epochs=1000000", f"--job-name={MARKUP}"]
+    flags = ["--num-workers=2", "--min-workers=2", "--num-epochs=1000000", f"--job-name={MARKUP}"]
     with started("gradhive", "train", *job.split(), *flags) as (_, printed):
         page.goto(printed(r"live page: (\S+)\n"))
         expect(page.locator("#status")).to_have_text("running")

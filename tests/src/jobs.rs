@@ -50,7 +50,7 @@ pub fn weights(job: &Path) -> BTreeMap<String, Vec<f32>> {
 /// Checks that a job of the model `visits` counted each record once in each epoch.
 #[track_caller]
 pub fn assert_visits(job: &Path, (rows, epochs): (u32, u32)) {
-    let (weights, summary) = (weights(job), JobFolder::new(job).summary().unwrap());
+    let (weights, summary) = (weights(job), JobFolder::new(job).summary().unwrap().unwrap());
     assert_eq!(
         (weights["visits"].len(), summary.records_trained),
         (rows as usize, (rows * epochs).into()),

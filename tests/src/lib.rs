@@ -1,5 +1,8 @@
 //! What the whole-system tests share: real processes in a scratch folder, and small data.
 
+#![allow(clippy::disallowed_methods, reason = "a failed look only fails the test")]
+
+mod file_calls;
 mod jobs;
 mod s3;
 
@@ -10,6 +13,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+pub use file_calls::FileCall;
 use gradhive_storage::{JobFolder, Summary};
 pub use jobs::{CLICKS, assert_visits, clicks, weights, with_clicks};
 use rustix::process::{Pid, Signal, kill_process};
@@ -170,7 +174,7 @@ impl Sandbox {
 
     /// A job's `summary.json`.
     pub fn summary(&self, job: &str) -> Summary {
-        JobFolder::new(&self.path(job)).summary().expect("the job wrote a summary")
+        JobFolder::new(&self.path(job)).summary().unwrap().expect("the job wrote a summary")
     }
 
     /// The lines of a job's `metrics.jsonl` so far that are of `kind`.
@@ -187,10 +191,18 @@ impl Sandbox {
         serde_json::from_str(&ended.stdout).unwrap()
     }
 
+    /// The same, from a master that answers. On a busy machine `status` may not wait long enough for it.
+    pub fn live_status(&self, job: &str) -> serde_json::Value {
+        let is_live = |status: &serde_json::Value| {
+            status["processes"][0]["addr"].as_str().is_some_and(|addr| !addr.is_empty())
+        };
+        wait_until("the master answers", || Some(self.status(job)).filter(is_live))
+    }
+
     /// The folders of a job's checkpoints, the latest last.
     pub fn checkpoints(&self, job: &str) -> Vec<(u64, PathBuf)> {
         let shelf = JobFolder::new(&self.path(job)).checkpoints();
-        shelf.list().into_iter().map(|id| (id.version, shelf.path(id))).collect()
+        shelf.list().unwrap().into_iter().map(|id| (id.version, shelf.path(id))).collect()
     }
 
     /// Waits until a job has told its user `text`.

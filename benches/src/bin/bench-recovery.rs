@@ -89,7 +89,9 @@ fn default_cost(job_file: &str, data: &str) -> Result<()> {
     let is_saving = || {
         let mut folders =
             fs::read_dir(cluster.job_dir().join("checkpoints")).into_iter().flatten().flatten();
-        folders.any(|folder| !folder.path().join("checkpoint.json").exists())
+        folders.any(|folder| {
+            gradhive_storage::store::exists(&folder.path().join("checkpoint.json")) == Ok(false)
+        })
     };
     // From the second epoch on, when the table has its full size.
     let mut last = cluster.wait_until("an epoch has ended", |status| {

@@ -57,8 +57,8 @@ impl MasterChild {
         self.stdout.next_line().await.ok()??.parse().ok()
     }
 
-    pub async fn ended(&mut self) {
-        let _ = self.child.wait().await;
+    pub async fn ended(&mut self) -> Result<()> {
+        self.child.wait().await.map(drop).map_err(Error::failed)
     }
 
     /// Kills it, unless it has ended. Returns how it ended, and what it wrote to standard error.

@@ -42,7 +42,7 @@ fn check_silence(folder: &JobFolder, heard: Instant) -> Result<()> {
         return Ok(());
     }
     let master = folder
-        .contact()
+        .contact()?
         .map_or(String::new(), |contact| format!(" (pid {} at {})", contact.pid, contact.addr));
     Err(Error::failed(format!(
         "the master{master} didn't answer for {longest:?}; see {}, and run this as the job's user",
@@ -61,10 +61,10 @@ pub fn scale(args: ScaleArgs) -> Result<()> {
     remote::check_reach(&folder)?;
     runtime.block_on(async {
         let (mut remote, start) = (Remote::new(&folder), Instant::now());
-        while remote::has_master(&folder).await && folder.summary().is_none() {
+        while remote::has_master(&folder).await? && folder.summary()?.is_none() {
             match remote
                 .call(|mut client: MasterClient| async move { client.scale(request).await })
-                .await
+                .await?
             {
                 Some(answer) => return report_scaling(answer),
                 None => check_silence(&folder, start)?,
@@ -103,33 +103,33 @@ pub fn stop(args: StopArgs) -> Result<()> {
         (Target::Folder(folder), runtime) => (folder, runtime),
     };
     remote::check_reach(&folder)?;
-    let was_over = !folder.is_running() && folder.summary().is_some();
+    let was_over = !folder.is_running()? && folder.summary()?.is_some();
     let summary = runtime.block_on(async {
         let (mut remote, mut heard) = (Remote::new(&folder), Instant::now());
         // Asked again and again, since a master that dies takes the request with it.
-        while remote::has_master(&folder).await {
-            if let Some(summary) = folder.summary() {
+        while remote::has_master(&folder).await? {
+            if let Some(summary) = folder.summary()? {
                 // A master that comes after this one is resuming the job, and is left alone.
-                let ending = folder.generations().held();
+                let ending = folder.generations().held()?;
                 while ending.is_some()
-                    && folder.generations().held() == ending
-                    && folder.summary().is_some()
+                    && folder.generations().held()? == ending
+                    && folder.summary()?.is_some()
                 {
                     check_silence(&folder, heard)?;
                     sleep(POLL).await;
                 }
                 return Ok(summary);
             }
-            if remote.stop(0).await {
+            if remote.stop(0).await? {
                 heard = Instant::now();
             }
             check_silence(&folder, heard)?;
             sleep(POLL).await;
         }
         crate::supervise::end_without_master(&folder, &Error::stopped(None))?;
-        Ok::<_, Error>(folder.summary().unwrap_or_default())
+        Ok::<_, Error>(folder.summary()?.unwrap_or_default())
     })?;
-    report_stop(summary, folder.checkpoints().list().pop().map_or(0, |id| id.version), was_over)
+    report_stop(summary, folder.checkpoints().latest_version()?.unwrap_or(0), was_over)
 }
 
 /// `version` is that of the latest checkpoint.

@@ -40,7 +40,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let (target, runtime) = args.target.resolve()?;
     // A job that has succeeded has no token any more, and a pod's is for its Secret alone.
-    let secret = if let Target::Folder(folder) = &target { remote::secret(folder) } else { None };
+    let secret = if let Target::Folder(folder) = &target { remote::secret(folder)? } else { None };
     let token = Token::new(&secret.map_or_else(gradhive_storage::random_token, Ok)?)?;
     let is_on_cluster = matches!(target, Target::Cluster(_));
     let mut observer = Observer::new(target, true);

@@ -81,9 +81,8 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
     };
     loop {
         // Before the listing, so that the last checkpoint is in it.
-        let is_running = folder.is_job()? && folder.is_running();
-        let (summary, whole) = (folder.summary().filter(|_| !is_running), shelf.list());
-        folder.check_sight()?;
+        let is_running = folder.is_job()? && folder.is_running()?;
+        let (summary, whole) = (folder.summary()?.filter(|_| !is_running), shelf.list()?);
         let present: BTreeSet<u64> =
             whole.iter().map(|id| id.version).filter(|&version| version > 0).collect();
         seen.difference(&present)
@@ -106,7 +105,7 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
                 Err(
                     Failure::Told(1 | 2)
                     | Failure::Own(Error { kind: ErrorKind::Input | ErrorKind::Failed, .. }),
-                ) if !shelf.list().contains(&id) => {
+                ) if !shelf.list()?.contains(&id) => {
                     // It may have been taken again, under another name.
                     queue.taken.remove(&id.version);
                 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gradhive_core::{Error, Result, Role};
 use gradhive_storage::JobFolder;
-use gradhive_storage::store::{Reader, Stream};
+use gradhive_storage::store::{self, Reader, Stream};
 
 use crate::remote;
 use crate::target::{Target, TargetArgs};
@@ -47,6 +47,8 @@ struct Source {
     line: Vec<u8>,
     /// Of the last line that had one: a panic's lines have none.
     time: Vec<u8>,
+    /// Why the last read failed, if it did.
+    failure: Option<io::Error>,
 }
 
 impl Source {
@@ -55,7 +57,7 @@ impl Source {
         const TIME_BYTES: usize = "2026-01-31T23:59:59.000000Z".len();
         if !self.line.ends_with(b"\n") {
             let before = self.line.len();
-            let _ = self.reader.read_until(b'\n', &mut self.line);
+            self.failure = self.reader.read_until(b'\n', &mut self.line).err();
             self.offset += (self.line.len() - before) as u64;
             let start = self.line.strip_prefix(JSON_START.as_bytes()).unwrap_or(&self.line);
             if let Some(time @ [b'0'..=b'9', .., b'Z']) = start.get(..TIME_BYTES) {
@@ -76,7 +78,7 @@ impl Merged<'_> {
     /// Opens each log anew, since a longer copy may have replaced one in S3.
     fn reopen(&mut self) -> Result<()> {
         let args = self.args;
-        for role in self.folder.logs().roles().into_iter().filter(|&role| args.wants(role)) {
+        for role in self.folder.logs().roles()?.into_iter().filter(|&role| args.wants(role)) {
             let (path, earlier) = (self.folder.logs().path(role), self.sources.remove(&role));
             let (offset, line, time) =
                 earlier.map(|old| (old.offset, old.line, old.time)).unwrap_or_default();
@@ -86,10 +88,22 @@ impl Merged<'_> {
             });
             let stream =
                 opened.map_err(|e| Error::failed(format!("can't read {}: {e}", path.display())))?;
-            self.sources
-                .insert(role, Source { reader: BufReader::new(stream), offset, line, time });
+            self.sources.insert(
+                role,
+                Source { reader: BufReader::new(stream), offset, line, time, failure: None },
+            );
         }
         Ok(())
+    }
+
+    /// Fails if a log ended because it couldn't be read. One that was replaced is only cut short.
+    fn check(&self) -> Result<()> {
+        self.sources.iter().try_for_each(|(&role, source)| match &source.failure {
+            Some(error) if error.kind() != io::ErrorKind::StaleNetworkFileHandle => {
+                Err(store::unreadable(&self.folder.logs().path(role), error))
+            }
+            _ => Ok(()),
+        })
     }
 }
 
@@ -126,7 +140,7 @@ pub fn run(args: Args) -> Result<()> {
     merged.reopen()?;
     if merged.sources.is_empty() && !args.follow {
         let known =
-            folder.logs().roles().into_iter().map(Role::name).collect::<Vec<_>>().join(", ");
+            folder.logs().roles()?.into_iter().map(Role::name).collect::<Vec<_>>().join(", ");
         let known = if known.is_empty() {
             "none yet; those in S3 are copied every 10 s".into()
         } else {
@@ -139,9 +153,11 @@ pub fn run(args: Args) -> Result<()> {
     }
     let mut tail = args.tail;
     loop {
-        let goes_on = args.follow && runtime.block_on(remote::has_master(&folder));
+        let goes_on = args.follow && runtime.block_on(remote::has_master(&folder))?;
         merged.reopen()?;
-        if !(write_last(&mut merged, tail.take())? && goes_on) {
+        let is_read = write_last(&mut merged, tail.take())?;
+        merged.check()?;
+        if !(is_read && goes_on) {
             return Ok(());
         }
         std::thread::sleep(Duration::from_millis(200));

@@ -27,7 +27,7 @@ impl Observer {
         match &self.target {
             Target::Folder(folder) => {
                 remote::check_certificates(folder)?;
-                Ok(of_folder(folder, ask(folder, self.with_history).await, self.with_history))
+                of_folder(folder, ask(folder, self.with_history).await?, self.with_history)
             }
             Target::Cluster(job) => cluster::report(job, &mut self.link, self.with_history).await,
         }
@@ -38,15 +38,16 @@ fn of_folder(
     folder: &JobFolder,
     live: Option<(ProgressResponse, Details)>,
     with_history: bool,
-) -> Report {
-    let summary = folder.summary();
-    let is_running = summary.is_none() && (live.is_some() || folder.is_running());
-    let (mut progress, mut details) = live.filter(|_| is_running).unwrap_or_else(|| {
-        (from_folder(folder, is_running), details_from_folder(folder, with_history))
-    });
+) -> Result<Report> {
+    let summary = folder.summary()?;
+    let is_running = summary.is_none() && (live.is_some() || folder.is_running()?);
+    let (mut progress, mut details) = match live.filter(|_| is_running) {
+        Some(live) => live,
+        None => (from_folder(folder, is_running)?, details_from_folder(folder, with_history)?),
+    };
     // A new master answers for a moment before it has read the index.
     if progress.records_total == 0 {
-        progress.records_total = records_total(folder);
+        progress.records_total = records_total(folder)?;
     }
     if let Some(summary) = &summary {
         progress.recoveries = summary.recoveries.len() as u64;
@@ -54,80 +55,79 @@ fn of_folder(
         // A job that no master ended has no time.
         details.elapsed_s = Some(summary.elapsed_s).filter(|&seconds| seconds > 0.0);
         let is_of_this_end = |checkup: &Checkup| checkup.elapsed_s == details.elapsed_s;
-        details.checkup = folder.checkup().filter(is_of_this_end).unwrap_or_default();
+        details.checkup = folder.checkup()?.filter(is_of_this_end).unwrap_or_default();
     }
-    Report { summary, is_running, progress, details, ..Default::default() }
+    Ok(Report { summary, is_running, progress, details, ..Default::default() })
 }
 
-async fn ask(folder: &JobFolder, with_history: bool) -> Option<(ProgressResponse, Details)> {
+async fn ask(
+    folder: &JobFolder,
+    with_history: bool,
+) -> Result<Option<(ProgressResponse, Details)>> {
     // A new master holds the folder for a moment before it listens.
     for _ in 0..3 {
-        if !remote::has_master(folder).await {
+        if !remote::has_master(folder).await? {
             break;
         }
         let mut remote = Remote::new(folder);
-        if let Some(progress) = remote.progress().await {
+        if let Some(progress) = remote.progress().await? {
             // The job may end between the two calls.
-            let details = remote.call(|client| ask_details(client, with_history)).await;
-            return Some((progress, details.and_then(Result::ok).unwrap_or_default()));
+            let details = remote.call(|client| ask_details(client, with_history)).await?;
+            return Ok(Some((progress, details.and_then(Result::ok).unwrap_or_default())));
         }
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
     }
-    None
+    Ok(None)
 }
 
 /// How far the latest sound checkpoint is.
-pub fn last_saved(folder: &JobFolder) -> Applied {
-    let latest = folder.checkpoints().latest_sound();
-    latest.map(|checkpoint| checkpoint.contents().applied.clone()).unwrap_or_default()
+pub fn last_saved(folder: &JobFolder) -> Result<Applied> {
+    let latest = folder.checkpoints().latest_sound()?;
+    Ok(latest.map(|checkpoint| checkpoint.contents().applied.clone()).unwrap_or_default())
 }
 
 /// Those in the last master's notes.
-pub fn recoveries(folder: &JobFolder) -> Vec<Recovery> {
-    let notes = folder.generations().notes::<serde_json::Value>();
-    notes
+pub fn recoveries(folder: &JobFolder) -> Result<Vec<Recovery>> {
+    let notes = folder.generations().notes::<serde_json::Value>()?;
+    Ok(notes
         .and_then(|mut notes| serde_json::from_value(notes.get_mut("recoveries")?.take()).ok())
-        .unwrap_or_default()
+        .unwrap_or_default())
 }
 
 /// What can be said with no master to ask.
-fn from_folder(folder: &JobFolder, is_running: bool) -> ProgressResponse {
-    let applied = last_saved(folder);
-    let mut marked = gradhive_launch::find_marked(folder);
+fn from_folder(folder: &JobFolder, is_running: bool) -> Result<ProgressResponse> {
+    let applied = last_saved(folder)?;
+    let has_ended = !is_running && folder.summary()?.is_some();
+    let mut marked = if has_ended { Vec::new() } else { gradhive_launch::find_marked(folder)? };
     marked.sort_by_key(|process| process.role);
     let process = |process: gradhive_launch::Marked| {
         let (role, id) = process.role.parts();
         Process { role: role.to_owned(), id, addr: String::new(), pid: process.pid }
     };
-    ProgressResponse {
+    Ok(ProgressResponse {
         activity: "its master isn't answering".to_owned(),
         model_version: applied.version(),
         records_trained: applied.records,
-        recoveries: recoveries(folder).len() as u64,
-        checkpoint_version: folder.checkpoints().list().pop().map(|id| id.version),
-        processes: marked
-            .into_iter()
-            .filter(|_| is_running || folder.summary().is_none())
-            .map(process)
-            .collect(),
+        recoveries: recoveries(folder)?.len() as u64,
+        checkpoint_version: folder.checkpoints().latest_version()?,
+        processes: marked.into_iter().map(process).collect(),
         ..ProgressResponse::default()
-    }
+    })
 }
 
-fn details_from_folder(folder: &JobFolder, with_history: bool) -> Details {
+fn details_from_folder(folder: &JobFolder, with_history: bool) -> Result<Details> {
     if !with_history {
-        return Details::default();
+        return Ok(Details::default());
     }
-    let (settings, shelf) =
-        (folder.settings().ok().flatten().unwrap_or_default(), folder.checkpoints());
-    let best = shelf.latest_sound().and_then(|latest| latest.contents().decisions.best.clone());
-    Details {
+    let (settings, shelf) = (folder.settings()?.unwrap_or_default(), folder.checkpoints());
+    let best = shelf.latest_sound()?.and_then(|latest| latest.contents().decisions.best.clone());
+    Ok(Details {
         job_name: settings.job_name,
         model_def: settings.model_def,
-        checkpoints: shelf.list().iter().map(|id| id.version).collect(),
+        checkpoints: shelf.list()?.iter().map(|id| id.version).collect(),
         best_version: best.map(|best| best.model_version),
-        recoveries: recoveries(folder),
-        history: History::read(folder),
+        recoveries: recoveries(folder)?,
+        history: History::read(folder)?,
         ..Default::default()
-    }
+    })
 }

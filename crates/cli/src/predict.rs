@@ -54,13 +54,17 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let lost =
         || Error::failed(format!("{} has lost its files; set TMPDIR", folder.path().display()));
     let split = folder
-        .index::<(String, JobData)>()
+        .index::<(String, JobData)>()?
         .and_then(|(_, data)| data.validation)
         .ok_or_else(lost)?;
     let (runtime, signal) = (gradhive_launch::runtime(1)?, Arc::new(OnceLock::new()));
     let (mut signals, slot) = (runtime.block_on(async { Signals::new() })?, signal.clone());
     runtime.spawn(async move { slot.set(signals.next().await) });
-    let raw = Interruptible(File::open(folder.predictions()).map_err(|_| lost())?, &signal);
+    let raw = Interruptible(
+        gradhive_storage::store::named(&folder.predictions(), File::open(folder.predictions()))?
+            .ok_or_else(lost)?,
+        &signal,
+    );
     let rows = output
         .write(&split.dataset, BufReader::new(raw))
         .map_err(|error| signal.get().cloned().unwrap_or(error))?;

@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::time::Duration;
 
-use gradhive_core::{Error, Result};
+use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_monitor::Details;
 use gradhive_rpc::proto::{DetailsRequest, ProgressRequest, ProgressResponse, StopRequest};
 use gradhive_rpc::{CallError, MasterClient, Peer, Tls, Token};
-use gradhive_storage::JobFolder;
+use gradhive_storage::{JobFolder, MasterContact, store};
 
 pub const DEADLINE: Duration = Duration::from_secs(1);
 /// A master that has died may be missing for this long before another is started.
@@ -19,7 +19,11 @@ pub fn job_folder(path: &Path) -> Result<JobFolder> {
         JobFolder::new(&gradhive_core::paths::anchored(&gradhive_launch::working_dir()?, path));
     match folder.is_job() {
         Ok(true) => Ok(folder),
-        Err(error) if path.join(".gradhive").exists() || gradhive_core::paths::is_remote(path) => {
+        Err(error)
+            if error.kind == ErrorKind::Failed
+                || gradhive_core::paths::is_remote(path)
+                || store::exists(&path.join(".gradhive"))? =>
+        {
             Err(error)
         }
         _ => Err(Error::input(format!(
@@ -31,34 +35,42 @@ pub fn job_folder(path: &Path) -> Result<JobFolder> {
 
 /// Fails if a running master's certificates can't be read, so that it doesn't pass for silent.
 pub fn check_certificates(folder: &JobFolder) -> Result<()> {
-    let tls_dir =
-        folder.contact().and_then(|contact| contact.tls_dir).filter(|_| folder.is_running());
-    tls_dir.map_or(Ok(()), |tls_dir| Tls::read(&tls_dir).map(drop))
+    match folder.contact()?.and_then(|contact| contact.tls_dir) {
+        Some(tls_dir) if folder.is_running()? => Tls::read(&tls_dir).map(drop),
+        _ => Ok(()),
+    }
 }
 
 /// Also refuses a folder whose master is in a pod, which only Kubernetes can reach or replace.
 pub fn check_reach(folder: &JobFolder) -> Result<()> {
     check_certificates(folder)?;
-    match folder.contact().and_then(|contact| contact.kubernetes).filter(|_| folder.is_running()) {
-        Some(job) => Err(Error::input(format!(
+    match folder.contact()?.and_then(|contact| contact.kubernetes) {
+        Some(job) if folder.is_running()? => Err(Error::input(format!(
             "{} is running on Kubernetes; with its cluster's kubeconfig, name it as `{} --namespace {}`",
             folder.path().display(),
             gradhive_core::printable(&job.name),
             gradhive_core::printable(&job.namespace)
         ))),
-        None => Ok(()),
+        _ => Ok(()),
     }
 }
 
 /// The job's token, until it has succeeded.
-pub fn secret(folder: &JobFolder) -> Option<String> {
-    folder.token().or_else(gradhive_launch::token_from_env)
+pub fn secret(folder: &JobFolder) -> Result<Option<String>> {
+    Ok(folder.token()?.or_else(gradhive_launch::token_from_env))
+}
+
+/// Where the folder's master listens, and its token, unless it is in a pod.
+fn way_in(folder: &JobFolder) -> Result<Option<(MasterContact, String)>> {
+    let contact = folder.contact()?.filter(|contact| contact.kubernetes.is_none());
+    Ok(contact.zip(secret(folder)?))
 }
 
 /// What opens the page of the folder's master.
-pub fn page_address(folder: &JobFolder) -> Option<String> {
-    let addr = folder.contact().filter(|contact| contact.kubernetes.is_none())?.dashboard?;
-    Some(gradhive_monitor::page::address(addr, &Token::new(&secret(folder)?).ok()?))
+pub fn page_address(folder: &JobFolder) -> Result<Option<String>> {
+    Ok(way_in(folder)?.and_then(|(contact, secret)| {
+        Some(gradhive_monitor::page::address(contact.dashboard?, &Token::new(&secret).ok()?))
+    }))
 }
 
 /// Asks a master for its details.
@@ -81,51 +93,62 @@ impl Remote {
         Self { folder: folder.clone(), master: None }
     }
 
-    /// Makes one attempt. `None` if no master of this job answered.
+    /// Makes one attempt. `None` if no master of this job answered. A folder that can't be read is
+    /// an error, so that a healthy master doesn't pass for silent.
     pub async fn call<T, F>(
         &mut self,
         attempt: impl FnMut(MasterClient) -> F,
-    ) -> Option<Result<T, CallError>>
+    ) -> Result<Option<Result<T, CallError>>>
     where
         F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
     {
-        let master = self.master.take().or_else(|| {
-            let contact = self.folder.contact().filter(|contact| contact.kubernetes.is_none())?;
-            let token =
-                gradhive_launch::token_with_tls(&secret(&self.folder)?, contact.tls_dir.as_deref())
-                    .ok()?;
-            Peer::master(&contact.addr, &token, Duration::ZERO).ok()
-        })?;
+        let master = match self.master.take() {
+            Some(master) => master,
+            None => match self.connect()? {
+                Some(master) => master,
+                None => return Ok(None),
+            },
+        };
         let answer = master.call(DEADLINE, attempt).await.map(tonic::Response::into_inner);
         if answer
             .as_ref()
             .is_err_and(|error| matches!(error.code(), None | Some(tonic::Code::Unauthenticated)))
         {
-            return None;
+            return Ok(None);
         }
         self.master = Some(master);
-        Some(answer)
+        Ok(Some(answer))
     }
 
-    pub async fn progress(&mut self) -> Option<ProgressResponse> {
-        self.call(|mut client| async move { client.progress(ProgressRequest {}).await }).await?.ok()
+    fn connect(&self) -> Result<Option<Peer<MasterClient>>> {
+        let Some((contact, secret)) = way_in(&self.folder)? else { return Ok(None) };
+        let token = match gradhive_launch::token_with_tls(&secret, contact.tls_dir.as_deref()) {
+            Ok(token) => token,
+            // A master that has ended may have left the name of certificates that are gone.
+            Err(_) => return check_certificates(&self.folder).map(|()| None),
+        };
+        Ok(Peer::master(&contact.addr, &token, Duration::ZERO).ok())
+    }
+
+    pub async fn progress(&mut self) -> Result<Option<ProgressResponse>> {
+        let answer =
+            self.call(|mut client| async move { client.progress(ProgressRequest {}).await });
+        Ok(answer.await?.and_then(Result::ok))
     }
 
     /// True if a master has taken the request.
-    pub async fn stop(&mut self, signal: u8) -> bool {
+    pub async fn stop(&mut self, signal: u8) -> Result<bool> {
         let request = StopRequest { signal: signal.into() };
-        matches!(
-            self.call(|mut client| async move { client.stop(request).await }).await,
-            Some(Ok(_))
-        )
+        let answer = self.call(|mut client| async move { client.stop(request).await });
+        Ok(matches!(answer.await?, Some(Ok(_))))
     }
 }
 
 /// Whether the job has a master, or gets one in a moment.
-pub async fn has_master(folder: &JobFolder) -> bool {
+pub async fn has_master(folder: &JobFolder) -> Result<bool> {
     let poll = folder.poll_interval(Duration::from_millis(20));
     for _ in 0..RELAUNCH_WAIT.as_millis() / poll.as_millis() {
-        if folder.is_running() || folder.summary().is_some() {
+        if folder.is_running()? || folder.summary()?.is_some() {
             break;
         }
         tokio::time::sleep(poll).await;

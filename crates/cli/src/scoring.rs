@@ -64,10 +64,20 @@ pub struct MeasureArgs {
 }
 
 /// The `--model-zoo` of the job whose folder holds `weights`, if it is still there.
-fn zoo_of(weights: &Saved) -> Option<PathBuf> {
-    let mut jobs = weights.folder().ancestors().skip(1).take(2).map(JobFolder::new);
-    let job = jobs.find(|folder| folder.is_job() == Ok(true))?.settings().ok()??;
-    job.model_zoo.filter(|zoo| zoo.exists() && job.model_def == weights.model().plugin.model_def)
+fn zoo_of(weights: &Saved) -> Result<Option<PathBuf>> {
+    for folder in weights.folder().ancestors().skip(1).take(2).map(JobFolder::new) {
+        let job = match folder.is_job() {
+            Ok(true) => folder.settings()?.unwrap_or_default(),
+            Err(error) if error.kind == gradhive_core::ErrorKind::Failed => return Err(error),
+            // The folders above a model may hold anything, or be closed to this user.
+            Ok(false) | Err(_) => continue,
+        };
+        return match job.model_zoo.filter(|_| job.model_def == weights.model().plugin.model_def) {
+            Some(zoo) if gradhive_storage::store::exists(&zoo)? => Ok(Some(zoo)),
+            _ => Ok(None),
+        };
+    }
+    Ok(None)
 }
 
 /// The metrics of training, and `gauc` if it suits a `group` that is given.
@@ -115,7 +125,7 @@ impl Scoring {
             minibatch_size: args.minibatch_size.or(Some(saved.minibatch_size)),
             validation_data: Some(data),
             max_bad_records: args.max_bad_records,
-            model_zoo: args.model_zoo.or_else(|| zoo_of(weights)),
+            model_zoo: args.model_zoo.map_or_else(|| zoo_of(weights), |given| Ok(Some(given)))?,
             num_workers: args.num_workers,
             num_ps_pods: args.num_ps_pods,
             device: args.device,

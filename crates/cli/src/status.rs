@@ -55,7 +55,10 @@ pub fn run(args: Args) -> Result<()> {
         let text = if args.json {
             format!("{}\n", report.to_json())
         } else {
-            let page = folder.as_ref().filter(|_| report.is_running).and_then(remote::page_address);
+            let page = folder
+                .as_ref()
+                .filter(|_| report.is_running)
+                .map_or(Ok(None), remote::page_address)?;
             let (start, end) = (if redraws { CLEAR } else { "" }, if goes_on { "\n" } else { "" });
             format!("{start}{}{end}", tamed(&in_words(&report, page)))
         };

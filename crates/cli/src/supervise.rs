@@ -56,6 +56,7 @@ pub fn run(mut order: Order) -> Result<Summary, Failure> {
             stopping: None,
             events: None,
             page: None,
+            warned_of: None,
             deaths: (0, None),
             folder,
             order,
@@ -72,7 +73,7 @@ pub fn run(mut order: Order) -> Result<Summary, Failure> {
 pub fn prepare_plugin(order: &mut Order) -> Result<()> {
     let folder = order.folder();
     let is_done = || Ok::<_, Error>(matches!(order.clone().examine()?, Standing::Succeeded(_)));
-    if folder.is_job()? && (folder.is_running() || (folder.summary().is_some() && is_done()?)) {
+    if folder.is_job()? && (folder.is_running()? || (folder.summary()?.is_some() && is_done()?)) {
         return Ok(());
     }
     order.prepare_plugin()
@@ -98,6 +99,8 @@ struct Supervisor {
     events: Option<u64>,
     /// The page's address, as last shown.
     page: Option<String>,
+    /// The last failed look that was shown, since the next may fail in the same way.
+    warned_of: Option<Error>,
     /// Masters lost since the checkpoint of this version.
     deaths: (u32, Option<u64>),
 }
@@ -111,12 +114,12 @@ impl Supervisor {
         // `gradhive stop` came while there was no master.
         if let Some(summary) = self
             .folder
-            .summary()
+            .summary()?
             .filter(|summary| summary.status == JobStatus::Stopped && self.events.is_some())
         {
             return Ok(Some(self.outcome(summary)?));
         }
-        match (self.folder.generations().held(), standing) {
+        match (self.folder.generations().held()?, standing) {
             (_, Standing::Succeeded(summary)) => {
                 if self.events.is_none() {
                     self.display.line("this job has already succeeded");
@@ -142,7 +145,7 @@ impl Supervisor {
             }
         };
         let interruption = match claimed {
-            None => Some(Interruption::Silent),
+            None => Ok(Some(Interruption::Silent)),
             Some(None) => self.follow(child.ended(), patience).await,
             Some(Some(offset)) => {
                 self.events.get_or_insert(offset);
@@ -152,12 +155,13 @@ impl Supervisor {
         };
         let (status, complaints) = child.reap().await?;
         self.show_events();
-        if self.folder.generations().held().is_some_and(|held| Some(held) != self.order.supersedes)
+        let interruption = interruption?;
+        if self.folder.generations().held()?.is_some_and(|held| Some(held) != self.order.supersedes)
             && self.stopping.is_none()
         {
             return Ok(None);
         }
-        let summary = self.folder.summary().filter(|_| self.events.is_some());
+        let summary = self.folder.summary()?.filter(|_| self.events.is_some());
         match (status.code(), summary) {
             (Some(0), _) if self.order.evaluate_model.is_none() && self.events.is_none() => {
                 Ok(None)
@@ -168,7 +172,7 @@ impl Supervisor {
                 Err(Failure::Told(code as u8))
             }
             (_, Some(summary)) => {
-                self.sweep();
+                self.sweep()?;
                 Ok(Some(self.outcome(summary)?))
             }
             (code, None) => {
@@ -192,7 +196,7 @@ impl Supervisor {
     async fn attach(&mut self) -> Result<(), Failure> {
         // A job that was already ending has nothing to do with this command, which resumes it.
         let was_ending = self.events.is_none()
-            && self.remote.progress().await.is_some_and(|progress| progress.ending);
+            && self.remote.progress().await?.is_some_and(|progress| progress.ending);
         if self.events.is_none() {
             self.display.line(match was_ending {
                 true => "this job is ending; it will be resumed if it is unfinished",
@@ -200,28 +204,29 @@ impl Supervisor {
                           checkpoint flags, and any more epochs are trained after it ends",
             });
         }
-        let (folder, held) = (self.folder.clone(), self.folder.generations().held());
-        self.events.get_or_insert(folder.events_end());
+        let (folder, held) = (self.folder.clone(), self.folder.generations().held()?);
+        self.events.get_or_insert(folder.events_end()?);
         self.show_page();
         let gone = async {
-            while remote::has_master(&folder).await {
+            while remote::has_master(&folder).await? {
                 sleep(folder.poll_interval(POLL)).await;
             }
+            Ok(())
         };
         // Longer, so that the command that started it acts first.
         let silence = Span(self.master_patience().0 * 3 / 2);
-        let interruption = self.follow(gone, silence.0).await;
+        let interruption = self.follow(gone, silence.0).await?;
         self.show_events();
         if interruption.is_some() {
-            self.order.supersedes = folder.generations().held().or(held);
-            find_marked(&folder)
+            self.order.supersedes = folder.generations().held()?.or(held);
+            find_marked(&folder)?
                 .into_iter()
                 .filter(|process| process.role == Role::Master)
                 .for_each(|master| master.kill());
             sleep(POLL).await;
             return Ok(self.replace(format!("the master was silent for {silence}"), false)?);
         }
-        match folder.summary() {
+        match folder.summary()? {
             Some(_) if was_ending && self.stopping.is_none() => self.events = None,
             Some(summary) => drop(self.outcome(summary)?),
             None => self.replace("the master ended without finishing the job".to_owned(), false)?,
@@ -237,9 +242,9 @@ impl Supervisor {
     /// Shows progress until `ended`, and passes a signal on.
     async fn follow(
         &mut self,
-        ended: impl Future<Output = ()>,
+        ended: impl Future<Output = Result<()>>,
         patience: Duration,
-    ) -> Option<Interruption> {
+    ) -> Result<Option<Interruption>> {
         // Counted in polls, so that time for which this process was suspended isn't held against it.
         let (mut ended, mut silence) = (std::pin::pin!(ended), Duration::ZERO);
         while silence < patience {
@@ -247,22 +252,22 @@ impl Supervisor {
             let (asked, kind) = (Instant::now(), self.stopping.as_ref().map(|signal| signal.kind));
             let poll = async {
                 if let Some(ErrorKind::Signal(number)) = kind {
-                    self.remote.stop(number).await;
+                    self.remote.stop(number).await?;
                 }
                 let progress = self.remote.progress().await;
                 sleep(self.folder.poll_interval(POLL)).await;
                 progress
             };
             tokio::select! {
-                () = &mut ended => return None,
+                ended = &mut ended => return ended.map(|()| None),
                 signal = self.signals.next() => {
                     if self.stopping.is_some() {
-                        return Some(Interruption::Insisted);
+                        return Ok(Some(Interruption::Insisted));
                     }
                     self.display.line("stopping after a checkpoint; another signal stops at once");
                     self.stopping = Some(signal);
                 }
-                progress = poll => match progress {
+                progress = poll => match progress? {
                     Some(progress) => {
                         self.display.progress(&progress);
                         silence = Duration::ZERO;
@@ -271,12 +276,12 @@ impl Supervisor {
                 },
             }
         }
-        Some(Interruption::Silent)
+        Ok(Some(Interruption::Silent))
     }
 
     /// Readies the order for another master, or else ends the job for the one that was lost.
     fn replace(&mut self, cause: String, preempted: bool) -> Result<()> {
-        let saved = self.folder.checkpoints().list().pop().map(|id| id.version);
+        let saved = self.folder.checkpoints().latest_version()?;
         if saved > self.deaths.1 {
             self.deaths = (0, saved);
         }
@@ -301,7 +306,7 @@ impl Supervisor {
             Failure::Own(error) => error.clone(),
             Failure::Told(code) => Error::failed(format!("the master exited with status {code}")),
         };
-        if self.events.is_some() && !self.folder.is_running() {
+        if self.events.is_some() && self.folder.is_running() == Ok(false) {
             // The first error is the one to report.
             let _ = end_without_master(&self.folder, &error);
         }
@@ -314,37 +319,47 @@ impl Supervisor {
     }
 
     /// Only once the folder has been this command's: the processes may be another's.
-    fn sweep(&self) {
-        if self.events.is_some() {
-            kill_orphans(&self.folder);
-        }
+    fn sweep(&self) -> Result<()> {
+        if self.events.is_some() { kill_orphans(&self.folder) } else { Ok(()) }
     }
 
     fn show_page(&mut self) {
-        if let Some(address) =
-            remote::page_address(&self.folder).filter(|new| Some(new) != self.page.as_ref())
-        {
-            self.display.line(&format!("live page: {address}"));
-            self.page = Some(address);
+        match remote::page_address(&self.folder) {
+            Ok(Some(address)) if Some(&address) != self.page.as_ref() => {
+                self.display.line(&format!("live page: {address}"));
+                self.page = Some(address);
+            }
+            Ok(_) => {}
+            Err(error) => self.warn(error),
         }
     }
 
     fn show_events(&mut self) {
-        let events = self.events.as_mut().map(|offset| self.folder.events_after(offset));
-        events.into_iter().flatten().for_each(|event| self.display.line(&event.message));
+        let Some(offset) = &mut self.events else { return };
+        match self.folder.events_after(offset) {
+            Ok(events) => events.iter().for_each(|event| self.display.line(&event.message)),
+            Err(error) => self.warn(error),
+        }
+    }
+
+    /// A job doesn't fail for want of something to show.
+    fn warn(&mut self, error: Error) {
+        if self.warned_of.as_ref() != Some(&error) {
+            self.display.line(&format!("warning: {error}"));
+            self.warned_of = Some(error);
+        }
     }
 }
 
 /// Kills what a lost master left, and writes the summary that it didn't.
 pub fn end_without_master(folder: &JobFolder, error: &Error) -> Result<()> {
-    kill_orphans(folder);
+    kill_orphans(folder)?;
     folder.logs().close();
-    if folder.summary().is_some() {
+    if folder.summary()?.is_some() {
         return Ok(());
     }
-    folder.check_sight()?;
-    let applied = crate::observer::last_saved(folder);
-    let recoveries = crate::observer::recoveries(folder);
+    let applied = crate::observer::last_saved(folder)?;
+    let recoveries = crate::observer::recoveries(folder)?;
     let (status, cause) = (JobStatus::of(error), error.message.clone());
     folder.finish(Summary {
         status,

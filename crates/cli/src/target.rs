@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use gradhive_core::{Error, Result};
+use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_kube::{ClusterJob, JobName};
-use gradhive_storage::JobFolder;
+use gradhive_storage::{JobFolder, MasterContact};
 use tokio::runtime::Runtime;
 
 #[derive(Debug, clap::Args)]
@@ -40,10 +40,12 @@ impl TargetArgs {
         }
         let not_a_folder = match crate::remote::job_folder(&self.job) {
             Ok(folder) => {
-                return Ok(running_on_cluster(&folder)
+                return Ok(running_on_cluster(folder.contact()?)
                     .await
                     .map_or(Target::Folder(folder), Target::Cluster));
             }
+            // It may be a job's folder, so a Kubernetes job of the same name must not stand in for it.
+            Err(error) if error.kind == ErrorKind::Failed => return Err(error),
             Err(error) => error,
         };
         let Ok(job) = async { ClusterJob::new(JobName::new(&name)?, None, None).await }.await
@@ -63,9 +65,9 @@ impl TargetArgs {
     }
 }
 
-/// The Job whose master holds `folder`, if this kubeconfig leads to it.
-async fn running_on_cluster(folder: &JobFolder) -> Option<ClusterJob> {
-    let held = folder.contact()?.kubernetes?;
+/// The Job whose master left `contact`, if this kubeconfig leads to it.
+async fn running_on_cluster(contact: Option<MasterContact>) -> Option<ClusterJob> {
+    let held = contact?.kubernetes?;
     let job =
         ClusterJob::new(JobName::new(&held.name).ok()?, None, Some(&held.namespace)).await.ok()?;
     (job.look().await.ok()??.uid == held.uid).then_some(job)

@@ -26,7 +26,10 @@ pub struct TensorBoard {
 /// The one beside the package's interpreter, since that environment may not be on PATH.
 fn program() -> PathBuf {
     let beside = Path::new(&gradhive_launch::python()).with_file_name("tensorboard");
-    Some(beside).filter(|path| path.is_absolute() && path.is_file()).unwrap_or("tensorboard".into())
+    // If the look fails, starting it shows why.
+    let may_be_there =
+        beside.is_absolute() && gradhive_storage::store::is_file(&beside) != Ok(false);
+    if may_be_there { beside } else { "tensorboard".into() }
 }
 
 impl TensorBoard {

@@ -72,7 +72,7 @@ fn train_here(order: Order, as_json: bool) -> Result<(), Failure> {
     let folder = order.folder();
     let summary = supervise::run(order).inspect_err(|_| {
         let can_go_on = |end: Summary| end.status == JobStatus::Stopped || end.cause.contains("--timeout");
-        if folder.has_progress() && folder.summary().is_some_and(can_go_on) {
+        if folder.has_progress() == Ok(true) && folder.summary().is_ok_and(|end| end.is_some_and(can_go_on)) {
             say(&format!(
                 "The job is unfinished, and has exported nothing new. To resume it, run this again with --job-dir {}",
                 folder.path().display()
@@ -89,7 +89,7 @@ fn beside_tensorboard(
 ) -> Result<(), Failure> {
     let (board, folder) = (TensorBoard::start(&order), order.folder());
     let code = job(order).map_or_else(Failure::tell, |()| 0);
-    let has_trained = || folder.summary().is_some_and(|summary| summary.startup_s.is_some());
+    let has_trained = || matches!(folder.summary(), Ok(Some(Summary { startup_s: Some(_), .. })));
     board
         .into_iter()
         .filter(|_| code == 0 || (matches!(code, 1 | 3) && has_trained()))
@@ -157,7 +157,7 @@ async fn detach(mut order: Order) -> Result<(), Failure> {
     }
     let mut command = Command::new(gradhive_launch::sibling_program("gradhive")?);
     command.arg("supervise");
-    let earlier = folder.summary();
+    let earlier = folder.summary()?;
     let mut child = spawn_with(command, &order).await?;
     let mut stderr = child.stderr.take().expect("it is piped");
     let relay = async {
@@ -171,12 +171,13 @@ async fn detach(mut order: Order) -> Result<(), Failure> {
         let (mut remote, mut answered) = (Remote::new(&folder), None::<Instant>);
         loop {
             tokio::time::sleep(Duration::from_millis(50)).await;
-            let Some(progress) = remote.progress().await.filter(|progress| !progress.ending) else {
+            let Some(progress) = remote.progress().await?.filter(|progress| !progress.ending)
+            else {
                 // It was quick, and only TensorBoard lingers.
                 let is_new =
                     |end: &Summary| end.startup_s.is_some() && Some(end) != earlier.as_ref();
-                if let Some(end) =
-                    order.settings.tensorboard.then(|| folder.summary().filter(is_new)).flatten()
+                if order.settings.tensorboard
+                    && let Some(end) = folder.summary()?.filter(is_new)
                 {
                     return end.outcome().map(drop);
                 }

@@ -15,6 +15,9 @@ use serde::{Deserialize, Serialize};
 const BUFFER_BYTES: usize = 1 << 18;
 
 pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Error {
+    if gradhive_storage::store::is_transient(error) {
+        return gradhive_storage::store::unreadable(path, error);
+    }
     let remedy = match error.kind() {
         io::ErrorKind::NotFound if gradhive_core::paths::has_other_scheme(path) => {
             "; of URLs only s3:// is read, so copy the data, or mount its store"

@@ -104,7 +104,8 @@ impl Stamp {
                 Err(changed(&self.path, "has other contents"))
             };
         }
-        let now = fs::metadata(&self.path).map_err(|e| unreadable(&self.path, &e))?;
+        let now = gradhive_storage::store::with_retries(|| fs::metadata(&self.path))
+            .map_err(|e| unreadable(&self.path, &e))?;
         if now.len() != self.bytes {
             return Err(changed(
                 &self.path,
@@ -197,10 +198,10 @@ impl Pinned {
                     entries.iter().map(|entry| entry.path().to_owned()).collect()
                 }
             };
-            let is_new =
-                |path: &&PathBuf| !known.contains(path.as_path()) && !format::is_empty(path);
-            if let Some(new) = found.iter().find(is_new) {
-                return Err(changed(new, "is new"));
+            for new in found.iter().filter(|path| !known.contains(path.as_path())) {
+                if !format::is_empty(new)? {
+                    return Err(changed(new, "is new"));
+                }
             }
         }
         Ok(())

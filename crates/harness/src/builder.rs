@@ -119,7 +119,9 @@ impl Builder {
         let settings = Order::settings_in(&self.args).unwrap_or_default();
         match self.worker_program.as_ref().or(settings.model_zoo.as_ref()) {
             _ if self.launcher == Launcher::Train => Ok(Plugin::BuiltIn),
-            Some(program) if program.is_file() => Ok(Plugin::Program(program.clone())),
+            Some(program) if gradhive_storage::store::is_file(program)? => {
+                Ok(Plugin::Program(program.clone()))
+            }
             zoo => Ok(Plugin::prepare(zoo.map(PathBuf::as_path), &settings.model_def)?),
         }
     }
@@ -134,7 +136,16 @@ impl Builder {
             .programs
             .clone()
             .map_or_else(|| built.chain(on_path).collect(), |given| vec![given]);
-        let found = folders.into_iter().map(|folder| folder.join(name)).find(|path| path.is_file());
-        Ok(found.ok_or_else(|| format!("can't find {name}; run `make install`, and put its bin/ on PATH or give it to Builder::programs"))?)
+        for path in folders.into_iter().map(|folder| folder.join(name)) {
+            match gradhive_storage::store::is_file(&path) {
+                Ok(true) => return Ok(path),
+                Err(error) if error.kind == gradhive_core::ErrorKind::Failed => {
+                    return Err(error.into());
+                }
+                // As a shell does, it passes over a folder on PATH that is closed to this user.
+                Ok(false) | Err(_) => {}
+            }
+        }
+        Err(format!("can't find {name}; run `make install`, and put its bin/ on PATH or give it to Builder::programs").into())
     }
 }

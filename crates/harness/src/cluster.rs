@@ -238,19 +238,20 @@ impl Cluster {
     }
 
     fn find(&self, role: Role) -> Option<Marked> {
-        find_marked(&self.folder).into_iter().find(|process| process.role == role)
+        let processes = find_marked(&self.folder).expect("the harness needs to read /proc");
+        processes.into_iter().find(|process| process.role == role)
     }
 
     fn signal(&self, role: Role, signal: Signal) -> bool {
         self.find(role).inspect(|process| process.signal(signal)).is_some()
     }
 
-    /// `None` if no master of this job answered.
+    /// `None` if no master of this job could be found, or none answered. Callers ask again.
     fn ask<T>(
         &self,
         call: impl AsyncFnOnce(&Peer<MasterClient>) -> Result<T, gradhive_rpc::CallError>,
     ) -> Option<Result<T, gradhive_rpc::CallError>> {
-        let (addr, known) = (self.folder.contact()?.addr, self.master.lock().take());
+        let (addr, known) = (self.folder.contact().ok()??.addr, self.master.lock().take());
         self.runtime.block_on(async {
             let master = known
                 .filter(|master| master.addr() == addr)
@@ -287,17 +288,21 @@ impl Cluster {
 
 fn kill_everything(crew: &mut Crew, folder: &JobFolder) {
     // Frozen first, so that none sees another go.
-    find_marked(folder).into_iter().for_each(|process| process.signal(Signal::STOP));
+    find_marked(folder).into_iter().flatten().for_each(|process| process.signal(Signal::STOP));
     crew.kill_all();
     // Twice empty, since a process has no mark between its fork and its exec.
     let mut empty_looks = 0;
     for _ in 0..1000 {
         let left = find_marked(folder);
-        empty_looks = if left.is_empty() && !folder.is_running() { empty_looks + 1 } else { 0 };
+        empty_looks = if left == Ok(Vec::new()) && folder.is_running() == Ok(false) {
+            empty_looks + 1
+        } else {
+            0
+        };
         if empty_looks == 2 {
             return;
         }
-        left.into_iter().for_each(Marked::kill);
+        left.into_iter().flatten().for_each(Marked::kill);
         std::thread::sleep(POLL);
     }
 }

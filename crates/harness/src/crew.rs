@@ -178,7 +178,7 @@ impl Crew {
         let has_decided =
             self.ended.is_some_and(|status| matches!(status.code(), Some(0..=3 | 101)));
         match self.job.launcher {
-            Launcher::Relaunching if !has_decided && self.folder.summary().is_none() => {
+            Launcher::Relaunching if !has_decided && self.folder.summary()?.is_none() => {
                 self.start_missing()
             }
             Launcher::Relaunching if !has_decided => self.start(Role::Master),

@@ -83,7 +83,8 @@ impl Network {
         *port = port.or_else(|| match role {
             // It listens for HTTP too.
             Role::Master => {
-                let contact = self.folder.contact().filter(|contact| contact.pid == *pid)?;
+                // After a failed look this connection is closed, and the next one looks again.
+                let contact = self.folder.contact().ok()?.filter(|contact| contact.pid == *pid)?;
                 Some(contact.addr.parse::<SocketAddr>().ok()?.port())
             }
             _ => sockets::listening_port(*pid),

@@ -5,7 +5,7 @@ use std::fs;
 
 use gradhive_core::Role;
 use gradhive_rpc::proto::ProgressResponse;
-use gradhive_storage::JobFolder;
+use gradhive_storage::{JobFolder, store};
 
 use crate::Result;
 
@@ -69,8 +69,8 @@ pub struct Outcome {
 
 impl Outcome {
     pub(crate) fn read(folder: &JobFolder, exit_code: Option<i32>) -> Result<Self> {
-        let (summary, mut export) = (folder.summary().unwrap_or_default(), BTreeMap::new());
-        for file in fs::read_dir(folder.model()).into_iter().flatten() {
+        let (summary, mut export) = (folder.summary()?.unwrap_or_default(), BTreeMap::new());
+        for file in store::found(fs::read_dir(folder.model()))?.into_iter().flatten() {
             let file = file?;
             export.insert(file.file_name().to_string_lossy().into_owned(), fs::read(file.path())?);
         }
@@ -89,8 +89,11 @@ impl Outcome {
 /// The end of each log, under its name.
 pub(crate) fn log_tails(folder: &JobFolder, command_log: &std::path::Path) -> String {
     const LINES: usize = 60;
-    let logs =
-        folder.logs().roles().into_iter().map(|role| (role.name(), folder.logs().path(role)));
+    let roles = match folder.logs().roles() {
+        Ok(roles) => roles,
+        Err(error) => return format!("{error}\n"),
+    };
+    let logs = roles.into_iter().map(|role| (role.name(), folder.logs().path(role)));
     let tail = |(name, path)| {
         let text = String::from_utf8_lossy(&fs::read(path).ok()?).into_owned();
         let lines: Vec<&str> = text.lines().collect();

@@ -86,9 +86,9 @@ impl MasterPod {
 
     /// Makes `order` a successor's, if the folder's last master was this Job's. Kubernetes has given
     /// that one up, so it isn't waited for.
-    pub fn succeed(&self, order: &mut Order) {
+    pub fn succeed(&self, order: &mut Order) -> Result<()> {
         let folder = order.folder();
-        let last = folder.contact().and_then(|contact| contact.kubernetes);
+        let last = folder.contact()?.and_then(|contact| contact.kubernetes);
         if let Some(job) = last.as_ref().filter(|job| job.uid == self.own.job_uid) {
             (order.began, order.predecessor) =
                 (job.began, Some("the master's pod was lost".to_owned()));
@@ -97,8 +97,9 @@ impl MasterPod {
         if last.is_some_and(|job| {
             job.name == self.name.to_string() && job.namespace == self.client.default_namespace()
         }) {
-            order.supersedes = folder.generations().held();
+            order.supersedes = folder.generations().held()?;
         }
+        Ok(())
     }
 
     /// Of its Job.
@@ -195,9 +196,15 @@ impl LastWord {
     }
 }
 
-/// Leaves the [`LastWord`] of a master that ends with `error`, or with none.
-pub fn leave_word(error: Option<&Error>, folder: Option<(&JobFolder, u64)>) {
-    let mut summary = folder.and_then(|(folder, _)| folder.summary()).unwrap_or_default();
+/// Leaves the [`LastWord`] of a master that ends with `error`, or with none. If the folder can't
+/// be read, the word has only the status and the cause, and that error is returned.
+pub fn leave_word(error: Option<&Error>, folder: Option<&JobFolder>) -> Result<()> {
+    let read = |folder: &JobFolder| {
+        let (summary, total) = (folder.summary()?, gradhive_launch::records_total(folder)?);
+        Ok((summary.unwrap_or_default(), total, folder.checkpoints().latest_version()?))
+    };
+    let found: Result<_> = folder.map_or_else(|| Ok(Default::default()), read);
+    let (mut summary, records_total, checkpoint_version) = found.clone().unwrap_or_default();
     // The folder's may be that of a job which this one was refused for.
     if let Some(error) = error.filter(|error| error.message != summary.cause) {
         summary = Summary { cause: printable(&error.message), ..Summary::default() };
@@ -206,13 +213,13 @@ pub fn leave_word(error: Option<&Error>, folder: Option<(&JobFolder, u64)>) {
     summary.table_rows.clear();
     let word = LastWord {
         recoveries: std::mem::take(&mut summary.recoveries).len() as u64,
-        records_total: folder.map_or(0, |(_, total)| total),
-        checkpoint_version: folder
-            .and_then(|(folder, _)| Some(folder.checkpoints().list().pop()?.version)),
+        records_total,
+        checkpoint_version,
         summary,
     };
     // Without it, the exit status and the end of the log remain.
     let _ = std::fs::write(LAST_WORD, word.to_json());
+    found.map(drop)
 }
 
 #[cfg(test)]

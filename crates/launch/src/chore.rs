@@ -9,6 +9,7 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, ErrorKind, Result, printable};
 use gradhive_data::JobData;
 use gradhive_rpc::{PROTOCOL_VERSION, check_protocol};
+use gradhive_storage::store;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
@@ -68,7 +69,8 @@ impl Chore {
         let status = command.status().map_err(|error| {
             Error::input(format!("can't start {}: {error}", command.get_program().display()))
         })?;
-        let Ok(answer) = std::fs::read(answer_path(&request)) else {
+        let path = answer_path(&request);
+        let Some(answer) = store::named(&path, store::read(&path))? else {
             let remedy = match status.code() {
                 Some(1 | 2) => "; if it was built with another release of gradhive, rebuild it",
                 _ => "",

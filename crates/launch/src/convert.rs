@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use gradhive_core::paths::{CONVERTED, is_remote};
+use gradhive_core::paths::CONVERTED;
 use gradhive_core::settings::{PathList, Settings};
 use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_data::Pinned;
@@ -25,10 +25,8 @@ pub fn convert(
     output: impl Fn() -> Result<Stdio> + Sync,
 ) -> Result<(Settings, Pinned)> {
     let folder = folder.join(CONVERTED);
-    if !is_remote(&folder) {
-        let made = std::fs::create_dir_all(&folder);
-        made.map_err(|e| Error::failed(format!("can't make {}: {e}", folder.display())))?;
-    }
+    let made = store::make_folder(&folder);
+    made.map_err(|e| Error::failed(format!("can't make {}: {e}", folder.display())))?;
     let mut sources = Pinned::of_sources(&settings.training_data.0)?;
     let validation = Pinned::of_sources(&settings.validation_data.0)?;
     let splits = [&sources, &validation].map(|split| {
@@ -40,8 +38,7 @@ pub fn convert(
     });
     sources.add(validation);
 
-    let mut due: Vec<(PathBuf, PathBuf)> = splits.concat();
-    due.retain(|(_, result)| store::size(result).is_err());
+    let mut due = unconverted(&splits.concat())?;
     due.sort();
     due.dedup();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -54,9 +51,11 @@ pub fn convert(
     })?;
 
     let [training_data, validation_data] = splits.map(|files| {
-        let results = files.iter().map(|(_, result)| result.clone());
-        let results =
-            Vec::from_iter(results.filter(|result| !matches!(store::size(result), Ok(0))));
+        let mut results = Vec::new();
+        for (_, result) in &files {
+            let size = store::size(result).map_err(|e| store::unreadable(result, &e))?;
+            results.extend((size > 0).then(|| result.clone()));
+        }
         match files.first().filter(|_| results.is_empty()) {
             Some((first, _)) => Err(Error::input(format!(
                 "--data-reader gave no record for {}; check the reader and the path",
@@ -72,22 +71,35 @@ pub fn convert(
     ))
 }
 
+/// Those of `files` whose result has not been written.
+fn unconverted(files: &[(PathBuf, PathBuf)]) -> Result<Vec<(PathBuf, PathBuf)>> {
+    let mut due = Vec::new();
+    for (source, result) in files {
+        if !store::exists(result)? {
+            due.push((source.clone(), result.clone()));
+        }
+    }
+    Ok(due)
+}
+
 /// Runs the reader on each of `files`, and again on the rest if its process dies.
 fn read_files(
     plugin: (&Plugin, &Settings),
-    mut files: &[(PathBuf, PathBuf)],
+    files: &[(PathBuf, PathBuf)],
     output: impl Fn() -> Result<Stdio>,
 ) -> Result<()> {
-    let mut deaths = 0;
+    let (mut files, mut deaths) = (files.to_vec(), 0);
     loop {
-        let error = match Chore::Read(files.to_vec()).run::<()>(plugin, &output) {
+        let error = match Chore::Read(files.clone()).run::<()>(plugin, &output) {
             Err(error) if error.kind != ErrorKind::Input => error,
             outcome => return outcome,
         };
-        let Some(done) = files.iter().position(|(_, result)| store::size(result).is_err()) else {
+        let left = unconverted(&files)?;
+        if left.is_empty() {
             return Ok(());
-        };
-        (files, deaths) = (&files[done..], if done == 0 { deaths + 1 } else { 1 });
+        }
+        deaths = if left[0] == files[0] { deaths + 1 } else { 1 };
+        files = left;
         if deaths == DEATHS_ON_ONE_FILE {
             let file = files[0].0.display();
             return Err(error.within(format!("--data-reader failed {deaths} times on {file}")));

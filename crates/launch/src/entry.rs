@@ -55,11 +55,16 @@ pub struct RoleArgs {
 struct EndWatch(Option<Instant>);
 
 impl EndWatch {
-    fn has_ended(&mut self, folder: &JobFolder) -> bool {
-        let is_over = folder.summary().is_some() && !folder.is_running();
+    fn has_ended(&mut self, folder: &JobFolder) -> Result<bool> {
+        let is_over = folder.summary()?.is_some() && !folder.is_running()?;
         self.0 = is_over.then(|| self.0.unwrap_or_else(Instant::now));
-        self.0.is_some_and(|since| since.elapsed() >= RESUME_WAIT)
+        Ok(self.0.is_some_and(|since| since.elapsed() >= RESUME_WAIT))
     }
+}
+
+/// For a look that will be made again, and whose failure decides nothing.
+fn warn(error: &Error) {
+    tracing::warn!("{error}");
 }
 
 impl RoleArgs {
@@ -101,11 +106,13 @@ impl RoleArgs {
             return Ok(None);
         };
         let token = token_with_tls(&secret, self.tls_dir.as_deref())?;
-        if let Some(masters) = folder.as_ref().and_then(|folder| folder.contact()?.tls_dir) {
-            // On another machine the master's files may not be there to compare with.
+        let contact = folder.as_ref().map(JobFolder::contact).transpose()?.flatten();
+        if let Some(masters) = contact.and_then(|contact| contact.tls_dir) {
+            // On another machine the master's files may not be there to compare with. This only
+            // explains a mistake early: the handshake is what refuses other certificates.
             let authority = |tls_dir: &PathBuf| std::fs::read(tls_dir.join(Tls::FILES[0])).ok();
             if self.tls_dir.as_ref().is_none_or(|own| {
-                authority(&masters).is_some_and(|theirs| Some(theirs) != authority(own))
+                authority(&masters).zip(authority(own)).is_some_and(|(theirs, own)| theirs != own)
             }) {
                 return Err(Error::input(format!(
                     "this job uses TLS; give --tls-dir with the master's files, those of {}",
@@ -118,7 +125,9 @@ impl RoleArgs {
         let master =
             master.transpose()?.map(|master| match folder.filter(|_| self.master_addr.is_none()) {
                 Some(folder) => {
-                    master.following(token.clone(), move || Some(folder.contact()?.addr))
+                    // After a failed look the address stays as it is, until the next call fails.
+                    let contact = move || folder.contact().inspect_err(warn).ok().flatten();
+                    master.following(token.clone(), move || Some(contact()?.addr))
                 }
                 None => master,
             });
@@ -151,7 +160,7 @@ impl RoleArgs {
             return std::future::pending().await;
         };
         let mut watch = EndWatch::default();
-        while !watch.has_ended(&folder) {
+        while watch.has_ended(&folder).inspect_err(warn) != Ok(true) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         tracing::info!("the job has ended");
@@ -166,16 +175,18 @@ impl RoleArgs {
             own_job.is_none() || own_job.as_ref() == contact.kubernetes.as_ref().map(|job| &job.uid)
         };
         loop {
-            let secret = token_from_env().or_else(|| folder.token());
-            let addr =
-                self.master_addr.clone().or_else(|| Some(folder.contact().filter(is_own)?.addr));
+            let secret =
+                token_from_env().map_or_else(|| folder.token(), |given| Ok(Some(given)))?;
+            let addr = match &self.master_addr {
+                Some(given) => Some(given.clone()),
+                None => folder.contact()?.filter(is_own).map(|contact| contact.addr),
+            };
             if let Some((secret, addr)) = secret.zip(addr) {
                 return Ok(Some((secret, Some(addr))));
             }
-            if watch.has_ended(folder) {
+            if watch.has_ended(folder)? {
                 return Ok(None);
             }
-            folder.check_sight()?;
             // Half, so that the master hears why before it gives up on the pod.
             if own_job.is_some() && start.elapsed() >= patience.0 / 2 {
                 return Err(Error::input(format!(

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use gradhive_core::{Error, Result};
+use gradhive_storage::store;
 
 /// The one that `tch` pairs with.
 pub const VERSION: &str = env!("GRADHIVE_LIBTORCH_VERSION");
@@ -26,9 +27,13 @@ pub fn check_version(found: &str, place: &Path) -> Result<()> {
 }
 
 fn checked(folder: PathBuf) -> Result<PathBuf> {
-    let read = |name: &str| std::fs::read_to_string(folder.join("include").join(name)).ok();
-    let headers = ["torch/headeronly/version.h", "torch/csrc/api/include/torch/version.h"];
-    let found = headers.into_iter().filter_map(read).find_map(|text| {
+    let mut headers = Vec::<String>::new();
+    for name in ["torch/headeronly/version.h", "torch/csrc/api/include/torch/version.h"] {
+        let path = folder.join("include").join(name);
+        headers
+            .extend(store::named(&path, store::with_retries(|| std::fs::read_to_string(&path)))?);
+    }
+    let found = headers.into_iter().find_map(|text| {
         let parts = ["MAJOR", "MINOR", "PATCH"].map(|part| {
             let (_, rest) = text.split_once(&format!("#define TORCH_VERSION_{part} "))?;
             rest.split_whitespace().next()
@@ -60,10 +65,12 @@ pub fn to_build_on() -> Result<PathBuf> {
     let installed = std::env::current_exe()
         .ok()
         .and_then(|own| Some(own.parent()?.parent()?.join("lib/gradhive/torch")));
-    let mut known = installed.into_iter().chain(option_env!("LIBTORCH").map(PathBuf::from));
-    let found = named_by(VARIABLE)
-        .or_else(|| named_by("LIBTORCH"))
-        .or_else(|| known.find(|folder| folder.join("include").is_dir()));
+    let mut found = named_by(VARIABLE).or_else(|| named_by("LIBTORCH"));
+    for folder in installed.into_iter().chain(option_env!("LIBTORCH").map(PathBuf::from)) {
+        if found.is_none() && store::is_dir(&folder.join("include"))? {
+            found = Some(folder);
+        }
+    }
     checked(found.ok_or_else(|| {
         Error::input(format!("a Rust plugin needs libtorch; point LIBTORCH at torch {VERSION}"))
     })?)

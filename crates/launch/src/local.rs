@@ -7,7 +7,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use gradhive_core::{Error, Result, Role};
-use gradhive_storage::JobFolder;
+use gradhive_storage::{JobFolder, store};
 use rustix::process::Signal;
 use tokio::task::JoinSet;
 
@@ -26,7 +26,7 @@ pub fn sibling_program(name: &str) -> Result<PathBuf> {
     let own =
         std::env::current_exe().map_err(|e| Error::failed(format!("can't find {name}: {e}")))?;
     let path = own.with_file_name(name);
-    if !path.is_file() {
+    if !store::is_file(&path)? {
         return Err(Error::failed(format!(
             "{} is missing; run `make build` or `make install`",
             path.display()
@@ -79,10 +79,10 @@ pub struct LocalProcesses {
 
 impl LocalProcesses {
     /// Takes over those that an earlier master left.
-    pub fn adopt(order: &Order, token: &str) -> Self {
+    pub fn adopt(order: &Order, token: &str) -> Result<Self> {
         let (folder, mut running, mut exits) = (order.folder(), BTreeMap::new(), JoinSet::new());
         for process in
-            find_marked(&folder).into_iter().filter(|process| process.role != Role::Master)
+            find_marked(&folder)?.into_iter().filter(|process| process.role != Role::Master)
         {
             if running.contains_key(&process.role) {
                 process.kill();
@@ -91,13 +91,14 @@ impl LocalProcesses {
             tracing::info!(pid = process.pid, "adopted {}", process.role);
             running.insert(process.role, process);
             exits.spawn(async move {
-                while is_live_leader(process.pid) {
+                // A failed look is no sign of its end.
+                while is_live_leader(process.pid) != Ok(false) {
                     tokio::time::sleep(ADOPTED_POLL).await;
                 }
                 (process, None)
             });
         }
-        Self { order: order.clone(), folder, token: token.to_owned(), running, exits }
+        Ok(Self { order: order.clone(), folder, token: token.to_owned(), running, exits })
     }
 
     fn command(&self, role: Role) -> Result<Command> {

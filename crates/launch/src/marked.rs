@@ -4,13 +4,13 @@
 //! is right whenever the parent is killed.
 
 use std::ffi::OsString;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gradhive_core::Role;
-use gradhive_storage::JobFolder;
+use gradhive_core::{Result, Role};
+use gradhive_storage::{JobFolder, store};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 const VARIABLE: &str = "GRADHIVE_PROCESS";
@@ -28,12 +28,13 @@ pub struct Marked {
 fn suffix(folder: &JobFolder) -> OsString {
     let is_local = !gradhive_core::paths::is_remote(folder.path());
     let real = folder.path().ancestors().filter(|_| is_local).find_map(|base| {
-        Some(base.canonicalize().ok()?.join(folder.path().strip_prefix(base).ok()?))
+        let real = store::with_retries(|| base.canonicalize()).ok()?;
+        Some(real.join(folder.path().strip_prefix(base).ok()?))
     });
     let mut text = OsString::from(":");
     text.push(match real {
-        Some(real) => real.components().collect::<std::path::PathBuf>().into(),
-        None => gradhive_storage::store::identity(folder.path()),
+        Some(real) => real.components().collect::<PathBuf>().into(),
+        None => store::identity(folder.path()),
     });
     text
 }
@@ -50,27 +51,42 @@ pub(crate) fn is_marked() -> bool {
     std::env::var_os(VARIABLE).is_some()
 }
 
+/// One of the kernel's files about a process. It is empty if the process has ended or is another user's.
+fn read_process(pid: u32, name: &str) -> Result<Vec<u8>> {
+    let path = PathBuf::from(format!("/proc/{pid}/{name}"));
+    match store::read(&path) {
+        Err(error) if store::is_transient(&error) => Err(store::unreadable(&path, &error)),
+        read => Ok(read.unwrap_or_default()),
+    }
+}
+
 /// Whether `pid` lives and leads its group, as a child of a plugin does not.
-pub(crate) fn is_live_leader(pid: u32) -> bool {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+pub(crate) fn is_live_leader(pid: u32) -> Result<bool> {
+    let stat = String::from_utf8_lossy(&read_process(pid, "stat")?).into_owned();
     let mut fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-    !matches!(fields.next(), Some("Z" | "X")) && fields.nth(1) == Some(&pid.to_string())
+    Ok(!matches!(fields.next(), Some("Z" | "X")) && fields.nth(1) == Some(&pid.to_string()))
 }
 
 /// The job's processes.
-pub fn find_marked(folder: &JobFolder) -> Vec<Marked> {
+pub fn find_marked(folder: &JobFolder) -> Result<Vec<Marked>> {
     let (prefix, suffix) = (format!("{VARIABLE}="), suffix(folder));
-    let identify = |entry: fs::DirEntry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        let environment = fs::read(entry.path().join("environ")).ok()?;
+    let role_in = |environment: Vec<u8>| {
         let mut variables = environment.split(|&byte| byte == 0);
         let name = variables
             .find_map(|v| v.strip_prefix(prefix.as_bytes()))?
             .strip_suffix(suffix.as_bytes())?;
-        let role = Role::from_name(str::from_utf8(name).ok()?)?;
-        is_live_leader(pid).then_some(Marked { role, pid })
+        Role::from_name(str::from_utf8(name).ok()?)
     };
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(identify).collect()
+    let (table, mut marked) = (Path::new("/proc"), Vec::new());
+    let names = store::names(table).map_err(|e| store::unreadable(table, &e))?;
+    for pid in names.iter().filter_map(|name| name.parse().ok()) {
+        if let Some(role) = role_in(read_process(pid, "environ")?)
+            && is_live_leader(pid)?
+        {
+            marked.push(Marked { role, pid });
+        }
+    }
+    Ok(marked)
 }
 
 impl Marked {
@@ -86,15 +102,16 @@ impl Marked {
 }
 
 /// Kills the servers and workers that a dead master left, unless another master has come.
-pub fn kill_orphans(folder: &JobFolder) {
+pub fn kill_orphans(folder: &JobFolder) -> Result<()> {
     // Bounded, since a process in a read from a lost disk can't die.
     for _ in 0..200 {
-        let mut orphans = find_marked(folder);
+        let mut orphans = find_marked(folder)?;
         orphans.retain(|process| process.role != Role::Master);
-        if orphans.is_empty() || folder.is_running() {
-            return;
+        if orphans.is_empty() || folder.is_running()? {
+            break;
         }
         orphans.into_iter().for_each(Marked::kill);
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
+    Ok(())
 }

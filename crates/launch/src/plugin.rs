@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, printable};
+use gradhive_storage::store;
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
@@ -37,14 +38,14 @@ impl Plugin {
         let plugin = match zoo {
             None if is_python => Self::Python,
             None => Self::BuiltIn,
-            Some(zoo) if zoo.join("Cargo.toml").is_file() && !is_python => {
+            Some(zoo) if store::is_file(&zoo.join("Cargo.toml"))? && !is_python => {
                 Self::Program(cargo::build(zoo)?)
             }
-            Some(zoo) if zoo.is_dir() => Self::Python,
+            Some(zoo) if store::is_dir(zoo)? => Self::Python,
             Some(zoo) if zoo.extension().is_some_and(|end| end == "py") && is_python => {
                 return Err(refuse(zoo, "is a module; name its folder"));
             }
-            Some(zoo) if zoo.is_file() && access(zoo, Access::EXEC_OK).is_ok() => {
+            Some(zoo) if store::is_file(zoo)? && access(zoo, Access::EXEC_OK).is_ok() => {
                 Self::Program(zoo.to_owned())
             }
             Some(zoo) => {

@@ -1,7 +1,7 @@
 //! What a job folder already holds, and whether an order may go on with it. Touches nothing.
 
-use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Result};
+use gradhive_core::settings::{self, Settings};
+use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_data::{JobData, Pinned, Split};
 use gradhive_storage::{Checkpoint, Export, JobFolder, JobStatus, Summary, Unusable};
 
@@ -21,30 +21,35 @@ pub enum Standing {
 impl Order {
     /// Refuses a folder that holds another job, and otherwise fixes the size of a step.
     pub fn examine(&mut self) -> Result<Standing> {
-        let standing = self.look();
-        self.folder().check_sight().and(standing)
-    }
-
-    fn look(&mut self) -> Result<Standing> {
         let folder = self.folder();
         let earlier = if folder.is_job()? { folder.settings()? } else { None };
         // In this order, so that a job that ends meanwhile is seen as one or the other.
-        let is_binding = folder.is_running() || folder.has_progress() || self.predecessor.is_some();
-        let summary = folder.summary();
-        let same = earlier.as_ref().filter(|_| is_binding || summary.is_none());
-        let same = same.map(|earlier| self.as_continuation(&folder, earlier));
+        let (is_running, has_progress) = (folder.is_running()?, folder.has_progress()?);
+        let is_binding = is_running || has_progress || self.predecessor.is_some();
+        let summary = folder.summary()?;
+        let same = earlier.clone().filter(|_| is_binding || summary.is_none());
+        let succeeded = match summary.filter(|summary| summary.status == JobStatus::Succeeded) {
+            Some(summary) if Export::find_whole(&folder.model())?.is_some() => Some(summary),
+            _ => None,
+        };
+        let same = same.map(|mut earlier| {
+            // A job that has lost its best checkpoint can only end by settling for the last.
+            let wants_last = self.settings.export == Some(settings::Export::Last);
+            if wants_last && !is_running && succeeded.is_none() {
+                earlier.export = self.settings.export;
+            }
+            self.as_continuation(&folder, &earlier)
+        });
         match (same, earlier) {
             (Some(Ok(settings)), Some(earlier)) => {
                 self.settings = settings;
-                let succeeded = summary.filter(|summary| summary.status == JobStatus::Succeeded);
-                let is_done = !self.settings.is_longer_than(&earlier)
-                    && Export::open(&folder.model()).is_ok_and(|export| export.is_whole());
                 Ok(succeeded
-                    .filter(|_| is_done)
+                    .filter(|_| !self.settings.is_longer_than(&earlier))
                     .map_or(Standing::Unfinished, |done| Standing::Succeeded(done.into())))
             }
-            (Some(Err(difference)), _) if is_binding => Err(difference),
-            _ if folder.has_progress() => Err(Error::input(format!(
+            // A failed look doesn't show that the folder holds another job.
+            (Some(Err(error)), _) if is_binding || error.kind == ErrorKind::Failed => Err(error),
+            _ if has_progress => Err(Error::input(format!(
                 "{} holds a model or checkpoints, but no job.toml; choose another --job-dir, \
                  and give this one as --checkpoint-dir-for-init",
                 folder.path().display()
@@ -75,14 +80,14 @@ impl Order {
                 differences.join("; ")
             )));
         }
-        let pinned = folder.pinned_data::<Pinned>().map(|pinned| match settings.data_reader() {
+        let pinned = folder.pinned_data::<Pinned>()?.map(|pinned| match settings.data_reader() {
             Some(_) => pinned.moved_to(folder.path()),
             None => pinned,
         });
         pinned.map_or(Ok(()), |pinned| pinned.verify(&settings))?;
         let shelf = folder.checkpoints();
         // A running master may prune it at any time.
-        let latest = shelf.list().pop().filter(|_| !folder.is_running());
+        let latest = if folder.is_running()? { None } else { shelf.list()?.pop() };
         match latest.map(|id| Checkpoint::open(&shelf.path(id))) {
             Some(Err(Unusable::Refused(error))) => Err(error),
             _ => Ok(settings),
@@ -91,10 +96,10 @@ impl Order {
 }
 
 /// The records in all epochs of the folder's job, or 0 if it has no index yet.
-pub fn records_total(folder: &JobFolder) -> u64 {
-    let training = folder.index::<(String, JobData)>().and_then(|(_, data)| data.training);
-    let both = training.zip(folder.settings().ok().flatten());
-    both.map_or(0, |(split, settings)| {
-        Split::training(split.dataset, &settings).plan.total_records()
-    })
+pub fn records_total(folder: &JobFolder) -> Result<u64> {
+    let training = folder.index::<(String, JobData)>()?.and_then(|(_, data)| data.training);
+    let Some(split) = training else { return Ok(0) };
+    let settings = folder.settings()?;
+    Ok(settings
+        .map_or(0, |settings| Split::training(split.dataset, &settings).plan.total_records()))
 }

@@ -31,7 +31,7 @@ enum Fitting {
 
 /// Gets the data ready, and publishes it to workers.
 pub(crate) async fn index(job: &Job) -> Result<JobData> {
-    let data = match cached(job) {
+    let data = match cached(job)? {
         Some(data) => data,
         None => read(job).await?,
     };
@@ -54,17 +54,19 @@ pub(crate) async fn index(job: &Job) -> Result<JobData> {
 }
 
 /// The order was checked against `data.json` before the job was taken up.
-fn cached(job: &Job) -> Option<JobData> {
-    let pinned = job.folder.pinned_data::<Pinned>()?;
+fn cached(job: &Job) -> Result<Option<JobData>> {
+    let Some(pinned) = job.folder.pinned_data::<Pinned>()? else { return Ok(None) };
     let has_moved = || pinned.clone().moved_to(job.folder.path()) != pinned;
     if job.settings().data_reader().is_some() && has_moved() {
-        return None;
+        return Ok(None);
     }
-    let (_, mut data) =
-        job.folder.index::<(String, JobData)>().filter(|(layout, _)| layout == INDEX_LAYOUT)?;
+    let index = job.folder.index::<(String, JobData)>()?;
+    let Some((_, mut data)) = index.filter(|(layout, _)| layout == INDEX_LAYOUT) else {
+        return Ok(None);
+    };
     // There may be more epochs now.
     data.training = data.training.map(|split| Split::training(split.dataset, job.settings()));
-    Some(data)
+    Ok(Some(data))
 }
 
 async fn read(job: &Job) -> Result<JobData> {
@@ -108,7 +110,7 @@ fn fitting(job: &Job) -> Result<Fitting> {
         let model = Saved::to_score(path)?.model().clone();
         return Ok(Fitting::Given(model.inputs, model.spec.standard_units));
     }
-    let own = job.folder.checkpoints().latest_sound();
+    let own = job.folder.checkpoints().latest_sound()?;
     Ok(match (own, &job.settings().checkpoint_dir_for_init) {
         (Some(own), _) => Fitting::Resumed(own.contents().model.inputs.clone()),
         (None, Some(path)) => Fitting::Warm(open_for_init(path)?.model().inputs.clone()),

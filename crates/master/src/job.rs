@@ -34,6 +34,8 @@ pub(crate) const STALL: Duration = Duration::from_secs(600);
 pub(crate) struct Departure {
     pub cause: String,
     pub preempted: bool,
+    /// It was killed from outside or fell silent, which says less about its work than a crash does.
+    pub is_external: bool,
 }
 
 pub(crate) struct State {
@@ -145,9 +147,14 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(crate) fn new(order: Order, tenure: Tenure, token: Token, addr: String) -> Arc<Self> {
+    pub(crate) fn new(
+        order: Order,
+        tenure: Tenure,
+        token: Token,
+        addr: String,
+    ) -> Result<Arc<Self>> {
         let folder = order.folder();
-        let mut journal: Journal = folder.generations().notes().unwrap_or_default();
+        let mut journal: Journal = folder.generations().notes()?.unwrap_or_default();
         journal.startup_s = journal.startup_s.filter(|_| order.predecessor.is_some());
         let is_allreduce = order.settings.is_allreduce();
         journal.holders.take_if(|holders| holders.are_replicas != is_allreduce);
@@ -155,7 +162,7 @@ impl Job {
         let seats = servers.map_or(&[][..], |holders| &holders.seats);
         let saved = folder
             .checkpoints()
-            .latest_sound()
+            .latest_sound()?
             .map(|checkpoint| checkpoint.contents().applied.clone())
             .unwrap_or_default();
         let (model_version, records_trained) = (saved.version(), saved.records);
@@ -174,7 +181,7 @@ impl Job {
                 activity: "starting".to_owned(),
                 model_version,
                 records_trained,
-                checkpoint_version: folder.checkpoints().list().pop().map(|id| id.version),
+                checkpoint_version: folder.checkpoints().latest_version()?,
                 ..Default::default()
             },
             summary: Summary { model_version, records_trained, ..Default::default() },
@@ -194,8 +201,9 @@ impl Job {
             untold: BTreeSet::new(),
         };
         let notes = Notes { tenure, written: journal.clone(), journal }.into();
-        Arc::new_cyclic(|job| Self {
-            monitor: Monitor::new(&order, job.clone()),
+        let history = gradhive_monitor::History::read(&folder)?;
+        Ok(Arc::new_cyclic(|job| Self {
+            monitor: Monitor::new(&order, history, job.clone()),
             order,
             folder,
             token,
@@ -204,7 +212,7 @@ impl Job {
             state: state.into(),
             changed: Notify::new(),
             wakers: DashMap::new(),
-        })
+        }))
     }
 
     /// As the job was started. The counts of processes are in [`State::wanted`].

@@ -10,7 +10,7 @@ use crate::job::{Departure, Job, State};
 
 impl Departure {
     pub(crate) fn unasked(cause: String) -> Self {
-        Self { cause, preempted: false }
+        Self { cause, preempted: false, is_external: false }
     }
 }
 
@@ -48,7 +48,13 @@ impl Job {
             self.monitor.tracker.lock().forget(role);
             state.mourn(role, &departure);
             if had_work && !departure.preempted {
-                state.deaths.push(Death { cause: cause.clone(), tasks });
+                state.deaths.push(Death {
+                    worker: id,
+                    cause: cause.clone(),
+                    is_external: departure.is_external,
+                    noticed: Instant::now(),
+                    tasks,
+                });
             }
             state.is_wanted(role) && !state.ended
         });

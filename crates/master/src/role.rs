@@ -11,7 +11,7 @@ use gradhive_launch::{
 };
 use gradhive_rpc::proto::master_server::MasterServer;
 use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES};
-use gradhive_storage::{EventKind, JobFolder, JobStatus, Summary, Tenure};
+use gradhive_storage::{EventKind, JobFolder, JobStatus, MasterContact, Summary, Tenure};
 use tokio::runtime::Runtime;
 use tonic::service::interceptor::InterceptedService;
 
@@ -70,10 +70,9 @@ fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
     let (outcome, folder) = match runtime.block_on(MasterPod::enter(own)) {
         Ok((pod, order)) => {
             let folder = order.folder();
-            let ended = folder
-                .summary()
-                .filter(|summary| summary.kubernetes_uid.as_deref() == Some(pod.job_uid()));
-            let outcome = match ended {
+            let is_own =
+                |summary: &Summary| summary.kubernetes_uid.as_deref() == Some(pod.job_uid());
+            let outcome = folder.summary().and_then(|summary| match summary.filter(is_own) {
                 // The last master ended the job, and was lost before it had said so.
                 Some(summary) => {
                     has_concluded = true;
@@ -81,7 +80,7 @@ fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
                     summary.outcome().map(drop)
                 }
                 None => lead(order, (Overseer::Kubernetes(&pod), &mut has_concluded), runtime),
-            };
+            });
             (outcome, Some(folder))
         }
         Err(error) => (Err(error), None),
@@ -90,8 +89,13 @@ fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
         let _ = gradhive_launch::exit_with(outcome);
         std::process::exit(TRY_AGAIN);
     }
-    let folder = folder.as_ref().map(|folder| (folder, gradhive_launch::records_total(folder)));
-    gradhive_kube::leave_word(outcome.as_ref().err(), folder);
+    if let Err(unread) = gradhive_kube::leave_word(outcome.as_ref().err(), folder.as_ref()) {
+        // The next master finds the job's summary, and leaves the word that this one couldn't.
+        tracing::warn!("{unread}");
+        if outcome.is_ok() {
+            std::process::exit(TRY_AGAIN);
+        }
+    }
     outcome
 }
 
@@ -131,21 +135,21 @@ fn lead(
         () => drop(writeln!(std::io::stdout(), "{}", tamed(&line))),
     };
     match overseer {
-        Overseer::Nobody if folder.is_running() => {
+        Overseer::Nobody if folder.is_running()? => {
             order.examine()?;
-            order.supersedes = runtime.block_on(access::silent_master(&folder, &order));
+            order.supersedes = runtime.block_on(access::silent_master(&folder, &order))?;
         }
-        Overseer::Kubernetes(pod) => pod.succeed(&mut order),
+        Overseer::Kubernetes(pod) => pod.succeed(&mut order)?,
         _ => {}
     }
-    let latest = folder.generations().latest();
+    let latest = folder.generations().latest()?;
     let standing = order.examine()?;
     if let Standing::Succeeded(summary) = standing {
         say(format!("{}; the model is in {}", summary.cause, folder.model().display()));
         return Ok(());
     }
     let earlier =
-        folder.summary().zip(folder.settings()?).filter(|_| standing == Standing::Unfinished);
+        folder.summary()?.zip(folder.settings()?).filter(|_| standing == Standing::Unfinished);
     // `gradhive stop` came between the last master and this one.
     if order.predecessor.is_some()
         && earlier.as_ref().is_some_and(|(summary, _)| summary.status == JobStatus::Stopped)
@@ -174,9 +178,11 @@ fn lead(
     if let Some(addr) = contact.dashboard.filter(|_| overseer.pod().is_none()) {
         say(format!("live page: {}", gradhive_monitor::page::address(addr, &token)));
     }
-    let _ = is_supervised.then(|| writeln!(std::io::stdout(), "{}", folder.events_end()));
+    if is_supervised {
+        let _ = writeln!(std::io::stdout(), "{}", folder.events_end()?);
+    }
 
-    let job = Job::new(order, tenure, token.clone(), contact.addr);
+    let job = Job::new(order, tenure, token.clone(), contact.addr)?;
     let service =
         MasterServer::new(Service(job.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     runtime.spawn(
@@ -189,7 +195,7 @@ fn lead(
     let outcome = runtime.block_on(async {
         let mut processes: Option<Box<dyn Launcher>> = match overseer.pod() {
             Some(pod) => Some(Box::new(pod.adopt())),
-            None if job.launches() => Some(Box::new(LocalProcesses::adopt(&job.order, &secret))),
+            None if job.launches() => Some(Box::new(LocalProcesses::adopt(&job.order, &secret)?)),
             None => None,
         };
         let (outcome, was_signalled) = attend(&job, processes.as_mut(), &mut signals).await;
@@ -250,7 +256,7 @@ fn claim(
     standing: &Standing,
 ) -> Result<Tenure> {
     let running = || {
-        if let Some(job) = folder.contact().and_then(|contact| contact.kubernetes) {
+        if let Ok(Some(MasterContact { kubernetes: Some(job), .. })) = folder.contact() {
             let (name, namespace) = (quoted(&job.name), quoted(&job.namespace));
             return Error::input(format!(
                 "the job {name} of the namespace {namespace} is running in that --job-dir; choose another, or stop that job"
@@ -261,7 +267,7 @@ fn claim(
             "{folder} holds a running job; follow it with `gradhive train`, or end it with `gradhive stop`"
         ))
     };
-    if folder.generations().held().is_some_and(|held| Some(held) != order.supersedes) {
+    if folder.generations().held()?.is_some_and(|held| Some(held) != order.supersedes) {
         return Err(running());
     }
     folder.create()?;
@@ -350,7 +356,8 @@ fn conclude(
         (journal.recoveries.clone(), journal.startup_s)
     });
     // First, since on a full disk it makes room for the rest.
-    job.folder.checkpoints().sweep(job.generation(), None);
+    let swept = job.folder.checkpoints().sweep(job.generation(), None);
+    swept.unwrap_or_else(|error| tracing::warn!("unfinished checkpoints stay: {error}"));
     let elapsed_s = job.elapsed().as_secs_f64();
     let written = job.folder.finish(Summary { elapsed_s, recoveries, startup_s, ..summary });
     let persisted = job.persist();

@@ -240,7 +240,11 @@ impl Master for Service {
                 };
                 // No minibatch is to blame for a network.
                 self.0.update(|state| state.scheduler.leave(worker.id, Instant::now()));
-                self.0.report_worker(worker.id, Departure { cause, preempted }, Vec::new());
+                self.0.report_worker(
+                    worker.id,
+                    Departure { preempted, ..Departure::unasked(cause) },
+                    Vec::new(),
+                );
             }
             _ => tracing::debug!("dropped a stale report of worker {}", worker.id),
         }

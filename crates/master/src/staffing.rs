@@ -191,7 +191,11 @@ impl Staffing<'_> {
         let (job, allowed) = (self.job, self.job.settings().max_relaunches);
         let retired = self.retiring.remove(&role);
         self.absent_ticks.remove(&role);
-        let own = Departure { cause: description, preempted: preempted || retired };
+        let own = Departure {
+            cause: description,
+            preempted: preempted || retired,
+            is_external: code.is_none(),
+        };
         // A loss that was reported before the exit has the truer cause.
         let earlier = job.read(|state| state.mourned.get(&role).cloned());
         let was_member = match role {
@@ -207,7 +211,7 @@ impl Staffing<'_> {
             (state.progress.started, is_needless)
         });
         let is_told = was_member || earlier.is_some();
-        let Departure { cause, preempted } = earlier.unwrap_or(own);
+        let Departure { cause, preempted, .. } = earlier.unwrap_or(own);
         if is_needless || preempted {
             return Ok(());
         }

@@ -90,7 +90,9 @@ fn expire(job: &Job, paused: bool, now: Instant) {
             Loss::Silent => format!("worker {id} was silent for {silence}"),
             Loss::Stalled => format!("worker {id} spent {STALL:?} on one minibatch"),
         };
-        job.report_worker(id, Departure::unasked(cause), tasks);
+        let departure =
+            Departure { is_external: loss == Loss::Silent, ..Departure::unasked(cause) };
+        job.report_worker(id, departure, tasks);
         job.update(|state| state.doomed.insert(Role::Worker(id.0)));
     }
     for id in servers {

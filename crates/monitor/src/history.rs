@@ -51,11 +51,11 @@ pub struct History {
 
 impl History {
     /// As the job's files have it.
-    pub fn read(folder: &JobFolder) -> Self {
+    pub fn read(folder: &JobFolder) -> gradhive_core::Result<Self> {
         let mut history = Self::default();
-        history.redraw(&folder.metrics());
-        folder.events_after(&mut 0).into_iter().for_each(|event| history.add_event(event));
-        history
+        history.redraw(&folder.metrics()?);
+        folder.events_after(&mut 0)?.into_iter().for_each(|event| history.add_event(event));
+        Ok(history)
     }
 
     /// Replaces the curves.

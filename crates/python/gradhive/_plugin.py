@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import _native
+from . import _files, _native
 from ._native import Error
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def prepare(zoo: Zoo, model_def: str, threads: int) -> None:
 def find(zoo: Zoo, name: str) -> Any:
     """What `module.attribute` names, or None if there is no such module or attribute."""
     if zoo is not None and str(zoo) not in sys.path:
-        if not Path(zoo).is_dir():
+        if not _files.is_dir(Path(zoo)):
             raise Error(f"--model-zoo {zoo} is not a folder where this worker runs")
         sys.path.insert(0, str(zoo))
     module_name, _, attribute = name.rpartition(".")
@@ -44,7 +44,7 @@ def find(zoo: Zoo, name: str) -> Any:
 
 
 def _refuse_if_hidden(zoo: Zoo, top: str) -> None:
-    if zoo is not None and top in sys.modules and (own := Path(zoo, f"{top}.py")).is_file():
+    if zoo is not None and top in sys.modules and _files.is_file(own := Path(zoo, f"{top}.py")):
         if getattr(sys.modules[top], "__file__", None) != str(own):
             raise Error(f"{own} has the name of a module that Python or PyTorch uses; rename it")
 
@@ -106,6 +106,6 @@ def _modules(folder: Path, depth: int = 0) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.suffix == ".py":
             yield path
-        elif path.name.isidentifier() and depth < 3 and path.is_dir():
-            if not (path / "pyvenv.cfg").exists():
+        elif path.name.isidentifier() and depth < 3 and _files.is_dir(path):
+            if not _files.exists(path / "pyvenv.cfg"):
                 yield from _modules(path, depth + 1)

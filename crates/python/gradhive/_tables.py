@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from . import _files
 from ._native import Error
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -109,7 +110,7 @@ def kept(table: Table) -> Iterator[Path]:
         file = folder / f"{digest.hexdigest()[:32]}.parquet"
         with file.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
-            if not file.exists():
+            if not _files.exists(file):
                 written.replace(file)
             try:
                 yield file

@@ -53,6 +53,8 @@ def gradhive_train(
         warm_start: The `checkpoint` or `model` of another task, to start from.
     """
     import json
+    import os
+    import re
     import shutil
     import signal
     import sys
@@ -97,9 +99,11 @@ def gradhive_train(
 
         step = job.summary["exported_version"]
         # A folder is called step-STEP-GENERATION-SERIAL, and is whole once it has this file.
+        # Unlike `glob` and `exists`, a listing raises if it fails.
         saved = {
-            tuple(map(int, file.parent.name.split("-")[1:])): file.parent
-            for file in folder.glob("checkpoints/step-*/checkpoint.json")
+            tuple(map(int, each.name.split("-")[1:])): each
+            for each in (folder / "checkpoints").iterdir()
+            if re.fullmatch(r"step(-\d+){3}", each.name) and "checkpoint.json" in os.listdir(each)
         }
         if not (exported := [name for name in saved if name[0] == step]):
             sys.exit(f"error: {folder} has lost its checkpoint of step {step}; use a new `job_dir`")
@@ -111,7 +115,7 @@ def gradhive_train(
             # An earlier try may have left a part.
             shutil.rmtree(output.path, ignore_errors=True)
             Path(output.path).mkdir(parents=True, exist_ok=True)
-            if source.exists():
+            if source.name in os.listdir(source.parent):
                 shutil.copytree(source, output.path, dirs_exist_ok=True)
 
     model.metadata.update(framework="gradhive", step=step)

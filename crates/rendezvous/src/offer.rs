@@ -81,7 +81,9 @@ pub(crate) fn everywhere(like: IpAddr) -> IpAddr {
 }
 
 fn default_route() -> Result<String> {
-    let table = fs::read_to_string("/proc/net/route").unwrap_or_default();
+    let table = fs::read_to_string("/proc/net/route").map_err(|e| {
+        Error::input(format!("can't read /proc/net/route for --interface auto: {e}; name one"))
+    })?;
     let routes = table.lines().map(|line| Vec::from_iter(line.split_whitespace()));
     let defaults =
         routes.filter(|fields| fields.len() > 7 && [fields[1], fields[7]] == ["00000000"; 2]);

@@ -22,11 +22,12 @@ pub(crate) fn meeting_folder(job_dir: &Path) -> JobFolder {
 
 /// Readies `job_dir` for a meeting, unless that would overwrite what is another's.
 pub(crate) fn prepare(job_dir: &Path) -> Result<JobFolder> {
-    let (folder, is_there) =
-        (meeting_folder(job_dir), |name| store::size(&job_dir.join(name)).is_ok());
+    let (folder, is_there) = (meeting_folder(job_dir), |name| store::exists(&job_dir.join(name)));
+    // First, since it takes a wrong bucket or key for bad input.
+    folder.is_job()?;
     let why = match () {
-        () if is_there(".gradhive") => "holds a job of `gradhive train`",
-        () if is_there(SUMMARY) && !folder.is_job()? => {
+        () if is_there(".gradhive")? => "holds a job of `gradhive train`",
+        () if is_there(SUMMARY)? && !folder.is_job()? => {
             "has a summary.json that a run would overwrite"
         }
         () => return folder.create().map(|()| folder),

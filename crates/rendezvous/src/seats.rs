@@ -49,13 +49,23 @@ impl Seats {
         JobFolder::new(&self.folder.path().join(format!("{role}-{rank}")))
     }
 
-    fn holder(&self, place: (&str, u32)) -> Option<Holder> {
-        let generations = self.seat(place).generations();
-        generations.notes().filter(|holder: &Holder| generations.held() == Some(holder.generation))
+    /// The living holder of the first of `places` that has one.
+    fn holder<'a>(
+        &self,
+        places: impl IntoIterator<Item = (&'a str, u32)>,
+    ) -> Result<Option<Holder>> {
+        for generations in places.into_iter().map(|place| self.seat(place).generations()) {
+            if let Some(holder) = generations.notes::<Holder>()?
+                && generations.held()? == Some(holder.generation)
+            {
+                return Ok(Some(holder));
+            }
+        }
+        Ok(None)
     }
 
     /// Whether a living slot has `place`.
-    pub fn is_taken(&self, place: (&str, u32)) -> bool {
+    pub fn is_taken(&self, place: (&str, u32)) -> Result<bool> {
         self.seat(place).is_running()
     }
 
@@ -65,9 +75,8 @@ impl Seats {
         let is_wanted = |&(role, rank): &(&str, u32)| {
             wanted.0.is_none_or(|own| own == role) && wanted.1.is_none_or(|own| own == rank)
         };
-        if let Some(why) = places(&self.terms)
-            .find_map(|place| self.holder(place))
-            .and_then(|holder| self.disagreement(&holder))
+        if let Some(why) =
+            self.holder(places(&self.terms))?.and_then(|holder| self.disagreement(&holder))
         {
             return Ok(Err(Error::input(format!("{who} {why}; give every slot the same"))));
         }
@@ -87,10 +96,8 @@ impl Seats {
             })?;
             return Ok(Ok((place.0.to_owned(), place.1, tenure)));
         }
-        let holder = places(&self.terms)
-            .find(is_wanted)
-            .and_then(|place| self.holder(place))
-            .filter(|_| wanted.1.is_some());
+        let holder =
+            self.holder(places(&self.terms).find(is_wanted))?.filter(|_| wanted.1.is_some());
         Ok(Err(Error::input(match holder {
             Some(holder) => format!(
                 "{who} arrived twice: {} has its place; give each slot its own --rank",

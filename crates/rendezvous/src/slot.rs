@@ -115,7 +115,7 @@ impl Slot {
                     }
                     Err(error)
                         if matches!(error.code(), None | Some(Code::Aborted))
-                            || request.is_stale(entry) =>
+                            || request.is_stale(entry)? =>
                     {
                         trouble = match error {
                             CallError::Unreachable { cause, .. } => {

@@ -98,12 +98,10 @@ impl Request {
                 .host_in(job_dir, tenure, slot)
                 .map(|(entry, host)| Some((entry, Some(host))));
         }
-        let contact = folder
-            .generations()
-            .notes::<Contact>()
-            .filter(|contact| Some(contact.generation) == folder.generations().held());
+        let (contact, held) = (folder.generations().notes()?, folder.generations().held()?);
+        let contact = contact.filter(|contact: &Contact| Some(contact.generation) == held);
         let Some(Contact { generation, addr, confined_to, has_tls }) = contact else {
-            return folder.check_sight().map(|()| None);
+            return Ok(None);
         };
         if let Some(other) = confined_to.filter(|other| *other != machine()) {
             return Err(Error::input(format!(
@@ -116,7 +114,7 @@ impl Request {
                 "some copies have --tls-dir and some don't; give all the same",
             ));
         }
-        let secret = self.secret.clone().or_else(|| folder.token()).ok_or_else(|| {
+        let secret = self.secret.clone().or(folder.token()?).ok_or_else(|| {
             Error::input(format!("can't read the token in {}; run all copies as one user, or give all the same GRADHIVE_TOKEN", folder.path().display()))
         })?;
         Ok(Some((Entry { addr, secret, generation: Some(generation) }, None)))
@@ -181,11 +179,11 @@ impl Request {
     }
 
     /// Whether the host that `entry` leads to has gone from the folder.
-    pub(crate) fn is_stale(&self, entry: &Entry) -> bool {
-        let both = self.job_dir.as_deref().zip(entry.generation);
-        both.is_some_and(|(job_dir, generation)| {
-            record::meeting_folder(job_dir).generations().held() != Some(generation)
-        })
+    pub(crate) fn is_stale(&self, entry: &Entry) -> Result<bool> {
+        let Some((job_dir, generation)) = self.job_dir.as_deref().zip(entry.generation) else {
+            return Ok(false);
+        };
+        Ok(record::meeting_folder(job_dir).generations().held()? != Some(generation))
     }
 
     /// Writes the summary that a lost host didn't, unless another slot has, or a new meeting has begun.
@@ -197,7 +195,7 @@ impl Request {
         if matches!(tenure, Some(Err(_) | Ok(None))) {
             return;
         }
-        if store::size(&Summary::path(job_dir)).is_err() {
+        if store::exists(&Summary::path(job_dir)) == Ok(false) {
             // The slot's own error is the one to report.
             let _ = summary.write(job_dir);
         }
@@ -206,6 +204,6 @@ impl Request {
 
 /// `None` if a living process holds the folder, or has just taken it.
 pub(crate) fn claim(folder: &JobFolder) -> Result<Option<Tenure>> {
-    let latest = folder.generations().latest();
-    if folder.is_running() { Ok(None) } else { folder.generations().claim_after(latest) }
+    let latest = folder.generations().latest()?;
+    if folder.is_running()? { Ok(None) } else { folder.generations().claim_after(latest) }
 }

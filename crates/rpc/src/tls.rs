@@ -71,11 +71,14 @@ impl Tls {
 
     /// Writes a `--tls-dir` for its owner alone. Replaces nothing.
     pub fn write(&self, folder: &Path) -> Result<()> {
-        if let Some(name) = Self::FILES.into_iter().find(|name| folder.join(name).exists()) {
-            return Err(Error::input(format!(
-                "{} already has a {name}; name another folder",
-                folder.display()
-            )));
+        let unwritable = |e| Error::input(format!("can't write to {}: {e}", folder.display()));
+        for name in Self::FILES {
+            if folder.join(name).try_exists().map_err(unwritable)? {
+                return Err(Error::input(format!(
+                    "{} already has a {name}; name another folder",
+                    folder.display()
+                )));
+            }
         }
         let write = |(name, contents): (&str, &[u8])| {
             let mut file = fs::File::options()
@@ -87,7 +90,7 @@ impl Tls {
         };
         fs::create_dir_all(folder)
             .and_then(|()| self.files().try_for_each(write))
-            .map_err(|e| Error::input(format!("can't write to {}: {e}", folder.display())))
+            .map_err(unwritable)
     }
 
     pub(crate) fn secure_server(&self, server: Server) -> Result<Server> {

@@ -5,7 +5,6 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result};
 use object_store::PutMode;
 use parking_lot::Mutex;
@@ -47,36 +46,14 @@ pub(crate) fn seal(written: &Path, path: &Path) -> io::Result<(u64, String)> {
     Ok((file.metadata()?.len(), format!("{:016x}", hasher.digest())))
 }
 
-/// The first look at S3 that got no answer.
-static BLIND_SPOT: Mutex<Option<Error>> = Mutex::new(None);
-
-/// What a look at `path` found. A failure reads as absence, so it is kept for [`check_sight`].
-pub(crate) fn seen<T>(path: &Path, outcome: io::Result<T>) -> Option<T> {
-    let failure = outcome.as_ref().err().filter(|error| error.kind() != io::ErrorKind::NotFound);
-    if let Some(error) = failure.filter(|_| is_remote(path)) {
-        BLIND_SPOT
-            .lock()
-            .get_or_insert(Error::failed(format!("can't read {}: {error}", path.display())));
-    }
-    outcome.ok()
+/// What `folder` holds, or nothing if there is no such folder.
+pub(crate) fn names(folder: &Path) -> Result<Vec<String>> {
+    Ok(store::named(folder, store::names(folder))?.unwrap_or_default())
 }
 
-/// Fails if this process may have taken something in S3 for absent, and so must not act on that.
-pub(crate) fn check_sight() -> Result<()> {
-    BLIND_SPOT.lock().clone().map_or(Ok(()), Err)
-}
-
-/// What `folder` holds, if it exists.
-pub(crate) fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
-    seen(folder, store::names(folder)).into_iter().flatten()
-}
-
-pub(crate) fn exists(path: &Path) -> bool {
-    seen(path, store::size(path)).is_some()
-}
-
-pub(crate) fn read(path: &Path) -> Option<Vec<u8>> {
-    seen(path, store::read(path))
+/// A file's contents, if there is such a file.
+pub(crate) fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    store::named(path, store::read(path))
 }
 
 pub(crate) fn parent(path: &Path) -> &Path {
@@ -88,8 +65,9 @@ pub(crate) fn temporary(folder: &Path, mode: u32) -> io::Result<tempfile::NamedT
     tempfile::Builder::new().prefix(TEMPORARY).permissions(permissions).tempfile_in(folder)
 }
 
-pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
-    serde_json::from_slice(&read(path)?).ok()
+/// `None` also for a file that was read but holds no `T`, so it is for records that a job can do without.
+pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    Ok(read(path)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
 }
 
 pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
@@ -104,15 +82,17 @@ pub(crate) fn put_in_place(file: tempfile::NamedTempFile, path: &Path) -> io::Re
 
 /// Puts `contents` at `path` in one step, once they are on disk.
 pub(crate) fn write(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
-    let attempt = || {
-        if let Some(object) = Object::at(path)? {
-            return object.put(contents, PutMode::Overwrite);
-        }
-        let mut file = temporary(parent(path), mode)?;
-        file.write_all(contents)?;
-        put_in_place(file, path)
-    };
-    attempt().map_err(|e| unwritable(path, e))
+    try_write(path, contents, mode).map_err(|e| unwritable(path, e))
+}
+
+/// [`write`], for a caller that words the error itself.
+pub(crate) fn try_write(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    if let Some(object) = Object::at(path)? {
+        return object.put(contents, PutMode::Overwrite);
+    }
+    let mut file = temporary(parent(path), mode)?;
+    file.write_all(contents)?;
+    put_in_place(file, path)
 }
 
 pub(crate) fn open_to_append(path: &Path) -> io::Result<File> {

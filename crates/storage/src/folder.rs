@@ -1,7 +1,9 @@
 //! The job folder.
 
-use std::fs;
 use std::io;
+use std::io::ErrorKind::{
+    AlreadyExists, NotADirectory, NotFound, PermissionDenied, ReadOnlyFilesystem,
+};
 use std::path::{Path, PathBuf};
 
 use gradhive_core::paths::{CONVERTED, has_other_scheme, is_remote};
@@ -82,14 +84,14 @@ impl JobFolder {
     }
 
     /// Whether a master lives, even a frozen one.
-    pub fn is_running(&self) -> bool {
-        self.generations().held().is_some()
+    pub fn is_running(&self) -> Result<bool> {
+        Ok(self.generations().held()?.is_some())
     }
 
     /// Whether it holds a model, or the checkpoint of any step.
-    pub fn has_progress(&self) -> bool {
-        durable::exists(&self.model().join(MANIFEST))
-            || self.checkpoints().list().iter().any(|id| id.version > 0)
+    pub fn has_progress(&self) -> Result<bool> {
+        Ok(store::exists(&self.model().join(MANIFEST))?
+            || self.checkpoints().list()?.iter().any(|id| id.version > 0))
     }
 
     /// Its processes' logs.
@@ -111,22 +113,17 @@ impl JobFolder {
             return Err(self.refuse("is neither a folder nor an s3:// URL".to_owned()));
         }
         // Listed first: a master that is starting now writes its marker before any of these.
-        let present = match store::names(&self.0) {
-            Err(error) if is_remote(&self.0) => {
-                return Err(Error::input(format!("can't read {}: {error}", self.0.display())));
-            }
-            found => found.unwrap_or_default(),
-        };
+        let present = store::first_look(&self.0, names(&self.0))?;
         let taken =
             RECORDS.into_iter().chain(others).find(|name| present.iter().any(|p| p == name));
-        if durable::exists(&marker) {
-            return match read_json(&marker) {
+        if store::exists(&marker)? {
+            return match read_json(&marker)? {
                 Some(Marker { format_version: FORMAT_VERSION }) => Ok(true),
                 Some(Marker { format_version }) => Err(Error::input(format!(
                     "{} has format version {format_version}, but this gradhive reads {FORMAT_VERSION}; upgrade it",
                     self.0.display()
                 ))),
-                None => Err(self.refuse(format!("has a {MARKER} that can't be read"))),
+                None => Err(self.refuse(format!("has a {MARKER} that is damaged"))),
             };
         }
         taken.map_or(Ok(false), |name| {
@@ -141,11 +138,16 @@ impl JobFolder {
         if is_job {
             return Ok(());
         }
-        store::on_disk(&self.0, fs::create_dir_all)
-            .map_err(|e| self.refuse(format!("can't be made ({e})")))?;
-        let marker = Marker { format_version: FORMAT_VERSION };
-        durable::write_json(&self.0.join(MARKER), &marker)
-            .map_err(|error| self.refuse(format!("can't be used ({error})")))
+        let marker = serde_json::json!(Marker { format_version: FORMAT_VERSION });
+        let made = store::make_folder(&self.0).and_then(|()| {
+            durable::try_write(&self.0.join(MARKER), format!("{marker:#}\n").as_bytes(), PUBLIC)
+        });
+        made.map_err(|error| match error.kind() {
+            PermissionDenied | ReadOnlyFilesystem | NotFound | NotADirectory | AlreadyExists => {
+                self.refuse(format!("can't be made or written to ({error})"))
+            }
+            _ => unwritable(&self.0, error),
+        })
     }
 
     fn refuse(&self, why: String) -> Error {
@@ -156,22 +158,26 @@ impl JobFolder {
     pub fn reset(&self, tenure: &Tenure) -> Result<()> {
         let shelf = self.checkpoints();
         shelf
-            .list()
+            .list()?
             .into_iter()
             .filter(|id| id.version == 0)
             .try_for_each(|id| shelf.remove(id))?;
         self.generations().drop_notes(tenure.generation())?;
         // The reader's code may have changed.
-        self.remove(names(&self.0.join(CONVERTED)).map(|name| Path::new(CONVERTED).join(name)))?;
+        let converted = names(&self.0.join(CONVERTED))?;
+        self.remove(converted.iter().map(|name| Path::new(CONVERTED).join(name)))?;
         self.remove(RECORDS.into_iter().chain([CHECKUP]))
     }
 
     /// Makes it the folder of an unfinished job again.
     pub fn reopen(&self) -> Result<()> {
-        let leftovers = names(&self.0).filter(|name| name.starts_with(TEMPORARY));
-        self.remove(
-            leftovers.filter(|name| !self.0.join(name).is_dir()).chain([SUMMARY.to_owned()]),
-        )
+        for name in names(&self.0)?.into_iter().filter(|name| name.starts_with(TEMPORARY)) {
+            // A folder is an unfinished export, which the next export clears.
+            if !store::is_dir(&self.0.join(&name))? {
+                self.remove([name])?;
+            }
+        }
+        self.remove([SUMMARY])
     }
 
     fn remove(&self, names: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
@@ -182,16 +188,10 @@ impl JobFolder {
     /// What `job.toml` says, once it has been written.
     pub fn settings(&self) -> Result<Option<Settings>> {
         let path = self.0.join(SETTINGS);
-        match store::read(&path).and_then(|bytes| io::read_to_string(bytes.as_slice())) {
-            Ok(text) => Settings::resolve(
-                Some(JobFile { path: &path, text: &text }),
-                JobFlags::default(),
-                &self.0,
-            )
-            .map(Some),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(Error::input(format!("can't read {}: {error}", path.display()))),
-        }
+        let text = store::read(&path).and_then(|bytes| io::read_to_string(bytes.as_slice()));
+        let Some(text) = store::named(&path, text)? else { return Ok(None) };
+        Settings::resolve(Some(JobFile { path: &path, text: &text }), JobFlags::default(), &self.0)
+            .map(Some)
     }
 
     /// Writes `data.json`, which pins the job's data, and before it `index.json`, which only saves time.
@@ -205,13 +205,20 @@ impl JobFolder {
         durable::write_json(&self.0.join(DATA), pinned)
     }
 
-    /// What `data.json` says.
-    pub fn pinned_data<T: DeserializeOwned>(&self) -> Option<T> {
-        read_json(&self.0.join(DATA))
+    /// What `data.json` says. A damaged one is an error, since without it any data would pass.
+    pub fn pinned_data<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let path = self.0.join(DATA);
+        let pinned = durable::read(&path)?.map(|bytes| serde_json::from_slice(&bytes));
+        pinned.transpose().map_err(|error| {
+            Error::input(format!(
+                "{} is damaged: {error}; if the job's data hasn't changed, remove that file",
+                path.display()
+            ))
+        })
     }
 
     /// What `index.json` says.
-    pub fn index<T: DeserializeOwned>(&self) -> Option<T> {
+    pub fn index<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         read_json(&self.0.join(INDEX))
     }
 
@@ -225,9 +232,13 @@ impl JobFolder {
         durable::write(&self.0.join(TOKEN), token.as_bytes(), PRIVATE)
     }
 
-    /// The token, until the job has succeeded.
-    pub fn token(&self) -> Option<String> {
-        String::from_utf8(durable::read(&self.0.join(TOKEN))?).ok()
+    /// The token, until the job has succeeded. Other users are not meant to read it, and get `None`.
+    pub fn token(&self) -> Result<Option<String>> {
+        let path = self.0.join(TOKEN);
+        match store::read(&path) {
+            Err(error) if error.kind() == PermissionDenied => Ok(None),
+            read => Ok(store::named(&path, read)?.and_then(|bytes| String::from_utf8(bytes).ok())),
+        }
     }
 
     /// Says where the master listens.
@@ -236,13 +247,8 @@ impl JobFolder {
     }
 
     /// Where the master listens, while one runs.
-    pub fn contact(&self) -> Option<MasterContact> {
+    pub fn contact(&self) -> Result<Option<MasterContact>> {
         read_json(&self.0.join(CONTACT))
-    }
-
-    /// Fails if S3 has left a look unanswered, so that what seemed absent may not be.
-    pub fn check_sight(&self) -> Result<()> {
-        durable::check_sight()
     }
 
     /// How long to wait between looks at it, if a disk would be given `local`.
@@ -260,7 +266,7 @@ impl JobFolder {
     }
 
     /// The summary, once the job has ended.
-    pub fn summary(&self) -> Option<Summary> {
+    pub fn summary(&self) -> Result<Option<Summary>> {
         read_json(&self.0.join(SUMMARY))
     }
 
@@ -270,7 +276,7 @@ impl JobFolder {
     }
 
     /// What `checkup.json` says.
-    pub fn checkup<T: DeserializeOwned>(&self) -> Option<T> {
+    pub fn checkup<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         read_json(&self.0.join(CHECKUP))
     }
 
@@ -280,10 +286,10 @@ impl JobFolder {
     }
 
     /// The whole lines of `metrics.jsonl`.
-    pub fn metrics(&self) -> Vec<MetricsLine> {
-        let bytes = store::read(&self.0.join(METRICS)).unwrap_or_default();
+    pub fn metrics(&self) -> Result<Vec<MetricsLine>> {
+        let bytes = durable::read(&self.0.join(METRICS))?.unwrap_or_default();
         let lines = bytes.split(|&byte| byte == b'\n');
-        lines.filter_map(|line| serde_json::from_slice(line).ok()).collect()
+        Ok(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect())
     }
 
     /// Adds a line to `metrics.jsonl`.
@@ -300,8 +306,7 @@ impl JobFolder {
         judged_version: u64,
     ) -> Result<(u64, Vec<MetricsLine>)> {
         let path = self.0.join(METRICS);
-        let bytes = durable::read(&path).unwrap_or_default();
-        self.check_sight()?;
+        let bytes = durable::read(&path)?.unwrap_or_default();
         let (mut furthest, mut lines, mut kept) = (0, Vec::new(), Vec::new());
         for text in bytes.split_inclusive(|&byte| byte == b'\n') {
             let Ok(line) = serde_json::from_slice(text) else { continue };
@@ -324,8 +329,9 @@ impl JobFolder {
     }
 
     /// The offset in `events.jsonl` of the next event.
-    pub fn events_end(&self) -> u64 {
-        store::size(&self.0.join(EVENTS)).unwrap_or(0)
+    pub fn events_end(&self) -> Result<u64> {
+        let path = self.0.join(EVENTS);
+        Ok(store::named(&path, store::size(&path))?.unwrap_or(0))
     }
 
     /// Adds a line to `events.jsonl`.
@@ -334,18 +340,29 @@ impl JobFolder {
     }
 
     /// The whole lines of `events.jsonl` after byte `offset`, which moves past them.
-    pub fn events_after(&self, offset: &mut u64) -> Vec<Event> {
-        let file = Reader::open(&self.0.join(EVENTS));
-        let bytes = file.and_then(|file| file.range(*offset..file.size())).unwrap_or_default();
+    pub fn events_after(&self, offset: &mut u64) -> Result<Vec<Event>> {
+        let path = self.0.join(EVENTS);
+        let read = |file: Reader| file.range(file.size().min(*offset)..file.size());
+        let bytes = match Reader::open(&path).and_then(read) {
+            // In S3 a new event replaces the object. The next call reads the new one.
+            Err(error)
+                if is_remote(&path) && error.kind() == io::ErrorKind::StaleNetworkFileHandle =>
+            {
+                return Ok(Vec::new());
+            }
+            read => store::named(&path, read)?.unwrap_or_default(),
+        };
         let lines = bytes.split_inclusive(|&byte| byte == b'\n');
         let whole =
             lines.filter(|line| line.ends_with(b"\n")).inspect(|line| *offset += line.len() as u64);
-        whole.filter_map(|line| serde_json::from_slice(line).ok()).collect()
+        Ok(whole.filter_map(|line| serde_json::from_slice(line).ok()).collect())
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -12,10 +12,11 @@ use std::time::{Duration, SystemTime};
 
 use gradhive_core::{Error, Result};
 use object_store::PutMode;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::durable::{self, TEMPORARY, unwritable};
-use crate::store::Object;
+use crate::store::{self, Object};
 
 const TERM: Duration = Duration::from_secs(20);
 const RENEWAL: Duration = Duration::from_secs(4);
@@ -36,31 +37,40 @@ fn this_machine() -> Option<String> {
 }
 
 /// `None` unless the process lives.
-fn start_of(pid: u32) -> Option<String> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let mut fields = stat.rsplit(')').next()?.split_whitespace();
-    fields.next().filter(|state| !matches!(*state, "Z" | "X"))?;
-    fields.nth(18).map(str::to_owned)
+fn start_of(pid: u32) -> io::Result<Option<String>> {
+    let stat = match fs::read_to_string(format!("/proc/{pid}/stat")) {
+        // It ended between the opening and the reading.
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => None,
+        read => store::found(read)?,
+    };
+    Ok(stat.and_then(|stat| {
+        let mut fields = stat.rsplit(')').next()?.split_whitespace();
+        fields.next().filter(|state| !matches!(*state, "Z" | "X"))?;
+        fields.nth(18).map(str::to_owned)
+    }))
 }
 
 impl Claim {
     fn own(until: SystemTime) -> Vec<u8> {
         let pid = std::process::id();
-        serde_json::to_vec(&Self { machine: this_machine(), pid, started: start_of(pid), until })
-            .expect("the time is after 1970")
+        // A claim that can't name its process names no machine either, and so goes by the term.
+        let started = start_of(pid).ok().flatten();
+        let machine = this_machine().filter(|_| started.is_some());
+        serde_json::to_vec(&Self { machine, pid, started, until }).expect("the time is after 1970")
     }
 
     fn is_held(&self, machine: Option<String>, now: SystemTime) -> bool {
-        match machine.is_some() && machine == self.machine {
-            true => self.until > SystemTime::UNIX_EPOCH && start_of(self.pid) == self.started,
-            false => now < self.until,
+        let is_here = machine.is_some() && machine == self.machine;
+        match is_here.then(|| start_of(self.pid)) {
+            Some(Ok(started)) => self.until > SystemTime::UNIX_EPOCH && started == self.started,
+            Some(Err(_)) | None => now < self.until,
         }
     }
 }
 
-pub(crate) fn is_held(path: &Path) -> bool {
-    durable::read_json(path)
-        .is_some_and(|claim: Claim| claim.is_held(this_machine(), SystemTime::now()))
+pub(crate) fn is_held(path: &Path) -> Result<bool> {
+    let claim = durable::read_json::<Claim>(path)?;
+    Ok(claim.is_some_and(|claim| claim.is_held(this_machine(), SystemTime::now())))
 }
 
 /// Ends when dropped.
@@ -73,9 +83,7 @@ impl Lease {
         let claim = Claim::own(SystemTime::now() + TERM);
         match object.put(&claim, PutMode::Create) {
             // A retry finds the first try's object, if only the answer was lost.
-            Err(error)
-                if error.kind() == ErrorKind::AlreadyExists
-                    && object.get().is_ok_and(|found| found == claim) => {}
+            Err(error) if error.kind() == ErrorKind::AlreadyExists && object.get()? == claim => {}
             created => created?,
         }
         let (alive, dropped) = mpsc::channel();

@@ -19,11 +19,16 @@ fn file_name(role: Role) -> String {
     role.name() + ".log"
 }
 
-fn roles_in(folder: &Path) -> Vec<Role> {
+fn roles_in(folder: &Path) -> Result<Vec<Role>> {
     let role = |name: String| Role::from_name(name.strip_suffix(".log")?);
-    let mut roles: Vec<Role> = names(folder).filter_map(role).collect();
+    let mut roles: Vec<Role> = names(folder)?.into_iter().filter_map(role).collect();
     roles.sort();
-    roles
+    Ok(roles)
+}
+
+/// The length of a log, which is 0 before it is begun.
+fn length(path: &Path) -> io::Result<u64> {
+    Ok(store::found(store::size(path))?.unwrap_or(0))
 }
 
 impl Logs {
@@ -42,7 +47,7 @@ impl Logs {
     }
 
     /// The processes that have a log.
-    pub fn roles(&self) -> Vec<Role> {
+    pub fn roles(&self) -> Result<Vec<Role>> {
         roles_in(&self.0)
     }
 
@@ -51,16 +56,15 @@ impl Logs {
         let path = self.local_path(role);
         let attempt = || {
             if !is_remote(&self.0) {
-                return fs::create_dir_all(&self.0).and_then(|()| durable::open_to_append(&path));
+                return store::make_folder(&self.0).and_then(|()| durable::open_to_append(&path));
             }
             DirBuilder::new().recursive(true).mode(0o700).create(self.local())?;
             if self.local().symlink_metadata()?.uid() != rustix::process::geteuid().as_raw() {
                 return Err(io::Error::other("its folder is another user's; set TMPDIR"));
             }
             // So that the copy doesn't replace what another machine logged.
-            let is_behind = store::size(&self.path(role)).ok() > store::size(&path).ok();
-            if let Some(earlier) = is_behind.then(|| durable::read(&self.path(role))).flatten() {
-                fs::write(&path, earlier)?;
+            if length(&self.path(role))? > length(&path)? {
+                fs::write(&path, store::read(&self.path(role))?)?;
             }
             durable::open_to_append(&path)
         };
@@ -69,30 +73,33 @@ impl Logs {
 
     /// Copies to S3 the logs that have grown on this machine. No job fails for want of them.
     pub fn ship(&self) {
-        for role in is_remote(&self.0).then(|| roles_in(&self.local())).into_iter().flatten() {
-            let _ = (|| {
-                let mut file = File::open(self.local_path(role))?;
-                if file.metadata()?.len() <= store::size(&self.path(role)).unwrap_or(0) {
-                    return Ok(());
-                }
-                let mut copy = Writer::new(&self.path(role))?;
-                io::copy(&mut file, &mut copy).and_then(|_| copy.finish())
-            })();
+        self.ship_all();
+    }
+
+    /// Ships them for the last time, once this machine's processes have ended. One that couldn't be
+    /// shipped stays on this machine.
+    pub fn close(&self) {
+        for role in self.ship_all() {
+            let _ = fs::remove_file(self.local_path(role));
+        }
+        if is_remote(&self.0) {
+            let _ = fs::remove_dir(self.local());
         }
     }
 
-    /// Ships them for the last time, once this machine's processes have ended.
-    pub fn close(&self) {
-        if is_remote(&self.0) {
-            self.ship();
-            let is_shipped = |&role: &Role| {
-                store::size(&self.path(role)).ok()
-                    >= store::size(&self.local_path(role)).ok().filter(|&size| size > 0)
-            };
-            for role in roles_in(&self.local()).into_iter().filter(is_shipped) {
-                let _ = fs::remove_file(self.local_path(role));
+    /// Returns the processes whose logs S3 is known to hold in full.
+    fn ship_all(&self) -> Vec<Role> {
+        let ship = |role: Role| -> io::Result<()> {
+            let mut file = File::open(self.local_path(role))?;
+            if file.metadata()?.len() <= length(&self.path(role))? {
+                return Ok(());
             }
-            let _ = fs::remove_dir(self.local());
+            let mut copy = Writer::new(&self.path(role))?;
+            io::copy(&mut file, &mut copy).and_then(|_| copy.finish())
+        };
+        match is_remote(&self.0).then(|| roles_in(&self.local())) {
+            Some(Ok(roles)) => roles.into_iter().filter(|&role| ship(role).is_ok()).collect(),
+            Some(Err(_)) | None => Vec::new(),
         }
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use gradhive_core::{Error, Result};
 
 use crate::checkpoint::{self, Checkpoint, Shelf};
-use crate::durable::{check_sight, exists};
+use crate::store::{exists, first_look};
 use crate::{Export, JobFolder, Manifest, export};
 
 /// An export or a checkpoint.
@@ -21,30 +21,30 @@ impl Saved {
     pub fn to_score(path: &Path) -> Result<Self> {
         let folder = JobFolder::new(path);
         for place in [path, &folder.model()] {
-            if exists(&place.join(export::MANIFEST)) {
+            if first_look(path, exists(&place.join(export::MANIFEST)))? {
                 return Export::open(place).map(Self::Export);
             }
-            check_sight().map_err(Error::input)?;
         }
-        if exists(&path.join(checkpoint::MANIFEST)) {
+        if exists(&path.join(checkpoint::MANIFEST))? {
             return Ok(Self::Checkpoint(Checkpoint::open(path)?));
         }
-        let shelves = [folder.checkpoints(), Shelf::new(path)];
-        match shelves.iter().find_map(|shelf| Some(shelf.path(shelf.list().pop()?))) {
-            Some(latest) => Ok(Self::Checkpoint(Checkpoint::open(&latest)?)),
-            None => Err(Error::input(format!(
-                "{} has no {} and no checkpoint; name a job's folder, its model/, or one of its checkpoints",
-                path.display(),
-                export::MANIFEST
-            ))),
+        for shelf in [folder.checkpoints(), Shelf::new(path)] {
+            if let Some(latest) = shelf.list()?.pop() {
+                return Ok(Self::Checkpoint(Checkpoint::open(&shelf.path(latest))?));
+            }
         }
+        Err(Error::input(format!(
+            "{} has no {} and no checkpoint; name a job's folder, its model/, or one of its checkpoints",
+            path.display(),
+            export::MANIFEST
+        )))
     }
 
     /// For a warm start. As [`Self::to_score`], but a job's export gives way to the checkpoint of
     /// the same weights, which has the optimizer's state too.
     pub fn to_train(path: &Path) -> Result<Self> {
         let (saved, shelf) = (Self::to_score(path)?, JobFolder::new(path).checkpoints());
-        match (&saved, shelf.at(saved.model().model_version)) {
+        match (&saved, shelf.at(saved.model().model_version)?) {
             (Self::Export(_), Some(id)) => Ok(Self::Checkpoint(Checkpoint::open(&shelf.path(id))?)),
             _ => Ok(saved),
         }

@@ -4,7 +4,7 @@
 //! that file locked, or in S3 [leased](crate::lease). A higher number supersedes it. Its notes for a successor go in `N.json`, so a
 //! master that was frozen can't write over its successor's.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -28,28 +28,23 @@ impl Generations {
     }
 
     /// The highest claimed, or 0.
-    pub fn latest(&self) -> Generation {
-        Generation(names(&self.0).filter_map(|name| name.parse().ok()).max().unwrap_or(0))
+    pub fn latest(&self) -> Result<Generation> {
+        let claimed = names(&self.0)?.into_iter().filter_map(|name| name.parse().ok());
+        Ok(Generation(claimed.max().unwrap_or(0)))
     }
 
     /// The latest generation, if the process that claimed it lives.
-    pub fn held(&self) -> Option<Generation> {
+    pub fn held(&self) -> Result<Option<Generation>> {
         loop {
-            let latest = self.latest();
+            let latest = self.latest()?;
             let path = self.claim_path(latest);
-            let is_held = match is_remote(&path) {
-                true => lease::is_held(&path),
-                false => {
-                    flock(File::open(path).ok()?, FlockOperation::NonBlockingLockShared)
-                        == Err(rustix::io::Errno::WOULDBLOCK)
-                }
-            };
-            if is_held {
-                return Some(latest);
+            let is_held = if is_remote(&path) { lease::is_held } else { is_locked };
+            if is_held(&path)? {
+                return Ok(Some(latest));
             }
             // Its master may have moved on to the next just now.
-            if self.latest() == latest {
-                return None;
+            if self.latest()? == latest {
+                return Ok(None);
             }
         }
     }
@@ -57,12 +52,11 @@ impl Generations {
     /// Claims the generation after `latest`. `None` if another master was first.
     pub fn claim_after(&self, latest: Generation) -> Result<Option<Tenure>> {
         let generation = Generation(latest.0 + 1);
-        durable::check_sight()?;
         let attempt = || {
             if let Some(object) = Object::at(&self.claim_path(generation))? {
                 return Lease::take(object).map(|_lease| Hold::Remote { _lease });
             }
-            fs::create_dir_all(&self.0)?;
+            store::make_folder(&self.0)?;
             // Locked before it has its name, so that it is never seen unlocked.
             let file = durable::temporary(&self.0, PUBLIC)?;
             flock(file.as_file(), FlockOperation::NonBlockingLockExclusive)?;
@@ -77,19 +71,21 @@ impl Generations {
     }
 
     /// The latest notes that a master left.
-    pub fn notes<T: DeserializeOwned>(&self) -> Option<T> {
-        durable::read_json(&self.notes_path(self.noted().max()?))
+    pub fn notes<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let latest = self.noted()?.max();
+        latest.map_or(Ok(None), |latest| durable::read_json(&self.notes_path(latest)))
     }
 
     /// Removes the notes of generations before `end`.
     pub(crate) fn drop_notes(&self, end: Generation) -> Result<()> {
         let mut old =
-            self.noted().filter(|&generation| generation < end).map(|g| self.notes_path(g));
+            self.noted()?.filter(|&generation| generation < end).map(|g| self.notes_path(g));
         old.try_for_each(|path| removed(&path, store::remove(&path)))
     }
 
-    fn noted(&self) -> impl Iterator<Item = Generation> {
-        names(&self.0).filter_map(|name| name.strip_suffix(".json")?.parse().ok().map(Generation))
+    fn noted(&self) -> Result<impl Iterator<Item = Generation>> {
+        let noted = |name: String| name.strip_suffix(".json")?.parse().ok().map(Generation);
+        Ok(names(&self.0)?.into_iter().filter_map(noted))
     }
 
     fn claim_path(&self, generation: Generation) -> PathBuf {
@@ -99,6 +95,16 @@ impl Generations {
     fn notes_path(&self, generation: Generation) -> PathBuf {
         self.0.join(format!("{generation}.json"))
     }
+}
+
+/// Whether a process holds the lock on a claim.
+fn is_locked(claim: &Path) -> Result<bool> {
+    let look = || match flock(File::open(claim)?, FlockOperation::NonBlockingLockShared) {
+        Ok(()) => Ok(false),
+        Err(rustix::io::Errno::WOULDBLOCK) => Ok(true),
+        Err(error) => Err(error.into()),
+    };
+    Ok(store::named(claim, store::with_retries(look))?.unwrap_or(false))
 }
 
 /// A master's hold on a job folder. It ends when dropped, or when the process dies.
@@ -121,12 +127,10 @@ impl Tenure {
         self.generation
     }
 
-    /// Fails once another master has claimed a later generation.
+    /// Fails once another master has claimed a later generation, and also if that can't be ruled out.
     pub fn check(&self) -> Result<()> {
-        match durable::exists(&self.generations.claim_path(Generation(self.generation.0 + 1))) {
-            true => Err(superseded()),
-            false => durable::check_sight(),
-        }
+        let next = self.generations.claim_path(Generation(self.generation.0 + 1));
+        if store::exists(&next)? { Err(superseded()) } else { Ok(()) }
     }
 
     /// Claims the next generation.
@@ -157,17 +161,30 @@ mod tests {
         let generations = Generations::new(dir.path());
         let mut first = generations.claim_after(Generation(0)).unwrap().unwrap();
         assert!(generations.claim_after(Generation(0)).unwrap().is_none());
-        assert_eq!((first.renew(), generations.held()), (Ok(Generation(2)), Some(Generation(2))));
+        assert_eq!(
+            (first.renew(), generations.held()),
+            (Ok(Generation(2)), Ok(Some(Generation(2))))
+        );
         first.leave_notes(&"first").unwrap();
 
         let second = generations.claim_after(Generation(2)).unwrap().unwrap();
-        assert_eq!(generations.notes(), Some("first".to_owned()));
+        assert_eq!(generations.notes(), Ok(Some("first".to_owned())));
         second.leave_notes(&"second").unwrap();
         assert!(
             first.leave_notes(&"late").is_err() && first.renew().is_err() && second.check().is_ok()
         );
-        assert_eq!(generations.notes(), Some("second".to_owned()));
+        assert_eq!(generations.notes(), Ok(Some("second".to_owned())));
         drop(second);
-        assert_eq!(generations.held(), None);
+        assert_eq!(generations.held(), Ok(None));
+    }
+
+    #[test]
+    fn a_claim_that_cannot_be_looked_at_stops_the_master_and_keeps_others_out() {
+        let dir = tempfile::tempdir().unwrap();
+        let generations = Generations::new(dir.path());
+        let tenure = generations.claim_after(Generation(0)).unwrap().unwrap();
+        // Every look at a link to itself fails.
+        std::os::unix::fs::symlink("2", dir.path().join("2")).unwrap();
+        assert!(tenure.check().is_err() && generations.held().is_err());
     }
 }

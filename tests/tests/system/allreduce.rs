@@ -6,7 +6,7 @@ use gradhive_harness::{Cluster, Launcher, Role};
 use gradhive_tests::{CLICKS, Sandbox, optional_data, signal, with_clicks};
 use rustix::process::Signal;
 
-use crate::{ALLREDUCE, DENSE, ZOO, harnessed, with_zoo};
+use crate::{ALLREDUCE, DENSE, NEVER, ZOO, harnessed, with_zoo};
 
 #[track_caller]
 fn assert_same_as_with_servers(sandbox: &Sandbox, flags: &str, teams: &[u32]) {
@@ -86,13 +86,19 @@ fn await_group(cluster: &Cluster, workers: usize) -> u64 {
 
 #[test]
 fn survivors_go_on_a_newcomer_copies_from_them_and_only_the_loss_of_all_needs_a_checkpoint() {
-    // One epoch that never ends here, so that there is no checkpoint but that of step 0.
+    // One epoch that never ends here, so that there is no checkpoint but the first.
     let sandbox = with_clicks(400_000);
     let flags =
         format!("{} {ALLREDUCE} --checkpoint-interval 1h", DENSE.replace("size 50", "size 2"));
-    let cluster = harnessed(&sandbox, &flags).workers(3).servers(0).start().unwrap();
+    // A dead worker's port is closed, so no loss here waits for a silence.
+    let job = harnessed(&sandbox, &flags).silence_timeout(NEVER);
+    let cluster = job.workers(3).servers(0).start().unwrap();
     let (events, survivor) =
         (|| fs::read_to_string(cluster.job_dir().join("events.jsonl")).unwrap(), Role::Worker(2));
+    // That is of step 0, unless a worker joined late and took over the writing of it.
+    await_group(&cluster, 3);
+    let is_saved = |status: &gradhive_harness::Status| status.checkpoint_version.is_some();
+    let first = cluster.wait_until("it is saved", is_saved).unwrap().checkpoint_version.unwrap();
     let (mut version, pid) = (await_group(&cluster, 3), cluster.pid(survivor));
     let mut then = |harm: &dyn Fn(), workers| {
         harm();
@@ -109,13 +115,15 @@ fn survivors_go_on_a_newcomer_copies_from_them_and_only_the_loss_of_all_needs_a_
 
     cluster.restart(Role::Worker(0)).unwrap();
     gradhive_tests::wait_until("it goes back", || {
-        events().contains("loaded the checkpoint of step 0 on 1 worker").then_some(())
+        events()
+            .contains(&format!("loaded the checkpoint of step {first} on 1 worker"))
+            .then_some(())
     });
     sandbox.spawn(&format!("gradhive stop {}", cluster.job_dir().display())).wait().expect(0, "");
-    let summary = gradhive_storage::JobFolder::new(cluster.job_dir()).summary().unwrap();
+    let summary = gradhive_storage::JobFolder::new(cluster.job_dir()).summary().unwrap().unwrap();
     let (last, earlier) = summary.recoveries.split_last().unwrap();
     assert!(
-        last.steps_redone >= version
+        first + last.steps_redone >= version
             && earlier.len() == 4
             && earlier.iter().all(|one| one.steps_redone == 0),
         "{summary:?}"

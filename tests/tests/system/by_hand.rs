@@ -118,7 +118,8 @@ fn a_late_worker_that_cannot_start_does_not_fail_the_job() {
         "gradhive train --job-dir job {CLICKS} --model-def lr --num-epochs 4000000000"
     ));
     sandbox.await_training("job");
-    let addr = gradhive_storage::JobFolder::new(&sandbox.path("job")).contact().unwrap().addr;
+    let addr =
+        gradhive_storage::JobFolder::new(&sandbox.path("job")).contact().unwrap().unwrap().addr;
     // This program has other models.
     sandbox
         .spawn(&format!("test-zoo --worker-id 9 --master-addr {addr} --job-dir job"))

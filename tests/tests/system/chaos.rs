@@ -216,11 +216,7 @@ fn with_data() -> Sandbox {
 
 fn job(sandbox: &Sandbox, flags: &str) -> Builder {
     let always = format!("--num-epochs {EPOCHS} --checkpoint-interval 0.15 --max-relaunches 100");
-    harnessed(sandbox, &format!("{flags} {always}"))
-        .workers(2)
-        .servers(2)
-        .silence_timeout(SILENCE)
-        .patience(Duration::from_secs(200))
+    harnessed(sandbox, &format!("{flags} {always}")).workers(2).servers(2).silence_timeout(SILENCE)
 }
 
 /// It overfits, so that the rate falls and the best model is not the last.

@@ -48,6 +48,28 @@ fn a_cut_export_is_made_again_and_a_sound_one_outlives_the_checkpoint_of_the_bes
 }
 
 #[test]
+fn a_job_whose_best_model_is_lost_fails_until_it_is_told_to_export_the_last() {
+    let sandbox = with_clicks(600);
+    let flags = format!("{CLICKS} {NOISY} --learning-rate 0.1 --num-epochs 30");
+    let train = |more: &str| sandbox.run(&format!("gradhive train --job-dir job {flags} {more}"));
+    let best = sandbox.train("job", &flags).exported_version.unwrap();
+    train("--export last").expect(2, "export was unset");
+
+    fs::write(sandbox.checkpoints("job")[0].1.join("shard-00000.bin"), "cut").unwrap();
+    fs::remove_dir_all(sandbox.path("job/model")).unwrap();
+    // The first run finds the checkpoint damaged, and the second finds it gone.
+    for _ in 0..2 {
+        train("")
+            .expect(1, &format!("the best model, of step {best}, can't be exported"))
+            .expect(1, "--export last");
+        assert!(!sandbox.path("job/model").exists());
+    }
+    train("--export last").expect(0, "");
+    sandbox.train("last", &format!("{flags} --export last"));
+    assert!(sandbox.export_files("job") == sandbox.export_files("last"));
+}
+
+#[test]
 fn n_steps_and_n_more_on_other_servers_are_2n_steps_for_every_optimizer() {
     let sandbox = with_clicks(1001);
     for (job, optimizer) in

@@ -15,7 +15,7 @@ fn count(status: &Value, role: &str) -> usize {
 }
 
 fn await_status(sandbox: &Sandbox, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
-    wait_until(what, || Some(sandbox.status("job")).filter(&holds))
+    wait_until(what, || Some(sandbox.live_status("job")).filter(&holds))
 }
 
 fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
@@ -54,7 +54,11 @@ fn a_detached_job_is_watched_scaled_joined_stopped_and_resumed_without_changing_
     );
     sandbox.await_event("job", "on 3 servers: no step is redone");
     await_status(&sandbox, "five workers have joined", |status| count(status, "worker") == 5);
-    assert!(say("status job").expect(0, "").stdout.contains("note: --grads-to-wait is 4"));
+    let words = wait_until("the master answers", || {
+        Some(say("status job").expect(0, "").stdout)
+            .filter(|said| !said.contains("isn't answering"))
+    });
+    assert!(words.contains("note: --grads-to-wait is 4"), "{words}");
     say("scale job --num-workers 1 --num-ps-pods 1").expect(0, "");
     say("scale job --num-ps-pods 0").expect(2, "--num-ps-pods is 0; it must be at least 1");
     await_status(&sandbox, "the rest have gone", |status| {

@@ -47,13 +47,14 @@ fn a_signal_stops_the_job_even_if_the_master_is_frozen() {
 
 #[test]
 fn with_no_relaunch_the_loss_of_a_server_or_the_master_fails_the_job_by_name() {
-    for (victim, sent, cause) in [
-        ("--ps-id=1", Signal::KILL, "ps 1 was killed by SIGKILL"),
-        ("--ps-id=0", Signal::STOP, "ps 0 was silent for 3s"),
-        ("gradhive-master", Signal::KILL, "the master was killed by SIGKILL"),
-        ("gradhive-master", Signal::STOP, "the master was silent for 1s 500ms"),
+    // With no relaunch to spare, any process that a busy machine stalls for that long ends the job.
+    for (victim, sent, silence, cause) in [
+        ("--ps-id=1", Signal::KILL, "1h", "ps 1 was killed by SIGKILL"),
+        ("--ps-id=0", Signal::STOP, "10s", "ps 0 was silent for 10s"),
+        ("gradhive-master", Signal::KILL, "1h", "the master was killed by SIGKILL"),
+        ("gradhive-master", Signal::STOP, "10s", "the master was silent for 5s"),
     ] {
-        let (sandbox, job) = running("--silence-timeout 3 --max-relaunches 0");
+        let (sandbox, job) = running(&format!("--silence-timeout {silence} --max-relaunches 0"));
         signal(sandbox.pid_of(victim), sent);
         job.wait().expect(1, &format!("has used up --max-relaunches 0; the last time, {cause}"));
         assert_ended(&sandbox, JobStatus::Failed, cause);

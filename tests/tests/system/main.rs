@@ -1,5 +1,7 @@
 //! The real programs, as separate processes. One test program, because each takes long to link.
 
+#![allow(clippy::disallowed_methods, reason = "a failed look only fails the test")]
+
 mod advice;
 mod allreduce;
 mod bad_input;
@@ -12,6 +14,7 @@ mod copies;
 mod endings;
 mod evaluation;
 mod examples;
+mod file_errors;
 mod findings;
 mod formats;
 mod help;
@@ -43,6 +46,9 @@ const NOISY: &str = "--model-def deepfm --model-params dim=5,hidden=[24,9],dropo
 const DENSE: &str = "--model-def dnn --model-params hidden=[24,9],dropout=0.3,batch_norm=true --training-data train.csv \
                      --dense-features x1,x2 --validation-data test.csv --minibatch-size 50 --grads-to-wait 4";
 const ALLREDUCE: &str = "--distribution-strategy allreduce";
+
+/// A silence timeout for tests in which nothing falls silent, so that a busy machine adds no loss.
+const NEVER: std::time::Duration = std::time::Duration::from_secs(3600);
 
 /// For the models of `test-zoo`, in a sandbox from [`with_zoo`].
 const ZOO: &str = "--model-zoo zoo --training-data train.csv --minibatch-size 10";

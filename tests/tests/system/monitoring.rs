@@ -32,7 +32,7 @@ fn the_page_needs_the_token_changes_nothing_and_outlives_its_master_and_the_job(
         assert_eq!(http(address, flags).0, expected, "{address} {flags:?}");
     }
     // What is printed opens the page alone.
-    let master = sandbox.status("job")["processes"][0]["addr"].take();
+    let master = sandbox.live_status("job")["processes"][0]["addr"].take();
     let stranger = format!(
         "GRADHIVE_TOKEN={key} gradhive-ps --ps-id 0 --master-addr {}",
         master.as_str().unwrap()

@@ -7,10 +7,9 @@ use gradhive_harness::{Builder, Cluster, Launcher, Outcome, Role};
 use gradhive_storage::{JobFolder, Recovery};
 use gradhive_tests::{CLICKS, Sandbox, assert_visits, wait_until, with_clicks};
 
-use crate::{NOISY, ZOO, harnessed, with_zoo};
+use crate::{NEVER, NOISY, ZOO, harnessed, with_zoo};
 
 const EPOCH_STEPS: u64 = 101;
-const NEVER: Duration = Duration::from_secs(3600);
 
 fn noisy(sandbox: &Sandbox) -> Builder {
     harnessed(sandbox, &format!("{CLICKS} {NOISY} --num-epochs 4 --learning-rate 0.02"))
@@ -21,7 +20,8 @@ fn noisy(sandbox: &Sandbox) -> Builder {
 /// Starts a job, and returns in its second epoch.
 fn under_way(adjust: impl Fn(Builder) -> Builder) -> (Sandbox, Cluster) {
     let sandbox = with_clicks(20_001);
-    let cluster = adjust(noisy(&sandbox)).start().unwrap();
+    // Otherwise one worker might finish the job before the other has started.
+    let cluster = adjust(noisy(&sandbox).args(["--min-workers=2"])).start().unwrap();
     cluster
         .wait_until("it is in its second epoch", |status| {
             status.model_version > EPOCH_STEPS && status.members.len() == 5
@@ -52,7 +52,7 @@ fn assert_unharmed(cluster: &Cluster) -> Vec<Recovery> {
         places.is_sorted_by(|a, b| a < b) && places.iter().filter(|place| place.1).count() == 4,
         "{places:?}"
     );
-    JobFolder::new(cluster.job_dir()).summary().unwrap().recoveries
+    JobFolder::new(cluster.job_dir()).summary().unwrap().unwrap().recoveries
 }
 
 fn events(cluster: &Cluster) -> String {
@@ -144,10 +144,12 @@ fn a_frozen_master_that_wakes_after_it_was_superseded_exits_and_touches_nothing(
     sandbox.await_training("job");
     gradhive_tests::signal(first.pid(), rustix::process::Signal::STOP);
     let second = sandbox.spawn(&master);
-    let pid = second.pid();
-    wait_until("the second trains", || {
-        let status = sandbox.status("job");
-        (status["processes"][0]["pid"] == pid && status["activity"] == "training").then_some(())
+    // An event, since the second may train for too short a time for `status` to catch it.
+    wait_until("the second has taken the job up", || {
+        let events = std::fs::read_to_string(sandbox.path("job/events.jsonl")).unwrap();
+        ["going on from step", "resuming from the checkpoint", "starts from step 0"]
+            .into_iter()
+            .find(|text| events.contains(text))
     });
     gradhive_tests::signal(first.pid(), rustix::process::Signal::CONT);
     first.wait().expect(1, "another master has taken over");
@@ -163,7 +165,7 @@ fn a_frozen_worker_that_wakes_after_it_was_given_up_on_changes_nothing() {
     assert!(cluster.freeze(Role::Worker(0)) && cluster.kill(Role::Worker(1)));
     await_event(&cluster, "worker 0 was silent for 3s");
     cluster.restart(Role::Worker(1)).unwrap();
-    let version = cluster.status().unwrap().model_version;
+    let version = cluster.wait_until("the master answers", |_| true).unwrap().model_version;
     cluster.wait_for_version(version + 2).unwrap();
     assert!(cluster.thaw(Role::Worker(0)));
     assert_unharmed(&cluster);

@@ -6,7 +6,7 @@ use gradhive_harness::{Launcher, Role};
 use gradhive_tests::{CLICKS, signal, wait_until};
 use rustix::process::Signal;
 
-use crate::{ZOO, harnessed, with_zoo};
+use crate::{NEVER, ZOO, harnessed, with_zoo};
 
 #[test]
 fn a_minibatch_that_kills_every_worker_fails_the_job_with_its_file_and_rows() {
@@ -51,12 +51,10 @@ fn a_worker_that_keeps_running_out_of_memory_uses_up_its_budget_and_the_cause_is
 fn three_rollbacks_with_no_progress_fail_the_job() {
     let sandbox = with_zoo(2000);
     let job = harnessed(&sandbox, &format!("{CLICKS} --model-def lr --num-epochs 4000000000"));
-    let cluster = job
-        .launcher(Launcher::Train)
-        .silence_timeout(std::time::Duration::from_secs(3600))
-        .start()
-        .unwrap();
+    let cluster = job.launcher(Launcher::Train).silence_timeout(NEVER).start().unwrap();
     cluster.wait_for_version(20).unwrap();
+    // With no checkpoint to go back to, the job would wait for the frozen worker's first weights.
+    cluster.wait_until("it is saved", |status| status.checkpoint_version.is_some()).unwrap();
     assert!(cluster.freeze(Role::Worker(0)));
     for recoveries in 0..3 {
         cluster.wait_until("it has recovered", |status| status.recoveries == recoveries).unwrap();

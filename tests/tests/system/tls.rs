@@ -34,7 +34,7 @@ fn a_server_hears_only_callers_with_the_jobs_certificate() {
         "{token} gradhive train --job-dir job {CLICKS} {JOB} --tls-dir own --num-epochs 4000000000"
     ));
     sandbox.await_training("job");
-    let addr = sandbox.status("job")["processes"][1]["addr"].as_str().unwrap().to_owned();
+    let addr = sandbox.live_status("job")["processes"][1]["addr"].as_str().unwrap().to_owned();
     for (folders, gets_in) in [
         ("", false),
         ("own", false),
@@ -56,7 +56,7 @@ fn a_server_hears_only_callers_with_the_jobs_certificate() {
             .wait()
             .expect(2, "this job uses TLS");
     }
-    let master = sandbox.status("job")["processes"][0]["addr"].as_str().unwrap().to_owned();
+    let master = sandbox.live_status("job")["processes"][0]["addr"].as_str().unwrap().to_owned();
     sandbox
         .spawn(&format!("{worker} --master-addr {master} --tls-dir other"))
         .wait()

@@ -125,8 +125,8 @@ pub fn measure(is_async: bool) -> Result<()> {
     let (folder, pid) =
         (JobFolder::new(cluster.job_dir()), cluster.pid(Role::Master).ok_or("no master")?);
     let (addr, token) = (
-        folder.contact().ok_or("no master")?.addr,
-        Token::new(&folder.token().ok_or("no token")?)?,
+        folder.contact()?.ok_or("no master")?.addr,
+        Token::new(&folder.token()?.ok_or("no token")?)?,
     );
 
     gradhive_rpc::allow_many_connections();

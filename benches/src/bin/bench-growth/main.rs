@@ -37,7 +37,7 @@ fn complete(job: Builder, workers: u32) -> Result<(Summary, String)> {
         }
         sleep(Duration::from_millis(100));
     }
-    let summary = JobFolder::new(cluster.job_dir()).summary();
+    let summary = JobFolder::new(cluster.job_dir()).summary()?;
     let is_sound =
         |summary: &Summary| summary.exported_version.is_some() && summary.recoveries.is_empty();
     let peaks = peaks.iter().map(|(name, bytes)| format!("{name} {:.0} MB", bytes / 1e6));

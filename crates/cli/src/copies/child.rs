@@ -83,12 +83,10 @@ impl Group {
             Some(fields.next()? != "Z" && fields.nth(1)?.parse() == Ok(self.id))
         };
         Pid::from_raw(self.id).is_some_and(|pid| test_kill_process_group(pid).is_ok())
-            && fs::read_dir("/proc")
-                .into_iter()
-                .flatten()
-                .flatten()
-                .filter_map(is_member)
-                .any(|is| is)
+            // The group exists, so it is alive unless a look shows that it has only zombies.
+            && fs::read_dir("/proc").map_or(true, |mut processes| {
+                processes.any(|entry| entry.map_or(true, |entry| is_member(entry) == Some(true)))
+            })
     }
 
     async fn emptied(&self) {

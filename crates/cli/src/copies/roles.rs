@@ -124,7 +124,7 @@ pub async fn fill_slot(
 ) -> Result<(), Failure> {
     let (master_args, mut order) = master_args(args, &request)?;
     let folder = order.folder();
-    let (mut watch, standing) = (EndWatch::new(&folder), order.clone().examine()?);
+    let (mut watch, standing) = (EndWatch::new(&folder)?, order.clone().examine()?);
     if matches!(standing, Standing::Succeeded(_)) {
         say("this job has already succeeded");
         return Ok(());
@@ -158,7 +158,8 @@ pub async fn fill_slot(
             }
             Some(Ok((role, status))) = crew.exits.join_next() => crew.note_exit(role, status),
             () = sleep(folder.poll_interval(POLL)) => {
-                let ended = (!leads).then(|| watch.outcome(seats.is_taken(masters_seat), args)).flatten();
+                let look = || seats.is_taken(masters_seat).and_then(|is_taken| watch.outcome(is_taken, args));
+                let ended = (!leads).then(look).and_then(|look| look.unwrap_or_else(|error| Some(Err(error))));
                 ended.or_else(|| crew.start_waiting().err().map(Err)).map(|outcome| Ok(outcome?))
             }
         };
@@ -172,7 +173,7 @@ pub async fn fill_slot(
     }
     crew.exits.shutdown().await;
     if let (Err(Failure::Own(error)), true) =
-        (&outcome, leads && !folder.is_running() && folder.is_job()?)
+        (&outcome, leads && !folder.is_running()? && folder.is_job()?)
     {
         // So that the other slots end too. The first error is the one to report.
         let _ = end_without_master(&folder, error);
@@ -211,18 +212,20 @@ struct EndWatch {
 }
 
 impl EndWatch {
-    fn new(folder: &JobFolder) -> Self {
-        Self { folder: folder.clone(), stale: folder.summary(), masters_slot_seen: Instant::now() }
+    fn new(folder: &JobFolder) -> Result<Self> {
+        let stale = folder.summary()?;
+        Ok(Self { folder: folder.clone(), stale, masters_slot_seen: Instant::now() })
     }
 
-    fn outcome(&mut self, has_masters_slot: bool, args: &CommonArgs) -> Option<Result<()>> {
-        let (is_running, summary) = (self.folder.is_running(), self.folder.summary());
+    /// How the job ended, once it has. The outer error is that of a failed look.
+    fn outcome(&mut self, has_masters_slot: bool, args: &CommonArgs) -> Result<Option<Result<()>>> {
+        let (is_running, summary) = (self.folder.is_running()?, self.folder.summary()?);
         if is_running || has_masters_slot {
             self.masters_slot_seen = Instant::now();
         }
         self.stale = self.stale.take().filter(|_| summary.is_some());
         let absence = self.masters_slot_seen.elapsed();
-        match summary.filter(|summary| !is_running && Some(summary) != self.stale.as_ref()) {
+        Ok(match summary.filter(|summary| !is_running && Some(summary) != self.stale.as_ref()) {
             Some(end) if end.had_bad_input && absence >= SUCCESSION_WAIT => {
                 Some(Err(Error::input(end.cause)))
             }
@@ -239,7 +242,7 @@ impl EndWatch {
                 ))))
             }
             _ => None,
-        }
+        })
     }
 }
 
@@ -260,10 +263,11 @@ impl Crew<'_> {
     fn start_waiting(&mut self) -> Result<()> {
         let folder = self.order.folder();
         // Servers and workers would take an earlier attempt's summary for the end.
-        let is_open =
-            || folder.is_running() && folder.summary().is_none() && folder.contact().is_some();
+        let is_open = || -> Result<bool> {
+            Ok(folder.is_running()? && folder.summary()?.is_none() && folder.contact()?.is_some())
+        };
         for (role, from) in self.waiting.clone() {
-            if from > Instant::now() || (role != Role::Master && !is_open()) {
+            if from > Instant::now() || (role != Role::Master && !is_open()?) {
                 continue;
             }
             self.waiting.remove(&role);
@@ -294,7 +298,6 @@ impl Crew<'_> {
     /// The slot's outcome, if this ends it.
     fn note_exit(&mut self, role: Role, status: ExitStatus) -> Option<Result<(), Failure>> {
         self.groups.remove(&role);
-        let folder = self.order.folder();
         match (role, status.code()) {
             (Role::Master, Some(0)) => return Some(Ok(())),
             (Role::Master, Some(code @ (1..=3 | 130 | 143))) => {
@@ -303,12 +306,19 @@ impl Crew<'_> {
             _ => {}
         }
         self.waiting.insert(role, Instant::now() + RELAUNCH_PAUSE);
-        if matches!(status.code(), Some(0 | 130 | 143))
-            || (role != Role::Master && folder.summary().is_some())
-        {
+        if matches!(status.code(), Some(0 | 130 | 143)) {
             return None;
         }
-        let saved = folder.checkpoints().list().pop().map(|id| id.version);
+        self.count_death(role, status).err().map(|error| Err(error.into()))
+    }
+
+    /// Fails if `role` has died too often since the last checkpoint.
+    fn count_death(&mut self, role: Role, status: ExitStatus) -> Result<()> {
+        let folder = self.order.folder();
+        if role != Role::Master && folder.summary()?.is_some() {
+            return Ok(());
+        }
+        let saved = folder.checkpoints().latest_version()?;
         if saved > self.deaths.1 {
             self.deaths = (BTreeMap::new(), saved);
         }
@@ -321,13 +331,12 @@ impl Crew<'_> {
             folder.logs().path(role).display()
         );
         if *deaths > allowed {
-            return Some(Err(Error::failed(format!(
+            return Err(Error::failed(format!(
                 "{role} has used up --max-relaunches {allowed}; the last time, {cause}"
-            ))
-            .into()));
+            )));
         }
         say(&format!("warning: {cause}"));
-        None
+        Ok(())
     }
 }
 

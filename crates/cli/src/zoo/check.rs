@@ -7,14 +7,15 @@ use gradhive_core::settings::JobFlags;
 use gradhive_core::{Error, Result, printable};
 use gradhive_data::{BadRecords, JobData, Notes, Split};
 use gradhive_launch::{Chore, Findings, Plugin};
+use gradhive_storage::store;
 
 use crate::display::print;
 use crate::plugin::{apply_reader, to_terminal};
 
 pub fn run(file: Option<PathBuf>, flags: JobFlags) -> Result<()> {
     let file = match file {
-        Some(folder) if folder.is_dir() => Some(folder.join("job.toml")),
-        None => Some("job.toml".into()).filter(|file: &PathBuf| file.is_file()),
+        Some(folder) if store::is_dir(&folder)? => Some(folder.join("job.toml")),
+        None => store::is_file("job.toml".as_ref())?.then(|| "job.toml".into()),
         file => file,
     };
     let mut settings = gradhive_launch::resolve_settings(file.as_deref(), flags)?;

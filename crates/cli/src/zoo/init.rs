@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use gradhive_core::{Error, Result};
+use gradhive_storage::store;
 
 use super::sample::clicks;
 use crate::display::print;
@@ -25,8 +26,8 @@ macro_rules! template {
 }
 
 pub fn run(folder: &Path, language: Language) -> Result<()> {
-    let is_free = fs::read_dir(folder).map_or(!folder.exists(), |mut found| found.next().is_none());
-    if !is_free {
+    let entries = store::named(folder, fs::read_dir(folder))?;
+    if store::is_file(folder)? || entries.is_some_and(|mut found| found.next().is_some()) {
         let folder = folder.display();
         return Err(Error::input(format!("{folder} exists and is not empty; name a new folder")));
     }

@@ -57,9 +57,10 @@ pub(super) fn open(path: &Path, head: &[u8]) -> Result<(Header, Position)> {
     let usual = name.replace("images", "labels").replace(&format!("idx{}", sizes.len()), "idx1");
     let plain = usual.trim_end_matches(".gz");
     let candidates = [&usual, plain, &format!("{plain}.gz")].map(|name| path.with_file_name(name));
-    let labels = candidates
-        .into_iter()
-        .find(|labels| labels != path && gradhive_storage::store::size(labels).is_ok());
+    let labels = gradhive_storage::store::first_found(
+        candidates.into_iter().filter(|labels| labels != path),
+    )
+    .map_err(|e| unreadable(path, &e))?;
     let labels = labels.ok_or_else(|| {
         refuse(
             "has no labels file beside it; name the two as in \

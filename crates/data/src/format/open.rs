@@ -44,8 +44,14 @@ fn is_blank(head: &[u8]) -> bool {
         && head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head).trim_ascii().is_empty()
 }
 
-pub(crate) fn is_empty(path: &Path) -> bool {
-    head(path).is_ok_and(|(head, _)| is_blank(&head))
+pub(crate) fn is_empty(path: &Path) -> Result<bool> {
+    match head(path) {
+        Err(error) if gradhive_storage::store::is_transient(&error) => {
+            Err(source::unreadable(path, &error))
+        }
+        // A folder of images, or a file that is damaged, is not empty either.
+        head => Ok(head.is_ok_and(|(head, _)| is_blank(&head))),
+    }
 }
 
 /// Opens all that `paths` lead to. A libsvm file's layout is chosen later.

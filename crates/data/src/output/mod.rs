@@ -51,7 +51,7 @@ impl<'a> Output<'a> {
             _ if gradhive_core::paths::has_other_scheme(path) => {
                 return refuse("is neither a file nor an s3:// URL");
             }
-            _ if path.exists() && !path.is_file() => {
+            _ if gradhive_storage::store::metadata(path)?.is_some_and(|found| !found.is_file()) => {
                 return refuse("is a folder or a device; name a file");
             }
             Some("parquet" | "pq") => true,
@@ -64,9 +64,14 @@ impl<'a> Output<'a> {
             settings,
             &mut Notes::default(),
         )?;
-        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
-        if files.iter().any(|file| real(&file.path) == real(path)) {
-            return refuse("is among the data to predict; name another file");
+        let real = |path: &Path| -> Result<_> {
+            Ok(gradhive_storage::store::named(path, path.canonicalize())?
+                .unwrap_or_else(|| path.to_owned()))
+        };
+        for file in &files {
+            if real(&file.path)? == real(path)? {
+                return refuse("is among the data to predict; name another file");
+            }
         }
         let (all, numbers) =
             (kept.iter().map(String::as_str).collect(), Needs::of(schema, false).numbers);

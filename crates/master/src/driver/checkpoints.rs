@@ -80,7 +80,7 @@ impl Driver<'_> {
         let Some(Pending { id, applied, decisions }) = pending else { return Ok(true) };
         let servers = &self.keepers(servers);
         // An earlier master may have got that far.
-        if !shelf.list().contains(&id) {
+        if !shelf.list()?.contains(&id) {
             let files = loop {
                 match cluster::saved(servers, &shelf.path(id), wait).await? {
                     Some(files) => break files,
@@ -105,8 +105,8 @@ impl Driver<'_> {
             job.settings().keep_checkpoint_max,
             self.best_version(&decisions),
         )?;
-        shelf.sweep(servers.generation(), None);
-        job.list_checkpoints();
+        shelf.sweep(servers.generation(), None)?;
+        job.list_checkpoints()?;
         job.update(|State { progress, budget, scheduler, .. }| {
             if progress.checkpoint_version.replace(id.version) < Some(id.version) {
                 // A worker that never gets as far as joining has no part in that progress.

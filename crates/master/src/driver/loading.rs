@@ -116,11 +116,11 @@ impl Driver<'_> {
         shelf.sweep(
             servers.generation(),
             job.journal(|journal| journal.pending.as_ref().map(|pending| pending.id)),
-        );
+        )?;
         let (reported, lines) = job.folder.rewind_metrics(applied.version(), judged)?;
         let reached = reached.max(reported);
         job.redraw(servers.generation(), lines);
-        let checkpoint_version = job.list_checkpoints();
+        let checkpoint_version = job.list_checkpoints()?;
         job.update(|state| state.progress.checkpoint_version = checkpoint_version);
         self.meter.restart(applied, Instant::now());
         self.publish();
@@ -130,7 +130,7 @@ impl Driver<'_> {
             self.save_at = Instant::now() + job.settings().checkpoint_interval.0;
         }
         self.report(is_adopted, was_running, reached, seats.len())?;
-        if self.saved.is_none() && shelf.list().is_empty() {
+        if self.saved.is_none() && shelf.list()?.is_empty() {
             self.checkpoint(servers, Urgency::Needed).await?;
         }
         Ok(())
@@ -204,7 +204,7 @@ impl Driver<'_> {
     /// Loads the latest sound checkpoint, or else the first weights. Returns the load's generation.
     pub(super) async fn reload(&mut self, servers: &mut Servers) -> Result<Generation> {
         let job = self.job;
-        for id in job.folder.checkpoints().list().into_iter().rev() {
+        for id in job.folder.checkpoints().list()?.into_iter().rev() {
             if let Some(checkpoint) = self.load_own(servers, id).await? {
                 let contents = checkpoint.contents();
                 self.saved = Some((contents.applied.clone(), contents.decisions.clone()));
@@ -273,7 +273,7 @@ impl Driver<'_> {
             Err(Unusable::Damaged(why)) => {
                 self.renew(servers)?;
                 let aside = shelf.set_aside(id)?;
-                let next = shelf.list().into_iter().rfind(|other| *other < id);
+                let next = shelf.list()?.into_iter().rfind(|other| *other < id);
                 let next = next.map_or("there is no checkpoint before it".to_owned(), |id| {
                     format!("the one before it is of step {}", id.version)
                 });

@@ -299,6 +299,7 @@ impl Driver<'_> {
                 Departure {
                     cause: format!("ps {id} was asked to end, and has handed over its share"),
                     preempted: true,
+                    is_external: true,
                 },
             );
             tokio::spawn(watch::dismissal(job, id, seat, false));

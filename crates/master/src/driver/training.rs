@@ -138,7 +138,14 @@ impl Driver<'_> {
             let awaited =
                 if self.meter.is_warm() { cut } else { self.meter.latest().version() + 1 };
             let deaths = job.update(|state| std::mem::take(&mut state.deaths));
-            reading = cluster::observe(servers, awaited.min(cut)).await?;
+            // The servers show what a worker died on only until another has gone past it, so a
+            // death cuts the wait short.
+            let awaited = if deaths.is_empty() { awaited.min(cut) } else { 0 };
+            let death = job.until(|state| (!state.deaths.is_empty()).then_some(()));
+            reading = tokio::select! {
+                reading = cluster::observe(servers, awaited) => reading?,
+                () = death, if deaths.is_empty() => continue,
+            };
             self.meter.observe(reading.least.clone(), Instant::now());
             self.publish();
             self.blame.acquit(&reading);
@@ -204,8 +211,11 @@ impl Driver<'_> {
         deaths: Vec<crate::attempts::Death>,
         reading: &Reading,
     ) -> Result<()> {
+        let now = Instant::now();
         for death in deaths {
-            let Some(task) = self.blame.charge(&death, reading, &self.plan) else { continue };
+            let Some(task) = self.blame.charge(&death, (reading, now), &self.plan) else {
+                continue;
+            };
             let rows = |split: &Option<Split>, id: u64| {
                 let mut reader =
                     split.as_ref().expect("its task was dealt").reader(&self.data.schema);
@@ -281,19 +291,21 @@ impl Driver<'_> {
             job.persist()?;
             if self.load_version(servers, best).await? {
                 chosen = decisions.best;
-            } else if Export::open(&job.folder.model())
-                .is_ok_and(|old| old.manifest().model_version == best && old.is_whole())
-            {
-                // From before the job was given more epochs.
+            } else {
+                // It may have been exported before the job was given more epochs.
+                let earlier = Export::find_whole(&job.folder.model())?;
+                let Some(earlier) = earlier.filter(|old| old.manifest().model_version == best)
+                else {
+                    return Err(Error::failed(format!(
+                        "the best model, of step {best}, can't be exported, since {} has no sound \
+                         checkpoint of it; run the same command with --export last to export the \
+                         model of step {last}, or train again in another --job-dir",
+                        job.folder.path().display()
+                    )));
+                };
+                earlier.verify()?;
                 self.summarize(best, decisions.best);
                 return Ok(());
-            } else {
-                job.tell(format!("warning: the best model, of step {best}, has no checkpoint left; the last is exported"));
-                if !self.load_version(servers, last).await? {
-                    return Err(Error::failed(
-                        "the last checkpoint is damaged too; run the same command again",
-                    ));
-                }
             }
         }
         let version = chosen.as_ref().map_or(last, |evaluation| evaluation.model_version);
@@ -308,7 +320,7 @@ impl Driver<'_> {
     }
 
     async fn load_version(&mut self, servers: &mut Servers, version: u64) -> Result<bool> {
-        let Some(id) = self.job.folder.checkpoints().at(version) else { return Ok(false) };
+        let Some(id) = self.job.folder.checkpoints().at(version)? else { return Ok(false) };
         self.renew(servers)?;
         Ok(self.load_own(servers, id).await?.is_some())
     }

@@ -38,13 +38,16 @@ pub(crate) struct Monitor {
 }
 
 impl Monitor {
-    pub(crate) fn new(order: &Order, job: Weak<Job>) -> Self {
+    pub(crate) fn new(order: &Order, history: History, job: Weak<Job>) -> Self {
         let folder = order.folder();
-        let is_leading = move || job.upgrade().is_some_and(|job| job.check_tenure().is_ok());
+        let is_leading = move || {
+            let check = |job: Arc<Job>| job.check_tenure().map_err(|error| job.fail(error)).is_ok();
+            job.upgrade().is_some_and(check)
+        };
         Self {
             tracker: Mutex::default(),
             probe: Probe::default(),
-            records: Records { history: History::read(&folder), ..Default::default() }.into(),
+            records: Records { history, ..Default::default() }.into(),
             event_files: EventFiles::new(
                 &folder,
                 order.settings.tensorboard_dir.as_deref(),
@@ -85,12 +88,12 @@ impl Job {
     }
 
     /// Lists the checkpoints, and returns the step of the latest.
-    pub(crate) fn list_checkpoints(&self) -> Option<u64> {
+    pub(crate) fn list_checkpoints(&self) -> Result<Option<u64>> {
         let mut versions =
-            Vec::from_iter(self.folder.checkpoints().list().iter().map(|id| id.version));
+            Vec::from_iter(self.folder.checkpoints().list()?.iter().map(|id| id.version));
         versions.drain(..versions.len().saturating_sub(CHECKPOINTS_LISTED));
         self.monitor.records.lock().checkpoints.clone_from(&versions);
-        versions.pop()
+        Ok(versions.pop())
     }
 
     /// Tells of any trouble with TensorBoard's files.

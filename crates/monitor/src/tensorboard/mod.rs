@@ -5,7 +5,7 @@
 
 mod format;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
@@ -156,7 +156,7 @@ impl Scribe {
         // TensorBoard reads files in the order of their names.
         let name = format!("{PREFIX}{:010}{}", generation.0, self.suffix);
         let (path, bytes) = (self.folder.join(&name), format::file(lines));
-        store::on_disk(&self.folder, fs::create_dir_all)?;
+        store::make_folder(&self.folder)?;
         replace(&path, &bytes)?;
         self.target = Some(match is_remote(&path) {
             true => Target::Object(path, bytes, None),
@@ -219,7 +219,7 @@ mod tests {
         let (own, other, superseded) =
             (writer("/a", true), writer("/b", true), writer("/c", false));
         superseded.begin(Generation(1), Vec::new());
-        fs::write(dir.path().join("events.out.tfevents.1.host"), "theirs").unwrap();
+        std::fs::write(dir.path().join("events.out.tfevents.1.host"), "theirs").unwrap();
         other.begin(Generation(1), Vec::new());
         (1..30).for_each(|generation| own.begin(Generation(generation), Vec::new()));
         for writer in [own, other, superseded] {
@@ -228,8 +228,9 @@ mod tests {
             writer.send(Order::Flush(done));
             assert_eq!((answer.recv(), writer.take_warning()), (Ok(()), None));
         }
-        let sizes =
-            fs::read_dir(dir.path()).unwrap().map(|file| file.unwrap().metadata().unwrap().len());
+        let sizes = std::fs::read_dir(dir.path())
+            .unwrap()
+            .map(|file| file.unwrap().metadata().unwrap().len());
         let (empty, full): (Vec<u64>, Vec<u64>) = sizes.partition(|&size| size == 0);
         assert_eq!((empty.len(), full.len()), (EMPTIED_KEPT, 3));
     }

@@ -44,7 +44,7 @@ fn damaged(path: &Path, why: impl Display) -> Unusable {
 }
 
 fn unreadable(path: &Path, error: &std::io::Error) -> Unusable {
-    Unusable::Refused(Error::failed(format!("can't read {}: {error}", path.display())))
+    Unusable::Refused(Error::failed(store::unreadable(path, error)))
 }
 
 /// Missing bytes are damage. Any other error may pass, and says nothing of the checkpoint.
@@ -94,14 +94,13 @@ impl Checkpoint {
     /// Completes the checkpoint in `folder`, where the servers have written and synced `files`.
     pub fn commit(folder: &Path, contents: Contents, files: Vec<ShardFile>) -> Result<()> {
         let path = folder.join(MANIFEST);
-        if let Some(unseen) =
-            files.iter().map(|file| folder.join(&file.name)).find(|file| !durable::exists(file))
-        {
-            durable::check_sight()?;
-            return Err(Error::failed(format!(
-                "a server wrote {}, but the master can't see it; put --job-dir on a file system that they share",
-                unseen.display()
-            )));
+        for file in files.iter().map(|file| folder.join(&file.name)) {
+            if !store::exists(&file)? {
+                return Err(Error::failed(format!(
+                    "a server wrote {}, but the master can't see it; put --job-dir on a file system that they share",
+                    file.display()
+                )));
+            }
         }
         let format_version = contents.model.format_version();
         let text = serde_json::to_string_pretty(&Body { contents, files });

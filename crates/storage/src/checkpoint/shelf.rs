@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use gradhive_core::{Generation, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{Checkpoint, MANIFEST};
-use crate::durable::{TEMPORARY, exists, names, removed, unwritable};
+use super::{Checkpoint, MANIFEST, Unusable};
+use crate::durable::{TEMPORARY, names, removed, unwritable};
 use crate::store;
 
 /// Names a checkpoint. Later ones sort later.
@@ -55,31 +55,44 @@ impl Shelf {
     }
 
     /// Those that were completed, the latest last.
-    pub fn list(&self) -> Vec<CheckpointId> {
-        self.all().into_iter().filter(|&id| self.is_complete(id)).collect()
+    pub fn list(&self) -> Result<Vec<CheckpointId>> {
+        self.select(true)
     }
 
     /// The latest one of `version`.
-    pub fn at(&self, version: u64) -> Option<CheckpointId> {
-        self.list().into_iter().rfind(|id| id.version == version)
+    pub fn at(&self, version: u64) -> Result<Option<CheckpointId>> {
+        Ok(self.list()?.into_iter().rfind(|id| id.version == version))
     }
 
-    /// The latest whose manifest is sound.
-    pub fn latest_sound(&self) -> Option<Checkpoint> {
-        self.list().into_iter().rev().find_map(|id| Checkpoint::open(&self.path(id)).ok())
+    /// The steps in the latest one.
+    pub fn latest_version(&self) -> Result<Option<u64>> {
+        Ok(self.list()?.pop().map(|id| id.version))
+    }
+
+    /// The latest whose manifest is sound. One that couldn't be read is an error, since it may be sound.
+    pub fn latest_sound(&self) -> Result<Option<Checkpoint>> {
+        for id in self.list()?.into_iter().rev() {
+            match Checkpoint::open(&self.path(id)) {
+                Ok(checkpoint) => return Ok(Some(checkpoint)),
+                Err(Unusable::Refused(error)) if self.is_complete(id)? => return Err(error),
+                // It is damaged, or a running job has just pruned it.
+                Err(_) => {}
+            }
+        }
+        Ok(None)
     }
 
     /// Makes the folder that servers will write to.
     pub fn begin(&self, id: CheckpointId) -> Result<PathBuf> {
         let path = self.path(id);
-        store::on_disk(&path, fs::create_dir_all).map_err(|e| unwritable(&path, e))?;
+        store::make_folder(&path).map_err(|e| unwritable(&path, e))?;
         Ok(path)
     }
 
     /// Removes all but those of the latest `keep` versions and of version `best`. 0 keeps every version.
     /// A master of generation `own` that was frozen leaves its successor's shelf alone.
     pub fn prune(&self, own: Generation, keep: u32, best: Option<u64>) -> Result<()> {
-        let (mut versions, whole) = (Vec::new(), self.list());
+        let (mut versions, whole) = (Vec::new(), self.list()?);
         if whole.iter().any(|id| id.generation > own) {
             return Ok(());
         }
@@ -92,14 +105,13 @@ impl Shelf {
     }
 
     /// Removes what is left of checkpoints that were never completed, up to generation `own`.
-    pub fn sweep(&self, own: Generation, except: Option<CheckpointId>) {
-        let is_left = |&id: &CheckpointId| {
-            id.generation <= own && !self.is_complete(id) && except != Some(id)
-        };
-        for id in self.all().into_iter().filter(is_left) {
+    pub fn sweep(&self, own: Generation, except: Option<CheckpointId>) -> Result<()> {
+        let is_left = |&id: &CheckpointId| id.generation <= own && except != Some(id);
+        for id in self.select(false)?.into_iter().filter(is_left) {
             // A server may still be writing there. The next sweep tries again.
             let _ = self.remove(id);
         }
+        Ok(())
     }
 
     /// Keeps a damaged checkpoint under a name that no job uses.
@@ -107,7 +119,7 @@ impl Shelf {
         let aside = self.folder.join(format!("damaged-{id}"));
         let (folder, unmoved) = (self.path(id), |error| unwritable(&aside, error));
         if gradhive_core::paths::is_remote(&folder) {
-            for name in names(&folder) {
+            for name in names(&folder)? {
                 store::rename(&folder.join(&name), &aside.join(name)).map_err(unmoved)?;
             }
         } else {
@@ -118,14 +130,13 @@ impl Shelf {
 
     /// Removes a checkpoint. Its manifest goes first, so that what is left never passes for whole.
     pub fn remove(&self, id: CheckpointId) -> Result<()> {
-        crate::durable::check_sight()?;
         let folder = self.path(id);
         let is_ours = |name: &str| {
             let number = name.strip_prefix("shard-").and_then(|rest| rest.strip_suffix(".bin"));
             number.is_some_and(|number| number.parse::<u32>().is_ok())
                 || name.starts_with(TEMPORARY)
         };
-        let shards = names(&folder).filter(|name| is_ours(name));
+        let shards = names(&folder)?.into_iter().filter(|name| is_ours(name));
         for path in [MANIFEST.to_owned()].into_iter().chain(shards).map(|name| folder.join(name)) {
             removed(&path, store::remove(&path))?;
         }
@@ -134,14 +145,19 @@ impl Shelf {
         Ok(())
     }
 
-    fn all(&self) -> Vec<CheckpointId> {
-        let mut ids: Vec<_> =
-            names(&self.folder).filter_map(|name| CheckpointId::parse(&name)).collect();
+    /// Those that were completed, or those that were not, in order.
+    fn select(&self, is_complete: bool) -> Result<Vec<CheckpointId>> {
+        let mut ids = Vec::new();
+        for id in names(&self.folder)?.iter().filter_map(|name| CheckpointId::parse(name)) {
+            if self.is_complete(id)? == is_complete {
+                ids.push(id);
+            }
+        }
         ids.sort();
-        ids
+        Ok(ids)
     }
 
-    fn is_complete(&self, id: CheckpointId) -> bool {
-        exists(&self.path(id).join(MANIFEST))
+    fn is_complete(&self, id: CheckpointId) -> Result<bool> {
+        store::exists(&self.path(id).join(MANIFEST))
     }
 }

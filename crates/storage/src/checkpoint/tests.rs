@@ -109,14 +109,34 @@ fn pruning_keeps_the_latest_the_best_and_whatever_is_not_ours() {
     theirs.iter().for_each(|path| fs::write(path, "mine").unwrap());
 
     shelf.prune(Generation(0), 1, None).unwrap();
-    shelf.sweep(Generation(0), None);
+    shelf.sweep(Generation(0), None).unwrap();
     assert!(
-        shelf.list().len() == 6 && unfinished.iter().all(|path| path.exists()),
+        shelf.list().unwrap().len() == 6
+            && unfinished.iter().all(|path| path.try_exists().unwrap()),
         "a superseded master removes nothing"
     );
     shelf.prune(Generation(1), 2, Some(2)).unwrap();
-    shelf.sweep(Generation(1), Some(id(12, 8)));
-    assert_eq!(shelf.list(), [id(2, 2), id(4, 4), id(10, 6)]);
-    assert!(theirs.iter().all(|path| path.exists()) && !shelf.path(id(3, 3)).exists());
-    assert_eq!(unfinished.map(|path| path.exists()), [false, true]);
+    shelf.sweep(Generation(1), Some(id(12, 8))).unwrap();
+    assert_eq!(shelf.list().unwrap(), [id(2, 2), id(4, 4), id(10, 6)]);
+    assert!(
+        theirs.iter().all(|path| path.try_exists().unwrap())
+            && !shelf.path(id(3, 3)).try_exists().unwrap()
+    );
+    assert_eq!(unfinished.map(|path| path.try_exists().unwrap()), [false, true]);
+}
+
+#[test]
+fn nothing_is_removed_or_passed_over_while_a_manifest_cannot_be_looked_at() {
+    let dir = tempfile::tempdir().unwrap();
+    let shelf = Shelf::new(dir.path());
+    let folders = [1, 2].map(|version| write(&shelf, id(version, version), &[1.0], &[]));
+    // Every look at a link to itself fails.
+    fs::remove_file(folders[1].join(MANIFEST)).unwrap();
+    std::os::unix::fs::symlink(MANIFEST, folders[1].join(MANIFEST)).unwrap();
+
+    assert!(shelf.list().unwrap_err().message.contains("step-000000002-1-2/checkpoint.json"));
+    assert!(shelf.latest_sound().is_err());
+    assert!(shelf.sweep(Generation(1), None).is_err());
+    assert!(shelf.prune(Generation(1), 1, None).is_err());
+    assert!(folders.iter().all(|folder| folder.join("shard-00000.bin").try_exists().unwrap()));
 }

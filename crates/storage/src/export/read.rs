@@ -8,7 +8,7 @@ use gradhive_model::internal::ID_HASH;
 use safetensors::{Dtype, SafeTensors};
 
 use super::*;
-use crate::durable::{checksum, exists};
+use crate::durable::{self, checksum};
 use crate::store;
 
 /// An export on disk.
@@ -37,23 +37,43 @@ fn damaged(path: &Path, why: impl Display) -> Error {
 fn unreadable(path: &Path, error: std::io::Error) -> Error {
     match error.kind() {
         std::io::ErrorKind::NotFound => damaged(path, error),
-        _ => Error::input(format!("can't read {}: {error}", path.display())),
+        _ => store::unreadable(path, &error),
     }
 }
 
 impl Export {
     /// Opens a model folder, or the one inside a job folder.
     pub fn open(path: &Path) -> Result<Self> {
-        let folders = [path.to_owned(), path.join("model")];
-        let folder = folders.into_iter().find(|folder| exists(&folder.join(MANIFEST)));
-        let folder = folder.ok_or_else(|| {
-            let path = path.display();
-            Error::input(format!(
-                "{path} has no {MANIFEST}; name a finished job's folder, or its model/"
-            ))
-        })?;
+        for folder in [path.to_owned(), path.join("model")] {
+            if let Some(bytes) = store::first_look(path, durable::read(&folder.join(MANIFEST)))? {
+                return Self::parse(folder, bytes);
+            }
+        }
+        Err(Error::input(format!(
+            "{} has no {MANIFEST}; name a finished job's folder, or its model/",
+            path.display()
+        )))
+    }
+
+    /// The export in `folder`, if its manifest is sound and each file is there at its full size.
+    /// A file that can't be looked at is an error, since the export may well be whole.
+    pub fn find_whole(folder: &Path) -> Result<Option<Self>> {
+        let bytes = durable::read(&folder.join(MANIFEST))?;
+        let Some(Ok(export)) = bytes.map(|bytes| Self::parse(folder.to_owned(), bytes)) else {
+            return Ok(None);
+        };
+        for file in &export.manifest.files {
+            let path = folder.join(&file.name);
+            if store::named(&path, store::size(&path))? != Some(file.bytes) {
+                return Ok(None);
+            }
+        }
+        Ok(Some(export))
+    }
+
+    /// Checks the `bytes` of a manifest. It reads nothing itself.
+    fn parse(folder: PathBuf, bytes: Vec<u8>) -> Result<Self> {
         let path = folder.join(MANIFEST);
-        let bytes = store::read(&path).map_err(|e| unreadable(&path, e))?;
 
         #[derive(serde::Deserialize)]
         struct Version {
@@ -73,12 +93,9 @@ impl Export {
         Ok(Self { folder, manifest })
     }
 
-    /// Whether each file is there, at its full size.
-    pub fn is_whole(&self) -> bool {
-        let is_there = |file: &FileEntry| {
-            store::size(&self.folder.join(&file.name)).is_ok_and(|found| found == file.bytes)
-        };
-        self.manifest.files.iter().all(is_there)
+    /// Reads every file, and fails unless each matches its checksum.
+    pub fn verify(&self) -> Result<()> {
+        self.manifest.files.iter().try_for_each(|file| self.read(file, |_| Ok(())))
     }
 
     /// Where it is.

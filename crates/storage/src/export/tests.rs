@@ -75,7 +75,7 @@ fn a_new_export_replaces_the_old_only_when_it_is_whole() {
     assert_eq!(read(&folder).unwrap().0, [1.0]);
     fs::write(folder.join("card.md"), "mine").unwrap();
     write(&folder, &[2.0], &[]).unwrap();
-    assert!(folder.join("card.md").exists());
+    assert!(folder.join("card.md").try_exists().unwrap());
     assert_eq!(read(&folder).unwrap().0, [2.0]);
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
 }

@@ -28,10 +28,8 @@ impl ExportWriter {
     pub fn new(destination: &Path) -> Result<Self> {
         let (parent, prefix) =
             (destination.parent().unwrap_or(Path::new(".")), format!("{TEMPORARY}model-"));
-        for leftover in
-            names(parent).filter(|name| name.starts_with(&prefix)).map(|name| parent.join(name))
-        {
-            clear(&leftover, destination);
+        for leftover in names(parent)?.iter().filter(|name| name.starts_with(&prefix)) {
+            clear(&parent.join(leftover), destination);
         }
         // A name of its own, so that a master that wakes up can't disturb its successor's export.
         let staging = parent.join(prefix + &crate::random_token()?[..8]);
@@ -119,7 +117,11 @@ impl ExportWriter {
         if renameat_with(CWD, staging, CWD, destination, RenameFlags::EXCHANGE).is_err() {
             let aside = staging.with_extension("old");
             removed(destination, fs::rename(destination, &aside))?;
-            fs::rename(staging, destination).map_err(|e| unwritable(destination, e))?;
+            if let Err(error) = fs::rename(staging, destination) {
+                // Any earlier export goes back, so that the job isn't left without a model.
+                let _ = fs::rename(&aside, destination);
+                return Err(unwritable(destination, error));
+            }
             clear(&aside, destination);
         }
         durable::sync_folder(destination.parent().unwrap_or(Path::new(".")))
@@ -155,7 +157,8 @@ fn publish(
         .try_for_each(|file| shift(&staging.join(&file.name), &destination.join(&file.name)))?;
     let is_stale =
         |name: &String| is_weights(name) && manifest.files.iter().all(|file| file.name != *name);
-    names(destination).filter(is_stale).try_for_each(|name| remove(&destination.join(name)))?;
+    let mut stale = names(destination)?.into_iter().filter(is_stale);
+    stale.try_for_each(|name| remove(&destination.join(name)))?;
     shift(&tried, &destination.join(MANIFEST))
 }
 
@@ -168,8 +171,9 @@ fn is_weights(name: &str) -> bool {
 
 /// Removes a failed or replaced export. Whatever someone added to it moves to `destination`.
 fn clear(folder: &Path, destination: &Path) {
-    // What can't be removed or moved stays, and so does the folder.
-    for name in names(folder) {
+    // What can't be listed, removed or moved stays, and so does the folder.
+    let Ok(names) = names(folder) else { return };
+    for name in names {
         let path = folder.join(&name);
         let _ = if is_weights(&name) || name == MANIFEST || name.starts_with(TEMPORARY) {
             store::remove(&path)

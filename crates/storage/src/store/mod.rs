@@ -1,6 +1,7 @@
 //! Files on a disk or in S3, by [path or URL](gradhive_core::paths).
 
 mod bucket;
+mod look;
 mod reader;
 mod writer;
 
@@ -11,6 +12,11 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use bucket::Object;
 use gradhive_core::paths::bucket_and_key;
+pub(crate) use look::first_look;
+pub use look::{
+    exists, first_found, found, is_dir, is_file, is_transient, metadata, named, unreadable,
+    with_retries,
+};
 pub use reader::{Reader, Stream};
 pub use writer::Writer;
 
@@ -26,13 +32,16 @@ pub fn identity(path: &Path) -> OsString {
 
 /// A file's contents.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
-    Object::at(path)?.map_or_else(|| fs::read(path), |object| Ok(object.get()?.into()))
+    Object::at(path)?
+        .map_or_else(|| with_retries(|| fs::read(path)), |object| Ok(object.get()?.into()))
 }
 
 /// A file's length.
 pub fn size(path: &Path) -> io::Result<u64> {
-    Object::at(path)?
-        .map_or_else(|| Ok(fs::metadata(path)?.len()), |object| Ok(object.head()?.size))
+    Object::at(path)?.map_or_else(
+        || with_retries(|| Ok(fs::metadata(path)?.len())),
+        |object| Ok(object.head()?.size),
+    )
 }
 
 /// Every object below a URL, with its length.
@@ -51,9 +60,10 @@ pub fn names(folder: &Path) -> io::Result<Vec<String>> {
     if let Some(object) = Object::at(folder)? {
         return object.names();
     }
-    Ok(fs::read_dir(folder)?
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok())
+    let entries: Vec<_> = with_retries(|| fs::read_dir(folder)?.collect())?;
+    Ok(entries
+        .iter()
+        .filter_map(|entry: &fs::DirEntry| entry.file_name().into_string().ok())
         .collect())
 }
 
@@ -68,6 +78,18 @@ pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
         Some((from, to)) => from.rename(to),
         None => fs::rename(from, to),
     }
+}
+
+/// Makes a local folder, and any above it, unless they exist.
+pub fn make_folder(folder: &Path) -> io::Result<()> {
+    let attempt = || match fs::create_dir_all(folder) {
+        // The library also answers so when its look at a folder that exists has failed.
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            if fs::metadata(folder)?.is_dir() { Ok(()) } else { Err(error) }
+        }
+        made => made,
+    };
+    on_disk(folder, |_| with_retries(attempt))
 }
 
 /// Runs `act` on a local folder. S3 has none to make, sync or remove.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use super::Object;
+use super::{Object, with_retries};
 
 /// A stream from S3 starts with a small request, since often only its head is wanted.
 const FIRST_REQUEST_BYTES: u64 = 1 << 18;
@@ -33,8 +33,9 @@ impl Reader {
     /// Opens a file, or finds an object.
     pub fn open(path: &Path) -> io::Result<Self> {
         let Some(object) = Object::at(path)? else {
-            let file = File::open(path)?;
-            return Ok(Self { size: file.metadata()?.len(), source: Source::Local(file.into()) });
+            let file = with_retries(|| File::open(path))?;
+            let size = with_retries(|| file.metadata())?.len();
+            return Ok(Self { size, source: Source::Local(file.into()) });
         };
         let found = object.head()?;
         Ok(Self { size: found.size, source: Source::Remote(object, found.e_tag) })
@@ -60,7 +61,8 @@ impl Reader {
             Source::Local(file) => {
                 let read = |range: &Range<u64>| {
                     let mut bytes = vec![0; (range.end - range.start) as usize];
-                    file.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
+                    with_retries(|| file.read_exact_at(&mut bytes, range.start))
+                        .map(|()| bytes.into())
                 };
                 ranges.iter().map(read).collect()
             }
@@ -75,7 +77,7 @@ impl Reader {
     /// Fills `out` from `offset`.
     pub fn read_exact_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
         match &self.source {
-            Source::Local(file) => file.read_exact_at(out, offset),
+            Source::Local(file) => with_retries(|| file.read_exact_at(out, offset)),
             Source::Remote(..) => {
                 (&*self.range(offset..offset + out.len() as u64)?).read_exact(out)
             }
@@ -106,7 +108,7 @@ pub struct Stream {
 impl Read for Stream {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let count = match &self.reader.source {
-            Source::Local(file) => file.read_at(out, self.offset)?,
+            Source::Local(file) => with_retries(|| file.read_at(out, self.offset))?,
             Source::Remote(..) => {
                 if self.fetched.is_empty() && self.offset < self.reader.size {
                     let end = self.reader.size.min(self.offset + self.request_bytes);

@@ -131,8 +131,7 @@ pub(super) fn open(
         }
     } else {
         add_slots(&mut all, (path, None), "x", column_names)?;
-        if let Some(labels) = partners(path).into_iter().find(|labels| store::size(labels).is_ok())
-        {
+        if let Some(labels) = store::first_found(partners(path))? {
             add_slots(&mut all, (&labels, None), "y", ColumnNames::default())?;
         }
     }
