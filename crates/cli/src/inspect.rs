@@ -44,6 +44,11 @@ pub struct Args {
     /// As for `train`
     #[arg(long, value_name = "N", help_heading = "Columns")]
     max_bad_records: Option<u32>,
+    /// As for `train`
+    #[arg(long, value_name = "VALUE", help_heading = "Columns")]
+    positive_label: Option<String>,
+    #[command(flatten, next_help_heading = "Columns")]
+    spelling: crate::spelling::SpellingArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -59,6 +64,8 @@ pub fn run(args: Args) -> Result<()> {
         dense_features,
         sparse_features,
         max_bad_records,
+        positive_label,
+        spelling,
     } = args;
     let (job_file, training_data) = match &path.0[..] {
         [only]
@@ -77,7 +84,8 @@ pub fn run(args: Args) -> Result<()> {
         dense_features,
         sparse_features,
         max_bad_records,
-        ..JobFlags::default()
+        positive_label,
+        ..spelling.into_flags()
     };
     let mut settings = gradhive_launch::resolve_settings(job_file.as_deref(), flags)?;
     settings.check_ranges()?;

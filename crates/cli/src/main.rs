@@ -16,6 +16,7 @@ mod plugin;
 mod predict;
 mod remote;
 mod scoring;
+mod spelling;
 mod status;
 mod supervise;
 mod target;

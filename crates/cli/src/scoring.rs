@@ -25,6 +25,8 @@ pub struct ScoringArgs {
     /// The columns of files that have no header; '' if they have one [default: as in training]
     #[arg(long, value_name = "NAMES")]
     column_names: Option<NameList>,
+    #[command(flatten)]
+    spelling: crate::spelling::SpellingArgs,
     /// Skip and report up to this many malformed records [default: 0]
     #[arg(long, value_name = "N")]
     pub max_bad_records: Option<u32>,
@@ -130,7 +132,7 @@ impl Scoring {
             num_ps_pods: args.num_ps_pods,
             device: args.device,
             worker_threads: args.worker_threads,
-            ..JobFlags::default()
+            ..args.spelling.into_flags()
         };
         let settings = Settings::resolve(None, flags, &working_dir()?)?;
         settings.check_ranges()?;

@@ -190,7 +190,16 @@ mod tests {
             (Format::Parquet, 27, 128, true),
         ] {
             let (columns, start, partitions, wrappings) = Default::default();
-            let file = DataFile { path: "a".into(), format, columns, start, partitions, wrappings };
+            let conventions = Default::default();
+            let file = DataFile {
+                path: "a".into(),
+                format,
+                columns,
+                start,
+                partitions,
+                wrappings,
+                conventions,
+            };
             let (at, mut dataset) = (
                 |record| Position { offset: record, lines: record },
                 Dataset::new(&Settings::default(), false),

@@ -2,7 +2,7 @@
 
 use gradhive_core::settings::{FeatureSettings, NameList, Pooling, Scaling, Settings};
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::Recipe;
+use gradhive_model::internal::{Holds, Recipe};
 use gradhive_model::{DenseFeature, Schema, SparseFeature};
 
 use crate::format::libsvm::{self, Layout};
@@ -49,6 +49,14 @@ impl<'a> Sections<'a> {
         self.get(name).is_some_and(|own| own.column.is_some() || own.cross.is_some())
     }
 
+    /// The column that the feature `name` is read from.
+    pub(crate) fn column<'b>(&self, name: &'b str) -> &'b str
+    where
+        'a: 'b,
+    {
+        self.get(name).and_then(|own| own.column.as_deref()).unwrap_or(name)
+    }
+
     pub(crate) fn weighs_with(&self, column: &str) -> bool {
         self.iter().any(|(_, own)| {
             own.weights.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(column))
@@ -72,10 +80,11 @@ pub(crate) enum Planned {
     Sparse(SparseFeature),
 }
 
-/// `side` is the list that names the feature, if any. An error ends a sentence about the feature.
+/// `side` is the list that names the feature, if any, and `saved` is what it is in the model that a
+/// warm start takes its weights from. An error ends a sentence about the feature.
 pub(crate) fn plan(
     (name, column): (&str, &str),
-    (side, own): (Option<Side>, &FeatureSettings),
+    (side, own, saved): (Option<Side>, &FeatureSettings, Option<&Planned>),
     tally: &Tally,
     file: &DataFile,
 ) -> Result<Planned, String> {
@@ -100,7 +109,8 @@ pub(crate) fn plan(
         _ if making_key.is_some() => false,
         (Some(side), _) => side == Side::Dense,
         _ if dense_key.is_some() || sparse_key.is_some() => dense_key.is_some(),
-        (_, Format::Libsvm(layout)) => matches!(layout, Layout::Dense(_)),
+        _ if saved.is_some() => matches!(saved, Some(Planned::Dense(_))),
+        (_, Format::Libsvm(layout)) => layout.is_number(column),
         _ => tally.is_dense(column),
     };
     let own_column = own.column.clone().filter(|column| column != name);
@@ -108,28 +118,53 @@ pub(crate) fn plan(
         (true, _, Some(key)) => Err(format!("is dense, so it takes no `{key}`")),
         (false, Some(key), _) => Err(format!("is sparse, so it takes no `{key}`")),
         (true, ..) => {
-            let mut feature = dense(name, own, tally, file)?;
+            let shape = match saved {
+                Some(Planned::Dense(saved)) if tally.is_empty() => saved.shape.clone(),
+                _ => tally.shape(),
+            };
+            let mut feature = dense((name, shape), own, tally, file)?;
             feature.column = own_column;
             Ok(Planned::Dense(feature))
         }
         (false, ..) => {
-            let is_pairs =
-                file.format == Format::Libsvm(Layout::List) && column == libsvm::FEATURES;
-            let is_list = list_key.is_some() || (tally.is_list && making_key.is_none());
-            // An index means the same wherever it stands in the row.
-            let is_index =
-                matches!(file.format, Format::Libsvm(Layout::Fields(_))) && making_key.is_none();
+            // A warm start reads a column as the saved model did, whatever today's values look like.
+            let (is_list, holds, separator) = match saved {
+                Some(Planned::Sparse(SparseFeature { recipe, .. })) => (
+                    recipe.pooling.is_some() && recipe.cross.is_none(),
+                    recipe.holds,
+                    recipe.separator.clone(),
+                ),
+                _ => {
+                    let has_commas =
+                        list_key.is_some() && tally.is_joined_by_commas() && !tally.is_list;
+                    (tally.is_list, tally.holds(), has_commas.then(|| ",".to_owned()))
+                }
+            };
+            let is_list = list_key.is_some() || (is_list && making_key.is_none());
+            // An index means the same whichever field it is in.
+            let is_index = making_key.is_none()
+                && matches!(
+                    file.format,
+                    Format::Libsvm(Layout::Fields(_) | Layout::FieldsByIndex(..))
+                );
             let namespace =
                 own.namespace.as_deref().unwrap_or(if is_index { libsvm::FEATURES } else { name });
-            let mut feature = SparseFeature::new(name, namespace, is_list || is_pairs);
-            feature.recipe = Recipe { column: own_column, ..recipe(own, is_list)? };
+            let mut feature =
+                SparseFeature::new(name, namespace, is_list || file.has_pairs(column));
+            let is_plain = making_key.is_none() && !matches!(file.format, Format::Libsvm(_));
+            feature.recipe = Recipe {
+                column: own_column,
+                holds: holds.filter(|holds| is_plain && !(is_list && *holds == Holds::Dates)),
+                separator: own.separator.clone().or(separator.filter(|_| is_list)),
+                ..recipe(own, is_list)?
+            };
             Ok(Planned::Sparse(feature))
         }
     }
 }
 
 fn dense(
-    name: &str,
+    (name, found_shape): (&str, Vec<usize>),
     own: &FeatureSettings,
     tally: &Tally,
     file: &DataFile,
@@ -142,7 +177,7 @@ fn dense(
         None if file.format == Format::Images && !tally.is_image => {
             return Err("has no PNG or JPEG image that can be read; check the files".into());
         }
-        None => tally.shape(),
+        None => found_shape,
     };
     if shape.iter().fold(1usize, |product, &size| product.saturating_mul(size)) > MAX_VALUES {
         return Err(format!(
@@ -186,14 +221,13 @@ fn recipe(own: &FeatureSettings, is_list: bool) -> Result<Recipe, String> {
         }
     }
     Ok(Recipe {
-        column: None,
         quantiles: own.quantiles.map(Into::into),
         boundaries: given.or(own.quantiles.map(|_| Vec::new())),
         cross: own.cross.clone().map(|parts| parts.0),
-        separator: own.separator.clone(),
         pooling: own.pooling.or(is_list.then_some(Pooling::Sum)),
         max_length: own.max_length.map(Into::into),
         weights: own.weights.clone(),
+        ..Recipe::default()
     })
 }
 

@@ -6,11 +6,12 @@ use gradhive_model::{Label, LabelKind, Schema};
 use serde::Serialize;
 
 use crate::decode::{Needs, dense_column};
+use crate::fit::{fit_draft, open_to_fit};
 use crate::format::{DataFile, position_of};
 use crate::pass::{self, BadRecords};
-use crate::scan::{Checking, fit_draft, open_to_fit, project};
+use crate::scan::{Checking, project};
 use crate::survey::survey;
-use crate::{Dataset, Notes, roles};
+use crate::{Dataset, Notes, conventions, roles};
 
 /// What `gradhive inspect` shows. docs/data.md describes each field.
 #[derive(Debug, Serialize)]
@@ -38,7 +39,7 @@ pub struct Column {
 /// Reads the training data of `settings` through, and keeps its first `head` rows.
 pub fn inspect(settings: &Settings, head: usize) -> Result<Inspection> {
     let (mut notes, allowed) = (Notes::default(), BadRecords::new(settings.max_bad_records));
-    let mut files = open_to_fit(settings, &mut notes)?;
+    let mut files = open_to_fit(settings, None, &mut notes)?;
     let labels = match roles::labels(&mut files, settings) {
         Err(_) if settings.label.is_none() => {
             notes.add("no column is called label, target or y; training needs --label".to_owned());
@@ -48,12 +49,13 @@ pub fn inspect(settings: &Settings, head: usize) -> Result<Inspection> {
     };
     let (mut bad, mut error, mut rows) = (allowed.clone(), None, None);
     let mut keep = |refusal: Error| error = error.take().or(Some(refusal.message));
-    let draft = roles::assign(&mut files, &labels, settings, &mut notes).map_err(&mut keep).ok();
+    let draft =
+        roles::assign(&mut files, &labels, (settings, None), &mut notes).map_err(&mut keep).ok();
     let mut schema = draft.as_ref().map(|draft| draft.schema.clone());
     if let Some(draft) = draft {
         let read = match labels.is_empty() {
-            true => count(&files, draft.schema, &mut bad, &mut notes),
-            false => fit_draft(files.clone(), draft, (settings, &mut bad), &mut notes).map(
+            true => count(&files, draft.schema, (settings, &mut bad), &mut notes),
+            false => fit_draft(files.clone(), (draft, None), (settings, &mut bad), &mut notes).map(
                 |(fitted, dataset)| {
                     schema = Some(fitted);
                     dataset.records()
@@ -65,14 +67,12 @@ pub fn inspect(settings: &Settings, head: usize) -> Result<Inspection> {
     let nothing =
         || Schema::new(Vec::new(), Vec::new(), Label::new("", LabelKind::Regression, Vec::new()));
     let rows = rows.map_or_else(
-        || count(&files, nothing(), &mut allowed.clone(), &mut Notes::default()),
+        || count(&files, nothing(), (settings, &mut allowed.clone()), &mut Notes::default()),
         Ok,
     )?;
     bad.found.iter().for_each(|record| notes.add(format!("skipped {record}")));
 
     let schema = schema.unwrap_or_else(nothing);
-    let numbers = Needs::of(&schema, false).numbers;
-    files.iter_mut().for_each(|file| file.read_as_numbers(&numbers, &mut Notes::default()));
     let names: Vec<&str> = files[0].names().map(String::as_str).collect();
     let column = |(&name, tally): (&&str, crate::survey::Tally)| {
         let (role, detail) = role(name, &schema, error.is_none());
@@ -85,7 +85,7 @@ pub fn inspect(settings: &Settings, head: usize) -> Result<Inspection> {
         format: formats.join(", "),
         files: files.len(),
         rows,
-        columns: names.iter().zip(survey(&files, &names)?).map(column).collect(),
+        columns: names.iter().zip(survey(&files, &names, true)?).map(column).collect(),
         head: first_rows(&files, &names, head)?,
         notes: notes.into_lines(),
         error,
@@ -95,11 +95,12 @@ pub fn inspect(settings: &Settings, head: usize) -> Result<Inspection> {
 fn count(
     files: &[DataFile],
     schema: Schema,
-    bad: &mut BadRecords,
+    (settings, bad): (&Settings, &mut BadRecords),
     notes: &mut Notes,
 ) -> Result<u64> {
     let mut files = files.to_vec();
-    project(&mut files, &Needs::of(&schema, true), notes)?;
+    project(&mut files, &Needs::of(&schema, true).all)?;
+    conventions::settle(&mut files, (&schema, true), settings, notes)?;
     let checking = Checking { schema: schema.into(), is_unlabelled: true };
     Ok(pass::run(&files, Dataset::new(&Settings::default(), true), &checking, bad)?.0.records())
 }
@@ -112,15 +113,19 @@ fn role(column: &str, schema: &Schema, is_fitted: bool) -> (&'static str, String
     if let Some(feature) = schema.dense.iter().find(|feature| is(dense_column(feature))) {
         let is_known =
             is_fitted && feature.scales.is_empty() && (feature.mean, feature.std) != (0.0, 1.0);
-        let log = if feature.log { "log, " } else { "" };
-        return (
-            "dense",
-            if is_known {
-                format!("{log}mean {}, std {}", feature.mean, feature.std)
-            } else {
-                String::new()
-            },
-        );
+        let scaler = feature.scalers.first().filter(|_| feature.shape.is_empty());
+        let remarks = [
+            (feature.log, "log".to_owned()),
+            (scaler.is_some_and(|scaler| scaler.squash.is_some()), "long tail squashed".to_owned()),
+            (is_known, format!("mean {}, std {}", feature.mean, feature.std)),
+            (scaler.is_some_and(|scaler| scaler.is_constant()), "constant".to_owned()),
+            (
+                schema.sparse.iter().any(|other| other.name == feature.name),
+                "also sparse".to_owned(),
+            ),
+        ];
+        let remarks = remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark));
+        return ("dense", Vec::from_iter(remarks).join(", "));
     }
     if let Some(feature) = schema
         .sparse

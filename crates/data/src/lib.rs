@@ -6,14 +6,18 @@
 //! Internal to gradhive: nothing here is a stable API.
 
 mod blocks;
+mod conventions;
 mod dataset;
 mod decode;
 mod features;
 mod files;
+mod fit;
 mod format;
 mod inspect;
 mod job;
 mod label;
+mod lists;
+mod marks;
 mod notes;
 mod order;
 mod output;
@@ -29,6 +33,7 @@ mod survey;
 mod value;
 
 pub use dataset::Dataset;
+pub use fit::{fit, fit_after};
 pub use inspect::{Column, Inspection, describe_label, inspect};
 pub use job::{JobData, Split};
 pub use notes::Notes;
@@ -36,5 +41,5 @@ pub use order::Order;
 pub use output::Output;
 pub use pass::BadRecords;
 pub use reader::BatchReader;
-pub use scan::{fit, index};
+pub use scan::{index, index_again};
 pub use stamp::Pinned;

@@ -188,6 +188,7 @@ impl<V: Visitor> FilePass<'_, V> {
 }
 
 fn parse<V: Visitor>(file: &DataFile, visitor: &V, run: &Run) -> Result<Parsed<V::Part>> {
+    file.check_utf8(&run.bytes, run.start)?;
     let mut parsed = Parsed { part: visitor.part(file)?, starts: Vec::new(), bad: Vec::new() };
     file.parse(&mut file.parser()?, (&mut run.bytes.as_slice(), run.start), |at, row| {
         match row.and_then(|row| visitor.visit(&mut parsed.part, row)) {

@@ -1,4 +1,4 @@
-//! The bytes of a data file, out of gzip, zstd and UTF-16.
+//! The bytes of a data file, out of gzip, zstd and other encodings than UTF-8.
 
 use std::cell::Cell;
 use std::fmt::Display;
@@ -80,11 +80,18 @@ pub(crate) fn stream(path: &Path) -> io::Result<Box<dyn BufRead + Send>> {
     Ok(unwrapped(path)?.0)
 }
 
+/// Turns text in the encoding that is called `name` into UTF-8.
+pub(crate) fn decoded(input: impl Read + Send + 'static, name: &str) -> Box<dyn BufRead + Send> {
+    let mut builder = encoding_rs_io::DecodeReaderBytesBuilder::new();
+    buffered(builder.encoding(encoding_rs::Encoding::for_label(name.as_bytes())).build(input))
+}
+
+fn buffered(input: impl Read + Send + 'static) -> Box<dyn BufRead + Send> {
+    Box::new(BufReader::with_capacity(BUFFER_BYTES, input))
+}
+
 /// [`stream`], and what it took off, the outermost first.
 pub(crate) fn unwrapped(path: &Path) -> io::Result<(Box<dyn BufRead + Send>, Vec<Wrapping>)> {
-    fn buffered(input: impl Read + Send + 'static) -> Box<dyn BufRead + Send> {
-        Box::new(BufReader::with_capacity(BUFFER_BYTES, input))
-    }
     let (mut input, mut wrappings) = (buffered(Reader::open(path)?.stream()), Vec::new());
     while let Some(wrapping) =
         Wrapping::of(input.fill_buf()?).filter(|found| !wrappings.contains(found))

@@ -15,7 +15,7 @@ use crate::journal::digest;
 use crate::predictions::Predictions;
 
 /// Names the layout of `index.json`. An index of any other is made again.
-const INDEX_LAYOUT: &str = concat!("1 of ", env!("CARGO_PKG_VERSION"));
+const INDEX_LAYOUT: &str = concat!("2 of ", env!("CARGO_PKG_VERSION"));
 
 /// Where the schema comes from.
 enum Fitting {
@@ -145,26 +145,34 @@ fn read_through(
     let (mut notes, mut remark, mut bad) =
         (Notes::default(), None, BadRecords::new(settings.max_bad_records));
     let standard_units = matches!(fitting, Fitting::Given(_, true));
+    let is_resumed = matches!(fitting, Fitting::Resumed(_));
     let (schema, training) = match fitting {
         Fitting::Given(mut schema, _) => {
             schema.group = settings.group.clone().or(schema.group);
             (schema, None)
         }
-        trained => {
-            let (mut schema, dataset) = gradhive_data::fit(settings, &mut bad, &mut notes)?;
-            match trained {
-                Fitting::Warm(saved) => {
-                    remark = allow_mismatches(settings, &inherit_schema(&mut schema, &saved))?
-                }
-                Fitting::Resumed(own) => schema = own,
-                Fitting::Fresh | Fitting::Given(..) => {}
-            }
-            (schema, Some(Split::training(dataset, settings)))
+        Fitting::Fresh => {
+            let (schema, dataset) = gradhive_data::fit(settings, &mut bad, &mut notes)?;
+            (schema, Some(dataset))
+        }
+        Fitting::Warm(saved) => {
+            let (mut schema, dataset) =
+                gradhive_data::fit_after(Some(&saved), (settings, &mut bad), &mut notes)?;
+            remark = allow_mismatches(settings, &inherit_schema(&mut schema, &saved))?;
+            (schema, Some(dataset))
+        }
+        Fitting::Resumed(own) => {
+            let paths = &settings.training_data.0;
+            let dataset =
+                gradhive_data::index_again(paths, &own, (settings, &mut bad), &mut notes)?;
+            (own, Some(dataset))
         }
     };
+    let training = training.map(|dataset| Split::training(dataset, settings));
     let paths = &settings.validation_data.0;
-    let validation = (!paths.is_empty()).then(|| {
-        gradhive_data::index(paths, (&schema, predicts), (settings, &mut bad), &mut notes)
+    let validation = (!paths.is_empty()).then(|| match is_resumed {
+        true => gradhive_data::index_again(paths, &schema, (settings, &mut bad), &mut notes),
+        false => gradhive_data::index(paths, (&schema, predicts), (settings, &mut bad), &mut notes),
     });
     let validation = validation.transpose()?.map(|dataset| Split::validation(dataset, settings));
     let lines =

@@ -4,11 +4,13 @@
 //! the hidden ones are internal to gradhive.
 
 mod batch;
+mod dates;
 mod hash;
 #[doc(hidden)]
 pub mod internal;
 mod scaler;
 mod schema;
+mod spelling;
 mod table;
 
 pub use batch::{Batch, Ids};

@@ -23,3 +23,25 @@ pub struct Scaler {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_float64: bool,
 }
+
+impl Scaler {
+    /// What the model sees of `value`, which is not NaN, and whether that was out of range.
+    #[inline]
+    pub fn apply(&self, value: f64) -> (f32, bool) {
+        let value = if self.needs_float64 { value } else { f64::from(value as f32) };
+        let clamped = value.max(self.low).min(self.high);
+        (((self.squashed(clamped) - self.mean) / self.std) as f32, clamped != value)
+    }
+
+    /// `value` after the squash, if there is one.
+    #[inline]
+    pub fn squashed(&self, value: f64) -> f64 {
+        // libm's, unlike the system's, has the same bits on every machine.
+        self.squash.map_or(value, |(centre, width)| libm::asinh((value - centre) / width))
+    }
+
+    /// Whether the column had one value or none. The model then sees 0, whatever comes.
+    pub fn is_constant(&self) -> bool {
+        self.low == self.high
+    }
+}

@@ -1,8 +1,9 @@
 //! The features and label of a job, with the transforms fitted to its training data.
 
-use gradhive_core::settings::Pooling;
+use gradhive_core::settings::{DateOrder, Pooling};
 use serde::{Deserialize, Serialize};
 
+use crate::hash::IdHash;
 use crate::scaler::Scaler;
 
 /// What every [`Batch`](crate::Batch) of a job holds.
@@ -23,9 +24,27 @@ pub struct Schema {
     /// The column whose values make the groups of per-group metrics.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
+    /// How values become ids.
+    #[doc(hidden)]
+    #[serde(default = "IdHash::first")]
+    pub id_hash: IdHash,
+    /// Which of those libsvm fields each index is in, in ascending order. It is empty in a model
+    /// from before format 3, whose fields go by their position in the row.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub libsvm_runs: Vec<IndexRun>,
+    /// How the training data wrote dates like `01/02/2026`, if it had any.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub date_order: Option<DateOrder>,
 }
 
+/// The first and the last of a run of libsvm indices, and the field that they are in, from 0.
+pub type IndexRun = (u64, u64, usize);
+
 /// A number or an array of numbers. The model sees `(value - mean) / std`, and a missing value as 0.
+///
+/// A value is first clamped to the range of the training data, and squashed if that had a long tail.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DenseFeature {
@@ -98,6 +117,23 @@ pub struct Recipe {
     pub max_length: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weights: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holds: Option<Holds>,
+    /// The only id that it had in training. Every record then gets that one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub constant: Option<u64>,
+}
+
+/// What all of a sparse feature's values were in training. Knowing that settles spellings which
+/// could otherwise be a value of their own, such as `4.50`, `NA` or `20260131`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Holds {
+    Numbers,
+    Dates,
+    /// Spark's sparse vectors, whose indices are the ids and whose numbers are the weights.
+    Vectors,
 }
 
 /// A column to predict.
@@ -165,20 +201,19 @@ impl Schema {
         })
     }
 
-    /// Whether format 1 can describe it.
-    #[doc(hidden)]
-    pub fn is_basic(&self) -> bool {
-        self.labels.len() == 1
-            && self.group.is_none()
-            && self.dense.iter().all(|feature| {
-                !feature.log && feature.scales.is_empty() && feature.column.is_none()
-            })
-            && self.sparse.iter().all(|feature| feature.recipe == Recipe::default())
-    }
-
     #[doc(hidden)]
     pub fn new(dense: Vec<DenseFeature>, sparse: Vec<SparseFeature>, label: Label) -> Self {
-        Self { dense, sparse, labels: vec![label], weight: None, libsvm_fields: None, group: None }
+        Self {
+            dense,
+            sparse,
+            labels: vec![label],
+            weight: None,
+            libsvm_fields: None,
+            group: None,
+            id_hash: IdHash::default(),
+            libsvm_runs: Vec::new(),
+            date_order: None,
+        }
     }
 }
 
@@ -186,6 +221,18 @@ impl DenseFeature {
     /// Numbers in one record.
     pub fn width(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// Sets the transform, and the means and deviations that describe it to a model.
+    #[doc(hidden)]
+    pub fn set_scalers(&mut self, scalers: Vec<Scaler>) {
+        let pair = |scaler: &Scaler| (scaler.mean as f32, scaler.std as f32);
+        match &scalers[..] {
+            [] => {}
+            [only] if self.scales.is_empty() => (self.mean, self.std) = pair(only),
+            all => self.scales = all.iter().map(pair).collect(),
+        }
+        self.scalers = scalers;
     }
 
     #[doc(hidden)]

@@ -1,7 +1,10 @@
 """A minibatch, by column."""
 
+import datetime
+import numbers
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -22,10 +25,10 @@ class Ids(NamedTuple):
     """One for each id."""
 
 
-def value_id(namespace: str, value: str | int | None) -> int:
+def value_id(namespace: str, value: str | float | datetime.date | None) -> int:
     """The id of a categorical value, or a missing one. A namespace is usually a feature's name."""
-    if isinstance(value, bool) or not isinstance(value, str | int | None):
-        raise Error(f"value_id takes text, an integer or None, not {value!r}")
+    if not isinstance(value, str | numbers.Real | np.bool_ | datetime.date | None):
+        raise Error(f"value_id takes text, a number, a boolean, a date or None, not {value!r}")
     return _native.value_id(namespace, None if value in (None, "") else str(value))
 
 

@@ -96,7 +96,11 @@ fn single_values_of(whole: &Schema, name: &str) -> Result<Schema> {
     for kept in &mut sparse {
         let recipe = &mut kept.recipe;
         (recipe.separator, recipe.pooling, recipe.max_length, recipe.weights) = Default::default();
+        // Each value is asked for by name, so none stands in for another.
+        recipe.constant = None;
         kept.multi_valued = false;
     }
-    Ok(Schema::new(Vec::new(), sparse, whole.label().clone()))
+    let mut schema = Schema::new(Vec::new(), sparse, whole.label().clone());
+    (schema.id_hash, schema.date_order) = (whole.id_hash, whole.date_order);
+    Ok(schema)
 }

@@ -166,6 +166,7 @@ pub(crate) fn build(
     settings: &Settings,
     data: &JobData,
 ) -> Result<(Box<dyn Engine>, ModelSpec)> {
+    data.schema.id_hash.set_for_worker();
     let mut engine = framework.build(ModelRequest { settings, schema: &data.schema })?;
     let mut spec = engine.spec().clone();
     spec.apply_settings(settings)?;

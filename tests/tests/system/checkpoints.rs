@@ -131,10 +131,10 @@ fn a_checkpoint_of_another_model_or_a_newer_format_is_refused_and_kept() {
     let manifest = fs::read_to_string(own.join("checkpoint.json")).unwrap();
     fs::write(
         own.join("checkpoint.json"),
-        manifest.replacen("\"format_version\": 1", "\"format_version\": 3", 1),
+        manifest.replacen("\"format_version\": 3", "\"format_version\": 4", 1),
     )
     .unwrap();
-    resume().expect(2, "has format version 3, but this gradhive reads 2");
+    resume().expect(2, "has format version 4, but this gradhive reads 3");
     fs::remove_dir_all(&own).unwrap();
     fs::rename(foreign, &own).unwrap();
     resume().expect(2, "table `embedding` is saved with width 5, but has width 17 in the model");

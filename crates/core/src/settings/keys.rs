@@ -174,11 +174,17 @@ settings! {
         data_reader: Option<String>, flag(String, value_name = "NAME");
         /// The columns of files that have no header; C1..C26 is a range
         column_names: NameList, flag(NameList, value_name = "NAMES");
+        /// The encoding of text files, such as windows-1252 or shift_jis [default: UTF-8]
+        encoding: Option<String>, flag(String, value_name = "NAME");
+        /// Whether 1.234 has a decimal point, or 1,234 a decimal comma [default: as each file shows]
+        decimal_mark: Option<DecimalMark>, flag(DecimalMark, value_name = "MARK");
+        /// Whether 01/02/2026 has the day or the month first [default: as each file shows]
+        date_order: Option<DateOrder>, flag(DateOrder, value_name = "ORDER");
         /// The column to predict, or several [default: the one called label, target or y]
         label: Option<LabelNames>, flag(LabelNames, value_name = "COLUMNS");
         /// What the label is [default: inferred]
         label_type: Option<LabelType>, flag(LabelType, value_name = "TYPE");
-        /// The value of a binary label that counts as 1 [default: inferred]
+        /// The value of a binary label that counts as 1, where the two values don't say
         positive_label: Option<String>, flag(String, value_name = "VALUE");
         /// A column of sample weights
         weight: Option<String>, flag(String, value_name = "COLUMN");

@@ -68,7 +68,7 @@ section! {
 
 section! {
     /// One `[labels.NAME]` table. It beats the flags of the same names.
-    LabelSettings { label_type: LabelType, positive_label: String }
+    LabelSettings { label_type: LabelType, positive_label: String, transform: Scaling }
 }
 
 section! {

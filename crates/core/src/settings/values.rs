@@ -35,6 +35,14 @@ choice! {
     LabelType { Binary, Multiclass, Regression }
 }
 choice! {
+    /// `--decimal-mark`.
+    DecimalMark { Point, Comma }
+}
+choice! {
+    /// `--date-order`.
+    DateOrder { Dmy, Mdy }
+}
+choice! {
     /// `--distribution-strategy`.
     #[derive(Default)]
     Strategy { #[default] ParameterServer, Allreduce }

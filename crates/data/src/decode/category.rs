@@ -2,11 +2,14 @@
 
 use gradhive_core::Result;
 use gradhive_core::settings::Pooling;
-use gradhive_model::internal::{Namespace, Recipe};
+use gradhive_model::internal::{Holds, IdHash, Namespace, Recipe, spell_category};
 use gradhive_model::{Schema, SparseFeature, cross_id};
 
-use super::number::{self, in_column};
+use super::number::{Numbers, in_column};
+use super::speller::Speller;
+use super::{array, dense_column};
 use crate::format::{DataFile, Format, Row, libsvm};
+use crate::lists::{self, NoList};
 use crate::value::Value;
 
 /// Of one feature in one record, after `max_length`.
@@ -18,7 +21,11 @@ pub(super) type List = Vec<(u64, f32)>;
 #[derive(Debug)]
 enum Kind {
     Single,
-    Bucket(Vec<f32>),
+    /// It never varied in training, so the model knows nothing of any other value.
+    Constant(u64),
+    Bucket(Vec<f32>, Numbers),
+    /// Spark's.
+    Vector,
     /// libsvm's.
     Pairs,
     List {
@@ -26,6 +33,7 @@ enum Kind {
         /// Whether a string is one item, because the format writes a list of one that way.
         keeps_text_whole: bool,
         weights: Option<(usize, String)>,
+        id_hash: IdHash,
     },
     Cross(Vec<Source>),
 }
@@ -37,11 +45,12 @@ pub(super) struct Source {
     name: String,
     namespace: Namespace,
     kind: Kind,
+    speller: Speller,
     max_length: usize,
     pooling: Option<Pooling>,
 }
 
-pub(crate) fn column_of(feature: &SparseFeature) -> &str {
+pub(crate) fn sparse_column(feature: &SparseFeature) -> &str {
     feature.recipe.column.as_ref().unwrap_or(&feature.name)
 }
 
@@ -52,9 +61,10 @@ pub(super) fn part<'a>(schema: &'a Schema, name: &str) -> Option<&'a SparseFeatu
 
 impl Source {
     pub(super) fn new(feature: &SparseFeature, schema: &Schema, file: &DataFile) -> Result<Self> {
-        let (name, recipe) = (column_of(feature), &feature.recipe);
+        let (name, recipe) = (sparse_column(feature), &feature.recipe);
         let column = if recipe.cross.is_some() { 0 } else { file.column(name)? };
         let kind = match recipe {
+            Recipe { constant: Some(id), .. } => Kind::Constant(*id),
             Recipe { cross: Some(names), .. } => {
                 let source = |name: &String| {
                     Self::new(
@@ -65,9 +75,12 @@ impl Source {
                 };
                 Kind::Cross(names.iter().map(source).collect::<Result<_>>()?)
             }
-            Recipe { boundaries: Some(all), .. } => Kind::Bucket(all.clone()),
+            Recipe { boundaries: Some(all), .. } => {
+                Kind::Bucket(all.clone(), Numbers::of(&file.conventions))
+            }
+            Recipe { holds: Some(Holds::Vectors), .. } if feature.multi_valued => Kind::Vector,
             _ if !feature.multi_valued => Kind::Single,
-            _ if file.format == Format::Libsvm(libsvm::Layout::List) => Kind::Pairs,
+            _ if file.has_pairs(name) => Kind::Pairs,
             Recipe { separator, weights, .. } => Kind::List {
                 separator: separator.clone().map(String::into_bytes),
                 keeps_text_whole: matches!(file.format, Format::Tfrecord | Format::Recordio),
@@ -75,8 +88,12 @@ impl Source {
                     .as_ref()
                     .map(|name| file.column(name).map(|at| (at, name.clone())))
                     .transpose()?,
+                id_hash: schema.id_hash,
             },
         };
+        let holds = recipe.holds.filter(|holds| *holds != Holds::Vectors);
+        let mut speller = Speller::new(schema.id_hash, holds, &file.conventions);
+        speller.is_also_dense = schema.dense.iter().any(|other| dense_column(other) == name);
         let (namespace, max_length) = (
             Namespace::new(&feature.namespace),
             recipe.max_length.map_or(usize::MAX, |most| most as usize),
@@ -86,29 +103,33 @@ impl Source {
             name: name.to_owned(),
             namespace,
             kind,
+            speller,
             max_length,
             pooling: recipe.pooling,
         })
-    }
-
-    /// Whether any text is a value of it.
-    pub(super) fn takes_any_text(&self) -> bool {
-        matches!(self.kind, Kind::Single)
     }
 
     /// The id of a feature that has one for each record.
     #[inline(always)]
     fn id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {
         match (&self.kind, row.untyped(self.column)) {
-            (Kind::Single, Some(text @ [_, ..])) => Ok(self.namespace.id(Some(text))),
+            (Kind::Single, Some(text)) if self.speller.leaves(text) => {
+                Ok(self.namespace.id(Some(text)))
+            }
+            (Kind::Single, Some([])) => Ok(self.namespace.id(None)),
             _ => self.made_id(row, scratch),
         }
     }
 
     #[inline]
     fn hash(&self, value: Value, scratch: &mut Vec<u8>) -> Result<u64, String> {
-        let token = value.token(scratch).map_err(|why| in_column(&self.name, &why))?;
-        Ok(self.namespace.id(Some(token).filter(|token| !token.is_empty())))
+        let spelt =
+            self.speller.spell(value, scratch).map_err(|why| in_column(&self.name, &why))?;
+        Ok(self.namespace.id_or_missing(&spelt))
+    }
+
+    fn numbered(&self, number: usize) -> u64 {
+        self.namespace.id(Some(itoa::Buffer::new().format(number).as_bytes()))
     }
 
     fn made_id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {
@@ -116,12 +137,11 @@ impl Source {
             Kind::Cross(parts) => parts
                 .iter()
                 .try_fold(self.namespace.0, |id, part| Ok(cross_id(id, part.id(row, scratch)?))),
-            Kind::Bucket(boundaries) => {
-                let (number, mut digits) =
-                    (number::number(row.value(self.column), &self.name)?, itoa::Buffer::new());
-                let bucket =
-                    number.map(|number| boundaries.partition_point(|&boundary| boundary <= number));
-                Ok(self.namespace.id(bucket.map(|bucket| digits.format(bucket).as_bytes())))
+            Kind::Constant(id) => Ok(*id),
+            Kind::Bucket(boundaries, numbers) => {
+                let number = numbers.read(row.value(self.column), &self.name)? as f32;
+                let bucket = boundaries.partition_point(|&boundary| boundary <= number);
+                Ok(if number.is_nan() { self.namespace.id(None) } else { self.numbered(bucket) })
             }
             _ => self.hash(row.value(self.column), scratch),
         }
@@ -136,27 +156,35 @@ impl Source {
     ) -> Result<(), String> {
         out.clear();
         match &self.kind {
-            Kind::Single | Kind::Bucket(_) => out.push((self.id(row, scratch)?, 1.0)),
+            Kind::Single | Kind::Constant(_) | Kind::Bucket(..) => {
+                out.push((self.id(row, scratch)?, 1.0))
+            }
+            Kind::Vector => {
+                let entries = array::entries(row.value(self.column), &self.name)?;
+                out.extend(
+                    entries.into_iter().map(|(at, number)| (self.numbered(at), number as f32)),
+                );
+            }
             Kind::Pairs => {
                 for pair in libsvm::pairs(row.value(self.column).token(scratch)?) {
                     out.push(pair.map(|pair| (self.namespace.id(Some(pair.name)), pair.value))?);
                 }
             }
-            Kind::List { separator, keeps_text_whole, weights } => {
-                let separator = separator.as_deref();
+            Kind::List { separator, keeps_text_whole, weights, id_hash } => {
+                let splitting = (separator.as_deref(), *id_hash);
                 let cell = |column| match row.value(column) {
                     Value::Text(text) if !keeps_text_whole => Value::Untyped(text.trim_ascii()),
                     other => other,
                 };
-                each_item(cell(self.column), separator, |item| {
+                each_item((cell(self.column), &self.name), splitting, |item| {
                     self.hash(item, scratch).map(|id| out.push((id, 1.0)))
                 })?;
                 if let Some((column, name)) = weights {
                     let mut found = Vec::new();
-                    each_item(cell(*column), separator, |item| {
-                        number::number(item, name).map(|weight| found.push(weight))
+                    each_item((cell(*column), name), splitting, |item| {
+                        Numbers::PLAIN.read(item, name).map(|weight| found.push(weight as f32))
                     })?;
-                    if found.len() != out.len() || found.contains(&None) {
+                    if found.len() != out.len() || found.iter().any(|weight| weight.is_nan()) {
                         return Err(in_column(
                             name,
                             &format!(
@@ -165,9 +193,7 @@ impl Source {
                             ),
                         ));
                     }
-                    out.iter_mut()
-                        .zip(found.into_iter().flatten())
-                        .for_each(|(pair, weight)| pair.1 = weight);
+                    out.iter_mut().zip(found).for_each(|(pair, weight)| pair.1 = weight);
                 }
             }
             Kind::Cross(parts) => {
@@ -222,10 +248,19 @@ pub(super) fn fill_ids(
 
 /// Calls `visit` on each item of a list, in any of its spellings.
 fn each_item(
-    value: Value,
-    separator: Option<&[u8]>,
+    (value, column): (Value, &str),
+    (separator, id_hash): (Option<&[u8]>, IdHash),
     mut visit: impl FnMut(Value) -> Result<(), String>,
 ) -> Result<(), String> {
+    if let (Value::Untyped(text), None, IdHash::V2) = (value, separator, id_hash) {
+        match lists::bracketed(text, &mut Vec::new()) {
+            Ok(Value::List(items)) => return items.iter().try_for_each(visit),
+            Err(NoList::Shortened) => return Err(in_column(column, lists::SHORTENED)),
+            // What is written for a missing value is no list of one.
+            _ if spell_category(text).is_ok_and(|spelt| spelt.is_empty()) => return Ok(()),
+            _ => {}
+        }
+    }
     let mut visit_text = |item: &[u8]| match item.trim_ascii() {
         [] => Ok(()),
         item => visit(Value::Untyped(item)),
@@ -239,7 +274,8 @@ fn each_item(
                 visit_text(&text[std::mem::replace(&mut start, end + separator.len())..end])
             })
         }
-        (Value::Untyped([b'[', inside @ .., b']']), None) => {
+        // The first id hash took its items from brackets in this simpler way.
+        (Value::Untyped([b'[', inside @ .., b']']), None) if id_hash == IdHash::V1 => {
             let mut quote = None;
             // pandas writes `['a', 'b']`, and NumPy `['a' 'b']`.
             let has_commas =

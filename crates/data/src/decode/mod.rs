@@ -1,20 +1,29 @@
 //! From a row's cells to a batch's columns, through the schema's transforms.
 
+pub(crate) mod array;
 mod category;
 mod decoded;
+mod dense;
 pub(crate) mod number;
+pub(crate) mod speller;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use category::{Source, column_of};
+use category::Source;
+pub(crate) use category::sparse_column;
 pub(crate) use decoded::Decoded;
-use gradhive_core::{Error, Result, quoted};
+use dense::DenseSource;
+pub(crate) use dense::{dense_column, has_places};
+use gradhive_core::{Result, quoted};
+use gradhive_model::Schema;
 use gradhive_model::internal::Namespace;
-use gradhive_model::{DenseFeature, Schema};
-use number::in_column;
+use number::{Numbers, in_column};
+use speller::Speller;
 
 use crate::format::{DataFile, Row};
 use crate::label::LabelCoder;
+use crate::value::Value;
 
 /// The columns that a schema reads.
 #[derive(Debug, Default)]
@@ -40,10 +49,10 @@ impl<'a> Needs<'a> {
                         .filter(|name| category::part(schema, name).is_none())
                         .map(String::as_str),
                 ),
-                None if recipe.boundaries.is_some() => needs.numbers.push(column_of(feature)),
+                None if recipe.boundaries.is_some() => needs.numbers.push(sparse_column(feature)),
                 None => needs
                     .all
-                    .extend([column_of(feature)].into_iter().chain(recipe.weights.as_deref())),
+                    .extend([sparse_column(feature)].into_iter().chain(recipe.weights.as_deref())),
             }
         }
         if !is_unlabelled {
@@ -62,26 +71,48 @@ impl<'a> Needs<'a> {
     }
 }
 
-pub(crate) fn dense_column(feature: &DenseFeature) -> &str {
-    feature.column.as_ref().unwrap_or(&feature.name)
-}
-
-/// What fitting needs of some rows.
+/// What fitting needs of some rows. NaN stands for a missing number.
 #[derive(Debug, Default)]
 pub(crate) struct Observed {
-    /// For each row: its dense values before they are standardised, and then the number of each
-    /// feature with quantiles. NaN where one is missing.
+    /// For each row, the numbers of the dense features that are scaled place by place.
+    pub places: Vec<f64>,
+    /// For each row, the numbers of the other dense features, and then that of each feature with quantiles.
     pub numbers: Vec<f32>,
+    /// For each row, the ids of the sparse features that have one each.
+    pub ids: Vec<u64>,
+    /// The ids in lists, each with its feature's number among the lists.
+    pub list_ids: Vec<(usize, u64)>,
     /// For each row, the text of each label.
     pub labels: Vec<u8>,
     pub label_ends: Vec<usize>,
+}
+
+impl Observed {
+    /// Runs `add`, and takes back what it added if it fails.
+    fn add_whole(
+        &mut self,
+        add: impl FnOnce(&mut Self) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let numbers = (self.places.len(), self.numbers.len());
+        let ids = (self.ids.len(), self.list_ids.len());
+        let labels = (self.labels.len(), self.label_ends.len());
+        add(self).inspect_err(|_| {
+            self.places.truncate(numbers.0);
+            self.numbers.truncate(numbers.1);
+            self.ids.truncate(ids.0);
+            self.list_ids.truncate(ids.1);
+            self.labels.truncate(labels.0);
+            self.label_ends.truncate(labels.1);
+        })
+    }
 }
 
 /// Decodes the rows of one file.
 #[derive(Debug)]
 pub(crate) struct Decoder {
     schema: Arc<Schema>,
-    dense: Vec<usize>,
+    numbers: Numbers,
+    dense: Vec<DenseSource>,
     /// The sparse features with one id for each record, and the others.
     singles: Vec<Source>,
     lists: Vec<Source>,
@@ -90,49 +121,34 @@ pub(crate) struct Decoder {
     /// Empty for data to predict, which has no weight or group either.
     labels: Vec<(usize, LabelCoder)>,
     weight: Option<usize>,
-    group: Option<usize>,
+    group: Option<(usize, Speller)>,
     /// Whether a row has had a weight above 0, as any has in a job with no `--weight`.
     pub has_weight: bool,
-    is_untyped: bool,
     list: category::List,
     scratch: Vec<u8>,
 }
 
 impl Decoder {
     pub(crate) fn new(schema: &Arc<Schema>, file: &DataFile, is_unlabelled: bool) -> Result<Self> {
-        let dense = |feature: &DenseFeature| {
-            let column = file.column(dense_column(feature))?;
-            let (found, needed) = (file.shape(column), &feature.shape);
-            // A flat array may be given any shape.
-            if found.is_empty()
-                || found == needed
-                || (found.len().min(needed.len()) < 3
-                    && found.len() != needed.len()
-                    && found.iter().product::<usize>() == feature.width())
-            {
-                return Ok(column);
-            }
-            let (path, name) = (file.path.display(), quoted(&feature.name));
-            Err(Error::input(format!(
-                "{path}: {name} has shape {found:?}, but the job needs {needed:?}"
-            )))
-        };
         let optional = |name: &Option<String>| {
             name.as_ref().filter(|_| !is_unlabelled).map(|name| file.column(name)).transpose()
         };
+        let dense = schema.dense.iter().map(|feature| DenseSource::new(feature, file));
         let labels = schema.labels.iter().filter(|_| !is_unlabelled);
         let quantiles = schema
             .sparse
             .iter()
             .filter(|feature| feature.recipe.quantiles.is_some())
-            .map(column_of);
+            .map(sparse_column);
         let sources = |multi_valued| {
             let features = schema.sparse.iter().filter(|f| f.multi_valued == multi_valued);
             features.map(|feature| Source::new(feature, schema, file)).collect::<Result<_>>()
         };
+        let group_speller = Speller::new(schema.id_hash, None, &file.conventions);
         Ok(Self {
             schema: schema.clone(),
-            dense: schema.dense.iter().map(dense).collect::<Result<_>>()?,
+            numbers: Numbers::of(&file.conventions),
+            dense: dense.collect::<Result<_>>()?,
             singles: sources(false)?,
             lists: sources(true)?,
             quantiles: quantiles
@@ -142,38 +158,25 @@ impl Decoder {
                 .map(|label| Ok((file.column(&label.name)?, LabelCoder::new(label))))
                 .collect::<Result<_>>()?,
             weight: optional(&schema.weight)?,
-            group: optional(&schema.group)?,
+            group: optional(&schema.group)?.map(|column| (column, group_speller)),
             has_weight: false,
-            is_untyped: file.format.is_untyped(),
             list: Vec::new(),
             scratch: Vec::new(),
         })
     }
 
+    /// For each dense feature, how many of the values that were decoded lay outside its range.
+    pub(crate) fn out_of_range(&self) -> impl Iterator<Item = u64> {
+        self.dense.iter().map(|source| source.out_of_range)
+    }
+
     /// Appends `row` to `out`. After an error, `out` is of no use.
     pub(crate) fn decode(&mut self, row: &Row, out: &mut Decoded) -> Result<(), String> {
         let Decoded { singles, rest: out } = out;
-        for (feature, &column) in self.schema.dense.iter().zip(&self.dense) {
-            let scaled = |value: f32, mean: f32, std: f32| {
-                if value.is_nan() { 0.0 } else { (value - mean) / std }
-            };
-            if feature.shape.is_empty() {
-                out.dense.push(scaled(scalar(row, feature, column)?, feature.mean, feature.std));
-                continue;
-            }
-            let start = out.dense.len();
-            array(row, feature, column, &mut out.dense)?;
-            let values = out.dense[start..].iter_mut();
-            match feature.scales.as_slice() {
-                [] => values.for_each(|value| *value = scaled(*value, feature.mean, feature.std)),
-                scales => values
-                    .zip(scales)
-                    .for_each(|(value, &(mean, std))| *value = scaled(*value, mean, std)),
-            }
+        for (feature, source) in self.schema.dense.iter().zip(&mut self.dense) {
+            source.decode(feature, row, &mut out.dense)?;
         }
-        let start = singles.len();
-        singles.resize(start + self.singles.len(), 0);
-        category::fill_ids(&self.singles, row, &mut self.scratch, &mut singles[start..])?;
+        self.push_single_ids(row, singles)?;
         for (source, ids) in self.lists.iter().zip(&mut out.sparse) {
             source.list(row, &mut self.scratch, &mut self.list)?;
             ids.push_list(self.list.iter().copied());
@@ -183,12 +186,10 @@ impl Decoder {
         out.groups.extend(self.schema.group.as_ref().map(|_| group));
         for (number, values) in out.labels.iter_mut().enumerate() {
             values.push(match self.labels.get_mut(number) {
-                Some((column, coder)) => coder.code(token(
-                    row,
-                    *column,
-                    &self.schema.labels[number].name,
-                    &mut self.scratch,
-                )?)?,
+                Some((column, coder)) => {
+                    let cell = (row.value(*column), self.schema.labels[number].name.as_str());
+                    coder.code(&plain_text(cell, self.numbers, &mut self.scratch)?)?
+                }
                 None => 0.0,
             });
         }
@@ -203,96 +204,75 @@ impl Decoder {
         out: &mut Observed,
         check_label: impl Fn(usize, &[u8]) -> Result<(), String>,
     ) -> Result<(), String> {
-        let before = (out.numbers.len(), out.labels.len(), out.label_ends.len());
-        let mut attempt = || {
-            for (feature, &column) in self.schema.dense.iter().zip(&self.dense) {
-                if feature.shape.is_empty() {
-                    out.numbers.push(scalar(row, feature, column)?);
-                } else {
-                    array(row, feature, column, &mut out.numbers)?;
+        out.add_whole(|out| {
+            for (feature, source) in self.schema.dense.iter().zip(&self.dense) {
+                match has_places(feature) {
+                    true => source.read(feature, row, &mut out.places)?,
+                    false => source.read(feature, row, &mut out.numbers)?,
                 }
             }
             for (column, name) in &self.quantiles {
-                out.numbers.push(number::number(row.value(*column), name)?.unwrap_or(f32::NAN));
+                out.numbers.push(self.numbers.read(row.value(*column), name)? as f32);
             }
-            let sources = self.singles.iter().chain(&self.lists);
-            for source in sources.filter(|source| !(self.is_untyped && source.takes_any_text())) {
+            self.push_single_ids(row, &mut out.ids)?;
+            for (number, source) in self.lists.iter().enumerate() {
                 source.list(row, &mut self.scratch, &mut self.list)?;
+                out.list_ids.extend(self.list.iter().map(|&(id, _)| (number, id)));
             }
             self.weight_and_group(row)?;
             for (number, ((column, _), label)) in
                 self.labels.iter().zip(&self.schema.labels).enumerate()
             {
-                let text = token(row, *column, &label.name, &mut self.scratch)?;
-                check_label(number, text)?;
-                out.labels.extend_from_slice(text);
+                let text =
+                    plain_text((row.value(*column), &label.name), self.numbers, &mut self.scratch)?;
+                check_label(number, &text)?;
+                out.labels.extend_from_slice(&text);
                 out.label_ends.push(out.labels.len());
             }
             Ok(())
-        };
-        attempt().inspect_err(|_| {
-            out.numbers.truncate(before.0);
-            out.labels.truncate(before.1);
-            out.label_ends.truncate(before.2);
         })
+    }
+
+    #[inline]
+    fn push_single_ids(&mut self, row: &Row, ids: &mut Vec<u64>) -> Result<(), String> {
+        let start = ids.len();
+        ids.resize(start + self.singles.len(), 0);
+        category::fill_ids(&self.singles, row, &mut self.scratch, &mut ids[start..])
     }
 
     #[inline]
     fn weight_and_group(&mut self, row: &Row) -> Result<(f32, u64), String> {
         let (mut weight, mut group) = (1.0, 0);
         if let Some((column, name)) = self.weight.zip(self.schema.weight.as_ref()) {
-            let text = token(row, column, name, &mut self.scratch)?;
-            weight = fast_float2::parse(text)
+            let text = plain_text((row.value(column), name), self.numbers, &mut self.scratch)?;
+            weight = fast_float2::parse(&text)
                 .ok()
                 .filter(|w: &f32| w.is_finite() && *w >= 0.0)
                 .ok_or_else(|| {
                     format!(
                         "the weight {} is not a number of 0 or more; mend the row",
-                        quoted(&String::from_utf8_lossy(text))
+                        quoted(&String::from_utf8_lossy(&text))
                     )
                 })?;
         }
-        if let Some((column, name)) = self.group.zip(self.schema.group.as_ref()) {
-            group = Namespace(0).id(Some(token(row, column, name, &mut self.scratch)?));
+        if let Some(((column, speller), name)) = self.group.as_ref().zip(self.schema.group.as_ref())
+        {
+            let spelt = speller.spell(row.value(*column), &mut self.scratch);
+            group = Namespace(0).id(Some(&spelt.map_err(|why| in_column(name, &why))?));
         }
         self.has_weight |= weight > 0.0;
         Ok((weight, group))
     }
 }
 
+/// The text of a label or a weight. A number in it gets a decimal point, and loses its thousands marks.
 #[inline]
-fn token<'a>(
-    row: &'a Row,
-    column: usize,
-    name: &str,
+fn plain_text<'a>(
+    (value, column): (Value<'a>, &str),
+    numbers: Numbers,
     scratch: &'a mut Vec<u8>,
-) -> Result<&'a [u8], String> {
-    row.value(column).token(scratch).map_err(|why| in_column(name, &why))
-}
-
-fn signed_log(value: f32) -> f32 {
-    libm::log1pf(value.abs()).copysign(value)
-}
-
-#[inline(always)]
-fn scalar(row: &Row, feature: &DenseFeature, column: usize) -> Result<f32, String> {
-    let value = match row.untyped(column).and_then(number::short_decimal) {
-        Some(value) => value,
-        None => number::number(row.value(column), dense_column(feature))?.unwrap_or(f32::NAN),
-    };
-    Ok(if feature.log { signed_log(value) } else { value })
-}
-
-fn array(
-    row: &Row,
-    feature: &DenseFeature,
-    column: usize,
-    out: &mut Vec<f32>,
-) -> Result<(), String> {
-    let start = out.len();
-    number::array(row.value(column), (dense_column(feature), &feature.shape), out)?;
-    if feature.log {
-        out[start..].iter_mut().for_each(|value| *value = signed_log(*value));
-    }
-    Ok(())
+) -> Result<Cow<'a, [u8]>, String> {
+    let text = value.token(scratch).map_err(|why| in_column(column, &why))?;
+    let may_have_marks = text.len() > 1 && matches!(value, Value::Untyped(_) | Value::Text(_));
+    Ok(may_have_marks.then(|| numbers.plain(text)).flatten().unwrap_or(text.into()))
 }

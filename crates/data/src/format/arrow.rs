@@ -5,6 +5,7 @@ use arrow_array::types::*;
 use arrow_array::{Array, ArrayRef, RecordBatch};
 use arrow_schema::{DataType, Fields, TimeUnit};
 
+use crate::lists::{SparseVector, VECTOR_FIELDS};
 use crate::value::{self, MAX_DEPTH, Value, framed};
 
 /// Appends the value in one row.
@@ -15,8 +16,8 @@ pub(super) struct Column {
     pub name: String,
     /// The names of the fields that lead to it.
     path: Vec<String>,
-    /// Its number among Parquet's own columns. Absent if its type is of no use, and so isn't read.
-    pub leaf: Option<usize>,
+    /// Its numbers among Parquet's own columns. Empty if its type is of no use, and so isn't read.
+    pub leaves: std::ops::Range<usize>,
     type_name: &'static str,
 }
 
@@ -25,6 +26,10 @@ pub(super) fn columns(fields: &Fields) -> Vec<Column> {
         for field in fields {
             let path = [outer, &[field.name().clone()]].concat();
             if let DataType::Struct(inner) = field.data_type() {
+                if is_spark_vector(inner) {
+                    let (name, leaves) = (path.join("."), *leaf..*leaf + leaves(field.data_type()));
+                    all.push(Column { name, path: path.clone(), leaves, type_name: "" });
+                }
                 add(inner, &path, leaf, all);
                 continue;
             }
@@ -33,7 +38,7 @@ pub(super) fn columns(fields: &Fields) -> Vec<Column> {
             all.push(Column {
                 name,
                 path,
-                leaf: unusable.is_none().then_some(*leaf),
+                leaves: *leaf..*leaf + usize::from(unusable.is_none()),
                 type_name: unusable.unwrap_or_default(),
             });
             *leaf += leaves(field.data_type());
@@ -42,6 +47,11 @@ pub(super) fn columns(fields: &Fields) -> Vec<Column> {
     let mut all = Vec::new();
     add(fields, &[], &mut 0, &mut all);
     all
+}
+
+fn is_spark_vector(fields: &Fields) -> bool {
+    fields.len() == VECTOR_FIELDS.len()
+        && VECTOR_FIELDS.iter().all(|name| fields.find(name).is_some())
 }
 
 fn leaves(data_type: &DataType) -> usize {
@@ -75,7 +85,7 @@ impl Column {
             .collect();
         match root
             .and_then(|root| self.path[1..].iter().try_fold(root, inner))
-            .filter(|_| self.leaf.is_some())
+            .filter(|_| !self.leaves.is_empty())
         {
             Some(array) if structs.is_empty() => packer(array),
             Some(array) => {
@@ -88,6 +98,18 @@ impl Column {
             }
             None => Box::new(|_, out| Value::Unusable(self.type_name.as_bytes()).pack(out)),
         }
+    }
+}
+
+fn pack_spark_vector([kind, parts @ ..]: &[Packer; 4], row: usize, out: &mut Vec<u8>) {
+    let json = |pack: &Packer| {
+        let mut packed = Vec::new();
+        pack(row, &mut packed);
+        Value::unpack(&packed).to_json().to_string()
+    };
+    match json(kind).as_str() {
+        "1" => parts[2](row, out),
+        _ => SparseVector::pack(parts.each_ref().map(json).each_ref().map(String::as_str), out),
     }
 }
 
@@ -193,6 +215,11 @@ fn packer(array: &ArrayRef) -> Packer<'_> {
                     framed(out, |out| pack(item as usize, out));
                 }
             })
+        }
+        DataType::Struct(fields) if is_spark_vector(fields) => {
+            let field = |name| array.as_struct().column_by_name(name).expect("it has these fields");
+            let packers = VECTOR_FIELDS.map(|name| packer(field(name)));
+            each!(array.as_struct(), |vectors, row, out| pack_spark_vector(&packers, row, out))
         }
         other => Box::new(move |_, out| Value::Unusable(other.to_string().as_bytes()).pack(out)),
     }

@@ -3,13 +3,14 @@
 use std::io::BufRead;
 
 use csv_core::ReadRecordResult;
-use gradhive_core::quoted;
 use wide::u8x16;
 
-use super::row::MAX_RECORD_BYTES;
-use super::{Fault, Parser, Position, Row};
+use super::row::{MAX_RECORD_BYTES, read_line};
+use super::{BYTE_ORDER_MARK, Fault, Parser, Position, Row};
 
 const BLOCK_BYTES: usize = 64;
+/// Stands for the separator `::`, which MovieLens has. Such files have no quotes.
+pub(super) const DOUBLE_COLON: u8 = b':';
 
 pub(super) struct Delimited {
     reader: csv_core::Reader,
@@ -17,18 +18,61 @@ pub(super) struct Delimited {
     ends: Vec<usize>,
     /// The record as it is in the file.
     raw: Vec<u8>,
-    /// Fields that every row must have.
-    width: Option<usize>,
-    decimal_commas: Vec<usize>,
+    /// Every row must have a field for each. Empty while they are not yet known.
+    columns: Vec<String>,
+    /// For each byte, whether a column's name begins with it. That rules out most rows as headers.
+    initials: [bool; 256],
     /// Whether a row like `,,` is a record.
     pub keeps_empty_rows: bool,
 }
 
 impl Delimited {
-    pub(super) fn new(separator: u8, width: Option<usize>, decimal_commas: Vec<usize>) -> Self {
+    pub(super) fn new(separator: u8, columns: &[String]) -> Self {
         let reader = csv_core::ReaderBuilder::new().delimiter(separator).build();
-        let (ends, raw) = (vec![0; 64], Vec::new());
-        Self { reader, separator, ends, raw, width, decimal_commas, keeps_empty_rows: false }
+        let (ends, raw, mut initials) = (vec![0; 64], Vec::new(), [false; 256]);
+        for initial in columns.iter().filter_map(|name| name.bytes().next()) {
+            initials[usize::from(initial.to_ascii_lowercase())] = true;
+        }
+        let columns = columns.to_vec();
+        Self { reader, separator, ends, raw, columns, initials, keeps_empty_rows: false }
+    }
+
+    /// Whether `row` is the header again, as it is where files were joined end to end.
+    fn is_header(&self, row: &Row) -> Result<bool, Fault> {
+        let last = row.text(row.cells.len() - 1).first();
+        let may_be = last.is_some_and(|byte| self.initials[usize::from(byte.to_ascii_lowercase())]);
+        // In a file of one column, a value as short as `x` may well be the column's name by chance.
+        if !may_be || matches!(&self.columns[..], [only] if only.len() < 3) {
+            return Ok(false);
+        }
+        let cells = (0..row.cells.len()).map(|column| {
+            let text = row.text(column);
+            let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
+            // A quote after a byte-order mark is not taken for one.
+            text.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(text)
+        });
+        let is = |name: &String, cell: &[u8]| name.as_bytes().eq_ignore_ascii_case(cell);
+        if self.columns.iter().zip(cells.clone()).all(|(name, cell)| is(name, cell)) {
+            return Ok(true);
+        }
+        if self.columns.iter().all(|name| cells.clone().any(|cell| is(name, cell))) {
+            let why = "this row is a header with the columns in another order; give the joined files one by one";
+            return Err(Fault::Broken(why.into()));
+        }
+        Ok(false)
+    }
+
+    fn read_double_colons(
+        input: &mut dyn BufRead,
+        at: &mut Position,
+        row: &mut Row,
+    ) -> Result<bool, Fault> {
+        row.clear(*at, false);
+        let is_line = read_line(input, at, &mut row.bytes)?;
+        let ends = memchr::memmem::find_iter(&row.bytes, "::").chain([row.bytes.len()]);
+        let mut start = 0;
+        row.cells.extend(ends.map(|end| std::mem::replace(&mut start, end + 2)..end));
+        Ok(is_line)
     }
 
     /// Takes a whole line that has no quote, as most have none, and returns its length.
@@ -63,6 +107,9 @@ impl Delimited {
         at: &mut Position,
         row: &mut Row,
     ) -> Result<bool, Fault> {
+        if self.separator == DOUBLE_COLON {
+            return Self::read_double_colons(input, at, row);
+        }
         // The library skips line ends too, but then a record's first line would be unknown.
         while let Some(&byte @ (b'\r' | b'\n')) = input.fill_buf()?.first() {
             input.consume(1);
@@ -159,23 +206,6 @@ fn unquote_padded(row: &mut Row) {
     }
 }
 
-fn with_decimal_point(cell: &mut [u8]) -> Result<(), Fault> {
-    if cell.contains(&b'.') && cell.iter().any(u8::is_ascii_digit) {
-        let text = quoted(String::from_utf8_lossy(cell).trim());
-        return Err(Fault::Malformed(format!(
-            "{text} has a point, but this file's numbers have decimal commas; write them all one way, with no thousands marks"
-        )));
-    }
-    let mut commas = cell.iter().enumerate().filter(|(_, byte)| **byte == b',');
-    if let (Some((at, _)), None) = (commas.next(), commas.next()) {
-        cell[at] = b'.';
-        if fast_float2::parse::<f64, _>(cell.trim_ascii()).is_err() {
-            cell[at] = b',';
-        }
-    }
-    Ok(())
-}
-
 /// Whether a quoted field runs over a line end, and then goes on after its closing quote. The library
 /// allows that, but it is what two stray quotes in different rows look like.
 fn swallows_rows(mut record: &[u8], separator: u8) -> bool {
@@ -208,22 +238,19 @@ impl Parser for Delimited {
         while self.read(input, at, row)? {
             let found = row.cells.len();
             let is_blank = (0..found).all(|column| row.text(column).is_empty());
-            if is_blank && !(self.keeps_empty_rows && self.width == Some(found)) {
+            let width = self.columns.len();
+            if is_blank && !(self.keeps_empty_rows && width == found) {
                 continue;
             }
-            return match self.width {
-                Some(width) if width != found => Err(Fault::Malformed(format!(
+            if width != found && width != 0 {
+                return Err(Fault::Malformed(format!(
                     "this row has {found} fields, but there are {width} columns; \
                      mend the row, and quote any field that holds the separator"
-                ))),
-                _ => self
-                    .decimal_commas
-                    .iter()
-                    .try_for_each(|&column| {
-                        with_decimal_point(&mut row.bytes[row.cells[column].clone()])
-                    })
-                    .map(|()| true),
-            };
+                )));
+            }
+            if !self.is_header(row)? {
+                return Ok(true);
+            }
         }
         Ok(false)
     }

@@ -1,13 +1,13 @@
-//! Finds a CSV or TSV file's separator, title lines, header and decimal mark from its first lines.
+//! Finds a CSV or TSV file's separator, title lines and header from its first lines.
 
 use gradhive_core::{Error, Result, quoted};
 
-use super::delimited::Delimited;
+use super::delimited::{DOUBLE_COLON, Delimited};
 use super::{ColumnNames, DataFile, Format, Parser, Position, Row};
 use crate::Notes;
 
 /// On a tie the last wins: a comma inside the cells of a TSV is likelier than the reverse.
-const SEPARATORS: [u8; 4] = [b'|', b',', b';', b'\t'];
+const SEPARATORS: [u8; 5] = [DOUBLE_COLON, b'|', b',', b';', b'\t'];
 const SAMPLE_ROWS: usize = 100;
 
 /// One of a file's first rows.
@@ -19,7 +19,7 @@ struct Sampled {
 
 fn sample((mut head, whole): (&[u8], bool), mut at: Position, separator: u8) -> Vec<Sampled> {
     let (mut parser, mut row, mut rows) =
-        (Delimited::new(separator, None, Vec::new()), Row::default(), Vec::new());
+        (Delimited::new(separator, &[]), Row::default(), Vec::new());
     while rows.len() < SAMPLE_ROWS && matches!(parser.next(&mut head, &mut at, &mut row), Ok(true))
     {
         if head.is_empty() && !whole {
@@ -49,15 +49,6 @@ pub(super) fn open(
     notes: &mut Notes,
 ) -> Result<DataFile> {
     let (path, start) = (file.path.clone(), file.start);
-    if let Err(error) = str::from_utf8(head.0)
-        && error.error_len().is_some()
-    {
-        let line = 1 + head.0[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-        notes.add(format!(
-            "warning: {}:{line} is not UTF-8, so its categories won't match those of a file that is; save it as UTF-8",
-            path.display()
-        ));
-    }
     let samples = SEPARATORS.map(|separator| (separator, sample(head, start, separator)));
     let is_lone = |rows: &[Sampled]| match (rows.first().map(|row| &row.cells[..]), names.lone) {
         (Some([cell]), Some(lone)) => cell.eq_ignore_ascii_case(lone),
@@ -85,7 +76,7 @@ pub(super) fn open(
     };
     let titles = rows.iter().take_while(is_title).count();
     let Some(first) = rows.get(titles) else {
-        let why = "found no columns; separate them with commas, tabs, semicolons or |";
+        let why = "found no columns; separate them with commas, tabs, semicolons, | or ::";
         return Err(file.malformed(start, why));
     };
     for title in &rows[..titles] {
@@ -106,11 +97,7 @@ pub(super) fn open(
         return Err(file.malformed(first.start, why));
     }
     check_names(&file.columns).map_err(|why| file.malformed(first.start, why))?;
-    let shows_comma = |&column: &usize| {
-        rows.iter().any(|row| row.cells.get(column).is_some_and(|cell| has_decimal_comma(cell)))
-    };
-    file.format =
-        Format::delimited(separator, (0..file.columns.len()).filter(shows_comma).collect());
+    file.format = Format::delimited(separator);
     Ok(file)
 }
 
@@ -127,15 +114,4 @@ fn check_names(columns: &[String]) -> Result<()> {
         ))),
         None => Ok(()),
     }
-}
-
-/// Whether `cell` is like `1,5` or `0,125`, and so can't have a thousands mark as `1,125` may.
-fn has_decimal_comma(cell: &str) -> bool {
-    cell.trim_start_matches(['-', '+']).split_once(',').is_some_and(|(whole, fraction)| {
-        let is_grouped =
-            fraction.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0');
-        !is_grouped
-            && fraction.starts_with(|c: char| c.is_ascii_digit())
-            && cell.replacen(',', ".", 1).parse::<f64>().is_ok()
-    })
 }

@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 use super::keyed::Keys;
 use super::row::read_line;
 use super::{Fault, Parser, Position, Row};
+use crate::lists::{SparseVector, VECTOR_FIELDS};
 use crate::value::{self, MAX_DEPTH, Value, framed};
 
 /// Also under a comment or a title, which is then refused as what it is.
@@ -104,6 +105,15 @@ impl Jsonl {
     }
 }
 
+/// The [`VECTOR_FIELDS`] of an object that is one of Spark ML's vectors.
+fn spark_vector<'a>(object: &[(Text, &'a RawValue)]) -> Option<[&'a str; 4]> {
+    let mut found = ["null"; 4];
+    for (Text(key), json) in object {
+        found[VECTOR_FIELDS.iter().position(|field| field == key)?] = json.get();
+    }
+    (matches!(found[0], "0" | "1") && found[3].starts_with('[')).then_some(found)
+}
+
 fn fill(
     keys: &mut Keys,
     row: &mut Row,
@@ -114,11 +124,20 @@ fn fill(
         let key = if prefix.is_empty() { key } else { format!("{prefix}.{key}").into() };
         match json.get() {
             inner if inner.starts_with('{') && depth < MAX_DEPTH => {
-                // An object where a value is wanted must not pass for a missing one.
-                if keys.is_column(&key) {
-                    keys.set(row, &key, |out| pack(inner, 0, out))?;
+                let object = fields(inner.as_bytes()).map_err(explained)?;
+                match spark_vector(&object) {
+                    Some(["1", _, _, values]) => keys.set(row, &key, |out| pack(values, 0, out))?,
+                    Some([_, parts @ ..]) => keys.set(row, &key, |out| {
+                        SparseVector::pack(parts, out);
+                        Ok(())
+                    })?,
+                    // An object where a value is wanted must not pass for a missing one.
+                    None if keys.is_column(&key) => {
+                        keys.set(row, &key, |out| pack(inner, 0, out))?
+                    }
+                    None => {}
                 }
-                fill(keys, row, fields(inner.as_bytes()).map_err(explained)?, (&key, depth + 1))?;
+                fill(keys, row, object, (&key, depth + 1))?;
             }
             json => keys.set(row, &key, |out| pack(json, 0, out))?,
         }

@@ -15,8 +15,10 @@ pub(super) struct Keys {
     places: HashMap<String, Option<usize>>,
     /// The columns that this record has given.
     given: Vec<bool>,
-    /// In the order in which they were met.
+    /// Each after the key that it first followed, so that a record which leaves some out doesn't change their order.
     pub met: Vec<String>,
+    /// The record's key before this one, while there are no columns and the keys are being found.
+    previous: Option<String>,
 }
 
 impl Keys {
@@ -26,6 +28,7 @@ impl Keys {
             places: HashMap::new(),
             given: Vec::new(),
             met: Vec::new(),
+            previous: None,
         }
     }
 
@@ -33,6 +36,7 @@ impl Keys {
     pub(super) fn begin(&mut self, row: &mut Row, start: Position) {
         row.clear(start, true);
         row.cells.resize(self.columns.len(), 0..0);
+        self.previous = None;
         self.given.clear();
         self.given.resize(self.columns.len(), false);
     }
@@ -48,10 +52,16 @@ impl Keys {
             let place = super::position_of(self.columns.iter(), key.trim());
             if self.places.len() < MAX_KEYS {
                 self.places.insert(key.to_owned(), place);
-                self.met.push(key.trim().to_owned());
+                let first = if self.columns.is_empty() { 0 } else { self.met.len() };
+                let previous = self.previous.as_ref();
+                let before = previous.and_then(|key| self.met.iter().rposition(|met| met == key));
+                self.met.insert(before.map_or(first, |at| at + 1), key.trim().to_owned());
             }
             place
         });
+        if self.columns.is_empty() {
+            key.trim().clone_into(self.previous.get_or_insert_default());
+        }
         let Some(column) = place else { return Ok(()) };
         if std::mem::replace(&mut self.given[column], true) {
             return Err(format!(

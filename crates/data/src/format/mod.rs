@@ -23,11 +23,12 @@ use std::path::PathBuf;
 
 pub(crate) use example::recognizes as is_tfrecord;
 use gradhive_core::{Error, Result};
-pub(crate) use open::{ColumnNames, find_keys, is_empty, open_all};
+pub(crate) use open::{ColumnNames, Opening, find_keys, is_empty, open_all};
 pub(crate) use packed::Records;
 pub(crate) use row::{Fault, Parser, Position, Row};
 use serde::{Deserialize, Serialize};
 
+use crate::conventions::{Conventions, Rules};
 use crate::source::{self, Wrapping, unreadable};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
@@ -35,11 +36,9 @@ const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Format {
     Delimited {
+        /// A colon stands for `::`.
         separator: u8,
-        /// Columns whose numbers are written like `1,5`.
-        #[serde(default, skip_serializing_if = "Vec::is_empty")]
-        decimal_commas: Vec<usize>,
-        /// In data with no label, a row like `,,` is a record whose values are all missing.
+        /// In data to predict, a row like `,,` is a record whose values are all missing.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         keeps_empty_rows: bool,
     },
@@ -54,14 +53,15 @@ pub(crate) enum Format {
 }
 
 impl Format {
-    fn delimited(separator: u8, decimal_commas: Vec<usize>) -> Self {
-        Self::Delimited { separator, decimal_commas, keeps_empty_rows: false }
+    fn delimited(separator: u8) -> Self {
+        Self::Delimited { separator, keeps_empty_rows: false }
     }
 
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Delimited { separator: b'\t', .. } => "tsv",
             Self::Delimited { .. } => "csv",
+            Self::Libsvm(libsvm::Layout::Ffm(_)) => "libffm",
             Self::Libsvm(_) => "libsvm",
             Self::Idx(_) => "idx",
             Self::Jsonl => "jsonl",
@@ -76,6 +76,11 @@ impl Format {
     /// Whether its cells are plain text.
     pub(crate) fn is_untyped(&self) -> bool {
         matches!(self, Self::Delimited { .. } | Self::Libsvm(_))
+    }
+
+    /// Whether it is made of lines of text.
+    fn is_text(&self) -> bool {
+        self.is_untyped() || *self == Self::Jsonl
     }
 
     /// Whether its columns are found by name, so that any may be left unread.
@@ -101,6 +106,8 @@ pub(crate) struct DataFile {
     pub partitions: Vec<(String, String)>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub wrappings: Vec<Wrapping>,
+    #[serde(default)]
+    pub conventions: Conventions,
 }
 
 /// A parser, and the row that it fills.
@@ -166,20 +173,24 @@ impl DataFile {
         Ok(())
     }
 
-    /// Says which columns hold numbers. If one showed a decimal comma, all are read with them.
-    pub(crate) fn read_as_numbers(&mut self, names: &[&str], notes: &mut crate::Notes) {
-        let numbers: Vec<usize> =
-            names.iter().filter_map(|name| position_of(self.columns.iter(), name)).collect();
-        if let Format::Delimited { decimal_commas, .. } = &mut self.format {
-            let has_commas = decimal_commas.iter().any(|column| numbers.contains(column));
-            *decimal_commas = if has_commas { numbers } else { Vec::new() };
-            decimal_commas.sort_unstable();
-            decimal_commas.dedup();
-            if has_commas {
-                notes
-                    .add(format!("{} has decimal commas: 1,5 is read as 1.5", self.path.display()));
-            }
+    /// Whether the cells of `column` are libsvm's pairs.
+    pub(crate) fn has_pairs(&self, column: &str) -> bool {
+        matches!(&self.format, Format::Libsvm(layout) if layout.has_pairs(column))
+    }
+
+    /// Refuses text that isn't UTF-8, whose categories would match those of no other file. `bytes`
+    /// begin at `start`, and may end inside a character.
+    pub(crate) fn check_utf8(&self, bytes: &[u8], start: Position) -> Result<()> {
+        if !self.format.is_text() || self.conventions.rules != Rules::Current {
+            return Ok(());
         }
+        let Some(error) = str::from_utf8(bytes).err().filter(|e| e.error_len().is_some()) else {
+            return Ok(());
+        };
+        let lines =
+            start.lines + memchr::memchr_iter(b'\n', &bytes[..error.valid_up_to()]).count() as u64;
+        let why = "this line is not UTF-8; name the file's encoding, as in --encoding windows-1252, or save it as UTF-8";
+        Err(self.malformed(Position { lines, ..start }, why))
     }
 
     /// The other files that it is read with.
@@ -196,6 +207,7 @@ impl DataFile {
     /// Whether [`Self::contents`] is just the bytes of the file.
     pub(crate) fn is_plain(&self) -> bool {
         self.wrappings.is_empty()
+            && self.conventions.encoding.is_none()
             && !matches!(
                 self.format,
                 Format::Recordio | Format::Parquet | Format::Numpy(_) | Format::Images
@@ -217,9 +229,14 @@ impl DataFile {
     pub(crate) fn contents(&self) -> io::Result<Box<dyn BufRead + Send>> {
         match (self.records()?, &self.format) {
             (Some(records), _) => records.packed(0..u64::MAX),
-            (_, Format::Numpy(slots)) => numpy::stream(slots, &self.columns),
+            (_, Format::Numpy(slots)) => {
+                numpy::stream(slots, &self.columns, self.conventions.rules)
+            }
             (_, Format::Recordio) => source::stream(&self.path).map(recordio::unpacked),
-            _ => source::stream(&self.path),
+            _ => source::stream(&self.path).map(|input| match &self.conventions.encoding {
+                Some(name) => source::decoded(input, name),
+                None => input,
+            }),
         }
     }
 
@@ -234,13 +251,12 @@ impl DataFile {
 
     pub(crate) fn parser(&self) -> Result<Parsing> {
         let parser: Box<dyn Parser> = match &self.format {
-            Format::Delimited { separator, decimal_commas, keeps_empty_rows } => {
-                let (width, commas) = (Some(self.columns.len()), decimal_commas.clone());
-                let mut parser = delimited::Delimited::new(*separator, width, commas);
+            Format::Delimited { separator, keeps_empty_rows } => {
+                let mut parser = delimited::Delimited::new(*separator, &self.columns);
                 parser.keeps_empty_rows = *keeps_empty_rows;
                 Box::new(parser)
             }
-            Format::Libsvm(layout) => Box::new(libsvm::Libsvm::new(layout.clone(), &self.columns)),
+            Format::Libsvm(layout) => Box::new(libsvm::Libsvm::new(layout.clone(), self)),
             Format::Idx(header) => Box::new(idx::Idx::new(header)?),
             Format::Jsonl => Box::new(jsonl::Jsonl::new(&self.columns)),
             Format::Tfrecord | Format::Recordio => {

@@ -33,6 +33,30 @@ impl<'a> ColumnNames<'a> {
     }
 }
 
+/// What a job says of how its files are to be opened.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Opening<'a> {
+    pub names: ColumnNames<'a>,
+    /// `--encoding`.
+    pub encoding: Option<&'a str>,
+    pub rules: Rules,
+    /// Whether files whose records name their fields are read through, to find all their columns.
+    /// Spark leaves a null out, so a column may first come anywhere.
+    pub finds_every_key: bool,
+}
+
+/// The encoding that `--encoding` names, unless that is UTF-8.
+fn other_encoding(name: Option<&str>) -> Result<Option<&'static str>> {
+    let Some(name) = name else { return Ok(None) };
+    let encoding = encoding_rs::Encoding::for_label_no_replacement(name.as_bytes()).ok_or_else(|| {
+        Error::input(format!(
+            "--encoding {} is unknown; give its name on the web, such as windows-1252, latin1, shift_jis or gbk",
+            quoted(name)
+        ))
+    })?;
+    Ok((encoding != encoding_rs::UTF_8).then(|| encoding.name()))
+}
+
 fn head(path: &Path) -> io::Result<(Vec<u8>, Vec<Wrapping>)> {
     let ((input, wrappings), mut head) = (source::unwrapped(path)?, Vec::new());
     input.take(HEAD_BYTES).read_to_end(&mut head)?;
@@ -57,13 +81,14 @@ pub(crate) fn is_empty(path: &Path) -> Result<bool> {
 /// Opens all that `paths` lead to. A libsvm file's layout is chosen later.
 pub(crate) fn open_all(
     paths: &[PathBuf],
-    names: ColumnNames,
+    opening: Opening,
     notes: &mut Notes,
 ) -> Result<Vec<DataFile>> {
+    let opening = Opening { encoding: other_encoding(opening.encoding)?, ..opening };
     let entries = files::list(paths, notes)?;
     let open = |entry| {
         let mut notes = Notes::default();
-        (open(entry, names, &mut notes), notes)
+        (open(entry, opening, &mut notes), notes)
     };
     let (opened, mut files): (Vec<_>, _) = (entries.par_iter().map(open).collect(), Vec::new());
     let empty = |entry: &Entry| {
@@ -84,7 +109,7 @@ pub(crate) fn open_all(
             empty,
         ));
     }
-    if files[0].format.is_keyed() {
+    if files[0].format.is_keyed() && !opening.finds_every_key {
         files[0].columns = keys(&files[0], crate::survey::SAMPLE_ROWS)?;
     }
     share_keys(&mut files);
@@ -92,8 +117,8 @@ pub(crate) fn open_all(
 }
 
 /// `None` if it is empty.
-fn open(entry: &Entry, names: ColumnNames, notes: &mut Notes) -> Result<Option<DataFile>> {
-    let path = entry.path();
+fn open(entry: &Entry, opening: Opening, notes: &mut Notes) -> Result<Option<DataFile>> {
+    let (path, names) = (entry.path(), opening.names);
     let (unreadable, refuse) = (
         |e| unreadable(path, &e),
         |why: &str| Err(Error::input(format!("{} {why}", path.display()))),
@@ -105,18 +130,14 @@ fn open(entry: &Entry, names: ColumnNames, notes: &mut Notes) -> Result<Option<D
         start: Position::default(),
         partitions: files::partitions(path),
         wrappings: Vec::new(),
+        conventions: Conventions { rules: opening.rules, ..Conventions::default() },
     };
     if matches!(entry, Entry::Images(_)) {
         return Ok(Some(new(Format::Images, images::COLUMNS.map(String::from).into())));
     }
     let (head, wrappings) = head(path).map_err(unreadable)?;
     let new = |format, columns| DataFile { wrappings: wrappings.clone(), ..new(format, columns) };
-    let text = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&head);
-    let in_text = |format, columns| DataFile {
-        start: Position { offset: (head.len() - text.len()) as u64, lines: 0 },
-        ..new(format, columns)
-    };
-    let zero = text.iter().take(4096).position(|&byte| byte == 0);
+    let zero = head.iter().take(4096).position(|&byte| byte == 0);
     let mut file = if is_blank(&head) {
         return Ok(None);
     } else if example::recognizes(&head) {
@@ -137,34 +158,65 @@ fn open(entry: &Entry, names: ColumnNames, notes: &mut Notes) -> Result<Option<D
     } else if idx::recognizes(&head) {
         let (header, start) = idx::open(path, &head)?;
         DataFile { start, ..new(Format::Idx(header), vec!["label".to_owned(), "image".to_owned()]) }
-    } else if let Some(at) = zero {
-        let line = 1 + text[..at].iter().filter(|&&byte| byte == b'\n').count();
-        return refuse(&format!(
-            "is in no format that gradhive reads, or is damaged (line {line} has a zero byte); convert it to \
-             Parquet or CSV. Text must be UTF-8, or UTF-16 with a byte-order mark"
-        ));
-    } else if jsonl::is_array(text) {
-        return refuse("is one JSON array; write it as JSON Lines, with an object on each line");
-    } else if jsonl::recognizes(text) {
-        in_text(Format::Jsonl, Vec::new())
-    } else if libsvm::recognizes(text) {
-        in_text(
-            Format::Libsvm(libsvm::Layout::List),
-            libsvm::Layout::List.columns(libsvm::has_qid(text)),
-        )
     } else {
-        let is_whole = (head.len() as u64) < HEAD_BYTES;
-        let unread = in_text(Format::delimited(b',', Vec::new()), Vec::new());
-        dialect::open(unread, (text, is_whole), names, notes)?
+        let mut file = new(Format::delimited(b','), Vec::new());
+        // A byte-order mark has already said what the encoding is.
+        let is_marked = wrappings.contains(&Wrapping::Utf16) || head.starts_with(BYTE_ORDER_MARK);
+        file.conventions.encoding = opening.encoding.filter(|_| !is_marked).map(str::to_owned);
+        open_text(file, head, names, notes)?
     };
     if file.format.is_keyed() {
-        file.columns = keys(&file, KEY_SAMPLE_RECORDS)?;
+        file.columns =
+            keys(&file, if opening.finds_every_key { u64::MAX } else { KEY_SAMPLE_RECORDS })?;
     }
     let mut seen = std::collections::HashSet::new();
     if let Some(name) = file.columns.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
         return refuse(&format!("has two columns called {}; rename one", quoted(name)));
     }
     Ok(Some(file))
+}
+
+/// Completes a `file` that is in no binary format, and begins with `head`.
+fn open_text(
+    mut file: DataFile,
+    mut head: Vec<u8>,
+    names: ColumnNames,
+    notes: &mut Notes,
+) -> Result<DataFile> {
+    let path = file.path.clone();
+    if file.conventions.encoding.is_some() {
+        head.clear();
+        let read = file.contents().and_then(|input| input.take(HEAD_BYTES).read_to_end(&mut head));
+        read.map_err(|e| unreadable(&path, &e))?;
+    }
+    let refuse = |why: &str| Err(Error::input(format!("{} {why}", path.display())));
+    let text = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&head);
+    file.start.offset = (head.len() - text.len()) as u64;
+    if let Some(at) = text.iter().take(4096).position(|&byte| byte == 0) {
+        let line = 1 + text[..at].iter().filter(|&&byte| byte == b'\n').count();
+        return refuse(&format!(
+            "is in no format that gradhive reads, or is damaged (line {line} has a zero byte); convert it to \
+             Parquet or CSV. If it is text in UTF-16, give --encoding utf-16le"
+        ));
+    }
+    file.check_utf8(text, file.start)?;
+    if str::from_utf8(text).is_err_and(|error| error.error_len().is_some()) {
+        notes.add(format!(
+            "warning: {} is not UTF-8. This model's id hash, xxh3-v1, takes its bytes as they are, so its \
+             categories match only if the training data had the same encoding; if that was UTF-8, give --encoding",
+            path.display()
+        ));
+    }
+    if jsonl::is_array(text) {
+        refuse("is one JSON array; write it as JSON Lines, with an object on each line")
+    } else if jsonl::recognizes(text) {
+        Ok(DataFile { format: Format::Jsonl, ..file })
+    } else if let Some(layout) = libsvm::recognize(text) {
+        let columns = layout.columns(libsvm::has_qid(text));
+        Ok(DataFile { format: Format::Libsvm(layout), columns, ..file })
+    } else {
+        dialect::open(file, (text, (head.len() as u64) < HEAD_BYTES), names, notes)
+    }
 }
 
 /// The keys in a file's first `records`.

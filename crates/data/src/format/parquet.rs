@@ -105,12 +105,13 @@ impl Parquet {
         }
         let wanted = (range.start.min(before) - skipped) as usize
             ..(range.end.min(before) - skipped) as usize;
-        let mut leaves: Vec<usize> = self.columns.iter().filter_map(|column| column.leaf).collect();
+        let mut leaves: Vec<usize> =
+            self.columns.iter().flat_map(|column| column.leaves.clone()).collect();
         // Something is always read, so that a count of rows has data behind it.
         if leaves.is_empty() {
             let usable = arrow::columns(self.metadata.schema().fields())
                 .iter()
-                .find_map(|column| column.leaf);
+                .find_map(|column| column.leaves.clone().next());
             leaves
                 .extend(usable.map_or(0..self.metadata.parquet_schema().num_columns(), |leaf| {
                     leaf..leaf + 1

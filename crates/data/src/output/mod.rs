@@ -12,7 +12,6 @@ use gradhive_model::{LabelKind, Schema};
 use gradhive_storage::store::Writer;
 use sink::{Kind, Sink};
 
-use crate::decode::Needs;
 use crate::format::{DataFile, Row};
 use crate::scan::{open_to_read, project};
 use crate::stamp::Stamp;
@@ -73,9 +72,7 @@ impl<'a> Output<'a> {
                 return refuse("is among the data to predict; name another file");
             }
         }
-        let (all, numbers) =
-            (kept.iter().map(String::as_str).collect(), Needs::of(schema, false).numbers);
-        project(&mut files, &Needs { all, numbers }, &mut Notes::default())
+        project(&mut files, &Vec::from_iter(kept.iter().map(String::as_str)))
             .map_err(|e| e.within("--keep-columns"))?;
         let mut names: Vec<String> =
             predicted_columns(schema).into_iter().map(|(name, _)| name).collect();

@@ -4,7 +4,7 @@ use gradhive_core::quoted;
 use gradhive_core::settings::Pooling;
 
 use super::Recipe;
-use crate::{Label, LabelKind, Schema, SparseFeature};
+use crate::{DenseFeature, Label, LabelKind, Schema, SparseFeature};
 
 /// Gives `schema` the transforms, order of features and classes that `saved` was fitted with, so
 /// that saved weights keep their meaning. Returns what doesn't match, in words.
@@ -39,7 +39,13 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
         if let Some(old) = saved.dense.iter().find(|old| {
             old.name == feature.name && (old.log, old.width()) == (feature.log, feature.width())
         }) {
-            (feature.mean, feature.std, feature.scales) = (old.mean, old.std, old.scales.clone());
+            inherit_scaling(feature, old);
+        }
+    }
+    for feature in &mut schema.sparse {
+        if let Some(old) = saved.sparse.iter().find(|old| old.name == feature.name) {
+            // It has still never varied only if it has the same one value in both.
+            feature.recipe.constant.take_if(|id| old.recipe.constant != Some(*id));
         }
     }
     for SparseFeature { name, recipe, .. } in
@@ -70,7 +76,7 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
     }
     for (label, old) in schema.labels.iter_mut().zip(&saved.labels) {
         if fits(label, old) {
-            (label.kind, label.classes) = (old.kind, old.classes.clone());
+            (label.kind, label.classes, label.scale) = (old.kind, old.classes.clone(), old.scale);
         } else {
             mismatches.push(format!(
                 "label {} has other classes ({}) than the saved one ({})",
@@ -81,6 +87,24 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
         }
     }
     mismatches
+}
+
+/// The weights were learnt on the old scale, so that is kept. Only its range grows, to cover both.
+fn inherit_scaling(feature: &mut DenseFeature, old: &DenseFeature) {
+    let mut scalers = old.scalers.clone();
+    for (kept, new) in scalers.iter_mut().zip(&feature.scalers) {
+        match (kept.is_constant(), new.is_constant()) {
+            (true, true) => {}
+            // Nothing has been learnt of it, so there is no scale to keep.
+            (true, false) => *kept = *new,
+            (false, _) => {
+                (kept.low, kept.high) = (kept.low.min(new.low), kept.high.max(new.high));
+                kept.outside = new.outside;
+            }
+        }
+    }
+    (feature.mean, feature.std, feature.scales) = (old.mean, old.std, old.scales.clone());
+    feature.set_scalers(scalers);
 }
 
 /// Puts `items` in the `saved` order. A new one takes the place of one that is gone, so that the
@@ -126,7 +150,6 @@ fn fits(label: &Label, old: &Label) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::DenseFeature;
 
     #[test]
     fn reordered_or_capitalised_columns_and_a_missing_class_get_the_saved_schema() {

@@ -53,7 +53,9 @@ pub use tape::{PulledRows, Tape, TapeGradient};
 pub use variety::{FixedMetric, Variety};
 
 pub use crate::batch::Columns;
-pub use crate::hash::{ID_HASH, Namespace};
+pub use crate::dates::{DateText, read as read_date};
+pub use crate::hash::{IdHash, Namespace};
 pub use crate::scaler::Scaler;
-pub use crate::schema::Recipe;
+pub use crate::schema::{Holds, IndexRun, Recipe};
+pub use crate::spelling::{InexactFloat, is_plain, spell_category, spell_float};
 pub use crate::table::Bounds;

@@ -82,14 +82,6 @@ impl ModelSpec {
         self.tensor_ranges().last().map_or(0, |range| range.end)
     }
 
-    /// Whether format 1 can describe it.
-    pub fn is_basic(&self) -> bool {
-        self.tables.iter().all(|table| table.bounds == Bounds::default())
-            && !self.metrics.iter().any(|metric| {
-                matches!(metric, Metric::GroupAuc | Metric::Recall(_) | Metric::Own { .. })
-            })
-    }
-
     /// Lays the job's settings over the model's defaults.
     pub fn apply_settings(&mut self, settings: &Settings) -> Result<()> {
         let dense = self.tensors.iter_mut().map(|tensor| &mut tensor.optimizer);

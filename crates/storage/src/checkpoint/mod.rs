@@ -69,6 +69,9 @@ pub struct Contents {
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Body {
+    /// Repeats that of the envelope, which the checksum doesn't cover. Absent before format 3.
+    #[serde(default)]
+    format_version: Option<u32>,
     #[serde(flatten)]
     contents: Contents,
     files: Vec<ShardFile>,
@@ -102,13 +105,16 @@ impl Checkpoint {
                 )));
             }
         }
-        let format_version = contents.model.format_version();
-        let text = serde_json::to_string_pretty(&Body { contents, files });
+        let text = serde_json::to_string_pretty(&Body {
+            format_version: Some(FORMAT_VERSION),
+            contents,
+            files,
+        });
         let checkpoint = text.and_then(RawValue::from_string).map_err(|e| unwritable(&path, e))?;
         let xxh3 = checksum(checkpoint.get().as_bytes());
         // The files' names reach the disk before the manifest that lists them.
         durable::sync_folder(folder).map_err(|e| unwritable(folder, e))?;
-        durable::write_json(&path, &Envelope { format_version, xxh3, checkpoint })?;
+        durable::write_json(&path, &Envelope { format_version: FORMAT_VERSION, xxh3, checkpoint })?;
         let shelf = folder.parent().unwrap_or(folder);
         durable::sync_folder(shelf).map_err(|e| unwritable(shelf, e))
     }
@@ -135,7 +141,7 @@ impl Checkpoint {
             return Err(damaged(&path, "it doesn't match its checksum"));
         }
         let body: Body = serde_json::from_str(text).map_err(|e| damaged(&path, e))?;
-        if format_version != body.contents.model.format_version() {
+        if body.format_version != Some(format_version).filter(|&version| version >= 3) {
             return Err(damaged(&path, "its format version is not that of its contents"));
         }
         body.contents.model.check().map_err(|e| damaged(&path, e))?;

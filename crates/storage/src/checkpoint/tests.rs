@@ -92,9 +92,9 @@ proptest! {
 fn a_newer_format_is_refused_and_not_taken_for_damage() {
     let dir = tempfile::tempdir().unwrap();
     let folder = write(&Shelf::new(dir.path()), id(1, 1), &[1.0], &[]);
-    fs::write(folder.join(MANIFEST), r#"{"format_version": 3, "other": []}"#).unwrap();
+    fs::write(folder.join(MANIFEST), r#"{"format_version": 4, "other": []}"#).unwrap();
     let Err(Unusable::Refused(error)) = read(&folder) else { panic!("it must be refused") };
-    assert!(error.message.contains("format version 3, but this gradhive reads 2"), "{error}");
+    assert!(error.message.contains("format version 4, but this gradhive reads 3"), "{error}");
 }
 
 #[test]

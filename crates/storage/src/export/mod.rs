@@ -4,7 +4,7 @@ mod read;
 mod write;
 
 use gradhive_core::{Error, Params, Result};
-use gradhive_model::internal::ModelSpec;
+use gradhive_model::internal::{IdHash, ModelSpec};
 use gradhive_model::{LabelKind, Schema};
 pub use read::{Export, TablePart};
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ pub use write::ExportWriter;
 
 pub(crate) const MANIFEST: &str = "model.json";
 /// The latest, of exports and of checkpoints.
-pub(crate) const FORMAT_VERSION: u32 = 2;
+pub(crate) const FORMAT_VERSION: u32 = 3;
 
 /// The model's code, by name.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -45,12 +45,6 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// The earliest that can hold the model, so that earlier releases read all that they would read rightly.
-    pub(crate) fn format_version(&self) -> u32 {
-        let is_plain = self.plugin.loss.is_none() && self.plugin.data_reader.is_none();
-        if is_plain && self.inputs.is_basic() && self.spec.is_basic() { 1 } else { FORMAT_VERSION }
-    }
-
     pub(crate) fn check(&self) -> Result<()> {
         let labels = &self.inputs.labels;
         if labels.is_empty() {
@@ -68,7 +62,7 @@ impl Manifest {
 #[derive(Debug, Serialize, Deserialize)]
 struct ManifestFile {
     format_version: u32,
-    id_hash: String,
+    id_hash: IdHash,
     #[serde(flatten)]
     model: Manifest,
     outputs: Vec<Output>,

@@ -4,7 +4,6 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::ID_HASH;
 use safetensors::{Dtype, SafeTensors};
 
 use super::*;
@@ -159,7 +158,7 @@ impl Export {
 fn check(manifest: &ManifestFile) -> Result<()> {
     let ManifestFile { model, files, id_hash, .. } = manifest;
     let refuse_if = |wrong: bool, why: String| if wrong { Err(Error::input(why)) } else { Ok(()) };
-    refuse_if(id_hash != ID_HASH, format!("its id hash {} is unknown", quoted(id_hash)))?;
+    refuse_if(*id_hash != model.inputs.id_hash, "it names two id hashes".to_owned())?;
     for file in files {
         refuse_if(
             file.name.contains('/'),

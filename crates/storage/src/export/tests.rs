@@ -83,7 +83,7 @@ fn a_new_export_replaces_the_old_only_when_it_is_whole() {
 #[test]
 fn a_newer_format_is_refused_with_both_versions() {
     let dir = tempfile::tempdir().unwrap();
-    fs::write(dir.path().join(MANIFEST), r#"{"format_version": 3}"#).unwrap();
+    fs::write(dir.path().join(MANIFEST), r#"{"format_version": 4}"#).unwrap();
     let message = Export::open(dir.path()).unwrap_err().message;
-    assert!(message.contains("format version 3, but this gradhive reads 2"), "{message}");
+    assert!(message.contains("format version 4, but this gradhive reads 3"), "{message}");
 }

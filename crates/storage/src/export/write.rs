@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::{ID_HASH, TensorSpec};
+use gradhive_model::internal::TensorSpec;
 use gradhive_model::{LabelKind, Table};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use safetensors::tensor::TensorView;
@@ -101,8 +101,8 @@ impl ExportWriter {
             Output { name, shape: vec![label.outputs()], activation: activation.to_owned() }
         };
         let manifest = ManifestFile {
-            format_version: model.format_version(),
-            id_hash: ID_HASH.to_owned(),
+            format_version: FORMAT_VERSION,
+            id_hash: model.inputs.id_hash,
             outputs: model.inputs.labels.iter().map(output).collect(),
             files: std::mem::take(&mut self.files),
             model,

@@ -3,8 +3,9 @@
 use std::io::{self, BufReader, Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
 
+use chrono::{DateTime, Months, TimeDelta};
 use gradhive_storage::store::Reader;
-use npyz::{Endianness, NpyHeader, Order, TypeChar, TypeStr};
+use npyz::{Endianness, NpyHeader, Order, TimeUnits, TypeChar, TypeStr};
 
 use crate::format::row::MAX_RECORD_BYTES;
 use crate::source::{self, damage};
@@ -133,11 +134,44 @@ impl Array {
     }
 }
 
-pub(super) fn pack(kind: &TypeStr, bytes: &[u8], out: &mut Vec<u8>) {
-    let word = |bytes: &[u8]| match kind.endianness() {
+fn word(kind: &TypeStr, bytes: &[u8]) -> u64 {
+    match kind.endianness() {
         Endianness::Big => bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte)),
         _ => bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)),
+    }
+}
+
+/// Packs a `datetime64` as a CSV file would have it. One beyond the calendar keeps its number.
+pub(super) fn pack_date(kind: &TypeStr, bytes: &[u8], out: &mut Vec<u8>) {
+    const NOT_A_TIME: i64 = i64::MIN;
+    let (ticks, start) = (word(kind, bytes).cast_signed(), DateTime::UNIX_EPOCH.naive_utc());
+    let after_months = |months: i64| {
+        let count = Months::new(months.unsigned_abs().try_into().ok()?);
+        if months < 0 { start.checked_sub_months(count) } else { start.checked_add_months(count) }
     };
+    let after = |time: Option<TimeDelta>| start.checked_add_signed(time?);
+    let moment = match kind.time_units() {
+        _ if ticks == NOT_A_TIME => return,
+        Some(TimeUnits::Year) => after_months(ticks.saturating_mul(12)),
+        Some(TimeUnits::Month) => after_months(ticks),
+        Some(TimeUnits::Week) => after(TimeDelta::try_weeks(ticks)),
+        Some(TimeUnits::Day) => after(TimeDelta::try_days(ticks)),
+        Some(TimeUnits::Hour) => after(TimeDelta::try_hours(ticks)),
+        Some(TimeUnits::Minute) => after(TimeDelta::try_minutes(ticks)),
+        Some(TimeUnits::Second) => after(TimeDelta::try_seconds(ticks)),
+        Some(TimeUnits::Millisecond) => after(TimeDelta::try_milliseconds(ticks)),
+        Some(TimeUnits::Microsecond) => after(Some(TimeDelta::microseconds(ticks))),
+        Some(TimeUnits::Nanosecond) => after(Some(TimeDelta::nanoseconds(ticks))),
+        _ => None,
+    };
+    match moment {
+        Some(moment) => Value::Text(moment.to_string().as_bytes()).pack(out),
+        None => value::pack_integer(ticks, out),
+    }
+}
+
+pub(super) fn pack(kind: &TypeStr, bytes: &[u8], out: &mut Vec<u8>) {
+    let word = |bytes: &[u8]| word(kind, bytes);
     match (kind.type_char(), bytes.len()) {
         (TypeChar::Bool, 1) => value::pack_truth(bytes[0] != 0, out),
         (TypeChar::Uint, 1..=8) => value::pack_integer(word(bytes), out),

@@ -6,13 +6,14 @@ use std::collections::BTreeMap;
 use std::io::{self, BufRead};
 use std::path::{Path, PathBuf};
 
-use array::{Array, pack, refusal};
+use array::{Array, pack, pack_date, refusal};
 use gradhive_core::quoted;
 use gradhive_storage::store::{self, Reader};
 use npyz::{DType, TypeChar, TypeStr};
 use serde::{Deserialize, Serialize};
 
 use super::{ColumnNames, packed};
+use crate::conventions::Rules;
 use crate::source::damage;
 use crate::value::{self, Value, framed};
 
@@ -138,7 +139,11 @@ pub(super) fn open(
     Ok(all)
 }
 
-pub(super) fn stream(slots: &Slots, columns: &[String]) -> io::Result<Box<dyn BufRead + Send>> {
+pub(super) fn stream(
+    slots: &Slots,
+    columns: &[String],
+    rules: Rules,
+) -> io::Result<Box<dyn BufRead + Send>> {
     let (mut arrays, mut cells): (Vec<(&Slot, &String, Array)>, Vec<_>) = Default::default();
     // One is always read, for the number of records.
     for name in columns.iter().chain(slots.keys().take(usize::from(columns.is_empty()))) {
@@ -183,6 +188,10 @@ pub(super) fn stream(slots: &Slots, columns: &[String]) -> io::Result<Box<dyn Bu
                     .get(slot.offset..slot.offset + size * slot.shape.iter().product::<usize>());
                 let bytes = bytes.ok_or_else(|| damage("an array has another shape now"))?;
                 framed(out, |out| match (slot.shape.is_empty(), kind.type_char(), size) {
+                    // A model with the first id hash learnt from their counts of ticks.
+                    (true, TypeChar::DateTime, 8) if rules == Rules::Current => {
+                        pack_date(kind, bytes, out)
+                    }
                     (true, ..) => pack(kind, bytes, out),
                     (false, TypeChar::Uint, 1) => Value::Pixels(bytes).pack(out),
                     _ => {

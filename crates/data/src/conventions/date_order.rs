@@ -1,0 +1,98 @@
+//! Tells whether `01/02/2026` in a file is in February or in January.
+
+use gradhive_core::settings::DateOrder;
+use gradhive_core::{Result, quoted};
+use gradhive_model::Schema;
+use gradhive_model::internal::{DateText, Holds};
+use rayon::prelude::*;
+
+use super::{SAMPLE_ROWS, unanimous};
+use crate::decode::speller::{date_in, two_dates};
+use crate::decode::{number, sparse_column};
+use crate::format::{DataFile, Position};
+
+/// What a file's columns of dates show.
+#[derive(Debug, Default)]
+struct Shown {
+    order: Option<DateOrder>,
+    /// The first date with two readings, and the message for it.
+    open: Option<(Position, String)>,
+}
+
+/// The values of one column that are no dates.
+#[derive(Clone, Debug, Default)]
+struct Others {
+    /// Their number, less that of the dates.
+    lead: i64,
+    first: Option<(Position, String)>,
+}
+
+/// Reads on for as long as there are dates with two readings, and none that settles them.
+fn look(file: &DataFile, names: &[&str]) -> Result<Shown> {
+    let mut file = file.clone();
+    file.keep(names)?;
+    let places = names.iter().map(|name| file.column(name)).collect::<Result<Vec<_>>>()?;
+    let (mut shown, mut others) = (Shown::default(), vec![Others::default(); names.len()]);
+    let (mut rows, mut scratch) = (0, Vec::new());
+    file.sample(|row| {
+        for ((name, &place), others) in names.iter().zip(&places).zip(&mut others) {
+            let text = row.value(place).token(&mut scratch).unwrap_or_default();
+            let date = date_in(text);
+            others.lead -= i64::from(date.is_some());
+            match date {
+                Some(DateText::Ordered { month_first: None, .. }) => {
+                    shown.order.get_or_insert(DateOrder::Dmy);
+                }
+                Some(DateText::Ordered { day_first: None, .. }) => {
+                    shown.order.get_or_insert(DateOrder::Mdy);
+                }
+                Some(date) if date.certain().is_none() => {
+                    let why = || number::in_column(name, &two_dates(text, date));
+                    shown.open.get_or_insert_with(|| (row.start, why()));
+                }
+                None if !number::is_missing_number(text) => {
+                    others.lead += 1;
+                    let text = || String::from_utf8_lossy(text).into_owned();
+                    others.first.get_or_insert_with(|| (row.start, text()));
+                }
+                _ => {}
+            }
+        }
+        rows += 1;
+        rows < SAMPLE_ROWS || (shown.open.is_some() && shown.order.is_none())
+    })?;
+    for (name, others) in names.iter().zip(others).filter(|(_, others)| others.lead > 0) {
+        if let Some((at, text)) = others.first {
+            let why = format!(
+                "column {} has dates in the training data, but {} can't be read as one; \
+                 write them like 2026-01-31, with four digits for the year",
+                quoted(name),
+                quoted(&text)
+            );
+            return Err(file.malformed(at, why));
+        }
+    }
+    Ok(shown)
+}
+
+pub(super) fn settle(
+    files: &mut [DataFile],
+    schema: &Schema,
+    given: Option<DateOrder>,
+) -> Result<()> {
+    let dates = schema.sparse.iter().filter(|feature| feature.recipe.holds == Some(Holds::Dates));
+    let names: Vec<&str> = dates.map(sparse_column).collect();
+    if names.is_empty() {
+        return Ok(());
+    }
+    let looks: Vec<_> = files.par_iter().map(|file| look(file, &names)).collect();
+    let looks = looks.into_iter().collect::<Result<Vec<_>>>()?;
+    let of_all = unanimous(looks.iter().map(|shown| shown.order));
+    for (file, shown) in files.iter_mut().zip(looks) {
+        file.conventions.date_order = given.or(shown.order).or(of_all).or(schema.date_order);
+        if let (None, Some((at, why))) = (file.conventions.date_order, shown.open) {
+            return Err(file.malformed(at, why));
+        }
+    }
+    Ok(())
+}

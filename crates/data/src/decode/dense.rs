@@ -1,0 +1,134 @@
+//! From a row to the values of a dense feature.
+
+use gradhive_core::{Error, Result, quoted};
+use gradhive_model::DenseFeature;
+use gradhive_model::internal::Scaler;
+
+use super::array::{self, Element};
+use super::number::Numbers;
+use crate::format::{DataFile, Row};
+
+pub(crate) fn dense_column(feature: &DenseFeature) -> &str {
+    feature.column.as_ref().unwrap_or(&feature.name)
+}
+
+/// Whether each of its numbers is scaled in a way of its own. An image's pixels share one scale.
+pub(crate) fn has_places(feature: &DenseFeature) -> bool {
+    feature.shape.is_empty() || !feature.scales.is_empty()
+}
+
+/// Where one file has a feature.
+#[derive(Debug)]
+pub(super) struct DenseSource {
+    column: usize,
+    numbers: Numbers,
+    /// How many of the values so far lay outside the range of the training data.
+    pub out_of_range: u64,
+    vector: Vec<f64>,
+}
+
+impl DenseSource {
+    pub(super) fn new(feature: &DenseFeature, file: &DataFile) -> Result<Self> {
+        let column = file.column(dense_column(feature))?;
+        let (found, needed) = (file.shape(column), &feature.shape);
+        // A flat array may be given any shape.
+        let can_reshape = found.len().min(needed.len()) < 3
+            && found.len() != needed.len()
+            && found.iter().product::<usize>() == feature.width();
+        if !(found.is_empty() || found == needed || can_reshape) {
+            let (path, name) = (file.path.display(), quoted(&feature.name));
+            return Err(Error::input(format!(
+                "{path}: {name} has shape {found:?}, but the job needs {needed:?}"
+            )));
+        }
+        let numbers = Numbers::of(&file.conventions);
+        Ok(Self { column, numbers, out_of_range: 0, vector: Vec::new() })
+    }
+
+    /// Appends the feature's values before they are scaled, with NaN for each that is missing.
+    #[inline]
+    pub(super) fn read<T: Element + Into<f64>>(
+        &self,
+        feature: &DenseFeature,
+        row: &Row,
+        out: &mut Vec<T>,
+    ) -> Result<(), String> {
+        if feature.shape.is_empty() {
+            out.push(T::of(self.scalar(feature, row)?));
+            return Ok(());
+        }
+        let start = out.len();
+        array::array(row.value(self.column), (dense_column(feature), &feature.shape), out)?;
+        if feature.log {
+            out[start..].iter_mut().for_each(|value| *value = T::of(signed_log((*value).into())));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn scalar(&self, feature: &DenseFeature, row: &Row) -> Result<f64, String> {
+        let value = match row.untyped(self.column).and_then(|text| self.numbers.short(text)) {
+            Some(value) => value,
+            None => self.numbers.read(row.value(self.column), dense_column(feature))?,
+        };
+        Ok(if feature.log { signed_log(value) } else { value })
+    }
+
+    /// Appends the values that the model sees.
+    #[inline(always)]
+    pub(super) fn decode(
+        &mut self,
+        feature: &DenseFeature,
+        row: &Row,
+        out: &mut Vec<f32>,
+    ) -> Result<(), String> {
+        if let ([], [scaler]) = (&feature.shape[..], &feature.scalers[..]) {
+            let value = self.scalar(feature, row)?;
+            out.push(self.scaled(value, scaler));
+            return Ok(());
+        }
+        self.decode_other(feature, row, out)
+    }
+
+    fn decode_other(
+        &mut self,
+        feature: &DenseFeature,
+        row: &Row,
+        out: &mut Vec<f32>,
+    ) -> Result<(), String> {
+        if !feature.scalers.is_empty() {
+            let mut vector = std::mem::take(&mut self.vector);
+            vector.clear();
+            self.read(feature, row, &mut vector)?;
+            let values = vector.iter().zip(&feature.scalers);
+            out.extend(values.map(|(&value, scaler)| self.scaled(value, scaler)));
+            self.vector = vector;
+            return Ok(());
+        }
+        let start = out.len();
+        self.read(feature, row, out)?;
+        let standardise = |(value, &(mean, std)): (&mut f32, &(f32, f32))| {
+            *value = if value.is_nan() { 0.0 } else { (*value - mean) / std }
+        };
+        let values = out[start..].iter_mut();
+        match &feature.scales[..] {
+            [] => values.for_each(|value| standardise((value, &(feature.mean, feature.std)))),
+            scales => values.zip(scales).for_each(standardise),
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn scaled(&mut self, value: f64, scaler: &Scaler) -> f32 {
+        if value.is_nan() {
+            return 0.0;
+        }
+        let (scaled, is_outside) = scaler.apply(value);
+        self.out_of_range += u64::from(is_outside);
+        scaled
+    }
+}
+
+fn signed_log(value: f64) -> f64 {
+    libm::log1pf(value.abs() as f32).copysign(value as f32).into()
+}

@@ -1,0 +1,147 @@
+//! From a cell to the one spelling of its category, which is the text that is hashed.
+
+use std::borrow::Cow;
+
+use chrono::{DateTime, NaiveDate};
+use gradhive_core::quoted;
+use gradhive_core::settings::DateOrder;
+use gradhive_model::internal::{
+    DateText, Holds, IdHash, InexactFloat, is_plain, read_date, spell_category, spell_float,
+};
+
+use super::number::{Numbers, is_missing_number};
+use crate::conventions::Conventions;
+use crate::value::Value;
+
+/// From here on, a 32-bit float can't hold every whole number.
+const FIRST_INEXACT_SINGLE: f32 = (1 << 24) as f32;
+
+/// Spells the values of one feature in one file.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Speller {
+    id_hash: IdHash,
+    holds: Option<Holds>,
+    numbers: Numbers,
+    date_order: Option<DateOrder>,
+    /// The column is a number too, so a huge float in it is a measurement, and no damaged id.
+    pub is_also_dense: bool,
+}
+
+impl Speller {
+    pub(super) fn new(id_hash: IdHash, holds: Option<Holds>, conventions: &Conventions) -> Self {
+        let (numbers, date_order) = (Numbers::of(conventions), conventions.date_order);
+        Self { id_hash, holds, numbers, date_order, is_also_dense: false }
+    }
+
+    /// Whether `text` is surely its own spelling.
+    #[inline(always)]
+    pub(super) fn leaves(&self, text: &[u8]) -> bool {
+        match self.holds {
+            None => is_plain(text),
+            Some(Holds::Numbers) => is_plain(text) && text[0].is_ascii_digit(),
+            Some(_) => false,
+        }
+    }
+
+    /// Empty if the value is missing. An error ends a sentence about the column.
+    pub(super) fn spell<'a>(
+        &self,
+        value: Value<'a>,
+        scratch: &'a mut Vec<u8>,
+    ) -> Result<Cow<'a, [u8]>, String> {
+        let text = value.token(scratch)?;
+        if self.id_hash == IdHash::V1 {
+            return Ok(text.into());
+        }
+        let spelt = match self.holds {
+            _ if is_inexact(value.scalar()?) => Err(InexactFloat),
+            _ if self.leaves(text) => Ok(text.into()),
+            Some(_) if is_missing_number(text) => Ok(Cow::default()),
+            Some(Holds::Numbers) => self.spell_number(value, text),
+            Some(Holds::Dates) => match date_in(text) {
+                Some(date) => return self.spell_date(text, date).map(Cow::Owned),
+                None => spell_category(text),
+            },
+            _ => spell_category(text),
+        };
+        match spelt {
+            Ok(spelt) => Ok(spelt),
+            Err(InexactFloat) if self.is_also_dense => Ok(text.into()),
+            Err(InexactFloat) => Err(format!(
+                "holds the id {} as a float, which is too large to have kept all its digits; \
+                 save the ids again as integers or text, from data that has them whole",
+                quoted(&String::from_utf8_lossy(text))
+            )),
+        }
+    }
+
+    fn spell_number<'a>(
+        &self,
+        value: Value,
+        text: &'a [u8],
+    ) -> Result<Cow<'a, [u8]>, InexactFloat> {
+        let is_written = matches!(value, Value::Untyped(_) | Value::Text(_));
+        let is_padded = matches!(text, [b'0', b'0'..=b'9', ..]);
+        let plain = (is_written && !is_padded).then(|| self.numbers.plain(text)).flatten();
+        let Some(plain) = plain else { return spell_category(text) };
+        let plain = plain.strip_prefix(b"+").unwrap_or(&plain);
+        // A whole number keeps all its digits, however many it has.
+        let is_whole = plain.iter().all(|&byte| byte.is_ascii_digit() || byte == b'-');
+        Ok(match fast_float2::parse(plain) {
+            Ok(number) if !is_whole => spell_float(number)?.into_bytes().into(),
+            _ => plain.to_owned().into(),
+        })
+    }
+
+    fn spell_date(&self, text: &[u8], date: DateText) -> Result<Vec<u8>, String> {
+        match (date.in_order(self.date_order), self.date_order) {
+            (Some(moment), _) => Ok(moment.to_string().into_bytes()),
+            (None, None) => Err(two_dates(text, date)),
+            (None, Some(order)) => Err(format!(
+                "holds {}, but its dates have the {} first; write them all one way, or check --date-order",
+                quoted(&String::from_utf8_lossy(text)),
+                if order == DateOrder::Dmy { "day" } else { "month" }
+            )),
+        }
+    }
+}
+
+/// Whether a value whose type is a float is too large for that to have kept all of an id's digits.
+fn is_inexact(value: Value) -> bool {
+    match value {
+        Value::Single(number) => number.is_finite() && number.abs() >= FIRST_INEXACT_SINGLE,
+        Value::Double(number) => number.abs() > 1e15 && spell_float(number).is_err(),
+        // JSON's floats look like this, and Parquet's decimals, which are exact, hardly ever do.
+        Value::Numeral(digits)
+            if digits.ends_with(b".0") || digits.iter().any(u8::is_ascii_alphabetic) =>
+        {
+            fast_float2::parse(digits).is_ok_and(|number| is_inexact(Value::Double(number)))
+        }
+        _ => false,
+    }
+}
+
+/// The date in a column that is known to hold dates. There it may also be written as `20260131`,
+/// or as the seconds or milliseconds since 1970, which is how pandas writes JSON.
+pub(crate) fn date_in(text: &[u8]) -> Option<DateText> {
+    let text = str::from_utf8(text).ok()?;
+    let Ok(number) = text.parse::<i64>() else { return read_date(text) };
+    let moment = match text.trim_start_matches('-').len() {
+        8 => NaiveDate::parse_from_str(text, "%Y%m%d").ok()?.into(),
+        9..=10 => DateTime::from_timestamp(number, 0)?.naive_utc(),
+        11..=13 => DateTime::from_timestamp_millis(number)?.naive_utc(),
+        _ => return None,
+    };
+    Some(moment.into())
+}
+
+/// What is wrong with a date that has two readings. It ends a sentence about the column.
+pub(crate) fn two_dates(text: &[u8], date: DateText) -> String {
+    let [day_first, month_first] = [DateOrder::Dmy, DateOrder::Mdy]
+        .map(|order| date.in_order(Some(order)).map(|day| day.to_string()).unwrap_or_default());
+    format!(
+        "holds {}, whose day may come first or second; give --date-order dmy to read it as \
+         {day_first}, or --date-order mdy to read it as {month_first}",
+        quoted(&String::from_utf8_lossy(text))
+    )
+}

@@ -1,0 +1,222 @@
+//! The master's pass over training data: it checks every row, fits the schema and builds the index.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use gradhive_core::settings::{LabelSettings, Scaling, Settings};
+use gradhive_core::{Error, Result, quoted, unknown_name};
+use gradhive_model::internal::IdHash;
+use gradhive_model::{Label, LabelKind, Schema};
+
+use crate::conventions::{self, Rules};
+use crate::decode::{Decoder, Needs, Observed};
+use crate::format::{
+    ColumnNames, DataFile, Format, Opening, Position, Row, libsvm, open_all, position_of,
+};
+use crate::label::{LabelCensus, LabelCoder, Unfit};
+use crate::pass::{self, BadRecords, Visitor};
+use crate::roles::Draft;
+use crate::scan::{finished, project};
+use crate::statistics::Statistics;
+use crate::{Dataset, Notes, label, roles};
+
+/// Indexes the job's training data, and fits a schema to it.
+pub fn fit(
+    settings: &Settings,
+    bad: &mut BadRecords,
+    notes: &mut Notes,
+) -> Result<(Schema, Dataset)> {
+    fit_after(None, (settings, bad), notes)
+}
+
+/// [`fit`] for a job that may start from the weights of a `saved` model. Its columns then keep the
+/// roles, the ids and the classes that they had.
+pub fn fit_after(
+    saved: Option<&Schema>,
+    (settings, bad): (&Settings, &mut BadRecords),
+    notes: &mut Notes,
+) -> Result<(Schema, Dataset)> {
+    let mut files = open_to_fit(settings, saved, notes)?;
+    let labels = roles::labels(&mut files, settings)?;
+    let draft = roles::assign(&mut files, &labels, (settings, saved), notes)?;
+    fit_draft(files, (draft, saved), (settings, bad), notes)
+}
+
+pub(crate) fn open_to_fit(
+    settings: &Settings,
+    saved: Option<&Schema>,
+    notes: &mut Notes,
+) -> Result<Vec<DataFile>> {
+    let is_stored = saved.is_some_and(|saved| saved.id_hash == IdHash::V1);
+    let opening = Opening {
+        names: ColumnNames { all: &settings.column_names.0, ..Default::default() },
+        encoding: settings.encoding.as_deref(),
+        rules: if is_stored { Rules::StoredModel } else { Rules::Current },
+        finds_every_key: roles::are_inferred(settings),
+    };
+    let mut files = open_all(&settings.training_data.0, opening, notes)?;
+    libsvm::fit_layout(&mut files, saved).map(|()| files)
+}
+
+pub(crate) fn fit_draft(
+    mut files: Vec<DataFile>,
+    (mut draft, saved): (Draft, Option<&Schema>),
+    (settings, bad): (&Settings, &mut BadRecords),
+    notes: &mut Notes,
+) -> Result<(Schema, Dataset)> {
+    let wishes = label_settings(&draft.schema, settings)?;
+    project(&mut files, &Needs::of(&draft.schema, false).all)?;
+    conventions::settle(&mut files, (&draft.schema, false), settings, notes)?;
+    draft.schema.date_order = files.iter().find_map(|file| file.conventions.date_order);
+    let mut schema = draft.schema.clone();
+    let mut fitting = Fitting {
+        strays: vec![HashMap::new(); schema.labels.len()],
+        schema: schema.clone().into(),
+        draft,
+    };
+    // A stray label shows only at the end. If its rows may be skipped, the data is read again without them.
+    loop {
+        let (mut own_bad, mut is_clean) = (bad.clone(), true);
+        let (dataset, statistics) =
+            pass::run(&files, Dataset::new(settings, false), &fitting, &mut own_bad)?;
+        let dataset = finished((dataset, statistics.has_weight), (&files, &schema), &own_bad)?;
+        let mut room = own_bad.room();
+        for (number, census) in statistics.labels.iter().enumerate() {
+            let (name, strays) = (&fitting.schema.labels[number].name, &mut fitting.strays[number]);
+            let before = saved.and_then(|saved| saved_label(saved, name, wishes.len()));
+            let mut label = loop {
+                match fit_label((name, census), (&wishes[number], before), strays, &files) {
+                    Ok(label) => break label,
+                    Err(Unfit { stray: Some((value, rows, why)), .. }) if rows <= room => {
+                        (room, is_clean) = (room - rows, false);
+                        strays.insert(value, why);
+                    }
+                    Err(unfit) => return Err(unfit.error),
+                }
+            };
+            let is_scaled = label.kind == LabelKind::Regression
+                && wishes[number].transform != Some(Scaling::None);
+            label.scale = is_scaled.then(|| statistics.label_scale(number));
+            schema.labels[number] = label;
+        }
+        if is_clean {
+            warn_of_dull_columns(&statistics, &schema, notes);
+            statistics.fit_features(&mut schema, &fitting.draft.wishes);
+            *bad = own_bad;
+            return Ok((schema, dataset));
+        }
+    }
+}
+
+/// A lone label may have another name than it had.
+fn saved_label<'a>(saved: &'a Schema, name: &str, labels: usize) -> Option<&'a Label> {
+    let at = position_of(saved.labels.iter().map(|label| &label.name), name);
+    at.or((labels == 1 && saved.labels.len() == 1).then_some(0)).map(|at| &saved.labels[at])
+}
+
+/// A label that the job says nothing of stays what it was `before`, if its values allow that.
+fn fit_label(
+    (name, census): (&str, &LabelCensus),
+    (wishes, before): (&LabelSettings, Option<&Label>),
+    strays: &HashMap<String, String>,
+    files: &[DataFile],
+) -> Result<Label, Unfit> {
+    let is_unsaid = wishes.label_type.is_none() && wishes.positive_label.is_none();
+    // Any numbers suit a regression, so there the name must say that it is the same label.
+    let is_same = |label: &&Label| {
+        label.kind != LabelKind::Regression || label.name.eq_ignore_ascii_case(name)
+    };
+    if let Some(label) =
+        before.filter(is_same).filter(|label| is_unsaid && census.suits(label, strays))
+    {
+        return Ok(Label::new(name, label.kind, label.classes.clone()));
+    }
+    let are_classes = matches!(files[0].format, Format::Idx(_) | Format::Images);
+    let mut label = census.fit((name, are_classes), wishes, strays, files)?;
+    if let Some(before) = before.filter(|before| before.kind != LabelKind::Regression) {
+        let mut coder = LabelCoder::new(before);
+        let respelt = label.classes.iter().map(|class| {
+            coder.code(class.as_bytes()).map(|number| before.classes[number as usize].clone())
+        });
+        label.classes = respelt.collect::<Result<_, _>>().unwrap_or(label.classes.clone());
+    }
+    Ok(label)
+}
+
+fn warn_of_dull_columns(statistics: &Statistics, schema: &Schema, notes: &mut Notes) {
+    for (label, census) in schema.labels.iter().zip(&statistics.labels) {
+        if let Some(value) = census.only_value() {
+            let (value, name) = (quoted(&value), quoted(&label.name));
+            notes.add(format!("warning: every training label is {value} in {name}; check --label"));
+        }
+    }
+    for name in statistics.empty_features(schema).into_iter().map(|name| quoted(name)) {
+        notes.add(format!("warning: {name} has no value in any training record; check its column"));
+    }
+}
+
+/// For each label: its own table, over the flags.
+fn label_settings(schema: &Schema, settings: &Settings) -> Result<Vec<LabelSettings>> {
+    let names = schema.labels.iter().map(|label| &label.name);
+    let shared = LabelSettings {
+        label_type: settings.label_type,
+        positive_label: settings.positive_label.clone(),
+        transform: None,
+    };
+    let mut all = vec![shared; schema.labels.len()];
+    for (name, own) in &settings.labels {
+        let at = position_of(names.clone(), name)
+            .ok_or_else(|| unknown_name("label", name, names.clone()).within("[labels]"))?;
+        if own.transform == Some(Scaling::Log) {
+            let why = format!("{} takes the `transform` standardize or none", quoted(name));
+            return Err(Error::input(why).within("[labels]"));
+        }
+        all[at] = own.clone();
+    }
+    Ok(all)
+}
+
+struct Fitting {
+    draft: Draft,
+    /// That of the draft.
+    schema: Arc<Schema>,
+    /// For each label: the values whose rows are bad, and why.
+    strays: Vec<HashMap<String, String>>,
+}
+
+impl Visitor for Fitting {
+    type Part = (Decoder, Observed);
+    type Total = Statistics;
+
+    fn row_values(&self) -> usize {
+        self.schema.dense_width()
+    }
+
+    fn part(&self, file: &DataFile) -> Result<Self::Part> {
+        Ok((Decoder::new(&self.schema, file, false)?, Observed::default()))
+    }
+
+    fn visit(&self, (decoder, observed): &mut Self::Part, row: &Row) -> Result<(), String> {
+        decoder.observe(row, observed, |number, text| {
+            label::check(text, &self.schema.labels[number].name, &self.strays[number])
+        })
+    }
+
+    fn total(&self) -> Statistics {
+        Statistics::new(&self.draft)
+    }
+
+    fn add(
+        &self,
+        total: &mut Statistics,
+        (decoder, observed): Self::Part,
+        place: (usize, &[Position]),
+    ) -> Result<(), (Position, String)> {
+        total.has_weight |= decoder.has_weight;
+        total.add(&self.schema, &observed, place)
+    }
+
+    fn merge(&self, total: &mut Statistics, later: Statistics) {
+        total.merge(later);
+    }
+}

@@ -1,0 +1,170 @@
+//! From a label's classes to its kind.
+
+use gradhive_core::settings::{LabelSettings, LabelType};
+use gradhive_core::{Error, quoted, unknown_name};
+use gradhive_model::{Label, LabelKind};
+
+use super::{MAX_CLASSES, Unfit, canonical, number, pairs};
+use crate::decode::number::is_missing_number;
+use crate::format::{DataFile, Position};
+
+/// Whole numbers are taken for classes only up to this many.
+const MAX_INFERRED_CLASSES: usize = 1000;
+
+/// One value of a label, in all its spellings.
+pub(super) struct Class {
+    /// What tells it from the others.
+    pub key: String,
+    /// As the data spells it.
+    pub name: String,
+    pub rows: u64,
+    /// A file's number, and a place in it.
+    pub first: (usize, Position),
+}
+
+impl Class {
+    fn number(&self) -> Option<f32> {
+        number(self.key.as_bytes())
+    }
+}
+
+/// The distinct values of a label, numbers first and ascending.
+pub(super) struct Classes<'a> {
+    pub label: &'a str,
+    pub all: Vec<Class>,
+    pub files: &'a [DataFile],
+    /// Whether numbers were dropped for being too many.
+    pub overflowed: bool,
+}
+
+impl Classes<'_> {
+    /// `images` says that the labels are classes.
+    pub(super) fn fit(&self, settings: &LabelSettings, images: bool) -> Result<Label, Unfit> {
+        let kind = match settings.label_type {
+            Some(LabelType::Binary) => LabelKind::Binary,
+            Some(LabelType::Multiclass) => LabelKind::Multiclass,
+            Some(LabelType::Regression) => LabelKind::Regression,
+            None if settings.positive_label.is_some() => LabelKind::Binary,
+            None if images && self.all.len() > 2 => LabelKind::Multiclass,
+            None => self.infer_kind()?,
+        };
+        if settings.positive_label.is_some() && kind != LabelKind::Binary {
+            let why = "--positive-label needs a binary label; drop it or --label-type";
+            return Err(Error::input(why).into());
+        }
+        let classes = match kind {
+            LabelKind::Binary => self.two_classes(settings.positive_label.as_deref())?,
+            LabelKind::Multiclass
+                if self.overflowed || !(2..=MAX_CLASSES).contains(&self.all.len()) =>
+            {
+                let name = quoted(self.label);
+                return Err(Error::input(format!("{name} needs 2 to {MAX_CLASSES} classes")).into());
+            }
+            LabelKind::Multiclass => self.all.iter().map(|class| class.name.clone()).collect(),
+            _ => match self.all.iter().find(|class| class.number().is_none()) {
+                Some(word) => return Err(self.odd(word, "is not a number; mend the row")),
+                None => Vec::new(),
+            },
+        };
+        Ok(Label::new(self.label, kind, classes))
+    }
+
+    fn odd(&self, class: &Class, why: &str) -> Unfit {
+        let why = format!("{} in the label {} {why}", quoted(&class.name), quoted(self.label));
+        let error = self.files[class.first.0].malformed(class.first.1, &why);
+        Unfit { error, stray: (self.all.len() > 1).then(|| (class.key.clone(), class.rows, why)) }
+    }
+
+    /// A question about the whole column, which skipping rows can't answer.
+    fn unsettled(&self, why: &str) -> Unfit {
+        let error = Error::input(format!("the label {} {why}", quoted(self.label)));
+        error.within(self.files[0].path.display()).into()
+    }
+
+    /// The values after the two commonest.
+    fn beyond_two(&self) -> Vec<&Class> {
+        let mut by_rows: Vec<_> = self.all.iter().collect();
+        by_rows.sort_by_key(|class| std::cmp::Reverse(class.rows));
+        by_rows.into_iter().skip(2).collect()
+    }
+
+    /// Where a few rows would change the kind, they are likelier to be mistakes: ask.
+    fn infer_kind(&self) -> Result<LabelKind, Unfit> {
+        const ASK: &str = "mend the row, or give --label-type";
+        let rows = |classes: &[&Class]| classes.iter().map(|class| class.rows).sum::<u64>();
+        let (numbers, words): (Vec<_>, Vec<_>) =
+            self.all.iter().partition(|class| class.number().is_some());
+        if !numbers.is_empty() && !words.is_empty() {
+            return Err(match rows(&numbers) >= rows(&words) {
+                true => self.odd(words[0], &format!("is not a number, as most are; {ASK}")),
+                false => self.odd(numbers[0], &format!("is a number, as most are not; {ASK}")),
+            });
+        }
+        let is_gap = |word: &&&Class| {
+            !["none", "nat"].contains(&word.key.as_str()) && is_missing_number(word.key.as_bytes())
+        };
+        if let Some(gap) = words.iter().find(is_gap) {
+            return Err(self.odd(gap, &format!("looks like a missing value; {ASK}")));
+        }
+        let (strays, total) = (self.beyond_two(), rows(&numbers) + rows(&words));
+        if strays.is_empty() {
+            return Ok(LabelKind::Binary);
+        }
+        if rows(&strays) <= (total / 100).max(1) {
+            return Err(self.odd(strays[0], &format!("is a rare third value; {ASK}")));
+        }
+        let values: Vec<f32> = numbers.iter().filter_map(|class| class.number()).collect();
+        let [least, .., most] = values[..] else { return Ok(LabelKind::Multiclass) };
+        let may_be_classes =
+            values.len() <= MAX_INFERRED_CLASSES && values.iter().all(|value| value.fract() == 0.0);
+        if may_be_classes && least == 1.0 && most <= 2.0 * values.len() as f32 {
+            return Err(self.unsettled(&format!(
+                "has whole numbers from 1 to {most}, which may be classes or a rating; \
+                 give --label-type multiclass or --label-type regression"
+            )));
+        }
+        let counts_from_zero = least == 0.0 && most + 1.0 == values.len() as f32;
+        Ok(if may_be_classes && counts_from_zero {
+            LabelKind::Multiclass
+        } else {
+            LabelKind::Regression
+        })
+    }
+
+    /// The negative class, and then the positive one.
+    fn two_classes(&self, positive: Option<&str>) -> Result<Vec<String>, Unfit> {
+        if let Some(third) = self.beyond_two().first() {
+            return Err(self.odd(third, "is a third value, but the label is binary; mend the row"));
+        }
+        let first = &self.all[0];
+        let (other_key, other_name) = match (self.all.get(1), pairs::partner(&first.key)) {
+            (Some(second), _) => (second.key.as_str(), second.name.as_str()),
+            (None, Some(partner)) => (partner, partner),
+            (None, None) => return Err(self.odd(first, "is its only value; check --label")),
+        };
+        let mut classes = vec![first.name.clone(), other_name.to_owned()];
+        let is_first_positive = match positive.map(|value| canonical(value.as_bytes())) {
+            Some(value) if value == first.key || value == other_key => value == first.key,
+            Some(value) => {
+                return Err(unknown_name("value", &value, &classes)
+                    .within("--positive-label")
+                    .into());
+            }
+            None if pairs::are_in_order(&first.key, other_key) => false,
+            None if pairs::are_in_order(other_key, &first.key) => true,
+            None => {
+                let other = if first.number().is_some() { "regression" } else { "multiclass" };
+                return Err(self.unsettled(&format!(
+                    "is {} or {}, which doesn't say whose probability to predict; \
+                     name that one with --positive-label, or give --label-type {other}",
+                    quoted(&first.name),
+                    quoted(other_name)
+                )));
+            }
+        };
+        if is_first_positive {
+            classes.reverse();
+        }
+        Ok(classes)
+    }
+}

@@ -1,0 +1,260 @@
+//! The kinds of value that a column has.
+
+use gradhive_core::settings::DecimalMark;
+use gradhive_model::internal::{Holds, read_date};
+
+use crate::decode::array::image_shape;
+use crate::decode::number::is_missing_number;
+use crate::lists::SparseVector;
+use crate::marks::plain_number;
+use crate::value::Value;
+
+/// A longer vector of Spark's that is mostly zeros is read as a list of weighted ids.
+const MAX_DENSE_SPARK_VECTOR: usize = 1024;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Tally {
+    numbers: u64,
+    words: u64,
+    /// The words that are dates or times, and those that are like `1.5`.
+    dates: u64,
+    decimals_as_text: u64,
+    /// The values that are like `a,b`.
+    joined: u64,
+    /// Some value, such as `007`, is a code however much it looks like a number.
+    padded: bool,
+    /// Whether a number is written or typed as a float, and whether one isn't whole.
+    has_floats: bool,
+    pub has_fractions: bool,
+    decimals: Decimals,
+    pub is_list: bool,
+    pub is_image: bool,
+    has_colour: bool,
+    /// Spark's sparse vectors, and the numbers in them that aren't zero.
+    spark_vectors: (usize, usize),
+    /// Of the first array, list or image.
+    shape: Option<Vec<usize>>,
+    /// Whether a later one had another.
+    pub is_ragged: bool,
+    /// The name of a type that no feature can be made from.
+    pub unusable: Option<String>,
+}
+
+/// The digits after the points of a column's numbers.
+#[derive(Clone, Debug, Default)]
+struct Decimals {
+    first_count: Option<usize>,
+    counts_differ: bool,
+    some_end_in_zero: bool,
+}
+
+impl Decimals {
+    fn add(&mut self, digits: &str) {
+        self.counts_differ |= *self.first_count.get_or_insert(digits.len()) != digits.len();
+        self.some_end_in_zero |= digits.ends_with('0');
+    }
+
+    /// No program writes the numbers `1.9` and `1.10` in one column, so those are versions.
+    fn are_versions(&self) -> bool {
+        self.counts_differ && self.some_end_in_zero
+    }
+}
+
+impl Tally {
+    pub(super) fn add(&mut self, value: Value) {
+        match value {
+            Value::List(items) => {
+                let lists =
+                    std::iter::successors(Some(items), |items| match items.iter().next()? {
+                        Value::List(inner) => Some(inner),
+                        _ => None,
+                    });
+                self.add_shape(lists.map(|items| items.iter().count()).collect());
+                self.is_list = true;
+            }
+            Value::Pixels(bytes) => self.add_shape(vec![bytes.len()]),
+            Value::Text(file) => {
+                if let Some((size, has_colour)) = image_shape(file) {
+                    (self.is_image, self.has_colour) = (true, self.has_colour || has_colour);
+                    self.add_shape(size.into());
+                }
+            }
+            _ => {}
+        }
+        if let Value::Text(text) | Value::Untyped(text) = value {
+            self.joined +=
+                u64::from(text.contains(&b',') && !text.contains(&b'|') && !text.starts_with(b"["));
+        }
+        self.add_items(value);
+    }
+
+    pub(super) fn add_vector(&mut self, vector: &SparseVector) {
+        self.add_shape(vec![vector.size]);
+        (self.is_list, self.has_floats, self.numbers) = (true, true, self.numbers + 1);
+        self.spark_vectors =
+            (self.spark_vectors.0 + 1, self.spark_vectors.1 + vector.entries.len());
+    }
+
+    /// Takes the shape that a file declares for its arrays, if it does.
+    pub(super) fn declare_shape(&mut self, shape: &[usize]) {
+        if !shape.is_empty() {
+            (self.shape, self.has_floats) =
+                (Some(shape.to_vec()), self.has_floats || shape.len() > 1);
+        }
+    }
+
+    fn add_shape(&mut self, shape: Vec<usize>) {
+        if !shape.contains(&0) {
+            self.is_ragged |= *self.shape.get_or_insert_with(|| shape.clone()) != shape;
+        }
+    }
+
+    fn add_items(&mut self, value: Value) {
+        match value {
+            Value::Missing | Value::Text(b"") => {}
+            Value::Untyped(text) => self.add_text(text),
+            Value::Text(text) => {
+                self.add_word(text);
+                self.decimals_as_text +=
+                    u64::from(text.contains(&b'.') && fast_float2::parse::<f64, _>(text).is_ok());
+            }
+            Value::Numeral(digits) => self.add_number(
+                fast_float2::parse(digits).unwrap_or(0.0),
+                digits.iter().any(|byte| b".eE".contains(byte)),
+            ),
+            Value::Single(number) => self.add_number(number.into(), true),
+            Value::Double(number) => self.add_number(number, true),
+            Value::Pixels(_) => self.add_number(0.0, true),
+            Value::List(items) => items.iter().for_each(|item| self.add_items(item)),
+            Value::Unusable(name) => {
+                self.unusable = Some(String::from_utf8_lossy(name).into_owned())
+            }
+        }
+    }
+
+    fn add_number(&mut self, number: f64, is_float: bool) {
+        if !number.is_nan() {
+            self.numbers += 1;
+            self.has_floats |= is_float;
+            self.has_fractions |= number.fract() != 0.0;
+        }
+    }
+
+    fn add_word(&mut self, text: &[u8]) {
+        self.words += 1;
+        // One word that is no date settles it, and reading dates is slow.
+        let may_be_dates = self.dates + 1 == self.words;
+        self.dates +=
+            u64::from(may_be_dates && str::from_utf8(text).ok().and_then(read_date).is_some());
+    }
+
+    fn add_text(&mut self, text: &[u8]) {
+        if is_missing_number(text) {
+            return;
+        }
+        self.padded |=
+            matches!(text, [b'0', b'0'..=b'9', ..]) && fast_float2::parse::<f64, _>(text).is_ok();
+        if let Ok(number) = fast_float2::parse::<f64, _>(text) {
+            let written = String::from_utf8_lossy(text);
+            if let Some((_, digits)) = written
+                .split_once('.')
+                .filter(|_| number.fract() != 0.0 && !written.contains(['e', 'E']))
+            {
+                self.decimals.add(digits);
+            }
+            return self.add_number(number, written.contains(['.', 'e', 'E']));
+        }
+        // `$5` and `5%` count as numbers, so that they are refused as such, and not hashed.
+        let bare = String::from_utf8_lossy(text).replace(['$', '€', '£', '%'], "");
+        let mut readings = [DecimalMark::Point, DecimalMark::Comma].into_iter();
+        match readings.find_map(|mark| plain_number(bare.trim().as_bytes(), mark)?.parse().ok()) {
+            Some(number) => self.add_number(number, true),
+            None => self.add_word(text),
+        }
+    }
+
+    pub(super) fn values(&self) -> u64 {
+        self.numbers + self.words
+    }
+
+    /// A few words among numbers are mistakes to report, not a reason to hash the column.
+    fn is_numeric(&self) -> bool {
+        self.numbers > 2 * self.words && !self.padded
+    }
+
+    pub(crate) fn is_joined_by_commas(&self) -> bool {
+        4 * self.joined > self.values()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.values() == 0 && !self.is_list && self.unusable.is_none()
+    }
+
+    /// Whether its type is text, although its values look like measurements.
+    pub(crate) fn has_numbers_as_text(&self) -> bool {
+        2 * self.decimals_as_text > self.words
+    }
+
+    /// Whether its lists are of measurements. A list of integers is taken for ids.
+    pub(super) fn is_vector(&self) -> bool {
+        let (vectors, filled) = self.spark_vectors;
+        let size: usize = self.shape().iter().product();
+        let is_mostly_zeros =
+            size > MAX_DENSE_SPARK_VECTOR && 10 * filled < vectors.saturating_mul(size);
+        self.is_numeric()
+            && !self.is_ragged
+            && !is_mostly_zeros
+            && (self.has_floats || self.shape().len() > 1)
+    }
+
+    /// Whether it looks like a dense feature.
+    pub(crate) fn is_dense(&self, name: &str) -> bool {
+        self.is_image
+            || (self.is_numeric() && !names_an_id(name) && (!self.is_list || self.is_vector()))
+    }
+
+    /// What all its values are, as a sparse feature.
+    pub(crate) fn holds(&self) -> Option<Holds> {
+        match (self.numbers, self.words) {
+            _ if self.spark_vectors.0 > 0 => Some(Holds::Vectors),
+            (1.., 0) if !self.padded && !self.decimals.are_versions() => Some(Holds::Numbers),
+            (0, 1..) if self.dates == self.words && !self.is_list => Some(Holds::Dates),
+            _ => None,
+        }
+    }
+
+    /// As a dense feature.
+    pub(crate) fn shape(&self) -> Vec<usize> {
+        let shape = self.shape.iter().flatten().copied().chain(self.has_colour.then_some(3));
+        Some(shape.collect::<Vec<_>>()).filter(|shape| *shape != [1]).unwrap_or_default()
+    }
+
+    /// For people.
+    pub(crate) fn type_name(&self) -> String {
+        let item = match () {
+            () if self.values() == 0 => "empty",
+            () if self.holds() == Some(Holds::Dates) => "date",
+            () if !self.is_numeric() => "text",
+            () if self.has_floats => "number",
+            () => "integer",
+        };
+        match (&self.unusable, self.shape()) {
+            (Some(name), _) => name.clone(),
+            (_, shape) if self.is_image => format!("image {shape:?}"),
+            (_, shape) if !shape.is_empty() && !self.is_ragged && self.is_numeric() => {
+                format!("{item} {shape:?}")
+            }
+            _ if self.is_list => format!("list of {item}"),
+            _ => item.to_owned(),
+        }
+    }
+}
+
+fn names_an_id(name: &str) -> bool {
+    let lower = name.to_lowercase();
+    let is_camel_case = name.ends_with("Id")
+        || name.strip_suffix("ID").is_some_and(|start| start.ends_with(char::is_lowercase));
+    lower == "id"
+        || is_camel_case
+        || ["_id", "-id", " id", ".id"].iter().any(|end| lower.ends_with(end))
+}
