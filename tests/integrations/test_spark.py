@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pyarrow.parquet
 import pyspark
 import pytest
 from conftest import MARK, ROOT, processes, run, wait_until
@@ -206,3 +207,18 @@ def test_mistakes_reach_the_driver_with_their_remedy(spark):
     ]:
         with pytest.raises(gradhive.Error, match=message):
             train(frame, **{"job_dir": "job", "num_workers": 1, **SMALL, **keys})
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_any_table_that_spark_writes_gets_the_same_scores_in_any_format(spark, seed):
+    tables = runpy.run_path(ROOT / "tests/random_tables.py")
+    pyarrow.parquet.write_table(tables["table"](seed), source := os.path.abspath("arrow.parquet"))
+    df = spark.read.parquet(source).coalesce(1)
+    lists = [name for name, kind in df.dtypes if kind.startswith("array")]
+    as_text = df.withColumns({name: functions.to_json(name) for name in lists})
+    paths = [os.path.abspath(name) for name in ("parquet", "json", "csv")]
+    df.write.parquet(paths[0])
+    df.write.json(paths[1])
+    as_text.write.csv(paths[2], header=True)
+    gradhive.train(model_def="deepfm", training_data=paths[seed], job_dir="job")
+    tables["assert_same_scores"](gradhive.load("job"), [source, *paths])

@@ -11,7 +11,7 @@ const ORIGIN: &str = "/tmp/gradhive-stored";
 
 const FORMATS: [u32; 2] = [1, 2];
 
-fn stored(format: u32) -> Sandbox {
+fn stored(format: impl std::fmt::Display) -> Sandbox {
     let sandbox = Sandbox::default();
     assert!(
         Command::new("cp")
@@ -77,4 +77,46 @@ fn assert_resumes(sandbox: &Sandbox) {
             .zip(straight.values().flatten())
             .all(|(a, b)| (a - b).abs() < 1e-3)
     );
+}
+
+/// Its data has booleans, dates, `36.0`, a decomposed accent and a regression label. `model` is
+/// what the release exported when it resumed the job, and `predictions.csv` has its scores.
+const STOPPED: &str = "2-stopped";
+
+fn assert_close(now: impl Iterator<Item = f64>, then: impl Iterator<Item = f64>) {
+    let (now, then) = (Vec::from_iter(now), Vec::from_iter(then));
+    // Not the bits: the stored numbers may have been computed on another kind of CPU.
+    let is_close = now.iter().zip(&then).all(|(a, b)| (a - b).abs() < 1e-4);
+    assert!(is_close && now.len() == then.len() && !now.is_empty(), "{now:?} {then:?}");
+}
+
+fn predictions(sandbox: &Sandbox, name: &str) -> impl Iterator<Item = f64> + use<> {
+    let text = std::fs::read_to_string(sandbox.path(name)).unwrap();
+    Vec::from_iter(text.lines().skip(1).map(|line| line.parse().unwrap())).into_iter()
+}
+
+#[test]
+fn a_model_with_the_first_id_hash_scores_and_warm_starts_as_it_did() {
+    let sandbox = stored(STOPPED);
+    sandbox.train(
+        "warm",
+        "job/job.toml --checkpoint-dir-for-init model --max-steps 1 --learning-rate 1e-9",
+    );
+    for model in ["model", "warm"] {
+        let line = format!("gradhive predict --model {model} --prediction-data data.csv --output now.csv");
+        sandbox.run(&line).expect(0, "");
+        assert_close(predictions(&sandbox, "now.csv"), predictions(&sandbox, "predictions.csv"));
+    }
+}
+
+#[test]
+fn a_stopped_job_with_the_first_id_hash_resumes_to_the_export_that_it_would_have_had() {
+    let sandbox = stored(STOPPED);
+    sandbox.run("gradhive train job/job.toml").expect(0, "resuming from the checkpoint of step 4");
+    let (now, then) = (sandbox.weights("job"), gradhive_tests::weights(&sandbox.path("")));
+    assert!(now.keys().eq(then.keys()));
+    let values = |weights: std::collections::BTreeMap<_, Vec<f32>>| weights.into_values().flatten().map(f64::from);
+    assert_close(values(now), values(then));
+    let manifest = std::fs::read_to_string(sandbox.path("job/model/model.json")).unwrap();
+    assert!(manifest.contains("\"format_version\": 3") && manifest.contains("xxh3-v1"));
 }

@@ -5,6 +5,7 @@ use std::io::BufRead;
 use csv_core::ReadRecordResult;
 use wide::u8x16;
 
+use super::quotes::{has_backslash_escapes, swallows_rows};
 use super::row::{MAX_RECORD_BYTES, read_line};
 use super::{BYTE_ORDER_MARK, Fault, Parser, Position, Row};
 
@@ -24,17 +25,21 @@ pub(super) struct Delimited {
     initials: [bool; 256],
     /// Whether a row like `,,` is a record.
     pub keeps_empty_rows: bool,
+    /// Whether a backslash escapes a quote. If not, a row in which one seems to may be refused.
+    has_backslashes: bool,
+    pub refuses_backslashes: bool,
 }
 
 impl Delimited {
-    pub(super) fn new(separator: u8, columns: &[String]) -> Self {
-        let reader = csv_core::ReaderBuilder::new().delimiter(separator).build();
+    pub(super) fn new(separator: u8, has_backslashes: bool, columns: &[String]) -> Self {
+        let escape = has_backslashes.then_some(b'\\');
+        let reader = csv_core::ReaderBuilder::new().delimiter(separator).escape(escape).build();
         let (ends, raw, mut initials) = (vec![0; 64], Vec::new(), [false; 256]);
         for initial in columns.iter().filter_map(|name| name.bytes().next()) {
             initials[usize::from(initial.to_ascii_lowercase())] = true;
         }
         let columns = columns.to_vec();
-        Self { reader, separator, ends, raw, columns, initials, keeps_empty_rows: false }
+        Self { reader, separator, ends, raw, columns, initials, has_backslashes, keeps_empty_rows: false, refuses_backslashes: false }
     }
 
     /// Whether `row` is the header again, as it is where files were joined end to end.
@@ -154,7 +159,12 @@ impl Delimited {
                 ReadRecordResult::End => return Ok(false),
             }
         }
-        let has_quotes = self.raw.len() > written + fields;
+        let has_quotes = self.raw.len() > written + fields && !self.has_backslashes;
+        if has_quotes && self.refuses_backslashes && has_backslash_escapes(&self.raw, self.separator) {
+            let why = "this row escapes a quote with a backslash, as the file's first rows don't; \
+                       write the file with its quotes doubled, which in Spark is .option(\"escape\", '\"')";
+            return Err(Fault::Broken(why.into()));
+        }
         if has_quotes && swallows_rows(&self.raw, self.separator) {
             let why =
                 "a stray quote in this row joins it to later ones; double it, and quote its field";
@@ -204,28 +214,6 @@ fn unquote_padded(row: &mut Row) {
             row.cells[column] = start..start + inside.len();
         }
     }
-}
-
-/// Whether a quoted field runs over a line end, and then goes on after its closing quote. The library
-/// allows that, but it is what two stray quotes in different rows look like.
-fn swallows_rows(mut record: &[u8], separator: u8) -> bool {
-    let ends_field = |&byte: &u8| byte == separator || byte == b'\r' || byte == b'\n';
-    while !record.is_empty() {
-        let (mut quoted, mut multiline) = (record[0] == b'"', false);
-        record = &record[usize::from(quoted)..];
-        while quoted {
-            let inside = record.iter().take_while(|&&byte| byte != b'"').count();
-            multiline |= record[..inside].iter().any(|byte| b"\r\n".contains(byte));
-            quoted = record.get(inside + 1) == Some(&b'"');
-            record = record.get(inside + 1 + usize::from(quoted)..).unwrap_or_default();
-        }
-        let rest = record.iter().take_while(|byte| !ends_field(byte)).count();
-        if multiline && !record[..rest].trim_ascii().is_empty() {
-            return true;
-        }
-        record = record.get(rest + 1..).unwrap_or_default();
-    }
-    false
 }
 
 impl Parser for Delimited {

@@ -3,8 +3,10 @@
 use gradhive_core::{Error, Result, quoted};
 
 use super::delimited::{DOUBLE_COLON, Delimited};
+use super::quotes::has_backslash_escapes;
 use super::{ColumnNames, DataFile, Format, Parser, Position, Row};
 use crate::Notes;
+use crate::conventions::Rules;
 
 /// On a tie the last wins: a comma inside the cells of a TSV is likelier than the reverse.
 const SEPARATORS: [u8; 5] = [DOUBLE_COLON, b'|', b',', b';', b'\t'];
@@ -17,9 +19,9 @@ struct Sampled {
     end: Position,
 }
 
-fn sample((mut head, whole): (&[u8], bool), mut at: Position, separator: u8) -> Vec<Sampled> {
+fn sample((mut head, whole): (&[u8], bool), mut at: Position, (separator, has_backslashes): (u8, bool)) -> Vec<Sampled> {
     let (mut parser, mut row, mut rows) =
-        (Delimited::new(separator, &[]), Row::default(), Vec::new());
+        (Delimited::new(separator, has_backslashes, &[]), Row::default(), Vec::new());
     while rows.len() < SAMPLE_ROWS && matches!(parser.next(&mut head, &mut at, &mut row), Ok(true))
     {
         if head.is_empty() && !whole {
@@ -49,12 +51,18 @@ pub(super) fn open(
     notes: &mut Notes,
 ) -> Result<DataFile> {
     let (path, start) = (file.path.clone(), file.start);
-    let samples = SEPARATORS.map(|separator| (separator, sample(head, start, separator)));
+    let whole_lines = if head.1 { head.0 } else { &head.0[..memchr::memrchr(b'\n', head.0).unwrap_or(0)] };
+    let has_backslashes =
+        |separator| file.conventions.rules == Rules::Current && has_backslash_escapes(whole_lines, separator);
+    let samples = SEPARATORS
+        .map(|separator| (separator, has_backslashes(separator)))
+        .map(|dialect| (dialect, sample(head, start, dialect)));
     let is_lone = |rows: &[Sampled]| match (rows.first().map(|row| &row.cells[..]), names.lone) {
         (Some([cell]), Some(lone)) => cell.eq_ignore_ascii_case(lone),
         _ => false,
     };
-    if let Some((_, rows)) = samples.iter().find(|(mark, rows)| *mark == b',' && is_lone(rows)) {
+    if let Some(((separator, has_backslashes), rows)) = samples.iter().find(|((mark, _), rows)| *mark == b',' && is_lone(rows)) {
+        file.format = Format::delimited(*separator, *has_backslashes);
         return Ok(DataFile { columns: rows[0].cells.clone(), start: rows[0].end, ..file });
     }
     // Lists like `a|b|c` may agree as well as the columns do.
@@ -62,7 +70,7 @@ pub(super) fn open(
         let (agreeing, width) = agreement(rows);
         (agreeing, names.of_width(width).is_some(), width)
     });
-    let (separator, rows) = best.expect("there are separators");
+    let ((separator, has_backslashes), rows) = best.expect("there are separators");
     let column_names = names.of_width(agreement(&rows).1).unwrap_or(names.all);
     file.columns = column_names.to_vec();
 
@@ -97,7 +105,7 @@ pub(super) fn open(
         return Err(file.malformed(first.start, why));
     }
     check_names(&file.columns).map_err(|why| file.malformed(first.start, why))?;
-    file.format = Format::delimited(separator);
+    file.format = Format::delimited(separator, has_backslashes);
     Ok(file)
 }
 

@@ -13,6 +13,7 @@ pub(crate) mod numpy;
 mod open;
 mod packed;
 mod parquet;
+mod quotes;
 mod recordio;
 mod row;
 
@@ -41,6 +42,9 @@ pub(crate) enum Format {
         /// In data to predict, a row like `,,` is a record whose values are all missing.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         keeps_empty_rows: bool,
+        /// Whether a quote inside a field is written after a backslash.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        has_backslashes: bool,
     },
     Libsvm(libsvm::Layout),
     Idx(idx::Header),
@@ -53,8 +57,8 @@ pub(crate) enum Format {
 }
 
 impl Format {
-    fn delimited(separator: u8) -> Self {
-        Self::Delimited { separator, keeps_empty_rows: false }
+    fn delimited(separator: u8, has_backslashes: bool) -> Self {
+        Self::Delimited { separator, keeps_empty_rows: false, has_backslashes }
     }
 
     pub(crate) fn name(&self) -> &'static str {
@@ -251,8 +255,9 @@ impl DataFile {
 
     pub(crate) fn parser(&self) -> Result<Parsing> {
         let parser: Box<dyn Parser> = match &self.format {
-            Format::Delimited { separator, keeps_empty_rows } => {
-                let mut parser = delimited::Delimited::new(*separator, &self.columns);
+            Format::Delimited { separator, keeps_empty_rows, has_backslashes } => {
+                let mut parser = delimited::Delimited::new(*separator, *has_backslashes, &self.columns);
+                parser.refuses_backslashes = self.conventions.rules == Rules::Current;
                 parser.keeps_empty_rows = *keeps_empty_rows;
                 Box::new(parser)
             }

@@ -159,7 +159,7 @@ fn open(entry: &Entry, opening: Opening, notes: &mut Notes) -> Result<Option<Dat
         let (header, start) = idx::open(path, &head)?;
         DataFile { start, ..new(Format::Idx(header), vec!["label".to_owned(), "image".to_owned()]) }
     } else {
-        let mut file = new(Format::delimited(b','), Vec::new());
+        let mut file = new(Format::delimited(b',', false), Vec::new());
         // A byte-order mark has already said what the encoding is.
         let is_marked = wrappings.contains(&Wrapping::Utf16) || head.starts_with(BYTE_ORDER_MARK);
         file.conventions.encoding = opening.encoding.filter(|_| !is_marked).map(str::to_owned);

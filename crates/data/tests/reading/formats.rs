@@ -102,7 +102,7 @@ fn a_damaged_length_is_refused_and_a_damaged_record_may_be_skipped() {
 #[test]
 fn json_has_inner_objects_late_keys_and_nan_and_its_mistakes_are_named() {
     let text = format!(
-        "{}{{\"user\": {{\"age\": NaN}}, \"rare\": \"NaN\", \"Y\": true}}",
+        "{}{{\"user\": {{\"age\": NaN}}, \"rare\": \"a NaN\", \"Y\": true}}",
         "{\"user\":{\"age\":3},\"y\":false}\r\n\n".repeat(2000)
     );
     let batch = read(&text, "minibatch_size = 9999\ndense_features = 'user.age'\nsparse_features = 'rare'\nfeatures.'user.age'.transform = 'none'").batch(0);
@@ -112,7 +112,7 @@ fn json_has_inner_objects_late_keys_and_nan_and_its_mistakes_are_named() {
     );
     assert_eq!(
         batch.ids("rare").unwrap().values()[1999..],
-        [None, Some("NaN")].map(|value| value_id("rare", value))
+        [None, Some("a NaN")].map(|value| value_id("rare", value))
     );
     for (text, job, expected) in [
         ("# clicks\n{\"x\":1,\"y\":0}", "", "a:1: this is not JSON"),
@@ -152,7 +152,7 @@ fn globs_pick_files_and_hive_partitions_are_columns() {
             [Some("a/b"), None].map(|land| value_id("land", land))
         );
     }
-    assert!(open(&files, "").unwrap().schema.sparse.is_empty());
+    assert_eq!(open(&files, "").unwrap().features(), ["x", "land"]);
     assert!(refusal(&files, "training_data = 'day=9*'").contains("holds no data files"));
     assert!(refusal(&files, "training_data = 'day=1/land=a%2Fb/part-1'").contains("is empty"));
 }

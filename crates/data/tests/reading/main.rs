@@ -2,9 +2,14 @@
 
 mod features;
 mod formats;
+mod labels;
+mod libsvm;
+mod numbers;
 mod predicting;
+mod roles;
 mod skipping;
 mod text;
+mod values;
 mod writers;
 
 use std::io::Write;
@@ -17,6 +22,7 @@ use gradhive_data::{BadRecords, Dataset, Notes, Split, fit, index};
 use gradhive_model::{Batch, Schema};
 use tempfile::TempDir;
 
+#[derive(Debug)]
 struct Data {
     _dir: TempDir,
     schema: Arc<Schema>,
@@ -29,6 +35,29 @@ impl Data {
     fn batch(&self, id: u64) -> Batch {
         self.split.reader(&self.schema).read(MinibatchId(id), 1).unwrap()
     }
+
+    /// The first batch of other data, as this job's model would be scored on it.
+    fn scored(&self, text: impl AsRef<[u8]>, job: &str) -> Result<Batch> {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("new.csv"), text).unwrap();
+        let file = JobFile { path: "job.toml".as_ref(), text: job };
+        let settings = Settings::resolve(Some(file), Default::default(), dir.path())?;
+        let (bad, notes) = (&mut BadRecords::new(0), &mut Notes::default());
+        let dataset = index(&[dir.path().into()], (&self.schema, false), (&settings, bad), notes)?;
+        Split::validation(dataset, &settings).reader(&self.schema).read(MinibatchId(0), 1)
+    }
+
+    /// The names of its dense features, and of its sparse ones.
+    fn features(&self) -> [String; 2] {
+        let dense = Vec::from_iter(self.schema.dense.iter().map(|feature| feature.name.clone()));
+        [dense.join(" "), self.schema.sparse_names().join(" ")]
+    }
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(outcome: Result<T>, parts: &[&str]) {
+    let message = outcome.unwrap_err().message;
+    assert!(parts.iter().all(|part| message.contains(part)), "{message}");
 }
 
 /// Writes `files` to a folder, and fits a job with the keys in `job` to it.
@@ -56,7 +85,11 @@ fn open(files: &[(&str, &[u8])], job: &str) -> Result<Data> {
 }
 
 fn read(text: &str, job: &str) -> Data {
-    open(&[("a.csv", text.as_bytes())], job).unwrap()
+    try_read(text, job).unwrap()
+}
+
+fn try_read(text: &str, job: &str) -> Result<Data> {
+    open(&[("a.csv", text.as_bytes())], job)
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {

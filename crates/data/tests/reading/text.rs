@@ -1,6 +1,6 @@
-//! CSV, TSV, libsvm and IDX, and the order of records.
+//! CSV, TSV and IDX, and the order of records.
 
-use gradhive_model::{LabelKind, value_id};
+use gradhive_model::value_id;
 use proptest::prelude::*;
 
 use super::*;
@@ -30,6 +30,9 @@ fn other_spellings_give_the_same_batch() {
         CLEAN.replace(',', "\t"),
         CLEAN.replace(',', ";"),
         CLEAN.replace(',', " , "),
+        CLEAN.replace(',', "::"),
+        CLEAN.replace("30,", "AGE,City,label\n30,"),
+        CLEAN.replace("30,", "\u{feff}\"age\",\"city\",\"label\"\n30,"),
         CLEAN.replace('\n', "\r\n"),
         CLEAN.replace('\n', "\r"),
         CLEAN.replace('\n', "\n\n,,\n"),
@@ -67,29 +70,6 @@ fn other_spellings_give_the_same_batch() {
 }
 
 #[test]
-fn a_label_is_binary_multiclass_or_regression_by_its_values() {
-    use LabelKind::*;
-    for (values, job, kind, expected) in [
-        ("-1 1 -1 1", "", Binary, [0.0, 1.0, 0.0, 1.0]),
-        ("Yes no yes. NO", "", Binary, [1.0, 0.0, 1.0, 0.0]),
-        ("1 1 1 1", "", Binary, [1.0; 4]),
-        ("ok bad ok bad", "positive_label = 'bad'", Binary, [0.0, 1.0, 0.0, 1.0]),
-        ("3 0 2 1", "", Multiclass, [3.0, 0.0, 2.0, 1.0]),
-        ("dog cat ant bee", "", Multiclass, [3.0, 2.0, 0.0, 1.0]),
-        ("10 9 2.5 4", "", Regression, [10.0, 9.0, 2.5, 4.0]),
-        ("10 9 2 4", "label_type = 'multiclass'", Multiclass, [3.0, 2.0, 0.0, 1.0]),
-    ] {
-        let rows: String = values.split(' ').map(|value| format!("a,{value}\n")).collect();
-        let data = read(&format!("x,y\n{rows}"), job);
-        assert_eq!(
-            (data.schema.label().kind, data.batch(0).labels()),
-            (kind, &expected[..]),
-            "{values}"
-        );
-    }
-}
-
-#[test]
 fn bad_data_is_refused_with_its_file_line_and_cause() {
     for (text, job, expected) in [
         ("", "", "a.csv is empty"),
@@ -106,15 +86,16 @@ fn bad_data_is_refused_with_its_file_line_and_cause() {
         (
             "x,y\n1,yes\n2,NA\n3,no\n4,NA\n",
             "",
-            "a.csv:3: `na` in the label `y` looks like a missing value",
+            "a.csv:3: `NA` in the label `y` looks like a missing value",
         ),
         ("x,y\n1,0\ninf,1\n", "", "a.csv:3: `inf` in column `x`"),
         (
             "x;y\n1,500;0\n2,500;1\n",
             "",
-            "a.csv:2: `1,500` in column `x` is not a finite number; write numbers",
+            "a.csv:2: `1,500` in column `x` may have a thousands mark",
         ),
-        ("x;y\n1,5;0\n2.500;1\n", "", "a.csv:3: `2.500` has a point, but"),
+        ("x;y\n1,5;0\n2.5;1\n", "", "a.csv:3: `2.5` in column `x` has a decimal point, but"),
+        ("x,y\na,0\ny,x\n1,b\n", "", "a.csv:3: this row is a header with the columns in another order"),
         ("x,y\n1,0\n2,\n", "", "a.csv:3: the label `y` is missing"),
         ("x,y\n1,0\n2,1\n3,oops\n", "", "a.csv:4: `oops` in the label `y` is not a number"),
         (
@@ -159,10 +140,10 @@ fn validation_data_is_read_with_the_training_transforms() {
         index_to_evaluate(dir.path(), &data.schema)
     };
     let split = Split::validation(
-        indexed("label,extra,city,age\n0,x,Oslo,50\n").unwrap(),
+        indexed("label,extra,city,age\n0,x,Oslo,35\n").unwrap(),
         &Settings::default(),
     );
-    assert_eq!(split.reader(&data.schema).read(MinibatchId(0), 1).unwrap().dense(), [3.0]);
+    assert_eq!(split.reader(&data.schema).read(MinibatchId(0), 1).unwrap().dense(), [1.5]);
     assert!(
         indexed("age,city,label\n1,a,2\n")
             .unwrap_err()
@@ -170,28 +151,6 @@ fn validation_data_is_read_with_the_training_transforms() {
             .contains("v.csv:2: `2` in the label")
     );
     assert!(indexed("age,label\n1,1\n").unwrap_err().message.contains("unknown column `city`"));
-}
-
-#[test]
-fn libsvm_pairs_become_fields_numbers_or_a_list() {
-    let id = |index| value_id("features", Some(index));
-    let fields = read("# libFM\n-1 3:1 07:1\n+1 qid:4 4:1 9:1 # note\n", "").batch(0);
-    assert_eq!(
-        (fields.ids("F2").unwrap().values(), fields.labels()),
-        (&[id("7"), id("9")][..], &[0.0, 1.0][..])
-    );
-
-    let (schema, dir) = (read("1 3:1\n0 4:1\n", "").schema, tempfile::tempdir().unwrap());
-    std::fs::write(dir.path().join("v"), "1 2:1 3:1\n").unwrap();
-    let error = index_to_evaluate(dir.path(), &schema).unwrap_err();
-    assert!(error.message.contains("v:1: this row needs 1 pairs"), "{error}");
-
-    let numbers = read("1 5:4 2:0.5\n0 2:1.5\n", "[features.'X2,X5']\ntransform = 'none'").batch(0);
-    assert_eq!(numbers.dense(), [0.5, 4.0, 1.5, 0.0]);
-
-    let list = read("0\n1 3:1 8:1\n", "").batch(0);
-    let list = list.ids("features").unwrap();
-    assert_eq!((list.of(0), list.of(1)), (&[][..], &[id("3"), id("8")][..]));
 }
 
 #[test]
@@ -304,9 +263,8 @@ fn what_could_be_read_two_ways_is_refused_or_remarked_on() {
     }
     let gaps = "a,b,w,y\n\"p,q\",,0,0\nr,,0,1\n";
     for (job, expected) in [
-        ("", "`b` has no value in the first rows"),
+        ("", "left out: `b` (no value in any record)"),
         ("dense_features = 'b'", "`b` has no value in any training record"),
-        ("sparse_features = 'a'\nfeatures.a.pooling = 'sum'", "aren't split at their commas"),
     ] {
         assert!(read(gaps, job).notes[0].contains(expected), "{job}");
     }
@@ -326,4 +284,14 @@ fn what_could_be_read_two_ways_is_refused_or_remarked_on() {
 fn column_names_tell_the_separator_from_that_of_lists() {
     let data = read("0,a|b|c\n1,d|e|f\n", "column_names = 'y,h'\nfeatures.h.pooling = 'sum'");
     assert_eq!(data.batch(0).ids("h").unwrap().values().len(), 6);
+}
+
+#[test]
+fn a_quote_may_be_escaped_with_a_backslash_as_spark_does() {
+    let doubled = read("x,y\n\"5\"\", \"\"tall\"\"\",0\n\"C:\\a,\\\",1\n", "").batch(0);
+    assert_eq!(doubled.ids("x").unwrap().values()[1], value_id("x", Some("C:\\a,\\")));
+    let spark = "\"5\\\", \\\"tall\\\"\",0\n\"C:\\\\a,\\\\\",1\n";
+    assert_eq!(read(&format!("x,y\n{spark}"), "").batch(0), doubled);
+    let late = format!("x,y\n{}\"a \\\"b\\\" c\",1\n", "abcdefgh,0\n".repeat(100_000));
+    assert_refused(try_read(&late, ""), &["a.csv:100002", "with a backslash"]);
 }

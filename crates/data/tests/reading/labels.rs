@@ -1,0 +1,79 @@
+//! What a label's values say of its kind, its classes and its scale.
+
+use gradhive_model::LabelKind;
+
+use super::*;
+
+fn labelled(values: &str, job: &str) -> Result<Data> {
+    let rows: String = values.split('/').map(|value| format!("a,{value}\n")).collect();
+    try_read(&format!("x,y\n{rows}"), job)
+}
+
+#[test]
+fn a_label_is_binary_multiclass_or_regression_by_its_values() {
+    use LabelKind::*;
+    for (values, job, kind, expected) in [
+        ("-1 1 -1 1", "", Binary, [0.0, 1.0, 0.0, 1.0]),
+        ("Yes no yes. NO", "", Binary, [1.0, 0.0, 1.0, 0.0]),
+        ("1 1 1 1", "", Binary, [1.0; 4]),
+        ("ok bad ok bad", "positive_label = 'bad'", Binary, [0.0, 1.0, 0.0, 1.0]),
+        ("3 0 2 1", "", Multiclass, [3.0, 0.0, 2.0, 1.0]),
+        ("dog cat ant bee", "", Multiclass, [3.0, 2.0, 0.0, 1.0]),
+        ("10 9 2.5 4", "", Regression, [10.0, 9.0, 2.5, 4.0]),
+        ("10 9 2 4", "label_type = 'multiclass'", Multiclass, [3.0, 2.0, 0.0, 1.0]),
+    ] {
+        let rows: String = values.split(' ').map(|value| format!("a,{value}\n")).collect();
+        let data = read(&format!("x,y\n{rows}"), job);
+        assert_eq!(
+            (data.schema.label().kind, data.batch(0).labels()),
+            (kind, &expected[..]),
+            "{values}"
+        );
+    }
+}
+
+#[test]
+fn a_pair_that_names_its_positive_side_needs_no_flag() {
+    for pair in ["click/no_click", "Fraud/not fraud", "spam/Non-Spam", ">50K/<=50K", "True/False", "Y/N"] {
+        let data = labelled(pair, "").unwrap();
+        assert_eq!(data.batch(0).labels(), [1.0, 0.0], "{pair}");
+        assert!(pair.starts_with(&data.schema.label().classes[1]), "{pair}");
+    }
+    let scored = labelled("0/1", "").unwrap().scored("x,y\na,True\na,FALSE\n", "").unwrap();
+    assert_eq!(scored.labels(), [1.0, 0.0]);
+}
+
+#[test]
+fn what_the_values_leave_open_is_refused_until_a_flag_settles_it() {
+    for pair in ["churn/stay", "1/2", "F/M"] {
+        assert_refused(labelled(pair, ""), &["a.csv", "--positive-label"]);
+    }
+    assert_eq!(labelled("churn/stay", "positive_label = 'Churn'").unwrap().batch(0).labels(), [1.0, 0.0]);
+    for values in ["1/2/3/4/5", "1.0/2.0/4.0/5.0"] {
+        assert_refused(labelled(values, ""), &["from 1 to 5", "--label-type"]);
+    }
+    assert_eq!(labelled("1/20/300/4000", "").unwrap().schema.label().kind, LabelKind::Regression);
+}
+
+#[test]
+fn classes_keep_the_commonest_spelling_in_the_data() {
+    for (values, expected) in [
+        ("U.S./Peru/UK/peru/Peru/UK/U.S.", "Peru/U.S./UK"),
+        ("01/02/03/00", "00/01/02/03"),
+        ("2.0/0.0/1.0/3.0", "0/1/2/3"),
+        ("a/A/b/B/c/d/e/f/g/h/i/j/k", "A/B/a/b/c/d/e/f/g/h/i/j/k"),
+    ] {
+        let data = labelled(values, "").unwrap();
+        assert_eq!(data.schema.label().classes.join("/"), expected);
+        let first = &data.schema.label().classes[data.batch(0).labels()[0] as usize];
+        assert!(values.starts_with(first), "{values}");
+    }
+}
+
+#[test]
+fn a_regression_label_has_its_scale_unless_the_job_declines() {
+    let values = "100000/500000/100000/500000";
+    let scale = |job: &str| labelled(values, job).unwrap().schema.label().scale;
+    assert_eq!(scale("label_type = 'regression'"), Some((300_000.0, 200_000.0)));
+    assert_eq!(scale("labels.y = { label_type = 'regression', transform = 'none' }"), None);
+}
