@@ -44,7 +44,9 @@ def test_codes_offsets_sentinels_and_constants_cost_no_accuracy():
 
 def test_prices_near_300_000_are_learnt_as_well_as_prices_near_3():
     def error(unit):
-        known, new = (d.assign(label=unit * (3 + d.price / 2 + d.label / 10)) for d in (TRAIN, TEST))
+        known, new = (
+            d.assign(label=unit * (3 + d.price / 2 + d.label / 10)) for d in (TRAIN, TEST)
+        )
         return trained(known, "dnn").evaluate(new).metrics["rmse"] / unit
 
     small = error(1)

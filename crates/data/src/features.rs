@@ -154,7 +154,7 @@ pub(crate) fn plan(
             let is_plain = making_key.is_none() && !matches!(file.format, Format::Libsvm(_));
             feature.recipe = Recipe {
                 column: own_column,
-                holds: holds.filter(|holds| is_plain && !(is_list && *holds == Holds::Dates)),
+                holds: holds.filter(|holds| is_plain && is_list == (*holds == Holds::Vectors)),
                 separator: own.separator.clone().or(separator.filter(|_| is_list)),
                 ..recipe(own, is_list)?
             };

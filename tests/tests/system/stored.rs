@@ -103,7 +103,8 @@ fn a_model_with_the_first_id_hash_scores_and_warm_starts_as_it_did() {
         "job/job.toml --checkpoint-dir-for-init model --max-steps 1 --learning-rate 1e-9",
     );
     for model in ["model", "warm"] {
-        let line = format!("gradhive predict --model {model} --prediction-data data.csv --output now.csv");
+        let line =
+            format!("gradhive predict --model {model} --prediction-data data.csv --output now.csv");
         sandbox.run(&line).expect(0, "");
         assert_close(predictions(&sandbox, "now.csv"), predictions(&sandbox, "predictions.csv"));
     }
@@ -115,7 +116,9 @@ fn a_stopped_job_with_the_first_id_hash_resumes_to_the_export_that_it_would_have
     sandbox.run("gradhive train job/job.toml").expect(0, "resuming from the checkpoint of step 4");
     let (now, then) = (sandbox.weights("job"), gradhive_tests::weights(&sandbox.path("")));
     assert!(now.keys().eq(then.keys()));
-    let values = |weights: std::collections::BTreeMap<_, Vec<f32>>| weights.into_values().flatten().map(f64::from);
+    let values = |weights: std::collections::BTreeMap<_, Vec<f32>>| {
+        weights.into_values().flatten().map(f64::from)
+    };
     assert_close(values(now), values(then));
     let manifest = std::fs::read_to_string(sandbox.path("job/model/model.json")).unwrap();
     assert!(manifest.contains("\"format_version\": 3") && manifest.contains("xxh3-v1"));

@@ -91,8 +91,7 @@ impl Source {
                 id_hash: schema.id_hash,
             },
         };
-        let holds = recipe.holds.filter(|holds| *holds != Holds::Vectors);
-        let mut speller = Speller::new(schema.id_hash, holds, &file.conventions);
+        let mut speller = Speller::new(schema.id_hash, recipe.holds, &file.conventions);
         speller.is_also_dense = schema.dense.iter().any(|other| dense_column(other) == name);
         let (namespace, max_length) = (
             Namespace::new(&feature.namespace),

@@ -39,7 +39,17 @@ impl Delimited {
             initials[usize::from(initial.to_ascii_lowercase())] = true;
         }
         let columns = columns.to_vec();
-        Self { reader, separator, ends, raw, columns, initials, has_backslashes, keeps_empty_rows: false, refuses_backslashes: false }
+        Self {
+            reader,
+            separator,
+            ends,
+            raw,
+            columns,
+            initials,
+            has_backslashes,
+            keeps_empty_rows: false,
+            refuses_backslashes: false,
+        }
     }
 
     /// Whether `row` is the header again, as it is where files were joined end to end.
@@ -160,7 +170,10 @@ impl Delimited {
             }
         }
         let has_quotes = self.raw.len() > written + fields && !self.has_backslashes;
-        if has_quotes && self.refuses_backslashes && has_backslash_escapes(&self.raw, self.separator) {
+        if has_quotes
+            && self.refuses_backslashes
+            && has_backslash_escapes(&self.raw, self.separator)
+        {
             let why = "this row escapes a quote with a backslash, as the file's first rows don't; \
                        write the file with its quotes doubled, which in Spark is .option(\"escape\", '\"')";
             return Err(Fault::Broken(why.into()));

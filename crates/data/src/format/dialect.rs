@@ -19,7 +19,11 @@ struct Sampled {
     end: Position,
 }
 
-fn sample((mut head, whole): (&[u8], bool), mut at: Position, (separator, has_backslashes): (u8, bool)) -> Vec<Sampled> {
+fn sample(
+    (mut head, whole): (&[u8], bool),
+    mut at: Position,
+    (separator, has_backslashes): (u8, bool),
+) -> Vec<Sampled> {
     let (mut parser, mut row, mut rows) =
         (Delimited::new(separator, has_backslashes, &[]), Row::default(), Vec::new());
     while rows.len() < SAMPLE_ROWS && matches!(parser.next(&mut head, &mut at, &mut row), Ok(true))
@@ -51,9 +55,11 @@ pub(super) fn open(
     notes: &mut Notes,
 ) -> Result<DataFile> {
     let (path, start) = (file.path.clone(), file.start);
-    let whole_lines = if head.1 { head.0 } else { &head.0[..memchr::memrchr(b'\n', head.0).unwrap_or(0)] };
-    let has_backslashes =
-        |separator| file.conventions.rules == Rules::Current && has_backslash_escapes(whole_lines, separator);
+    let whole_lines =
+        if head.1 { head.0 } else { &head.0[..memchr::memrchr(b'\n', head.0).unwrap_or(0)] };
+    let has_backslashes = |separator| {
+        file.conventions.rules == Rules::Current && has_backslash_escapes(whole_lines, separator)
+    };
     let samples = SEPARATORS
         .map(|separator| (separator, has_backslashes(separator)))
         .map(|dialect| (dialect, sample(head, start, dialect)));
@@ -61,7 +67,9 @@ pub(super) fn open(
         (Some([cell]), Some(lone)) => cell.eq_ignore_ascii_case(lone),
         _ => false,
     };
-    if let Some(((separator, has_backslashes), rows)) = samples.iter().find(|((mark, _), rows)| *mark == b',' && is_lone(rows)) {
+    if let Some(((separator, has_backslashes), rows)) =
+        samples.iter().find(|((mark, _), rows)| *mark == b',' && is_lone(rows))
+    {
         file.format = Format::delimited(*separator, *has_backslashes);
         return Ok(DataFile { columns: rows[0].cells.clone(), start: rows[0].end, ..file });
     }

@@ -256,7 +256,8 @@ impl DataFile {
     pub(crate) fn parser(&self) -> Result<Parsing> {
         let parser: Box<dyn Parser> = match &self.format {
             Format::Delimited { separator, keeps_empty_rows, has_backslashes } => {
-                let mut parser = delimited::Delimited::new(*separator, *has_backslashes, &self.columns);
+                let mut parser =
+                    delimited::Delimited::new(*separator, *has_backslashes, &self.columns);
                 parser.refuses_backslashes = self.conventions.rules == Rules::Current;
                 parser.keeps_empty_rows = *keeps_empty_rows;
                 Box::new(parser)

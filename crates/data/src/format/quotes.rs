@@ -7,7 +7,7 @@ pub(super) fn has_backslash_escapes(text: &[u8], separator: u8) -> bool {
         && is_well_quoted(text, separator, true)
 }
 
-/// Whether each field that opens with a quote ends with the quote that closes it.
+/// Whether each field that has a quote opens with one, and ends with the quote that closes it.
 fn is_well_quoted(text: &[u8], separator: u8, has_backslashes: bool) -> bool {
     #[derive(Clone, Copy, PartialEq)]
     enum State {
@@ -26,7 +26,7 @@ fn is_well_quoted(text: &[u8], separator: u8, has_backslashes: bool) -> bool {
         _ if byte == separator => Some(Start),
         (Closed, b'"') if !has_backslashes => Some(Quoted),
         (Closed, b' ') => Some(Closed),
-        (Closed, _) => None,
+        (Closed, _) | (Plain, b'"') => None,
         _ => Some(Plain),
     });
     end.is_some_and(|state| state != Quoted && state != Escaped)

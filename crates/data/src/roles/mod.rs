@@ -174,15 +174,26 @@ pub(crate) fn assign(
 
     let Assigning { mut draft, left_out, .. } = roles;
     if draft.schema.dense.is_empty() && draft.schema.sparse.is_empty() {
-        return Err(Error::input(format!(
-            "{} has no column to use as a feature",
-            files[0].path.display()
-        )));
+        return Err(no_features(files)?);
     }
     let parts = features::finish_crosses(&mut draft.schema)?;
     require(files, "[features]", &parts)?;
     left_out.tell(files, &Needs::of(&draft.schema, false).all, notes);
     Ok(draft)
+}
+
+/// Every column may seem empty only because there is no sound row.
+fn no_features(files: &[DataFile]) -> Result<Error> {
+    let mut has_rows = false;
+    for file in files {
+        file.parse(&mut file.parser()?, (&mut file.body()?, file.start), |at, row| {
+            row.map_err(|why| file.malformed(at, why))?;
+            has_rows = true;
+            Ok(std::ops::ControlFlow::Break(()))
+        })?;
+    }
+    let why = if has_rows { "no column to use as a feature" } else { "a header and no rows" };
+    Ok(Error::input(format!("{} has {why}", files[0].path.display())))
 }
 
 impl Assigning<'_> {

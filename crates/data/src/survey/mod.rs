@@ -2,6 +2,7 @@
 
 mod column;
 mod tally;
+mod written;
 
 use column::ColumnSurvey;
 use gradhive_core::Result;

@@ -1,12 +1,11 @@
 //! The kinds of value that a column has.
 
-use gradhive_core::settings::DecimalMark;
-use gradhive_model::internal::{Holds, read_date};
+use gradhive_model::internal::Holds;
 
+use super::written::Written;
 use crate::decode::array::image_shape;
 use crate::decode::number::is_missing_number;
 use crate::lists::SparseVector;
-use crate::marks::plain_number;
 use crate::value::Value;
 
 /// A longer vector of Spark's that is mostly zeros is read as a list of weighted ids.
@@ -16,17 +15,14 @@ const MAX_DENSE_SPARK_VECTOR: usize = 1024;
 pub(crate) struct Tally {
     numbers: u64,
     words: u64,
-    /// The words that are dates or times, and those that are like `1.5`.
-    dates: u64,
+    /// The words that are like `1.5`.
     decimals_as_text: u64,
+    written: Written,
     /// The values that are like `a,b`.
     joined: u64,
-    /// Some value, such as `007`, is a code however much it looks like a number.
-    padded: bool,
     /// Whether a number is written or typed as a float, and whether one isn't whole.
     has_floats: bool,
     pub has_fractions: bool,
-    decimals: Decimals,
     pub is_list: bool,
     pub is_image: bool,
     has_colour: bool,
@@ -38,26 +34,6 @@ pub(crate) struct Tally {
     pub is_ragged: bool,
     /// The name of a type that no feature can be made from.
     pub unusable: Option<String>,
-}
-
-/// The digits after the points of a column's numbers.
-#[derive(Clone, Debug, Default)]
-struct Decimals {
-    first_count: Option<usize>,
-    counts_differ: bool,
-    some_end_in_zero: bool,
-}
-
-impl Decimals {
-    fn add(&mut self, digits: &str) {
-        self.counts_differ |= *self.first_count.get_or_insert(digits.len()) != digits.len();
-        self.some_end_in_zero |= digits.ends_with('0');
-    }
-
-    /// No program writes the numbers `1.9` and `1.10` in one column, so those are versions.
-    fn are_versions(&self) -> bool {
-        self.counts_differ && self.some_end_in_zero
-    }
 }
 
 impl Tally {
@@ -112,9 +88,16 @@ impl Tally {
     fn add_items(&mut self, value: Value) {
         match value {
             Value::Missing | Value::Text(b"") => {}
-            Value::Untyped(text) => self.add_text(text),
+            Value::Untyped(text) if is_missing_number(text) => {}
+            Value::Untyped(text) => match self.written.add(text) {
+                Some(number) => {
+                    self.add_number(number, text.iter().any(|byte| b".,eE".contains(byte)))
+                }
+                None => self.words += 1,
+            },
             Value::Text(text) => {
-                self.add_word(text);
+                self.words += 1;
+                self.written.add(text.trim_ascii());
                 self.decimals_as_text +=
                     u64::from(text.contains(&b'.') && fast_float2::parse::<f64, _>(text).is_ok());
             }
@@ -140,46 +123,13 @@ impl Tally {
         }
     }
 
-    fn add_word(&mut self, text: &[u8]) {
-        self.words += 1;
-        // One word that is no date settles it, and reading dates is slow.
-        let may_be_dates = self.dates + 1 == self.words;
-        self.dates +=
-            u64::from(may_be_dates && str::from_utf8(text).ok().and_then(read_date).is_some());
-    }
-
-    fn add_text(&mut self, text: &[u8]) {
-        if is_missing_number(text) {
-            return;
-        }
-        self.padded |=
-            matches!(text, [b'0', b'0'..=b'9', ..]) && fast_float2::parse::<f64, _>(text).is_ok();
-        if let Ok(number) = fast_float2::parse::<f64, _>(text) {
-            let written = String::from_utf8_lossy(text);
-            if let Some((_, digits)) = written
-                .split_once('.')
-                .filter(|_| number.fract() != 0.0 && !written.contains(['e', 'E']))
-            {
-                self.decimals.add(digits);
-            }
-            return self.add_number(number, written.contains(['.', 'e', 'E']));
-        }
-        // `$5` and `5%` count as numbers, so that they are refused as such, and not hashed.
-        let bare = String::from_utf8_lossy(text).replace(['$', '€', '£', '%'], "");
-        let mut readings = [DecimalMark::Point, DecimalMark::Comma].into_iter();
-        match readings.find_map(|mark| plain_number(bare.trim().as_bytes(), mark)?.parse().ok()) {
-            Some(number) => self.add_number(number, true),
-            None => self.add_word(text),
-        }
-    }
-
     pub(super) fn values(&self) -> u64 {
         self.numbers + self.words
     }
 
     /// A few words among numbers are mistakes to report, not a reason to hash the column.
     fn is_numeric(&self) -> bool {
-        self.numbers > 2 * self.words && !self.padded
+        self.numbers > 2 * self.words && !self.written.is_padded
     }
 
     pub(crate) fn is_joined_by_commas(&self) -> bool {
@@ -215,11 +165,10 @@ impl Tally {
 
     /// What all its values are, as a sparse feature.
     pub(crate) fn holds(&self) -> Option<Holds> {
-        match (self.numbers, self.words) {
-            _ if self.spark_vectors.0 > 0 => Some(Holds::Vectors),
-            (1.., 0) if !self.padded && !self.decimals.are_versions() => Some(Holds::Numbers),
-            (0, 1..) if self.dates == self.words && !self.is_list => Some(Holds::Dates),
-            _ => None,
+        if self.spark_vectors.0 > 0 {
+            Some(Holds::Vectors)
+        } else {
+            self.written.holds(self.numbers)
         }
     }
 

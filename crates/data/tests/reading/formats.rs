@@ -204,7 +204,7 @@ fn class_folders_are_labelled_and_resized_and_a_bad_image_is_named() {
         ("dog/deep/2.jpg", &blue),
         ("README", b"pets"),
     ];
-    let data = open(&files, "features.image.transform = 'none'").unwrap();
+    let data = open(&files, "positive_label = 'dog'\nfeatures.image.transform = 'none'").unwrap();
     assert_eq!(
         (&data.schema.dense[0].shape[..], data.batch(0).labels()),
         (&[1, 2, 3][..], &[0.0, 1.0, 1.0][..])

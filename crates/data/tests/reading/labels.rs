@@ -34,7 +34,9 @@ fn a_label_is_binary_multiclass_or_regression_by_its_values() {
 
 #[test]
 fn a_pair_that_names_its_positive_side_needs_no_flag() {
-    for pair in ["click/no_click", "Fraud/not fraud", "spam/Non-Spam", ">50K/<=50K", "True/False", "Y/N"] {
+    for pair in
+        ["click/no_click", "Fraud/not fraud", "spam/Non-Spam", ">50K/<=50K", "True/False", "Y/N"]
+    {
         let data = labelled(pair, "").unwrap();
         assert_eq!(data.batch(0).labels(), [1.0, 0.0], "{pair}");
         assert!(pair.starts_with(&data.schema.label().classes[1]), "{pair}");
@@ -48,7 +50,10 @@ fn what_the_values_leave_open_is_refused_until_a_flag_settles_it() {
     for pair in ["churn/stay", "1/2", "F/M"] {
         assert_refused(labelled(pair, ""), &["a.csv", "--positive-label"]);
     }
-    assert_eq!(labelled("churn/stay", "positive_label = 'Churn'").unwrap().batch(0).labels(), [1.0, 0.0]);
+    assert_eq!(
+        labelled("churn/stay", "positive_label = 'Churn'").unwrap().batch(0).labels(),
+        [1.0, 0.0]
+    );
     for values in ["1/2/3/4/5", "1.0/2.0/4.0/5.0"] {
         assert_refused(labelled(values, ""), &["from 1 to 5", "--label-type"]);
     }

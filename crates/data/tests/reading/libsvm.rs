@@ -31,14 +31,18 @@ fn pairs_go_by_their_index_and_never_by_their_position() {
     let id = |index| value_id("features", index);
     // The fields' indices lie apart, or mixed as they were first met.
     for (known, user) in [("1 1:1 7:1\n0 2:1 8:1\n", "2"), ("1 1:1 7:1\n0 9:1 8:1\n", "9")] {
-        let batch = read(known, "").scored(format!("1 7:1 {user}:1\n0 8:1\n0 99:1 7:1\n"), "").unwrap();
+        let batch =
+            read(known, "").scored(format!("1 7:1 {user}:1\n0 8:1\n0 99:1 7:1\n"), "").unwrap();
         assert_eq!(batch.ids("F1").unwrap().values(), [Some(user), None, None].map(id));
         assert_eq!(batch.ids("F2").unwrap().values(), ["7", "8", "7"].map(Some).map(id));
     }
     for rows in ["1 1:1 7:1\n0 2:1 8:1\n", "1 1:1 7:1 9:1\n0 2:1 8:1\n", "1 1:5 7:1\n0 2:1 8:1\n"] {
         let reordered = rows.replace("2:1 8:1", "8:1 2:1");
         assert_eq!(read(&reordered, "").batch(0), read(rows, "").batch(0));
-        assert_refused(try_read(&format!("{rows}1 7:1 07:1\n"), ""), &["a.csv:3: index 7 comes twice"]);
+        assert_refused(
+            try_read(&format!("{rows}1 7:1 07:1\n"), ""),
+            &["a.csv:3: index 7 comes twice"],
+        );
     }
 }
 
@@ -50,5 +54,8 @@ fn each_field_of_libffm_is_a_category_a_number_or_a_list() {
     assert_eq!((data.batch(0).dense(), batch.dense()), (&[-1.0, 1.0][..], &[0.0][..]));
     assert_eq!(batch.ids("F0").unwrap().values(), [value_id("F0", None)]);
     assert_eq!(batch.ids("F2").unwrap().values(), [value_id("F2", Some("5"))]);
-    assert_refused(data.scored("1 0:3:1\n1 3:1\n", ""), &["new.csv:2: `3:1` is not a pair like 3:12:0.5"]);
+    assert_refused(
+        data.scored("1 0:3:1\n1 3:1\n", ""),
+        &["new.csv:2: `3:1` is not a pair like 3:12:0.5"],
+    );
 }

@@ -45,14 +45,19 @@ fn seen(value: impl Fn(u32) -> f64) -> Vec<f32> {
 fn neither_an_offset_nor_a_sentinel_erases_a_feature() {
     let value = |n| f64::from(n) / 8.0;
     let plain = seen(value);
-    let is_close = |other: Vec<f32>, within| plain[1..].iter().zip(&other[1..]).all(|(a, b)| (a - b).abs() < within);
+    let is_close = |other: Vec<f32>, within| {
+        plain[1..].iter().zip(&other[1..]).all(|(a, b)| (a - b).abs() < within)
+    };
     assert!(is_close(seen(|n| value(n) + 2026010100.0), 1e-5));
     assert!(is_close(seen(|n| if n == 0 { 2147483647.0 } else { value(n) }), 0.06));
 }
 
 #[test]
 fn a_constant_column_has_no_effect_and_a_far_value_is_clamped_and_counted() {
-    let (data, dir) = (read("x,hour,site,y\n10,14102100,a,0\n30,14102100,a,1\n", ""), tempfile::tempdir().unwrap());
+    let (data, dir) = (
+        read("x,hour,site,y\n10,14102100,a,0\n30,14102100,a,1\n", ""),
+        tempfile::tempdir().unwrap(),
+    );
     let text = "x,hour,site,y\n1e30,14102200,b,0\n30,,,1\n";
     let batch = data.scored(text, "").unwrap();
     assert_eq!(batch.dense(), [2.0, 0.0, 1.0, 0.0]);
@@ -60,5 +65,8 @@ fn a_constant_column_has_no_effect_and_a_far_value_is_clamped_and_counted() {
     std::fs::write(dir.path().join("v.csv"), text).unwrap();
     let dataset = index_to_evaluate(dir.path(), &data.schema).unwrap();
     assert_eq!(Vec::from_iter(dataset.out_of_range().values().copied()), [0.5, 0.5]);
-    assert_refused(data.scored("x,hour,site,y\n1e39,1,a,0\n", ""), &["new.csv:2: column `x`", "float32"]);
+    assert_refused(
+        data.scored("x,hour,site,y\n1e39,1,a,0\n", ""),
+        &["new.csv:2: column `x`", "float32"],
+    );
 }

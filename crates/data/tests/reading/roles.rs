@@ -12,7 +12,9 @@ fn table(header: &str, rows: u64, row: impl Fn(u64) -> String) -> String {
 
 /// The label follows `sku`, and `cents` is noise.
 fn sales(rows: u64) -> String {
-    table("sku,cents,flag,y", rows, |n| format!("{},{},{},{}", n % 300, mix(n) % 5000, n / 7 % 2, mix(n % 300 + 1) % 2))
+    table("sku,cents,flag,y", rows, |n| {
+        format!("{},{},{},{}", n % 300, mix(n) % 5000, n / 7 % 2, mix(n % 300 + 1) % 2)
+    })
 }
 
 #[test]
@@ -35,7 +37,12 @@ fn a_warm_start_keeps_each_role_whatever_its_own_rows_suggest() {
 
 #[test]
 fn a_column_that_starts_empty_has_the_role_of_its_later_values() {
-    let csv = table("a,price,y", 11_000, |n| if n < 10_500 { "u,,0".into() } else { format!("u,{n}.5,1") });
+    let csv =
+        table(
+            "a,price,y",
+            11_000,
+            |n| if n < 10_500 { "u,,0".into() } else { format!("u,{n}.5,1") },
+        );
     let json = table("", 11_000, |n| match n < 10_500 {
         true => r#"{"a":"u","y":0}"#.into(),
         false => format!(r#"{{"a":"u","price":{n}.5,"y":1}}"#),
@@ -50,7 +57,11 @@ fn a_column_that_is_plainly_of_lists_is_read_as_one() {
     let items = |n: u64| Vec::from_iter((0..=n % 3).map(|at| (n + at) % 7));
     let spelt = |open: &str, item: fn(u64) -> String, between: &str, close: &str| {
         let list = |n| Vec::from_iter(items(n).into_iter().map(item)).join(between);
-        read(&table("h\ty", 30, |n| format!("{open}{}{close}\t0", list(n))), "").batch(0).ids("h").unwrap().clone()
+        read(&table("h\ty", 30, |n| format!("{open}{}{close}\t0", list(n))), "")
+            .batch(0)
+            .ids("h")
+            .unwrap()
+            .clone()
     };
     let json = read(&table("", 30, |n| format!(r#"{{"h":{:?},"y":0}}"#, items(n))), "").batch(0);
     for ids in [
@@ -70,14 +81,20 @@ fn a_column_that_is_plainly_of_lists_is_read_as_one() {
 #[test]
 fn titles_and_keys_of_two_parts_are_no_lists() {
     let text = table("title,route,status,y", 60, |n| {
-        format!("Story {n} | Part {n},{}|{},{},0", n % 3, n % 2, ["[deleted]", "kept"][n as usize % 2])
+        format!(
+            "Story {n} | Part {n},{}|{},{},0",
+            n % 3,
+            n % 2,
+            ["[deleted]", "kept"][n as usize % 2]
+        )
     });
     assert!(read(&text, "").schema.sparse.iter().all(|feature| !feature.multi_valued));
 }
 
 #[test]
 fn a_vector_of_spark_s_is_its_numbers() {
-    let expected = read("{\"v\":[0.0,2.5,0.0],\"y\":0}\n{\"v\":[1.0,0.0,4.0],\"y\":1}", "").batch(0);
+    let expected =
+        read("{\"v\":[0.0,2.5,0.0],\"y\":0}\n{\"v\":[1.0,0.0,4.0],\"y\":1}", "").batch(0);
     for text in [
         "v\ty\n(3,[1],[2.5])\t0\n[1.0,0.0,4.0]\t1\n",
         "{\"v\":{\"type\":0,\"size\":3,\"indices\":[1],\"values\":[2.5]},\"y\":0}\n{\"v\":{\"type\":1,\"values\":[1.0,0.0,4.0]},\"y\":1}",
@@ -97,7 +114,10 @@ fn partitions_are_features_unless_they_are_dates_and_what_is_left_out_is_listed(
         ("run=3/year=2026/month=1/at=2026-01-01/land=fr/label=1/a.csv", rows),
     ];
     let data = open(&files, "").unwrap();
-    assert_eq!((data.features(), data.batch(0).labels()), (["x".into(), "land".into()], &[0.0, 0.0, 1.0, 1.0][..]));
+    assert_eq!(
+        (data.features(), data.batch(0).labels()),
+        (["x".into(), "land".into()], &[0.0, 0.0, 1.0, 1.0][..])
+    );
     assert_eq!(
         data.notes,
         [
@@ -106,5 +126,8 @@ fn partitions_are_features_unless_they_are_dates_and_what_is_left_out_is_listed(
             "left out: `run` (a partition with one value)"
         ]
     );
-    assert!(read(&sales(9), "dense_features = 'sku'").notes[0].starts_with("left out: `cents`, `flag` (not named"));
+    assert!(
+        read(&sales(9), "dense_features = 'sku'").notes[0]
+            .starts_with("left out: `cents`, `flag` (not named")
+    );
 }

@@ -89,13 +89,13 @@ fn bad_data_is_refused_with_its_file_line_and_cause() {
             "a.csv:3: `NA` in the label `y` looks like a missing value",
         ),
         ("x,y\n1,0\ninf,1\n", "", "a.csv:3: `inf` in column `x`"),
-        (
-            "x;y\n1,500;0\n2,500;1\n",
-            "",
-            "a.csv:2: `1,500` in column `x` may have a thousands mark",
-        ),
+        ("x;y\n1,500;0\n2,500;1\n", "", "a.csv:2: `1,500` in column `x` may have a thousands mark"),
         ("x;y\n1,5;0\n2.5;1\n", "", "a.csv:3: `2.5` in column `x` has a decimal point, but"),
-        ("x,y\na,0\ny,x\n1,b\n", "", "a.csv:3: this row is a header with the columns in another order"),
+        (
+            "x,y\na,0\ny,x\n1,b\n",
+            "",
+            "a.csv:3: this row is a header with the columns in another order",
+        ),
         ("x,y\n1,0\n2,\n", "", "a.csv:3: the label `y` is missing"),
         ("x,y\n1,0\n2,1\n3,oops\n", "", "a.csv:4: `oops` in the label `y` is not a number"),
         (

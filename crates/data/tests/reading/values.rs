@@ -20,7 +20,13 @@ fn each_spelling_of_a_value_has_the_id_that_training_gave_it() {
         ("caf\u{e9}|tea", &["cafe\u{301}|\u{a0}tea"]),
         (
             "2026-02-01|2026-02-13",
-            &["01/02/2026|13/02/2026", "2/1/2026|2/13/2026", "1.2.2026|13 Feb 2026", "20260201|1770940800000", "2026-02-01T00:00:00Z|2026-02-13 01:00:00+01:00"],
+            &[
+                "01/02/2026|13/02/2026",
+                "2/1/2026|2/13/2026",
+                "1.2.2026|13 Feb 2026",
+                "20260201|1770940800000",
+                "2026-02-01T00:00:00Z|2026-02-13 01:00:00+01:00",
+            ],
         ),
     ] {
         let data = trained(known);
@@ -42,7 +48,10 @@ fn values_that_only_look_alike_stay_apart() {
 #[test]
 fn a_date_with_two_readings_goes_by_the_training_data_or_is_refused() {
     let (data, open) = (trained("2026-02-01|2026-01-02"), column("01/02/2026|02/01/2026"));
-    assert_refused(data.scored(&open, ""), &["new.csv:2", "`v`", "2026-02-01", "2026-01-02", "--date-order"]);
+    assert_refused(
+        data.scored(&open, ""),
+        &["new.csv:2", "`v`", "2026-02-01", "2026-01-02", "--date-order"],
+    );
     assert_eq!(data.scored(&open, "date_order = 'dmy'").unwrap(), data.batch(0));
     assert_refused(data.scored(column("1/2/26"), ""), &["new.csv:2", "four digits"]);
     assert_refused(data.scored(column("13/01/2026|01/13/2026"), ""), &["new.csv:3", "day first"]);
@@ -53,7 +62,10 @@ fn a_date_with_two_readings_goes_by_the_training_data_or_is_refused() {
 
 #[test]
 fn a_float_id_that_may_have_lost_digits_is_refused() {
-    for text in ["user_id,y\n1,0\n1.2345678901234567e+18,1\n", "{\"user_id\":1,\"y\":0}\n\n{\"user_id\":9007199254740992.0,\"y\":1}"] {
+    for text in [
+        "user_id,y\n1,0\n1.2345678901234567e+18,1\n",
+        "{\"user_id\":1,\"y\":0}\n\n{\"user_id\":9007199254740992.0,\"y\":1}",
+    ] {
         assert_refused(try_read(text, ""), &["a.csv:3: column `user_id`", "as a float"]);
     }
 }
@@ -63,17 +75,25 @@ fn text_that_is_not_utf8_is_refused_with_its_line_until_its_encoding_is_named() 
     let data = trained("caf\u{e9}|tea");
     let windows = b"v\ty\ncaf\xe9\t0\ntea\t0\n";
     assert_refused(data.scored(windows, ""), &["new.csv:2", "not UTF-8", "--encoding"]);
-    for bytes in [windows.to_vec(), gzip(windows), b"{\"v\":\"caf\xe9\",\"y\":0}\n{\"v\":\"tea\",\"y\":0}".to_vec()] {
+    for bytes in [
+        windows.to_vec(),
+        gzip(windows),
+        b"{\"v\":\"caf\xe9\",\"y\":0}\n{\"v\":\"tea\",\"y\":0}".to_vec(),
+    ] {
         assert_eq!(data.scored(bytes, "encoding = 'cp1252'").unwrap(), data.batch(0));
     }
-    assert_refused(data.scored(windows, "encoding = 'klingon'"), &["--encoding `klingon` is unknown"]);
+    assert_refused(
+        data.scored(windows, "encoding = 'klingon'"),
+        &["--encoding `klingon` is unknown"],
+    );
     let late = [b"v\ty\n".to_vec(), b"tea\t0\n".repeat(200_000), b"caf\xe9\t0\n".to_vec()].concat();
     assert_refused(data.scored(late, ""), &["new.csv:200002", "not UTF-8"]);
 }
 
 #[test]
 fn a_numpy_date_is_the_category_that_its_text_is() {
-    let days = writers::npy("'<M8[D]'", false, "(2,)", &[20485, i64::MIN].map(i64::to_le_bytes).concat());
+    let days =
+        writers::npy("'<M8[D]'", false, "(2,)", &[20485, i64::MIN].map(i64::to_le_bytes).concat());
     let labels = writers::npy("'|u1'", false, "(2,)", &[0, 0]);
     let data = open(&[("x.npy", &days), ("y.npy", &labels)], "").unwrap();
     assert_eq!(data.scored("x,y\n2026-02-01,0\n,0\n", "").unwrap(), data.batch(0));

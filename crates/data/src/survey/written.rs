@@ -1,0 +1,68 @@
+//! Whether a column's texts are all numbers or all dates, whatever type the file gives them.
+
+use gradhive_core::settings::DecimalMark;
+use gradhive_model::internal::{Holds, read_date};
+
+use crate::decode::number::is_missing_number;
+use crate::marks::plain_number;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Written {
+    has_numbers: bool,
+    has_dates: bool,
+    has_words: bool,
+    /// Some value, such as `007`, is a code however much it looks like a number.
+    pub is_padded: bool,
+    /// Of the digits after the numbers' points.
+    first_decimals: Option<usize>,
+    decimals_differ: bool,
+    decimals_end_in_zero: bool,
+}
+
+impl Written {
+    /// Returns the number in `text`, if it has one.
+    pub(super) fn add(&mut self, text: &[u8]) -> Option<f64> {
+        if is_missing_number(text) {
+            return None;
+        }
+        let text = str::from_utf8(text).unwrap_or_default();
+        let number = self.plain(text).or_else(|| marked(text));
+        // One word settles it, and reading dates is slow.
+        let is_date = number.is_none() && !self.has_words && read_date(text).is_some();
+        self.has_numbers |= number.is_some();
+        self.has_dates |= is_date;
+        self.has_words |= number.is_none() && !is_date;
+        number
+    }
+
+    fn plain(&mut self, text: &str) -> Option<f64> {
+        let number: f64 = fast_float2::parse(text).ok()?;
+        self.is_padded |= matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..]);
+        let has_decimals = number.fract() != 0.0 && !text.contains(['e', 'E']);
+        if let Some((_, digits)) = text.split_once('.').filter(|_| has_decimals) {
+            self.decimals_differ |=
+                *self.first_decimals.get_or_insert(digits.len()) != digits.len();
+            self.decimals_end_in_zero |= digits.ends_with('0');
+        }
+        Some(number)
+    }
+
+    /// What the column holds, if it has `typed_numbers` beside these texts.
+    pub(super) fn holds(&self, typed_numbers: u64) -> Option<Holds> {
+        // No program writes the numbers `1.9` and `1.10` in one column, so those are versions.
+        let are_codes = self.is_padded || (self.decimals_differ && self.decimals_end_in_zero);
+        match (self.has_numbers || typed_numbers > 0, self.has_dates, self.has_words) {
+            (true, false, false) if !are_codes => Some(Holds::Numbers),
+            (false, true, false) => Some(Holds::Dates),
+            _ => None,
+        }
+    }
+}
+
+/// A number with either decimal mark. `$5` and `5%` count too, so that they are refused as numbers
+/// with units, and not hashed.
+fn marked(text: &str) -> Option<f64> {
+    let bare = text.replace(['$', '€', '£', '%'], "");
+    let mut marks = [DecimalMark::Point, DecimalMark::Comma].into_iter();
+    marks.find_map(|mark| plain_number(bare.trim().as_bytes(), mark)?.parse().ok())
+}
