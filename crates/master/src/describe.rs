@@ -88,15 +88,15 @@ pub(crate) fn training(settings: &Settings, plan: &Plan) -> Vec<String> {
     const MANY_STEPS: u64 = 10_000;
     let (workers, lanes) = (settings.num_workers, settings.lanes());
     let mode = match settings.use_async {
-        true => "asynchronous".to_owned(),
+        true => format!("asynchronous, {} records a step", plan.minibatch_size),
         false => format!("synchronous, {lanes} × {} records a step", plan.minibatch_size),
     };
     let (steps, team) = (count(plan.steps(), "step"), team(workers, settings.num_ps_pods));
     let mut lines = vec![format!("{}: {steps} on {team}, {mode}", settings.model_def)];
     lines.extend(spares(settings, workers).map(|note| format!("note: {note}")));
-    let is_shared = lanes > 1 && settings.minibatch_size() == settings.default_minibatch_size();
+    let is_shared = workers > 1 && settings.minibatch_size() == settings.default_minibatch_size();
     if is_shared && plan.epoch_steps() >= MANY_STEPS {
-        lines.push("note: the workers share a small step, so that they learn what one would; on this much data, a larger --minibatch-size is faster".into());
+        lines.push("note: minibatches are small by default, so that several workers learn as much as one; on this much data, a larger --minibatch-size is faster".into());
     }
     if !settings.use_async && settings.records_per_task.is_some() {
         lines.push("note: --records-per-task has no effect on a synchronous job, whose tasks are whole lanes".into());

@@ -200,7 +200,7 @@ settings! {
         shuffle_block_records: Option<u32>, flag(u32, value_name = "N");
         /// Skip and report up to this many malformed records [default: 0]
         max_bad_records: u32, flag(u32, value_name = "N");
-        /// Records in a minibatch [default: 256, shared among the minibatches of a synchronous step]
+        /// Records in a minibatch [default: 256 divided by --grads-to-wait, or with --use-async by --num-workers]
         minibatch_size: Option<u32>, flag(u32, value_name = "N");
         /// Passes over the data [default: 1]
         num_epochs: u32 = 1, flag(u32, value_name = "N");

@@ -1,11 +1,12 @@
 //! The size of a step: how many minibatches it has, and how many records each of those has.
 //!
 //! A larger step means fewer updates in an epoch, and at the same learning rate a worse model. So
-//! by default more workers share a step of the same size.
+//! by default more workers share a step of the same size. In an asynchronous job the harm comes
+//! from stale weights instead, and sharing the same number of records bounds that too.
 
 use super::Settings;
 
-/// Records in a step, unless `--minibatch-size` is given.
+/// Records that all workers together are computing at any time, unless `--minibatch-size` is given.
 const STEP_RECORDS: u32 = 256;
 /// A default minibatch is never smaller, since batch norm needs several records.
 const LEAST_RECORDS: u32 = 8;
@@ -25,9 +26,11 @@ impl Settings {
         self.minibatch_size.unwrap_or_else(|| self.default_minibatch_size())
     }
 
-    /// It goes by the lanes and not by the workers, so that `--grads-to-wait` fixes the model.
+    /// A synchronous job's goes by the lanes and not by the workers, so that `--grads-to-wait`
+    /// fixes the model.
     pub fn default_minibatch_size(&self) -> u32 {
-        (STEP_RECORDS / self.lanes().max(1)).max(LEAST_RECORDS)
+        let at_once = if self.use_async { self.num_workers } else { self.lanes() };
+        (STEP_RECORDS / at_once.max(1)).max(LEAST_RECORDS)
     }
 
     /// Fixes `grads_to_wait` and `minibatch_size`, so that they no longer follow the number of
@@ -37,9 +40,11 @@ impl Settings {
             let lanes = earlier.and_then(|earlier| earlier.grads_to_wait).unwrap_or(self.lanes());
             self.grads_to_wait.get_or_insert(lanes);
         }
-        // Stored jobs may have had a whole step's records in each minibatch by default.
+        // Stored jobs may have had a whole step's records in each minibatch by default, and an
+        // asynchronous job may have begun with any number of workers.
         let stored = earlier.and_then(|earlier| earlier.minibatch_size);
-        let size = stored.filter(|&size| size == STEP_RECORDS).unwrap_or(self.minibatch_size());
+        let kept = stored.filter(|&size| size == STEP_RECORDS || self.use_async);
+        let size = kept.unwrap_or(self.minibatch_size());
         self.minibatch_size.get_or_insert(size);
     }
 }
@@ -63,7 +68,7 @@ mod tests {
         assert_eq!(steps, [(1, 256), (3, 85), (8, 32), (32, 8), (32, 8)]);
         assert_eq!(pinned(Settings { grads_to_wait: Some(8), ..on(1) }, None), (8, 32));
         assert_eq!(pinned(Settings { minibatch_size: Some(100), ..on(500) }, None), (500, 100));
-        assert_eq!(pinned(Settings { use_async: true, ..on(8) }, None), (1, 256));
+        assert_eq!(pinned(Settings { use_async: true, ..on(8) }, None), (1, 32));
     }
 
     #[test]
@@ -73,5 +78,7 @@ mod tests {
             pinned(on(2), Some(&earlier))
         };
         assert_eq!([32, 256, 50].map(resumed), [(8, 32), (8, 256), (8, 32)]);
+        let earlier = Settings { use_async: true, minibatch_size: Some(32), ..on(8) };
+        assert_eq!(pinned(Settings { use_async: true, ..on(2) }, Some(&earlier)), (1, 32));
     }
 }
