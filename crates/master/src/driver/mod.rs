@@ -74,7 +74,7 @@ struct Driver<'a> {
 pub(crate) async fn drive(job: &Job) -> Result<String> {
     let prepared = async { Ok((indexing::index(job).await?, await_workers(job).await?)) };
     let (data, mut spec) = unless_stopped(job, prepared).await?;
-    if let Some(own) = job.folder.checkpoints().latest_sound() {
+    if let Some(own) = job.folder.checkpoints().latest_sound()? {
         Arc::make_mut(&mut spec).keep_defaults_of(&own.contents().model.spec);
     }
     let mut driver = Driver {
