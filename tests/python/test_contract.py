@@ -133,3 +133,25 @@ def test_a_plugin_keeps_its_weights_wherever_it_puts_a_new_feature(template):
     assert torch.equal(after["layers.0.weight"], expected)
     assert after["norm.weight"].tolist() == [before["norm.weight"].item(), 1]
     assert after["norm.bias"].tolist() == [before["norm.bias"].item(), 0]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_large_label_is_scaled_once_and_an_export_says_how(by_hand):
+    sizes = np.random.default_rng(0).uniform(-1, 1, 2000)
+    table = pd.DataFrame({"size": sizes, "label": 3e5 + 1e5 * sizes})
+    job = gradhive.train(
+        training_data=table,
+        validation_data=table,
+        model_zoo=ZOO,
+        model_def="models.Prices",
+        model_params={"by_hand": by_hand},
+        minibatch_size=20,
+    )
+    assert job.metrics["mae"] < 1000
+    assert job.metrics["error"] == pytest.approx(job.metrics["mae"], abs=0.1)
+    model = job.load()
+    assert model.standard_units != by_hand
+    mean, deviation = model.schema.label.scale if model.standard_units else (3e5, 1e5)
+    # At the mean size, the output is the bias.
+    output = model.state_dict()["layer.bias"].item()
+    assert output * deviation + mean == pytest.approx(table["label"].mean(), abs=1000)

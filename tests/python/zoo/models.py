@@ -249,3 +249,22 @@ class Mixed(nn.Module):
 
     def forward(self, batch, cx):
         return self.layers(torch.cat([self.norm(cx.dense()), cx.table("embedding").flatten(1)], 1))
+
+
+class Prices(nn.Module):
+    def __init__(self, setup, by_hand=False):
+        super().__init__()
+        setup.optimizer("adagrad(lr=0.3)")
+        setup.metric(gradhive.Metric.mean("error", self.errors, lower_is_better=True))
+        self.layer, self.by_hand = nn.Linear(1, 1), by_hand
+
+    def forward(self, batch, cx):
+        value = self.layer(cx.dense())
+        return {"prediction": 3e5 + 1e5 * value if self.by_hand else value, "raw": value}
+
+    def loss(self, outputs, batch):
+        return gradhive.Loss.for_label(outputs, batch).plus(1e-6 * outputs["raw"].mean())
+
+    @staticmethod
+    def errors(outputs, batch):
+        return (outputs["prediction"][:, 0] - batch.labels).abs()

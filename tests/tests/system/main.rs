@@ -25,6 +25,7 @@ mod plugins;
 mod predicting;
 mod pytorch;
 mod recovery;
+mod regression;
 mod relaunch;
 mod s3;
 mod same_bits;

@@ -168,3 +168,14 @@ fn at_full_width_the_image_models_have_their_published_sizes() {
         assert_eq!(parameters + 999 * (last_width + 1), published, "{model}");
     }
 }
+
+#[test]
+fn a_tower_takes_both_features_of_a_column_that_is_a_number_and_a_category() {
+    let sandbox = Sandbox::default();
+    let rows = (0..1200).map(|at| format!("u{},{},{}\n", at % 7, at % 5, at % 5 % 2));
+    sandbox.write("train.csv", "user,code,label\n".to_owned() + &String::from_iter(rows));
+    let model = "--model-def two_tower --model-params item=code,dim=4,hidden=[8]";
+    sandbox.train("job", &format!("{model} --training-data train.csv"));
+    let weights = sandbox.weights("job");
+    assert_eq!([weights["user.0.weight"].len(), weights["item.0.weight"].len()], [8 * 4, 8 * 5]);
+}
