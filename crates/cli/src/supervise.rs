@@ -123,6 +123,9 @@ impl Supervisor {
             (_, Standing::Succeeded(summary)) => {
                 if self.events.is_none() {
                     self.display.line("this job has already succeeded");
+                    for warning in gradhive_launch::outdated_tables(&self.order)? {
+                        self.display.line(&warning);
+                    }
                 }
                 Ok(Some(*summary))
             }

@@ -199,6 +199,7 @@ mod tests {
                 partitions,
                 wrappings,
                 conventions,
+                table: None,
             };
             let (at, mut dataset) = (
                 |record| Position { offset: record, lines: record },

@@ -1,7 +1,8 @@
 //! From the paths that a user gave to a list of files.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
@@ -12,6 +13,7 @@ use gradhive_storage::store;
 use crate::Notes;
 use crate::format::{idx, images, numpy};
 use crate::source::unreadable;
+use crate::tables::{self, DELTA_LOG, DeltaFile, Detector, Live, TableVersions};
 
 /// Also ends a loop of symbolic links.
 const MAX_DEPTH: usize = 32;
@@ -26,38 +28,42 @@ pub(crate) enum Entry {
     Found(PathBuf),
     /// A folder or glob of images.
     Images(PathBuf),
+    /// A live file of a Delta table.
+    Delta(Box<DeltaFile>),
 }
 
 impl Entry {
     pub(crate) fn path(&self) -> &Path {
-        let (Self::Named(path) | Self::Found(path) | Self::Images(path)) = self;
-        path
+        match self {
+            Self::Named(path) | Self::Found(path) | Self::Images(path) => path,
+            Self::Delta(file) => &file.path,
+        }
     }
 }
 
 /// The files that one path leads to, in name order, with their lengths.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Listing {
     /// The folder that they are under.
     pub root: PathBuf,
     pub files: Vec<(PathBuf, u64)>,
+    /// The folders on the way that may be [tables](crate::tables).
+    pub marked: BTreeSet<PathBuf>,
 }
 
-pub(crate) fn list(paths: &[PathBuf], notes: &mut Notes) -> Result<Vec<Entry>> {
-    let mut entries = Vec::new();
+/// What `paths` lead to. Of a table, that is only its live files.
+pub(crate) fn list(
+    paths: &[PathBuf],
+    versions: &TableVersions,
+    notes: &mut Notes,
+) -> Result<Vec<Entry>> {
+    let (mut entries, mut detector) = (Vec::new(), Detector::default());
     for path in paths {
-        let listing = expand(path)?;
-        let files: Vec<PathBuf> = listing.files.into_iter().map(|(file, _)| file).collect();
-        if let Some(table) = managed_table(&listing.root).filter(|_| files.len() > 1) {
-            notes.add(format!(
-                "warning: {} is a Delta or Hudi table, whose log is not read: files that it has removed are read too. Write a plain copy",
-                table.display()
-            ));
-        }
+        let Live { plain: files, delta } = tables::live(path, (&mut detector, versions), notes)?;
         let others: Vec<_> = files.iter().filter(|file| !images::is_image_name(file)).collect();
         if files.as_slice() == std::slice::from_ref(path) && !others.is_empty() {
             entries.push(Entry::Named(path.clone()));
-        } else if 2 * others.len() < files.len() {
+        } else if 2 * others.len() < files.len() && delta.is_empty() {
             others.iter().for_each(|file| {
                 notes.add(format!("passed over {}, which is not PNG or JPEG", file.display()))
             });
@@ -72,6 +78,8 @@ pub(crate) fn list(paths: &[PathBuf], notes: &mut Notes) -> Result<Vec<Entry>> {
             };
             let before = entries.len();
             entries.extend(files.into_iter().filter(|file| !is_labels(file)).map(Entry::Found));
+            entries.extend(delta.into_iter().map(|file| Entry::Delta(file.into())));
+            entries[before..].sort_by(|one, other| one.path().cmp(other.path()));
             if entries.len() == before {
                 return Err(Error::input(format!(
                     "{} holds no data files; check the path",
@@ -83,52 +91,97 @@ pub(crate) fn list(paths: &[PathBuf], notes: &mut Notes) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-/// The table that `folder` is, or is a partition of, if a log says which of its files count.
-fn managed_table(folder: &Path) -> Option<&Path> {
-    let table = folder
-        .ancestors()
-        .find(|part| !part.file_name().unwrap_or_default().to_string_lossy().contains('='))?;
-    let has = |log: &&str| store::names(&table.join(log)).is_ok_and(|names| !names.is_empty());
-    ["_delta_log", ".hoodie"].iter().any(has).then_some(table)
-}
-
 /// Markers and checksums that Spark and Hadoop leave. A partition's column may begin with `_`.
-fn is_hidden(name: &str) -> bool {
+pub(crate) fn is_hidden(name: &str) -> bool {
     name.starts_with('.') || (name.starts_with('_') && !name.contains('='))
 }
 
-/// Lists a file, a folder or a glob. A path that exists is no glob, whatever is in its name.
+/// Lists a file, a folder or a glob, and reads no table's log.
 pub(crate) fn expand(path: &Path) -> Result<Listing> {
-    let is_glob = |part: &Path| part.to_string_lossy().contains(['*', '?', '[']) && !part.exists();
-    let root = path.ancestors().find(|part| !is_glob(part)).unwrap_or(path);
-    let mut patterns = Vec::new();
-    for part in path.strip_prefix(root).unwrap_or(path).iter().map(|part| part.to_string_lossy()) {
-        let pattern = Pattern::new(&part)
-            .map_err(|e| Error::input(format!("{} is no glob: {}", path.display(), e.msg)))?;
-        patterns.push(pattern);
+    Selection::new(path)?.list()
+}
+
+/// A path that a user gave: a file, a folder or a glob.
+pub(crate) struct Selection {
+    /// The part before any glob.
+    pub root: PathBuf,
+    /// One for each name after that.
+    patterns: Vec<Pattern>,
+}
+
+/// A path that exists is no glob, whatever is in its name.
+fn is_glob(path: &Path) -> Result<bool> {
+    use ErrorKind::{InvalidFilename, NotADirectory, NotFound};
+    let has_pattern = path.to_string_lossy().contains(['*', '?', '[']);
+    if !has_pattern || is_remote(path) {
+        return Ok(has_pattern);
     }
-    let mut files = Vec::new();
-    if is_remote(root) {
-        files = store::objects_under(root).map_err(|e| unreadable(root, &e))?;
-        // An empty object may stand for a folder.
-        files.retain(|(file, size)| {
-            let below =
-                file.strip_prefix(root).unwrap_or(file).iter().map(|name| name.to_string_lossy());
-            let mut names = below.map(|name| (!is_hidden(&name)).then_some(name));
-            let mut states = vec![0];
-            *size > 0
-                && names.all(|name| name.is_some_and(|name| advance(&mut states, &patterns, &name)))
-                && states.contains(&patterns.len())
-        });
-        files.sort();
-        if files.is_empty() && patterns.is_empty() {
-            files.push((path.to_owned(), store::size(path).map_err(|e| unreadable(path, &e))?));
+    match fs::metadata(path) {
+        Ok(_) => Ok(false),
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory | InvalidFilename) => Ok(true),
+        Err(error) => Err(unreadable(path, &error)),
+    }
+}
+
+impl Selection {
+    pub(crate) fn new(path: &Path) -> Result<Self> {
+        let mut root = path;
+        while is_glob(root)? {
+            root = root.parent().unwrap_or(Path::new(""));
         }
-    } else {
-        walk(root, (&patterns, vec![0]), 0, &mut files)?;
+        let pattern = |name: &std::ffi::OsStr| {
+            Pattern::new(&name.to_string_lossy())
+                .map_err(|e| Error::input(format!("{} is no glob: {}", path.display(), e.msg)))
+        };
+        let patterns = path.strip_prefix(root).unwrap_or(path).iter().map(pattern);
+        Ok(Self { root: root.to_owned(), patterns: patterns.collect::<Result<_>>()? })
     }
-    let is_single = matches!(&files[..], [(only, _)] if only == root);
-    Ok(Listing { root: root.parent().filter(|_| is_single).unwrap_or(root).to_owned(), files })
+
+    /// Whether it asks for the file `path`, or for everything in the folder `path`.
+    pub(crate) fn takes(&self, path: &Path) -> bool {
+        let (mut states, patterns) = (vec![0], &self.patterns);
+        path.strip_prefix(&self.root).is_ok_and(|below| {
+            below.iter().all(|name| advance(&mut states, patterns, &name.to_string_lossy()))
+                && states.contains(&patterns.len())
+        })
+    }
+
+    pub(crate) fn list(&self) -> Result<Listing> {
+        let mut listing = Listing { root: self.root.clone(), ..Listing::default() };
+        if is_remote(&self.root) {
+            self.list_objects(&mut listing)?;
+        } else {
+            walk(&self.root, (&self.patterns, vec![0]), 0, &mut listing)?;
+        }
+        if matches!(&listing.files[..], [(only, _)] if *only == self.root) {
+            listing.root.pop();
+        }
+        Ok(listing)
+    }
+
+    fn list_objects(&self, listing: &mut Listing) -> Result<()> {
+        let Self { root, patterns } = self;
+        for (file, size) in store::objects_under(root).map_err(|e| unreadable(root, &e))? {
+            let (mut folder, mut states) = (root.clone(), vec![0]);
+            let is_reached = file.strip_prefix(root).unwrap_or(&file).iter().all(|name| {
+                let name = name.to_string_lossy();
+                if tables::is_marker(&name) {
+                    listing.marked.insert(folder.clone());
+                }
+                folder.push(&*name);
+                !is_hidden(&name) && advance(&mut states, patterns, &name)
+            });
+            // An empty object may stand for a folder.
+            if is_reached && size > 0 && states.contains(&patterns.len()) {
+                listing.files.push((file, size));
+            }
+        }
+        listing.files.sort();
+        if listing.files.is_empty() && listing.marked.is_empty() && patterns.is_empty() {
+            listing.files.push((root.clone(), store::size(root).map_err(|e| unreadable(root, &e))?));
+        }
+        Ok(())
+    }
 }
 
 /// Moves on by one `name` of a path. Each state is a number of `patterns` matched. False if none is left.
@@ -157,7 +210,7 @@ fn walk(
     path: &Path,
     (patterns, states): (&[Pattern], Vec<usize>),
     depth: usize,
-    files: &mut Vec<(PathBuf, u64)>,
+    listing: &mut Listing,
 ) -> Result<()> {
     let refuse = |why: &str| Err(Error::input(format!("{} {why}", path.display())));
     let metadata = fs::metadata(path).map_err(|e| unreadable(path, &e))?;
@@ -168,7 +221,7 @@ fn walk(
         return refuse("has a name that isn't UTF-8; rename it");
     }
     if metadata.is_file() {
-        files.push((path.to_owned(), metadata.len()));
+        listing.files.push((path.to_owned(), metadata.len()));
         return Ok(());
     }
     if !metadata.is_dir() {
@@ -180,11 +233,19 @@ fn walk(
     let entries = fs::read_dir(path).and_then(|dir| dir.map(|entry| Ok(entry?.path())).collect());
     let mut entries: Vec<PathBuf> = entries.map_err(|e| unreadable(path, &e))?;
     entries.sort();
+    let names = || entries.iter().map(|entry| entry.file_name().unwrap_or_default());
+    if names().any(|name| tables::is_marker(&name.to_string_lossy())) {
+        listing.marked.insert(path.to_owned());
+    }
+    // Its log names its files. Others come and go while it is written.
+    if names().any(|name| name == DELTA_LOG) {
+        return Ok(());
+    }
     for entry in entries {
         let (name, mut states) =
             (entry.file_name().unwrap_or_default().to_string_lossy(), states.clone());
         if !is_hidden(&name) && advance(&mut states, patterns, &name) {
-            walk(&entry, (patterns, states), depth + 1, files)?;
+            walk(&entry, (patterns, states), depth + 1, listing)?;
         }
     }
     Ok(())

@@ -73,7 +73,7 @@ impl JobData {
     pub fn pinned(&self) -> Pinned {
         let files =
             self.training.iter().chain(&self.validation).flat_map(|split| &split.dataset.files);
-        Pinned { files: files.flat_map(|file| file.stamps.clone()).collect() }
+        Pinned { files: files.flat_map(|file| file.stamps.clone()).collect(), ..Pinned::default() }
     }
 
     /// A warning if a file is read more than once.

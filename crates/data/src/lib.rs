@@ -30,6 +30,7 @@ mod source;
 mod stamp;
 mod statistics;
 mod survey;
+mod tables;
 mod value;
 
 pub use dataset::Dataset;
@@ -43,3 +44,4 @@ pub use pass::BadRecords;
 pub use reader::BatchReader;
 pub use scan::{index, index_again};
 pub use stamp::Pinned;
+pub use tables::pin_tables;

@@ -61,7 +61,7 @@ pub(crate) fn open_to_read(
         rules: if schema.id_hash == IdHash::V1 { Rules::StoredModel } else { Rules::Current },
         finds_every_key: false,
     };
-    let mut files = open_all(paths, opening, notes)?;
+    let mut files = open_all((paths, &settings.table_versions), opening, notes)?;
     for file in &mut files {
         if let Format::Delimited { keeps_empty_rows, .. } = &mut file.format {
             *keeps_empty_rows = is_unlabelled;

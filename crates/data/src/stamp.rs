@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::{self, DataFile, Format, images};
 use crate::source::unreadable;
+use crate::tables::{self, Detector, Live, TableVersions};
 use crate::{Notes, files};
 
 /// A file's contents at one time.
@@ -132,29 +133,35 @@ fn changed(path: &Path, how: &str) -> Error {
 }
 
 /// The files that a job began with. It is `data.json` in the job's folder.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pinned {
     pub(crate) files: Vec<Stamp>,
+    /// The version of each Delta table that they are from.
+    #[serde(default, skip_serializing_if = "TableVersions::is_empty")]
+    pub tables: TableVersions,
 }
 
 /// Every file that `paths` lead to, whatever it holds.
-fn sources(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    let mut all = Vec::new();
+fn sources(paths: &[PathBuf], versions: &TableVersions) -> Result<Vec<PathBuf>> {
+    let (mut all, mut detector) = (Vec::new(), Detector::default());
     for path in paths {
-        let found = files::expand(path)?.files;
-        if found.is_empty() {
+        let Live { plain, delta } =
+            tables::live(path, (&mut detector, versions), &mut Notes::default())?;
+        if plain.is_empty() && delta.is_empty() {
             return Err(Error::input(format!("{} holds no files; check the path", path.display())));
         }
-        all.extend(found.into_iter().map(|(file, _)| file));
+        all.extend(plain);
+        delta.into_iter().try_for_each(|file| file.into_plain().map(|path| all.push(path)))?;
     }
     Ok(all)
 }
 
 impl Pinned {
     /// The files that a data reader is given for `paths`, as they are now.
-    pub fn of_sources(paths: &[PathBuf]) -> Result<Self> {
-        let stamps = Vec::from_par_iter(sources(paths)?.par_iter().map(|path| Stamp::take(path)));
-        Ok(Self { files: stamps.into_iter().collect::<Result<_>>()? })
+    pub fn of_sources(paths: &[PathBuf], versions: &TableVersions) -> Result<Self> {
+        let sources = sources(paths, versions)?;
+        let stamps = Vec::from_par_iter(sources.par_iter().map(|path| Stamp::take(path)));
+        Ok(Self { files: stamps.into_iter().collect::<Result<_>>()?, ..Self::default() })
     }
 
     /// Each file, with a digest of its path and contents.
@@ -180,11 +187,37 @@ impl Pinned {
         self
     }
 
+    /// A warning for each Delta table in `settings` that has been written since it was pinned.
+    pub fn outdated_tables(&self, settings: &Settings) -> Result<Vec<String>> {
+        let mut now = Settings { table_versions: TableVersions::new(), ..settings.clone() };
+        if !self.tables.is_empty() {
+            crate::pin_tables(&mut now)?;
+        }
+        let warning = |(table, pinned): (&PathBuf, &u64)| {
+            let latest = now.table_versions.get(table).filter(|latest| *latest != pinned)?;
+            Some(format!(
+                "warning: this job is of version {pinned} of the Delta table {}, which is now at \
+                 version {latest}; to train on that, choose another --job-dir",
+                table.display()
+            ))
+        };
+        Ok(self.tables.iter().filter_map(warning).collect())
+    }
+
     /// Fails unless the paths in `settings` lead to these same files, unchanged.
     pub fn verify(mut self, settings: &Settings) -> Result<()> {
+        let verify = |stamp: &mut Stamp| {
+            let table = self.tables.iter().find(|(table, _)| stamp.path.starts_with(table));
+            stamp.verify().map_err(|error| match table {
+                Some((_, version)) => error.within(format!(
+                    "the job reads version {version} of a Delta table, which VACUUM must keep"
+                )),
+                None => error,
+            })
+        };
         self.files
             .par_iter_mut()
-            .map(Stamp::verify)
+            .map(verify)
             .collect::<Vec<_>>()
             .into_iter()
             .collect::<Result<()>>()?;
@@ -192,9 +225,9 @@ impl Pinned {
             self.files.iter().map(|stamp| stamp.path.as_path()).collect();
         for paths in [&settings.training_data, &settings.validation_data] {
             let found = match settings.data_reader() {
-                Some(_) => sources(&paths.0)?,
+                Some(_) => sources(&paths.0, &self.tables)?,
                 None => {
-                    let entries = files::list(&paths.0, &mut Notes::default())?;
+                    let entries = files::list(&paths.0, &self.tables, &mut Notes::default())?;
                     entries.iter().map(|entry| entry.path().to_owned()).collect()
                 }
             };

@@ -27,8 +27,8 @@ pub fn convert(
     let folder = folder.join(CONVERTED);
     let made = store::make_folder(&folder);
     made.map_err(|e| Error::failed(format!("can't make {}: {e}", folder.display())))?;
-    let mut sources = Pinned::of_sources(&settings.training_data.0)?;
-    let validation = Pinned::of_sources(&settings.validation_data.0)?;
+    let mut sources = Pinned::of_sources(&settings.training_data.0, &settings.table_versions)?;
+    let validation = Pinned::of_sources(&settings.validation_data.0, &settings.table_versions)?;
     let splits = [&sources, &validation].map(|split| {
         Vec::from_iter(split.digests().map(|(path, digest)| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();

@@ -39,5 +39,5 @@ pub use marked::{Marked, find_marked, kill_orphans, mark};
 pub use plugin::{PYTHON_VARIABLES, PYTHON_WORKER, Plugin, python};
 pub use probe::{Probe, Sheet};
 pub use process::{Signals, exit_with, incarnation, keep_shipping, runtime, timeout_awake};
-pub use standing::{Standing, records_total};
+pub use standing::{Standing, outdated_tables, records_total};
 pub use tuning::{advise_huge_pages, tune_process};

@@ -95,6 +95,12 @@ impl Order {
     }
 }
 
+/// A warning for each Delta table that has been written since the job of `order` first read it.
+pub fn outdated_tables(order: &Order) -> Result<Vec<String>> {
+    let pinned = order.folder().pinned_data::<Pinned>();
+    pinned.unwrap_or_default().outdated_tables(&order.settings)
+}
+
 /// The records in all epochs of the folder's job, or 0 if it has no index yet.
 pub fn records_total(folder: &JobFolder) -> Result<u64> {
     let training = folder.index::<(String, JobData)>()?.and_then(|(_, data)| data.training);

@@ -71,16 +71,21 @@ fn cached(job: &Job) -> Result<Option<JobData>> {
 
 async fn read(job: &Job) -> Result<JobData> {
     job.set_activity("reading the data");
-    let (order, fitting) = (job.order.clone(), fitting(job)?);
+    let (mut order, fitting) = (job.order.clone(), fitting(job)?);
+    // A job whose index is made again reads the versions that it began with.
+    let earlier = job.folder.pinned_data::<Pinned>();
+    order.settings.table_versions = earlier.map(|pinned| pinned.tables).unwrap_or_default();
     let read = move || {
+        gradhive_data::pin_tables(&mut order.settings)?;
         let (settings, sources) = convert(&order)?.unzip();
         let settings = settings.as_ref().unwrap_or(&order.settings);
-        Ok::<_, Error>((read_through(settings, fitting, order.predicts)?, sources))
+        let tables = settings.table_versions.clone();
+        Ok::<_, Error>((read_through(settings, fitting, order.predicts)?, sources, tables))
     };
     let (sender, indexed) = tokio::sync::oneshot::channel();
     // Not one of the runtime's threads, which it would wait for after a signal.
     std::thread::spawn(move || sender.send(read()).is_ok());
-    let ((data, notes), sources) =
+    let ((data, notes), sources, tables) =
         indexed.await.map_err(|_| Error::failed("reading the data panicked"))??;
     notes
         .into_iter()
@@ -89,6 +94,10 @@ async fn read(job: &Job) -> Result<JobData> {
         .for_each(|line| job.tell(line));
     job.check_tenure()?;
     let mut pinned = data.pinned();
+    for (table, version) in &tables {
+        job.tell(format!("reading version {version} of the Delta table {}", table.display()));
+    }
+    pinned.tables = tables;
     sources.into_iter().for_each(|sources| pinned.add(sources));
     job.folder.write_data(&pinned, &(INDEX_LAYOUT, &data))?;
     Ok(data)

@@ -51,6 +51,9 @@ macro_rules! settings {
             /// Whether a flag or a key gave `num_ps_pods`. If not, it follows the strategy.
             #[serde(skip)]
             pub has_given_servers: bool,
+            /// The version of each Delta table that the job reads, by its folder. `data.json` keeps them.
+            #[serde(skip)]
+            pub table_versions: BTreeMap<PathBuf, u64>,
         }
 
         impl Default for Settings {
@@ -62,6 +65,7 @@ macro_rules! settings {
                     labels: BTreeMap::new(),
                     tables: BTreeMap::new(),
                     has_given_servers: false,
+                    table_versions: BTreeMap::new(),
                 }
             }
         }

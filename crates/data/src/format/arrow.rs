@@ -75,7 +75,15 @@ fn unusable(data_type: &DataType, depth: usize) -> Option<&'static str> {
 }
 
 impl Column {
+    /// One that a file lacks, though its table has it. All its values are missing.
+    pub(super) fn absent(name: &str) -> Self {
+        Self { name: name.to_owned(), path: Vec::new(), leaf: None, type_name: "" }
+    }
+
     pub(super) fn packer<'a>(&'a self, batch: &'a RecordBatch) -> Packer<'a> {
+        if self.path.is_empty() {
+            return Box::new(|_, _| {});
+        }
         let inner =
             |array: &'a ArrayRef, name: &String| array.as_struct_opt()?.column_by_name(name);
         let root = batch.column_by_name(&self.path[0]);

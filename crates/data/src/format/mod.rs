@@ -12,7 +12,7 @@ pub(crate) mod libsvm;
 pub(crate) mod numpy;
 mod open;
 mod packed;
-mod parquet;
+pub(crate) mod parquet;
 mod quotes;
 mod recordio;
 mod row;
@@ -31,6 +31,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::conventions::{Conventions, Rules};
 use crate::source::{self, Wrapping, unreadable};
+use crate::tables::TablePart;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
@@ -112,6 +113,9 @@ pub(crate) struct DataFile {
     pub wrappings: Vec<Wrapping>,
     #[serde(default)]
     pub conventions: Conventions,
+    /// Its place in a Delta table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub table: Option<Box<TablePart>>,
 }
 
 /// A parser, and the row that it fills.
@@ -174,6 +178,9 @@ impl DataFile {
         let selects = self.format.selects();
         self.columns.retain(|_| is_kept() || !selects);
         self.partitions.retain(|_| is_kept());
+        if let Some(part) = &mut self.table {
+            part.stored_names.retain(|name, _| self.columns.contains(name));
+        }
         Ok(())
     }
 
@@ -221,9 +228,7 @@ impl DataFile {
     /// Access by record number, if the format has it.
     pub(crate) fn records(&self) -> io::Result<Option<Box<dyn Records>>> {
         Ok(match self.format {
-            Format::Parquet => {
-                Some(Box::new(parquet::Parquet::open(&self.path, Some(&self.columns))?))
-            }
+            Format::Parquet => Some(Box::new(parquet::Parquet::of(self)?)),
             Format::Images => Some(Box::new(images::Images::open(&self.path, &self.columns)?)),
             _ => None,
         })

@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use super::*;
 use crate::Notes;
 use crate::files::{self, Entry};
+use crate::tables::TableVersions;
 
 /// How much of a file its format is told from.
 const HEAD_BYTES: u64 = 1 << 20;
@@ -80,12 +81,12 @@ pub(crate) fn is_empty(path: &Path) -> Result<bool> {
 
 /// Opens all that `paths` lead to. A libsvm file's layout is chosen later.
 pub(crate) fn open_all(
-    paths: &[PathBuf],
+    (paths, versions): (&[PathBuf], &TableVersions),
     opening: Opening,
     notes: &mut Notes,
 ) -> Result<Vec<DataFile>> {
     let opening = Opening { encoding: other_encoding(opening.encoding)?, ..opening };
-    let entries = files::list(paths, notes)?;
+    let entries = files::list(paths, versions, notes)?;
     let open = |entry| {
         let mut notes = Notes::default();
         (open(entry, opening, &mut notes), notes)
@@ -131,7 +132,13 @@ fn open(entry: &Entry, opening: Opening, notes: &mut Notes) -> Result<Option<Dat
         partitions: files::partitions(path),
         wrappings: Vec::new(),
         conventions: Conventions { rules: opening.rules, ..Conventions::default() },
+        table: None,
     };
+    if let Entry::Delta(file) = entry {
+        let (columns, part) = parquet::columns_in_table(file).map_err(unreadable)?;
+        let (partitions, table) = (file.partitions(), Some(part.into()));
+        return Ok(Some(DataFile { partitions, table, ..new(Format::Parquet, columns) }));
+    }
     if matches!(entry, Entry::Images(_)) {
         return Ok(Some(new(Format::Images, images::COLUMNS.map(String::from).into())));
     }
@@ -150,7 +157,7 @@ fn open(entry: &Entry, opening: Opening, notes: &mut Notes) -> Result<Option<Dat
                 "is Parquet inside gzip or zstd; unpack it, since Parquet compresses its own pages",
             );
         }
-        new(Format::Parquet, parquet::Parquet::open(path, None).map_err(unreadable)?.names())
+        new(Format::Parquet, parquet::Parquet::open(path).map_err(unreadable)?.names())
     } else if numpy::recognizes(&head) {
         let slots = numpy::open(path, &head, names).map_err(unreadable)?;
         let columns = slots.iter().map(|(name, _)| name.clone()).collect();

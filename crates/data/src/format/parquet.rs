@@ -14,9 +14,11 @@ use parquet::arrow::push_decoder::ParquetPushDecoderBuilder;
 use parquet::basic::Type;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder};
 
+use super::DataFile;
 use super::arrow::{self, Column};
 use super::packed::{self, Records};
 use crate::source::{damage, guarded};
+use crate::tables::{DeletedRows, DeltaFile, TablePart};
 use crate::value::framed;
 
 const BATCH_RECORDS: usize = 512;
@@ -27,7 +29,7 @@ pub(super) fn recognizes(head: &[u8]) -> bool {
     head.starts_with(b"PAR1") || head.starts_with(b"PARE")
 }
 
-fn read_metadata(file: &Reader) -> io::Result<ArrowReaderMetadata> {
+pub(crate) fn read_metadata(file: &Reader) -> io::Result<ArrowReaderMetadata> {
     let mut decoder = ParquetMetaDataPushDecoder::try_new(file.size())
         .map_err(damage)?
         .with_column_index_policy(PageIndexPolicy::Skip)
@@ -64,27 +66,39 @@ fn read_metadata(file: &Reader) -> io::Result<ArrowReaderMetadata> {
         .map_err(damage)
 }
 
+/// The columns of the table that `file` is in, and how to find them in the file.
+pub(super) fn columns_in_table(file: &DeltaFile) -> io::Result<(Vec<String>, TablePart)> {
+    let own = Parquet::open(&file.path)?;
+    let (names, stored_names) = file.columns.in_file(own.metadata.schema().fields(), &own.names())?;
+    Ok((names, file.part.with_stored_names(stored_names)))
+}
+
 pub(super) struct Parquet {
     file: Reader,
     metadata: ArrowReaderMetadata,
     columns: Arc<[Column]>,
+    /// They are no records: records are numbered as if these were not in the file.
+    deleted: Arc<DeletedRows>,
 }
 
 impl Parquet {
-    /// With `names`, only those columns are read.
-    pub(super) fn open(path: &Path, names: Option<&[String]>) -> io::Result<Self> {
+    pub(super) fn open(path: &Path) -> io::Result<Self> {
         let file = Reader::open(path)?;
         let metadata = guarded(|| read_metadata(&file))?;
-        let mut columns = arrow::columns(metadata.schema().fields());
-        if let Some(names) = names {
-            let find = |name: &String| columns.iter().find(|column| column.name == *name).cloned();
-            columns = names
-                .iter()
-                .map(find)
-                .collect::<Option<_>>()
-                .ok_or_else(|| damage("a column is gone"))?;
-        }
-        Ok(Self { file, metadata, columns: columns.into() })
+        let columns = arrow::columns(metadata.schema().fields()).into();
+        Ok(Self { file, metadata, columns, deleted: Arc::default() })
+    }
+
+    /// Reads only the columns that `file` has kept, and in a table, only its live rows.
+    pub(super) fn of(file: &DataFile) -> io::Result<Self> {
+        let whole = Self::open(&file.path)?;
+        let find = |name: &String| match file.stored_name(name) {
+            Some(stored) => whole.columns.iter().find(|column| column.name == stored).cloned(),
+            None => Some(Column::absent(name)),
+        };
+        let columns = file.columns.iter().map(find).collect::<Option<_>>();
+        let columns = columns.ok_or_else(|| damage("a column is gone"))?;
+        Ok(Self { columns, deleted: file.deleted_rows()?.into(), ..whole })
     }
 
     pub(super) fn names(&self) -> Vec<String> {
@@ -92,6 +106,7 @@ impl Parquet {
     }
 
     fn begin(&self, range: Range<u64>) -> io::Result<Box<dyn BufRead + Send>> {
+        let range = self.deleted.stored_row(range.start)..self.deleted.stored_row(range.end);
         let (mut groups, mut before, mut skipped, mut covered) = (Vec::new(), 0u64, 0, 0);
         for (number, group) in self.metadata.metadata().row_groups().iter().enumerate() {
             let rows = u64::from(u32::try_from(group.num_rows()).map_err(damage)?);
@@ -132,6 +147,7 @@ impl Parquet {
         }
         let mut decoder = builder.build().map_err(damage)?;
         let (file, columns, mut left) = (self.file.clone(), self.columns.clone(), wanted.len());
+        let (deleted, mut next) = (self.deleted.clone(), range.start);
         let mut more = move |out: &mut Vec<u8>| {
             match decoder.try_decode().map_err(damage)? {
                 DecodeResult::NeedsData(ranges) => {
@@ -141,7 +157,10 @@ impl Parquet {
                     left -= batch.num_rows();
                     let packers: Vec<_> =
                         columns.iter().map(|column| column.packer(&batch)).collect();
-                    for row in 0..batch.num_rows() {
+                    let first = next;
+                    next += batch.num_rows() as u64;
+                    let is_live = |row: &usize| !deleted.contains(first + *row as u64);
+                    for row in (0..batch.num_rows()).filter(is_live) {
                         framed(out, |out| {
                             packers.iter().for_each(|pack| framed(out, |out| pack(row, out)))
                         });

@@ -1,11 +1,13 @@
 //! What `gradhive predict` writes: each input row's kept columns, and then its predictions.
 
+mod arrays;
 mod sink;
 
 use std::io::Read;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
+use arrays::Arrays;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, quoted};
 use gradhive_model::{LabelKind, Schema};
@@ -24,8 +26,34 @@ pub struct Output<'a> {
     writer: Writer,
     is_parquet: bool,
     schema: &'a Schema,
-    files: Vec<DataFile>,
+    settings: Settings,
     kept: &'a [String],
+    input: Input,
+}
+
+/// The data to predict, opened for its kept columns.
+struct Input {
+    files: Vec<DataFile>,
+    arrays: Arrays,
+    /// The kept columns that are not among the arrays, and are copied cell by cell.
+    cells: Vec<String>,
+}
+
+impl Input {
+    fn open(
+        (schema, settings): (&Schema, &Settings),
+        kept: &[String],
+        is_parquet: bool,
+    ) -> Result<Self> {
+        let (paths, notes) = (&settings.validation_data.0, &mut Notes::default());
+        let mut files = open_to_read(paths, (schema, true), settings, notes)?;
+        let arrays = if is_parquet { Arrays::new(&files, kept)? } else { Arrays::default() };
+        let mut cells = kept.to_vec();
+        arrays.fields.iter().rev().for_each(|(place, _)| drop(cells.remove(*place)));
+        project(&mut files, &Vec::from_iter(cells.iter().map(String::as_str)))
+            .map_err(|e| e.within("--keep-columns"))?;
+        Ok(Self { files, arrays, cells })
+    }
 }
 
 fn unwritable(path: &Path, error: impl std::fmt::Display) -> Error {
@@ -57,23 +85,16 @@ impl<'a> Output<'a> {
             Some("csv") | None => false,
             Some(_) => return refuse("must end in .csv or .parquet"),
         };
-        let mut files = open_to_read(
-            &settings.validation_data.0,
-            (schema, true),
-            settings,
-            &mut Notes::default(),
-        )?;
+        let input = Input::open((schema, settings), kept, is_parquet)?;
         let real = |path: &Path| -> Result<_> {
             Ok(gradhive_storage::store::named(path, path.canonicalize())?
                 .unwrap_or_else(|| path.to_owned()))
         };
-        for file in &files {
+        for file in &input.files {
             if real(&file.path)? == real(path)? {
                 return refuse("is among the data to predict; name another file");
             }
         }
-        project(&mut files, &Vec::from_iter(kept.iter().map(String::as_str)))
-            .map_err(|e| e.within("--keep-columns"))?;
         let mut names: Vec<String> =
             predicted_columns(schema).into_iter().map(|(name, _)| name).collect();
         for name in kept {
@@ -88,14 +109,21 @@ impl<'a> Output<'a> {
         let writer = Writer::new(path).map_err(|error| {
             Error::input(format!("{}; check --output", unwritable(path, error)))
         })?;
-        Ok(Self { path: path.to_owned(), writer, is_parquet, schema, files, kept })
+        let (path, settings) = (path.to_owned(), settings.clone());
+        Ok(Self { path, writer, is_parquet, schema, settings, kept, input })
     }
 
     /// Writes it from the model's raw `outputs` for `dataset`. A skipped record gets empty predictions.
     /// Returns the number of rows.
-    pub fn write(self, dataset: &Dataset, mut outputs: impl Read) -> Result<u64> {
-        if !self
-            .files
+    pub fn write(mut self, dataset: &Dataset, mut outputs: impl Read) -> Result<u64> {
+        // A Delta table may have been written between the checks and the job.
+        let parts = dataset.files.iter().filter_map(|indexed| indexed.file.table.as_ref());
+        self.settings.table_versions = parts.map(|part| (part.table.clone(), part.version)).collect();
+        if !self.settings.table_versions.is_empty() {
+            self.input = Input::open((self.schema, &self.settings), self.kept, self.is_parquet)?;
+        }
+        let Input { files, arrays, cells: kept } = self.input;
+        if !files
             .iter()
             .map(|file| &file.path)
             .eq(dataset.files.iter().map(|indexed| &indexed.file.path))
@@ -105,19 +133,19 @@ impl<'a> Output<'a> {
             ));
         }
         let mut kinds =
-            vec![if self.is_parquet { Kind::Unknown } else { Kind::Text }; self.kept.len()];
+            vec![if self.is_parquet { Kind::Unknown } else { Kind::Text }; kept.len()];
         if self.is_parquet {
-            each_row(&self.files, self.kept, dataset, |cells, _| {
+            each_row(&files, &kept, dataset, |cells, _| {
                 kinds.iter_mut().zip(cells).for_each(|(kind, &value)| *kind = kind.with(value));
                 Ok(())
             })?;
         }
         let columns =
-            self.kept.iter().cloned().zip(kinds).chain(predicted_columns(self.schema)).collect();
+            kept.iter().cloned().zip(kinds).chain(predicted_columns(self.schema)).collect();
         let failed = |error| unwritable(&self.path, error);
-        let mut sink = Sink::new(self.writer, columns, self.is_parquet).map_err(failed)?;
+        let mut sink = Sink::new(self.writer, (columns, arrays), self.is_parquet).map_err(failed)?;
         let (mut raw, mut rows) = (vec![[0; 4]; self.schema.outputs()], 0);
-        each_row(&self.files, self.kept, dataset, |cells, is_skipped| {
+        each_row(&files, &kept, dataset, |cells, is_skipped| {
             let mut row = cells.to_vec();
             if !is_skipped {
                 outputs

@@ -14,10 +14,11 @@ use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
+use super::arrays::Arrays;
 use crate::value::Value;
 
 /// Few enough for Arrow's 32-bit offsets, although a kept cell may have 16 MiB.
-const BATCH_ROWS: usize = 100;
+pub(super) const BATCH_ROWS: usize = 100;
 const GROUP_BYTES: usize = 64 << 20;
 
 /// The type of a Parquet column. Each holds all that those before it do, but for [`Self::Long`].
@@ -25,7 +26,7 @@ const GROUP_BYTES: usize = 64 << 20;
 pub(super) enum Kind {
     Unknown,
     Integer,
-    /// Integers, some too long for a float.
+    /// Integers that must not become floats.
     Long,
     Double,
     Text,
@@ -33,14 +34,21 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    /// The narrowest that holds `value` too, with nothing lost.
+    /// The narrowest that holds `value` too, with nothing lost. A cell of a text file is a number
+    /// only if the number is written as the same text, which `007`, `0.10` and `1e3` are not.
     pub(super) fn with(self, value: Value) -> Self {
         let text = text(value);
         let own = match (value, str::from_utf8(&text)) {
             (_, Ok("")) => Self::Unknown,
             (_, Err(_)) => Self::Bytes,
             (Value::Single(_) | Value::Double(_), _) => Self::Double,
-            (Value::Untyped(_) | Value::Numeral(_), Ok(text)) => match text.parse::<i64>() {
+            (Value::Untyped(_), Ok(text)) if is_doubles_own_text(text) => Self::Double,
+            // Beside floats, it would become `36.0`.
+            (Value::Untyped(_), Ok(text)) => match text.parse::<i64>() {
+                Ok(number) if number.to_string() == text => Self::Long,
+                _ => Self::Text,
+            },
+            (Value::Numeral(_), Ok(text)) => match text.parse::<i64>() {
                 Ok(number) if number.to_string() != text => Self::Text,
                 Ok(number) if number.unsigned_abs() > 1 << 53 => Self::Long,
                 Ok(_) => Self::Integer,
@@ -66,6 +74,10 @@ impl Kind {
     }
 }
 
+fn is_doubles_own_text(text: &str) -> bool {
+    text.parse::<f64>().is_ok_and(|number| number.is_finite() && format!("{number:?}") == text)
+}
+
 /// Whether a float gives back all the digits of `text`.
 fn is_exact_double(text: &str) -> bool {
     let digits = |text: &str| {
@@ -88,13 +100,14 @@ fn text(value: Value<'_>) -> Cow<'_, [u8]> {
 
 pub(super) enum Sink {
     Csv(Box<csv::Writer<Writer>>, usize),
-    Parquet(Box<ArrowWriter<Writer>>, SchemaRef, Vec<Box<dyn ArrayBuilder>>),
+    Parquet(Box<ArrowWriter<Writer>>, SchemaRef, Box<Arrays>, Vec<Box<dyn ArrayBuilder>>),
 }
 
 impl Sink {
+    /// The file has the `columns` that rows fill, and among them those of the `arrays`.
     pub(super) fn new(
         file: Writer,
-        columns: Vec<(String, Kind)>,
+        (columns, arrays): (Vec<(String, Kind)>, Arrays),
         is_parquet: bool,
     ) -> io::Result<Self> {
         if !is_parquet {
@@ -102,11 +115,12 @@ impl Sink {
             writer.write_record(columns.iter().map(|(name, _)| name))?;
             return Ok(Self::Csv(writer.into(), columns.len()));
         }
-        let fields: Vec<_> = columns
+        let mut fields: Vec<_> = columns
             .into_iter()
             .map(|(name, kind)| Field::new(name, kind.data_type(), true))
             .collect();
         let builders = fields.iter().map(|field| make_builder(field.data_type(), 0)).collect();
+        arrays.fields.iter().for_each(|(place, field)| fields.insert(*place, field.clone()));
         let (schema, properties) = (
             Arc::new(Schema::new(fields)),
             WriterProperties::builder().set_compression(Compression::SNAPPY).build(),
@@ -114,6 +128,7 @@ impl Sink {
         Ok(Self::Parquet(
             ArrowWriter::try_new(file, schema.clone(), Some(properties))?.into(),
             schema,
+            arrays.into(),
             builders,
         ))
     }
@@ -146,13 +161,19 @@ impl Sink {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        if let Self::Parquet(writer, schema, builders) = self {
-            let arrays = builders.iter_mut().map(|builder| builder.finish()).collect();
-            writer
-                .write(&RecordBatch::try_new(schema.clone(), arrays).map_err(io::Error::other)?)?;
-            if writer.in_progress_size() > GROUP_BYTES {
-                writer.flush()?;
-            }
+        let Self::Parquet(writer, schema, arrays, builders) = self else { return Ok(()) };
+        let built = Vec::from_iter(builders.iter_mut().map(|builder| builder.finish()));
+        let (rows, mut written) = (built[0].len(), 0);
+        while written < rows {
+            let kept = if arrays.fields.is_empty() { vec![] } else { arrays.take(rows - written)? };
+            let count = kept.first().map_or(rows, |array| array.len());
+            let mut all = Vec::from_iter(built.iter().map(|array| array.slice(written, count)));
+            arrays.fields.iter().zip(kept).for_each(|((place, _), array)| all.insert(*place, array));
+            writer.write(&RecordBatch::try_new(schema.clone(), all).map_err(io::Error::other)?)?;
+            written += count;
+        }
+        if writer.in_progress_size() > GROUP_BYTES {
+            writer.flush()?;
         }
         Ok(())
     }
@@ -173,8 +194,25 @@ mod tests {
     use super::*;
 
     #[test]
+    fn kept_text_is_a_number_only_if_that_is_written_the_same() {
+        for (cells, expected) in [
+            (&["36", "", "-2"][..], DataType::Int64),
+            (&["36.0", "0.25"], DataType::Float64),
+            (&["36", "36.0"], DataType::Utf8),
+            (&["1", "007"], DataType::Utf8),
+            (&["0.10"], DataType::Utf8),
+            (&["1,50"], DataType::Utf8),
+            (&["NaN"], DataType::Utf8),
+            (&["9007199254740993.0"], DataType::Utf8),
+        ] {
+            let with = |kind: Kind, text: &&str| kind.with(Value::Untyped(text.as_bytes()));
+            assert_eq!(cells.iter().fold(Kind::Unknown, with).data_type(), expected, "{cells:?}");
+        }
+    }
+
+    #[test]
     fn a_kept_number_is_a_float_only_if_no_digit_is_lost() {
-        let kind = |text: &str| Kind::Unknown.with(Value::Untyped(text.as_bytes()));
+        let kind = |text: &str| Kind::Unknown.with(Value::Numeral(text.as_bytes()));
         for exact in ["0.10", "-2.5e-7", "0.30000000000000004", "0.0"] {
             assert_eq!(kind(exact), Kind::Double, "{exact}");
         }

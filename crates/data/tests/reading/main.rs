@@ -8,6 +8,7 @@ mod numbers;
 mod predicting;
 mod roles;
 mod skipping;
+mod tables;
 mod text;
 mod values;
 mod writers;

@@ -272,12 +272,6 @@ fn what_could_be_read_two_ways_is_refused_or_remarked_on() {
         refusal(&[("a.csv", gaps.as_bytes())], "weight = 'w'")
             .contains("every record has weight 0")
     );
-    let delta =
-        [("d=1/a.csv", &b"x,y\n1,0"[..]), ("d=1/b.csv", b"x,y\n2,1"), ("_delta_log/0.json", b"{}")];
-    assert!(
-        open(&delta, "training_data = 'd=1'").unwrap().notes[0]
-            .contains("is a Delta or Hudi table")
-    );
 }
 
 #[test]

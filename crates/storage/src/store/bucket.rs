@@ -124,7 +124,7 @@ fn connect(bucket: &str, is_patient: bool) -> io::Result<AmazonS3> {
 /// A key in a bucket, which may not exist.
 #[derive(Clone, Debug)]
 pub(crate) struct Object {
-    client: AmazonS3,
+    pub(super) client: AmazonS3,
     key: Key,
 }
 

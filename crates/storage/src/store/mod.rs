@@ -30,6 +30,11 @@ pub fn identity(path: &Path) -> OsString {
     text
 }
 
+/// The client for the bucket of a URL, for a library that makes its own requests. `None` for a local path.
+pub fn client(path: &Path) -> io::Result<Option<std::sync::Arc<dyn object_store::ObjectStore>>> {
+    Ok(Object::at(path)?.map(|object| std::sync::Arc::new(object.client) as _))
+}
+
 /// A file's contents.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     Object::at(path)?
