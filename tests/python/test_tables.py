@@ -48,7 +48,9 @@ def commit(table, *actions):
 def z85(data):
     digits = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
     words = struct.iter_unpack(">I", data + bytes(-len(data) % 4))
-    return "".join(digits[word // 85**place % 85] for (word,) in words for place in range(4, -1, -1))
+    return "".join(
+        digits[word // 85**place % 85] for (word,) in words for place in range(4, -1, -1)
+    )
 
 
 def delete_by_vector(table, places, is_inline=False):
@@ -102,7 +104,10 @@ def test_a_column_that_a_table_gained_is_missing_in_its_older_files():
 @pytest.mark.parametrize("mode", ["name", "id"])
 def test_column_mapping_follows_renamed_dropped_and_added_columns(mode):
     def field(name, kind, number):
-        mapping = {"delta.columnMapping.id": number, "delta.columnMapping.physicalName": f"c{number}"}
+        mapping = {
+            "delta.columnMapping.id": number,
+            "delta.columnMapping.physicalName": f"c{number}",
+        }
         return {"name": name, "type": kind, "nullable": True, "metadata": mapping}
 
     def stored(kind, number):
@@ -113,7 +118,9 @@ def test_column_mapping_follows_renamed_dropped_and_added_columns(mode):
     user = field("user", {"type": "struct", "fields": [field("age", "long", 4)]}, 3)
     fields = [field("id", "long", 1), user, field("day", "string", 5), field("x", "long", 6)]
     inner = stored(pa.int64(), 4)
-    schema = pa.schema([stored(pa.int64(), 1), stored(pa.int64(), 2), stored(pa.struct([inner]), 3)])
+    schema = pa.schema(
+        [stored(pa.int64(), 1), stored(pa.int64(), 2), stored(pa.struct([inner]), 3)]
+    )
     Path("t/_delta_log").mkdir(parents=True)
     added = []
     for number, folder in enumerate(["day=mon", "Xq"]):
@@ -209,7 +216,7 @@ def test_kept_columns_come_out_as_they_went_in():
         assert found[name].to_pylist() == given[name].to_pylist(), name
     assert found["user.age"].to_pylist() == [30, None, None] * 71
 
-    Path("in.csv").write_text("code;x;n\n007;1,50;36.0\n12;2,25;36\n")
-    texts = {"code": ["007", "12"], "x": ["1,50", "2,25"], "n": ["36.0", "36"]}
+    Path("in.csv").write_text("code;x;n\n007;1,50;36.0\n 12;2,25;36\n")
+    texts = {"code": ["007", " 12"], "x": ["1,50", "2,25"], "n": ["36.0", "36"]}
     run(*predict, "--prediction-data=in.csv", "--keep-columns=code,x,n", "--output=out.parquet")
     assert pq.read_table("out.parquet", columns=list(texts)).to_pydict() == texts

@@ -132,6 +132,7 @@ impl Sandbox {
             }))
             .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
             .env("CUDA_VISIBLE_DEVICES", "")
+            .env("XDG_STATE_HOME", self.path(".state"))
             .env("KUBECONFIG", self.path("kubeconfig"))
             .envs(variables.iter().filter_map(|word| word.split_once('=')))
             .env(MARK, self.dir.path())

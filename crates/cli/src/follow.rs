@@ -141,7 +141,6 @@ fn take_defaults(args: &mut Args, job: Settings) {
         args.validation_data = Some(job.validation_data);
         args.scoring.max_bad_records.get_or_insert(job.max_bad_records);
     }
-    args.scoring.model_zoo = args.scoring.model_zoo.take().or(job.model_zoo);
 }
 
 #[cfg(test)]

@@ -90,6 +90,9 @@ pub fn run(args: Args) -> Result<()> {
     let mut settings = gradhive_launch::resolve_settings(job_file.as_deref(), flags)?;
     settings.check_ranges()?;
     settings.validation_data.0.clear();
+    if let Some(file) = job_file.filter(|_| settings.data_reader().is_some()) {
+        gradhive_launch::check_job_file(&file, &settings, false)?;
+    }
     let _converted = crate::plugin::apply_reader(&mut settings, None)?;
     let found = gradhive_data::inspect(&settings, head)?;
     print(&if json {

@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use gradhive_core::Result;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{Device, JobFlags, Launcher, NameList, PathList, Settings};
-use gradhive_launch::{Order, working_dir};
+use gradhive_launch::{
+    Consent, Order, change_on_disk, other_code_to_score, working_dir, zoo_to_score,
+};
 use gradhive_model::internal::Metric;
-use gradhive_storage::{JobFolder, Manifest, Saved, Summary};
+use gradhive_storage::{Manifest, Saved, Summary};
 use tempfile::TempDir;
 
 use crate::plugin::{apply_reader, scratch_folder};
@@ -16,9 +18,15 @@ use crate::supervise::{self, Failure};
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Scoring")]
 pub struct ScoringArgs {
-    /// The plugin that trained it, whose code is run [default: that of the job.toml beside it, or none]
+    /// The plugin that trained it, whose code is run [default: that of its job, if you trained it]
     #[arg(long, value_name = "DIR")]
-    pub model_zoo: Option<PathBuf>,
+    model_zoo: Option<PathBuf>,
+    /// Run the code that the model's folder names, although you didn't train it
+    #[arg(long, value_name = "BOOL")]
+    trust_code: Option<bool>,
+    /// Score it although its plugin's code has changed since it was trained
+    #[arg(long, value_name = "BOOL")]
+    allow_changed_code: Option<bool>,
     /// The plugin's reader for the data; '' for none [default: as in training]
     #[arg(long, value_name = "NAME")]
     data_reader: Option<String>,
@@ -47,6 +55,24 @@ pub struct ScoringArgs {
     worker_threads: Option<u32>,
 }
 
+impl ScoringArgs {
+    /// The zoo to score `weights` with, if its code may run and is theirs.
+    fn checked_zoo(&self, weights: &Saved) -> Result<Option<PathBuf>> {
+        let consent = Consent {
+            model_zoo: self.model_zoo.as_deref(),
+            names_reader: self.data_reader.is_some(),
+            trusts_code: self.trust_code == Some(true),
+        };
+        let (zoo, code) = (zoo_to_score(weights, consent)?, &weights.model().plugin.code);
+        match change_on_disk(code, zoo.as_deref(), &Default::default())? {
+            Some(change) if self.allow_changed_code != Some(true) => {
+                Err(other_code_to_score(&change))
+            }
+            _ => Ok(zoo),
+        }
+    }
+}
+
 /// What a model is judged by.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Metrics")]
@@ -63,23 +89,6 @@ pub struct MeasureArgs {
     /// One of the model's named losses [default: as in training]
     #[arg(long, value_name = "NAME")]
     loss: Option<String>,
-}
-
-/// The `--model-zoo` of the job whose folder holds `weights`, if it is still there.
-fn zoo_of(weights: &Saved) -> Result<Option<PathBuf>> {
-    for folder in weights.folder().ancestors().skip(1).take(2).map(JobFolder::new) {
-        let job = match folder.is_job() {
-            Ok(true) => folder.settings()?.unwrap_or_default(),
-            Err(error) if error.kind == gradhive_core::ErrorKind::Failed => return Err(error),
-            // The folders above a model may hold anything, or be closed to this user.
-            Ok(false) | Err(_) => continue,
-        };
-        return match job.model_zoo.filter(|_| job.model_def == weights.model().plugin.model_def) {
-            Some(zoo) if gradhive_storage::store::exists(&zoo)? => Ok(Some(zoo)),
-            _ => Ok(None),
-        };
-    }
-    Ok(None)
 }
 
 /// The metrics of training, and `gauc` if it suits a `group` that is given.
@@ -110,7 +119,7 @@ impl Scoring {
         args: ScoringArgs,
     ) -> Result<Self> {
         let scratch = scratch_folder("gradhive-evaluate-")?;
-        let saved = weights.model();
+        let (saved, model_zoo) = (weights.model(), args.checked_zoo(weights)?);
         let inherits_metrics = metrics.is_none() && eval_metrics_fn.is_none();
         let flags = JobFlags {
             job_dir: Some(scratch.path().to_owned()),
@@ -127,7 +136,8 @@ impl Scoring {
             minibatch_size: args.minibatch_size.or(Some(saved.minibatch_size)),
             validation_data: Some(data),
             max_bad_records: args.max_bad_records,
-            model_zoo: args.model_zoo.map_or_else(|| zoo_of(weights), |given| Ok(Some(given)))?,
+            model_zoo,
+            allow_changed_code: args.allow_changed_code,
             num_workers: args.num_workers,
             num_ps_pods: args.num_ps_pods,
             device: args.device,

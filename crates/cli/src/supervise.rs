@@ -130,6 +130,7 @@ impl Supervisor {
                 Ok(Some(*summary))
             }
             (held @ Some(_), _) if held != self.order.supersedes => {
+                self.order.has_checked_code = true;
                 self.attach().await.map(|()| None)
             }
             // The master examines the folder too, which takes long if the data must be hashed.
@@ -140,6 +141,7 @@ impl Supervisor {
     async fn launch(&mut self, patience: Duration) -> Result<Option<Summary>, Failure> {
         self.order.prepare_plugin()?;
         let mut child = MasterChild::spawn(&self.order).await?;
+        self.order.has_checked_code = true;
         let claimed = tokio::select! {
             claimed = timeout_awake(patience, child.claimed()) => claimed,
             signal = self.signals.next() => {

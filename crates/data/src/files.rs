@@ -118,7 +118,9 @@ fn is_glob(path: &Path) -> Result<bool> {
     }
     match fs::metadata(path) {
         Ok(_) => Ok(false),
-        Err(error) if matches!(error.kind(), NotFound | NotADirectory | InvalidFilename) => Ok(true),
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory | InvalidFilename) => {
+            Ok(true)
+        }
         Err(error) => Err(unreadable(path, &error)),
     }
 }
@@ -178,7 +180,9 @@ impl Selection {
         }
         listing.files.sort();
         if listing.files.is_empty() && listing.marked.is_empty() && patterns.is_empty() {
-            listing.files.push((root.clone(), store::size(root).map_err(|e| unreadable(root, &e))?));
+            listing
+                .files
+                .push((root.clone(), store::size(root).map_err(|e| unreadable(root, &e))?));
         }
         Ok(())
     }

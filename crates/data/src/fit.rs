@@ -54,7 +54,8 @@ pub(crate) fn open_to_fit(
         rules: if is_stored { Rules::StoredModel } else { Rules::Current },
         finds_every_key: roles::are_inferred(settings),
     };
-    let mut files = open_all((&settings.training_data.0, &settings.table_versions), opening, notes)?;
+    let mut files =
+        open_all((&settings.training_data.0, &settings.table_versions), opening, notes)?;
     libsvm::fit_layout(&mut files, saved).map(|()| files)
 }
 

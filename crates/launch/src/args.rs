@@ -155,6 +155,10 @@ pub struct Order {
     /// The workers' program, once it has been found or built.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plugin: Option<Plugin>,
+    /// Whether the command has found the plugin's files to be the job's. They may be edited from
+    /// then on, which matters only if a worker loads them.
+    #[serde(default)]
+    pub has_checked_code: bool,
 }
 
 impl Order {
@@ -175,6 +179,7 @@ impl Order {
             predecessor,
             supersedes,
             plugin: None,
+            has_checked_code: false,
         }
     }
 
@@ -260,8 +265,12 @@ impl JobArgs {
     /// Reads the job file, lays the flags over it, and checks the result.
     pub fn into_order(self, default_launcher: Launcher) -> Result<Order> {
         let here = working_dir()?;
+        let keys = self.keys_json.as_deref().map(serde_json::from_str::<serde_json::Value>);
+        let names_zoo = self.flags.model_zoo.is_some()
+            || matches!(keys, Some(Ok(keys)) if keys.get("model_zoo").is_some());
         let mut settings = resolve_settings(self.file.as_deref(), self.flags)?;
         self.keys_json.iter().try_for_each(|keys| settings.overlay_json(keys, &here))?;
+        self.file.iter().try_for_each(|file| crate::check_job_file(file, &settings, names_zoo))?;
         let launcher = *settings.launcher.get_or_insert(default_launcher);
         if launcher == Launcher::Kubernetes && settings.job_dir.is_none() {
             return Err(Error::input(

@@ -6,6 +6,7 @@ mod allocator;
 mod args;
 mod cargo;
 mod chore;
+mod code;
 mod convert;
 mod entry;
 mod help;
@@ -20,6 +21,7 @@ pub mod pod;
 mod probe;
 mod process;
 mod standing;
+mod trust;
 mod tuning;
 
 pub use allocator::ThreadBuffers;
@@ -28,6 +30,7 @@ pub use args::{
     parse_silence, resolve_settings, token_from_env, token_with_tls, working_dir,
 };
 pub use chore::{Chore, Findings};
+pub use code::{LoadedCode, change_on_disk, other_code_to_score, other_code_to_train};
 pub use convert::convert;
 pub use entry::RoleArgs;
 pub use help::{parse_args, parse_args_as};
@@ -40,4 +43,5 @@ pub use plugin::{PYTHON_VARIABLES, PYTHON_WORKER, Plugin, python};
 pub use probe::{Probe, Sheet};
 pub use process::{Signals, exit_with, incarnation, keep_shipping, runtime, timeout_awake};
 pub use standing::{Standing, outdated_tables, records_total};
+pub use trust::{Consent, check_job_file, remember_trained, zoo_to_score};
 pub use tuning::{advise_huge_pages, tune_process};

@@ -19,6 +19,14 @@ pub const PYTHON_WORKER: [&str; 3] = ["-u", "-m", "gradhive.worker"];
 /// Sets of strings then have one order in all workers, and the working folder hides no module.
 pub const PYTHON_VARIABLES: [(&str, &str); 2] = [("PYTHONHASHSEED", "0"), ("PYTHONSAFEPATH", "1")];
 
+/// The program of the built-in models.
+pub(crate) const BUILT_IN_WORKER: &str = "gradhive-worker";
+
+/// Whether the name of a model or a reader is Python's, as in `module.Class`.
+pub(crate) fn is_python(name: &str) -> bool {
+    name.contains('.')
+}
+
 /// A job's worker program.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Plugin {
@@ -34,7 +42,7 @@ impl Plugin {
     /// Finds it on this machine, and builds it if it is a crate.
     pub fn prepare(zoo: Option<&Path>, model_def: &str) -> Result<Self> {
         let refuse = |zoo: &Path, why| Error::input(format!("--model-zoo {} {why}", zoo.display()));
-        let is_python = model_def.contains('.');
+        let is_python = is_python(model_def);
         let plugin = match zoo {
             None if is_python => Self::Python,
             None => Self::BuiltIn,
@@ -64,7 +72,7 @@ impl Plugin {
     /// The same for an image, whose files can't be looked at.
     pub fn in_image(settings: &Settings) -> Self {
         match &settings.model_zoo {
-            _ if settings.model_def.contains('.') => Self::Python,
+            _ if is_python(&settings.model_def) => Self::Python,
             Some(program) => Self::Program(program.clone()),
             None => Self::BuiltIn,
         }
@@ -73,7 +81,7 @@ impl Plugin {
     /// Its command, with no flags yet.
     pub fn command(&self) -> Result<Command> {
         let program = match self {
-            Self::BuiltIn => sibling_program("gradhive-worker")?,
+            Self::BuiltIn => sibling_program(BUILT_IN_WORKER)?,
             Self::Program(program) => program.clone(),
             Self::Python => {
                 let mut command = Command::new(python());

@@ -1,11 +1,13 @@
 //! What a job folder already holds, and whether an order may go on with it. Touches nothing.
 
-use gradhive_core::settings::{self, Settings};
+use gradhive_core::settings::{self, Launcher, Settings};
 use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_data::{JobData, Pinned, Split};
-use gradhive_storage::{Checkpoint, Export, JobFolder, JobStatus, Summary, Unusable};
+use gradhive_storage::{
+    Checkpoint, Code, CodeRecord, Export, JobFolder, JobStatus, Summary, Unusable, store,
+};
 
-use crate::Order;
+use crate::{Order, change_on_disk, other_code_to_train};
 
 /// How an order stands to its folder.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,6 +63,36 @@ impl Order {
         }
     }
 
+    /// Workers are checked as they join, but a job that has succeeded starts none.
+    fn check_code(&self, folder: &JobFolder) -> Result<()> {
+        if self.settings.allow_changed_code || self.has_checked_code || self.predecessor.is_some() {
+            return Ok(());
+        }
+        // The files here may then be others than the workers have at the same paths.
+        if self.settings.worker_image_name.is_some() {
+            return Ok(());
+        }
+        let Some(CodeRecord { run, places }) = folder.code()? else { return Ok(()) };
+        let zoo = self.settings.model_zoo.as_deref();
+        let is_local = self.settings.launcher == Some(Launcher::Local);
+        let change = match zoo {
+            None if run.model_zoo.is_some() && run.code.program.is_some() && is_local => {
+                run.code.change_in(&Code::default())
+            }
+            Some(zoo) if is_local && store::is_dir(zoo)? => {
+                let mut change = change_on_disk(&run.code, Some(zoo), &places)?;
+                for name in run.code.files.keys().filter(|name| !places.contains_key(*name)) {
+                    if change.is_none() && !store::exists(&zoo.join(name))? {
+                        change = Some(format!("{name} is gone"));
+                    }
+                }
+                change
+            }
+            _ => change_on_disk(&run.code, zoo, &places)?,
+        };
+        change.map_or(Ok(()), |change| Err(other_code_to_train(folder.path(), &change)))
+    }
+
     fn as_continuation(&self, folder: &JobFolder, earlier: &Settings) -> Result<Settings> {
         let mut settings = self.settings.clone();
         settings.pin_step(Some(earlier));
@@ -80,6 +112,7 @@ impl Order {
                 differences.join("; ")
             )));
         }
+        self.check_code(folder)?;
         let pinned = folder.pinned_data::<Pinned>()?.map(|pinned| match settings.data_reader() {
             Some(_) => pinned.moved_to(folder.path()),
             None => pinned,
@@ -97,7 +130,7 @@ impl Order {
 
 /// A warning for each Delta table that has been written since the job of `order` first read it.
 pub fn outdated_tables(order: &Order) -> Result<Vec<String>> {
-    let pinned = order.folder().pinned_data::<Pinned>();
+    let pinned = order.folder().pinned_data::<Pinned>()?;
     pinned.unwrap_or_default().outdated_tables(&order.settings)
 }
 

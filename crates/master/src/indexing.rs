@@ -73,7 +73,7 @@ async fn read(job: &Job) -> Result<JobData> {
     job.set_activity("reading the data");
     let (mut order, fitting) = (job.order.clone(), fitting(job)?);
     // A job whose index is made again reads the versions that it began with.
-    let earlier = job.folder.pinned_data::<Pinned>();
+    let earlier = job.folder.pinned_data::<Pinned>()?;
     order.settings.table_versions = earlier.map(|pinned| pinned.tables).unwrap_or_default();
     let read = move || {
         gradhive_data::pin_tables(&mut order.settings)?;

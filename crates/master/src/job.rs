@@ -51,6 +51,7 @@ pub(crate) struct State {
     pub description: Option<(Bytes, u64)>,
     /// From the first worker to join.
     pub spec: Option<Arc<ModelSpec>>,
+    pub code: crate::code::JobCode,
     pub scores: Scores,
     /// A worker's answer to the comparison that a warm start asks for.
     pub reshapings: Vec<Reshaping>,
@@ -174,6 +175,7 @@ impl Job {
             serving: None,
             description: None,
             spec: None,
+            code: Default::default(),
             scores: Scores::default(),
             reshapings: Vec::new(),
             predictions: None,

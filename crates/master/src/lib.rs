@@ -6,6 +6,7 @@
 mod access;
 mod attempts;
 mod cluster;
+mod code;
 mod describe;
 mod driver;
 mod export;

@@ -133,6 +133,9 @@ impl Master for Service {
                 "the job has changed since this worker started; start it again",
             ));
         }
+        let code = (!request.code_json.is_empty()).then(|| from_json(&request.code_json));
+        crate::code::admit(job, code.transpose()?.unwrap_or_default())
+            .map_err(|error| Status::out_of_range(error.message))?;
         let line = replica.as_ref().map(|seat| reach::Line::new(job, seat)).transpose();
         let line = line.map_err(|error| Status::invalid_argument(error.message))?;
         // One that can't be reached would hold up all the others.

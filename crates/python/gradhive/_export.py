@@ -24,9 +24,9 @@ def _anchored(path: StrPath) -> str:
 
 
 def load(path: StrPath, *, model_zoo: StrPath | None = None) -> "Model":
-    """Open an export, or the one in a job's folder.
+    """Open an export, or the one in a job's folder. No code of its own runs until `predict`.
 
-    `model_zoo` is the plugin that trained it. The default is that of the `job.toml` beside it.
+    `model_zoo` is the plugin that trained it. The default is that of its job, if you trained it.
     """
     return Model(_native.Export(_anchored(path)), model_zoo and _anchored(model_zoo))
 

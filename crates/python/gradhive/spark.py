@@ -107,6 +107,9 @@ def predict(
     path = _slot.shared(model.job_dir if isinstance(model, Job) else model, "model")
     zoo = None if model_zoo is None else _slot.shared(model_zoo, "model_zoo")
     loaded = load(path, model_zoo=zoo)
+    if isinstance(model, Job):
+        # This program trained it, though an executor's machine may have no record of that.
+        flags = {"trust_code": True, **flags}
     features, predicted = _feature_columns(df, loaded), _predicted_fields(loaded.schema)
 
     kept = df.columns if keep_columns is None else keep_columns

@@ -7,7 +7,7 @@ use std::path::Path;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, WorkerId};
 use gradhive_model::internal::{Engine, ModelRequest};
-use gradhive_worker::Framework;
+use gradhive_worker::{Framework, LoadedCode};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use serde_json::json;
@@ -60,6 +60,14 @@ impl Framework for PyTorch {
             PythonEngine::new(engine, spec)
         });
         Ok(Box::new(built.map_err(|error| error.within(&settings.model_def))?))
+    }
+
+    fn add_code(&self, settings: &Settings, code: &mut LoadedCode) -> Result<()> {
+        let names = [Some(settings.model_def.as_str()), settings.data_reader()];
+        let arguments = (&settings.model_zoo, Vec::from_iter(names.into_iter().flatten()));
+        let files =
+            in_module("_code", |module| module.call_method1("files", arguments)?.extract())?;
+        code.add_files(settings.model_zoo.as_deref(), files)
     }
 
     fn models(&self, settings: &Settings) -> Result<Vec<String>> {

@@ -39,7 +39,7 @@ const CHECKUP: &str = "checkup.json";
 const CONTACT: &str = "master.json";
 const TOKEN: &str = "token";
 /// What a job records of itself.
-const RECORDS: [&str; 6] = [SETTINGS, DATA, INDEX, SUMMARY, METRICS, EVENTS];
+const RECORDS: [&str; 7] = [SETTINGS, crate::code::CODE, DATA, INDEX, SUMMARY, METRICS, EVENTS];
 
 #[derive(Serialize, Deserialize)]
 struct Marker {

@@ -3,6 +3,7 @@
 //! Internal to gradhive: nothing here is a stable API. The formats are: see docs/formats.md.
 
 mod checkpoint;
+mod code;
 mod direct;
 mod durable;
 mod export;
@@ -18,6 +19,7 @@ pub use checkpoint::{
     Block, Checkpoint, CheckpointId, Contents, Part, ShardFile, ShardReader, ShardWriter, Shelf,
     Unusable,
 };
+pub use code::{Code, CodeRecord, PluginRun};
 pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart};
 pub use folder::{JobFolder, random_token};
 pub use logs::Logs;

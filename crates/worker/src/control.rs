@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, ErrorKind, Generation, Lease, LeaseId, Result, Role};
 use gradhive_data::JobData;
-use gradhive_launch::{Probe, RoleArgs};
+use gradhive_launch::{LoadedCode, Probe, RoleArgs};
 use gradhive_model::internal::{MetricState, ModelSpec, Reshaping};
 use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome};
 use gradhive_rpc::{CallError, MasterClient, Peer, from_json, proto, to_json};
@@ -280,13 +280,14 @@ impl Master {
 
     pub(crate) fn join_request(
         &self,
-        spec: &ModelSpec,
+        (spec, code): (&ModelSpec, &LoadedCode),
         digest: u64,
         replica: Option<SocketAddr>,
     ) -> proto::JoinRequest {
         proto::JoinRequest {
             worker: Some(self.worker),
             spec_json: to_json(spec),
+            code_json: to_json(code),
             digest,
             pid: std::process::id(),
             replica_addr: replica.map(|addr| addr.to_string()).unwrap_or_default(),

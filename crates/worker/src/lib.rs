@@ -28,4 +28,5 @@ mod trainer;
 mod units;
 
 pub use agenda::{Agenda, Work};
+pub use gradhive_launch::LoadedCode;
 pub use role::{Framework, main, main_with};

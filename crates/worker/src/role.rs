@@ -10,7 +10,7 @@ use std::time::Duration;
 use gradhive_core::settings::{Settings, normalize_args};
 use gradhive_core::{Error, Generation, Result, Role, WorkerId, quoted, unknown_name};
 use gradhive_data::JobData;
-use gradhive_launch::{RoleArgs, Signals};
+use gradhive_launch::{LoadedCode, RoleArgs, Signals};
 use gradhive_model::internal::{Engine, ModelRequest, ModelSpec};
 use gradhive_ps::Replica;
 use gradhive_rpc::proto;
@@ -31,6 +31,11 @@ pub trait Framework {
 
     /// Builds the job's model, with its first weights drawn from the job's seed.
     fn build(&self, request: ModelRequest) -> Result<Box<dyn Engine>>;
+
+    /// Adds the code that it has loaded so far, by which a model is tied to its plugin.
+    fn add_code(&self, settings: &Settings, code: &mut LoadedCode) -> Result<()> {
+        code.add_own_program(settings.model_zoo.as_deref())
+    }
 
     /// What `--model-def` may be.
     fn models(&self, _settings: &Settings) -> Result<Vec<String>> {
@@ -112,6 +117,9 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     let report =
         |generation, error: &_| control_runtime.block_on(master.report_failure(generation, error));
     framework.prepare(&settings, id).inspect_err(|error| report(Generation(0), error))?;
+    // At once, since the files may be edited while the master reads the data.
+    let mut code = LoadedCode::default();
+    framework.add_code(&settings, &mut code).inspect_err(|error| report(Generation(0), error))?;
     let Some(Description { settings, data, digest }) =
         control_runtime.block_on(master.description())?
     else {
@@ -119,6 +127,8 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     };
     let (engine, spec) =
         build(framework, &settings, &data).inspect_err(|error| report(Generation(0), error))?;
+    // Building may have loaded more.
+    framework.add_code(&settings, &mut code).inspect_err(|error| report(Generation(0), error))?;
 
     let access = ServerAccess {
         addrs: args.ps_addrs.clone(),
@@ -132,7 +142,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         .then(|| Host::start(&args.host, &args.role, &access, worker.incarnation));
     let host = host.transpose().inspect_err(|error| report(Generation(0), error))?;
     let replica = host.as_ref().map(|host| host.replica.clone());
-    let join = master.join_request(&spec, digest, host.as_ref().map(|host| host.addr));
+    let join = master.join_request((&spec, &code), digest, host.as_ref().map(|host| host.addr));
     let outcome = attend(
         &control_runtime,
         master.clone(),

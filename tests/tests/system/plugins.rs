@@ -130,6 +130,65 @@ fn a_data_reader_runs_once_and_its_files_are_pinned() {
 }
 
 #[test]
+fn another_program_is_another_job_and_scores_only_with_a_flag() {
+    let sandbox = sandbox(40);
+    let flags = format!("{FLAGS} --model-def visits");
+    sandbox.train("job", &flags);
+    // A program still runs with more bytes after its end.
+    std::fs::copy(sandbox.path("zoo"), sandbox.path("other")).unwrap();
+    let mut other = std::fs::File::options().append(true).open(sandbox.path("other")).unwrap();
+    std::io::Write::write_all(&mut other, b"changed").unwrap();
+    drop(other);
+    // Only the worker can tell which program a script starts.
+    sandbox.write("script", "#!/bin/sh\nexec ./other \"$@\"\n");
+    let runnable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+    std::fs::set_permissions(sandbox.path("script"), runnable).unwrap();
+
+    let train = |zoo: &str, more: &str| {
+        let flags = flags.replace("--model-zoo zoo", &format!("--model-zoo {zoo}"));
+        sandbox.run(&format!("gradhive train --job-dir job {flags} {more}"))
+    };
+    train("other", "").expect(2, "holds a job of other code");
+    train("script", "--num-epochs 2").expect(2, "holds a job of other code");
+    let evaluate = "gradhive evaluate --model job --validation-data train.csv --model-zoo";
+    for zoo in ["other", "script"] {
+        sandbox.run(&format!("{evaluate} {zoo}")).expect(2, "it is another program");
+    }
+    sandbox.run(&format!("{evaluate} other --allow-changed-code")).expect(0, "");
+
+    train("other", "--num-epochs 2 --allow-changed-code").expect(0, "resuming");
+    assert_visits(&sandbox.path("job"), (40, 2));
+    sandbox.run(&format!("{evaluate} zoo")).expect(2, "it is another program");
+}
+
+#[test]
+fn a_crate_is_the_same_code_while_its_sources_are_whatever_program_they_give() {
+    let sandbox = sandbox(40);
+    std::fs::create_dir_all(sandbox.path("crate/target/release")).unwrap();
+    sandbox.write("crate/Cargo.toml", "");
+    sandbox.write("crate/helper.rs", "// one");
+    // It stands in for Cargo, which takes minutes, and like it gives other bytes on each build.
+    let cargo = r#"#!/bin/sh
+        PATH=/usr/bin:/bin program=$PWD/target/release/zoo
+        { cat ../zoo; echo $$; } > new && chmod +x new && mv new "$program"
+        echo "$program: $PWD/helper.rs" > "$program.d"
+        echo "{\"executable\": \"$program\"}""#;
+    sandbox.write("cargo", cargo);
+    let runnable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+    std::fs::set_permissions(sandbox.path("cargo"), runnable).unwrap();
+    let run = |line: &str| sandbox.run(&format!("PATH={} {line}", sandbox.path("").display()));
+    let train = "gradhive train --job-dir job --model-zoo crate --model-def visits --training-data train.csv";
+    let evaluate = "gradhive evaluate --model job --validation-data train.csv";
+
+    run(train).expect(0, "");
+    run(evaluate).expect(0, "");
+    sandbox.write("crate/helper.rs", "// two");
+    for line in [train, evaluate] {
+        run(line).expect(2, "helper.rs changed");
+    }
+}
+
+#[test]
 fn zoo_check_and_zoo_list_run_a_rust_plugin_with_no_job() {
     let sandbox = sandbox(40);
     let check = |model: &str, code| {

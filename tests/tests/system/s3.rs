@@ -60,6 +60,60 @@ fn the_daily_job_runs_twice_through_a_lost_server_and_scikit_learn_agrees_with_e
 }
 
 #[test]
+fn a_delta_table_in_s3_gives_its_live_rows_and_other_tables_are_refused() {
+    let Some(s3) = S3Server::start() else { return };
+    let sandbox = with_clicks(10);
+    // Any Parquet file will do as a table's.
+    sandbox.train("job", &format!("{CLICKS} --model-def lr"));
+    let predict = "gradhive predict --model job --prediction-data train.csv --keep-columns row_id";
+    sandbox.run(&format!("{predict} --output part.parquet")).expect(0, "");
+    let part = std::fs::read(sandbox.path("part.parquet")).unwrap();
+    let field = |name, kind| serde_json::json!({"name": name, "type": kind, "nullable": true, "metadata": {}});
+    let fields = [field("row_id", "long"), field("day", "string")];
+    let add = |day: &str, name: &str| {
+        // curl signs the key as it is given, so `=` must be escaped.
+        s3.put(&format!("lake/t/day%3D{day}/{name}"), &part);
+        serde_json::json!({"add": {
+            "path": format!("day={day}/{name}"), "partitionValues": {"day": day},
+            "size": part.len(), "modificationTime": 0, "dataChange": true,
+        }})
+    };
+    let commits = [
+        vec![
+            serde_json::json!({"protocol": {"minReaderVersion": 1, "minWriterVersion": 2}}),
+            serde_json::json!({"metaData": {
+                "id": "t", "format": {"provider": "parquet", "options": {}},
+                "schemaString": serde_json::json!({"type": "struct", "fields": fields}).to_string(),
+                "partitionColumns": ["day"], "configuration": {},
+            }}),
+            add("mon", "old.parquet"),
+            add("tue", "kept.parquet"),
+        ],
+        vec![
+            serde_json::json!({"remove": {"path": "day=mon/old.parquet", "dataChange": true}}),
+            add("mon", "new.parquet"),
+        ],
+    ];
+    for (version, actions) in commits.iter().enumerate() {
+        let lines = String::from_iter(actions.iter().map(|action| format!("{action}\n")));
+        s3.put(&format!("lake/t/_delta_log/{version:020}.json"), lines);
+    }
+    let inspect = |path: &str| {
+        sandbox.run(&format!("{} gradhive inspect s3://bucket/{path}", s3.variables()))
+    };
+    for (path, rows) in [("lake", 20), ("lake/t", 20), ("lake/t/day=mon", 10), ("lake/*/*=tue", 10)]
+    {
+        let said = inspect(path).expect(0, "").stdout;
+        assert!(said.contains(&format!("rows: {rows}\n")), "{path}: {said}");
+    }
+    inspect("lake/t/day=mon/old.parquet").expect(2, "has no live rows");
+
+    s3.put("ice/data/a.parquet", &part);
+    s3.put("ice/metadata/v1.metadata.json", "{}");
+    inspect("ice/data").expect(2, "is an Iceberg table");
+}
+
+#[test]
 fn a_job_in_s3_outlives_its_master_a_stop_and_a_damaged_checkpoint_with_the_bits_of_a_local_one() {
     let Some(s3) = S3Server::start() else { return };
     let (sandbox, variables) = (with_clicks(6000), s3.variables());

@@ -7,14 +7,15 @@ use super::keys::KEYS;
 
 /// Settings that don't change what is learnt, and so may differ when a job is resumed. Nor do
 /// those of Kubernetes and of monitoring.
-const FREE: [&str; 18] = [
+const FREE: [&str; 19] = [
     "job_dir",
     "job_name",
     "timeout",
     "log_level",
     "log_format",
-    // A plugin may have moved. The model that it builds is compared instead.
+    // A plugin may have moved. Its code, and the model that it builds, are compared instead.
     "model_zoo",
+    "allow_changed_code",
     "device",
     "records_per_task",
     "max_bad_records",

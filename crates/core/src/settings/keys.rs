@@ -122,7 +122,7 @@ fn typed<T: DeserializeOwned>(key: &str, value: toml::Value) -> Result<T> {
 }
 
 /// The flags that may stand without a value.
-pub(super) const SWITCHES: [&str; 7] = [
+pub(super) const SWITCHES: [&str; 9] = [
     "--dashboard",
     "--tensorboard",
     "--shuffle",
@@ -130,6 +130,8 @@ pub(super) const SWITCHES: [&str; 7] = [
     "--prefetch",
     "--lr-staleness-modulation",
     "--allow-partial-init",
+    "--allow-changed-code",
+    "--trust-code",
 ];
 
 settings! {
@@ -152,6 +154,8 @@ settings! {
         model_zoo: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
         /// The model: lr, wide_deep, dnn, fm, deepfm, dcn_v2, xdeepfm, final_mlp, dlrm, din, mmoe, two_tower, cnn, resnet, mobilenet_v2, or a plugin's: NAME in Rust, module.Class in Python
         model_def: String, flag(String, value_name = "NAME");
+        /// Resume a job although its plugin's code has changed
+        allow_changed_code: bool, flag(bool, value_name = "BOOL");
         /// One of the model's named losses [default: its `loss`]
         loss: Option<String>, flag(String, value_name = "NAME");
         /// sgd, adam, adamw, amsgrad, adagrad, rmsprop or ftrl, as name or name(key=value,…)

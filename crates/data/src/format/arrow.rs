@@ -77,7 +77,7 @@ fn unusable(data_type: &DataType, depth: usize) -> Option<&'static str> {
 impl Column {
     /// One that a file lacks, though its table has it. All its values are missing.
     pub(super) fn absent(name: &str) -> Self {
-        Self { name: name.to_owned(), path: Vec::new(), leaf: None, type_name: "" }
+        Self { name: name.to_owned(), path: Vec::new(), leaves: 0..0, type_name: "" }
     }
 
     pub(super) fn packer<'a>(&'a self, batch: &'a RecordBatch) -> Packer<'a> {

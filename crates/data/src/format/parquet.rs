@@ -69,7 +69,8 @@ pub(crate) fn read_metadata(file: &Reader) -> io::Result<ArrowReaderMetadata> {
 /// The columns of the table that `file` is in, and how to find them in the file.
 pub(super) fn columns_in_table(file: &DeltaFile) -> io::Result<(Vec<String>, TablePart)> {
     let own = Parquet::open(&file.path)?;
-    let (names, stored_names) = file.columns.in_file(own.metadata.schema().fields(), &own.names())?;
+    let (names, stored_names) =
+        file.columns.in_file(own.metadata.schema().fields(), &own.names())?;
     Ok((names, file.part.with_stored_names(stored_names)))
 }
 

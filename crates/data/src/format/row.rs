@@ -45,6 +45,14 @@ impl Row {
         }
     }
 
+    /// As [`Self::value`], but text keeps the spaces around it.
+    pub(crate) fn unaltered(&self, column: usize) -> Value<'_> {
+        match self.cells.get(column) {
+            Some(cell) if !self.is_typed => Value::Untyped(&self.bytes[cell.clone()]),
+            _ => self.value(column),
+        }
+    }
+
     /// The text of a column, if [`Self::value`] would give it as untyped from the file itself. Most
     /// are such, and need no [`Value`] made.
     #[inline(always)]

@@ -70,10 +70,13 @@ fn find(fields: &Fields, name: &str) -> Option<Route> {
 /// `None` if `name` is not stored in the file as one field, as a partition column is not.
 fn route(file: &DataFile, fields: &Fields, name: &str) -> Option<Route> {
     if let Some(at) = position_of(file.columns.iter(), name) {
-        return file.stored_name(&file.columns[at]).map_or(Some(Vec::new()), |own| find(fields, own));
+        return file
+            .stored_name(&file.columns[at])
+            .map_or(Some(Vec::new()), |own| find(fields, own));
     }
     // A whole struct, whose fields are the file's columns. Its table must not have changed them.
-    let is_inside = |column: &&String| column.strip_prefix(name).is_some_and(|rest| rest.starts_with('.'));
+    let is_inside =
+        |column: &&String| column.strip_prefix(name).is_some_and(|rest| rest.starts_with('.'));
     let inside = Vec::from_iter(file.columns.iter().filter(is_inside));
     let is_as_stored = |column: &&String| file.stored_name(column) == Some(column.as_str());
     find(fields, name).filter(|_| !inside.is_empty() && inside.iter().all(is_as_stored))
@@ -84,7 +87,9 @@ fn shared_field(routes: &[Route]) -> Option<&Field> {
     let mut fields = routes.iter().filter_map(|route| route.last());
     let is_typed = |field: &&FieldRef| *field.data_type() != DataType::Null;
     let first = fields.clone().find(is_typed).or(fields.clone().next())?;
-    fields.all(|field| !is_typed(&field) || field.data_type() == first.data_type()).then_some(&**first)
+    fields
+        .all(|field| !is_typed(&field) || field.data_type() == first.data_type())
+        .then_some(&**first)
 }
 
 impl Arrays {
@@ -126,7 +131,8 @@ impl Arrays {
                 continue;
             };
             let array = |(route, (_, field)): (&Route, &(usize, Field))| {
-                let found = follow(&batch, route).filter(|array| *array.data_type() != DataType::Null);
+                let found =
+                    follow(&batch, route).filter(|array| *array.data_type() != DataType::Null);
                 found.unwrap_or_else(|| new_null_array(field.data_type(), batch.num_rows()))
             };
             self.held = current.routes.iter().zip(&self.fields).map(array).collect();
@@ -156,7 +162,8 @@ struct OpenFile {
 impl OpenFile {
     fn new(file: &DataFile, routes: Vec<Route>) -> io::Result<Self> {
         let (reader, metadata) = open(file)?;
-        let rows = usize::try_from(metadata.metadata().file_metadata().num_rows()).map_err(damage)?;
+        let rows =
+            usize::try_from(metadata.metadata().file_metadata().num_rows()).map_err(damage)?;
         let root = |route: &Route| Some(metadata.schema().fields().find(route.first()?.name())?.0);
         let mut roots = Vec::from_iter(routes.iter().filter_map(root));
         // Something is always read, to count the rows.
@@ -165,7 +172,10 @@ impl OpenFile {
         let deleted = file.deleted_rows()?;
         let builder = ParquetPushDecoderBuilder::new_with_metadata(metadata)
             .with_projection(projection)
-            .with_row_selection(RowSelection::from_consecutive_ranges(deleted.live_runs(rows), rows))
+            .with_row_selection(RowSelection::from_consecutive_ranges(
+                deleted.live_runs(rows),
+                rows,
+            ))
             .with_batch_size(BATCH_ROWS);
         Ok(Self { reader, decoder: builder.build().map_err(damage)?, routes })
     }

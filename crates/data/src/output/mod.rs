@@ -118,7 +118,8 @@ impl<'a> Output<'a> {
     pub fn write(mut self, dataset: &Dataset, mut outputs: impl Read) -> Result<u64> {
         // A Delta table may have been written between the checks and the job.
         let parts = dataset.files.iter().filter_map(|indexed| indexed.file.table.as_ref());
-        self.settings.table_versions = parts.map(|part| (part.table.clone(), part.version)).collect();
+        self.settings.table_versions =
+            parts.map(|part| (part.table.clone(), part.version)).collect();
         if !self.settings.table_versions.is_empty() {
             self.input = Input::open((self.schema, &self.settings), self.kept, self.is_parquet)?;
         }
@@ -132,8 +133,7 @@ impl<'a> Output<'a> {
                 "files came or went in --prediction-data while it was read; run this again",
             ));
         }
-        let mut kinds =
-            vec![if self.is_parquet { Kind::Unknown } else { Kind::Text }; kept.len()];
+        let mut kinds = vec![if self.is_parquet { Kind::Unknown } else { Kind::Text }; kept.len()];
         if self.is_parquet {
             each_row(&files, &kept, dataset, |cells, _| {
                 kinds.iter_mut().zip(cells).for_each(|(kind, &value)| *kind = kind.with(value));
@@ -143,7 +143,8 @@ impl<'a> Output<'a> {
         let columns =
             kept.iter().cloned().zip(kinds).chain(predicted_columns(self.schema)).collect();
         let failed = |error| unwritable(&self.path, error);
-        let mut sink = Sink::new(self.writer, (columns, arrays), self.is_parquet).map_err(failed)?;
+        let mut sink =
+            Sink::new(self.writer, (columns, arrays), self.is_parquet).map_err(failed)?;
         let (mut raw, mut rows) = (vec![[0; 4]; self.schema.outputs()], 0);
         each_row(&files, &kept, dataset, |cells, is_skipped| {
             let mut row = cells.to_vec();
@@ -192,7 +193,7 @@ fn each_row(
             };
             let cells: Vec<_> = places
                 .iter()
-                .map(|&column| row.map_or(Value::Missing, |row| row.value(column)))
+                .map(|&column| row.map_or(Value::Missing, |row| row.unaltered(column)))
                 .collect();
             if let Some((name, Value::Unusable(kind))) =
                 kept.iter().zip(&cells).find(|(_, cell)| matches!(cell, Value::Unusable(_)))

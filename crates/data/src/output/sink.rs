@@ -165,10 +165,15 @@ impl Sink {
         let built = Vec::from_iter(builders.iter_mut().map(|builder| builder.finish()));
         let (rows, mut written) = (built[0].len(), 0);
         while written < rows {
-            let kept = if arrays.fields.is_empty() { vec![] } else { arrays.take(rows - written)? };
+            let kept =
+                if arrays.fields.is_empty() { vec![] } else { arrays.take(rows - written)? };
             let count = kept.first().map_or(rows, |array| array.len());
             let mut all = Vec::from_iter(built.iter().map(|array| array.slice(written, count)));
-            arrays.fields.iter().zip(kept).for_each(|((place, _), array)| all.insert(*place, array));
+            arrays
+                .fields
+                .iter()
+                .zip(kept)
+                .for_each(|((place, _), array)| all.insert(*place, array));
             writer.write(&RecordBatch::try_new(schema.clone(), all).map_err(io::Error::other)?)?;
             written += count;
         }

@@ -74,12 +74,16 @@ impl Columns {
         let own_key = match (self.mode, field.column_mapping_id()) {
             (ColumnMappingMode::Id, Some(id)) => id.to_string(),
             (ColumnMappingMode::Id, None) => {
-                return Err(damage(format!("column mapping has no id for {}", quoted(field.name()))));
+                return Err(damage(format!(
+                    "column mapping has no id for {}",
+                    quoted(field.name())
+                )));
             }
             _ => self.stored_name(field)?.to_lowercase(),
         };
         let (name, key) = (joined(outer, field.name()), joined(outer_key, &own_key));
-        let inner = if let DataType::Struct(inner) = field.data_type() { Some(inner) } else { None };
+        let inner =
+            if let DataType::Struct(inner) = field.data_type() { Some(inner) } else { None };
         let is_struct = inner.is_some();
         self.stored.push(Column { name: name.trim().to_owned(), key: key.clone(), is_struct });
         let mut fields = inner.into_iter().flat_map(|inner| inner.fields());
@@ -87,7 +91,10 @@ impl Columns {
     }
 
     /// A file's partitions, from its `values` in the log. A null is empty, as in Hive's folders.
-    pub(super) fn partition_values(&self, values: &HashMap<String, String>) -> Vec<(String, String)> {
+    pub(super) fn partition_values(
+        &self,
+        values: &HashMap<String, String>,
+    ) -> Vec<(String, String)> {
         let with_value = |(name, stored_name): &(String, String)| {
             let found = values.iter().find(|(key, _)| key.eq_ignore_ascii_case(stored_name));
             (name.clone(), found.map_or("", |(_, value)| value.trim()).to_owned())
@@ -105,15 +112,12 @@ impl Columns {
         let mut by_key = HashMap::new();
         self.add_keys(fields, ("", ""), &mut by_key)?;
         let (mut columns, mut stored_names) = (Vec::new(), BTreeMap::new());
-        // A struct that is read as one value, whose fields are therefore no columns.
-        let mut whole: Option<String> = None;
         for Column { name, key, is_struct } in &self.stored {
             let stored = by_key.get(key).filter(|stored| names.contains(stored));
-            let is_inside = whole.as_ref().is_some_and(|prefix| key.starts_with(prefix));
-            if is_inside || (*is_struct && stored.is_none()) {
+            // Only a struct that is read as one value, such as a vector, is a column itself.
+            if *is_struct && stored.is_none() {
                 continue;
             }
-            whole = is_struct.then(|| format!("{key}."));
             if stored != Some(name) {
                 stored_names.insert(name.clone(), stored.cloned());
             }
@@ -135,7 +139,9 @@ impl Columns {
                 (ColumnMappingMode::Id, Some(id)) => id.clone(),
                 (ColumnMappingMode::Id, None) => {
                     let name = quoted(&name);
-                    return Err(damage(format!("its table maps columns by id, and {name} has none")));
+                    return Err(damage(format!(
+                        "its table maps columns by id, and {name} has none"
+                    )));
                 }
                 _ => field.name().to_lowercase(),
             };

@@ -44,7 +44,8 @@ impl Commits {
         let mut all = Self::default();
         let names = store::names(folder).map_err(|error| unreadable(folder, &error))?;
         for name in names.iter().filter(|name| is_marker(name)) {
-            all.marked.insert(name.trim_start_matches(STARTED).trim_start_matches(COMMITTED).into());
+            all.marked
+                .insert(name.trim_start_matches(STARTED).trim_start_matches(COMMITTED).into());
             if name.starts_with(COMMITTED) {
                 let path = folder.join(name);
                 let text = store::read(&path).map_err(|error| unreadable(&path, &error))?;

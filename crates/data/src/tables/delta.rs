@@ -2,6 +2,7 @@
 //! other Parquet, so the index, the shuffle and the stamps know nothing of tables.
 
 use std::collections::BTreeMap;
+use std::error::Error as _;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
@@ -123,7 +124,8 @@ pub(super) fn files(table: &Path, version: Option<u64>) -> Result<Vec<DeltaFile>
 fn scan(table: &Path, version: u64) -> io::Result<Vec<DeltaFile>> {
     let engine = engine(table)?;
     let snapshot = Snapshot::builder_for(folder_url(table)?).at_version(version).build(&engine);
-    let scan = snapshot.and_then(|snapshot| snapshot.scan_builder().without_row_transforms().build());
+    let scan =
+        snapshot.and_then(|snapshot| snapshot.scan_builder().without_row_transforms().build());
     let scan = scan.map_err(as_file_error)?;
     let (columns, mut files) = (Arc::new(Columns::of(&scan)?), Vec::new());
     for batch in scan.scan_metadata(&engine).map_err(as_file_error)? {
@@ -189,7 +191,11 @@ pub(super) fn as_file_error(error: KernelError) -> io::Error {
     match error {
         KernelError::Backtraced { source, .. } => as_file_error(*source),
         KernelError::IOError(error) => error,
-        KernelError::ObjectStore(error) => io::Error::other(error),
+        KernelError::ObjectStore(error) => {
+            let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+            let code = causes.find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
+            code.map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)
+        }
         KernelError::FileNotFound(path) => {
             io::Error::new(io::ErrorKind::NotFound, format!("{path} is missing"))
         }

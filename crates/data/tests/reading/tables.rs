@@ -49,7 +49,8 @@ fn only_what_databricks_committed_and_has_not_replaced_is_read() {
 #[test]
 fn only_what_a_spark_stream_committed_is_read_though_the_folder_has_moved() {
     let log = |ids: &[u32]| {
-        let line = |id| format!("\n{{\"path\":\"s3a://b/out/d=1/part-{id}.csv\",\"action\":\"add\"}}");
+        let line =
+            |id| format!("\n{{\"path\":\"s3a://b/out/d=1/part-{id}.csv\",\"action\":\"add\"}}");
         format!("v1{}", String::from_iter(ids.iter().map(line)))
     };
     let mut files = Vec::from_iter((1..5).map(|id| part(&format!("t/d=1/part-{id}.csv"), id)));

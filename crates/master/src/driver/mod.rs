@@ -32,7 +32,7 @@ use crate::judge::Judge;
 use crate::meter::Meter;
 use crate::roster::Seat;
 use crate::scheduler::Dealing;
-use crate::{describe, indexing, watch};
+use crate::{code, describe, indexing, watch};
 
 /// A failed call is put down to a lost server if one is missed within this long.
 const DOUBT: Duration = Duration::from_millis(1500);
@@ -72,11 +72,13 @@ struct Driver<'a> {
 
 /// Runs the job, and says why it ended well.
 pub(crate) async fn drive(job: &Job) -> Result<String> {
+    code::expect(job)?;
     let prepared = async { Ok((indexing::index(job).await?, await_workers(job).await?)) };
     let (data, mut spec) = unless_stopped(job, prepared).await?;
     if let Some(own) = job.folder.checkpoints().latest_sound()? {
         Arc::make_mut(&mut spec).keep_defaults_of(&own.contents().model.spec);
     }
+    code::record(job)?;
     let mut driver = Driver {
         job,
         plan: data.plan(),
@@ -332,6 +334,7 @@ impl Driver<'_> {
                 model_params: settings.model_params.clone(),
                 loss: settings.loss.clone(),
                 data_reader: settings.data_reader().map(str::to_owned),
+                code: code::of(self.job),
             },
             model_version,
             epochs: self.plan.epoch_of(model_version),

@@ -27,6 +27,9 @@ pub struct Plugin {
     /// Its `--data-reader`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub data_reader: Option<String>,
+    /// What those names led to when it was trained.
+    #[serde(default, skip_serializing_if = "crate::Code::is_empty")]
+    pub code: crate::Code,
 }
 
 /// What `model.json` says of the model. docs/formats.md describes each field.

@@ -1,0 +1,134 @@
+//! Which code a plugin's model was trained with. The weights mean nothing under other code.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use gradhive_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::{JobFolder, durable};
+
+pub(crate) const CODE: &str = "code.json";
+
+/// Digests of a plugin's code. They don't depend on where it is, so it may move. A built-in model has none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Code {
+    /// Of each source file, by its path in the zoo or in its package.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, String>,
+    /// Of a Rust plugin's program.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<String>,
+}
+
+impl Code {
+    /// Whether nothing is known of it: it is built in, or was trained before code was recorded.
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// A Python module is the same module when it has become a package, or the other way round.
+    fn digest_of(&self, name: &str) -> Option<&String> {
+        let other_form = match name.strip_suffix("/__init__.py") {
+            Some(module) => format!("{module}.py"),
+            None => format!("{}/__init__.py", name.strip_suffix(".py").unwrap_or(name)),
+        };
+        self.files.get(name).or(self.files.get(&other_form))
+    }
+
+    /// What differs in the code `now`, in words, if it is other code.
+    pub fn change_in(&self, now: &Self) -> Option<String> {
+        // Only files that both have are compared. A file can't come or go unless one that imports it
+        // changes, and scoring may leave out the data reader.
+        let pairs = Vec::from_iter(
+            self.files.iter().filter_map(|(name, then)| Some((name, then == now.digest_of(name)?))),
+        );
+        let changed =
+            Vec::from_iter(pairs.iter().filter(|pair| !pair.1).map(|pair| pair.0.as_str()));
+        match (&self.program, &now.program) {
+            _ if self.is_empty() => None,
+            _ if now.is_empty() => Some("this is the built-in model of the same name".to_owned()),
+            (Some(then), Some(now)) if then == now => None,
+            // A model's language follows from its name, so the user has renamed it in model.json.
+            (Some(_), None) | (None, Some(_)) => None,
+            _ if !changed.is_empty() => Some(format!("{} changed", changed.join(", "))),
+            // The same sources give another program in another folder, or with another compiler.
+            _ if !pairs.is_empty() => None,
+            _ => Some("it is another program".to_owned()),
+        }
+    }
+}
+
+/// A plugin as some job ran it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct PluginRun {
+    pub model_zoo: Option<PathBuf>,
+    pub model_def: String,
+    pub data_reader: Option<String>,
+    pub code: Code,
+}
+
+/// `code.json`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CodeRecord {
+    /// What the job's workers ran.
+    #[serde(flatten)]
+    pub run: PluginRun,
+    /// Where they found each file that is outside the zoo.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub places: BTreeMap<String, PathBuf>,
+}
+
+impl JobFolder {
+    /// What `code.json` says, once a plugin's worker has joined the job.
+    pub fn code(&self) -> Result<Option<CodeRecord>> {
+        let path = self.path().join(CODE);
+        let record = durable::read(&path)?.map(|bytes| serde_json::from_slice(&bytes));
+        record.transpose().map_err(|error| {
+            Error::input(format!(
+                "{} is damaged: {error}; if the plugin's code hasn't changed, remove that file",
+                path.display()
+            ))
+        })
+    }
+
+    /// Writes `code.json`.
+    pub fn write_code(&self, record: &CodeRecord) -> Result<()> {
+        durable::write_json(&self.path().join(CODE), record)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_module_that_became_a_package_is_still_compared() {
+        let code = |name: &str, digest: &str| Code {
+            files: [(name.into(), digest.into()), ("util.py".into(), "u".into())].into(),
+            program: None,
+        };
+        let (module, package) = (code("net.py", "a"), code("net/__init__.py", "b"));
+        assert!(module.change_in(&package).is_some() && package.change_in(&module).is_some());
+    }
+
+    #[test]
+    fn a_crate_is_the_same_code_if_its_program_or_its_sources_are() {
+        let code = |program: &str, source: Option<&str>| Code {
+            files: source.into_iter().map(|digest| ("src/main.rs".into(), digest.into())).collect(),
+            program: Some(program.into()),
+        };
+        let trained = code("p", Some("s"));
+        for same in [code("p", None), code("p", Some("edited")), code("rebuilt", Some("s"))] {
+            assert_eq!(trained.change_in(&same), None, "{same:?}");
+        }
+        assert_eq!(
+            trained.change_in(&code("rebuilt", Some("edited"))).unwrap(),
+            "src/main.rs changed"
+        );
+        assert!(trained.change_in(&code("rebuilt", None)).is_some());
+        assert!(trained.change_in(&Code::default()).is_some());
+        assert_eq!(Code::default().change_in(&trained), None);
+    }
+}
