@@ -32,7 +32,7 @@ fn json_of(sandbox: &Sandbox, line: &str) -> (Value, String) {
 fn validation_evaluate_and_predict_give_the_same_skew_on_any_cluster() {
     let sandbox = with_clicks(3000);
     let skewed = changed(5000, |number, cells| {
-        if number % 4 > 0 {
+        if number % 4 == 0 {
             cells[USER] += "-new";
         }
         if number % 5 == 0 {
@@ -47,9 +47,11 @@ fn validation_evaluate_and_predict_give_the_same_skew_on_any_cluster() {
     let skew = &summary["skew"];
     let share =
         |kind: &str, name: &str| json!([skew[kind][name]["share"], skew[kind][name]["is_high"]]);
-    assert_eq!(share("unseen_ids", "user"), json!([0.75, true]));
+    assert_eq!(share("unseen_ids", "user"), json!([0.25, true]));
     assert_eq!(share("unseen_ids", "item"), json!([0.0, false]));
-    assert_eq!(said.matches("warning: 75.0% of the ids of `user` are unseen").count(), 1, "{said}");
+    assert_eq!(said.matches("warning: 25.0% of the ids of `user` are unseen").count(), 1, "{said}");
+    assert_eq!(share("out_of_range", "x2"), json!([0.2, true]));
+    assert!(said.contains("warning: 20.0% of the values of `x2` are out of range"), "{said}");
     assert!(!said.contains("of `item`") && !said.contains("of `x1`"), "{said}");
 
     for line in [
@@ -58,7 +60,7 @@ fn validation_evaluate_and_predict_give_the_same_skew_on_any_cluster() {
     ] {
         let (result, said) = json_of(&sandbox, line);
         assert_eq!(result["skew"], *skew, "{line}");
-        assert!(said.contains("warning: 75.0% of the ids of `user`"), "{said}");
+        assert!(said.contains("warning: 25.0% of the ids of `user`"), "{said}");
     }
 }
 
