@@ -62,6 +62,9 @@ impl Written {
 /// A number with either decimal mark. `$5` and `5%` count too, so that they are refused as numbers
 /// with units, and not hashed.
 fn marked(text: &str) -> Option<f64> {
+    if text.contains(|c: char| c.is_ascii_alphabetic() && c != 'e' && c != 'E') {
+        return None;
+    }
     let bare = text.replace(['$', '€', '£', '%'], "");
     let mut marks = [DecimalMark::Point, DecimalMark::Comma].into_iter();
     marks.find_map(|mark| plain_number(bare.trim().as_bytes(), mark)?.parse().ok())

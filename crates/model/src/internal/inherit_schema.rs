@@ -94,10 +94,10 @@ fn inherit_scaling(feature: &mut DenseFeature, old: &DenseFeature) {
     let mut scalers = old.scalers.clone();
     for (kept, new) in scalers.iter_mut().zip(&feature.scalers) {
         match (kept.is_constant(), new.is_constant()) {
-            (true, true) => {}
+            (_, true) => {}
             // Nothing has been learnt of it, so there is no scale to keep.
             (true, false) => *kept = *new,
-            (false, _) => {
+            (false, false) => {
                 (kept.low, kept.high) = (kept.low.min(new.low), kept.high.max(new.high));
                 kept.outside = new.outside;
             }
