@@ -62,13 +62,29 @@ pub(crate) fn open_to_read(
         finds_every_key: false,
     };
     let mut files = open_all((paths, &settings.table_versions), opening, notes)?;
-    for file in &mut files {
+    for file in files.iter_mut().filter(|_| is_unlabelled) {
+        let is_labelled =
+            matches!(file.format, Format::Delimited { .. }) && has_labels(file, schema)?;
         if let Format::Delimited { keeps_empty_rows, .. } = &mut file.format {
-            *keeps_empty_rows = is_unlabelled;
+            // Where records have labels, a row with nothing in it is no record.
+            *keeps_empty_rows = !is_labelled;
         }
     }
     libsvm::match_layout(&mut files, schema);
     Ok(files)
+}
+
+/// Whether the first row of `file` that has anything has a label.
+fn has_labels(file: &DataFile, schema: &Schema) -> Result<bool> {
+    let Some(column) = position_of(file.columns.iter(), &schema.label().name) else {
+        return Ok(false);
+    };
+    let mut found = false;
+    file.sample(|row| {
+        found = row.untyped(column).is_some_and(|text| !text.is_empty());
+        false
+    })?;
+    Ok(found)
 }
 
 /// Checks that each file has the columns `names`, and leaves its others unread.

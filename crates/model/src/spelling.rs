@@ -15,6 +15,9 @@ const FIRST_INEXACT_DOUBLE: f64 = (1u64 << 53) as f64;
 /// among them, because they are also ordinary names.
 const MISSING: [&str; 8] = ["nan", "NaN", "NaT", "<NA>", "null", "NULL", "\\N", "#N/A"];
 
+/// Spreadsheets and web pages put these in place of spaces.
+const NO_BREAK_SPACES: [char; 2] = ['\u{a0}', '\u{202f}'];
+
 /// A number that was written as a float, and is too large for one to have kept all its digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InexactFloat;
@@ -58,7 +61,9 @@ pub fn spell_category(text: &[u8]) -> Result<Cow<'_, [u8]>, InexactFloat> {
 }
 
 fn spell_text(text: &str) -> Result<Cow<'_, str>, InexactFloat> {
-    Ok(if !text.is_ascii() {
+    Ok(if text.contains(NO_BREAK_SPACES) {
+        spell_text(&text.replace(NO_BREAK_SPACES, " "))?.into_owned().into()
+    } else if !text.is_ascii() {
         ComposingNormalizerBorrowed::new_nfc().normalize(text)
     } else if MISSING.contains(&text) {
         "".into()
@@ -122,6 +127,7 @@ mod tests {
             ("0", &["-0.0", "false", "False", "FALSE"]),
             ("1", &["1.0", "true", "True", "TRUE"]),
             ("", &["nan", "NaN", "NaT", "<NA>", "NULL", "\\N"]),
+            ("New York", &["New\u{a0}York"]),
             ("caf\u{e9}", &["caf\u{e9}", "cafe\u{301}"]),
             ("2026-01-31", &["2026-01-31 00:00:00", "31/01/2026", "Jan 31, 2026"]),
         ] {

@@ -1,5 +1,7 @@
 //! Finds a CSV or TSV file's separator, title lines and header from its first lines.
 
+use std::ops::ControlFlow;
+
 use gradhive_core::{Error, Result, quoted};
 
 use super::delimited::{DOUBLE_COLON, Delimited};
@@ -11,6 +13,7 @@ use crate::conventions::Rules;
 /// On a tie the last wins: a comma inside the cells of a TSV is likelier than the reverse.
 const SEPARATORS: [u8; 5] = [DOUBLE_COLON, b'|', b',', b';', b'\t'];
 const SAMPLE_ROWS: usize = 100;
+const TOTALS: [&str; 4] = ["total", "totals", "total:", "grand total"];
 
 /// One of a file's first rows.
 struct Sampled {
@@ -114,7 +117,33 @@ pub(super) fn open(
     }
     check_names(&file.columns).map_err(|why| file.malformed(first.start, why))?;
     file.format = Format::delimited(separator, has_backslashes);
+    if head.1 && file.conventions.rules == Rules::Current {
+        refuse_totals(&file, &head.0[(file.start.offset - start.offset) as usize..])?;
+    }
     Ok(file)
+}
+
+/// A spreadsheet may end in a row of sums, which would pass for a record with huge numbers.
+fn refuse_totals(file: &DataFile, mut body: &[u8]) -> Result<()> {
+    let (mut totals, mut last) = (0, None);
+    file.parse(&mut file.parser()?, (&mut body, file.start), |at, row| {
+        let first = row.ok().and_then(|row| {
+            (0..row.cells.len()).map(|at| row.text(at)).find(|cell| !cell.is_empty())
+        });
+        let is_total = first.is_some_and(|cell| {
+            TOTALS.iter().any(|word| cell.eq_ignore_ascii_case(word.as_bytes()))
+        });
+        (totals, last) = (totals + usize::from(is_total), is_total.then_some(at));
+        Ok(ControlFlow::Continue(()))
+    })?;
+    // A word that other rows have too is an ordinary value.
+    match last.filter(|_| totals == 1) {
+        Some(at) => Err(file.malformed(
+            at,
+            "the last row looks like a row of totals; remove it, or move it up if it is a record",
+        )),
+        None => Ok(()),
+    }
 }
 
 fn check_names(columns: &[String]) -> Result<()> {

@@ -11,11 +11,17 @@ fn records(trained: &Data, column_names: &str, text: &str) -> u64 {
 }
 
 #[test]
-fn a_row_with_every_value_missing_is_predicted_and_a_repeated_header_is_not() {
+fn a_row_with_every_value_missing_is_predicted_unless_the_file_has_labels() {
     let trained = read("a,b,y\n1,u,0\n2,v,1\n", "");
     assert_eq!(records(&trained, "", "a,b\n1,u\n,\n\n  \n2,v\n"), 3);
     assert_eq!(records(&trained, "a,b,y", "1,u\n,\n2,v\n"), 3);
-    assert_eq!(records(&trained, "", "a,b,y\n1,u,0\n,,\n2,v,\n"), 3);
+    assert_eq!(records(&trained, "", "a,b,y\n1,u,0\n,,\n2,v,\n"), 2);
+    assert_eq!(records(&trained, "", "a,b,y\n1,u,\n,,\n2,v,\n"), 3);
+}
+
+#[test]
+fn a_header_in_the_middle_of_a_file_is_no_record() {
+    let trained = read("a,b,y\nt,u,0\nw,v,1\n", "");
     assert_eq!(records(&trained, "", &"a,b\n1,u\n2,v\n".repeat(2)), 4);
 }
 

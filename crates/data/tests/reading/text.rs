@@ -88,6 +88,7 @@ fn bad_data_is_refused_with_its_file_line_and_cause() {
             "",
             "a.csv:3: `NA` in the label `y` looks like a missing value",
         ),
+        ("x,y\na,1.5\nb,2\nTotal,3.5\n", "", "a.csv:4: the last row looks like a row of totals"),
         ("x,y\n1,0\ninf,1\n", "", "a.csv:3: `inf` in column `x`"),
         ("x;y\n1,500;0\n2,500;1\n", "", "a.csv:2: `1,500` in column `x` may have a thousands mark"),
         ("x;y\n1,5;0\n2.5;1\n", "", "a.csv:3: `2.5` in column `x` has a decimal point, but"),
