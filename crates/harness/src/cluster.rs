@@ -238,7 +238,7 @@ impl Cluster {
     }
 
     fn find(&self, role: Role) -> Option<Marked> {
-        let processes = find_marked(&self.folder).expect("the harness needs to read /proc");
+        let processes = find_marked(&self.folder).expect("the job's processes can be listed");
         processes.into_iter().find(|process| process.role == role)
     }
 

@@ -105,7 +105,7 @@ impl Crew {
             .env(TOKEN_VARIABLE, &self.token);
         command.arg(format!("--silence-timeout={}", self.job.silence_timeout.as_secs_f64()));
         if !is_train {
-            gradhive_launch::mark(&mut command, role, &self.folder);
+            gradhive_launch::mark(&mut command, role, &self.folder)?;
         }
         let last_signal = if is_train { Signal::TERM } else { Signal::KILL };
         // SAFETY: the closure makes one system call, and neither allocates nor locks.

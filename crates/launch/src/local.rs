@@ -104,7 +104,7 @@ impl LocalProcesses {
     fn command(&self, role: Role) -> Result<Command> {
         let mut command = self.order.role_command(role)?;
         command.env(TOKEN_VARIABLE, &self.token);
-        mark(&mut command, role, &self.folder);
+        mark(&mut command, role, &self.folder)?;
         Ok(command)
     }
 

@@ -25,25 +25,25 @@ pub struct Marked {
 }
 
 /// The folder's path without links, as far as it exists.
-fn suffix(folder: &JobFolder) -> OsString {
-    let is_local = !gradhive_core::paths::is_remote(folder.path());
-    let real = folder.path().ancestors().filter(|_| is_local).find_map(|base| {
-        let real = store::with_retries(|| base.canonicalize()).ok()?;
-        Some(real.join(folder.path().strip_prefix(base).ok()?))
-    });
-    let mut text = OsString::from(":");
-    text.push(match real {
-        Some(real) => real.components().collect::<PathBuf>().into(),
-        None => store::identity(folder.path()),
-    });
-    text
+fn suffix(folder: &JobFolder) -> Result<OsString> {
+    let (path, mut text) = (folder.path(), OsString::from(":"));
+    for base in path.ancestors().filter(|_| !gradhive_core::paths::is_remote(path)) {
+        if let Some(real) = store::named(base, store::with_retries(|| base.canonicalize()))? {
+            let below = path.strip_prefix(base).expect("it is an ancestor");
+            text.push(real.join(below).components().collect::<PathBuf>());
+            return Ok(text);
+        }
+    }
+    text.push(store::identity(path));
+    Ok(text)
 }
 
 /// Makes `command` start `role` of the job in `folder`.
-pub fn mark(command: &mut Command, role: Role, folder: &JobFolder) {
+pub fn mark(command: &mut Command, role: Role, folder: &JobFolder) -> Result<()> {
     let mut value = OsString::from(role.name());
-    value.push(suffix(folder));
+    value.push(suffix(folder)?);
     command.env(VARIABLE, value).process_group(0);
+    Ok(())
 }
 
 /// Whether this process has the mark.
@@ -69,7 +69,7 @@ pub(crate) fn is_live_leader(pid: u32) -> Result<bool> {
 
 /// The job's processes.
 pub fn find_marked(folder: &JobFolder) -> Result<Vec<Marked>> {
-    let (prefix, suffix) = (format!("{VARIABLE}="), suffix(folder));
+    let (prefix, suffix) = (format!("{VARIABLE}="), suffix(folder)?);
     let role_in = |environment: Vec<u8>| {
         let mut variables = environment.split(|&byte| byte == 0);
         let name = variables

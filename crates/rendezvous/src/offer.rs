@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use gradhive_core::{Error, Result, quoted, unknown_name};
 use gradhive_rpc::{Tls, Token};
+use gradhive_storage::store;
 
 /// How a slot is reached.
 #[derive(Clone, Debug)]
@@ -100,17 +101,17 @@ pub(crate) fn machine() -> String {
 }
 
 /// The GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` would name them.
-pub fn visible_gpus() -> Vec<String> {
+pub fn visible_gpus() -> Result<Vec<String>> {
     if let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") {
         // CUDA too stops at the first that is no device.
         let ids =
             list.split(',').map(str::trim).take_while(|id| !id.is_empty() && !id.starts_with('-'));
-        return ids.map(str::to_owned).collect();
+        return Ok(ids.map(str::to_owned).collect());
     }
-    let names = fs::read_dir("/dev").into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let devices =
-        names.filter_map(|name| name.to_str()?.strip_prefix("nvidia")?.parse::<u32>().ok());
-    (0..devices.count()).map(|id| id.to_string()).collect()
+    let folder = std::path::Path::new("/dev");
+    let names = store::named(folder, store::names(folder))?.unwrap_or_default();
+    let devices = names.iter().filter_map(|name| name.strip_prefix("nvidia")?.parse::<u32>().ok());
+    Ok((0..devices.count()).map(|id| id.to_string()).collect())
 }
 
 /// A port that a copy can bind.

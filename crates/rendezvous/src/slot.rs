@@ -265,7 +265,7 @@ fn apply(request: &Request) -> Result<(Application, Vec<Port>)> {
         pid: std::process::id(),
         host: request.network.host.clone(),
         ports: ports.iter().map(|port| port.number.into()).collect(),
-        gpus: visible_gpus(),
+        gpus: visible_gpus()?,
     };
     Ok((application, ports))
 }

@@ -130,10 +130,10 @@ impl Request {
         let secret = self.secret.clone().map_or_else(random_token, Ok)?;
         let token = network.token(&secret)?;
         match self.secret {
-            Some(_) => drop(store::remove(&folder.path().join("token"))),
+            Some(_) => remove_stale(&folder.path().join("token"))?,
             None => folder.write_token(&secret)?,
         }
-        let _ = store::remove(&Summary::path(job_dir));
+        remove_stale(&Summary::path(job_dir))?;
         let contact = Contact {
             generation: tenure.generation(),
             addr: address(&network.host, port.into()),
@@ -172,7 +172,7 @@ impl Request {
             )));
         }
         let host = listener.map(|listener| {
-            self.job_dir.iter().for_each(|job_dir| drop(store::remove(&Summary::path(job_dir))));
+            self.job_dir.iter().try_for_each(|job_dir| remove_stale(&Summary::path(job_dir)))?;
             Host::start(self, slot, listener, self.network.token(&secret)?, None)
         });
         Ok((Entry { addr, secret, generation: None }, host.transpose()?))
@@ -200,6 +200,12 @@ impl Request {
             let _ = summary.write(job_dir);
         }
     }
+}
+
+/// Removes what an earlier meeting may have left, which would otherwise pass for this one's.
+fn remove_stale(path: &Path) -> Result<()> {
+    let removed = store::found(store::remove(path));
+    removed.map(drop).map_err(|e| Error::failed(format!("can't remove {}: {e}", path.display())))
 }
 
 /// `None` if a living process holds the folder, or has just taken it.

@@ -51,6 +51,15 @@ impl Generations {
 
     /// Claims the generation after `latest`. `None` if another master was first.
     pub fn claim_after(&self, latest: Generation) -> Result<Option<Tenure>> {
+        let tenure = self.take_after(latest)?;
+        if tenure.is_some() {
+            self.sync()?;
+        }
+        Ok(tenure)
+    }
+
+    /// The same, but the claim may not outlast a power cut until [`Self::sync`].
+    fn take_after(&self, latest: Generation) -> Result<Option<Tenure>> {
         let generation = Generation(latest.0 + 1);
         let attempt = || {
             if let Some(object) = Object::at(&self.claim_path(generation))? {
@@ -61,13 +70,17 @@ impl Generations {
             let file = durable::temporary(&self.0, PUBLIC)?;
             flock(file.as_file(), FlockOperation::NonBlockingLockExclusive)?;
             let _lock = file.persist_noclobber(self.claim_path(generation))?;
-            durable::sync_folder(&self.0).map(|()| Hold::Local { _lock })
+            Ok(Hold::Local { _lock })
         };
         match attempt() {
             Ok(_hold) => Ok(Some(Tenure { generations: self.clone(), generation, _hold })),
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
             Err(error) => Err(unwritable(&self.0, error)),
         }
+    }
+
+    fn sync(&self) -> Result<()> {
+        durable::sync_folder(&self.0).map_err(|e| unwritable(&self.0, e))
     }
 
     /// The latest notes that a master left.
@@ -135,7 +148,9 @@ impl Tenure {
 
     /// Claims the next generation.
     pub fn renew(&mut self) -> Result<Generation> {
-        *self = self.generations.claim_after(self.generation)?.ok_or_else(superseded)?;
+        // Held before the sync, so that if that fails this master doesn't take its own claim for a rival's.
+        *self = self.generations.take_after(self.generation)?.ok_or_else(superseded)?;
+        self.generations.sync()?;
         Ok(self.generation)
     }
 

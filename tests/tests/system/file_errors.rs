@@ -205,6 +205,14 @@ fn a_failed_look_at_the_best_checkpoint_or_at_their_folder_removes_nothing() {
 }
 
 #[test]
+fn a_master_whose_new_claim_cannot_be_synced_does_not_blame_a_rival() {
+    let is_renewal = |call: &FileCall| {
+        is_masters(call, "sync", "") && call.path == "job/generations" && call.number == 2
+    };
+    assert_eq!(FRESH.try_failing(is_renewal), Verdict::SucceededWhenRunAgain);
+}
+
+#[test]
 fn a_job_outlasts_looks_that_fail_twice_before_they_work() {
     let mut failures = BTreeMap::new();
     let (sandbox, ended) = RESUMED.run(|call, thread| {
