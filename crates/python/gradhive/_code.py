@@ -13,6 +13,7 @@ from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from . import _files
 from ._plugin import Zoo
 
 _NEVER_OWN = {"gradhive", "torch", "__main__", *sys.stdlib_module_names}
@@ -38,7 +39,7 @@ def files(zoo: Zoo, names: Sequence[str]) -> list[tuple[str, Path]]:
             continue
         waiting.append(module.rpartition(".")[0])
         spec = _spec(module)
-        if spec is None or not spec.origin or not (file := Path(spec.origin)).is_file():
+        if spec is None or not spec.origin or not _files.is_file(file := Path(spec.origin)):
             continue
         depth = module.count(".") + 1 + (spec.submodule_search_locations is not None)
         found["/".join(file.parts[-depth:])] = file
@@ -65,7 +66,7 @@ def _spec(module: str) -> ModuleSpec | None:
     spec = ModuleSpec(module, None, origin=inner.origin)
     if inner.submodule_search_locations is not None:
         places = (Path(folder, inner.name) for folder in folders)
-        spec.submodule_search_locations = [str(place) for place in places if place.is_dir()]
+        spec.submodule_search_locations = [str(place) for place in places if _files.is_dir(place)]
     return spec
 
 
