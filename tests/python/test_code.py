@@ -110,6 +110,17 @@ def test_a_job_that_recorded_no_code_scores_where_it_was_trained(trained):
     assert "--model-zoo" in run(*EVALUATE, "--model=moved", code=2).stderr
 
 
+def test_an_older_job_that_is_unpacked_at_its_own_path_is_from_elsewhere(trained):
+    shutil.rmtree(".state")
+    events = [json.loads(line) for line in Path("job/events.jsonl").read_text().splitlines()]
+    earlier = [json.dumps({**event, "time": event["time"] - 3600}) + "\n" for event in events]
+    Path("job/events.jsonl").write_text("".join(earlier))
+    shutil.make_archive("download", "tar", base_dir="job")
+    shutil.rmtree("job")
+    run("tar", "xf", "download.tar")
+    assert "no record that you trained" in run(*EVALUATE, "--model=job", code=2).stderr
+
+
 def test_a_plugins_code_is_what_it_imports_apart_from_libraries(monkeypatch):
     model = (
         "import json, numpy, shared_tools\nfrom . import near\ndef late():\n from ..util import f"

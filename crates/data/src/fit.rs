@@ -65,7 +65,7 @@ pub(crate) fn fit_draft(
     (settings, bad): (&Settings, &mut BadRecords),
     notes: &mut Notes,
 ) -> Result<(Schema, Dataset)> {
-    let wishes = label_settings(&draft.schema, settings)?;
+    let asked = label_settings(&draft.schema, settings)?;
     project(&mut files, &Needs::of(&draft.schema, false).all)?;
     conventions::settle(&mut files, (&draft.schema, false), settings, notes)?;
     draft.schema.date_order = files.iter().find_map(|file| file.conventions.date_order);
@@ -84,9 +84,9 @@ pub(crate) fn fit_draft(
         let mut room = own_bad.room();
         for (number, census) in statistics.labels.iter().enumerate() {
             let (name, strays) = (&fitting.schema.labels[number].name, &mut fitting.strays[number]);
-            let before = saved.and_then(|saved| saved_label(saved, name, wishes.len()));
+            let before = saved.and_then(|saved| saved_label(saved, name, asked.len()));
             let mut label = loop {
-                match fit_label((name, census), (&wishes[number], before), strays, &files) {
+                match fit_label((name, census), (&asked[number], before), strays, &files) {
                     Ok(label) => break label,
                     Err(Unfit { stray: Some((value, rows, why)), .. }) if rows <= room => {
                         (room, is_clean) = (room - rows, false);
@@ -96,13 +96,13 @@ pub(crate) fn fit_draft(
                 }
             };
             let is_scaled = label.kind == LabelKind::Regression
-                && wishes[number].transform != Some(Scaling::None);
+                && asked[number].transform != Some(Scaling::None);
             label.scale = is_scaled.then(|| statistics.label_scale(number));
             schema.labels[number] = label;
         }
         if is_clean {
             warn_of_dull_columns(&statistics, &schema, notes);
-            statistics.fit_features(&mut schema, &fitting.draft.wishes);
+            statistics.fit_features(&mut schema, &fitting.draft.options);
             *bad = own_bad;
             return Ok((schema, dataset));
         }
@@ -118,11 +118,11 @@ fn saved_label<'a>(saved: &'a Schema, name: &str, labels: usize) -> Option<&'a L
 /// A label that the job says nothing of stays what it was `before`, if its values allow that.
 fn fit_label(
     (name, census): (&str, &LabelCensus),
-    (wishes, before): (&LabelSettings, Option<&Label>),
+    (asked, before): (&LabelSettings, Option<&Label>),
     strays: &HashMap<String, String>,
     files: &[DataFile],
 ) -> Result<Label, Unfit> {
-    let is_unsaid = wishes.label_type.is_none() && wishes.positive_label.is_none();
+    let is_unsaid = asked.label_type.is_none() && asked.positive_label.is_none();
     // Any numbers suit a regression, so there the name must say that it is the same label.
     let is_same = |label: &&Label| {
         label.kind != LabelKind::Regression || label.name.eq_ignore_ascii_case(name)
@@ -133,7 +133,7 @@ fn fit_label(
         return Ok(Label::new(name, label.kind, label.classes.clone()));
     }
     let are_classes = matches!(files[0].format, Format::Idx(_) | Format::Images);
-    let mut label = census.fit((name, are_classes), wishes, strays, files)?;
+    let mut label = census.fit((name, are_classes), asked, strays, files)?;
     if let Some(before) = before.filter(|before| before.kind != LabelKind::Regression) {
         let mut coder = LabelCoder::new(before);
         let respelt = label.classes.iter().map(|class| {
@@ -179,7 +179,7 @@ fn label_settings(schema: &Schema, settings: &Settings) -> Result<Vec<LabelSetti
 
 struct Fitting {
     draft: Draft,
-    /// That of the draft.
+    /// The draft's schema, shared with the decoders.
     schema: Arc<Schema>,
     /// For each label: the values whose rows are bad, and why.
     strays: Vec<HashMap<String, String>>,

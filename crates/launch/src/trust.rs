@@ -65,8 +65,21 @@ fn was_made_in_place(run: &PluginRun, job: &JobFolder) -> Option<bool> {
             && stored.data_reader() == run.data_reader.as_deref()
             && stored.job_dir.is_some_and(|made| made == folder || made == job.path())
             && !run.model_zoo.as_ref().is_some_and(is_inside)
-            && fs::metadata(&file).ok()?.uid() == rustix::process::geteuid().as_raw(),
+            && fs::metadata(&file).ok()?.uid() == rustix::process::geteuid().as_raw()
+            && was_here_while_it_ran(job)?,
     )
+}
+
+/// An archive can be unpacked at the very path that its job names. But its files then get a time of
+/// change that the archive can't set, which is after the last thing that the job says it did.
+fn was_here_while_it_ran(job: &JobFolder) -> Option<bool> {
+    /// Between the clock of the file system and that of the master.
+    const CLOCK_SKEW_S: f64 = 2.0;
+    let marker = fs::metadata(job.path().join(".gradhive")).ok()?;
+    let events = job.events_after(&mut 0).ok()?;
+    let last = events.iter().filter_map(|event| event.time).reduce(f64::max)?;
+    let now = std::time::UNIX_EPOCH.elapsed().ok()?.as_secs_f64();
+    Some((marker.ctime() as f64 - CLOCK_SKEW_S..now + CLOCK_SKEW_S).contains(&last))
 }
 
 /// Whether the Python `name`, as in `module.Class`, is of a module in `zoo`, and not an installed one.

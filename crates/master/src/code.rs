@@ -30,8 +30,7 @@ pub(crate) fn expect(job: &Job) -> Result<()> {
 pub(crate) fn admit(job: &Job, loaded: LoadedCode) -> Result<()> {
     let change = job.update(|state| {
         let JobCode { expected, first } = &mut state.code;
-        let change =
-            expected.change_in(&loaded.code).filter(|_| !job.settings().allow_changed_code);
+        let change = expected.change_in(&loaded.code);
         if change.is_none() && first.is_none() {
             if expected.is_empty() {
                 expected.clone_from(&loaded.code);

@@ -32,9 +32,10 @@ impl fmt::Display for Moment {
 pub enum DateText {
     /// Its spelling says which part is which.
     Plain(Moment),
-    /// It is like `01/02/2026`. At least one of the readings exists.
+    /// It is like `01/02/2026`. At least one of the readings exists. Where dates are written
+    /// with points, as in `01.02.2026`, the day comes first unless something says otherwise.
     #[allow(missing_docs)]
-    Ordered { day_first: Option<Moment>, month_first: Option<Moment> },
+    Ordered { day_first: Option<Moment>, month_first: Option<Moment>, has_points: bool },
 }
 
 impl From<NaiveDateTime> for DateText {
@@ -48,8 +49,12 @@ impl DateText {
     pub fn certain(self) -> Option<Moment> {
         match self {
             Self::Plain(moment) => Some(moment),
-            Self::Ordered { day_first, month_first } if day_first == month_first => day_first,
-            Self::Ordered { day_first, month_first } => day_first.xor(month_first),
+            Self::Ordered { day_first, month_first, has_points }
+                if has_points || day_first == month_first =>
+            {
+                day_first.or(month_first)
+            }
+            Self::Ordered { day_first, month_first, .. } => day_first.xor(month_first),
         }
     }
 
@@ -113,10 +118,9 @@ fn date(text: &str, complete: impl Fn(NaiveDate) -> Option<NaiveDateTime>) -> Op
     }
     let (day_first, month_first) = (moment(third, second, first), moment(third, first, second));
     let either = day_first.or(month_first)?;
-    // Wherever dates are written with points, the day comes first.
-    Some(match has_name || text.contains('.') {
+    Some(match has_name {
         true => DateText::Plain(either),
-        false => DateText::Ordered { day_first, month_first },
+        false => DateText::Ordered { day_first, month_first, has_points: text.contains('.') },
     })
 }
 

@@ -40,7 +40,7 @@ impl Scaler {
         self.squash.map_or(value, |(centre, width)| libm::asinh((value - centre) / width))
     }
 
-    /// Whether the column had one value or none. The model then sees 0, whatever comes.
+    /// Whether the column had one value or none. The model then sees the same for every value.
     pub fn is_constant(&self) -> bool {
         self.low == self.high
     }

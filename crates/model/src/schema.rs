@@ -122,6 +122,9 @@ pub struct Recipe {
     /// The only id that it had in training. Every record then gets that one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub constant: Option<u64>,
+    /// Whether the weights that come with its ids were large enough in training to need a logarithm.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub squashes_weights: bool,
 }
 
 /// What all of a sparse feature's values were in training. Knowing that settles spellings which

@@ -38,8 +38,8 @@ impl Code {
 
     /// What differs in the code `now`, in words, if it is other code.
     pub fn change_in(&self, now: &Self) -> Option<String> {
-        // Only files that both have are compared. A file can't come or go unless one that imports it
-        // changes, and scoring may leave out the data reader.
+        // Only files that both have are compared, since scoring may leave out the data reader. A new
+        // import nearly always shows as a change in the file that makes it.
         let pairs = Vec::from_iter(
             self.files.iter().filter_map(|(name, then)| Some((name, then == now.digest_of(name)?))),
         );

@@ -13,10 +13,10 @@ use crate::format::{DataFile, Position};
 
 /// What a file's columns of dates show.
 #[derive(Debug, Default)]
-struct Shown {
+struct Evidence {
     order: Option<DateOrder>,
     /// The first date with two readings, and the message for it.
-    open: Option<(Position, String)>,
+    ambiguous: Option<(Position, String)>,
 }
 
 /// The values of one column that are no dates.
@@ -28,12 +28,12 @@ struct Others {
 }
 
 /// Reads on for as long as there are dates with two readings, and none that settles them.
-fn look(file: &DataFile, names: &[&str]) -> Result<Shown> {
+fn gather_evidence(file: &DataFile, names: &[&str]) -> Result<Evidence> {
     let mut file = file.clone();
     file.keep(names)?;
     let places = names.iter().map(|name| file.column(name)).collect::<Result<Vec<_>>>()?;
-    let (mut shown, mut others) = (Shown::default(), vec![Others::default(); names.len()]);
-    let (mut rows, mut scratch) = (0, Vec::new());
+    let (mut shown, mut others) = (Evidence::default(), vec![Others::default(); names.len()]);
+    let (mut rows, mut has_points, mut scratch) = (0, false, Vec::new());
     file.sample(|row| {
         for ((name, &place), others) in names.iter().zip(&places).zip(&mut others) {
             let text = row.value(place).token(&mut scratch).unwrap_or_default();
@@ -46,9 +46,10 @@ fn look(file: &DataFile, names: &[&str]) -> Result<Shown> {
                 Some(DateText::Ordered { day_first: None, .. }) => {
                     shown.order.get_or_insert(DateOrder::Mdy);
                 }
+                Some(DateText::Ordered { has_points: true, .. }) => has_points = true,
                 Some(date) if date.certain().is_none() => {
                     let why = || number::in_column(name, &two_dates(text, date));
-                    shown.open.get_or_insert_with(|| (row.start, why()));
+                    shown.ambiguous.get_or_insert_with(|| (row.start, why()));
                 }
                 None if !number::is_missing_number(text) => {
                     others.lead += 1;
@@ -59,7 +60,7 @@ fn look(file: &DataFile, names: &[&str]) -> Result<Shown> {
             }
         }
         rows += 1;
-        rows < SAMPLE_ROWS || (shown.open.is_some() && shown.order.is_none())
+        rows < SAMPLE_ROWS || (shown.ambiguous.is_some() && shown.order.is_none())
     })?;
     for (name, others) in names.iter().zip(others).filter(|(_, others)| others.lead > 0) {
         if let Some((at, text)) = others.first {
@@ -72,6 +73,7 @@ fn look(file: &DataFile, names: &[&str]) -> Result<Shown> {
             return Err(file.malformed(at, why));
         }
     }
+    shown.order = shown.order.or(has_points.then_some(DateOrder::Dmy));
     Ok(shown)
 }
 
@@ -85,12 +87,12 @@ pub(super) fn settle(
     if names.is_empty() {
         return Ok(());
     }
-    let looks: Vec<_> = files.par_iter().map(|file| look(file, &names)).collect();
+    let looks: Vec<_> = files.par_iter().map(|file| gather_evidence(file, &names)).collect();
     let looks = looks.into_iter().collect::<Result<Vec<_>>>()?;
     let of_all = unanimous(looks.iter().map(|shown| shown.order));
     for (file, shown) in files.iter_mut().zip(looks) {
         file.conventions.date_order = given.or(shown.order).or(of_all).or(schema.date_order);
-        if let (None, Some((at, why))) = (file.conventions.date_order, shown.open) {
+        if let (None, Some((at, why))) = (file.conventions.date_order, shown.ambiguous) {
             return Err(file.malformed(at, why));
         }
     }

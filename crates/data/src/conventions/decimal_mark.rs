@@ -29,8 +29,8 @@ struct Column {
     points: u64,
     commas: u64,
     /// Numbers like `1.234`, and those like `1,234`.
-    open_points: Examples,
-    open_commas: Examples,
+    ambiguous_points: Examples,
+    ambiguous_commas: Examples,
     /// Numbers like `987`, which suggest that the former have thousands marks.
     hundreds: u64,
 }
@@ -52,33 +52,37 @@ impl Column {
             (Some(_), None) => self.points += 1,
             (None, Some(_)) => self.commas += 1,
             (Some(_), Some(_)) => {
-                let open = if text.contains(&b'.') {
-                    &mut self.open_points
+                let examples = if text.contains(&b'.') {
+                    &mut self.ambiguous_points
                 } else {
-                    &mut self.open_commas
+                    &mut self.ambiguous_commas
                 };
-                open.count += 1;
-                open.first.get_or_insert_with(|| (at, text.to_owned()));
+                examples.count += 1;
+                examples.first.get_or_insert_with(|| (at, text.to_owned()));
             }
             (None, None) => {}
         }
     }
 
     /// Numbers that could be read either way, in a file that shows `mark`.
-    fn doubt(&self, mark: Option<DecimalMark>, separator: u8) -> Option<&Examples> {
-        let looks_grouped = |open: &Examples, least: u64| {
-            self.points + self.commas == 0 && open.count.min(self.hundreds) >= least
+    fn ambiguous_examples(&self, mark: Option<DecimalMark>, separator: u8) -> Option<&Examples> {
+        let looks_grouped = |examples: &Examples, least: u64| {
+            self.points + self.commas == 0 && examples.count.min(self.hundreds) >= least
         };
-        let (points, commas) = (&self.open_points, &self.open_commas);
+        let (points, commas) = (&self.ambiguous_points, &self.ambiguous_commas);
         match mark {
-            Some(Point) => Some(points).filter(|open| looks_grouped(open, MANY)),
-            Some(Comma) => Some(commas).filter(|open| looks_grouped(open, MANY)),
+            Some(Point) => Some(points).filter(|examples| looks_grouped(examples, MANY)),
+            // A stray `1,5` must not turn a whole column of `1.234` into thousands.
+            Some(Comma) if separator == b',' && self.hundreds == 0 && points.count >= MANY => {
+                Some(points)
+            }
+            Some(Comma) => Some(commas).filter(|examples| looks_grouped(examples, MANY)),
             None if commas.count > 0 && !self.is_category => Some(commas),
-            None => Some(points).filter(|open| match separator {
+            None => Some(points).filter(|examples| match separator {
                 // Spreadsheets write semicolons where the decimal mark is a comma.
-                b';' => open.count > 0,
-                b',' => looks_grouped(open, MANY),
-                _ => looks_grouped(open, 1),
+                b';' => examples.count > 0,
+                b',' => looks_grouped(examples, MANY),
+                _ => looks_grouped(examples, 1),
             }),
         }
     }
@@ -94,7 +98,8 @@ fn shown(columns: &[Column]) -> Option<DecimalMark> {
     })
 }
 
-/// That of a text file whose numbers may have either mark. Numbers in JSON's strings count as CSV.
+/// The field separator, if the file is text whose numbers may have either mark.
+/// Numbers in JSON's strings count as CSV.
 fn separator(file: &DataFile) -> Option<u8> {
     match file.format {
         Format::Delimited { separator, .. } => Some(separator),
@@ -104,7 +109,7 @@ fn separator(file: &DataFile) -> Option<u8> {
 }
 
 /// Reads until the mark is plain, or would be a point whatever came later.
-fn look(file: &DataFile, mut columns: Vec<Column>) -> Result<Vec<Column>> {
+fn gather_evidence(file: &DataFile, mut columns: Vec<Column>) -> Result<Vec<Column>> {
     let Some(separator) = separator(file).filter(|_| !columns.is_empty()) else {
         return Ok(columns);
     };
@@ -121,7 +126,7 @@ fn look(file: &DataFile, mut columns: Vec<Column>) -> Result<Vec<Column>> {
             let mark = shown(&columns);
             let may_show_later = separator == b';' || (separator != b',' && rows < MOST_TAB_ROWS);
             (mark.is_none() && may_show_later)
-                || columns.iter().any(|column| column.doubt(mark, separator).is_some())
+                || columns.iter().any(|column| column.ambiguous_examples(mark, separator).is_some())
         }
     })?;
     Ok(columns)
@@ -152,7 +157,7 @@ pub(super) fn settle(
     let codes = codes.map(|feature| column(sparse_column(feature), true));
     let blank: Vec<Column> = numbers.iter().map(|name| column(name, false)).chain(codes).collect();
 
-    let looks: Vec<_> = files.par_iter().map(|file| look(file, blank.clone())).collect();
+    let looks: Vec<_> = files.par_iter().map(|file| gather_evidence(file, blank.clone())).collect();
     let looks = looks.into_iter().collect::<Result<Vec<_>>>()?;
     let first_separator = files.first().and_then(separator);
     let are_alike = files.iter().all(|file| separator(file) == first_separator);
@@ -162,10 +167,11 @@ pub(super) fn settle(
         let is_stored = file.conventions.rules == Rules::StoredJob;
         let mark = shown(columns).or(of_all.filter(|_| !is_stored));
         for column in columns.iter().filter(|_| !is_stored) {
-            if let Some((at, text)) =
-                column.doubt(mark, separator).and_then(|open| open.first.as_ref())
+            if let Some((at, text)) = column
+                .ambiguous_examples(mark, separator)
+                .and_then(|examples| examples.first.as_ref())
             {
-                return Err(ambiguous(file, *at, (text, &column.name)));
+                return Err(refusal(file, *at, (text, &column.name)));
             }
         }
         if mark == Some(Comma) {
@@ -176,7 +182,7 @@ pub(super) fn settle(
     Ok(())
 }
 
-fn ambiguous(file: &DataFile, at: Position, (text, column): (&[u8], &str)) -> Error {
+fn refusal(file: &DataFile, at: Position, (text, column): (&[u8], &str)) -> Error {
     let [point, comma] = [Point, Comma].map(|mark| plain_number(text, mark).unwrap_or_default());
     let (text, column) = (quoted(&String::from_utf8_lossy(text)), quoted(column));
     let why = format!(

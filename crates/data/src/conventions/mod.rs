@@ -14,7 +14,8 @@ use crate::format::DataFile;
 /// A file's conventions are first judged after this many rows, and again after each as many more.
 const SAMPLE_ROWS: u64 = 1000;
 
-/// Whose data a file is. A model from before format 3 goes on getting the inputs that it learnt from.
+/// Which version of the parsing rules applies. A model that was stored before format 3 keeps the old
+/// rules, so that it sees the inputs that it was trained on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Rules {
     #[default]

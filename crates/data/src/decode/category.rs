@@ -15,6 +15,9 @@ use crate::value::Value;
 /// Of one feature in one record, after `max_length`.
 const MAX_LIST_IDS: usize = 1 << 20;
 
+/// The numbers of libsvm's pairs and Spark's vectors multiply their ids' rows. None may go beyond this.
+pub(crate) const MAX_WEIGHT: f32 = 100.0;
+
 /// Ids with their weights.
 pub(super) type List = Vec<(u64, f32)>;
 
@@ -46,6 +49,7 @@ pub(super) struct Source {
     namespace: Namespace,
     kind: Kind,
     speller: Speller,
+    limit_weight: fn(f32) -> f32,
     max_length: usize,
     pooling: Option<Pooling>,
 }
@@ -91,6 +95,11 @@ impl Source {
                 id_hash: schema.id_hash,
             },
         };
+        let limit_weight: fn(f32) -> f32 = match schema.id_hash {
+            IdHash::V1 => |weight| weight,
+            _ if recipe.squashes_weights => squashed,
+            _ => |weight| weight.clamp(-MAX_WEIGHT, MAX_WEIGHT),
+        };
         let mut speller = Speller::new(schema.id_hash, recipe.holds, &file.conventions);
         speller.is_also_dense = schema.dense.iter().any(|other| dense_column(other) == name);
         let (namespace, max_length) = (
@@ -103,6 +112,7 @@ impl Source {
             namespace,
             kind,
             speller,
+            limit_weight,
             max_length,
             pooling: recipe.pooling,
         })
@@ -112,7 +122,7 @@ impl Source {
     #[inline(always)]
     fn id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {
         match (&self.kind, row.untyped(self.column)) {
-            (Kind::Single, Some(text)) if self.speller.leaves(text) => {
+            (Kind::Single, Some(text)) if self.speller.is_canonical(text) => {
                 Ok(self.namespace.id(Some(text)))
             }
             (Kind::Single, Some([])) => Ok(self.namespace.id(None)),
@@ -161,12 +171,16 @@ impl Source {
             Kind::Vector => {
                 let entries = array::entries(row.value(self.column), &self.name)?;
                 out.extend(
-                    entries.into_iter().map(|(at, number)| (self.numbered(at), number as f32)),
+                    entries.into_iter().map(|(at, number)| {
+                        (self.numbered(at), (self.limit_weight)(number as f32))
+                    }),
                 );
             }
             Kind::Pairs => {
                 for pair in libsvm::pairs(row.value(self.column).token(scratch)?) {
-                    out.push(pair.map(|pair| (self.namespace.id(Some(pair.name)), pair.value))?);
+                    out.push(pair.map(|pair| {
+                        (self.namespace.id(Some(pair.name)), (self.limit_weight)(pair.value))
+                    })?);
                 }
             }
             Kind::List { separator, keeps_text_whole, weights, id_hash } => {
@@ -228,6 +242,15 @@ impl Source {
         Err(format!(
             "{name} has {ids} ids, over the limit of {MAX_LIST_IDS}; give its lists a `max_length`"
         ))
+    }
+}
+
+/// Keeps a weight up to 1, as a one-hot's is, and takes the logarithm beyond.
+fn squashed(weight: f32) -> f32 {
+    if weight.abs() <= 1.0 {
+        weight
+    } else {
+        (1.0 + libm::logf(weight.abs())).min(MAX_WEIGHT).copysign(weight)
     }
 }
 

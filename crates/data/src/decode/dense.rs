@@ -12,8 +12,8 @@ pub(crate) fn dense_column(feature: &DenseFeature) -> &str {
     feature.column.as_ref().unwrap_or(&feature.name)
 }
 
-/// Whether each of its numbers is scaled in a way of its own. An image's pixels share one scale.
-pub(crate) fn has_places(feature: &DenseFeature) -> bool {
+/// True for scalars and vectors, in which each number has a scale of its own. An image's pixels share one.
+pub(crate) fn is_scaled_per_element(feature: &DenseFeature) -> bool {
     feature.shape.is_empty() || !feature.scales.is_empty()
 }
 

@@ -11,10 +11,10 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use category::Source;
-pub(crate) use category::sparse_column;
+pub(crate) use category::{MAX_WEIGHT, sparse_column};
 pub(crate) use decoded::Decoded;
 use dense::DenseSource;
-pub(crate) use dense::{dense_column, has_places};
+pub(crate) use dense::{dense_column, is_scaled_per_element};
 use gradhive_core::{Result, quoted};
 use gradhive_model::Schema;
 use gradhive_model::internal::Namespace;
@@ -80,8 +80,8 @@ pub(crate) struct Observed {
     pub numbers: Vec<f32>,
     /// For each row, the ids of the sparse features that have one each.
     pub ids: Vec<u64>,
-    /// The ids in lists, each with its feature's number among the lists.
-    pub list_ids: Vec<(usize, u64)>,
+    /// The weighted ids in lists, each with its feature's number among the lists.
+    pub list_ids: Vec<(usize, (u64, f32))>,
     /// For each row, the text of each label.
     pub labels: Vec<u8>,
     pub label_ends: Vec<usize>,
@@ -206,7 +206,7 @@ impl Decoder {
     ) -> Result<(), String> {
         out.add_whole(|out| {
             for (feature, source) in self.schema.dense.iter().zip(&self.dense) {
-                match has_places(feature) {
+                match is_scaled_per_element(feature) {
                     true => source.read(feature, row, &mut out.places)?,
                     false => source.read(feature, row, &mut out.numbers)?,
                 }
@@ -217,7 +217,7 @@ impl Decoder {
             self.push_single_ids(row, &mut out.ids)?;
             for (number, source) in self.lists.iter().enumerate() {
                 source.list(row, &mut self.scratch, &mut self.list)?;
-                out.list_ids.extend(self.list.iter().map(|&(id, _)| (number, id)));
+                out.list_ids.extend(self.list.iter().map(|&weighted| (number, weighted)));
             }
             self.weight_and_group(row)?;
             for (number, ((column, _), label)) in

@@ -25,17 +25,18 @@ pub(crate) fn in_column(column: &str, why: &str) -> String {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Numbers {
     mark: Option<DecimalMark>,
-    reads_thousands: bool,
+    /// Thousands marks, `<NA>` and `NaT`. To a resumed job from before format 3, they make bad records.
+    reads_new_spellings: bool,
 }
 
 impl Numbers {
     /// For numbers that a program wrote for another.
-    pub(crate) const PLAIN: Self = Self { mark: None, reads_thousands: false };
+    pub(crate) const PLAIN: Self = Self { mark: None, reads_new_spellings: true };
 
     pub(crate) fn of(conventions: &Conventions) -> Self {
         Self {
             mark: conventions.decimal_mark,
-            reads_thousands: conventions.rules != Rules::StoredJob,
+            reads_new_spellings: conventions.rules != Rules::StoredJob,
         }
     }
 
@@ -77,7 +78,7 @@ impl Numbers {
         }
         let mark = self.mark.or((!text.contains(&b',')).then_some(DecimalMark::Point))?;
         let plain = plain_number(text, mark)?;
-        (self.reads_thousands || plain.len() == text.len()).then(|| plain.into_bytes().into())
+        (self.reads_new_spellings || plain.len() == text.len()).then(|| plain.into_bytes().into())
     }
 
     #[inline]
@@ -85,6 +86,11 @@ impl Numbers {
         let usual = || parse(text).filter(|_| !self.has_commas());
         match self.short(text).or_else(usual).or_else(|| parse(&self.plain(text)?)) {
             Some(number) => Ok(number),
+            None if !self.reads_new_spellings
+                && [&b"<na>"[..], b"nat"].contains(&&text.to_ascii_lowercase()[..]) =>
+            {
+                Err(self.not_a_number(text, column))
+            }
             None if is_missing_number(text) || text.eq_ignore_ascii_case(b"-nan") => Ok(f64::NAN),
             None if text.eq_ignore_ascii_case(b"true") => Ok(1.0),
             None if text.eq_ignore_ascii_case(b"false") => Ok(0.0),

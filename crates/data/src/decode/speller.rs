@@ -35,7 +35,7 @@ impl Speller {
 
     /// Whether `text` is surely its own spelling.
     #[inline(always)]
-    pub(super) fn leaves(&self, text: &[u8]) -> bool {
+    pub(super) fn is_canonical(&self, text: &[u8]) -> bool {
         match self.holds {
             None => is_plain(text),
             Some(Holds::Numbers) => is_plain(text) && text[0].is_ascii_digit(),
@@ -55,7 +55,7 @@ impl Speller {
         }
         let spelt = match self.holds {
             _ if is_inexact(value.scalar()?) => Err(InexactFloat),
-            _ if self.leaves(text) => Ok(text.into()),
+            _ if self.is_canonical(text) => Ok(text.into()),
             Some(_) if is_missing_number(text) => Ok(Cow::default()),
             Some(Holds::Numbers) => self.spell_number(value, text),
             Some(Holds::Dates) => match date_in(text) {

@@ -52,6 +52,11 @@ impl Delimited {
         }
     }
 
+    /// Makes it take a header that comes again for a record, as a job from before format 3 did.
+    pub(super) fn keep_headers(&mut self) {
+        self.initials = [false; 256];
+    }
+
     /// Whether `row` is the header again, as it is where files were joined end to end.
     fn is_header(&self, row: &Row) -> Result<bool, Fault> {
         let last = row.text(row.cells.len() - 1).first();

@@ -264,6 +264,9 @@ impl DataFile {
                 let mut parser =
                     delimited::Delimited::new(*separator, *has_backslashes, &self.columns);
                 parser.refuses_backslashes = self.conventions.rules == Rules::Current;
+                if self.conventions.rules == Rules::StoredJob {
+                    parser.keep_headers();
+                }
                 parser.keeps_empty_rows = *keeps_empty_rows;
                 Box::new(parser)
             }

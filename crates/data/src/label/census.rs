@@ -82,7 +82,8 @@ impl LabelCensus {
             .all(|text| coder.code(text).is_ok() || strays.contains_key(&canonical(text)))
     }
 
-    /// Decides the label's kind and classes, without its `strays`. `images` says that the labels are classes.
+    /// Decides the label's kind and classes, without its `strays`. `images` is true for IDX
+    /// files and class folders, whose labels are always classes.
     pub(crate) fn fit(
         &self,
         (name, images): (&str, bool),

@@ -38,7 +38,7 @@ pub(super) struct Classes<'a> {
 }
 
 impl Classes<'_> {
-    /// `images` says that the labels are classes.
+    /// `images` is true for IDX files and class folders, whose labels are always classes.
     pub(super) fn fit(&self, settings: &LabelSettings, images: bool) -> Result<Label, Unfit> {
         let kind = match settings.label_type {
             Some(LabelType::Binary) => LabelKind::Binary,
@@ -62,21 +62,21 @@ impl Classes<'_> {
             }
             LabelKind::Multiclass => self.all.iter().map(|class| class.name.clone()).collect(),
             _ => match self.all.iter().find(|class| class.number().is_none()) {
-                Some(word) => return Err(self.odd(word, "is not a number; mend the row")),
+                Some(word) => return Err(self.row_error(word, "is not a number; mend the row")),
                 None => Vec::new(),
             },
         };
         Ok(Label::new(self.label, kind, classes))
     }
 
-    fn odd(&self, class: &Class, why: &str) -> Unfit {
+    fn row_error(&self, class: &Class, why: &str) -> Unfit {
         let why = format!("{} in the label {} {why}", quoted(&class.name), quoted(self.label));
         let error = self.files[class.first.0].malformed(class.first.1, &why);
         Unfit { error, stray: (self.all.len() > 1).then(|| (class.key.clone(), class.rows, why)) }
     }
 
     /// A question about the whole column, which skipping rows can't answer.
-    fn unsettled(&self, why: &str) -> Unfit {
+    fn column_error(&self, why: &str) -> Unfit {
         let error = Error::input(format!("the label {} {why}", quoted(self.label)));
         error.within(self.files[0].path.display()).into()
     }
@@ -96,29 +96,34 @@ impl Classes<'_> {
             self.all.iter().partition(|class| class.number().is_some());
         if !numbers.is_empty() && !words.is_empty() {
             return Err(match rows(&numbers) >= rows(&words) {
-                true => self.odd(words[0], &format!("is not a number, as most are; {ASK}")),
-                false => self.odd(numbers[0], &format!("is a number, as most are not; {ASK}")),
+                true => self.row_error(words[0], &format!("is not a number, as most are; {ASK}")),
+                false => {
+                    self.row_error(numbers[0], &format!("is a number, as most are not; {ASK}"))
+                }
             });
         }
         let is_gap = |word: &&&Class| {
             !["none", "nat"].contains(&word.key.as_str()) && is_missing_number(word.key.as_bytes())
         };
         if let Some(gap) = words.iter().find(is_gap) {
-            return Err(self.odd(gap, &format!("looks like a missing value; {ASK}")));
+            return Err(self.row_error(gap, &format!("looks like a missing value; {ASK}")));
         }
         let (strays, total) = (self.beyond_two(), rows(&numbers) + rows(&words));
         if strays.is_empty() {
             return Ok(LabelKind::Binary);
         }
         if rows(&strays) <= (total / 100).max(1) {
-            return Err(self.odd(strays[0], &format!("is a rare third value; {ASK}")));
+            return Err(self.row_error(strays[0], &format!("is a rare third value; {ASK}")));
         }
         let values: Vec<f32> = numbers.iter().filter_map(|class| class.number()).collect();
         let [least, .., most] = values[..] else { return Ok(LabelKind::Multiclass) };
         let may_be_classes =
             values.len() <= MAX_INFERRED_CLASSES && values.iter().all(|value| value.fract() == 0.0);
-        if may_be_classes && least == 1.0 && most <= 2.0 * values.len() as f32 {
-            return Err(self.unsettled(&format!(
+        if may_be_classes
+            && least == 1.0
+            && (values.len() <= 20 || most <= 2.0 * values.len() as f32)
+        {
+            return Err(self.column_error(&format!(
                 "has whole numbers from 1 to {most}, which may be classes or a rating; \
                  give --label-type multiclass or --label-type regression"
             )));
@@ -134,13 +139,15 @@ impl Classes<'_> {
     /// The negative class, and then the positive one.
     fn two_classes(&self, positive: Option<&str>) -> Result<Vec<String>, Unfit> {
         if let Some(third) = self.beyond_two().first() {
-            return Err(self.odd(third, "is a third value, but the label is binary; mend the row"));
+            return Err(
+                self.row_error(third, "is a third value, but the label is binary; mend the row")
+            );
         }
         let first = &self.all[0];
         let (other_key, other_name) = match (self.all.get(1), pairs::partner(&first.key)) {
             (Some(second), _) => (second.key.as_str(), second.name.as_str()),
             (None, Some(partner)) => (partner, partner),
-            (None, None) => return Err(self.odd(first, "is its only value; check --label")),
+            (None, None) => return Err(self.row_error(first, "is its only value; check --label")),
         };
         let mut classes = vec![first.name.clone(), other_name.to_owned()];
         let is_first_positive = match positive.map(|value| canonical(value.as_bytes())) {
@@ -154,7 +161,7 @@ impl Classes<'_> {
             None if pairs::are_in_order(other_key, &first.key) => true,
             None => {
                 let other = if first.number().is_some() { "regression" } else { "multiclass" };
-                return Err(self.unsettled(&format!(
+                return Err(self.column_error(&format!(
                     "is {} or {}, which doesn't say whose probability to predict; \
                      name that one with --positive-label, or give --label-type {other}",
                     quoted(&first.name),

@@ -1,11 +1,11 @@
 //! Which columns are features, and of which kind: from the job's settings, from the model that it
 //! starts from, or else from the data.
 
-mod aside;
+mod excluded;
 
 use std::collections::HashMap;
 
-use aside::{LeftOut, Reason};
+use excluded::{LeftOut, Reason};
 use gradhive_core::settings::{FeatureSettings, NameList, Scaling, Settings};
 use gradhive_core::{Error, Result, quoted, unknown_name};
 use gradhive_model::internal::IdHash;
@@ -26,12 +26,12 @@ const MOST_COLUMNS_OF_CODES: usize = 100;
 pub(crate) struct Draft {
     pub schema: Schema,
     /// For each dense feature.
-    pub wishes: Vec<DenseWish>,
+    pub options: Vec<DenseOptions>,
 }
 
 /// How a dense feature is to be fitted.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct DenseWish {
+pub(crate) struct DenseOptions {
     /// As the job gives it.
     pub transform: Option<Scaling>,
     /// Whether it may become a category as well, if all its numbers turn out to be whole.
@@ -64,7 +64,7 @@ fn usual_label(files: &[DataFile]) -> Result<String> {
     let names: Vec<&String> = file
         .columns
         .iter()
-        .chain(partitions.filter(|name| aside::partition(files, name).is_none()))
+        .chain(partitions.filter(|name| excluded::partition(files, name).is_none()))
         .collect();
     USUAL_LABELS
         .iter()
@@ -157,7 +157,7 @@ pub(crate) fn assign(
         (schema.id_hash, schema.date_order) = (saved.id_hash, saved.date_order);
     }
     libsvm::record_layout(&files[0], &mut schema);
-    let draft = Draft { schema, wishes: Vec::new() };
+    let draft = Draft { schema, options: Vec::new() };
     let mut roles = Assigning { settings, sections, saved, draft, left_out: LeftOut::default() };
 
     let named = roles.names(files, &flags)?;
@@ -219,8 +219,8 @@ impl Assigning<'_> {
                 _ if !are_inferred(self.settings) => Some(Reason::NotNamed),
                 _ if self.saved_role(name).is_some() || self.sections.get(name).is_some() => None,
                 true if self.saved.is_some() => Some(Reason::NotSaved),
-                true => aside::partition(files, name),
-                false => aside::column(file, name),
+                true => excluded::partition(files, name),
+                false => excluded::column(file, name),
             };
             match reason {
                 Some(reason) => self.left_out.add(name, reason),
@@ -289,7 +289,7 @@ impl Assigning<'_> {
         match planned {
             Planned::Dense(feature) => {
                 let may_be_codes = may_be_codes && is_guessed && feature.shape.is_empty();
-                self.draft.wishes.push(DenseWish { transform: own.transform, may_be_codes });
+                self.draft.options.push(DenseOptions { transform: own.transform, may_be_codes });
                 self.draft.schema.dense.push(feature);
                 // The saved model may have it as a category as well.
                 let category = self.saved_sparse(name).filter(|_| is_unnamed).cloned();

@@ -7,6 +7,8 @@ mod histogram;
 mod moments;
 mod scaling;
 
+use std::collections::BTreeSet;
+
 use codes::WholeNumbers;
 use distinct::Distinct;
 use gradhive_core::settings::Scaling;
@@ -16,10 +18,10 @@ use histogram::Histogram;
 use moments::Moments;
 use scaling::{Extent, RowSample};
 
-use crate::decode::{Observed, has_places};
+use crate::decode::{MAX_WEIGHT, Observed, is_scaled_per_element};
 use crate::format::Position;
 use crate::label::{self, LabelCensus};
-use crate::roles::{DenseWish, Draft};
+use crate::roles::{DenseOptions, Draft};
 
 const MOST_SAMPLED_IDS: usize = 1024;
 
@@ -37,6 +39,8 @@ pub(crate) struct Statistics {
     /// For each sparse feature with one id in a record, and for each list.
     singles: Vec<Distinct<u64>>,
     lists: Vec<Distinct<u64>>,
+    /// The lists, by their numbers among those, that have had a weight too large to use as it is.
+    heavy_lists: BTreeSet<usize>,
     pub labels: Vec<LabelCensus>,
     label_moments: Vec<Moments>,
     pub has_weight: bool,
@@ -46,8 +50,11 @@ pub(crate) struct Statistics {
 fn positions(dense: &[DenseFeature]) -> Vec<usize> {
     let (mut places, mut arrays) = (0, 0);
     let position = |feature: &DenseFeature| {
-        let (next, size) =
-            if has_places(feature) { (&mut places, feature.width()) } else { (&mut arrays, 1) };
+        let (next, size) = if is_scaled_per_element(feature) {
+            (&mut places, feature.width())
+        } else {
+            (&mut arrays, 1)
+        };
         *next += size;
         *next - size
     };
@@ -55,10 +62,11 @@ fn positions(dense: &[DenseFeature]) -> Vec<usize> {
 }
 
 impl Statistics {
-    pub(crate) fn new(Draft { schema, wishes }: &Draft) -> Self {
-        let (by_place, arrays): (Vec<_>, Vec<_>) = schema.dense.iter().partition(|f| has_places(f));
+    pub(crate) fn new(Draft { schema, options }: &Draft) -> Self {
+        let (by_place, arrays): (Vec<_>, Vec<_>) =
+            schema.dense.iter().partition(|f| is_scaled_per_element(f));
         let width = by_place.iter().map(|feature| feature.width()).sum();
-        let codes = positions(&schema.dense).into_iter().zip(wishes);
+        let codes = positions(&schema.dense).into_iter().zip(options);
         let with_quantiles =
             schema.sparse.iter().filter(|feature| feature.recipe.quantiles.is_some());
         let ids = |multi_valued| {
@@ -71,12 +79,13 @@ impl Statistics {
             sample: RowSample::new(width),
             arrays: arrays.iter().map(|feature| (feature.width(), Moments::default())).collect(),
             codes: codes
-                .filter(|(_, wish)| wish.may_be_codes)
+                .filter(|(_, own_options)| own_options.may_be_codes)
                 .map(|(place, _)| (place, Some(WholeNumbers::new())))
                 .collect(),
             histograms: with_quantiles.map(|_| Histogram::default()).collect(),
             singles: ids(false),
             lists: ids(true),
+            heavy_lists: BTreeSet::new(),
             labels: schema.labels.iter().map(|_| LabelCensus::default()).collect(),
             label_moments: vec![Moments::default(); schema.labels.len()],
             has_weight: false,
@@ -113,7 +122,10 @@ impl Statistics {
         for (feature, distinct) in self.singles.iter_mut().enumerate() {
             rows.ids.iter().skip(feature).step_by(features).for_each(|&id| distinct.add(id, 1));
         }
-        rows.list_ids.iter().for_each(|&(list, id)| self.lists[list].add(id, 1));
+        for &(list, (id, weight)) in &rows.list_ids {
+            self.lists[list].add(id, 1);
+            self.heavy_lists.extend((weight.abs() >= MAX_WEIGHT).then_some(list));
+        }
         Ok(())
     }
 
@@ -146,7 +158,9 @@ impl Statistics {
             own.iter_mut().zip(other).for_each(|(own, other)| merge(own, other));
         }
         self.has_weight |= other.has_weight;
+        self.rows += other.rows;
         self.sample.merge(other.sample);
+        self.heavy_lists.extend(other.heavy_lists);
         each(&mut self.places, other.places, |own, other| own.merge(&other));
         each(&mut self.arrays, other.arrays, |own, other| own.1.merge(&other.1));
         each(&mut self.codes, other.codes, |(_, own), (_, other)| match (own.as_mut(), other) {
@@ -162,10 +176,13 @@ impl Statistics {
 
     /// The features made from numbers that had none.
     pub(crate) fn empty_features<'a>(&self, schema: &'a Schema) -> Vec<&'a String> {
-        let is_empty = |&(feature, at): &(&DenseFeature, usize)| match has_places(feature) {
-            true => self.places[at..][..feature.width()].iter().all(|own| own.moments.count == 0.0),
-            false => self.arrays[at].1.count == 0.0,
-        };
+        let is_empty =
+            |&(feature, at): &(&DenseFeature, usize)| match is_scaled_per_element(feature) {
+                true => {
+                    self.places[at..][..feature.width()].iter().all(|own| own.moments.count == 0.0)
+                }
+                false => self.arrays[at].1.count == 0.0,
+            };
         let dense = schema.dense.iter().zip(positions(&schema.dense)).filter(is_empty);
         let with_quantiles =
             schema.sparse.iter().filter(|feature| feature.recipe.quantiles.is_some());
@@ -183,24 +200,27 @@ impl Statistics {
         (mean as f32, std as f32)
     }
 
-    pub(crate) fn fit_features(&self, schema: &mut Schema, wishes: &[DenseWish]) {
+    pub(crate) fn fit_features(&self, schema: &mut Schema, options: &[DenseOptions]) {
         self.fit_sparse(schema);
         let positions = positions(&schema.dense);
-        for ((feature, wish), at) in schema.dense.iter_mut().zip(wishes).zip(positions) {
-            if wish.transform == Some(Scaling::None) {
+        for ((feature, own_options), at) in schema.dense.iter_mut().zip(options).zip(positions) {
+            if own_options.transform == Some(Scaling::None) {
                 continue;
             }
-            if !has_places(feature) {
+            if !is_scaled_per_element(feature) {
                 let (mean, std) = self.arrays[at].1.mean_and_std();
                 (feature.mean, feature.std) = (mean as f32, std as f32);
                 continue;
             }
             let fit = |place: usize| {
-                scaling::fit(
-                    &self.places[place],
-                    self.sample.column(place),
-                    wish.transform.is_none(),
-                )
+                let (extent, may_squash) = (&self.places[place], own_options.transform.is_none());
+                let mut scaler = scaling::fit(extent, self.sample.column(place), may_squash);
+                // A checkbox is exported as one value or none. A missing value reads as 0, so the other is 1.
+                let present = extent.moments.count / self.rows as f64;
+                if scaler.is_constant() && present > 0.0 && present <= 0.99 {
+                    scaler.mean -= 1.0;
+                }
+                scaler
             };
             feature.set_scalers((at..at + feature.width()).map(fit).collect());
             let whole =
@@ -215,6 +235,12 @@ impl Statistics {
     }
 
     fn fit_sparse(&self, schema: &mut Schema) {
+        let lists = schema.sparse.iter_mut().filter(|feature| feature.multi_valued);
+        for (number, SparseFeature { recipe, .. }) in lists.enumerate() {
+            // Weights that the job itself asks for are left as they are.
+            let are_asked_for = recipe.weights.is_some() || recipe.cross.is_some();
+            recipe.squashes_weights = self.heavy_lists.contains(&number) && !are_asked_for;
+        }
         let all = schema.sparse.clone();
         let (mut singles, mut lists) = (self.singles.iter(), self.lists.iter());
         let mut histograms = self.histograms.iter();

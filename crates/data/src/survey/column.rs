@@ -29,6 +29,7 @@ struct Piped {
     distinct: HashSet<u64>,
     items: u64,
     distinct_items: HashSet<u64>,
+    has_spaces: bool,
 }
 
 impl ColumnSurvey {
@@ -84,19 +85,22 @@ impl ColumnSurvey {
 
     /// Whether `a|b` is plainly a list, and not a title with a bar in it, or a key of two parts.
     fn is_piped(&self) -> bool {
-        let Piped { count, distinct, items, distinct_items } = &self.piped;
+        let Piped { count, distinct, items, distinct_items, has_spaces } = &self.piped;
         let items_recur = *items >= 2 * distinct_items.len() as u64;
+        // The ids of a large catalogue may not come twice in the first rows.
+        let are_many_ids = !has_spaces && *items > 2 * count;
         let is_key_of_two =
             !self.as_lists.is_ragged && *items == 2 * count && 2 * distinct.len() as u64 <= *count;
         *count > 0
             && 10 * count >= self.texts
-            && (self.as_lists.is_vector() || (items_recur && !is_key_of_two))
+            && (self.as_lists.is_vector() || are_many_ids || (items_recur && !is_key_of_two))
     }
 }
 
 impl Piped {
     fn add(&mut self, text: &[u8]) {
         self.count += 1;
+        self.has_spaces |= text.contains(&b' ');
         self.distinct.insert(xxh3_64(text));
         for item in text.split(|&byte| byte == b'|') {
             self.items += 1;

@@ -2,7 +2,7 @@
 
 mod column;
 mod tally;
-mod written;
+mod text_kinds;
 
 use column::ColumnSurvey;
 use gradhive_core::Result;

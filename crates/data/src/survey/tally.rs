@@ -2,7 +2,7 @@
 
 use gradhive_model::internal::Holds;
 
-use super::written::Written;
+use super::text_kinds::TextKinds;
 use crate::decode::array::image_shape;
 use crate::decode::number::is_missing_number;
 use crate::lists::SparseVector;
@@ -17,7 +17,10 @@ pub(crate) struct Tally {
     words: u64,
     /// The words that are like `1.5`.
     decimals_as_text: u64,
-    written: Written,
+    texts: TextKinds,
+    /// Of a format without types.
+    first_word: Option<Vec<u8>>,
+    words_differ: bool,
     /// The values that are like `a,b`.
     joined: u64,
     /// Whether a number is written or typed as a float, and whether one isn't whole.
@@ -89,15 +92,19 @@ impl Tally {
         match value {
             Value::Missing | Value::Text(b"") => {}
             Value::Untyped(text) if is_missing_number(text) => {}
-            Value::Untyped(text) => match self.written.add(text) {
+            Value::Untyped(text) => match self.texts.add(text) {
                 Some(number) => {
                     self.add_number(number, text.iter().any(|byte| b".,eE".contains(byte)))
                 }
-                None => self.words += 1,
+                None => {
+                    self.words += 1;
+                    self.words_differ |=
+                        self.first_word.get_or_insert_with(|| text.to_owned()) != text;
+                }
             },
             Value::Text(text) => {
                 self.words += 1;
-                self.written.add(text.trim_ascii());
+                self.texts.add(text.trim_ascii());
                 self.decimals_as_text +=
                     u64::from(text.contains(&b'.') && fast_float2::parse::<f64, _>(text).is_ok());
             }
@@ -127,9 +134,11 @@ impl Tally {
         self.numbers + self.words
     }
 
-    /// A few words among numbers are mistakes to report, not a reason to hash the column.
+    /// A few words among numbers are mistakes to report, not a reason to hash the column. So is one
+    /// word such as `-` among measurements, however often it comes.
     fn is_numeric(&self) -> bool {
-        self.numbers > 2 * self.words && !self.written.is_padded
+        let has_placeholder = self.has_fractions && self.first_word.is_some() && !self.words_differ;
+        (self.numbers > 2 * self.words || has_placeholder) && !self.texts.is_padded
     }
 
     pub(crate) fn is_joined_by_commas(&self) -> bool {
@@ -165,11 +174,7 @@ impl Tally {
 
     /// What all its values are, as a sparse feature.
     pub(crate) fn holds(&self) -> Option<Holds> {
-        if self.spark_vectors.0 > 0 {
-            Some(Holds::Vectors)
-        } else {
-            self.written.holds(self.numbers)
-        }
+        if self.spark_vectors.0 > 0 { Some(Holds::Vectors) } else { self.texts.holds(self.numbers) }
     }
 
     /// As a dense feature.

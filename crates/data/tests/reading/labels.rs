@@ -54,10 +54,10 @@ fn what_the_values_leave_open_is_refused_until_a_flag_settles_it() {
         labelled("churn/stay", "positive_label = 'Churn'").unwrap().batch(0).labels(),
         [1.0, 0.0]
     );
-    for values in ["1/2/3/4/5", "1.0/2.0/4.0/5.0"] {
+    for values in ["1/2/3/4/5", "1.0/2.0/4.0/5.0", "1/2/5/5/1/2"] {
         assert_refused(labelled(values, ""), &["from 1 to 5", "--label-type"]);
     }
-    assert_eq!(labelled("1/20/300/4000", "").unwrap().schema.label().kind, LabelKind::Regression);
+    assert_eq!(labelled("7/20/300/4000", "").unwrap().schema.label().kind, LabelKind::Regression);
 }
 
 #[test]

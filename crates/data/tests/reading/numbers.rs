@@ -70,3 +70,27 @@ fn a_constant_column_has_no_effect_and_a_far_value_is_clamped_and_counted() {
         &["new.csv:2: column `x`", "float32"],
     );
 }
+
+#[test]
+fn a_column_of_one_value_or_none_tells_the_two_apart() {
+    assert_eq!(read("box,y\n1,0\n,1\n", "").batch(0).dense(), [1.0, 0.0]);
+}
+
+#[test]
+fn measurements_are_not_hashed_or_multiplied_for_the_sake_of_other_cells() {
+    assert_refused(try_read("x,y\n1.5,0\n-,1\n-,0\n", ""), &["a.csv:3: `-` in column `x`"]);
+    let stray = format!("x,z,y\n{}1.234,\"1,5\",1\n", "1.234,1,0\n".repeat(20));
+    assert_refused(try_read(&stray, ""), &["a.csv:2: `1.234`", "--decimal-mark"]);
+}
+
+#[test]
+fn a_huge_number_among_one_hots_is_a_modest_weight() {
+    let weights = |batch: Batch| batch.ids("v").unwrap().weights().unwrap().to_vec();
+    let huge = "v\ty\n(9999,[7,9],[1.0,300000.0])\t0\n";
+    let found = weights(read(huge, "").batch(0));
+    assert!(found[0] == 1.0 && (found[1] - 13.6).abs() < 0.1, "{found:?}");
+    assert_eq!(
+        weights(read(&huge.replace("300000", "3"), "").scored(huge, "").unwrap()),
+        [1.0, 100.0]
+    );
+}

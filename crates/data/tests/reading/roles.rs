@@ -73,6 +73,8 @@ fn a_column_that_is_plainly_of_lists_is_read_as_one() {
     ] {
         assert_eq!(&ids, json.ids("h").unwrap());
     }
+    let rare = read(&table("h,y", 30, |n| format!("{n}1|{n}2|{n}3,0")), "");
+    assert!(rare.schema.sparse[0].multi_valued);
     let commas = read("h,y\n\"p,q\",0\nr,1\n", "features.h.pooling = 'sum'").batch(0);
     assert_eq!(commas.ids("h").unwrap().values().len(), 3);
     assert_refused(try_read("h,y\n[1 2],0\n[1 2 ... 8 9],1\n", ""), &["a.csv:3", "shortened"]);

@@ -55,6 +55,10 @@ fn a_date_with_two_readings_goes_by_the_training_data_or_is_refused() {
     assert_eq!(data.scored(&open, "date_order = 'dmy'").unwrap(), data.batch(0));
     assert_refused(data.scored(column("1/2/26"), ""), &["new.csv:2", "four digits"]);
     assert_refused(data.scored(column("13/01/2026|01/13/2026"), ""), &["new.csv:3", "day first"]);
+    assert_eq!(
+        data.scored(column("02.01.2026|01.02.2026"), "date_order = 'mdy'").unwrap(),
+        data.batch(0)
+    );
     let american = trained("2/1/2026|2/13/2026");
     let first = |batch: Batch| batch.ids("v").unwrap().values()[0];
     assert_eq!(first(american.scored(column("02/01/2026"), "").unwrap()), first(data.batch(0)));

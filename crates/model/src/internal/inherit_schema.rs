@@ -44,6 +44,7 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
     }
     for feature in &mut schema.sparse {
         if let Some(old) = saved.sparse.iter().find(|old| old.name == feature.name) {
+            feature.recipe.squashes_weights = old.recipe.squashes_weights;
             // It has still never varied only if it has the same one value in both.
             feature.recipe.constant.take_if(|id| old.recipe.constant != Some(*id));
         }
@@ -76,7 +77,10 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
     }
     for (label, old) in schema.labels.iter_mut().zip(&saved.labels) {
         if fits(label, old) {
-            (label.kind, label.classes, label.scale) = (old.kind, old.classes.clone(), old.scale);
+            (label.kind, label.classes) = (old.kind, old.classes.clone());
+            if label.scale.is_some() && is_same_quantity(label, old) {
+                label.scale = old.scale;
+            }
         } else {
             mismatches.push(format!(
                 "label {} has other classes ({}) than the saved one ({})",
@@ -136,6 +140,14 @@ fn respell(schema: &mut Schema, saved: &Schema) {
     }
 }
 
+/// A label of another name may be another quantity, which can't be learnt on the old one's scale.
+fn is_same_quantity(label: &Label, old: &Label) -> bool {
+    let is_alike = |((mean, std), (old_mean, old_std)): ((f32, f32), (f32, f32))| {
+        (mean - old_mean).abs() < 3.0 * old_std && (1.0 / 3.0..3.0).contains(&(std / old_std))
+    };
+    label.name.eq_ignore_ascii_case(&old.name) || label.scale.zip(old.scale).is_none_or(is_alike)
+}
+
 /// One day's data may lack a class.
 fn fits(label: &Label, old: &Label) -> bool {
     match (label.kind, old.kind) {
@@ -150,6 +162,24 @@ fn fits(label: &Label, old: &Label) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_regression_keeps_its_scale_unless_it_is_of_another_quantity() {
+        let schema = |name: &str, scale| {
+            let label =
+                Label { scale: Some(scale), ..Label::new(name, LabelKind::Regression, vec![]) };
+            Schema::new(vec![], vec![], label)
+        };
+        let (prices, ratings) = ((3e5, 1e5), (3.5, 1.0));
+        for (mut today, expected) in [
+            (schema("price", ratings), prices),
+            (schema("cost", (4e5, 2e5)), prices),
+            (schema("rating", ratings), ratings),
+        ] {
+            inherit_schema(&mut today, &schema("price", prices));
+            assert_eq!(today.label().scale, Some(expected));
+        }
+    }
 
     #[test]
     fn reordered_or_capitalised_columns_and_a_missing_class_get_the_saved_schema() {

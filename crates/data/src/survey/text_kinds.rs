@@ -7,19 +7,19 @@ use crate::decode::number::is_missing_number;
 use crate::marks::plain_number;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Written {
+pub(super) struct TextKinds {
     has_numbers: bool,
     has_dates: bool,
     has_words: bool,
     /// Some value, such as `007`, is a code however much it looks like a number.
     pub is_padded: bool,
-    /// Of the digits after the numbers' points.
+    /// How many digits follow the point in the first number that has a fraction.
     first_decimals: Option<usize>,
     decimals_differ: bool,
     decimals_end_in_zero: bool,
 }
 
-impl Written {
+impl TextKinds {
     /// Returns the number in `text`, if it has one.
     pub(super) fn add(&mut self, text: &[u8]) -> Option<f64> {
         if is_missing_number(text) {
