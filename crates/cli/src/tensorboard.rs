@@ -45,7 +45,7 @@ impl TensorBoard {
         let holder = settings.tensorboard_dir.as_deref().unwrap_or(job.path()).parent();
         if settings.launcher == Some(Launcher::Kubernetes)
             && !is_remote(&folder)
-            && !holder.is_some_and(Path::exists)
+            && holder.is_none_or(|holder| gradhive_storage::store::exists(holder) == Ok(false))
         {
             return Err(format!(
                 "it runs on this machine, which lacks the pods' {}; mount it, or give an s3:// --tensorboard-dir",

@@ -11,6 +11,7 @@ use crate::{Export, JobFolder, Manifest, export};
 /// An export or a checkpoint.
 #[derive(Debug)]
 #[allow(missing_docs)]
+#[allow(clippy::large_enum_variant, reason = "a process holds one or two")]
 pub enum Saved {
     Export(Export),
     Checkpoint(Checkpoint),

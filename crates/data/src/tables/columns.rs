@@ -15,6 +15,9 @@ use parquet::arrow::PARQUET_FIELD_ID_META_KEY;
 
 use crate::source::damage;
 
+/// For each column of the table that a file calls otherwise, its name there. `None` if the file lacks it.
+type StoredNames = BTreeMap<String, Option<String>>;
+
 /// A column, or a field of a struct.
 #[derive(Debug)]
 struct Column {
@@ -108,7 +111,7 @@ impl Columns {
         &self,
         fields: &Fields,
         names: &[String],
-    ) -> io::Result<(Vec<String>, BTreeMap<String, Option<String>>)> {
+    ) -> io::Result<(Vec<String>, StoredNames)> {
         let mut by_key = HashMap::new();
         self.add_keys(fields, ("", ""), &mut by_key)?;
         let (mut columns, mut stored_names) = (Vec::new(), BTreeMap::new());

@@ -85,7 +85,7 @@ fn measurements_are_not_hashed_or_multiplied_for_the_sake_of_other_cells() {
 
 #[test]
 fn a_huge_number_among_one_hots_is_a_modest_weight() {
-    let weights = |batch: Batch| batch.ids("v").unwrap().weights().unwrap().to_vec();
+    let weights = |batch: Batch| [0, 1].map(|at| batch.ids("v").unwrap().weight(at));
     let huge = "v\ty\n(9999,[7,9],[1.0,300000.0])\t0\n";
     let found = weights(read(huge, "").batch(0));
     assert!(found[0] == 1.0 && (found[1] - 13.6).abs() < 0.1, "{found:?}");
