@@ -15,6 +15,9 @@ const FIRST_INEXACT_DOUBLE: f64 = (1u64 << 53) as f64;
 /// among them, because they are also ordinary names.
 const MISSING: [&str; 8] = ["nan", "NaN", "NaT", "<NA>", "null", "NULL", "\\N", "#N/A"];
 
+/// The booleans and the words for a missing value begin with these, or with a mark.
+const WORD_INITIALS: [u8; 8] = *b"tTfFnN<\\";
+
 /// Spreadsheets and web pages put these in place of spaces.
 const NO_BREAK_SPACES: [char; 2] = ['\u{a0}', '\u{202f}'];
 
@@ -36,8 +39,8 @@ pub fn is_plain(text: &[u8]) -> bool {
             let words = text.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
             words.fold(marks(u64::from_le_bytes(last)), |found, word| found | marks(word))
         }
-        // The booleans and the words for a missing value begin with these.
-        ([] | [b't' | b'T' | b'f' | b'F' | b'n' | b'N' | b'<' | b'\\', ..], _) => return false,
+        ([], _) => return false,
+        (&[first, ..], _) if first > b'9' && WORD_INITIALS.contains(&first) => return false,
         (&[a, b, c, d, ..], _) => {
             let [e, f, g, h] = *text.last_chunk().unwrap_or(&[0; 4]);
             marks(u64::from_le_bytes([a, b, c, d, e, f, g, h]))

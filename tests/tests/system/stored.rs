@@ -9,7 +9,7 @@ use rustix::process::Signal;
 /// Where the job was made. Its files name that place, and the tests put their own in its stead.
 const ORIGIN: &str = "/tmp/gradhive-stored";
 
-const FORMATS: [u32; 2] = [1, 2];
+const FORMATS: [u32; 3] = [1, 2, 3];
 
 fn stored(format: impl std::fmt::Display) -> Sandbox {
     let sandbox = Sandbox::default();

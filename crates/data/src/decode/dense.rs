@@ -46,7 +46,7 @@ impl DenseSource {
     }
 
     /// Appends the feature's values before they are scaled, with NaN for each that is missing.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read<T: Element + Into<f64>>(
         &self,
         feature: &DenseFeature,
@@ -57,6 +57,15 @@ impl DenseSource {
             out.push(T::of(self.scalar(feature, row)?));
             return Ok(());
         }
+        self.read_array(feature, row, out)
+    }
+
+    fn read_array<T: Element + Into<f64>>(
+        &self,
+        feature: &DenseFeature,
+        row: &Row,
+        out: &mut Vec<T>,
+    ) -> Result<(), String> {
         let start = out.len();
         array::array(row.value(self.column), (dense_column(feature), &feature.shape), out)?;
         if feature.log {
@@ -82,15 +91,18 @@ impl DenseSource {
         row: &Row,
         out: &mut Vec<f32>,
     ) -> Result<(), String> {
-        if let ([], [scaler]) = (&feature.shape[..], &feature.scalers[..]) {
-            let value = self.scalar(feature, row)?;
-            out.push(self.scaled(value, scaler));
-            return Ok(());
+        if !feature.shape.is_empty() {
+            return self.decode_array(feature, row, out);
         }
-        self.decode_other(feature, row, out)
+        let value = self.scalar(feature, row)?;
+        out.push(match feature.scalers.first() {
+            Some(scaler) => self.scaled(value, scaler),
+            None => standardised(value as f32, (feature.mean, feature.std)),
+        });
+        Ok(())
     }
 
-    fn decode_other(
+    fn decode_array(
         &mut self,
         feature: &DenseFeature,
         row: &Row,
@@ -107,13 +119,12 @@ impl DenseSource {
         }
         let start = out.len();
         self.read(feature, row, out)?;
-        let standardise = |(value, &(mean, std)): (&mut f32, &(f32, f32))| {
-            *value = if value.is_nan() { 0.0 } else { (*value - mean) / std }
-        };
-        let values = out[start..].iter_mut();
+        let (values, shared) = (out[start..].iter_mut(), (feature.mean, feature.std));
         match &feature.scales[..] {
-            [] => values.for_each(|value| standardise((value, &(feature.mean, feature.std)))),
-            scales => values.zip(scales).for_each(standardise),
+            [] => values.for_each(|value| *value = standardised(*value, shared)),
+            scales => {
+                values.zip(scales).for_each(|(value, &own)| *value = standardised(*value, own))
+            }
         }
         Ok(())
     }
@@ -127,6 +138,11 @@ impl DenseSource {
         self.out_of_range += u64::from(is_outside);
         scaled
     }
+}
+
+#[inline(always)]
+fn standardised(value: f32, (mean, std): (f32, f32)) -> f32 {
+    if value.is_nan() { 0.0 } else { (value - mean) / std }
 }
 
 fn signed_log(value: f64) -> f64 {

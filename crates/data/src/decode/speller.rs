@@ -21,6 +21,9 @@ const FIRST_INEXACT_SINGLE: f32 = (1 << 24) as f32;
 pub(super) struct Speller {
     id_hash: IdHash,
     holds: Option<Holds>,
+    /// A plain text that begins with a later byte may need respelling: any word among numbers,
+    /// and anything at all among dates.
+    last_plain_initial: u8,
     numbers: Numbers,
     date_order: Option<DateOrder>,
     /// The column is a number too, so a huge float in it is a measurement, and no damaged id.
@@ -30,17 +33,18 @@ pub(super) struct Speller {
 impl Speller {
     pub(super) fn new(id_hash: IdHash, holds: Option<Holds>, conventions: &Conventions) -> Self {
         let (numbers, date_order) = (Numbers::of(conventions), conventions.date_order);
-        Self { id_hash, holds, numbers, date_order, is_also_dense: false }
+        let last_plain_initial = match holds {
+            None => u8::MAX,
+            Some(Holds::Numbers) => b'9',
+            Some(_) => 0,
+        };
+        Self { id_hash, holds, last_plain_initial, numbers, date_order, is_also_dense: false }
     }
 
     /// Whether `text` is surely its own spelling.
     #[inline(always)]
     pub(super) fn is_canonical(&self, text: &[u8]) -> bool {
-        match self.holds {
-            None => is_plain(text),
-            Some(Holds::Numbers) => is_plain(text) && text[0].is_ascii_digit(),
-            Some(_) => false,
-        }
+        is_plain(text) && text[0] <= self.last_plain_initial
     }
 
     /// Empty if the value is missing. An error ends a sentence about the column.
