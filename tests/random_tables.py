@@ -28,16 +28,17 @@ KINDS = {
         pa.timestamp("us", "Europe/Paris"),
         lambda r: DAY.replace(tzinfo=datetime.UTC) + datetime.timedelta(seconds=r.randrange(9) / 2),
     ),
+    "dwell": (pa.duration("us"), lambda r: datetime.timedelta(seconds=r.randrange(9999) / 4)),
     "history": (pa.list_(pa.int64()), lambda r: r.sample(range(30), r.randrange(4))),
     "tags": (pa.list_(pa.string()), lambda r: r.sample(WORDS, r.randrange(3))),
     "vector": (pa.list_(pa.float64()), lambda r: [r.randrange(-99, 99) / 8 for _ in range(3)]),
 }
 
 
-def table(seed):
+def table(seed, without=()):
     """Most kinds in a random order, some with nulls, and a label."""
     r, columns = random.Random(seed), {}
-    for name in r.sample(sorted(KINDS), 12):
+    for name in r.sample(sorted(KINDS.keys() - without), 12):
         (kind, value), nulls = KINDS[name], r.choice([0, 0.1])
         values = [None if r.random() < nulls else value(r) for _ in range(ROWS)]
         columns[name] = pa.array(values, kind)

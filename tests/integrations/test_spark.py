@@ -212,7 +212,9 @@ def test_mistakes_reach_the_driver_with_their_remedy(spark):
 @pytest.mark.parametrize("seed", [1, 2])
 def test_any_table_that_spark_writes_gets_the_same_scores_in_any_format(spark, seed):
     tables = runpy.run_path(ROOT / "tests/random_tables.py")
-    pyarrow.parquet.write_table(tables["table"](seed), source := os.path.abspath("arrow.parquet"))
+    # Spark reads Arrow's durations as plain integers, without their unit.
+    table = tables["table"](seed, without={"dwell"})
+    pyarrow.parquet.write_table(table, source := os.path.abspath("arrow.parquet"))
     df = spark.read.parquet(source).coalesce(1)
     lists = [name for name, kind in df.dtypes if kind.startswith("array")]
     as_text = df.withColumns({name: functions.to_json(name) for name in lists})

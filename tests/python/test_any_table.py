@@ -22,6 +22,11 @@ def write_every_way(table):
     for name in lists:
         texts = [None if own is None else json.dumps(own) for own in table[name].to_pylist()]
         as_text = as_text.set_column(table.column_names.index(name), name, [texts])
+    if "dwell" in frame:
+        # pyarrow's CSV has a duration's ticks, without their unit.
+        as_text = as_text.drop_columns("dwell").append_column(
+            "dwell", [frame.dwell.dt.total_seconds() * 1e3]
+        )
     items = {name: frame[name].map(list, na_action="ignore") for name in lists}
     writers = {
         "pyarrow.parquet": lambda path: pyarrow.parquet.write_table(table, path),

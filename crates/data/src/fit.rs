@@ -101,8 +101,11 @@ pub(crate) fn fit_draft(
             schema.labels[number] = label;
         }
         if is_clean {
-            warn_of_dull_columns(&statistics, &schema, notes);
             statistics.fit_features(&mut schema, &fitting.draft.options);
+            warn_of_dull_columns(&statistics, &schema, notes);
+            if roles::are_inferred(settings) && saved.is_none() {
+                warn_of_unique_values(&schema, dataset.records(), notes);
+            }
             *bad = own_bad;
             return Ok((schema, dataset));
         }
@@ -153,6 +156,18 @@ fn warn_of_dull_columns(statistics: &Statistics, schema: &Schema, notes: &mut No
     }
     for name in statistics.empty_features(schema).into_iter().map(|name| quoted(name)) {
         notes.add(format!("warning: {name} has no value in any training record; check its column"));
+    }
+}
+
+/// A timestamp or a record's own id teaches nothing as a category, since each value comes once.
+fn warn_of_unique_values(schema: &Schema, records: u64, notes: &mut Notes) {
+    const FEWEST_RECORDS: u64 = 1000;
+    let unique = schema.sparse.iter().filter(|feature| feature.expected_unseen > Some(0.9));
+    for name in unique.filter(|_| records >= FEWEST_RECORDS).map(|feature| quoted(&feature.name)) {
+        notes.add(format!(
+            "warning: {name} is a category whose values hardly ever recur, so little can be learnt from it; \
+             leave it out, or if it is a time or a measurement, write it as a plain number"
+        ));
     }
 }
 

@@ -9,6 +9,7 @@ mod blocks;
 mod conventions;
 mod dataset;
 mod decode;
+mod durations;
 mod features;
 mod files;
 mod fit;

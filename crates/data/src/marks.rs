@@ -13,16 +13,24 @@ pub(crate) fn plain_number(text: &[u8], mark: DecimalMark) -> Option<String> {
         DecimalMark::Comma => (',', '.'),
     };
     let text = str::from_utf8(text).ok()?;
-    let unsigned = text.strip_prefix(['+', '-', MINUS_SIGN]).unwrap_or(text);
+    let (sign, unsigned) = split_sign(text);
     if !unsigned.starts_with(|c: char| c.is_ascii_digit() || c == decimal) {
         return None;
     }
     let (whole, fraction) = unsigned.split_at(unsigned.find(decimal).unwrap_or(unsigned.len()));
     let groups: Vec<&str> =
         whole.split(|c| c == thousands || OTHER_THOUSANDS_MARKS.contains(&c)).collect();
-    let sign = text[..text.len() - unsigned.len()].replace(MINUS_SIGN, "-");
-    let plain = sign + &groups.concat() + &fraction.replacen(decimal, ".", 1);
+    let plain = sign.to_owned() + &groups.concat() + &fraction.replacen(decimal, ".", 1);
     (is_grouped_rightly(&groups, mark) && plain.parse::<f64>().is_ok()).then_some(plain)
+}
+
+/// Accountants write a negative number as `(12.50)`, and some of their programs as `12.50-`.
+fn split_sign(text: &str) -> (&'static str, &str) {
+    let in_brackets = || text.strip_prefix('(')?.strip_suffix(')');
+    match text.strip_prefix(['-', MINUS_SIGN]).or(text.strip_suffix('-')).or_else(in_brackets) {
+        Some(unsigned) => ("-", unsigned),
+        None => text.strip_prefix('+').map_or(("", text), |unsigned| ("+", unsigned)),
+    }
 }
 
 /// Groups have three digits. In India, all but the last have two, as in `12,34,567`.
@@ -53,6 +61,8 @@ mod tests {
             ("\u{2212}1\u{a0}234,5", None, Some("-1234.5")),
             ("1'234", Some("1234"), Some("1234")),
             ("1,5e-05", None, Some("1.5e-05")),
+            ("(1,234.50)", Some("-1234.50"), None),
+            ("12,5-", None, Some("-12.5")),
             ("1,2,3", None, None),
             ("1 2", None, None),
             ("inf", None, None),

@@ -7,6 +7,8 @@ use gradhive_core::{Error, Plan};
 use gradhive_data::{JobData, describe_label};
 use gradhive_model::Schema;
 
+const FEW_STEPS: u64 = 50;
+
 pub(crate) fn count(number: impl Into<u64>, noun: &str) -> String {
     let number = number.into();
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
@@ -93,6 +95,9 @@ pub(crate) fn training(settings: &Settings, plan: &Plan) -> Vec<String> {
     };
     let (steps, team) = (count(plan.steps(), "step"), team(workers, settings.num_ps_pods));
     let mut lines = vec![format!("{}: {steps} on {team}, {mode}", settings.model_def)];
+    if plan.steps() < FEW_STEPS && settings.num_epochs == 1 && settings.max_steps.is_none() {
+        lines.push("note: few models learn much in so few steps; give more --num-epochs".into());
+    }
     lines.extend(spares(settings, workers).map(|note| format!("note: {note}")));
     let is_shared = workers > 1 && settings.minibatch_size() == settings.default_minibatch_size();
     if is_shared && plan.epoch_steps() >= MANY_STEPS {

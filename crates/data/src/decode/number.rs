@@ -6,6 +6,7 @@ use gradhive_core::quoted;
 use gradhive_core::settings::DecimalMark;
 
 use crate::conventions::{Conventions, Rules};
+use crate::durations;
 use crate::marks::plain_number;
 use crate::value::Value;
 
@@ -25,19 +26,20 @@ pub(crate) fn in_column(column: &str, why: &str) -> String {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Numbers {
     mark: Option<DecimalMark>,
-    /// Thousands marks, `<NA>` and `NaT`. To a resumed job from before format 3, they make bad records.
-    reads_new_spellings: bool,
+    rules: Rules,
 }
 
 impl Numbers {
     /// For numbers that a program wrote for another.
-    pub(crate) const PLAIN: Self = Self { mark: None, reads_new_spellings: true };
+    pub(crate) const PLAIN: Self = Self { mark: None, rules: Rules::Current };
 
     pub(crate) fn of(conventions: &Conventions) -> Self {
-        Self {
-            mark: conventions.decimal_mark,
-            reads_new_spellings: conventions.rules != Rules::StoredJob,
-        }
+        Self { mark: conventions.decimal_mark, rules: conventions.rules }
+    }
+
+    /// Thousands marks, `<NA>` and `NaT`. To a resumed job from before format 3, they make bad records.
+    fn reads_new_spellings(self) -> bool {
+        self.rules != Rules::StoredJob
     }
 
     fn has_commas(self) -> bool {
@@ -76,9 +78,14 @@ impl Numbers {
         if !self.has_commas() && fast_float2::parse(text).is_ok_and(f64::is_finite) {
             return Some(text.into());
         }
+        let duration = str::from_utf8(text).ok().and_then(durations::of_text);
+        if let Some(milliseconds) = duration.filter(|_| self.rules == Rules::Current) {
+            return Some(milliseconds.to_string().into_bytes().into());
+        }
         let mark = self.mark.or((!text.contains(&b',')).then_some(DecimalMark::Point))?;
         let plain = plain_number(text, mark)?;
-        (self.reads_new_spellings || plain.len() == text.len()).then(|| plain.into_bytes().into())
+        (self.reads_new_spellings() || !text.ends_with(b"-") && plain.len() == text.len())
+            .then(|| plain.into_bytes().into())
     }
 
     #[inline]
@@ -86,7 +93,7 @@ impl Numbers {
         let usual = || parse(text).filter(|_| !self.has_commas());
         match self.short(text).or_else(usual).or_else(|| parse(&self.plain(text)?)) {
             Some(number) => Ok(number),
-            None if !self.reads_new_spellings
+            None if !self.reads_new_spellings()
                 && [&b"<na>"[..], b"nat"].contains(&&text.to_ascii_lowercase()[..]) =>
             {
                 Err(self.not_a_number(text, column))

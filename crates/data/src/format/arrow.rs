@@ -19,6 +19,8 @@ pub(super) struct Column {
     /// Its numbers among Parquet's own columns. Empty if its type is of no use, and so isn't read.
     pub leaves: std::ops::Range<usize>,
     type_name: &'static str,
+    /// Set if its integers are a duration's ticks.
+    pub duration_unit: Option<TimeUnit>,
 }
 
 pub(super) fn columns(fields: &Fields) -> Vec<Column> {
@@ -28,7 +30,13 @@ pub(super) fn columns(fields: &Fields) -> Vec<Column> {
             if let DataType::Struct(inner) = field.data_type() {
                 if is_spark_vector(inner) {
                     let (name, leaves) = (path.join("."), *leaf..*leaf + leaves(field.data_type()));
-                    all.push(Column { name, path: path.clone(), leaves, type_name: "" });
+                    all.push(Column {
+                        name,
+                        path: path.clone(),
+                        leaves,
+                        type_name: "",
+                        duration_unit: None,
+                    });
                 }
                 add(inner, &path, leaf, all);
                 continue;
@@ -40,6 +48,7 @@ pub(super) fn columns(fields: &Fields) -> Vec<Column> {
                 path,
                 leaves: *leaf..*leaf + usize::from(unusable.is_none()),
                 type_name: unusable.unwrap_or_default(),
+                duration_unit: None,
             });
             *leaf += leaves(field.data_type());
         }
@@ -77,12 +86,29 @@ fn unusable(data_type: &DataType, depth: usize) -> Option<&'static str> {
 impl Column {
     /// One that a file lacks, though its table has it. All its values are missing.
     pub(super) fn absent(name: &str) -> Self {
-        Self { name: name.to_owned(), path: Vec::new(), leaves: 0..0, type_name: "" }
+        Self {
+            name: name.to_owned(),
+            path: Vec::new(),
+            leaves: 0..0,
+            type_name: "",
+            duration_unit: None,
+        }
     }
 
     pub(super) fn packer<'a>(&'a self, batch: &'a RecordBatch) -> Packer<'a> {
         if self.path.is_empty() {
             return Box::new(|_, _| {});
+        }
+        let ticks = batch
+            .column_by_name(&self.path[0])
+            .and_then(|array| array.as_primitive_opt::<Int64Type>());
+        if let Some((ticks, unit)) = ticks.zip(self.duration_unit) {
+            return Box::new(move |row, out| {
+                if ticks.is_valid(row) {
+                    Value::Double(crate::durations::of_ticks(ticks.value(row) as f64, unit))
+                        .pack(out);
+                }
+            });
         }
         let inner =
             |array: &'a ArrayRef, name: &String| array.as_struct_opt()?.column_by_name(name);

@@ -17,6 +17,7 @@ use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataP
 use super::DataFile;
 use super::arrow::{self, Column};
 use super::packed::{self, Records};
+use crate::conventions::Rules;
 use crate::source::{damage, guarded};
 use crate::tables::{DeletedRows, DeltaFile, TablePart};
 use crate::value::framed;
@@ -92,7 +93,11 @@ impl Parquet {
 
     /// Reads only the columns that `file` has kept, and in a table, only its live rows.
     pub(super) fn of(file: &DataFile) -> io::Result<Self> {
-        let whole = Self::open(&file.path)?;
+        let mut whole = Self::open(&file.path)?;
+        // A model from before format 3 learnt from the ticks, whatever their unit was.
+        if file.conventions.rules == Rules::Current {
+            whole.find_durations();
+        }
         let find = |name: &String| match file.stored_name(name) {
             Some(stored) => whole.columns.iter().find(|column| column.name == stored).cloned(),
             None => Some(Column::absent(name)),
@@ -100,6 +105,22 @@ impl Parquet {
         let columns = file.columns.iter().map(find).collect::<Option<_>>();
         let columns = columns.ok_or_else(|| damage("a column is gone"))?;
         Ok(Self { columns, deleted: file.deleted_rows()?.into(), ..whole })
+    }
+
+    /// Parquet has no type for a duration, so only the writer's Arrow schema gives its unit.
+    fn find_durations(&mut self) {
+        let metadata = self.metadata.metadata().clone();
+        let written = guarded(|| {
+            ArrowReaderMetadata::try_new(metadata, ArrowReaderOptions::new()).map_err(damage)
+        });
+        // An Arrow schema that this library can't use is no reason to refuse the file.
+        let Ok(written) = written else { return };
+        for column in Arc::make_mut(&mut self.columns) {
+            let field = written.schema().field_with_name(&column.name);
+            if let Ok(DataType::Duration(unit)) = field.map(Field::data_type) {
+                column.duration_unit = Some(*unit);
+            }
+        }
     }
 
     pub(super) fn names(&self) -> Vec<String> {

@@ -4,6 +4,7 @@ use gradhive_core::settings::DecimalMark;
 use gradhive_model::internal::{Holds, read_date};
 
 use crate::decode::number::is_missing_number;
+use crate::durations;
 use crate::marks::plain_number;
 
 #[derive(Clone, Debug, Default)]
@@ -26,7 +27,7 @@ impl TextKinds {
             return None;
         }
         let text = str::from_utf8(text).unwrap_or_default();
-        let number = self.plain(text).or_else(|| marked(text));
+        let number = self.plain(text).or_else(|| marked(text)).or_else(|| durations::of_text(text));
         // One word settles it, and reading dates is slow.
         let is_date = number.is_none() && !self.has_words && read_date(text).is_some();
         self.has_numbers |= number.is_some();

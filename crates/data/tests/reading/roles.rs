@@ -133,3 +133,16 @@ fn partitions_are_features_unless_they_are_dates_and_what_is_left_out_is_listed(
             .starts_with("left out: `cents`, `flag` (not named")
     );
 }
+
+#[test]
+fn a_category_that_never_recurs_is_pointed_out() {
+    let data = read(
+        &table("at,x,y", 1000, |n| {
+            format!("2026-01-01 00:{:02}:{:02},u,{}", n / 60, n % 60, n % 2)
+        }),
+        "",
+    );
+    assert!(
+        matches!(&data.notes[..], [only] if only.contains("`at` is a category whose values hardly"))
+    );
+}

@@ -3,7 +3,7 @@
 use gradhive_core::quoted;
 use gradhive_core::settings::Pooling;
 
-use super::Recipe;
+use super::{Recipe, Scaler};
 use crate::{DenseFeature, Label, LabelKind, Schema, SparseFeature};
 
 /// Gives `schema` the transforms, order of features and classes that `saved` was fitted with, so
@@ -93,7 +93,7 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
     mismatches
 }
 
-/// The weights were learnt on the old scale, so that is kept. Only its range grows, to cover both.
+/// The weights were learnt on the old scale, so that is kept if it can be. Its range grows to cover both.
 fn inherit_scaling(feature: &mut DenseFeature, old: &DenseFeature) {
     let mut scalers = old.scalers.clone();
     for (kept, new) in scalers.iter_mut().zip(&feature.scalers) {
@@ -101,6 +101,8 @@ fn inherit_scaling(feature: &mut DenseFeature, old: &DenseFeature) {
             (_, true) => {}
             // Nothing has been learnt of it, so there is no scale to keep.
             (true, false) => *kept = *new,
+            // On the old scale, today's ordinary values would saturate the model.
+            (false, false) if is_far_outside(new, kept) => *kept = *new,
             (false, false) => {
                 (kept.low, kept.high) = (kept.low.min(new.low), kept.high.max(new.high));
                 kept.outside = new.outside;
@@ -109,6 +111,16 @@ fn inherit_scaling(feature: &mut DenseFeature, old: &DenseFeature) {
     }
     (feature.mean, feature.std, feature.scales) = (old.mean, old.std, old.scales.clone());
     feature.set_scalers(scalers);
+}
+
+/// Whether the ordinary values of `new`, up to a deviation from its mean, are many deviations out by `old`.
+fn is_far_outside(new: &Scaler, old: &Scaler) -> bool {
+    const DEVIATIONS: f64 = 10.0;
+    [new.mean - new.std, new.mean + new.std].into_iter().any(|squashed| {
+        let value =
+            new.squash.map_or(squashed, |(centre, width)| centre + width * libm::sinh(squashed));
+        ((old.squashed(value) - old.mean) / old.std).abs() > DEVIATIONS
+    })
 }
 
 /// Puts `items` in the `saved` order. A new one takes the place of one that is gone, so that the
@@ -162,6 +174,29 @@ fn fits(label: &Label, old: &Label) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_number_keeps_its_scale_unless_its_values_have_outgrown_that() {
+        let feature = |high: f64| {
+            let (mean, std) = (high / 2.0, high / 4.0);
+            let mut feature = DenseFeature::new("x", vec![]);
+            feature.set_scalers(vec![Scaler {
+                low: 0.0,
+                high,
+                outside: 0.0,
+                squash: None,
+                mean,
+                std,
+                needs_float64: false,
+            }]);
+            feature
+        };
+        for (high, mean) in [(2.0, 0.5), (30.0, 15.0)] {
+            let mut today = feature(high);
+            inherit_scaling(&mut today, &feature(1.0));
+            assert_eq!((today.mean, today.scalers[0].high), (mean, high));
+        }
+    }
 
     #[test]
     fn a_regression_keeps_its_scale_unless_it_is_of_another_quantity() {

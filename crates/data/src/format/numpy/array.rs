@@ -141,8 +141,9 @@ fn word(kind: &TypeStr, bytes: &[u8]) -> u64 {
     }
 }
 
-/// Packs a `datetime64` as a CSV file would have it. One beyond the calendar keeps its number.
-pub(super) fn pack_date(kind: &TypeStr, bytes: &[u8], out: &mut Vec<u8>) {
+/// Packs a `datetime64` as a CSV file would have it, and a `timedelta64` as milliseconds.
+/// One beyond the calendar keeps its number.
+pub(super) fn pack_time(kind: &TypeStr, bytes: &[u8], out: &mut Vec<u8>) {
     const NOT_A_TIME: i64 = i64::MIN;
     let (ticks, start) = (word(kind, bytes).cast_signed(), DateTime::UNIX_EPOCH.naive_utc());
     let after_months = |months: i64| {
@@ -165,6 +166,9 @@ pub(super) fn pack_date(kind: &TypeStr, bytes: &[u8], out: &mut Vec<u8>) {
         _ => None,
     };
     match moment {
+        Some(moment) if kind.type_char() == TypeChar::TimeDelta => {
+            Value::Double((moment - start).as_seconds_f64() * 1e3).pack(out)
+        }
         Some(moment) => Value::Text(moment.to_string().as_bytes()).pack(out),
         None => value::pack_integer(ticks, out),
     }

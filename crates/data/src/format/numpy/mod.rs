@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufRead};
 use std::path::{Path, PathBuf};
 
-use array::{Array, pack, pack_date, refusal};
+use array::{Array, pack, pack_time, refusal};
 use gradhive_core::quoted;
 use gradhive_storage::store::{self, Reader};
 use npyz::{DType, TypeChar, TypeStr};
@@ -189,8 +189,10 @@ pub(super) fn stream(
                 let bytes = bytes.ok_or_else(|| damage("an array has another shape now"))?;
                 framed(out, |out| match (slot.shape.is_empty(), kind.type_char(), size) {
                     // A model with the first id hash learnt from their counts of ticks.
-                    (true, TypeChar::DateTime, 8) if rules == Rules::Current => {
-                        pack_date(kind, bytes, out)
+                    (true, TypeChar::DateTime | TypeChar::TimeDelta, 8)
+                        if rules == Rules::Current =>
+                    {
+                        pack_time(kind, bytes, out)
                     }
                     (true, ..) => pack(kind, bytes, out),
                     (false, TypeChar::Uint, 1) => Value::Pixels(bytes).pack(out),
