@@ -107,6 +107,7 @@ def check_libsvm(path):
     if "features" in ours:
         theirs = {"features": [" ".join(row[1:]) for row in rows]}
     elif "F1" in ours:
+        pairs = [sorted(row, key=lambda pair: int(pair[0])) for row in pairs]
         theirs = {f"F{n}": [index for index, _ in own] for n, own in enumerate(zip(*pairs), 1)}
     else:
         keys, values = {key for row in pairs for key, _ in row}, list(map(dict, pairs))
@@ -133,7 +134,7 @@ def check_spectrum(path):
 
 
 def samples(root):
-    """Compare every data file under `root`, and print their number."""
+    """Compare every data file in the sample folders under `root`, and print their number."""
     criteo = [f"I{n}" for n in range(1, 14)] + [f"C{n}" for n in range(1, 27)]
     checks = {
         "*.parquet": check_parquet,
@@ -147,7 +148,10 @@ def samples(root):
         "unlabelled.tsv.gz": lambda path: check_headerless(path, criteo, "\t"),
     }
     notes = ("README.md", "LICENSE.txt", "TERMS.txt", "json/*")
-    files = [p for p in Path(root).rglob("*") if p.is_file() and not any(map(p.match, notes))]
+    found = (
+        p for name in ("formats", "adult", "criteo", "frappe") for p in Path(root, name).rglob("*")
+    )
+    files = [p for p in found if p.is_file() and not any(map(p.match, notes))]
     for path in files:
         (check,) = (check for pattern, check in checks.items() if path.match(pattern))
         check(path)

@@ -8,7 +8,7 @@ use gradhive_core::ServerId;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_model::Table;
 use gradhive_model::internal::{ModelSpec, TensorSpec, dense_share, partition_of, unaligned};
-use gradhive_params::{Contribution, DenseShard, Missing, RowContribution, TableShard};
+use gradhive_params::{Contribution, DensePiece, DenseShard, Missing, RowContribution, TableShard};
 use proptest::prelude::*;
 
 /// Written by `optimizer_reference.py`.
@@ -144,7 +144,8 @@ proptest! {
         let (table, ids) = (table(width, &optimizer, 0), Vec::from_iter(0..60));
         let (start, gradients) = (rows(&table, &ids, Missing::Initial), &gradients[..60 * width]);
         let dense = DenseShard::new(&spec(&[(start.len(), &optimizer)]), 0..start.len());
-        dense.write(0, &start);
+        // With no state, as a new row has. Writing the weights would give FTRL some.
+        dense.restore(&DensePiece { tensor: 0, range: 0..start.len(), updates: 0, cell: start.into() });
         for step in 0..3 {
             dense.apply(&whole(gradients), 1.0);
             table.apply(&ids, gradients, 1.0, step);

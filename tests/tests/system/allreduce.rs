@@ -58,7 +58,8 @@ fn so_has_a_job_with_spares_tls_and_bf16_on_the_wire_and_one_of_48_mb() {
     let flags =
         format!("{} --tls-dir tls --wire-precision bf16", DENSE.replace("wait 4", "wait 2"));
     assert_same_as_with_servers(&sandbox, &flags, &[3]);
-    let flags = format!("{ZOO} --model-def large --grads-to-wait 2 --max-steps 2");
+    let flags =
+        format!("{ZOO} --model-def large --dense-features x1,x2,w --grads-to-wait 2 --max-steps 2");
     assert_same_as_with_servers(&with_zoo(400), &flags, &[2]);
 }
 

@@ -78,8 +78,11 @@ fn roles_are_inferred_and_printed_and_regression_and_classes_are_learnt() {
         (0..3000).fold("size\tshop\tprice\tkind\n".to_owned(), |text, n| text + &row(n)),
     );
     let train = "gradhive train --model-def lr --training-data d.tsv --validation-data d.tsv --minibatch-size 16 --learning-rate 1";
-    let roles = "label: price (regression)\ndense features: size\nsparse features: shop, kind\n";
-    sandbox.run(&format!("{train} --job-dir price --label price")).expect(0, roles);
+    let roles =
+        "label: price (regression)\ndense features: size\nsparse features: shop, kind, size\n";
+    sandbox
+        .run(&format!("{train} --job-dir price --label price --label-type regression"))
+        .expect(0, roles);
     assert!(
         sandbox.summary("price").metrics["rmse"] < 0.2
             && sandbox.summary("price").metrics["mae"] < 0.2
