@@ -101,7 +101,10 @@ def check_tfrecord(path):
 
 def check_libsvm(path):
     text = (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig").read()
-    rows, ours = [line.split() for line in text.splitlines()], inspect(path)
+    lines = [line.split() for line in text.splitlines()]
+    # A row in which an index comes twice is a bad record.
+    rows = [row for row in lines if len({pair.split(":")[0] for pair in row[1:]}) == len(row) - 1]
+    ours = inspect(path, f"--max-bad-records={len(lines) - len(rows)}")
     assert ours.pop("label") == [row[0] for row in rows], path
     pairs = [[pair.split(":") for pair in row[1:]] for row in rows]
     if "features" in ours:
