@@ -202,8 +202,13 @@ impl Sandbox {
 
     /// The folders of a job's checkpoints, the latest last.
     pub fn checkpoints(&self, job: &str) -> Vec<(u64, PathBuf)> {
-        let shelf = JobFolder::new(&self.path(job)).checkpoints();
-        shelf.list().unwrap().into_iter().map(|id| (id.version, shelf.path(id))).collect()
+        let checkpoints = JobFolder::new(&self.path(job)).checkpoints();
+        checkpoints
+            .list()
+            .unwrap()
+            .into_iter()
+            .map(|id| (id.version, checkpoints.path(id)))
+            .collect()
     }
 
     /// Waits until a job has told its user `text`.

@@ -8,6 +8,7 @@ use gradhive_launch::{logs_json, say};
 use gradhive_model::internal::Skew;
 use gradhive_monitor::{clock, seconds_left};
 use gradhive_rpc::proto::ProgressResponse;
+use gradhive_rpc::proto::progress_response::Phase;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 
 const PLAIN_INTERVAL: Duration = Duration::from_secs(5);
@@ -38,7 +39,7 @@ impl Display {
             self.bar.set_position(progress.records_trained);
             self.bar.set_message(status(progress));
         } else if progress.samples_per_s.is_some()
-            && progress.activity == "training"
+            && progress.phase() == Phase::Training
             && self.last_plain.is_none_or(|at| at.elapsed() >= PLAIN_INTERVAL)
         {
             let percent = 100 * u128::from(progress.records_trained)
@@ -60,8 +61,11 @@ pub fn status(progress: &ProgressResponse) -> String {
     let Some((loss, rate)) = progress.loss.zip(progress.samples_per_s) else {
         return activity.clone();
     };
-    let place =
-        if activity == "training" { format!("epoch {epoch}/{epochs}") } else { activity.clone() };
+    let place = if progress.phase() == Phase::Training {
+        format!("epoch {epoch}/{epochs}")
+    } else {
+        activity.clone()
+    };
     let left = seconds_left(progress).unwrap_or_default();
     format!("{place}, loss {loss:.4}, {} samples/s, {} left", HumanCount(rate as u64), clock(left))
 }
@@ -112,7 +116,7 @@ mod tests {
     #[test]
     fn the_status_gives_loss_speed_and_time_left() {
         let progress = ProgressResponse {
-            activity: "training".into(),
+            phase: Phase::Training.into(),
             records_trained: 1000,
             records_total: 7_451_000,
             epoch: 1,

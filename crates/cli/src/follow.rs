@@ -66,7 +66,8 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
     let folder =
         JobFolder::new(&anchored(&working_dir()?, follow.as_deref().unwrap_or(Path::new("."))));
     let patience = connect_timeout.unwrap_or(PatienceArgs::default().connect_timeout);
-    let (mut heard, shelf, mut seen) = (Instant::now(), folder.checkpoints(), BTreeSet::new());
+    let (mut heard, checkpoints, mut seen) =
+        (Instant::now(), folder.checkpoints(), BTreeSet::new());
     let mut queue = Queue {
         taken: BTreeSet::new(),
         not_before: heard + start_delay.unwrap_or_default(),
@@ -82,7 +83,7 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
     loop {
         // Before the listing, so that the last checkpoint is in it.
         let is_running = folder.is_job()? && folder.is_running()?;
-        let (summary, whole) = (folder.summary()?.filter(|_| !is_running), shelf.list()?);
+        let (summary, whole) = (folder.summary()?.filter(|_| !is_running), checkpoints.list()?);
         let present: BTreeSet<u64> =
             whole.iter().map(|id| id.version).filter(|&version| version > 0).collect();
         seen.difference(&present)
@@ -97,15 +98,15 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
         seen = present;
         if let Some(id) = queue.next(&whole, summary.is_some(), Instant::now()) {
             take_defaults(&mut args, folder.settings()?.unwrap_or_default());
-            let checkpoint =
-                Checkpoint::open(&shelf.path(id)).map_err(|unusable| Failure::Own(unusable.into()));
+            let checkpoint = Checkpoint::open(&checkpoints.path(id))
+                .map_err(|unusable| Failure::Own(unusable.into()));
             match checkpoint
                 .and_then(|checkpoint| evaluate::score(&Saved::Checkpoint(checkpoint), &args))
             {
                 Err(
                     Failure::Told(1 | 2)
                     | Failure::Own(Error { kind: ErrorKind::Input | ErrorKind::Failed, .. }),
-                ) if !shelf.list()?.contains(&id) => {
+                ) if !checkpoints.list()?.contains(&id) => {
                     // It may have been taken again, under another name.
                     queue.taken.remove(&id.version);
                 }

@@ -88,7 +88,7 @@ pub fn last_saved(folder: &JobFolder) -> Result<Applied> {
 
 /// Those in the last master's notes.
 pub fn recoveries(folder: &JobFolder) -> Result<Vec<Recovery>> {
-    let notes = folder.generations().notes::<serde_json::Value>()?;
+    let notes = folder.generations().journal::<serde_json::Value>()?;
     Ok(notes
         .and_then(|mut notes| serde_json::from_value(notes.get_mut("recoveries")?.take()).ok())
         .unwrap_or_default())
@@ -119,12 +119,13 @@ fn details_from_folder(folder: &JobFolder, with_history: bool) -> Result<Details
     if !with_history {
         return Ok(Details::default());
     }
-    let (settings, shelf) = (folder.settings()?.unwrap_or_default(), folder.checkpoints());
-    let best = shelf.latest_sound()?.and_then(|latest| latest.contents().decisions.best.clone());
+    let (settings, checkpoints) = (folder.settings()?.unwrap_or_default(), folder.checkpoints());
+    let best =
+        checkpoints.latest_sound()?.and_then(|latest| latest.contents().decisions.best.clone());
     Ok(Details {
         job_name: settings.job_name,
         model_def: settings.model_def,
-        checkpoints: shelf.list()?.iter().map(|id| id.version).collect(),
+        checkpoints: checkpoints.list()?.iter().map(|id| id.version).collect(),
         best_version: best.map(|best| best.model_version),
         recoveries: recoveries(folder)?,
         history: History::read(folder)?,

@@ -27,12 +27,13 @@ pub enum Task {
     },
     /// Make the model's own metrics of an evaluation's totals.
     Conclude {
-        /// For each of those metrics, a list of numbers.
-        sums_json: Vec<u8>,
+        /// For each of those metrics, a list of numbers. They are kept as their bits, so that tasks
+        /// can be compared.
+        sums: Vec<Vec<u64>>,
     },
     /// For a warm start with other features, find where the saved weights go in the job's model.
     Compare {
-        /// The saved model's manifest.
+        /// The saved model's manifest, as `model.json` has it.
         saved_json: Vec<u8>,
     },
 }

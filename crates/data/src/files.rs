@@ -163,7 +163,18 @@ impl Selection {
 
     fn list_objects(&self, listing: &mut Listing) -> Result<()> {
         let Self { root, patterns } = self;
-        for (file, size) in store::objects_under(root).map_err(|e| unreadable(root, &e))? {
+        let objects = match store::objects_under(root) {
+            // One object can be read with no right to list its bucket.
+            Err(error)
+                if error.kind() == std::io::ErrorKind::PermissionDenied
+                    && patterns.is_empty()
+                    && store::size(root).is_ok() =>
+            {
+                Vec::new()
+            }
+            listed => listed.map_err(|e| unreadable(root, &e))?,
+        };
+        for (file, size) in objects {
             let (mut folder, mut states) = (root.clone(), vec![0]);
             let is_reached = file.strip_prefix(root).unwrap_or(&file).iter().all(|name| {
                 let name = name.to_string_lossy();

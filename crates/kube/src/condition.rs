@@ -1,7 +1,6 @@
 //! What a pod's status means for the job. No clock, lock or socket.
 
-use gradhive_core::{Role, printable};
-use gradhive_launch::{Exit, Member, Stage};
+use gradhive_core::{Exit, Member, Role, Stage, printable};
 use k8s_openapi::api::core::v1::{
     ContainerStateTerminated, ContainerStatus, Event, Pod, PodCondition,
 };

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use gradhive_core::Role;
-use gradhive_launch::{Exit, Member, Stage};
+use gradhive_core::{Exit, Member, Role, Stage};
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::ResourceExt;
 

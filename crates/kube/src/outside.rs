@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::{AsyncBufReadExt, Stream, StreamExt};
-use gradhive_core::{Error, ErrorKind, Result, Role, printable};
-use gradhive_launch::{Member, Stage};
+use gradhive_core::{Error, ErrorKind, Member, Result, Role, Stage, printable};
 use gradhive_storage::{JobStatus, Summary};
 use k8s_openapi::api::batch::v1::{Job, JobCondition};
 use k8s_openapi::api::core::v1::Pod;

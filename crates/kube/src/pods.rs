@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use gradhive_core::{Result, Role};
-use gradhive_launch::{Exit, Launcher, Member, Pending, Stage};
+use gradhive_core::{Exit, Member, Result, Role, Stage};
+use gradhive_launch::{Launcher, Pending};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, PostParams, Preconditions};
 use kube::runtime::watcher;

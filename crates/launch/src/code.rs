@@ -149,24 +149,6 @@ pub fn change_on_disk(
     Ok((!changed.is_empty()).then(|| format!("{} changed", changed.join(", "))))
 }
 
-/// The error for scoring a model with code that has this `change`.
-pub fn other_code_to_score(change: &str) -> Error {
-    Error::input(format!(
-        "the plugin's code is not the code that trained this model: {change}; give that code as \
-         --model-zoo, or add --allow-changed-code if it computes the same"
-    ))
-}
-
-/// The error for going on with the job in `folder` with code that has this `change`.
-pub fn other_code_to_train(folder: &Path, change: &str) -> Error {
-    Error::input(format!(
-        "{} holds a job of other code: {change}; choose another --job-dir, with \
-         --checkpoint-dir-for-init to start from its weights, or put the code back, or add \
-         --allow-changed-code to go on with this job",
-        folder.display()
-    ))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -159,10 +159,15 @@ impl RoleArgs {
         let Some(folder) = self.job_dir.as_deref().map(JobFolder::new) else {
             return std::future::pending().await;
         };
-        let mut watch = EndWatch::default();
-        while watch.has_ended(&folder).inspect_err(warn) != Ok(true) {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
+        let (alive, ended) = tokio::sync::oneshot::channel::<()>();
+        // On a thread of its own, so that slow storage can't hold up this process's heartbeat.
+        std::thread::spawn(move || {
+            let mut watch = EndWatch::default();
+            while !alive.is_closed() && watch.has_ended(&folder).inspect_err(warn) != Ok(true) {
+                std::thread::sleep(Duration::from_secs(1));
+            }
+        });
+        let _ = ended.await;
         tracing::info!("the job has ended");
     }
 

@@ -30,12 +30,12 @@ pub use args::{
     parse_silence, resolve_settings, token_from_env, token_with_tls, working_dir,
 };
 pub use chore::{Chore, Findings};
-pub use code::{LoadedCode, change_on_disk, other_code_to_score, other_code_to_train};
+pub use code::{LoadedCode, change_on_disk};
 pub use convert::convert;
 pub use entry::RoleArgs;
 pub use help::{parse_args, parse_args_as};
 pub use http::HttpPort;
-pub use launcher::{BROKEN_PATIENCE, Exit, Launcher, Member, Pending, Stage};
+pub use launcher::{Launcher, Pending};
 pub use local::{LocalProcesses, describe_exit, sibling_program};
 pub use logging::{EVENT_TARGET, JsonLine, logs_json, say, set_log_format, start_logging};
 pub use marked::{Marked, find_marked, kill_orphans, mark};

@@ -6,15 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use gradhive_core::{Error, Result, Role};
+use gradhive_core::{Error, Exit, Member, Result, Role, Stage};
 use gradhive_storage::{JobFolder, store};
 use rustix::process::Signal;
 use tokio::task::JoinSet;
 
 use crate::marked::is_live_leader;
-use crate::{
-    Exit, Launcher, Marked, Member, Order, Pending, Stage, TOKEN_VARIABLE, find_marked, mark,
-};
+use crate::{Launcher, Marked, Order, Pending, TOKEN_VARIABLE, find_marked, mark};
 
 /// Between looks at a process that is not this one's child.
 const ADOPTED_POLL: Duration = Duration::from_millis(50);

@@ -4,10 +4,11 @@ use gradhive_core::settings::{self, Launcher, Settings};
 use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_data::{JobData, Pinned, Split};
 use gradhive_storage::{
-    Checkpoint, Code, CodeRecord, Export, JobFolder, JobStatus, Summary, Unusable, store,
+    Checkpoint, Code, CodeRecord, Export, JobFolder, JobStatus, Summary, Unusable,
+    other_code_to_train, store,
 };
 
-use crate::{Order, change_on_disk, other_code_to_train};
+use crate::{Order, change_on_disk};
 
 /// How an order stands to its folder.
 #[derive(Clone, Debug, PartialEq)]
@@ -118,10 +119,10 @@ impl Order {
             None => pinned,
         });
         pinned.map_or(Ok(()), |pinned| pinned.verify(&settings))?;
-        let shelf = folder.checkpoints();
+        let checkpoints = folder.checkpoints();
         // A running master may prune it at any time.
-        let latest = if folder.is_running()? { None } else { shelf.list()?.pop() };
-        match latest.map(|id| Checkpoint::open(&shelf.path(id))) {
+        let latest = if folder.is_running()? { None } else { checkpoints.list()?.pop() };
+        match latest.map(|id| Checkpoint::open(&checkpoints.path(id))) {
             Some(Err(Unusable::Refused(error))) => Err(error),
             _ => Ok(settings),
         }

@@ -1,25 +1,14 @@
-//! The job in words, for the person running it.
+//! The job's data in words, for the person running it.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 
-use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Plan};
-use gradhive_data::{JobData, describe_label};
+use gradhive_control::wording::count;
+use gradhive_core::{Error, MinibatchId, Task};
+use gradhive_data::{JobData, Split, describe_label};
 use gradhive_model::Schema;
 
-const FEW_STEPS: u64 = 50;
-
-pub(crate) fn count(number: impl Into<u64>, noun: &str) -> String {
-    let number = number.into();
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-pub(crate) fn team(workers: u32, servers: u32) -> String {
-    match servers {
-        0 => format!("{} by all-reduce", count(workers, "worker")),
-        _ => format!("{} and {}", count(workers, "worker"), count(servers, "server")),
-    }
-}
+/// Of a minibatch that kills workers. The log names them all.
+const ROWS_NAMED: usize = 12;
 
 fn listed(names: impl ExactSizeIterator<Item = String>) -> String {
     const MOST: usize = 50;
@@ -84,50 +73,29 @@ fn roles(schema: &Schema) -> Vec<String> {
         .collect()
 }
 
-/// How the job will train, and any setting that will have no effect.
-pub(crate) fn training(settings: &Settings, plan: &Plan) -> Vec<String> {
-    /// An epoch of so many can usually spare some.
-    const MANY_STEPS: u64 = 10_000;
-    let (workers, lanes) = (settings.num_workers, settings.lanes());
-    let mode = match settings.use_async {
-        true => format!("asynchronous, {} records a step", plan.minibatch_size),
-        false => format!("synchronous, {lanes} × {} records a step", plan.minibatch_size),
+/// What a task works on, down to the rows that it reads.
+pub(crate) fn task(data: &JobData, task: &Task) -> String {
+    let rows = |split: &Option<Split>, id: u64| {
+        let mut reader = split.as_ref().expect("its task was assigned").reader(&data.schema);
+        tracing::error!("minibatch {id} is {}", reader.describe(MinibatchId(id), usize::MAX));
+        reader.describe(MinibatchId(id), ROWS_NAMED)
     };
-    let (steps, team) = (count(plan.steps(), "step"), team(workers, settings.num_ps_pods));
-    let mut lines = vec![format!("{}: {steps} on {team}, {mode}", settings.model_def)];
-    if plan.steps() < FEW_STEPS && settings.num_epochs == 1 && settings.max_steps.is_none() {
-        lines.push("note: few models learn much in so few steps; give more --num-epochs".into());
+    match *task {
+        Task::Initialize => "the first weights".to_owned(),
+        Task::Conclude { .. } => "the model's own metrics".to_owned(),
+        Task::Compare { .. } => "the weights of the warm start".to_owned(),
+        Task::Train { lane, ref steps } => {
+            let id =
+                data.plan().minibatch(steps.start, lane).expect("only a minibatch is blamed").0;
+            format!("minibatch {id}, which is {}", rows(&data.training, id))
+        }
+        Task::Evaluate { .. } if data.validation.is_none() => {
+            "scoring the records of the last steps".to_owned()
+        }
+        Task::Evaluate { minibatches: Range { start, end }, .. } => format!(
+            "the validation data from {} through {}",
+            rows(&data.validation, start),
+            rows(&data.validation, end - 1)
+        ),
     }
-    lines.extend(spares(settings, workers).map(|note| format!("note: {note}")));
-    let is_shared = workers > 1 && settings.minibatch_size() == settings.default_minibatch_size();
-    if is_shared && plan.epoch_steps() >= MANY_STEPS {
-        lines.push("note: minibatches are small by default, so that several workers learn as much as one; on this much data, a larger --minibatch-size is faster".into());
-    }
-    if !settings.use_async && settings.records_per_task.is_some() {
-        lines.push("note: --records-per-task has no effect on a synchronous job, whose tasks are whole lanes".into());
-    }
-    if settings.lr_staleness_modulation && workers == 1 && settings.get_model_steps == 1 {
-        lines.push("note: one worker's weights are never stale, so --lr-staleness-modulation has no effect".into());
-    }
-    lines
-}
-
-/// A warning, if `workers` are more than a synchronous job can use.
-pub(crate) fn spares(settings: &Settings, workers: u32) -> Option<String> {
-    let lanes = settings.lanes();
-    (!settings.use_async && workers > lanes).then(|| {
-        let spares = count(workers - lanes, "worker");
-        format!(
-            "--grads-to-wait is {lanes}, so {spares} will stand by, to replace any that is lost"
-        )
-    })
-}
-
-pub(crate) fn metrics(values: &BTreeMap<String, f64>) -> String {
-    values
-        .iter()
-        .map(|(name, value)| format!("{name} {value:.4}"))
-        .collect::<Vec<_>>()
-        .join(", ")
-        .replace(char::is_control, " ")
 }

@@ -2,44 +2,73 @@
 //!
 //! Which file holds what depends only on the model, so any number of servers gives the same bytes.
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use gradhive_core::Result;
-use gradhive_model::internal::{Inheritance, ModelSpec, PARTITIONS, Reshaping};
-use gradhive_rpc::Servers;
-use gradhive_storage::{Export, ExportWriter, Manifest};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::cluster;
-use crate::job::Job;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use gradhive_core::{PARTITIONS, Result};
+use gradhive_model::internal::{Inheritance, ModelSpec, Reshaping};
+use gradhive_rpc::Servers;
+use gradhive_storage::{Export, ExportWriter, Manifest, TablePart};
+use tokio::sync::mpsc;
+
+use crate::store::StoreThread;
 
 /// The master holds a little more than this in memory. A single dense tensor may be larger.
 const FILE_BYTES: usize = 256 << 20;
 /// Each is a copy of a partition, on its server and here.
 const READS_AT_ONCE: usize = 4;
 
-/// Writes the servers' model to the job's folder. They must be at a cut.
-pub(crate) async fn save(job: &Job, servers: &Servers, manifest: Manifest) -> Result<()> {
-    job.check_tenure()?;
-    let (spec, mut writer) = (&manifest.spec, ExportWriter::new(&job.folder.model())?);
-    let tensors: Vec<_> = spec.tensors.iter().zip(spec.tensor_ranges()).collect();
-    let mut rest = tensors.as_slice();
-    while let Some((_, first)) = rest.first() {
-        let fitting = rest.partition_point(|(_, range)| {
-            (range.end - first.start) * size_of::<f32>() <= FILE_BYTES
-        });
-        let (group, later) = rest.split_at(fitting.max(1));
-        let values =
-            servers.read_dense(spec.dense_len(), first.start..group[group.len() - 1].1.end).await?;
-        let parts = group
-            .iter()
-            .map(|(tensor, range)| (*tensor, &values[range.start - first.start..][..range.len()]));
-        writer.add_dense(&parts.collect::<Vec<_>>())?;
-        rest = later;
+/// An export in progress. It lives on the store's thread, where it is free to block.
+struct Staged<'a>(&'a StoreThread);
+
+impl Staged<'_> {
+    async fn add(
+        &self,
+        add: impl FnOnce(&mut ExportWriter) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        self.0.run(|store| add(store.export.as_mut().expect("the export was begun"))).await
+    }
+}
+
+impl Drop for Staged<'_> {
+    /// Removes what was written, if the export failed or was cancelled.
+    fn drop(&mut self) {
+        drop(self.0.run(|store| Ok(store.export.take().map(drop))));
+    }
+}
+
+/// Writes the servers' model, which has `table_rows`, to the job's folder. They must be at a cut.
+pub(crate) async fn export(
+    store: &StoreThread,
+    servers: &Servers,
+    manifest: Manifest,
+    table_rows: Vec<u64>,
+) -> Result<()> {
+    let staged = Staged(store);
+    let begin = store.run(|store| {
+        store.export = Some(ExportWriter::new(store.folder.model_location())?);
+        Ok(())
+    });
+    begin.await?;
+
+    let spec = &manifest.spec;
+    let mut rest = Vec::from_iter(spec.tensors.iter().cloned().zip(spec.tensor_ranges()));
+    while let Some(start) = rest.first().map(|(_, range)| range.start) {
+        let fitting =
+            rest.partition_point(|(_, own)| (own.end - start) * size_of::<f32>() <= FILE_BYTES);
+        let group = Vec::from_iter(rest.drain(..fitting.max(1)));
+        let values = servers.read_dense(start..group[group.len() - 1].1.end).await?;
+        let write = move |writer: &mut ExportWriter| {
+            let parts = group
+                .iter()
+                .map(|(tensor, own)| (tensor, &values[own.start - start..own.end - start]));
+            writer.add_dense(&Vec::from_iter(parts))
+        };
+        staged.add(write).await?;
     }
 
-    let row_counts = cluster::observe(servers, 0).await?.rows;
-    let names = spec.tables.iter().map(|table| table.name.clone());
-    job.update(|state| state.summary.table_rows = names.zip(row_counts.iter().copied()).collect());
-    for (index, (table, rows)) in spec.tables.iter().zip(row_counts).enumerate() {
+    for (index, (table, rows)) in spec.tables.iter().zip(table_rows).enumerate() {
         let bytes = rows as usize * (size_of::<u64>() + table.width * size_of::<f32>());
         let files = bytes.div_ceil(FILE_BYTES).next_power_of_two().min(PARTITIONS);
         for first in (0..PARTITIONS).step_by(PARTITIONS / files) {
@@ -54,37 +83,77 @@ pub(crate) async fn save(job: &Job, servers: &Servers, manifest: Manifest) -> Re
                 ids.extend(part.ids);
                 values.extend(part.values);
             }
-            writer.add_rows(table, ids, values)?;
+            let table = table.clone();
+            staged.add(move |writer| writer.add_rows(&table, ids, values)).await?;
         }
     }
-    writer.finish(manifest, || job.check_tenure())
+    store.run(|store| store.export.take().expect("the export was begun").finish(manifest)).await
 }
 
-/// Writes an export's weights to servers that were loaded with `spec`, as far as the two match.
-pub(crate) async fn restore(
+/// Weights from an export, and where they go in the job's model.
+enum Piece {
+    /// From this offset in the flat vector.
+    Dense(usize, Vec<f32>),
+    /// Of this table.
+    Rows(usize, TablePart),
+}
+
+/// Writes the weights of the export in `folder` to servers that were loaded with `spec`, as far as the
+/// two models match.
+pub(crate) async fn import(
     servers: &Servers,
-    export: &Export,
-    (spec, reshapings): (&ModelSpec, &[Reshaping]),
+    folder: PathBuf,
+    spec: Arc<ModelSpec>,
+    reshapings: Vec<Reshaping>,
 ) -> Result<()> {
+    let (sender, mut pieces) = mpsc::channel(1);
+    let own = spec.clone();
+    let reading = std::thread::spawn(move || {
+        let send = |piece| sender.blocking_send(Ok(piece)).is_ok();
+        if let Err(error) = read_pieces(&folder, &own, &reshapings, send) {
+            let _ = sender.blocking_send(Err(error));
+        }
+    });
+    while let Some(piece) = pieces.recv().await.transpose()? {
+        match piece {
+            Piece::Dense(offset, values) => servers.write_dense(offset, &values).await?,
+            Piece::Rows(table, TablePart { ids, rows }) => {
+                servers.write_rows(table, spec.tables[table].width, &ids, &rows).await?;
+            }
+        }
+    }
+    reading.join().map_err(|_| gradhive_core::Error::failed("reading the export panicked"))
+}
+
+/// Passes each piece to `send`, until that returns false.
+fn read_pieces(
+    folder: &Path,
+    spec: &ModelSpec,
+    reshapings: &[Reshaping],
+    send: impl Fn(Piece) -> bool,
+) -> Result<()> {
+    let export = Export::open(folder)?;
     let saved = &export.manifest().spec;
-    let (heirs, ranges) = (Inheritance::reshaped(saved, spec, reshapings), spec.tensor_ranges());
+    let (inherited, ranges) =
+        (Inheritance::reshaped(saved, spec, reshapings), spec.tensor_ranges());
     for file in export.dense() {
         for (tensor, mut values) in file? {
             if let Some(reshaping) = Reshaping::find(reshapings, &saved.tensors[tensor]) {
                 values = reshaping.apply(&values, reshaping.new_weight);
             }
-            if let Some(heir) = heirs.tensors[tensor] {
-                servers.write_dense(spec.dense_len(), ranges[heir.index].start, &values).await?;
+            if inherited.tensors[tensor]
+                .is_some_and(|own| !send(Piece::Dense(ranges[own.index].start, values)))
+            {
+                return Ok(());
             }
         }
     }
-    for (table, heir) in heirs.tables.iter().enumerate() {
-        let Some(heir) = heir else { continue };
+    for (table, own) in inherited.tables.iter().enumerate() {
+        let Some(own) = own else { continue };
         for part in export.rows(table) {
-            let part = part?;
-            servers
-                .write_rows(heir.index, spec.tables[heir.index].width, &part.ids, &part.rows)
-                .await?;
+            if !send(Piece::Rows(own.index, part?)) {
+                return Ok(());
+            }
         }
     }
     Ok(())

@@ -1,17 +1,18 @@
 //! The job's data: read through once, and from then on taken from the job's folder.
 
+use gradhive_control::wording::allow_mismatches;
+use gradhive_control::{DataInfo, SplitInfo, digest};
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Result, Role};
+use gradhive_core::{MinibatchId, Result, Role};
 use gradhive_data::{BadRecords, JobData, Notes, Pinned, Split};
 use gradhive_launch::Order;
 use gradhive_model::Schema;
-use gradhive_model::internal::{inherit_schema, list_mismatches};
+use gradhive_model::internal::{FixedMetric, Metric, Variety, inherit_schema};
 use gradhive_rpc::to_json;
-use gradhive_storage::Saved;
+use gradhive_storage::{Code, Manifest, Saved};
 
 use crate::describe;
-use crate::job::Job;
-use crate::journal::digest;
+use crate::master::Master;
 use crate::predictions::Predictions;
 
 /// Names the layout of `index.json`. An index of any other is made again.
@@ -29,77 +30,102 @@ enum Fitting {
     Given(Schema, bool),
 }
 
-/// Gets the data ready, and publishes it to workers.
-pub(crate) async fn index(job: &Job) -> Result<JobData> {
-    let data = match cached(job)? {
-        Some(data) => data,
-        None => read(job).await?,
+/// Gets the data ready, and publishes it to workers. It blocks, perhaps for minutes.
+pub(crate) fn index(master: &Master) -> Result<(JobData, DataInfo)> {
+    let scored = master.order.evaluate_model.as_deref().map(Saved::to_score).transpose()?;
+    let scored = scored.as_ref().map(Saved::model);
+    let code = match scored {
+        _ if master.settings().allow_changed_code => Code::default(),
+        Some(model) => model.plugin.code.clone(),
+        None => master.folder.code()?.unwrap_or_default().run.code,
     };
-    let description = (to_json(&data), digest(&(&data, job.settings().essentials())));
-    let plan = data.plan();
-    let predictions = job
-        .order
-        .predicts
-        .then(|| Predictions::new(job.folder.predictions(), plan, data.schema.outputs()))
-        .transpose()?;
-    let splits = data.training.iter().chain(&data.validation);
-    job.update(|state| {
-        state.predictions = predictions;
-        state.summary.records_skipped = splits.map(|split| split.dataset.skipped()).sum();
-        state.description = Some(description);
-        state.progress.records_total = plan.total_records();
-        state.progress.epochs = plan.steps().div_ceil(plan.epoch_steps());
-    });
-    Ok(data)
+    let data = match cached(master)? {
+        Some(data) => data,
+        None => read(master, fitting(master, scored)?)?,
+    };
+    if master.order.predicts {
+        let file =
+            Predictions::new(master.folder.predictions(), data.plan(), data.schema.outputs())?;
+        master.predictions.get_or_init(|| file);
+    }
+    let split_info = |split: &Split| SplitInfo {
+        records: split.dataset.records(),
+        minibatches: split.plan.epoch_minibatches(),
+        block_records: split.block_records(),
+        window_minibatches: split.order(&data.schema).task_minibatches(),
+        out_of_range: split.dataset.out_of_range().clone(),
+    };
+    let info = DataInfo {
+        schema: data.schema.clone(),
+        plan: data.plan(),
+        training: data.training.as_ref().map(split_info),
+        validation: data.validation.as_ref().map(split_info),
+        records_skipped: data
+            .training
+            .iter()
+            .chain(&data.validation)
+            .map(|own| own.dataset.skipped())
+            .sum(),
+        digest: digest(&(&data, master.settings().essentials())),
+        code,
+        resumed_spec: master.resumed_from.as_ref().map(|contents| contents.model.spec.clone()),
+    };
+    master.description.send_replace(Some((to_json(&data), info.digest)));
+    Ok((data, info))
 }
 
-/// The order was checked against `data.json` before the job was taken up.
-fn cached(job: &Job) -> Result<Option<JobData>> {
-    let Some(pinned) = job.folder.pinned_data::<Pinned>()? else { return Ok(None) };
-    let has_moved = || pinned.clone().moved_to(job.folder.path()) != pinned;
-    if job.settings().data_reader().is_some() && has_moved() {
+/// Reads the validation data until each of `metrics` is seen to vary, which is usually at once.
+pub(crate) fn fixed_metrics(data: &JobData, metrics: &[Metric]) -> Result<Vec<FixedMetric>> {
+    let mut variety = Variety::new(metrics, &data.schema);
+    let Some(split) = &data.validation else { return Ok(variety.fixed_anywhere()) };
+    let mut reader = split.reader(&data.schema);
+    for minibatch in (0..split.plan.epoch_minibatches()).map(MinibatchId) {
+        if !variety.needs_records() {
+            break;
+        }
+        variety.add(reader.read(minibatch, 1)?.columns());
+    }
+    Ok(variety.fixed())
+}
+
+/// The index that an earlier master left. The data was checked against `data.json` before this one began.
+fn cached(master: &Master) -> Result<Option<JobData>> {
+    let Some(pinned) = master.folder.pinned_data::<Pinned>()? else { return Ok(None) };
+    let has_moved = || pinned.clone().moved_to(master.folder.path()) != pinned;
+    if master.settings().data_reader().is_some() && has_moved() {
         return Ok(None);
     }
-    let index = job.folder.index::<(String, JobData)>()?;
+    let index = master.folder.index::<(String, JobData)>()?;
     let Some((_, mut data)) = index.filter(|(layout, _)| layout == INDEX_LAYOUT) else {
         return Ok(None);
     };
     // There may be more epochs now.
-    data.training = data.training.map(|split| Split::training(split.dataset, job.settings()));
+    data.training = data.training.map(|split| Split::training(split.dataset, master.settings()));
     Ok(Some(data))
 }
 
-async fn read(job: &Job) -> Result<JobData> {
-    job.set_activity("reading the data");
-    let (mut order, fitting) = (job.order.clone(), fitting(job)?);
+fn read(master: &Master, fitting: Fitting) -> Result<JobData> {
+    let mut order = master.order.clone();
     // A job whose index is made again reads the versions that it began with.
-    let earlier = job.folder.pinned_data::<Pinned>()?;
+    let earlier = master.folder.pinned_data::<Pinned>()?;
     order.settings.table_versions = earlier.map(|pinned| pinned.tables).unwrap_or_default();
-    let read = move || {
-        gradhive_data::pin_tables(&mut order.settings)?;
-        let (settings, sources) = convert(&order)?.unzip();
-        let settings = settings.as_ref().unwrap_or(&order.settings);
-        let tables = settings.table_versions.clone();
-        Ok::<_, Error>((read_through(settings, fitting, order.predicts)?, sources, tables))
-    };
-    let (sender, indexed) = tokio::sync::oneshot::channel();
-    // Not one of the runtime's threads, which it would wait for after a signal.
-    std::thread::spawn(move || sender.send(read()).is_ok());
-    let ((data, notes), sources, tables) =
-        indexed.await.map_err(|_| Error::failed("reading the data panicked"))??;
+    gradhive_data::pin_tables(&mut order.settings)?;
+    let (converted, sources) = convert(&order)?.unzip();
+    let settings = converted.as_ref().unwrap_or(&order.settings);
+    let tables = settings.table_versions.clone();
+    let (data, notes) = read_through(settings, fitting, order.predicts)?;
     notes
         .into_iter()
         .chain(data.repetition())
         .chain(describe::data(&data))
-        .for_each(|line| job.tell(line));
-    job.check_tenure()?;
+        .for_each(|line| master.tell(line));
     let mut pinned = data.pinned();
     for (table, version) in &tables {
-        job.tell(format!("reading version {version} of the Delta table {}", table.display()));
+        master.tell(format!("reading version {version} of the Delta table {}", table.display()));
     }
     pinned.tables = tables;
     sources.into_iter().for_each(|sources| pinned.add(sources));
-    job.folder.write_data(&pinned, &(INDEX_LAYOUT, &data))?;
+    master.folder.write_data(&pinned, &(INDEX_LAYOUT, &data))?;
     Ok(data)
 }
 
@@ -114,36 +140,17 @@ fn convert(order: &Order) -> Result<Option<(Settings, Pinned)>> {
     gradhive_launch::convert((&plugin, &order.settings), folder.path(), output).map(Some)
 }
 
-fn fitting(job: &Job) -> Result<Fitting> {
-    if let Some(path) = &job.order.evaluate_model {
-        let model = Saved::to_score(path)?.model().clone();
-        return Ok(Fitting::Given(model.inputs, model.spec.standard_units));
-    }
-    let own = job.folder.checkpoints().latest_sound()?;
-    Ok(match (own, &job.settings().checkpoint_dir_for_init) {
-        (Some(own), _) => Fitting::Resumed(own.contents().model.inputs.clone()),
-        (None, Some(path)) => Fitting::Warm(open_for_init(path)?.model().inputs.clone()),
-        (None, None) => Fitting::Fresh,
+fn fitting(master: &Master, scored: Option<&Manifest>) -> Result<Fitting> {
+    Ok(match (scored, &master.resumed_from, &master.settings().checkpoint_dir_for_init) {
+        (Some(model), ..) => Fitting::Given(model.inputs.clone(), model.spec.standard_units),
+        (None, Some(own), _) => Fitting::Resumed(own.model.inputs.clone()),
+        (None, None, Some(path)) => {
+            let source =
+                Saved::to_train(path).map_err(|error| error.within("--checkpoint-dir-for-init"))?;
+            Fitting::Warm(source.model().inputs.clone())
+        }
+        (None, None, None) => Fitting::Fresh,
     })
-}
-
-pub(crate) fn open_for_init(path: &std::path::Path) -> Result<Saved> {
-    Saved::to_train(path).map_err(|error| error.within("--checkpoint-dir-for-init"))
-}
-
-/// The error for a warm start with `mismatches`, or else a line to tell of them.
-pub(crate) fn allow_mismatches(
-    settings: &Settings,
-    mismatches: &[String],
-) -> Result<Option<String>> {
-    let listed = list_mismatches(mismatches);
-    if !mismatches.is_empty() && !settings.allow_partial_init {
-        return Err(Error::input(format!(
-            "--checkpoint-dir-for-init holds another model: {listed}; \
-             give its settings, or add --allow-partial-init to take what matches"
-        )));
-    }
-    Ok((!mismatches.is_empty()).then(|| format!("the warm start is partial: {listed}")))
 }
 
 fn read_through(

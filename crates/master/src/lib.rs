@@ -1,32 +1,26 @@
-//! The master: indexes the data, leases tasks, evaluates and checkpoints at cuts, recovers from
-//! losses, exports, and ends the job.
+//! The master's program. Its [`Coordinator`](gradhive_control::Coordinator) makes every decision, and
+//! this crate does the I/O that it asks for: calls to servers, the job's folder, the data, and processes.
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
-mod access;
-mod attempts;
-mod cluster;
-mod code;
+mod actions;
+mod calls;
+mod conclusion;
 mod describe;
-mod driver;
+mod events;
 mod export;
 mod indexing;
-mod job;
-mod journal;
-mod judge;
-mod losses;
-mod meter;
+mod launching;
+mod listeners;
+mod master;
 mod monitor;
-mod operations;
-mod placement;
 mod predictions;
-mod reach;
 mod role;
-mod roster;
-pub mod scheduler;
 mod service;
-mod staffing;
+mod status;
+mod store;
 mod timesheet;
-mod watch;
 
+pub use calls::{holding, observation};
 pub use role::{Args, run};
+pub use store::{Curves, JobStore};

@@ -1,24 +1,25 @@
 //! The master's life: take the job folder, listen, launch, run the job, and leave nothing behind.
 
 use std::io::Write;
+use std::sync::Arc;
 
-use gradhive_core::settings::{self, Settings};
+use gradhive_control::{Event, wording};
+use gradhive_core::settings;
 use gradhive_core::{Error, ErrorKind, Generation, Result, Role, quoted, tamed};
 use gradhive_kube::MasterPod;
 use gradhive_launch::pod::OwnPod;
-use gradhive_launch::{
-    JobArgs, Launcher, LocalProcesses, ORDER_FLAG, Order, Signals, Stage, Standing,
-};
+use gradhive_launch::{JobArgs, Launcher, LocalProcesses, ORDER_FLAG, Order, Signals, Standing};
 use gradhive_rpc::proto::master_server::MasterServer;
 use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES};
-use gradhive_storage::{EventKind, JobFolder, JobStatus, MasterContact, Summary, Tenure};
+use gradhive_storage::store::Fence;
+use gradhive_storage::{EventKind, JobFolder, JobStatus, LeaderLease, MasterContact, Summary};
 use tokio::runtime::Runtime;
 use tonic::service::interceptor::InterceptedService;
 
-use crate::access::{self, Door};
-use crate::job::Job;
+use crate::listeners::{self, Listeners};
+use crate::master::Master;
 use crate::service::Service;
-use crate::{driver, monitor, staffing, watch};
+use crate::{actions, conclusion, launching, status};
 
 /// Runs a job. It takes the flags of `gradhive train`, but starts no other process unless
 /// given --launcher local.
@@ -137,7 +138,7 @@ fn lead(
     match overseer {
         Overseer::Nobody if folder.is_running()? => {
             order.examine()?;
-            order.supersedes = runtime.block_on(access::silent_master(&folder, &order))?;
+            order.supersedes = runtime.block_on(listeners::silent_master(&folder, &order))?;
         }
         Overseer::Kubernetes(pod) => pod.succeed(&mut order)?,
         _ => {}
@@ -158,12 +159,13 @@ fn lead(
     }
     let mut signals = Signals::new()?;
     // Before the folder is claimed, so that a busy port leaves it untouched.
-    let Door { incoming, contact, dashboard, warning } =
-        access::listen(&order, &folder, overseer.pod())?;
-    let tenure = claim(&order, &folder, latest, &standing)?;
+    let Listeners { incoming, contact, dashboard, warning } =
+        listeners::listen(&order, &folder, overseer.pod())?;
+    let lease = claim(&order, &folder, latest, &standing)?;
+    let folder = folder.fenced(lease.clone());
     let (token, secret) = match overseer.pod() {
         Some(pod) => (pod.token(), String::new()),
-        None => access::share_token(&order, &folder)?,
+        None => listeners::share_token(&order, &folder)?,
     };
     gradhive_launch::start_logging(
         order.settings.log_level,
@@ -172,7 +174,7 @@ fn lead(
     folder.write_settings(&order.settings)?;
     gradhive_launch::keep_shipping(&folder);
     folder.write_contact(&contact)?;
-    tracing::info!(generation = %tenure.generation(), "the master listens on {}", contact.addr);
+    tracing::info!(generation = %lease.generation(), "the master listens on {}", contact.addr);
     say(format!("listening on {}; the job is in {}", contact.addr, folder.path().display()));
     // A pod's output is a log, which holds no secret.
     if let Some(addr) = contact.dashboard.filter(|_| overseer.pod().is_none()) {
@@ -182,70 +184,49 @@ fn lead(
         let _ = writeln!(std::io::stdout(), "{}", folder.events_end()?);
     }
 
-    let job = Job::new(order, tenure, token.clone(), contact.addr)?;
-    let service =
-        MasterServer::new(Service(job.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    runtime.spawn(
-        gradhive_rpc::server(&token)?
-            .serve_with_incoming(InterceptedService::new(service, Guard(token)), incoming),
-    );
-    warning.into_iter().for_each(|warning| job.tell(warning));
-    monitor::serve(&job, dashboard);
-    runtime.spawn(watch::keep_watch(job.clone()));
+    let (master, queue) = Master::new(order, lease, (token.clone(), contact.addr))?;
+    let service = Arc::new(Service::new(master.clone()));
+    let routes =
+        MasterServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let server = gradhive_rpc::server(&token)?;
+    runtime
+        .spawn(server.serve_with_incoming(InterceptedService::new(routes, Guard(token)), incoming));
+    warning.into_iter().for_each(|warning| master.tell(warning));
+    status::serve(&master, dashboard);
+    if let Some(cause) = &master.order.predecessor {
+        master.tell_as(EventKind::Lost, format!("{cause}. A new master takes over"));
+    }
+    runtime.spawn(actions::carry_out(master.clone(), queue));
+    runtime.spawn(actions::keep_ticking(master.clone()));
+    actions::keep_checking_lease(master.clone());
     let outcome = runtime.block_on(async {
-        let mut processes: Option<Box<dyn Launcher>> = match overseer.pod() {
+        let mut launcher: Option<Box<dyn Launcher>> = match overseer.pod() {
             Some(pod) => Some(Box::new(pod.adopt())),
-            None if job.launches() => Some(Box::new(LocalProcesses::adopt(&job.order, &secret)?)),
-            None => None,
+            None if master.settings().launcher == Some(settings::Launcher::None) => None,
+            None => Some(Box::new(LocalProcesses::adopt(&master.order, &secret)?)),
         };
-        let (outcome, was_signalled) = attend(&job, processes.as_mut(), &mut signals).await;
-        job.check_tenure()?;
+        let (outcome, was_signalled) = run_job(&master, launcher.as_mut(), &mut signals).await;
+        master.flush_store().await;
+        let logged = master.events.flush();
+        let outcome = outcome.and_then(|cause| logged.map(|()| cause));
+        master.lease.check()?;
         // A signal meant for this process alone: another is started, which adopts the rest.
         if was_signalled && overseer.is_there() {
-            hand_over(&job, processes).await;
+            conclusion::hand_over(&master, launcher).await;
             return outcome;
         }
         *has_concluded = true;
-        job.update(|state| {
-            state.summary.kubernetes_uid = overseer.pod().map(|pod| pod.job_uid().into())
-        });
-        let written = conclude(&job, &outcome, earlier);
-        watch::dismiss(&job).await;
-        if let Some(mut processes) = processes {
-            processes.end().await;
+        let uid = overseer.pod().map(|pod| pod.job_uid().into());
+        let written = conclusion::write_summary(&master, (&outcome, uid), earlier);
+        conclusion::dismiss_all(&master, &service).await;
+        if let Some(mut launcher) = launcher {
+            launcher.end().await;
         }
-        job.folder.logs().close();
+        folder.logs().close();
         outcome.and_then(|cause| written.map(|()| cause))
     });
+    master.lease.release();
     outcome.map(|cause| say(format!("{cause}; the model is in {}", folder.model().display())))
-}
-
-/// Lets go of servers that wait for a checkpoint, and of workers that would take the next master's room.
-async fn hand_over(job: &Job, processes: Option<Box<dyn Launcher>>) {
-    let farewells: Vec<_> = job.read(|state| {
-        let farewell = |id| Some(watch::dismissal(job, id, state.roster.seat(id)?, false));
-        state.roster.leaving().filter_map(farewell).collect()
-    });
-    futures_util::future::join_all(farewells).await;
-    let Some(mut processes) = processes else { return };
-    let waiting = |processes: &dyn Launcher| {
-        let members = processes.members().into_iter();
-        Vec::from_iter(
-            members
-                .filter(|(role, member)| {
-                    matches!(role, Role::Worker(_)) && member.stage == Stage::Unplaced
-                })
-                .map(|(role, _)| role),
-        )
-    };
-    waiting(processes.as_ref()).into_iter().for_each(|role| processes.kill(role));
-    let withdrawn = async {
-        while !waiting(processes.as_ref()).is_empty() {
-            processes.next_exit().await;
-        }
-    };
-    let _ = tokio::time::timeout(std::time::Duration::from_secs(2), withdrawn).await;
-    job.folder.logs().ship();
 }
 
 /// Makes the folder this master's, unless another has had it since generation `latest`.
@@ -254,7 +235,7 @@ fn claim(
     folder: &JobFolder,
     latest: Generation,
     standing: &Standing,
-) -> Result<Tenure> {
+) -> Result<Arc<LeaderLease>> {
     let running = || {
         if let Ok(Some(MasterContact { kubernetes: Some(job), .. })) = folder.contact() {
             let (name, namespace) = (quoted(&job.name), quoted(&job.namespace));
@@ -271,98 +252,54 @@ fn claim(
         return Err(running());
     }
     folder.create()?;
-    let tenure = folder.generations().claim_after(latest)?.ok_or_else(running)?;
+    let lease = Arc::new(folder.generations().claim_after(latest)?.ok_or_else(running)?);
+    let folder = folder.fenced(lease.clone());
     if *standing == Standing::New {
-        folder.reset(&tenure)?;
+        folder.reset(lease.generation())?;
     }
-    folder.reopen().map(|()| tenure)
+    folder.reopen().map(|()| lease)
 }
 
-/// Runs the job until it ends by itself, or something ends it. True if that was a signal.
-async fn attend(
-    job: &Job,
-    processes: Option<&mut Box<dyn Launcher>>,
+/// Runs the job until the coordinator ends it. True if the cause was a signal to this process.
+async fn run_job(
+    master: &Master,
+    launcher: Option<&mut Box<dyn Launcher>>,
     signals: &mut Signals,
 ) -> (Result<String>, bool) {
-    if let Some(cause) = &job.order.predecessor {
-        job.tell_as(EventKind::Lost, format!("{cause}. A new master takes over"));
-    }
-    let staffed = async {
-        match processes {
-            Some(processes) => staffing::keep_staffed(job, processes.as_mut()).await,
-            None => {
-                let [servers, workers] = [
-                    (job.settings().num_ps_pods, "server"),
-                    (job.settings().min_workers, "worker"),
-                ]
-                .map(|(number, noun)| crate::describe::count(number, noun));
-                let servers =
-                    if job.settings().is_allreduce() { String::new() } else { servers + " and " };
-                job.tell(format!(
-                    "waiting for {servers}at least {workers}, with --master-addr {}",
-                    job.addr
-                ));
-                std::future::pending().await
+    let launching = async {
+        match launcher {
+            Some(launcher) => {
+                let Err(error) = launching::keep_launching(master, launcher.as_mut()).await;
+                master.fail(error);
             }
+            None => master.tell(waiting_for_roles(master)),
         }
+        std::future::pending::<()>().await;
     };
     let mut is_own_signal = false;
+    // The first signal asks for a checkpoint, and a second doesn't wait for it.
     let signalled = async {
         let first = signals.next().await;
-        is_own_signal = job.read(|state| state.stop.is_none());
-        job.stop(first);
-        signals.next().await
+        is_own_signal = !master.read(|coordinator| coordinator.is_ending());
+        master.notify(Event::Stop(first));
+        master.fail(signals.next().await);
+        std::future::pending::<()>().await;
     };
-    // A worker's own account of its failure comes before the news of its exit.
     let outcome = tokio::select! {
         biased;
-        error = job.until(|state| state.failure.clone()) => Err(error),
-        second = signalled => Err(second),
-        outcome = staffed => outcome,
-        outcome = driver::drive(job) => outcome,
+        outcome = master.outcome() => outcome,
+        _ = async { tokio::join!(signalled, launching) } => unreachable!("neither ends"),
     };
     let by_signal = outcome.as_ref().is_err_and(|error| matches!(error.kind, ErrorKind::Signal(_)));
     (outcome, is_own_signal && by_signal)
 }
 
-/// Writes the summary. From then on the job has ended, whatever becomes of this process.
-/// A command that is refused before it has trained leaves the job as it had ended `earlier`.
-fn conclude(
-    job: &Job,
-    outcome: &Result<String>,
-    earlier: Option<(Summary, Settings)>,
-) -> Result<()> {
-    let (status, cause) = match outcome {
-        Ok(cause) => (JobStatus::Succeeded, cause.clone()),
-        Err(error) => (JobStatus::of(error), error.message.clone()),
+fn waiting_for_roles(master: &Master) -> String {
+    let settings = master.settings();
+    let servers = match settings.num_ps_pods {
+        0 => String::new(),
+        servers => wording::count(servers, "server") + " and ",
     };
-    let (summary, has_started) = job.update(|state| {
-        let step_ms = state.timesheet.breakdown();
-        state.ended = true;
-        let had_bad_input =
-            matches!(outcome, Err(error) if error.kind == gradhive_core::ErrorKind::Input);
-        state.summary = Summary { status, cause, step_ms, had_bad_input, ..state.summary.clone() };
-        (state.summary.clone(), state.progress.started)
-    });
-    let is_refused =
-        outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Input) && !has_started;
-    if let Some((summary, settings)) = earlier.filter(|_| is_refused) {
-        return job.folder.write_settings(&settings).and(job.folder.finish(summary));
-    }
-    job.flush_event_files();
-    tracing::info!(?status, "the job has ended");
-    let (recoveries, startup_s) = job.journal(|journal| {
-        (journal.holders, journal.pending) = (None, None);
-        (journal.recoveries.clone(), journal.startup_s)
-    });
-    // First, since on a full disk it makes room for the rest.
-    let swept = job.folder.checkpoints().sweep(job.generation(), None);
-    swept.unwrap_or_else(|error| tracing::warn!("unfinished checkpoints stay: {error}"));
-    let elapsed_s = job.elapsed().as_secs_f64();
-    let written = job.folder.finish(Summary { elapsed_s, recoveries, startup_s, ..summary });
-    let persisted = job.persist();
-    if has_started {
-        job.leave_checkup(elapsed_s);
-    }
-    written.and(persisted)
+    let workers = wording::count(settings.min_workers, "worker");
+    format!("waiting for {servers}at least {workers}, with --master-addr {}", master.addr)
 }

@@ -1,28 +1,36 @@
-//! The master's gRPC service.
+//! The master's gRPC service. It turns each call into an event, and answers from the coordinator's state.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradhive_core::{Error, ErrorKind, LeaseId, Role, Task, WorkerId, printable};
-use gradhive_model::internal::{MetricState, ModelSpec};
-use gradhive_rpc::proto::master_server::Master;
+use gradhive_control::{
+    Action, Activity, Applicant, Event, Heartbeat, Identity, Instance, Refusal, TaskResult,
+};
+use gradhive_core::{Error, Generation, Holder, LeaseId, Role, Task, WorkerId};
+use gradhive_launch::LoadedCode;
+use gradhive_model::internal::ModelSpec;
+use gradhive_rpc::proto::master_server;
 use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome};
 use gradhive_rpc::{from_json, proto, to_json};
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
-use crate::job::{Departure, Job, State};
-use crate::roster::{Seat, Seating};
-use crate::scheduler::{Beat, Identity, Stranger};
-use crate::{operations, reach};
+use crate::master::Master;
+use crate::{calls, status};
 
 /// The longest that a call is held. A worker's next one is its heartbeat.
 const HOLD: Duration = Duration::from_millis(500);
 
 type Answer<T> = Result<Response<T>, Status>;
 
-pub(crate) struct Service(pub Arc<Job>);
+pub(crate) struct Service {
+    master: Arc<Master>,
+    /// The workers that have been told that the job has ended.
+    notified: watch::Sender<BTreeSet<WorkerId>>,
+}
 
 fn identity(worker: Option<proto::Worker>) -> Result<Identity, Status> {
     let worker = worker.ok_or_else(|| Status::invalid_argument("the call names no worker"))?;
@@ -41,55 +49,36 @@ fn reachable(addr: &str, caller: Option<SocketAddr>) -> Result<String, Status> {
     Ok(addr.to_string())
 }
 
-fn refusal(stranger: Stranger) -> Status {
-    match stranger {
-        Stranger::Unknown => Status::not_found("this worker must join again"),
-        Stranger::Replaced => {
+fn refused(refusal: Refusal) -> Status {
+    match refusal {
+        Refusal::UnknownWorker => Status::not_found("this worker must join again"),
+        Refusal::ReplacedWorker | Refusal::Taken => {
             Status::already_exists("another process has joined with this --worker-id")
         }
+        Refusal::NotReady => Status::unavailable("it is reading the data"),
+        Refusal::Dismissed => Status::unavailable("this worker has left the job"),
+        Refusal::Invalid(error) => Status::out_of_range(error.message),
     }
 }
 
 #[tonic::async_trait]
-impl Master for Service {
+impl master_server::Master for Service {
     async fn register_server(
         &self,
         request: Request<proto::RegisterServerRequest>,
     ) -> Answer<proto::RegisterServerResponse> {
         let caller = request.remote_addr();
         let proto::RegisterServerRequest { id, addr, state } = request.into_inner();
-        let server =
+        let proto::ServerState { incarnation, pid, leaving, .. } =
             state.ok_or_else(|| Status::invalid_argument("the call describes no server"))?;
-        let addr = reachable(&addr, caller)?;
-        let (job, seat) =
-            (&self.0, Seat { addr, incarnation: server.incarnation, pid: server.pid });
-        let (seating, job_ended) = job.update(|state| {
-            let count = state.server_places();
-            if id >= count {
-                return Err(Status::out_of_range(format!(
-                    "--ps-id is {id}, but the job has {count} servers, numbered from 0"
-                )));
-            }
-            // Servers in --ps-addrs are known by their answers at those addresses.
-            let seating = job
-                .order
-                .ps_addrs
-                .is_empty()
-                .then(|| state.roster.offer(id, seat, server.leaving, Instant::now()));
-            Ok((seating, state.ended))
-        })?;
-        if seating == Some(Seating::Replaced) {
-            job.report_server(
-                id,
-                Departure::unasked(format!(
-                    "ps {id} stopped answering, and another took its place"
-                )),
-            );
+        let instance = Instance { addr: reachable(&addr, caller)?, incarnation, pid };
+        let refusal = self.master.handle(Event::ServerRegistered { id, instance, leaving }).err();
+        if let Some(invalid @ Refusal::Invalid(_)) = refusal {
+            return Err(refused(invalid));
         }
-        let job_ended = job_ended || seating == Some(Seating::Dismissed);
         Ok(Response::new(proto::RegisterServerResponse {
-            job_ended,
-            taken: seating == Some(Seating::Taken),
+            job_ended: self.master.has_ended() || refusal == Some(Refusal::Dismissed),
+            taken: refusal == Some(Refusal::Taken),
         }))
     }
 
@@ -97,122 +86,75 @@ impl Master for Service {
         &self,
         request: Request<proto::DescribeRequest>,
     ) -> Answer<proto::DescribeResponse> {
-        let wants_data = request.into_inner().wait_for_data;
-        let ready = |state: &State| {
-            (!wants_data || state.ended || state.description.is_some()).then_some(())
-        };
-        let _ = timeout(HOLD, self.0.until(ready)).await;
-        let (job_ended, description) =
-            self.0.read(|state| (state.ended, state.description.clone()));
-        let (data_json, digest) = description.filter(|_| wants_data).unwrap_or_default();
-        Ok(Response::new(proto::DescribeResponse {
-            job_ended,
-            settings_json: to_json(self.0.settings()),
-            data_json,
-            digest,
-        }))
+        let (master, wants_data) = (&self.master, request.into_inner().wait_for_data);
+        if wants_data {
+            let mut description = master.description.subscribe();
+            self.hold(async { drop(description.wait_for(Option::is_some).await) }).await;
+        }
+        let description = master.description.borrow().clone().filter(|_| wants_data);
+        let (data_json, digest) = description.unwrap_or_default();
+        let (job_ended, settings_json) = (master.has_ended(), to_json(master.settings()));
+        Ok(Response::new(proto::DescribeResponse { job_ended, settings_json, data_json, digest }))
     }
 
     async fn join(&self, request: Request<proto::JoinRequest>) -> Answer<proto::JoinResponse> {
-        let (job, caller) = (&self.0, request.remote_addr());
-        let request = request.into_inner();
-        let (worker, spec) =
+        let (caller, request) = (request.remote_addr(), request.into_inner());
+        let (identity, spec) =
             (identity(request.worker)?, from_json::<ModelSpec>(&request.spec_json)?);
         spec.check().map_err(|error| Status::invalid_argument(error.message))?;
-        let replica = job
-            .settings()
-            .is_allreduce()
-            .then(|| reachable(&request.replica_addr, caller))
-            .transpose()?;
-        let replica =
-            replica.map(|addr| Seat { addr, incarnation: worker.incarnation, pid: request.pid });
-        // A worker of an earlier master may call before this one has its data.
-        let described = timeout(HOLD, job.until(|state| Some(state.description.as_ref()?.1))).await;
-        if described.map_err(|_| Status::unavailable("it is reading the data"))? != request.digest {
-            return Err(Status::out_of_range(
-                "the job has changed since this worker started; start it again",
-            ));
-        }
         let code = (!request.code_json.is_empty()).then(|| from_json(&request.code_json));
-        crate::code::admit(job, code.transpose()?.unwrap_or_default())
-            .map_err(|error| Status::out_of_range(error.message))?;
-        let line = replica.as_ref().map(|seat| reach::Line::new(job, seat)).transpose();
-        let line = line.map_err(|error| Status::invalid_argument(error.message))?;
-        // One that can't be reached would hold up all the others.
-        if let Some(line) = &line {
-            line.ping().await.map_err(|error| {
-                Status::unavailable(format!(
-                    "it can't call this worker ({error}); give it --host or --advertise-addr"
-                ))
-            })?;
+        let LoadedCode { code, places: code_places } = code.transpose()?.unwrap_or_default();
+        let mut replica_addr = None;
+        if self.master.settings().is_allreduce() {
+            let addr = replica_addr.insert(reachable(&request.replica_addr, caller)?);
+            self.check_replica(identity, addr).await?;
         }
-        let is_restart = job.update(|state| {
-            if **state.spec.get_or_insert_with(|| Arc::new(spec.clone())) != spec {
-                return Err(Status::out_of_range(
-                    "this worker's model is not the others'; run one program on all",
-                ));
-            }
-            Ok(state.scheduler.leases(worker) == Err(Stranger::Replaced))
-        })?;
-        if is_restart {
-            job.lose_worker(
-                worker.id,
-                Departure::unasked(format!("worker {} was restarted", worker.id)),
-            );
-        }
-        job.update(|state| {
-            state.scheduler.join(worker, Instant::now());
-            state.untold.insert(worker.id);
-            state.callers.insert(
-                worker.id,
-                (caller.map(|addr| addr.to_string()).unwrap_or_default(), request.pid),
-            );
-            state.replicas.extend(replica.clone().map(|seat| (worker.id, seat)));
-            state.mourned.remove(&Role::Worker(worker.id.0));
-            state.last_crash = None;
-        });
-        if let Some((seat, line)) = replica.zip(line) {
-            tokio::spawn(reach::watch(job.clone(), worker.id, seat, line));
-        }
-        tracing::info!("worker {} joined", worker.id);
+        let addr = caller.map(|addr| addr.to_string()).unwrap_or_default();
+        let proto::JoinRequest { pid, digest, .. } = request;
+        let applicant =
+            Applicant { identity, addr, pid, replica_addr, spec, digest, code, code_places };
+        self.master.handle(Event::WorkerJoined(applicant.into())).map_err(refused)?;
         Ok(Response::new(proto::JoinResponse {}))
     }
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Answer<proto::WatchResponse> {
-        let request = request.into_inner();
-        let proto::WatchRequest { worker, revision, progress, waiting, pace_us, times, .. } =
-            request;
-        let (job, worker) = (&self.0, identity(worker)?);
-        let beat =
-            Beat { progress, waiting, pace: Duration::from_micros(pace_us.min(u32::MAX.into())) };
-        job.update(|state| {
-            state.scheduler.hear(worker, beat, Instant::now()).map_err(refusal)?;
-            state.timesheet.note(worker, times);
-            job.monitor.tracker.lock().hear_worker(&request, state.is_training(), Instant::now());
-            Ok::<_, Status>(())
-        })?;
-        let has_news = |state: &State| {
-            let unchanged =
-                state.scheduler.leases(worker).is_ok_and(|(current, _)| current == revision);
-            (state.ended || !unchanged).then_some(())
+        let (master, request) = (&self.master, request.into_inner());
+        let worker = identity(request.worker)?;
+        let waker = master.waker(worker.id);
+        // Made before the heartbeat is handled, so that no change after it is missed.
+        let changed = waker.notified();
+        let beat = Heartbeat {
+            progress: request.progress,
+            waiting: request.waiting,
+            pace: Duration::from_micros(request.pace_us.min(u32::MAX.into())),
+            unreachable: request.unreachable_servers.clone(),
         };
-        let _ = timeout(HOLD, job.until_for(worker.id, has_news)).await;
-        job.update(|state| {
-            if state.ended {
-                state.untold.remove(&worker.id);
-            }
-            let (revision, leases) = state.scheduler.leases(worker).map_err(refusal)?;
+        master.handle(Event::Heartbeat(worker, beat)).map_err(refused)?;
+        master.timesheet.lock().note(worker, request.times);
+        let is_up_to_date = master.read(|coordinator| {
+            let Ok(assignment) = coordinator.assignment(worker) else { return false };
+            let is_training = coordinator.progress().activity == Activity::Training;
+            master.monitor.tracker.lock().hear_worker(&request, is_training, Instant::now());
+            assignment.revision == request.revision
+        });
+        if is_up_to_date {
+            self.hold(changed).await;
+        }
+        let job_ended = master.has_ended();
+        if job_ended {
+            self.notified.send_modify(|workers| _ = workers.insert(worker.id));
+        }
+        master.read(|coordinator| {
+            let assignment = coordinator.assignment(worker).map_err(refused)?;
             Ok(Response::new(proto::WatchResponse {
-                job_ended: state.ended,
-                revision,
-                generation: state.serving.as_ref().map_or(0, |(generation, _)| generation.0),
-                server_addrs: state
-                    .serving
-                    .iter()
-                    .filter(|_| !leases.is_empty())
-                    .flat_map(|(_, addrs)| addrs.clone())
-                    .collect(),
-                leases: leases.iter().cloned().map(Into::into).collect(),
+                job_ended,
+                revision: assignment.revision,
+                generation: assignment.generation().0,
+                placement: assignment
+                    .placement
+                    .filter(|_| !assignment.leases.is_empty())
+                    .map(Into::into),
+                leases: assignment.leases.iter().cloned().map(Into::into).collect(),
             }))
         })
     }
@@ -222,35 +164,20 @@ impl Master for Service {
         request: Request<proto::ReportRequest>,
     ) -> Answer<proto::ReportResponse> {
         let request = request.into_inner();
-        let worker = identity(request.worker)?;
-        let (is_member, is_current) = self.0.read(|state| {
-            let serving = state.serving.as_ref().map(|(generation, _)| generation.0);
-            (state.scheduler.leases(worker).is_ok(), serving == Some(request.generation))
-        });
-        match request
-            .outcome
-            .ok_or_else(|| Status::invalid_argument("the report has no outcome"))?
-        {
-            Outcome::Done(done) if is_current => self.complete(worker, &done)?,
-            // A worker that was given up on may fail for that very reason.
-            Outcome::Failure(failure) if request.generation == 0 || (is_current && is_member) => {
-                self.fail(worker, request.generation == 0, &failure);
+        let (worker, generation) = (identity(request.worker)?, Generation(request.generation));
+        let outcome =
+            request.outcome.ok_or_else(|| Status::invalid_argument("the report has no outcome"));
+        let event = match outcome? {
+            Outcome::Done(done) => self.task_done(worker, generation, &done)?,
+            Outcome::Failure(Failure { message, bad_input }) => {
+                let error = if bad_input { Error::input(message) } else { Error::failed(message) };
+                Event::WorkerFailed { worker, generation, error }
             }
-            Outcome::Leave(Leave { cause, preempted }) if is_member => {
-                let cause = match preempted {
-                    true => format!("worker {} was {}", worker.id, printable(&cause)),
-                    false => format!("worker {} left: {}", worker.id, printable(&cause)),
-                };
-                // No minibatch is to blame for a network.
-                self.0.update(|state| state.scheduler.leave(worker.id, Instant::now()));
-                self.0.report_worker(
-                    worker.id,
-                    Departure { preempted, ..Departure::unasked(cause) },
-                    Vec::new(),
-                );
+            Outcome::Leave(Leave { cause, preempted }) => {
+                Event::WorkerLeft { worker, cause, preempted }
             }
-            _ => tracing::debug!("dropped a stale report of worker {}", worker.id),
-        }
+        };
+        self.master.handle(event).map_err(refused)?;
         Ok(Response::new(proto::ReportResponse {}))
     }
 
@@ -258,84 +185,100 @@ impl Master for Service {
         &self,
         _: Request<proto::ProgressRequest>,
     ) -> Answer<proto::ProgressResponse> {
-        Ok(Response::new(operations::progress(&self.0)))
+        Ok(Response::new(status::progress(&self.master)))
     }
 
     async fn details(
         &self,
         request: Request<proto::DetailsRequest>,
     ) -> Answer<proto::DetailsResponse> {
-        let details = crate::monitor::details(&self.0, request.into_inner().history);
+        let details = status::details(&self.master, request.into_inner().history);
         Ok(Response::new(proto::DetailsResponse { details_json: to_json(&details) }))
     }
 
     async fn scale(&self, request: Request<proto::ScaleRequest>) -> Answer<proto::ScaleResponse> {
-        let notes =
-            operations::scale(&self.0, request.into_inner()).map_err(|error| match error.kind {
-                ErrorKind::Input => Status::out_of_range(error.message),
-                _ => Status::internal(error.message),
-            })?;
+        let (proto::ScaleRequest { workers, servers }, mut notes) =
+            (request.into_inner(), Vec::new());
+        let keep_notes = |action: &Action| {
+            if let Action::Tell(_, note) = action {
+                notes.push(note.clone());
+            }
+        };
+        self.master
+            .handle_watching(Event::Scale { workers, servers }, keep_notes)
+            .map_err(refused)?;
+        // The user is told that the job is scaling only once a master that takes over would know it too.
+        self.master.flush_store().await;
         Ok(Response::new(proto::ScaleResponse { notes }))
     }
 
     async fn stop(&self, request: Request<proto::StopRequest>) -> Answer<proto::StopResponse> {
-        let signal = u8::try_from(request.into_inner().signal)
-            .ok()
-            .filter(|signal| (1..64).contains(signal));
-        self.0.stop(Error::stopped(signal));
+        let signal = u8::try_from(request.into_inner().signal).ok();
+        self.master
+            .notify(Event::Stop(Error::stopped(signal.filter(|signal| (1..64).contains(signal)))));
         Ok(Response::new(proto::StopResponse {}))
     }
 }
 
 impl Service {
-    fn complete(&self, worker: Identity, done: &Done) -> Result<(), Status> {
-        let score = (!done.metrics_json.is_empty())
-            .then(|| from_json::<MetricState>(&done.metrics_json))
-            .transpose()?;
-        self.0.update(|state| {
-            let Ok((_, held)) = state.scheduler.leases(worker) else { return Ok(()) };
-            state.timesheet.note(worker, done.times);
-            let task =
-                held.iter().find(|lease| lease.id.0 == done.lease).map(|lease| lease.task.clone());
-            if let Some(Task::Conclude { .. }) = task {
-                state.scores.add(0..1, score.unwrap_or_default());
-            } else if let Some(Task::Compare { .. }) = task {
-                state.reshapings = from_json(&done.reshapings_json)?;
-            } else if let Some(Task::Evaluate { minibatches, .. }) = task {
-                let score = score
-                    .ok_or_else(|| Status::invalid_argument("the evaluation has no result"))?;
-                if let Some(Err(error)) = state
-                    .predictions
-                    .as_ref()
-                    .map(|all| all.put(minibatches.clone(), &done.outputs))
-                {
-                    state.failure.get_or_insert(error);
-                    return Ok(());
-                }
-                state.scores.add(minibatches, score);
-            }
-            state.scheduler.complete(worker, LeaseId(done.lease), Instant::now());
-            Ok(())
-        })
+    pub(crate) fn new(master: Arc<Master>) -> Self {
+        Self { master, notified: watch::Sender::default() }
     }
 
-    fn fail(&self, worker: Identity, while_starting: bool, failure: &Failure) {
-        let message = printable(&failure.message);
-        let job_has_begun = self.0.update(|state| {
-            if state.scheduler.leases(worker).is_ok() {
-                state.untold.remove(&worker.id);
-                state.scheduler.leave(worker.id, Instant::now());
-            }
-            state.progress.started
-        });
-        let worker = worker.id;
-        // Others have built the model, so the fault is this worker's alone.
-        if while_starting && job_has_begun {
-            return self.0.tell(format!("worker {worker} could not start: {message}"));
+    /// Waits until every worker has been told that the job has ended.
+    pub(crate) async fn all_workers_know_of_end(&self) {
+        let workers = self.master.read(|coordinator| BTreeSet::from_iter(coordinator.workers()));
+        let _ = self.notified.subscribe().wait_for(|notified| notified.is_superset(&workers)).await;
+    }
+
+    /// Holds a call for a moment, unless there is `news` sooner or the job ends.
+    async fn hold(&self, news: impl Future<Output = ()>) {
+        tokio::select! {
+            _ = timeout(HOLD, news) => {}
+            () = self.master.ends() => {}
         }
-        self.0.fail(match failure.bad_input {
-            true => Error::input(message),
-            false => Error::failed(message).within(format!("worker {worker}")),
+    }
+
+    /// Refuses a worker whose copy of the model can't be reached, since it would hold up all the others.
+    async fn check_replica(&self, worker: Identity, addr: &str) -> Result<(), Status> {
+        let holder = Holder { role: Role::Worker(worker.id.0), addr: addr.to_owned() };
+        let peer = calls::connect_to_ping(&holder, &self.master.token);
+        let peer = peer.map_err(|error| Status::invalid_argument(error.message))?;
+        let why = match calls::ping(&peer, proto::PingRequest::default()).await {
+            Ok(state) if state.incarnation == worker.incarnation => return Ok(()),
+            Ok(_) => format!("another process answers at {addr}"),
+            Err(error) => error.message,
+        };
+        Err(Status::unavailable(format!(
+            "it can't call this worker ({why}); give it --host or --advertise-addr"
+        )))
+    }
+
+    /// The event for a worker's report. Any predictions in it are written first.
+    fn task_done(
+        &self,
+        worker: Identity,
+        generation: Generation,
+        done: &Done,
+    ) -> Result<Event, Status> {
+        let lease = LeaseId(done.lease);
+        let task = self.master.read(|coordinator| {
+            let assignment =
+                coordinator.assignment(worker).ok().filter(|own| own.generation() == generation)?;
+            self.master.timesheet.lock().note(worker, done.times);
+            assignment.leases.iter().find(|held| held.id == lease).map(|held| held.task.clone())
         });
+        if let (Some(predictions), Some(Task::Evaluate { minibatches, .. })) =
+            (self.master.predictions.get(), task)
+            && let Err(error) = predictions.put(minibatches, &done.outputs)
+        {
+            return Ok(Event::Fail(error));
+        }
+        let result = match (&done.metrics_json[..], &done.reshapings_json[..]) {
+            ([], []) => TaskResult::None,
+            ([], reshapings) => TaskResult::Reshapings(from_json(reshapings)?),
+            (metrics, _) => TaskResult::Scores(from_json(metrics)?),
+        };
+        Ok(Event::TaskDone { worker, generation, lease, result })
     }
 }

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use gradhive_control::Identity;
 use gradhive_core::WorkerId;
 use gradhive_rpc::proto::StepTimes;
 use gradhive_storage::Breakdown;
-
-use crate::scheduler::Identity;
 
 #[derive(Debug, Default)]
 pub(crate) struct Timesheet {

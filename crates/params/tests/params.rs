@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use gradhive_core::ServerId;
+use gradhive_core::ShardRange;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_model::Table;
-use gradhive_model::internal::{ModelSpec, TensorSpec, dense_share, partition_of, unaligned};
+use gradhive_model::internal::{ModelSpec, TensorSpec, partition_of, unaligned};
 use gradhive_params::{Contribution, DensePiece, DenseShard, Missing, RowContribution, TableShard};
 use proptest::prelude::*;
 
@@ -164,7 +164,7 @@ proptest! {
     ) {
         let spec = spec(&lens.map(|len| (len, optimizer.as_str())));
         let trained = |servers: u32| -> Vec<u32> {
-            let shares = (0..servers).map(|id| dense_share(spec.dense_len(), ServerId(id), servers));
+            let shares = ShardRange::whole(spec.dense_len()).split(servers as usize).into_iter().map(|own| own.dense);
             let train = |share: std::ops::Range<usize>| {
                 let shard = DenseShard::new(&spec, share.clone());
                 gradients.iter().for_each(|gradient| shard.apply(&whole(&gradient[share.clone()]), 1.0));
@@ -189,7 +189,7 @@ proptest! {
         let parts = |range: std::ops::Range<usize>| {
             Vec::from_iter(lanes.iter().map(|(values, absent, weight)| Contribution { values: &values[range.clone()], absent, weight: *weight }))
         };
-        let shares = (0..slices).map(|id| dense_share(all.end, ServerId(id), slices));
+        let shares = ShardRange::whole(all.end).split(slices as usize).into_iter().map(|own| own.dense);
         let sum = Vec::from_iter(shares.flat_map(|share| replica.reduce(&parts(share.clone()), share)));
         let absent = Vec::from_iter((0..3).filter(|tensor| lanes.iter().all(|lane| lane.1.contains(tensor))));
         server.apply(&parts(all), 1.0);

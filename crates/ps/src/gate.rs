@@ -2,7 +2,7 @@
 
 use gradhive_core::StepSet;
 
-use crate::Refusal;
+use crate::refusal::Refusal;
 
 #[derive(Debug)]
 pub(crate) struct Gate {

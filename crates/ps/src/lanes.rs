@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 
 use gradhive_core::Plan;
 
-use crate::{Confirmation, Refusal};
+use crate::refusal::Refusal;
+use crate::request::Confirmation;
 
 /// Pushes of type `P` that wait for their step. No clock, lock or socket.
 #[derive(Debug)]

@@ -2,26 +2,36 @@
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
-mod chore;
+mod allreduce;
+mod background;
+mod copy;
 mod exchange;
 mod gate;
 mod lanes;
 mod loaded;
 mod metrics;
 mod presence;
-mod reading;
 mod received;
+mod refusal;
 mod replica;
+mod reply;
 mod request;
 mod role;
 mod saving;
+mod server;
 mod service;
 mod shard;
 mod threads;
 
-pub use reading::Reading;
+pub use allreduce::{Round, Slice};
+pub use background::{BackgroundTask, Storage};
+pub use copy::{CopyReceiver, send_copy};
+pub use loaded::Loaded;
 pub use received::Received;
+pub use refusal::Refusal;
 pub use replica::{Reach, Replica};
-pub use request::{Confirmation, Exchange, Pull, Push, Refusal};
+pub use reply::ReplyChunks;
+pub use request::{Confirmation, Exchange, Pull, Push};
 pub use role::{Args, run};
+pub use server::Server;
 pub use shard::{Readiness, Shard};

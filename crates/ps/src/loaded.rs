@@ -1,4 +1,4 @@
-//! A [`Shard`] with those who wait on it, and with its work on checkpoints.
+//! A [`Shard`] in a server's memory, with the calls that wait on it and its work on checkpoints.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,32 +8,41 @@ use std::time::Duration;
 use gradhive_core::Generation;
 use gradhive_model::internal::Reshaping;
 use gradhive_params::TableShard;
+use gradhive_rpc::proto::exchange_response::{self, Outcome};
+use gradhive_rpc::proto::{Chunk, exchange_request};
 use gradhive_storage::{ShardFile, Unusable};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tonic::Status;
 
-use crate::chore::Chore;
-use crate::replica::Group;
+use crate::allreduce::Slice;
+use crate::background::{BackgroundTask, Storage};
+use crate::received::Received;
+use crate::refusal::Refusal;
+use crate::reply::ReplyChunks;
+use crate::request::{Exchange, Pull};
 use crate::saving::{self, Snapshot};
-use crate::{Refusal, Shard};
+use crate::shard::{Readiness, Shard};
 
 /// Rows kept for a checkpoint may take this part of the tables' memory, or this many bytes.
 const KEPT_SHARE: usize = 8;
 const KEPT_BYTES: usize = 32 << 20;
 
-pub(crate) struct Loaded {
-    pub loaded_in: Generation,
+/// What a server holds, from one load to the next.
+pub struct Loaded {
+    pub(crate) loaded_in: Generation,
+    /// Its part of the model.
     pub shard: Shard,
     /// Follows the shard's, for those who wait.
     version: watch::Sender<u64>,
-    restoring: Mutex<Option<Chore<()>>>,
-    saving: Mutex<Option<Chore<ShardFile>>>,
+    restoring: Mutex<Option<BackgroundTask<()>>>,
+    saving: Mutex<Option<BackgroundTask<ShardFile>>>,
     /// The most that rows kept for a checkpoint may take.
     room_bytes: AtomicUsize,
     retired: AtomicBool,
-    /// A replica's, in the present generation.
-    pub group: Mutex<Option<Group>>,
+    /// In an all-reduce job, its part in this generation's steps, and whatever task is taking them.
+    pub(crate) group: Mutex<Option<(Arc<Slice>, JoinSet<()>)>>,
 }
 
 impl Loaded {
@@ -49,6 +58,57 @@ impl Loaded {
             retired,
             group,
         }
+    }
+
+    /// In an all-reduce job, its part in this generation's steps.
+    pub fn slice(&self) -> Option<Arc<Slice>> {
+        self.group.lock().as_ref().map(|(slice, _)| slice.clone())
+    }
+
+    /// Takes an exchange's push and confirmations, and gives its pull.
+    pub fn accept(
+        &self,
+        header: exchange_request::Header,
+        received: Received,
+    ) -> Result<Option<Pull>, Refusal> {
+        let Exchange { push, confirmations, pull } =
+            Exchange::new(header, received, self.shard.config())?;
+        self.shard.accept(push, &confirmations)?;
+        self.announce();
+        Ok(pull)
+    }
+
+    /// The reply to an exchange with `pull`, as the shard stands now.
+    pub fn reply(
+        self: &Arc<Self>,
+        pull: Option<Pull>,
+    ) -> (exchange_response::Header, impl Iterator<Item = Result<Chunk, Status>> + use<>) {
+        let (shard, version) = (&self.shard, self.shard.version());
+        let outcome = match pull.as_ref().map(|pull| shard.readiness(pull, version)) {
+            None | Some(Readiness::Ready) => Outcome::Done,
+            Some(Readiness::Past) => Outcome::Past,
+            Some(Readiness::Needs(_)) => Outcome::NotYet,
+        };
+        let applied =
+            pull.as_ref().is_some_and(|own| !own.evaluation && shard.has_applied(own.step));
+        let pull = pull.filter(|_| outcome == Outcome::Done);
+        let scored = pull.as_ref().filter(|pull| pull.evaluation);
+        let header = exchange_response::Header {
+            outcome: outcome.into(),
+            version,
+            rate_scale: shard.rate_scale(),
+            applied,
+            stored: scored.map(|pull| stored(shard, pull)).unwrap_or_default(),
+            ..Default::default()
+        };
+        // A worker that has stopped reading must not keep a replaced model in memory.
+        let (mut chunks, loaded) =
+            (pull.map(|pull| ReplyChunks::new(pull, shard)), Arc::downgrade(self));
+        let chunks = std::iter::from_fn(move || match (chunks.as_mut()?, loaded.upgrade()) {
+            (chunks, Some(loaded)) => chunks.next(&loaded.shard).map(Ok),
+            (_, None) => Some(Err(Status::aborted("another model was loaded during the pull"))),
+        });
+        (header, chunks)
     }
 
     /// Wakes those who wait for the steps that were just applied.
@@ -68,7 +128,7 @@ impl Loaded {
 
     /// Returns the lanes that had pushed its next step.
     pub(crate) fn leave_group(&self) -> Vec<u32> {
-        self.group.lock().take().map(|group| group.held_lanes()).unwrap_or_default()
+        self.group.lock().take().map(|(slice, _)| slice.held_lanes()).unwrap_or_default()
     }
 
     pub(crate) async fn await_version(&self, wanted: u64, longest: Duration) {
@@ -88,19 +148,19 @@ impl Loaded {
     /// Begins to read the checkpoint in `folder`, unless that has begun.
     pub(crate) fn restore(
         self: &Arc<Self>,
-        folder: PathBuf,
+        (storage, folder): (&Arc<dyn Storage>, PathBuf),
         reshapings: Vec<Reshaping>,
-    ) -> Result<Chore<()>, Status> {
+    ) -> Result<BackgroundTask<()>, Status> {
         let mut slot = self.restoring.lock();
         match &*slot {
-            Some(chore) if chore.folder == folder => return Ok(chore.clone()),
+            Some(task) if task.folder == folder => return Ok(task.clone()),
             Some(_) => return Err(Refusal::Malformed("it has read another checkpoint").into()),
             None => self.shard.before_training(&[], || ())?,
         }
-        let (loaded, source) = (self.clone(), folder.clone());
-        let chore = Chore::start(folder, move || {
-            let restored = saving::restore(&loaded.shard, (&source, &reshapings), &loaded.retired);
-            restored.inspect(|()| tracing::info!("read {}", source.display())).map_err(|unusable| {
+        let loaded = self.clone();
+        let task = BackgroundTask::start((storage, folder), move |source| {
+            let restored = saving::restore(&loaded.shard, (source, &reshapings), &loaded.retired);
+            restored.inspect(|()| tracing::info!("read {}", source.path().display())).map_err(|unusable| {
                 match unusable {
                     Unusable::Damaged(why) => Status::data_loss(why),
                     Unusable::Refused(error) => Status::internal(format!(
@@ -109,36 +169,50 @@ impl Loaded {
                 }
             })
         });
-        Ok(slot.insert(chore).clone())
+        Ok(slot.insert(task).clone())
     }
 
     /// Begins to write the model as it stands in pause `serial`, unless that has begun.
-    pub(crate) fn save(self: &Arc<Self>, serial: u64, folder: PathBuf) -> Result<(), Refusal> {
+    pub(crate) fn save(
+        self: &Arc<Self>,
+        serial: u64,
+        (storage, folder): (&Arc<dyn Storage>, PathBuf),
+    ) -> Result<(), Refusal> {
         let mut slot = self.saving.lock();
         match &*slot {
-            Some(chore) if chore.folder == folder => return Ok(()),
-            Some(chore) if chore.is_running() => return Err(Refusal::OtherPause),
+            Some(task) if task.folder == folder => return Ok(()),
+            Some(task) if task.is_running() => return Err(Refusal::OtherPause),
             _ => {}
         }
         let bytes = |table: &TableShard| table.rows() as usize * table.stride() * size_of::<f32>();
         let in_tables: usize = self.shard.tables().iter().map(bytes).sum();
         self.room_bytes.store(KEPT_BYTES.max(in_tables / KEPT_SHARE), Relaxed);
         let snapshot = self.shard.while_paused(serial, || Snapshot::take(&self.shard))?;
-        let (loaded, target) = (self.clone(), folder.clone());
-        *slot = Some(Chore::start(folder, move || {
-            let written = snapshot.write(&loaded.shard, &target, &loaded.retired);
+        let loaded = self.clone();
+        *slot = Some(BackgroundTask::start((storage, folder), move |target| {
+            let written = snapshot.write(&loaded.shard, target, &loaded.retired);
             written
-                .inspect(|_| tracing::debug!("wrote to {}", target.display()))
+                .inspect(|_| tracing::debug!("wrote to {}", target.path().display()))
                 .map_err(|error| Status::internal(error.message))
         }));
         Ok(())
     }
 
     pub(crate) fn is_saving(&self) -> bool {
-        self.saving.lock().as_ref().is_some_and(Chore::is_running)
+        self.saving.lock().as_ref().is_some_and(BackgroundTask::is_running)
     }
 
-    pub(crate) fn saving(&self, folder: &Path) -> Option<Chore<ShardFile>> {
-        self.saving.lock().clone().filter(|chore| chore.folder == folder)
+    pub(crate) fn saving(&self, folder: &Path) -> Option<BackgroundTask<ShardFile>> {
+        self.saving.lock().clone().filter(|task| task.folder == folder)
     }
+}
+
+/// Whether each id of `pull` has a row.
+fn stored(shard: &Shard, pull: &Pull) -> Vec<bool> {
+    let mut all = Vec::with_capacity(pull.ids.len());
+    for (table, &rows) in shard.tables().iter().zip(&pull.rows) {
+        let start = all.len();
+        all.extend(table.stored(&pull.ids[start..start + rows as usize]));
+    }
+    all
 }

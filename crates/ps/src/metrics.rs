@@ -2,7 +2,7 @@
 
 use gradhive_launch::Sheet;
 
-use crate::Shard;
+use crate::shard::Shard;
 
 pub(crate) fn fill(sheet: &mut Sheet, shard: &Shard) {
     let staleness = shard.staleness();

@@ -1,13 +1,12 @@
 //! The ids and values of one request, sorted into its parts as they arrive.
 
-use gradhive_model::internal::dense_share;
+use gradhive_model::internal::ShardConfig;
+use gradhive_rpc::Values;
 use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::Header;
-use gradhive_rpc::{ShardConfig, Values};
 use tonic::Status;
 
-use crate::Refusal;
-use crate::request::require;
+use crate::refusal::{Refusal, require};
 
 /// Beyond the dense share, memory grows with what arrives, not with what a header claims.
 const RESERVED_IDS: usize = 1 << 22;
@@ -49,8 +48,7 @@ impl Received {
             let in_rows =
                 push.rows.iter().zip(tables).map(|(&rows, table)| rows as usize * table.width);
             awaited.pushed_ids = ids(&push.rows)?;
-            awaited.dense =
-                dense_share(config.spec.dense_len(), config.server, config.servers).len();
+            awaited.dense = config.range.dense.len();
             awaited.values = awaited.dense + in_rows.sum::<usize>();
         }
         Ok(Self {

@@ -4,47 +4,13 @@ use bytes::Bytes;
 use gradhive_core::settings::Precision;
 use gradhive_model::Table;
 use gradhive_model::internal::{
-    LossValue, all_finite, all_finite_unaligned, are_in_order, partitions_of,
+    LossValue, ShardConfig, all_finite, all_finite_unaligned, are_in_order,
 };
-use gradhive_rpc::ShardConfig;
 use gradhive_rpc::proto::exchange_request;
 pub use gradhive_rpc::proto::exchange_request::Confirmation;
 
-use crate::Received;
-
-/// Why a server refuses a call. It is then unchanged.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum Refusal {
-    #[error("malformed request: {0}")]
-    Malformed(&'static str),
-    #[error("step {step} is beyond the cut at {limit}")]
-    BeyondCut { step: u64, limit: u64 },
-    #[error("step {step} is too far ahead of version {version}")]
-    TooEarly { step: u64, version: u64 },
-    #[error("lane {lane} confirms step {step}, which it never pushed")]
-    NeverPushed { step: u64, lane: u32 },
-    #[error("weights can't be written once training has begun")]
-    Training,
-    #[error("it is paused for a checkpoint")]
-    Paused,
-    #[error("that pause is not the current one")]
-    OtherPause,
-}
-
-impl From<Refusal> for tonic::Status {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Training => Self::already_exists(refusal.to_string()),
-            Refusal::Paused => Self::unavailable(refusal.to_string()),
-            _ => Self::invalid_argument(refusal.to_string()),
-        }
-    }
-}
-
-pub(crate) fn require(holds: bool, otherwise: &'static str) -> Result<(), Refusal> {
-    if holds { Ok(()) } else { Err(Refusal::Malformed(otherwise)) }
-}
+use crate::received::Received;
+use crate::refusal::{Refusal, require};
 
 /// One minibatch's gradients for this server.
 #[derive(Debug)]
@@ -158,10 +124,10 @@ fn check_push(
 }
 
 fn check_ids(mut ids: &[u64], rows: &[u32], config: &ShardConfig) -> Result<(), Refusal> {
-    let held = partitions_of(config.server, config.servers);
+    let held = &config.range.partitions;
     for &count in rows.iter().filter(|&&count| count > 0) {
         let (table, rest) = ids.split_at(count as usize);
-        require(are_in_order(table, &held), "ids are another server's, or out of partition order")?;
+        require(are_in_order(table, held), "ids are another server's, or out of partition order")?;
         ids = rest;
     }
     Ok(())

@@ -10,8 +10,10 @@ use gradhive_rpc::{MasterClient, Peer};
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 
+use crate::background::RealStorage;
 use crate::exchange::exchange;
 use crate::presence::{Contact, Presence};
+use crate::server::Server;
 use crate::service::Service;
 
 const REGISTER_INTERVAL: Duration = Duration::from_millis(500);
@@ -61,14 +63,15 @@ fn run_role(mut args: Args) -> Result<()> {
 
     let (presence, patience) =
         (Arc::new(Presence::new(gradhive_launch::incarnation())), args.role.patience);
-    let service = Arc::new(Service::new(id, presence.clone(), None));
-    let measured = service.clone();
+    let server = Arc::new(Server::new(id, Arc::new(RealStorage)));
+    let service =
+        Arc::new(Service { server: server.clone(), presence: presence.clone(), regroup: None });
     args.role.serve_metrics((Role::Server(id.0), &presence.probe), move |sheet| {
-        measured.held().inspect(|loaded| crate::metrics::fill(sheet, &loaded.shard));
+        server.held().inspect(|(_, loaded)| crate::metrics::fill(sheet, &loaded.shard));
     });
     let serving = crate::threads::deal(incoming, |connections| {
         service
-            .serve((connections, &token), |service, messages| Box::pin(exchange(service, messages)))
+            .serve((connections, &token), |server, messages| Box::pin(exchange(server, messages)))
     });
     let (mut signals, mut signalled) = (Signals::new()?, None);
     let request = RegisterServerRequest {
@@ -113,7 +116,7 @@ async fn register(
     patience: PatienceArgs,
 ) -> Result<()> {
     let Some(master) = master else { return std::future::pending().await };
-    let (mut was_seated, mut standing_since) = (false, None);
+    let (mut was_accepted, mut waiting_since) = (false, None);
     loop {
         let attempt = |mut client: MasterClient| {
             let request =
@@ -122,7 +125,7 @@ async fn register(
         };
         let answer = match master.call(Duration::from_secs(5), attempt).await {
             Ok(answer) => answer.into_inner(),
-            Err(refusal) if was_seated && refusal.code() == Some(Code::OutOfRange) => break,
+            Err(refusal) if was_accepted && refusal.code() == Some(Code::OutOfRange) => break,
             Err(refusal) if refusal.code().is_some() => return Err(refusal.into()),
             Err(silence) => {
                 tracing::warn!("{silence}");
@@ -130,15 +133,15 @@ async fn register(
             }
         };
         presence.hear(answer.job_ended);
-        if answer.taken && !was_seated && standing_since.is_none() {
+        if answer.taken && !was_accepted && waiting_since.is_none() {
             tracing::info!("another server with this --ps-id still answers; waiting for it to go");
         }
         if !answer.taken {
-            was_seated = true;
+            was_accepted = true;
             let _ = timeout(REGISTER_INTERVAL, presence.news.notified()).await;
-        } else if was_seated {
+        } else if was_accepted {
             break;
-        } else if standing_since.get_or_insert_with(Instant::now).elapsed()
+        } else if waiting_since.get_or_insert_with(Instant::now).elapsed()
             > patience.silence_timeout.0
         {
             return Err(Error::input(format!(

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gradhive_core::{Error, Result};
-use gradhive_model::internal::{Inheritance, Reshaping, dense_share, partitions_of};
+use gradhive_model::internal::{Inheritance, Reshaping};
 use gradhive_params::{DensePiece, TableShard};
+use gradhive_storage::store::Location;
 use gradhive_storage::{Checkpoint, Part, ShardFile, ShardWriter, Unusable};
 
-use crate::Shard;
+use crate::shard::Shard;
 
 /// A shard as it stood. Its tables keep the old contents of rows that change, until it is written.
 pub(crate) struct Snapshot {
@@ -31,7 +31,7 @@ impl Snapshot {
     pub(crate) fn write(
         self,
         shard: &Shard,
-        folder: &Path,
+        folder: &Location,
         called_off: &AtomicBool,
     ) -> Result<ShardFile> {
         let written = self.write_blocks(shard, folder, called_off);
@@ -42,7 +42,7 @@ impl Snapshot {
     fn write_blocks(
         self,
         shard: &Shard,
-        folder: &Path,
+        folder: &Location,
         called_off: &AtomicBool,
     ) -> Result<ShardWriter> {
         let config = shard.config();
@@ -53,7 +53,7 @@ impl Snapshot {
             writer.add(Part::Dense { tensor, range, updates }, &[], &cell)?;
         }
         let (mut ids, mut values) = (Vec::new(), Vec::new());
-        for partition in partitions_of(config.server, config.servers) {
+        for partition in config.range.partitions.clone() {
             for (table, rows) in shard.tables().iter().enumerate() {
                 go_on(called_off)?;
                 rows.thaw(partition, &mut ids, &mut values);
@@ -84,18 +84,15 @@ impl Snapshot {
 /// model doesn't have is passed over: the master has decided whether that is allowed.
 pub(crate) fn restore(
     shard: &Shard,
-    (folder, reshapings): (&Path, &[Reshaping]),
+    (folder, reshapings): (&Location, &[Reshaping]),
     called_off: &AtomicBool,
 ) -> Result<(), Unusable> {
-    let (checkpoint, config) = (Checkpoint::open(folder)?, shard.config());
+    let (checkpoint, config) = (Checkpoint::open(folder.clone())?, shard.config());
     let saved = &checkpoint.contents().model.spec;
     let heirs = Inheritance::reshaped(saved, &config.spec, reshapings);
     let mut gathered = BTreeMap::<usize, Gathered>::new();
-    let (starts, share) = (
-        config.spec.tensor_ranges(),
-        dense_share(config.spec.dense_len(), config.server, config.servers),
-    );
-    let partitions = partitions_of(config.server, config.servers);
+    let (starts, share) = (config.spec.tensor_ranges(), &config.range.dense);
+    let partitions = config.range.partitions.clone();
     for file in checkpoint.shards() {
         let file = file?;
         for block in file.blocks() {

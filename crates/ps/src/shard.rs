@@ -4,16 +4,16 @@
 use std::ops::Range;
 
 use gradhive_core::{Applied, StepSet};
-use gradhive_model::internal::{PARTITIONS, all_finite, dense_share, partition_of, partitions_of};
+use gradhive_model::internal::{PARTITIONS, ShardConfig, all_finite, partition_of};
 use gradhive_params::{Contribution, DenseShard, RowContribution, TableShard};
+use gradhive_rpc::Payload;
 use gradhive_rpc::proto::Staleness;
-use gradhive_rpc::{Payload, ShardConfig};
 use parking_lot::{Mutex, RwLock};
 
 use crate::gate::Gate;
 use crate::lanes::Lanes;
-use crate::request::require;
-use crate::{Confirmation, Pull, Push, Refusal};
+use crate::refusal::{Refusal, require};
+use crate::request::{Confirmation, Pull, Push};
 
 /// Whether a pull can be answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,8 +50,7 @@ impl Shard {
     /// Zeros and empty tables, at the configuration's start.
     pub fn new(config: ShardConfig) -> Result<Self, Refusal> {
         const MAX_LANES: u32 = 1 << 16;
-        let ShardConfig { server, servers, ref spec, plan, .. } = config;
-        require(server.0 < servers && servers as usize <= PARTITIONS, "no such server")?;
+        let ShardConfig { ref range, ref spec, plan, .. } = config;
         require(plan.is_valid() && plan.lanes <= MAX_LANES, "the plan is impossible")?;
         require(
             config.sync_tolerance.is_some() || plan.lanes == 1,
@@ -64,8 +63,13 @@ impl Shard {
             "the start is impossible",
         )?;
         require(spec.check().is_ok(), "the model is impossible")?;
+        let fits = |own: &Range<usize>, len| own.start <= own.end && own.end <= len;
+        require(
+            fits(&range.dense, spec.dense_len()) && fits(&range.partitions, PARTITIONS),
+            "the shard is beyond the model",
+        )?;
         Ok(Self {
-            dense: DenseShard::new(spec, dense_share(spec.dense_len(), server, servers)),
+            dense: DenseShard::new(spec, range.dense.clone()),
             tables: spec.tables.iter().map(|table| TableShard::new(table, config.seed)).collect(),
             mode: match config.sync_tolerance {
                 Some(tolerance) => {
@@ -345,7 +349,7 @@ impl Shard {
     ) -> Result<(), Refusal> {
         let table = self.table(table)?;
         require(values.len() == ids.len() * table.width(), "each id needs one row")?;
-        let held = partitions_of(self.config.server, self.config.servers);
+        let held = &self.config.range.partitions;
         require(
             ids.iter().all(|&id| held.contains(&partition_of(id))),
             "ids are another server's",
@@ -381,7 +385,7 @@ impl Shard {
 
     /// The rows of one partition.
     pub fn read_partition(&self, table: usize, partition: usize) -> Result<Payload, Refusal> {
-        let held = partitions_of(self.config.server, self.config.servers);
+        let held = &self.config.range.partitions;
         require(held.contains(&partition), "the partition is another server's")?;
         let (ids, values) = self.table(table)?.dump(partition);
         Ok(Payload { ids, values })

@@ -2,14 +2,14 @@
 
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Precision;
-use gradhive_core::{Plan, ServerId};
+use gradhive_core::{Plan, ServerId, ShardRange};
 use gradhive_model::Table;
-use gradhive_model::internal::{Floats, ModelSpec, TensorSpec, partition_of};
+use gradhive_model::internal::{Floats, ModelSpec, ShardConfig, TensorSpec, partition_of};
 use gradhive_params::Missing;
-use gradhive_ps::{Exchange, Reading, Received, Shard};
+use gradhive_ps::{Exchange, Received, ReplyChunks, Shard};
+use gradhive_rpc::Payload;
 use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::{Header, Pull, Push};
-use gradhive_rpc::{Payload, ShardConfig};
 
 const DENSE: usize = 5;
 const WIDTHS: [usize; 3] = [3, 1, 16];
@@ -34,7 +34,7 @@ fn shard() -> Shard {
     };
     let config = ShardConfig {
         server: ServerId(0),
-        servers: 1,
+        range: ShardRange::whole(spec.dense_len()),
         spec,
         plan: Plan::new(8, 1, 1, 1),
         seed: 0,
@@ -113,7 +113,8 @@ fn a_sound_request_is_applied_exactly_and_a_damaged_one_is_refused_wherever_its_
         };
         let weights = rows(&pushed, shard.read_dense(0..DENSE).unwrap().values);
         assert!(weights.into_iter().eq(values.iter().map(|value| -value)), "seed {seed}");
-        let (mut reading, mut answer) = (Reading::new(pull.unwrap(), &shard), Payload::default());
+        let (mut reading, mut answer) =
+            (ReplyChunks::new(pull.unwrap(), &shard), Payload::default());
         while let Some(chunk) = reading.next(&shard) {
             answer.add(&chunk).unwrap();
         }

@@ -1,10 +1,10 @@
 //! The rules by which a server takes pushes.
 
-use gradhive_core::{Plan, ServerId, StepSet};
-use gradhive_model::internal::{ModelSpec, TensorSpec};
+use gradhive_core::{Plan, ServerId, ShardRange, StepSet};
+use gradhive_model::internal::{ModelSpec, ShardConfig, TensorSpec};
 use gradhive_ps::{Confirmation, Exchange, Readiness, Received, Refusal, Shard};
+use gradhive_rpc::Payload;
 use gradhive_rpc::proto::exchange_request::{Header, Pull, Push};
-use gradhive_rpc::{Payload, ShardConfig};
 use proptest::prelude::*;
 
 /// One weight under plain SGD with a rate of 1, and 8 minibatches.
@@ -19,7 +19,7 @@ fn shard(lanes: u32, sync_tolerance: Option<u32>, staleness_modulation: bool) ->
     let plan = Plan::new(8, 1, lanes, 1);
     let config = ShardConfig {
         server: ServerId(0),
-        servers: 1,
+        range: ShardRange::whole(spec.dense_len()),
         spec,
         plan,
         seed: 0,

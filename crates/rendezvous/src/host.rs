@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::{Error, Result};
 use gradhive_rpc::proto::rendezvous_server::RendezvousServer;
 use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES, Token};
-use gradhive_storage::Tenure;
+use gradhive_storage::LeaderLease;
 use tokio::sync::oneshot;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
@@ -27,13 +27,13 @@ pub struct Host {
 }
 
 impl Host {
-    /// Serves a meeting of `request`'s terms, as `slot`. It keeps `tenure` for as long as it listens.
+    /// Serves a meeting of `request`'s terms, as `slot`. It keeps `lease` for as long as it listens.
     pub(crate) fn start(
         request: &Request,
         slot: u64,
         listener: TcpListener,
         token: Token,
-        tenure: Option<Tenure>,
+        lease: Option<LeaderLease>,
     ) -> Result<Self> {
         let unable = |e: std::io::Error| Error::failed(format!("can't host the meeting: {e}"));
         gradhive_rpc::allow_many_connections();
@@ -91,7 +91,7 @@ impl Host {
                     _ = serve => {}
                 }
             });
-            drop((runtime, tenure, desert));
+            drop((runtime, lease, desert));
         });
         Ok(Self { thread: Some((end, thread)), deserted })
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use gradhive_core::{Error, Result};
 use gradhive_rpc::proto::{Application, Terms};
-use gradhive_storage::{JobFolder, Tenure};
+use gradhive_storage::{JobFolder, LeaderLease};
 use serde::{Deserialize, Serialize};
 
 use crate::lineup::{describe, wish};
@@ -55,7 +55,7 @@ impl Seats {
         places: impl IntoIterator<Item = (&'a str, u32)>,
     ) -> Result<Option<Holder>> {
         for generations in places.into_iter().map(|place| self.seat(place).generations()) {
-            if let Some(holder) = generations.notes::<Holder>()?
+            if let Some(holder) = generations.journal::<Holder>()?
                 && generations.held()? == Some(holder.generation)
             {
                 return Ok(Some(holder));
@@ -70,7 +70,7 @@ impl Seats {
     }
 
     /// Takes the first vacant place that the request allows, or else gives the error for a slot that finds none.
-    pub fn take(&self) -> Result<Result<(String, u32, Tenure), Error>> {
+    pub fn take(&self) -> Result<Result<(String, u32, LeaderLease), Error>> {
         let (wanted, who) = (wish(&self.terms, &self.applicant), describe(&self.applicant));
         let is_wanted = |&(role, rank): &(&str, u32)| {
             wanted.0.is_none_or(|own| own == role) && wanted.1.is_none_or(|own| own == rank)
@@ -81,20 +81,20 @@ impl Seats {
             return Ok(Err(Error::input(format!("{who} {why}; give every slot the same"))));
         }
         for place in places(&self.terms).filter(is_wanted) {
-            let Some(tenure) = claim(&self.seat(place))? else { continue };
+            let Some(lease) = claim(&self.seat(place))? else { continue };
             let roles = Vec::from_iter(
                 self.terms.roles.iter().map(|role| format!("{}={}", role.role, role.count)),
             )
             .join(",");
             let Terms { num_workers, procs_per_host, .. } = self.terms;
-            tenure.leave_notes(&Holder {
-                generation: tenure.generation(),
+            lease.write_journal(&Holder {
+                generation: lease.generation(),
                 name: who,
                 num_workers,
                 roles,
                 procs_per_host,
             })?;
-            return Ok(Ok((place.0.to_owned(), place.1, tenure)));
+            return Ok(Ok((place.0.to_owned(), place.1, lease)));
         }
         let holder =
             self.holder(places(&self.terms).find(is_wanted))?.filter(|_| wanted.1.is_some());

@@ -94,7 +94,7 @@ impl Slot {
                     &request.network.token(&entry.secret)?,
                     request.silence_timeout,
                 )?;
-                let peer = peer.with_patience(Duration::ZERO);
+                let peer = peer.retried_for(Duration::ZERO);
                 match call(&peer, &state).await {
                     Ok(answer) => {
                         let (entry, host, state) = (

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gradhive_core::{Error, Generation, Result, printable, quoted};
 use gradhive_rpc::proto::Terms;
-use gradhive_storage::{JobFolder, Tenure, random_token, store};
+use gradhive_storage::{JobFolder, LeaderLease, random_token, store};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
@@ -78,13 +78,13 @@ impl Request {
         self.prepare()?;
         let job_dir = self.job_dir.as_deref().expect("`gradhive run` has a folder");
         let folder = record::meeting_folder(job_dir);
-        let tenure = claim(&folder)?.ok_or_else(|| {
+        let lease = claim(&folder)?.ok_or_else(|| {
             Error::input(format!(
                 "{} holds a running job; end that one, or choose another --job-dir",
                 job_dir.display()
             ))
         })?;
-        self.host_in(job_dir, tenure, 0)
+        self.host_in(job_dir, lease, 0)
     }
 
     /// One look. `None` while a host is on its way.
@@ -93,12 +93,12 @@ impl Request {
             return self.look_at_addr(slot).map(Some);
         };
         let folder = record::meeting_folder(job_dir);
-        if let Some(tenure) = claim(&folder)? {
+        if let Some(lease) = claim(&folder)? {
             return self
-                .host_in(job_dir, tenure, slot)
+                .host_in(job_dir, lease, slot)
                 .map(|(entry, host)| Some((entry, Some(host))));
         }
-        let (contact, held) = (folder.generations().notes()?, folder.generations().held()?);
+        let (contact, held) = (folder.generations().journal()?, folder.generations().held()?);
         let contact = contact.filter(|contact: &Contact| Some(contact.generation) == held);
         let Some(Contact { generation, addr, confined_to, has_tls }) = contact else {
             return Ok(None);
@@ -120,7 +120,7 @@ impl Request {
         Ok(Some((Entry { addr, secret, generation: Some(generation) }, None)))
     }
 
-    fn host_in(&self, job_dir: &Path, tenure: Tenure, slot: u64) -> Result<(Entry, Host)> {
+    fn host_in(&self, job_dir: &Path, lease: LeaderLease, slot: u64) -> Result<(Entry, Host)> {
         let (network, folder) = (&self.network, record::meeting_folder(job_dir));
         let bound = TcpListener::bind((network.ip, 0))
             .and_then(|listener| Ok((listener.local_addr()?.port(), listener)));
@@ -135,14 +135,14 @@ impl Request {
         }
         remove_stale(&Summary::path(job_dir))?;
         let contact = Contact {
-            generation: tenure.generation(),
+            generation: lease.generation(),
             addr: address(&network.host, port.into()),
             confined_to: network.ip.is_loopback().then(machine),
             has_tls: network.tls_dir.is_some(),
         };
-        tenure.leave_notes(&contact)?;
+        lease.write_journal(&contact)?;
         let entry = Entry { addr: contact.addr, secret, generation: Some(contact.generation) };
-        Ok((entry, Host::start(self, slot, listener, token, Some(tenure))?))
+        Ok((entry, Host::start(self, slot, listener, token, Some(lease))?))
     }
 
     /// Whoever can bind the address hosts.
@@ -191,8 +191,8 @@ impl Request {
         let Some(job_dir) = self.job_dir.as_deref() else { return };
         let claim =
             |generation| record::meeting_folder(job_dir).generations().claim_after(generation);
-        let tenure = entry.generation.map(claim);
-        if matches!(tenure, Some(Err(_) | Ok(None))) {
+        let lease = entry.generation.map(claim);
+        if matches!(lease, Some(Err(_) | Ok(None))) {
             return;
         }
         if store::exists(&Summary::path(job_dir)) == Ok(false) {
@@ -209,7 +209,7 @@ fn remove_stale(path: &Path) -> Result<()> {
 }
 
 /// `None` if a living process holds the folder, or has just taken it.
-pub(crate) fn claim(folder: &JobFolder) -> Result<Option<Tenure>> {
+pub(crate) fn claim(folder: &JobFolder) -> Result<Option<LeaderLease>> {
     let latest = folder.generations().latest()?;
     if folder.is_running()? { Ok(None) } else { folder.generations().claim_after(latest) }
 }

@@ -21,11 +21,11 @@ pub mod proto {
 }
 
 pub use auth::{Guard, PROTOCOL_VERSION, Token, check_protocol};
-pub use convert::{ShardConfig, from_json, to_json};
+pub use convert::{from_json, steps_from_wire, steps_to_wire, to_json};
 pub use exchange::{Answering, Inbound, Outbound, Reply, route_exchanges};
 pub use listen::{allow_many_connections, listen, serve_health, server};
 pub use payload::{CHUNK_BYTES, Payload, Values};
-pub use peer::{CallError, MasterClient, Peer, RendezvousClient, ServerClient, root_cause};
+pub use peer::{CallError, MasterClient, Peer, RendezvousClient, ServerClient, busy, root_cause};
 pub use servers::Servers;
 pub use tls::Tls;
 

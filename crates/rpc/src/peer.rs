@@ -4,12 +4,14 @@
 
 use std::error::Error as _;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use backoff::ExponentialBackoffBuilder;
 use backoff::backoff::Backoff;
-use gradhive_core::{Error, Result, Role, ServerId, quoted};
+use gradhive_core::{Error, Holder, Result, Role, quoted};
 use parking_lot::Mutex;
+use tonic::metadata::MetadataValue;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
@@ -26,6 +28,16 @@ pub type MasterClient = master_client::MasterClient<Signed>;
 pub type RendezvousClient = rendezvous_client::RendezvousClient<Signed>;
 /// A client of a server.
 pub type ServerClient = parameter_server_client::ParameterServerClient<Signed>;
+
+const BUSY_KEY: &str = "gradhive-busy";
+
+/// Tells a caller to try again, for as long as it takes. Unlike other retries, these don't count towards
+/// giving up, since the peer is there and will be free.
+pub fn busy(why: impl Into<String>) -> Status {
+    let mut status = Status::unavailable(why);
+    status.metadata_mut().insert(BUSY_KEY, MetadataValue::from_static("1"));
+    status
+}
 
 /// Why a call failed for good.
 #[derive(Debug, thiserror::Error)]
@@ -87,19 +99,34 @@ type Relocate<C> = Arc<dyn Fn(&str) -> Option<(String, C)> + Send + Sync>;
 /// One process, reached through a client of type `C`. Must be made inside a tokio runtime.
 #[derive(Clone)]
 pub struct Peer<C> {
-    /// Absent for a worker, which is known by its address alone.
-    role: Option<Role>,
+    role: Role,
     place: Arc<Mutex<(String, C)>>,
+    link: Arc<Link>,
     relocate: Option<Relocate<C>>,
-    patience: Duration,
+    /// How long a call is retried for.
+    retry_for: Duration,
+}
+
+/// What all handles to one channel know of it.
+#[derive(Default)]
+struct Link {
+    /// Since when every attempt has failed to reach the peer.
+    failing_since: Mutex<Option<Instant>>,
+    is_relocating: AtomicBool,
+}
+
+impl<C> Peer<C> {
+    fn new(role: Role, addr: &str, client: C, retry_for: Duration) -> Self {
+        let place = Mutex::new((addr.to_owned(), client)).into();
+        Self { role, place, link: Arc::default(), relocate: None, retry_for }
+    }
 }
 
 impl Peer<MasterClient> {
-    /// The master at `addr`, retried for `patience`. A connection that is silent for a good part
-    /// of that is replaced.
-    pub fn master(addr: &str, token: &Token, patience: Duration) -> Result<Self> {
-        let place = Mutex::new((addr.to_owned(), master_client(addr, token, patience)?));
-        Ok(Self { role: Some(Role::Master), place: place.into(), relocate: None, patience })
+    /// The master at `addr`, whose calls are retried for `timeout`. A connection that is silent for a good
+    /// part of that is replaced.
+    pub fn master(addr: &str, token: &Token, timeout: Duration) -> Result<Self> {
+        Ok(Self::new(Role::Master, addr, master_client(addr, token, timeout)?, timeout))
     }
 
     /// Asks `locate` where the master is whenever a call fails, since a new one may listen elsewhere.
@@ -109,75 +136,64 @@ impl Peer<MasterClient> {
         token: Token,
         locate: impl Fn() -> Option<String> + Send + Sync + 'static,
     ) -> Self {
-        let patience = self.patience;
+        let timeout = self.retry_for;
         let relocate = move |current: &str| {
             let addr = locate().filter(|addr| addr != current)?;
-            master_client(&addr, &token, patience).ok().map(|client| (addr, client))
+            master_client(&addr, &token, timeout).ok().map(|client| (addr, client))
         };
         Self { relocate: Some(Arc::new(relocate)), ..self }
     }
 }
 
-fn master_client(addr: &str, token: &Token, patience: Duration) -> Result<MasterClient> {
+fn master_client(addr: &str, token: &Token, timeout: Duration) -> Result<MasterClient> {
     let client = master_client::MasterClient::with_interceptor(
-        channel(addr, token, patience)?,
+        channel(addr, token, timeout)?,
         token.clone(),
     );
     Ok(client.max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
 impl Peer<RendezvousClient> {
-    /// The rendezvous at `addr`, with `patience` as for [`Peer::master`].
-    pub fn rendezvous(addr: &str, token: &Token, patience: Duration) -> Result<Self> {
+    /// The rendezvous at `addr`, with `timeout` as for [`Peer::master`].
+    pub fn rendezvous(addr: &str, token: &Token, timeout: Duration) -> Result<Self> {
         let client =
-            RendezvousClient::new(Signed::new(channel(addr, token, patience)?, token.clone()));
-        let place = (addr.to_owned(), client.max_decoding_message_size(MAX_MESSAGE_BYTES));
-        Ok(Self {
-            role: Some(Role::Master),
-            place: Mutex::new(place).into(),
-            relocate: None,
-            patience,
-        })
+            RendezvousClient::new(Signed::new(channel(addr, token, timeout)?, token.clone()));
+        let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Ok(Self::new(Role::Master, addr, client, timeout))
     }
 }
 
 impl Peer<ServerClient> {
-    /// Server `id` at `addr`, with `patience` as for [`Peer::master`].
-    pub fn server(id: ServerId, addr: &str, token: &Token, patience: Duration) -> Result<Self> {
-        Ok(Peer::signed(Some(id), addr, token, patience)?.generated())
+    /// A server, or a worker's copy of the model, with `timeout` as for [`Peer::master`].
+    pub fn holder(holder: &Holder, token: &Token, timeout: Duration) -> Result<Self> {
+        Ok(Peer::signed(holder, token, timeout)?.generated())
     }
 }
 
 impl Peer<Signed> {
-    pub(crate) fn signed(
-        id: Option<ServerId>,
-        addr: &str,
-        token: &Token,
-        patience: Duration,
-    ) -> Result<Self> {
-        let signed = Signed::new(channel(addr, token, patience)?, token.clone());
-        let place = Mutex::new((addr.to_owned(), signed));
-        Ok(Self {
-            role: id.map(|id| Role::Server(id.0)),
-            place: place.into(),
-            relocate: None,
-            patience,
-        })
+    pub(crate) fn signed(holder: &Holder, token: &Token, timeout: Duration) -> Result<Self> {
+        let signed = Signed::new(channel(&holder.addr, token, timeout)?, token.clone());
+        Ok(Self::new(holder.role, &holder.addr, signed, timeout))
     }
 
     /// The generated client, on the same channel.
     pub(crate) fn generated(&self) -> Peer<ServerClient> {
         let (addr, signed) = self.place.lock().clone();
-        let place = Mutex::new((addr, ServerClient::new(signed))).into();
-        Peer { role: self.role, place, relocate: None, patience: self.patience }
+        let peer = Peer::new(self.role, &addr, ServerClient::new(signed), self.retry_for);
+        Peer { link: self.link.clone(), ..peer }
     }
 }
 
-impl<C: Clone> Peer<C> {
-    /// The same channel, retried for another length of time.
+impl<C: Clone + Send + 'static> Peer<C> {
+    /// The same channel, with calls that are retried for another length of time.
     #[must_use]
-    pub fn with_patience(&self, patience: Duration) -> Self {
-        Self { patience, ..self.clone() }
+    pub fn retried_for(&self, retry_for: Duration) -> Self {
+        Self { retry_for, ..self.clone() }
+    }
+
+    /// For how long every attempt at a call has failed to reach it, if the last one did.
+    pub fn failing_for(&self) -> Option<Duration> {
+        self.link.failing_since.lock().map(|since| since.elapsed())
     }
 
     /// Where it was last looked for.
@@ -186,11 +202,28 @@ impl<C: Clone> Peer<C> {
     }
 
     fn name(&self) -> String {
-        format!(
-            "{} at {}",
-            self.role.map_or("the worker".to_owned(), |role| role.to_string()),
-            self.addr()
-        )
+        format!("{} at {}", self.role, self.addr())
+    }
+
+    /// Looks for a better address. That reads the job's folder, which may be slow, so no call waits for it.
+    fn begin_relocating(&self) {
+        let Some(relocate) = self.relocate.clone() else { return };
+        if self.link.is_relocating.swap(true, Relaxed) {
+            return;
+        }
+        let (peer, runtime) = (self.clone(), tokio::runtime::Handle::current());
+        std::thread::spawn(move || {
+            let _context = runtime.enter();
+            if let Some(moved) = relocate(&peer.addr()) {
+                *peer.place.lock() = moved;
+            }
+            peer.link.is_relocating.store(false, Relaxed);
+        });
+    }
+
+    fn note_attempt(&self, was_reached: bool) {
+        let mut since = self.link.failing_since.lock();
+        *since = (!was_reached).then(|| since.unwrap_or_else(Instant::now));
     }
 
     /// Makes a call that is safe to repeat. Each attempt may take up to `deadline`.
@@ -206,7 +239,13 @@ impl<C: Clone> Peer<C> {
         let mut pauses = None;
         loop {
             let client = self.place.lock().1.clone();
-            let cause = match tokio::time::timeout(deadline, attempt(client)).await {
+            let outcome = tokio::time::timeout(deadline, attempt(client)).await;
+            let refusal = outcome.as_ref().ok().and_then(|answer| answer.as_ref().err());
+            let is_busy = refusal.is_some_and(|status| status.metadata().contains_key(BUSY_KEY));
+            let was_reached =
+                outcome.is_ok() && refusal.is_none_or(|status| status.source().is_none());
+            self.note_attempt(was_reached);
+            let cause = match outcome {
                 Ok(Ok(answer)) => return Ok(answer),
                 // It was made on this side, from a failure of the connection.
                 Ok(Err(status)) if status.source().is_some() => root_cause(&status),
@@ -221,22 +260,22 @@ impl<C: Clone> Peer<C> {
             // It is retried all the same, since another job's pod may have taken the address.
             if pauses.is_none()
                 && cause.to_lowercase().contains("certificate")
-                && !self.patience.is_zero()
+                && !self.retry_for.is_zero()
             {
                 tracing::warn!("{} has other certificates ({cause}); check --tls-dir", self.name());
             }
-            if let Some(moved) = self.relocate.as_ref().and_then(|relocate| relocate(&self.addr()))
-            {
-                *self.place.lock() = moved;
-            }
-            // Patience runs from the first failure: this process may have been frozen during the attempt.
+            self.begin_relocating();
+            // The time runs from the first failure, since this process may have been frozen during the attempt.
             let pauses = pauses.get_or_insert_with(|| {
                 ExponentialBackoffBuilder::new()
                     .with_initial_interval(Duration::from_millis(10))
                     .with_max_interval(Duration::from_millis(250))
-                    .with_max_elapsed_time(Some(self.patience))
+                    .with_max_elapsed_time(Some(self.retry_for))
                     .build()
             });
+            if is_busy {
+                pauses.start_time = Instant::now();
+            }
             let Some(pause) = pauses.next_backoff() else {
                 return Err(CallError::Unreachable {
                     peer: self.name(),
@@ -256,9 +295,9 @@ pub fn root_cause(error: &dyn std::error::Error) -> String {
     causes.last().map_or_else(|| error.to_string(), ToString::to_string)
 }
 
-fn channel(addr: &str, token: &Token, patience: Duration) -> Result<Channel> {
+fn channel(addr: &str, token: &Token, timeout: Duration) -> Result<Channel> {
     // Packets may be dropped with no word of it. Two of these leave time for a new connection.
-    let keep_alive = (patience / 4).clamp(Duration::from_secs(1), Duration::from_secs(5));
+    let keep_alive = (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(5));
     let scheme = if token.tls.is_some() { "https" } else { "http" };
     let endpoint = Endpoint::from_shared(format!("{scheme}://{addr}")).ok();
     let endpoint = endpoint.filter(|e| e.uri().port().is_some() && e.uri().path() == "/");

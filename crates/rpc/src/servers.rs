@@ -1,12 +1,12 @@
-//! All of a job's servers under one generation, as the master and the workers call them.
+//! Connections to all the holders of a [`Placement`], and the reads and writes that span them.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use gradhive_core::{Generation, Result, ServerId};
-use gradhive_model::internal::{dense_share, partition_of, server_of};
+use gradhive_core::{Generation, Placement, Result, ServerId, ShardRange};
+use gradhive_model::internal::partition_of;
 
 use crate::exchange::Lines;
 use crate::peer::Signed;
@@ -21,59 +21,41 @@ fn deadline(bytes: usize) -> Duration {
     Duration::from_secs(60 + (bytes / SLOWEST_BYTES_PER_S) as u64)
 }
 
-/// The servers, by id.
+/// The holders of a placement. Each is known by its place in [`Placement::holders`], which for a server
+/// is its id, and for a worker's copy its rank.
 #[derive(Clone)]
 pub struct Servers {
     channels: Vec<Peer<Signed>>,
     /// On the same channels.
     peers: Vec<Peer<ServerClient>>,
     lines: Vec<Arc<Lines>>,
+    /// The part of the model that is read from each, and written to it.
+    ranges: Vec<ShardRange>,
     generation: Generation,
 }
 
 impl Servers {
-    /// Connects lazily to each of `addrs`.
-    pub fn new(
-        addrs: &[String],
-        generation: Generation,
-        token: &Token,
-        patience: Duration,
-    ) -> Result<Self> {
-        let peer =
-            |(id, addr): (u32, &String)| Peer::signed(Some(ServerId(id)), addr, token, patience);
-        Ok(Self::on((0..).zip(addrs).map(peer).collect::<Result<_>>()?, generation))
+    /// Connects lazily, with `timeout` as for [`Peer::master`].
+    pub fn new(placement: &Placement, token: &Token, timeout: Duration) -> Result<Self> {
+        let channels = placement.holders().map(|holder| Peer::signed(holder, token, timeout));
+        Ok(Self::on(
+            channels.collect::<Result<_>>()?,
+            placement.push_ranges(),
+            placement.generation,
+        ))
     }
 
-    /// The same for the replicas of an all-reduce job, by rank.
-    pub fn replicas(
-        addrs: &[String],
-        generation: Generation,
-        token: &Token,
-        patience: Duration,
-    ) -> Result<Self> {
-        let peers = addrs.iter().map(|addr| Peer::signed(None, addr, token, patience));
-        Ok(Self::on(peers.collect::<Result<_>>()?, generation))
-    }
-
-    /// Just the first.
-    #[must_use]
-    pub fn first(&self) -> Self {
-        Self::on(self.channels[..1].to_vec(), self.generation)
-    }
-
-    fn on(channels: Vec<Peer<Signed>>, generation: Generation) -> Self {
+    fn on(channels: Vec<Peer<Signed>>, ranges: Vec<ShardRange>, generation: Generation) -> Self {
         let peers = channels.iter().map(Peer::generated).collect();
         let lines = channels.iter().map(|_| Arc::default()).collect();
-        Self { channels, peers, lines, generation }
+        Self { channels, peers, lines, ranges, generation }
     }
 
-    /// The same channels under another generation, retried for `patience`.
+    /// The same channels, with calls that are retried for another length of time.
     #[must_use]
-    pub fn renewed(&self, generation: Generation, patience: Duration) -> Self {
-        Self::on(
-            self.channels.iter().map(|peer| peer.with_patience(patience)).collect(),
-            generation,
-        )
+    pub fn retried_for(&self, longest: Duration) -> Self {
+        let channels = self.channels.iter().map(|peer| peer.retried_for(longest)).collect();
+        Self::on(channels, self.ranges.clone(), self.generation)
     }
 
     /// The generation that every call carries.
@@ -111,14 +93,9 @@ impl Servers {
         }
     }
 
-    /// Sets `values` from `offset` in a flat vector of `dense_len`.
-    pub async fn write_dense(
-        &self,
-        dense_len: usize,
-        offset: usize,
-        values: &[f32],
-    ) -> Result<(), CallError> {
-        let writes = self.overlaps(dense_len, offset..offset + values.len()).map(
+    /// Sets `values` from `offset` in the flat vector of dense values.
+    pub async fn write_dense(&self, offset: usize, values: &[f32]) -> Result<(), CallError> {
+        let writes = self.overlaps(offset..offset + values.len()).map(
             |(server, share_start, part)| async move {
                 for start in part.clone().step_by(CHUNK_VALUES) {
                     let values = values
@@ -144,7 +121,7 @@ impl Servers {
         let target = write_request::Target::Table(table as u32);
         let mut pending = vec![Payload::default(); self.peers.len()];
         for (&id, row) in ids.iter().zip(rows.chunks(width)) {
-            let server = server_of(partition_of(id), self.count());
+            let server = self.holder_of(partition_of(id));
             let payload = &mut pending[server.0 as usize];
             if payload.bytes() + size_of_val(&id) + size_of_val(row) > CHUNK_BYTES {
                 self.write(server, target, std::mem::take(payload)).await?;
@@ -159,15 +136,11 @@ impl Servers {
         try_join_all(rest).await.map(drop)
     }
 
-    /// Reads `range` of a flat vector of `dense_len`.
-    pub async fn read_dense(
-        &self,
-        dense_len: usize,
-        range: Range<usize>,
-    ) -> Result<Vec<f32>, CallError> {
+    /// Reads `range` of the flat vector of dense values.
+    pub async fn read_dense(&self, range: Range<usize>) -> Result<Vec<f32>, CallError> {
         const VALUES_PER_CALL: usize = 16 * CHUNK_VALUES;
         let mut values = Vec::with_capacity(range.len());
-        for (server, share_start, part) in self.overlaps(dense_len, range) {
+        for (server, share_start, part) in self.overlaps(range) {
             for start in part.clone().step_by(VALUES_PER_CALL) {
                 let [start, end] = [start, part.end.min(start + VALUES_PER_CALL)]
                     .map(|at| (at - share_start) as u64);
@@ -185,17 +158,20 @@ impl Servers {
         partition: usize,
     ) -> Result<Payload, CallError> {
         let source = read_request::Partition { table: table as u32, partition: partition as u32 };
-        self.read(server_of(partition, self.count()), read_request::Source::Partition(source)).await
+        self.read(self.holder_of(partition), read_request::Source::Partition(source)).await
+    }
+
+    fn holder_of(&self, partition: usize) -> ServerId {
+        ServerId(self.ranges.partition_point(|range| range.partitions.end <= partition) as u32)
     }
 
     /// Each server with a part of `range`: the start of its share, and that part.
     fn overlaps(
         &self,
-        dense_len: usize,
         range: Range<usize>,
     ) -> impl Iterator<Item = (ServerId, usize, Range<usize>)> {
         self.iter().filter_map(move |(server, _)| {
-            let share = dense_share(dense_len, server, self.count());
+            let share = &self.ranges[server.0 as usize].dense;
             let part = share.start.max(range.start)..share.end.min(range.end);
             (!part.is_empty()).then_some((server, share.start, part))
         })

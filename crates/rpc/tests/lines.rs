@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gradhive_core::{Generation, ServerId};
+use gradhive_core::{Generation, Holder, Placement, Role, ServerId};
 use gradhive_rpc::proto::{Chunk, ExchangeRequest, exchange_request, exchange_response};
 use gradhive_rpc::{Answering, Inbound, Outbound, Servers, Token, route_exchanges};
 use parking_lot::Mutex;
@@ -77,7 +77,8 @@ fn token() -> Token {
 }
 
 fn connect(addr: SocketAddr) -> Servers {
-    Servers::new(&[addr.to_string()], Generation(1), &token(), PATIENCE).unwrap()
+    let server = Holder { role: Role::Server(0), addr: addr.to_string() };
+    Servers::new(&Placement::sharded(Generation(1), 0, vec![server]), &token(), PATIENCE).unwrap()
 }
 
 async fn ask(servers: &Servers, step: u64) -> Result<u64, Option<Code>> {

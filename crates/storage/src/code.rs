@@ -1,14 +1,10 @@
 //! Which code a plugin's model was trained with. The weights mean nothing under other code.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use gradhive_core::{Error, Result};
+use gradhive_core::Error;
 use serde::{Deserialize, Serialize};
-
-use crate::{JobFolder, durable};
-
-pub(crate) const CODE: &str = "code.json";
 
 /// Digests of a plugin's code. They don't depend on where it is, so it may move. A built-in model has none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,23 +76,22 @@ pub struct CodeRecord {
     pub places: BTreeMap<String, PathBuf>,
 }
 
-impl JobFolder {
-    /// What `code.json` says, once a plugin's worker has joined the job.
-    pub fn code(&self) -> Result<Option<CodeRecord>> {
-        let path = self.path().join(CODE);
-        let record = durable::read(&path)?.map(|bytes| serde_json::from_slice(&bytes));
-        record.transpose().map_err(|error| {
-            Error::input(format!(
-                "{} is damaged: {error}; if the plugin's code hasn't changed, remove that file",
-                path.display()
-            ))
-        })
-    }
+/// The error for scoring a model with code that has this `change`.
+pub fn other_code_to_score(change: &str) -> Error {
+    Error::input(format!(
+        "the plugin's code is not the code that trained this model: {change}; give that code as \
+         --model-zoo, or add --allow-changed-code if it computes the same"
+    ))
+}
 
-    /// Writes `code.json`.
-    pub fn write_code(&self, record: &CodeRecord) -> Result<()> {
-        durable::write_json(&self.path().join(CODE), record)
-    }
+/// The error for going on with the job in `folder` with code that has this `change`.
+pub fn other_code_to_train(folder: &Path, change: &str) -> Error {
+    Error::input(format!(
+        "{} holds a job of other code: {change}; choose another --job-dir, with \
+         --checkpoint-dir-for-init to start from its weights, or put the code back, or add \
+         --allow-changed-code to go on with this job",
+        folder.display()
+    ))
 }
 
 #[cfg(test)]

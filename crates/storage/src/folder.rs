@@ -5,21 +5,23 @@ use std::io::ErrorKind::{
     AlreadyExists, NotADirectory, NotFound, PermissionDenied, ReadOnlyFilesystem,
 };
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
-use gradhive_core::paths::{CONVERTED, has_other_scheme, is_remote};
+use gradhive_core::paths::{CONVERTED, has_other_scheme};
 use gradhive_core::settings::{JobFile, JobFlags, Settings};
-use gradhive_core::{Error, Result};
+use gradhive_core::{Error, Generation, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::durable::{
-    self, PRIVATE, PUBLIC, TEMPORARY, append_json, names, read_json, removed, unwritable,
-};
+use crate::checkpoint::CheckpointStore;
+use crate::code::CodeRecord;
 use crate::export::MANIFEST;
-use crate::store::{self, Reader};
-use crate::{
-    Event, Generations, JobStatus, Logs, MasterContact, MetricsLine, Shelf, Summary, Tenure,
-    TrainLine,
+use crate::generations::Generations;
+use crate::logs::Logs;
+use crate::records::{Event, JobStatus, MasterContact, MetricsLine, Summary, TrainLine};
+use crate::store::{
+    self, Fault, Fence, FolderChange, Location, Reader, Readers, TEMPORARY, unwritable,
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -30,6 +32,7 @@ const CHECKPOINTS: &str = "checkpoints";
 const GENERATIONS: &str = "generations";
 const LOGS: &str = "logs";
 const SETTINGS: &str = "job.toml";
+const CODE: &str = "code.json";
 const DATA: &str = "data.json";
 const INDEX: &str = "index.json";
 const SUMMARY: &str = "summary.json";
@@ -39,7 +42,7 @@ const CHECKUP: &str = "checkup.json";
 const CONTACT: &str = "master.json";
 const TOKEN: &str = "token";
 /// What a job records of itself.
-const RECORDS: [&str; 7] = [SETTINGS, crate::code::CODE, DATA, INDEX, SUMMARY, METRICS, EVENTS];
+const RECORDS: [&str; 7] = [SETTINGS, CODE, DATA, INDEX, SUMMARY, METRICS, EVENTS];
 
 #[derive(Serialize, Deserialize)]
 struct Marker {
@@ -55,32 +58,43 @@ pub fn random_token() -> Result<String> {
 
 /// A job folder, which may not exist yet.
 #[derive(Clone, Debug)]
-pub struct JobFolder(PathBuf);
+pub struct JobFolder(Location);
 
 impl JobFolder {
     /// Touches nothing.
-    pub fn new(path: &Path) -> Self {
-        Self(path.to_owned())
+    pub fn new(folder: impl Into<Location>) -> Self {
+        Self(folder.into())
+    }
+
+    /// The same folder, in which nothing is changed once `fence` refuses. A master writes through this.
+    #[must_use]
+    pub fn fenced(&self, fence: Arc<dyn Fence>) -> Self {
+        Self(self.0.fenced(fence))
     }
 
     /// The folder.
     pub fn path(&self) -> &Path {
-        &self.0
+        self.0.path()
     }
 
     /// Where the export goes.
     pub fn model(&self) -> PathBuf {
+        self.path().join(MODEL)
+    }
+
+    /// The same, to write it through this folder's fence.
+    pub fn model_location(&self) -> Location {
         self.0.join(MODEL)
     }
 
     /// Its checkpoints.
-    pub fn checkpoints(&self) -> Shelf {
-        Shelf::new(&self.0.join(CHECKPOINTS))
+    pub fn checkpoints(&self) -> CheckpointStore {
+        CheckpointStore::new(self.0.join(CHECKPOINTS))
     }
 
     /// Who has owned it.
     pub fn generations(&self) -> Generations {
-        Generations::new(&self.0.join(GENERATIONS))
+        Generations::new(self.0.join(GENERATIONS))
     }
 
     /// Whether a master lives, even a frozen one.
@@ -90,18 +104,18 @@ impl JobFolder {
 
     /// Whether it holds a model, or the checkpoint of any step.
     pub fn has_progress(&self) -> Result<bool> {
-        Ok(store::exists(&self.model().join(MANIFEST))?
+        Ok(self.model_location().join(MANIFEST).exists()?
             || self.checkpoints().list()?.iter().any(|id| id.version > 0))
     }
 
     /// Its processes' logs.
     pub fn logs(&self) -> Logs {
-        Logs::new(self.0.join(LOGS))
+        Logs::new(self.path().join(LOGS))
     }
 
     /// Where the master of `gradhive predict` puts the model's outputs, as raw float32.
     pub fn predictions(&self) -> PathBuf {
-        self.0.join("predictions.f32")
+        self.path().join("predictions.f32")
     }
 
     /// Whether it is a job's folder already. Refuses one of a newer format, or one that holds
@@ -109,19 +123,19 @@ impl JobFolder {
     pub fn is_job(&self) -> Result<bool> {
         let marker = self.0.join(MARKER);
         let others = [CONTACT, TOKEN, CHECKUP, MODEL, CHECKPOINTS, GENERATIONS];
-        if has_other_scheme(&self.0) {
+        if has_other_scheme(self.path()) {
             return Err(self.refuse("is neither a folder nor an s3:// URL".to_owned()));
         }
         // Listed first: a master that is starting now writes its marker before any of these.
-        let present = store::first_look(&self.0, names(&self.0))?;
+        let present = self.0.names()?;
         let taken =
             RECORDS.into_iter().chain(others).find(|name| present.iter().any(|p| p == name));
-        if store::exists(&marker)? {
-            return match read_json(&marker)? {
+        if marker.exists()? {
+            return match marker.read_json()? {
                 Some(Marker { format_version: FORMAT_VERSION }) => Ok(true),
                 Some(Marker { format_version }) => Err(Error::input(format!(
                     "{} has format version {format_version}, but this gradhive reads {FORMAT_VERSION}; upgrade it",
-                    self.0.display()
+                    self.path().display()
                 ))),
                 None => Err(self.refuse(format!("has a {MARKER} that is damaged"))),
             };
@@ -134,108 +148,138 @@ impl JobFolder {
     /// Makes it a job's folder, unless it is one.
     pub fn create(&self) -> Result<()> {
         let is_job = self.is_job()?;
-        crate::lease::check_store(&self.0)?;
+        let store = self.0.store();
+        store.check_claims(self.path()).map_err(|error| match Fault::of(&error) {
+            Fault::Transient => unwritable(self.path(), error),
+            _ => Error::input(unwritable(self.path(), error)),
+        })?;
         if is_job {
             return Ok(());
         }
         let marker = serde_json::json!(Marker { format_version: FORMAT_VERSION });
-        let made = store::make_folder(&self.0).and_then(|()| {
-            durable::try_write(&self.0.join(MARKER), format!("{marker:#}\n").as_bytes(), PUBLIC)
+        let made = store.change_folder(self.path(), FolderChange::Make).and_then(|()| {
+            store.write(
+                &self.path().join(MARKER),
+                format!("{marker:#}\n").as_bytes(),
+                Readers::Anyone,
+            )
         });
         made.map_err(|error| match error.kind() {
             PermissionDenied | ReadOnlyFilesystem | NotFound | NotADirectory | AlreadyExists => {
                 self.refuse(format!("can't be made or written to ({error})"))
             }
-            _ => unwritable(&self.0, error),
+            _ => unwritable(self.path(), error),
         })
     }
 
     fn refuse(&self, why: String) -> Error {
-        Error::input(format!("{} {why}; choose another --job-dir", self.0.display()))
+        Error::input(format!("{} {why}; choose another --job-dir", self.path().display()))
     }
 
-    /// Forgets a job that has made no progress, so that another can begin.
-    pub fn reset(&self, tenure: &Tenure) -> Result<()> {
-        let shelf = self.checkpoints();
-        shelf
+    /// Forgets a job that has made no progress, so that another can begin in generation `own`.
+    pub fn reset(&self, own: Generation) -> Result<()> {
+        let checkpoints = self.checkpoints();
+        checkpoints
             .list()?
             .into_iter()
             .filter(|id| id.version == 0)
-            .try_for_each(|id| shelf.remove(id))?;
-        self.generations().drop_notes(tenure.generation())?;
+            .try_for_each(|id| checkpoints.remove(id))?;
+        self.generations().remove_journals(own)?;
         // The reader's code may have changed.
-        let converted = names(&self.0.join(CONVERTED))?;
+        let converted = self.0.join(CONVERTED).names()?;
         self.remove(converted.iter().map(|name| Path::new(CONVERTED).join(name)))?;
-        self.remove(RECORDS.into_iter().chain([CHECKUP]))
+        let is_record = |name: &String| RECORDS.contains(&name.as_str()) || name == CHECKUP;
+        self.remove(self.0.names()?.into_iter().filter(is_record))
     }
 
     /// Makes it the folder of an unfinished job again.
     pub fn reopen(&self) -> Result<()> {
-        for name in names(&self.0)?.into_iter().filter(|name| name.starts_with(TEMPORARY)) {
+        for name in self.0.names()? {
             // A folder is an unfinished export, which the next export clears.
-            if !store::is_dir(&self.0.join(&name))? {
-                self.remove([name])?;
+            let is_partial =
+                name.starts_with(TEMPORARY) && !store::is_dir(&self.path().join(&name))?;
+            if is_partial || name == SUMMARY {
+                self.0.join(name).remove()?;
             }
         }
-        self.remove([SUMMARY])
+        Ok(())
     }
 
     fn remove(&self, names: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
-        let mut paths = names.into_iter().map(|name| self.0.join(name));
-        paths.try_for_each(|path| removed(&path, store::remove(&path)))
+        names.into_iter().try_for_each(|name| self.0.join(name).remove())
     }
 
     /// What `job.toml` says, once it has been written.
     pub fn settings(&self) -> Result<Option<Settings>> {
-        let path = self.0.join(SETTINGS);
-        let text = store::read(&path).and_then(|bytes| io::read_to_string(bytes.as_slice()));
+        let path = self.path().join(SETTINGS);
+        let text =
+            self.0.store().read(&path).and_then(|bytes| io::read_to_string(bytes.as_slice()));
         let Some(text) = store::named(&path, text)? else { return Ok(None) };
-        Settings::resolve(Some(JobFile { path: &path, text: &text }), JobFlags::default(), &self.0)
-            .map(Some)
+        Settings::resolve(
+            Some(JobFile { path: &path, text: &text }),
+            JobFlags::default(),
+            self.path(),
+        )
+        .map(Some)
     }
 
     /// Writes `data.json`, which pins the job's data, and before it `index.json`, which only saves time.
     pub fn write_data(&self, pinned: &impl Serialize, index: &impl Serialize) -> Result<()> {
-        let path = self.0.join(INDEX);
-        durable::write(
-            &path,
-            &serde_json::to_vec(index).map_err(|e| unwritable(&path, e))?,
-            PUBLIC,
-        )?;
-        durable::write_json(&self.0.join(DATA), pinned)
+        let file = self.0.join(INDEX);
+        let index = serde_json::to_vec(index).map_err(|e| unwritable(file.path(), e))?;
+        file.write(&index, Readers::Anyone)?;
+        self.0.join(DATA).write_json(pinned)
     }
 
     /// What `data.json` says. A damaged one is an error, since without it any data would pass.
     pub fn pinned_data<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        let path = self.0.join(DATA);
-        let pinned = durable::read(&path)?.map(|bytes| serde_json::from_slice(&bytes));
-        pinned.transpose().map_err(|error| {
+        self.read_binding_record(DATA, "the job's data")
+    }
+
+    /// What `code.json` says, once a plugin's worker has joined the job.
+    pub fn code(&self) -> Result<Option<CodeRecord>> {
+        self.read_binding_record(CODE, "the plugin's code")
+    }
+
+    /// Writes `code.json`.
+    pub fn write_code(&self, record: &CodeRecord) -> Result<()> {
+        self.0.join(CODE).write_json(record)
+    }
+
+    /// Reads the file `name`, which ties the job to its `subject`.
+    fn read_binding_record<T: DeserializeOwned>(
+        &self,
+        name: &str,
+        subject: &str,
+    ) -> Result<Option<T>> {
+        let file = self.0.join(name);
+        file.read()?.map(|bytes| serde_json::from_slice(&bytes)).transpose().map_err(|error| {
             Error::input(format!(
-                "{} is damaged: {error}; if the job's data hasn't changed, remove that file",
-                path.display()
+                "{} is damaged: {error}; if {subject} hasn't changed, remove that file",
+                file.path().display()
             ))
         })
     }
 
     /// What `index.json` says.
     pub fn index<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        read_json(&self.0.join(INDEX))
+        self.0.join(INDEX).read_json()
     }
 
     /// Writes `job.toml`.
     pub fn write_settings(&self, settings: &Settings) -> Result<()> {
-        durable::write(&self.0.join(SETTINGS), settings.to_toml()?.as_bytes(), PUBLIC)
+        self.0.join(SETTINGS).write(settings.to_toml()?.as_bytes(), Readers::Anyone)
     }
 
     /// Writes the token, readable by its owner alone.
     pub fn write_token(&self, token: &str) -> Result<()> {
-        durable::write(&self.0.join(TOKEN), token.as_bytes(), PRIVATE)
+        self.0.join(TOKEN).write(token.as_bytes(), Readers::Owner)
     }
 
     /// The token, until the job has succeeded. Other users are not meant to read it, and get `None`.
     pub fn token(&self) -> Result<Option<String>> {
-        let path = self.0.join(TOKEN);
-        match store::read(&path) {
+        let path = self.path().join(TOKEN);
+        match self.0.store().read(&path) {
             Err(error) if error.kind() == PermissionDenied => Ok(None),
             read => Ok(store::named(&path, read)?.and_then(|bytes| String::from_utf8(bytes).ok())),
         }
@@ -243,23 +287,23 @@ impl JobFolder {
 
     /// Says where the master listens.
     pub fn write_contact(&self, contact: &MasterContact) -> Result<()> {
-        durable::write_json(&self.0.join(CONTACT), contact)
+        self.0.join(CONTACT).write_json(contact)
     }
 
     /// Where the master listens, while one runs.
     pub fn contact(&self) -> Result<Option<MasterContact>> {
-        read_json(&self.0.join(CONTACT))
+        self.0.join(CONTACT).read_json()
     }
 
-    /// How long to wait between looks at it, if a disk would be given `local`.
-    pub fn poll_interval(&self, local: std::time::Duration) -> std::time::Duration {
-        if is_remote(&self.0) { local.max(std::time::Duration::from_millis(250)) } else { local }
+    /// How long to wait between polls of it, if a disk would be given `local`.
+    pub fn poll_interval(&self, local: Duration) -> Duration {
+        local.max(self.0.store().poll_interval())
     }
 
     /// Writes `summary.json`, and removes what only a running job needs.
     pub fn finish(&self, summary: Summary) -> Result<()> {
         let summary = Summary { format_version: FORMAT_VERSION, ..summary };
-        let written = durable::write_json(&self.0.join(SUMMARY), &summary);
+        let written = self.0.join(SUMMARY).write_json(&summary);
         // Processes that outlive a stop may join the job again when it is resumed.
         let token = (summary.status == JobStatus::Succeeded).then_some(TOKEN);
         self.remove([CONTACT].into_iter().chain(token)).and(written)
@@ -267,34 +311,34 @@ impl JobFolder {
 
     /// The summary, once the job has ended.
     pub fn summary(&self) -> Result<Option<Summary>> {
-        read_json(&self.0.join(SUMMARY))
+        self.0.join(SUMMARY).read_json()
     }
 
     /// Writes `checkup.json`: how the processes fared at the end.
     pub fn write_checkup(&self, checkup: &impl Serialize) -> Result<()> {
-        durable::write_json(&self.0.join(CHECKUP), checkup)
+        self.0.join(CHECKUP).write_json(checkup)
     }
 
     /// What `checkup.json` says.
     pub fn checkup<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        read_json(&self.0.join(CHECKUP))
+        self.0.join(CHECKUP).read_json()
     }
 
     /// Where TensorBoard's event files go, unless the job says otherwise.
     pub fn tensorboard(&self) -> PathBuf {
-        self.0.join("tensorboard")
+        self.path().join("tensorboard")
     }
 
     /// The whole lines of `metrics.jsonl`.
     pub fn metrics(&self) -> Result<Vec<MetricsLine>> {
-        let bytes = durable::read(&self.0.join(METRICS))?.unwrap_or_default();
+        let bytes = self.0.join(METRICS).read()?.unwrap_or_default();
         let lines = bytes.split(|&byte| byte == b'\n');
         Ok(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect())
     }
 
-    /// Adds a line to `metrics.jsonl`.
-    pub fn add_metrics(&self, line: &MetricsLine) -> Result<()> {
-        append_json(&self.0.join(METRICS), line)
+    /// Adds to `metrics.jsonl`.
+    pub fn add_metrics(&self, lines: &[MetricsLine]) -> Result<()> {
+        self.0.join(METRICS).append_json(lines)
     }
 
     /// Drops the lines of `metrics.jsonl` that will be written again: those of training after
@@ -305,8 +349,8 @@ impl JobFolder {
         version: u64,
         judged_version: u64,
     ) -> Result<(u64, Vec<MetricsLine>)> {
-        let path = self.0.join(METRICS);
-        let bytes = durable::read(&path)?.unwrap_or_default();
+        let file = self.0.join(METRICS);
+        let bytes = file.read()?.unwrap_or_default();
         let (mut furthest, mut lines, mut kept) = (0, Vec::new(), Vec::new());
         for text in bytes.split_inclusive(|&byte| byte == b'\n') {
             let Ok(line) = serde_json::from_slice(text) else { continue };
@@ -323,30 +367,30 @@ impl JobFolder {
             }
         }
         if kept.len() < bytes.len() {
-            durable::write(&path, &kept, PUBLIC)?;
+            file.write(&kept, Readers::Anyone)?;
         }
         Ok((furthest, lines))
     }
 
     /// The offset in `events.jsonl` of the next event.
     pub fn events_end(&self) -> Result<u64> {
-        let path = self.0.join(EVENTS);
-        Ok(store::named(&path, store::size(&path))?.unwrap_or(0))
+        Ok(self.0.join(EVENTS).size()?.unwrap_or(0))
     }
 
-    /// Adds a line to `events.jsonl`.
-    pub fn add_event(&self, event: &Event) -> Result<()> {
-        append_json(&self.0.join(EVENTS), event)
+    /// Adds to `events.jsonl`.
+    pub fn add_events(&self, events: &[Event]) -> Result<()> {
+        self.0.join(EVENTS).append_json(events)
     }
 
     /// The whole lines of `events.jsonl` after byte `offset`, which moves past them.
     pub fn events_after(&self, offset: &mut u64) -> Result<Vec<Event>> {
-        let path = self.0.join(EVENTS);
+        let path = self.path().join(EVENTS);
         let read = |file: Reader| file.range(file.size().min(*offset)..file.size());
-        let bytes = match Reader::open(&path).and_then(read) {
+        let bytes = match Reader::open(self.0.join(EVENTS)).and_then(read) {
             // In S3 a new event replaces the object. The next call reads the new one.
             Err(error)
-                if is_remote(&path) && error.kind() == io::ErrorKind::StaleNetworkFileHandle =>
+                if !self.0.store().has_folders()
+                    && error.kind() == io::ErrorKind::StaleNetworkFileHandle =>
             {
                 return Ok(Vec::new());
             }

@@ -3,29 +3,27 @@
 //! Internal to gradhive: nothing here is a stable API. The formats are: see docs/formats.md.
 
 mod checkpoint;
+mod checksum;
 mod code;
-mod direct;
-mod durable;
 mod export;
 mod folder;
-mod lease;
+mod generations;
 mod logs;
 mod records;
 mod saved;
 pub mod store;
-mod tenure;
 
 pub use checkpoint::{
-    Block, Checkpoint, CheckpointId, Contents, Part, ShardFile, ShardReader, ShardWriter, Shelf,
-    Unusable,
+    Block, Checkpoint, CheckpointId, CheckpointStore, Contents, Part, Retention, ShardFile,
+    ShardReader, ShardWriter, Unusable,
 };
-pub use code::{Code, CodeRecord, PluginRun};
+pub use code::{Code, CodeRecord, PluginRun, other_code_to_score, other_code_to_train};
 pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart};
 pub use folder::{JobFolder, random_token};
+pub use generations::{Generations, LeaderLease};
 pub use logs::Logs;
 pub use records::{
     Breakdown, Decisions, Evaluation, Event, EventKind, JobStatus, KubernetesJob, MasterContact,
     MetricsLine, Recovery, Summary, TrainLine, time_now,
 };
 pub use saved::Saved;
-pub use tenure::{Generations, Tenure};

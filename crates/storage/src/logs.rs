@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use gradhive_core::paths::is_remote;
 use gradhive_core::{Result, Role};
 
-use crate::durable::{self, checksum, names, unwritable};
-use crate::store::{self, Writer};
+use crate::checksum::checksum;
+use crate::store::{self, Location, Writer, unwritable};
 
 /// The logs of one job.
 #[derive(Clone, Debug)]
@@ -21,9 +21,14 @@ fn file_name(role: Role) -> String {
 
 fn roles_in(folder: &Path) -> Result<Vec<Role>> {
     let role = |name: String| Role::from_name(name.strip_suffix(".log")?);
-    let mut roles: Vec<Role> = names(folder)?.into_iter().filter_map(role).collect();
+    let mut roles: Vec<Role> =
+        Location::from(folder).names()?.into_iter().filter_map(role).collect();
     roles.sort();
     Ok(roles)
+}
+
+fn open_to_append(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).open(path)
 }
 
 /// The length of a log, which is 0 before it is begun.
@@ -56,7 +61,7 @@ impl Logs {
         let path = self.local_path(role);
         let attempt = || {
             if !is_remote(&self.0) {
-                return store::make_folder(&self.0).and_then(|()| durable::open_to_append(&path));
+                return store::make_folder(&self.0).and_then(|()| open_to_append(&path));
             }
             DirBuilder::new().recursive(true).mode(0o700).create(self.local())?;
             if self.local().symlink_metadata()?.uid() != rustix::process::geteuid().as_raw() {
@@ -66,7 +71,7 @@ impl Logs {
             if length(&self.path(role))? > length(&path)? {
                 fs::write(&path, store::read(&self.path(role))?)?;
             }
-            durable::open_to_append(&path)
+            open_to_append(&path)
         };
         attempt().map_err(|e| unwritable(&path, e))
     }

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use gradhive_core::{Error, Result};
 
-use crate::checkpoint::{self, Checkpoint, Shelf};
-use crate::store::{exists, first_look};
-use crate::{Export, JobFolder, Manifest, export};
+use crate::checkpoint::{self, Checkpoint, CheckpointStore};
+use crate::export::{self, Export, Manifest};
+use crate::folder::JobFolder;
+use crate::store::exists;
 
 /// An export or a checkpoint.
 #[derive(Debug)]
@@ -22,16 +23,16 @@ impl Saved {
     pub fn to_score(path: &Path) -> Result<Self> {
         let folder = JobFolder::new(path);
         for place in [path, &folder.model()] {
-            if first_look(path, exists(&place.join(export::MANIFEST)))? {
+            if exists(&place.join(export::MANIFEST))? {
                 return Export::open(place).map(Self::Export);
             }
         }
         if exists(&path.join(checkpoint::MANIFEST))? {
             return Ok(Self::Checkpoint(Checkpoint::open(path)?));
         }
-        for shelf in [folder.checkpoints(), Shelf::new(path)] {
-            if let Some(latest) = shelf.list()?.pop() {
-                return Ok(Self::Checkpoint(Checkpoint::open(&shelf.path(latest))?));
+        for store in [folder.checkpoints(), CheckpointStore::new(path)] {
+            if let Some(latest) = store.list()?.pop() {
+                return Ok(Self::Checkpoint(Checkpoint::open(&store.path(latest))?));
             }
         }
         Err(Error::input(format!(
@@ -44,9 +45,9 @@ impl Saved {
     /// For a warm start. As [`Self::to_score`], but a job's export gives way to the checkpoint of
     /// the same weights, which has the optimizer's state too.
     pub fn to_train(path: &Path) -> Result<Self> {
-        let (saved, shelf) = (Self::to_score(path)?, JobFolder::new(path).checkpoints());
-        match (&saved, shelf.at(saved.model().model_version)?) {
-            (Self::Export(_), Some(id)) => Ok(Self::Checkpoint(Checkpoint::open(&shelf.path(id))?)),
+        let (saved, store) = (Self::to_score(path)?, JobFolder::new(path).checkpoints());
+        match (&saved, store.at(saved.model().model_version)?) {
+            (Self::Export(_), Some(id)) => Ok(Self::Checkpoint(Checkpoint::open(&store.path(id))?)),
             _ => Ok(saved),
         }
     }

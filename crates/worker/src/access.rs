@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use gradhive_core::{Error, Generation, Result};
+use gradhive_core::{Error, Placement, Result};
 use gradhive_rpc::{CallError, MasterClient, Peer, Servers, Token};
 use tonic::Code;
 
@@ -31,40 +31,32 @@ pub(crate) struct ServerAccess {
     pub master: Peer<MasterClient>,
     pub token: Token,
     pub silence: Duration,
-    /// Whether the other workers' replicas stand in for servers.
-    pub is_allreduce: bool,
 }
 
 impl ServerAccess {
-    pub(crate) fn connect(&self, addrs: &[String], generation: Generation) -> Result<Servers> {
-        let (given, count) = (self.addrs.len(), addrs.len());
+    pub(crate) fn connect(&self, placement: &Placement) -> Result<Servers> {
+        let (given, count) = (self.addrs.len(), placement.holders().count());
         if given != 0 && given != count {
             return Err(Error::input(format!(
                 "--ps-addrs has {given} servers, but the job has {count}"
             )));
         }
-        let reachable: Vec<String> = addrs.iter().map(|addr| self.reachable(addr)).collect();
-        let connect = if self.is_allreduce { Servers::replicas } else { Servers::new };
-        let servers = connect(
-            if given == 0 { &reachable } else { &self.addrs },
-            generation,
-            &self.token,
-            self.silence,
-        )?;
-        // Twice the master's patience, so that a lost server is the master's to deal with.
-        Ok(servers.renewed(generation, 2 * self.silence))
+        let mut placement = placement.clone();
+        let holders = placement.shards.iter_mut().flat_map(|shard| &mut shard.copies);
+        for (place, holder) in holders.enumerate() {
+            holder.addr =
+                self.addrs.get(place).cloned().unwrap_or_else(|| self.reachable(&holder.addr));
+        }
+        // Twice as long as the master waits, so that a lost server is the master's to deal with.
+        Ok(Servers::new(&placement, &self.token, self.silence)?.retried_for(2 * self.silence))
     }
 
-    /// The same, for pushes. A worker with a replica must outlast a lost master, so it is the
-    /// replica that decides when another is out of reach.
-    pub(crate) fn connect_to_push(
-        &self,
-        addrs: &[String],
-        generation: Generation,
-    ) -> Result<Servers> {
+    /// The same, for pushes. A worker that holds a copy of the model must outlast a lost master, so it
+    /// never gives up on a push. Its replica decides when another worker is out of reach.
+    pub(crate) fn connect_to_push(&self, placement: &Placement) -> Result<Servers> {
         const FOR_GOOD: Duration = Duration::from_secs(365 * 86_400);
-        let servers = self.connect(addrs, generation)?;
-        Ok(if self.is_allreduce { servers.renewed(generation, FOR_GOOD) } else { servers })
+        let servers = self.connect(placement)?;
+        Ok(if placement.is_on_workers() { servers.retried_for(FOR_GOOD) } else { servers })
     }
 
     /// How long after `error` the master may take to begin a generation.

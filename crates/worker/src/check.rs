@@ -12,8 +12,9 @@ use gradhive_model::internal::{Engine, Inputs, ModelSpec, Wanted, row_ranges};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::feed::{Key, Prepared, Preparer};
+use crate::framework::{self, Framework};
+use crate::gradient;
 use crate::probe::{Probe, Reach};
-use crate::{Framework, gradient, role};
 
 /// From the start of the epoch. Its last, which may be short, is run too.
 const MINIBATCHES: u64 = 8;
@@ -25,7 +26,7 @@ pub(crate) fn check(
     is_reversed: bool,
 ) -> Result<Findings> {
     framework.prepare(settings, WorkerId(0))?;
-    let (mut engine, spec) = role::build(framework, settings, data)?;
+    let (mut engine, spec) = framework::build(framework, settings, data)?;
     let last = data.plan().epoch_minibatches() - 1;
     let mut keys = Vec::new();
     for training in [true, false] {

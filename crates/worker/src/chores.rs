@@ -10,8 +10,8 @@ use gradhive_launch::Chore;
 use gradhive_storage::store::{Reader, Writer};
 use serde_json::json;
 
-use crate::Framework;
 use crate::check::check;
+use crate::framework::Framework;
 
 pub(crate) fn run(request: &Path, framework: &mut dyn Framework) -> Result<()> {
     Chore::answer(request, |chore, settings| {

@@ -14,7 +14,7 @@ use gradhive_model::internal::{
 use gradhive_model::{DenseFeature, Schema};
 use gradhive_storage::Manifest;
 
-use crate::Framework;
+use crate::framework::Framework;
 use crate::probe::{Probe, randomize, sparse_feature_of};
 
 const RECORDS: usize = 64;

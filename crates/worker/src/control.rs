@@ -1,13 +1,13 @@
-//! The worker's link to the master: heartbeats and reports go out, orders come in.
+//! The worker's link to the master: heartbeats and reports go out, and assignments come in.
 
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, ErrorKind, Generation, Lease, LeaseId, Result, Role};
+use gradhive_core::{Error, ErrorKind, Generation, Lease, LeaseId, Placement, Result, Role};
 use gradhive_data::JobData;
 use gradhive_launch::{LoadedCode, Probe, RoleArgs};
 use gradhive_model::internal::{MetricState, ModelSpec, Reshaping};
@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tonic::Code;
 
-use crate::exchange::CallTimes;
+use crate::link::LinkStatus;
 
 /// The master answers a waiting call within a second.
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -34,14 +34,22 @@ pub(crate) struct Score {
     pub outputs: Vec<f32>,
 }
 
+/// What a lease has given, for its report.
+pub(crate) enum TaskResult {
+    /// The servers have its result.
+    None,
+    Score(Box<Score>),
+    Reshapings(Vec<Reshaping>),
+}
+
 /// What the master wants of this worker now.
 #[derive(Clone, Debug)]
-pub(crate) struct Orders {
+pub(crate) struct Assignment {
     pub ended: bool,
     /// 0 while the servers are being loaded.
     pub generation: Generation,
-    /// Empty while there are no leases.
-    pub server_addrs: Vec<String>,
+    /// Absent while there are no leases.
+    pub placement: Option<Placement>,
     pub leases: Vec<Lease>,
 }
 
@@ -51,38 +59,42 @@ struct Activity {
     waiting: AtomicBool,
     pace_us: AtomicU64,
     times: Mutex<proto::StepTimes>,
-    calls: CallTimes,
+    link: LinkStatus,
     probe: Probe,
 }
 
 /// The compute thread's end of the link.
 pub(crate) struct Control {
-    orders: RefCell<watch::Receiver<Orders>>,
+    assignment: RefCell<watch::Receiver<Assignment>>,
     /// Holds at most one report for each lease.
     reports: mpsc::UnboundedSender<(Generation, Done)>,
     generation: Cell<Generation>,
-    /// Spent waiting since [`Self::take_waited`].
-    waited: Cell<Duration>,
     activity: Arc<Activity>,
 }
 
 impl Control {
-    /// The orders, if they changed since the last call.
-    pub(crate) fn new_orders(&self) -> Option<Orders> {
-        let mut orders = self.orders.borrow_mut();
-        orders.has_changed().unwrap_or(true).then(|| orders.borrow_and_update().clone())
+    /// The assignment, if it has changed since the last call.
+    pub(crate) fn new_assignment(&self) -> Option<Assignment> {
+        let mut assignment = self.assignment.borrow_mut();
+        assignment.has_changed().unwrap_or(true).then(|| assignment.borrow_and_update().clone())
     }
 
-    /// Waits until [`Self::new_orders`] has something.
-    pub(crate) fn orders_change(&self) -> impl Future<Output = ()> + use<> {
-        let mut orders = self.orders.borrow().clone();
-        async move { drop(orders.changed().await) }
+    /// Waits until [`Self::new_assignment`] has something.
+    pub(crate) fn assignment_changes(&self) -> impl Future<Output = ()> + use<> {
+        let mut assignment = self.assignment.borrow().clone();
+        async move { drop(assignment.changed().await) }
     }
 
     /// Waits until the job has ended, or has moved on from the generation of this worker's work.
     pub(crate) fn generation_ends(&self) -> impl Future<Output = ()> + use<> {
-        let (mut orders, own) = (self.orders.borrow().clone(), self.generation());
-        async move { drop(orders.wait_for(|orders| orders.ended || orders.generation != own).await) }
+        let (mut assignment, own) = (self.assignment.borrow().clone(), self.generation());
+        async move {
+            drop(
+                assignment
+                    .wait_for(|assignment| assignment.ended || assignment.generation != own)
+                    .await,
+            )
+        }
     }
 
     /// The generation that this worker's work began in.
@@ -94,30 +106,17 @@ impl Control {
         self.generation.set(generation);
     }
 
-    pub(crate) fn report_done(&self, lease: LeaseId, score: Option<&Score>) {
-        let done = Done {
-            lease: lease.0,
-            metrics_json: score.map(|score| to_json(&score.metrics)).unwrap_or_default(),
-            times: Some(*self.activity.times.lock()),
-            outputs: score
-                .iter()
-                .flat_map(|score| &score.outputs)
-                .flat_map(|value| value.to_le_bytes())
-                .collect(),
-            ..Done::default()
-        };
-        self.send(done);
-    }
-
-    pub(crate) fn report_comparison(&self, lease: LeaseId, reshapings: &[Reshaping]) {
-        self.send(Done {
-            lease: lease.0,
-            reshapings_json: to_json(&reshapings),
-            ..Done::default()
-        });
-    }
-
-    fn send(&self, done: Done) {
+    pub(crate) fn report_done(&self, lease: LeaseId, result: TaskResult) {
+        let mut done =
+            Done { lease: lease.0, times: Some(*self.activity.times.lock()), ..Done::default() };
+        match result {
+            TaskResult::None => {}
+            TaskResult::Score(score) => {
+                done.metrics_json = to_json(&score.metrics);
+                done.outputs = score.outputs.iter().flat_map(|value| value.to_le_bytes()).collect();
+            }
+            TaskResult::Reshapings(reshapings) => done.reshapings_json = to_json(&reshapings),
+        }
         // The other end is gone only once the job has ended.
         let _ = self.reports.send((self.generation(), done));
     }
@@ -126,32 +125,23 @@ impl Control {
         self.activity.progress.fetch_add(1, Relaxed);
     }
 
-    /// A minibatch took `own_time`, apart from waits for servers.
-    pub(crate) fn note_pace(&self, own_time: Duration) {
+    /// A minibatch took `own_time` to read and compute, and brought the step times to these `totals`.
+    pub(crate) fn note_minibatch(&self, totals: proto::StepTimes, own_time: Duration) {
+        *self.activity.times.lock() = totals;
         let (latest, before) = (own_time.as_micros() as u64, self.activity.pace_us.load(Relaxed));
         self.activity
             .pace_us
             .store(if before == 0 { latest } else { (3 * before + latest) / 4 }, Relaxed);
     }
 
-    pub(crate) fn note_times(&self, totals: proto::StepTimes) {
-        *self.activity.times.lock() = totals;
-    }
-
-    pub(crate) fn call_times(&self) -> CallTimes {
-        self.activity.calls.clone()
-    }
-
-    pub(crate) fn take_waited(&self) -> Duration {
-        self.waited.take()
+    pub(crate) fn link_status(&self) -> LinkStatus {
+        self.activity.link.clone()
     }
 
     /// Runs `wait`, whose time doesn't count against this worker's leases.
     pub(crate) fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
         self.activity.waiting.store(true, Relaxed);
-        let start = Instant::now();
         let outcome = wait();
-        self.waited.set(self.waited.get() + start.elapsed());
         self.activity.waiting.store(false, Relaxed);
         outcome
     }
@@ -159,25 +149,24 @@ impl Control {
 
 /// The other end, which runs on its own thread so that a long minibatch isn't taken for a death.
 pub(crate) struct Heartbeat {
-    orders: watch::Sender<Orders>,
+    assignment: watch::Sender<Assignment>,
     reports: mpsc::UnboundedReceiver<(Generation, Done)>,
     activity: Arc<Activity>,
 }
 
 pub(crate) fn channel() -> (Control, Heartbeat) {
     let none =
-        Orders { ended: false, generation: Generation(0), server_addrs: vec![], leases: vec![] };
-    let (orders, orders_out) = watch::channel(none);
+        Assignment { ended: false, generation: Generation(0), placement: None, leases: vec![] };
+    let (assignment, receiver) = watch::channel(none);
     let (reports_in, reports) = mpsc::unbounded_channel();
     let activity = Arc::<Activity>::default();
     let control = Control {
-        orders: orders_out.into(),
+        assignment: receiver.into(),
         reports: reports_in,
         generation: Generation(0).into(),
-        waited: Cell::default(),
         activity: activity.clone(),
     };
-    (control, Heartbeat { orders, reports, activity })
+    (control, Heartbeat { assignment, reports, activity })
 }
 
 impl Heartbeat {
@@ -186,14 +175,14 @@ impl Heartbeat {
         let activity = self.activity.clone();
         args.serve_metrics((role, &self.activity.probe), move |sheet| {
             let times = *activity.times.lock();
-            crate::metrics::fill(sheet, times, &activity.calls.seconds());
+            crate::metrics::fill(sheet, times, &activity.link.seconds());
         });
     }
 }
 
 impl Drop for Heartbeat {
     fn drop(&mut self) {
-        self.orders.send_modify(|orders| orders.ended = true);
+        self.assignment.send_modify(|assignment| assignment.ended = true);
     }
 }
 
@@ -300,7 +289,7 @@ impl Master {
         join: &proto::JoinRequest,
         heartbeat: &mut Heartbeat,
     ) -> Result<()> {
-        let Heartbeat { orders, reports, activity } = heartbeat;
+        let Heartbeat { assignment, reports, activity } = heartbeat;
         let reporting = async {
             while let Some((generation, done)) = reports.recv().await {
                 self.report(generation, Outcome::Done(done)).await?;
@@ -308,15 +297,16 @@ impl Master {
             Ok(())
         };
         tokio::select! {
-            outcome = self.watch(join, orders, activity) => outcome,
+            outcome = self.watch(join, assignment, activity) => outcome,
             outcome = reporting => outcome,
+            never = activity.link.keep_testing() => match never {},
         }
     }
 
     async fn watch(
         &self,
         join: &proto::JoinRequest,
-        orders: &watch::Sender<Orders>,
+        assignment: &watch::Sender<Assignment>,
         activity: &Activity,
     ) -> Result<()> {
         loop {
@@ -334,7 +324,8 @@ impl Master {
                     pace_us: activity.pace_us.load(Relaxed),
                     times,
                     usage: Some(activity.probe.usage()),
-                    server_s: activity.calls.seconds(),
+                    server_s: activity.link.seconds(),
+                    unreachable_servers: activity.link.unreachable(),
                 };
                 let attempt =
                     |mut client: MasterClient| async move { client.watch(request.clone()).await };
@@ -348,10 +339,16 @@ impl Master {
                 if std::mem::replace(&mut revision, answer.revision) != revision {
                     let leases = answer.leases.into_iter().map(Lease::try_from);
                     let leases = leases.collect::<Result<_, _>>().map_err(garbled)?;
-                    tracing::debug!(?leases, "new orders");
-                    let (generation, server_addrs) =
-                        (Generation(answer.generation), answer.server_addrs);
-                    orders.send_replace(Orders { ended: false, generation, server_addrs, leases });
+                    tracing::debug!(?leases, "new assignment");
+                    let placement =
+                        answer.placement.map(Placement::try_from).transpose().map_err(garbled)?;
+                    let generation = Generation(answer.generation);
+                    assignment.send_replace(Assignment {
+                        ended: false,
+                        generation,
+                        placement,
+                        leases,
+                    });
                 }
             }
         }

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::mpsc;
 
+use gradhive_control::Work;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Error, MinibatchId, Result};
 use gradhive_data::{BatchReader, JobData};
 use gradhive_model::internal::{Deduplicator, Lookup, Transform, guarded};
 use gradhive_model::{Batch, Table};
-
-use crate::Work;
 
 /// Minibatches asked for ahead of time. More would leave the cache before they are used.
 const DEPTH: usize = 4;

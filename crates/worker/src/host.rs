@@ -1,9 +1,10 @@
 //! A worker's replica of the model, in an all-reduce job.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use gradhive_core::{Error, Result};
+use gradhive_core::{Error, Placement, Result};
 use gradhive_launch::ListenArgs;
 use gradhive_ps::Replica;
 use tokio::runtime::Runtime;
@@ -42,7 +43,7 @@ impl Host {
         }
         let (listen, others) =
             (ListenArgs { tls_dir: role.tls_dir.clone(), ..args.listen.clone() }, access.clone());
-        let reach = Box::new(move |addrs: &[String], generation| others.connect(addrs, generation));
+        let reach = Arc::new(move |placement: &Placement| others.connect(placement));
         let (replica, addr, runtime) =
             Replica::start(listen.addr()?, incarnation, &access.token, reach)?;
         tracing::info!("its replica listens on {addr}");

@@ -6,27 +6,28 @@
 //! ahead of it, and one keeps in touch with the master. With `--prefetch`, a fourth talks to the servers.
 
 mod access;
-mod agenda;
 mod check;
 mod chores;
 mod compare;
 mod control;
 mod culprit;
-mod exchange;
 mod feed;
+mod framework;
 mod gradient;
 mod host;
+mod link;
 mod metrics;
 mod pack;
 mod probe;
 mod reuse;
 mod role;
+mod router;
 mod scorer;
-mod session;
 mod stopwatch;
 mod trainer;
 mod units;
 
-pub use agenda::{Agenda, Work};
+pub use framework::Framework;
 pub use gradhive_launch::LoadedCode;
-pub use role::{Framework, main, main_with};
+pub use role::{main, main_with};
+pub use router::{Destination, Pull, Push, Router, ServerRequest, pull_replies};

@@ -57,7 +57,7 @@ pub(crate) fn rows(
 
 #[cfg(test)]
 mod tests {
-    use gradhive_model::internal::{TensorSpec, dense_share};
+    use gradhive_model::internal::TensorSpec;
     use gradhive_rpc::Payload;
 
     use super::*;
@@ -80,9 +80,8 @@ mod tests {
         expected[ranges[2].clone()].fill(THIRD);
         for servers in [1, 2, 7] {
             let (mut chunks, mut sent) = (Vec::new(), Payload::default());
-            for server in (0..servers).map(gradhive_core::ServerId) {
-                let share = dense_share(spec.dense_len(), server, servers);
-                dense((&spec, &ranges), &values, (share, Precision::Bf16), &mut chunks);
+            for share in gradhive_core::ShardRange::whole(spec.dense_len()).split(servers) {
+                dense((&spec, &ranges), &values, (share.dense, Precision::Bf16), &mut chunks);
             }
             chunks.iter().for_each(|chunk| sent.add(chunk).unwrap());
             assert!(sent.values == expected);

@@ -1,57 +1,26 @@
 //! A worker's life: learn the job, build the model, work, and end with the job.
 
 use std::ffi::OsString;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use gradhive_core::settings::{Settings, normalize_args};
-use gradhive_core::{Error, Generation, Result, Role, WorkerId, quoted, unknown_name};
-use gradhive_data::JobData;
+use gradhive_core::settings::normalize_args;
+use gradhive_core::{Error, Generation, Result, Role, WorkerId};
 use gradhive_launch::{LoadedCode, RoleArgs, Signals};
-use gradhive_model::internal::{Engine, ModelRequest, ModelSpec};
 use gradhive_ps::Replica;
 use gradhive_rpc::proto;
 use tokio::runtime::Runtime;
 
 use crate::access::{Halt, ServerAccess};
 use crate::control::{self, Description, Master};
+use crate::framework::{Framework, build};
 use crate::host::{Host, HostArgs, cut_off};
 use crate::trainer::Trainer;
 
 /// How long the compute thread gets to notice that the job has ended.
 const END_GRACE: Duration = Duration::from_secs(2);
-
-/// Builds models: `tch`, or another.
-pub trait Framework {
-    /// Checks what needs no data, and gets the device ready, while the master is indexing.
-    fn prepare(&mut self, settings: &Settings, worker: WorkerId) -> Result<()>;
-
-    /// Builds the job's model, with its first weights drawn from the job's seed.
-    fn build(&self, request: ModelRequest) -> Result<Box<dyn Engine>>;
-
-    /// Adds the code that it has loaded so far, by which a model is tied to its plugin.
-    fn add_code(&self, settings: &Settings, code: &mut LoadedCode) -> Result<()> {
-        code.add_own_program(settings.model_zoo.as_deref())
-    }
-
-    /// What `--model-def` may be.
-    fn models(&self, _settings: &Settings) -> Result<Vec<String>> {
-        Ok(Vec::new())
-    }
-
-    /// Runs the reader called `name` on a local `file`, and writes its records as JSON Lines.
-    fn read(
-        &self,
-        (_, name): (&Settings, &str),
-        _file: &Path,
-        _out: &mut (dyn Write + Send),
-    ) -> Result<()> {
-        Err(unknown_name("reader", name, [""; 0]))
-    }
-}
 
 /// Computes gradients for a job.
 #[derive(Debug, clap::Parser)]
@@ -110,7 +79,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     });
     let worker = proto::Worker { id: id.0, incarnation: gradhive_launch::incarnation() };
     let early =
-        Master { peer: peer.with_patience(args.role.master_patience().connect_timeout.0), worker };
+        Master { peer: peer.retried_for(args.role.master_patience().connect_timeout.0), worker };
     let Some(settings) = control_runtime.block_on(early.settings())? else { return Ok(()) };
 
     let master = Master { peer, worker };
@@ -135,10 +104,9 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         master: master.peer.clone(),
         token,
         silence: patience.silence_timeout.0,
-        is_allreduce: settings.is_allreduce(),
     };
-    let host = access
-        .is_allreduce
+    let host = settings
+        .is_allreduce()
         .then(|| Host::start(&args.host, &args.role, &access, worker.incarnation));
     let host = host.transpose().inspect_err(|error| report(Generation(0), error))?;
     let replica = host.as_ref().map(|host| host.replica.clone());
@@ -169,38 +137,6 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         Err(Halt::Call(error)) => Err(error.into())
             .inspect_err(|error| control_runtime.block_on(master.take_leave(error))),
     }
-}
-
-pub(crate) fn build(
-    framework: &dyn Framework,
-    settings: &Settings,
-    data: &JobData,
-) -> Result<(Box<dyn Engine>, ModelSpec)> {
-    data.schema.id_hash.set_for_worker();
-    let mut engine = framework.build(ModelRequest { settings, schema: &data.schema })?;
-    let mut spec = engine.spec().clone();
-    spec.apply_settings(settings)?;
-    spec.check()?;
-    spec.standard_units = crate::units::are_standard(&mut *engine, data);
-    if spec.standard_units {
-        engine.use_standard_units();
-    }
-    // A table with no feature never has a row.
-    let used = spec.tables.iter().find(|table| !table.features.is_empty());
-    if let Some(table) = used.filter(|_| settings.is_allreduce()) {
-        return Err(Error::input(format!(
-            "the model has the embedding table {}, and allreduce holds only dense tensors; \
-             use --distribution-strategy parameter-server",
-            quoted(&table.name)
-        )));
-    }
-    tracing::info!(
-        dense_values = spec.dense_len(),
-        tables = spec.tables.len(),
-        "built {}",
-        settings.model_def
-    );
-    Ok((engine, spec))
 }
 
 /// Starts the heartbeat. When it ends, the process does too, even if the compute thread is stuck.

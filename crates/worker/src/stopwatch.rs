@@ -4,7 +4,12 @@ use std::time::{Duration, Instant};
 
 use gradhive_rpc::proto::StepTimes;
 
-use crate::exchange::ServerTimes;
+/// The most that any server spent on each part of an exchange.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ServerTimes {
+    pub push: Duration,
+    pub wait: Duration,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Phase {
@@ -46,16 +51,19 @@ impl Stopwatch {
         (self.last, self.laps) = (now, Default::default());
     }
 
-    /// Gives the totals.
-    pub(crate) fn end_minibatch(&mut self) -> StepTimes {
+    /// Gives the totals, and how long the worker itself took to read and compute this minibatch.
+    pub(crate) fn end_minibatch(&mut self) -> (StepTimes, Duration) {
         let laps = std::mem::take(&mut self.laps);
-        let Some(totals) = &mut self.totals else { return *self.totals.insert(Default::default()) };
+        let own_time = laps[Phase::Read as usize] + laps[Phase::Compute as usize];
+        let Some(totals) = &mut self.totals else {
+            return (*self.totals.insert(Default::default()), own_time);
+        };
         let StepTimes { minibatches, read_s, pull_s, compute_s, push_s, wait_s } = totals;
         *minibatches += 1;
         for (total, lap) in [read_s, pull_s, compute_s, push_s, wait_s].into_iter().zip(laps) {
             *total += lap.as_secs_f64();
         }
-        *totals
+        (*totals, own_time)
     }
 }
 
@@ -68,7 +76,7 @@ mod tests {
         let (start, seconds) = (Instant::now(), Duration::from_secs);
         let (mut watch, at) = (Stopwatch::new(start), |time| start + seconds(time));
         watch.lap(Phase::Compute, at(50));
-        assert_eq!(watch.end_minibatch(), StepTimes::default());
+        assert_eq!(watch.end_minibatch().0, StepTimes::default());
         watch.lap(Phase::Wait, at(70));
         watch.discard(at(100));
         watch.lap(Phase::Read, at(101));
@@ -85,7 +93,7 @@ mod tests {
             at(125),
         );
         let StepTimes { minibatches, read_s, pull_s, compute_s, push_s, wait_s } =
-            watch.end_minibatch();
+            watch.end_minibatch().0;
         assert_eq!(
             (minibatches, [read_s, pull_s, compute_s, push_s, wait_s]),
             (1, [1.0, 4.0, 10.0, 3.0, 7.0])

@@ -1,25 +1,28 @@
-//! The compute thread: pull, compute, push.
+//! The compute thread. It carries out what the [`WorkerProtocol`] decides: pull, compute, push.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use gradhive_control::{Exchange, Next, Pulled, Work, WorkerProtocol};
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Generation, LeaseId, MinibatchId, Plan, Result, Task};
+use gradhive_core::{Error, LeaseId, MinibatchId, Placement, Plan, Result, Task};
 use gradhive_data::JobData;
 use gradhive_model::internal::{Engine, Inputs, MetricState, ModelSpec};
 use gradhive_ps::Replica;
-use gradhive_rpc::Reply;
+use gradhive_rpc::{CallError, Reply};
 use tokio::runtime::Runtime;
+use tokio::task::JoinSet;
 
 use crate::access::{Halt, ServerAccess};
-use crate::control::{Control, Score};
-use crate::exchange::{Link, Pull, Pulled};
+use crate::control::{Control, Score, TaskResult};
 use crate::feed::{Feed, Prepared};
+use crate::framework::{self, Framework};
+use crate::link::Link;
 use crate::reuse::DenseReuse;
+use crate::router::{Pull, Push, Router, pull_replies};
 use crate::scorer::Scorer;
-use crate::session::{Session, Waiter};
-use crate::stopwatch::{Phase, Stopwatch};
-use crate::{Agenda, Framework, Work, compare, gradient, role};
+use crate::stopwatch::{Phase, ServerTimes, Stopwatch};
+use crate::{compare, gradient};
 
 /// A model with its data and buffers. It outlives any one generation.
 pub(crate) struct Trainer<'a> {
@@ -35,8 +38,23 @@ pub(crate) struct Trainer<'a> {
     feed: Feed,
     scorer: Scorer<'a>,
     watch: Stopwatch,
-    waiter: Waiter<'a>,
+    /// Driven by this thread, so that a call needs no hand-over, unless the job prefetches.
+    runtime: &'a Runtime,
     control: &'a Control,
+}
+
+/// What a worker holds in one generation, and drops at the next.
+struct Session<'a> {
+    protocol: WorkerProtocol,
+    router: Router<'a>,
+    link: Link,
+    reuse: DenseReuse,
+    /// The minibatch whose weights the engine has.
+    pulled: Option<Prepared>,
+    /// The gradient that was computed last, until it is sent.
+    unsent: Option<Push>,
+    /// What each lease that is not training has given so far.
+    results: Vec<(LeaseId, TaskResult)>,
 }
 
 impl<'a> Trainer<'a> {
@@ -57,7 +75,7 @@ impl<'a> Trainer<'a> {
             reached_epoch: None,
             scorer: Scorer::new(spec, data),
             watch: Stopwatch::new(Instant::now()),
-            waiter: Waiter { runtime, control },
+            runtime,
             control,
         }
     }
@@ -70,33 +88,29 @@ impl<'a> Trainer<'a> {
     ) -> Result<(), Halt> {
         let mut session: Option<Session> = None;
         loop {
-            if let Some(orders) = self.control.new_orders() {
-                if orders.ended {
+            if let Some(assignment) = self.control.new_assignment() {
+                if assignment.ended {
                     return Ok(());
                 }
-                if session.as_ref().map(|s| s.link.servers.generation()) != Some(orders.generation)
-                {
-                    session =
-                        self.open((access, replica), orders.generation, &orders.server_addrs)?;
-                    self.watch.discard(Instant::now());
+                session.take_if(|own| own.link.servers.generation() != assignment.generation);
+                if let (None, Some(placement)) = (&session, &assignment.placement) {
+                    session = Some(self.open((access, replica), placement)?);
                 }
-                session.iter_mut().for_each(|session| session.agenda.assign(&orders.leases));
+                session.iter_mut().for_each(|own| own.protocol.assign(&assignment.leases));
             }
-            match session.as_mut().map_or(Ok(false), |session| self.work(session)) {
+            match session.as_mut().map_or(Ok(false), |session| self.step(session)) {
                 Ok(true) => {}
                 Ok(false) => {
-                    self.waiter.wait_for(self.control.orders_change());
+                    self.wait_for(self.control.assignment_changes());
                     self.lap(Phase::Wait);
                 }
                 Err(Halt::Superseded) => session = None,
                 Err(Halt::Call(error)) => {
                     // A server may have been lost, and then the master will begin a generation.
                     tracing::warn!("{error}");
-                    let next = gradhive_launch::timeout_awake(
-                        access.grace(&error),
-                        self.control.generation_ends(),
-                    );
-                    self.waiter.wait_for(next).ok_or(Halt::Call(error))?;
+                    let (grace, next) = (access.grace(&error), self.control.generation_ends());
+                    self.wait_for(gradhive_launch::timeout_awake(grace, next))
+                        .ok_or(Halt::Call(error))?;
                     session = None;
                 }
                 Err(fault) => return Err(fault),
@@ -105,127 +119,139 @@ impl<'a> Trainer<'a> {
     }
 
     fn open(
-        &self,
+        &mut self,
         (access, replica): (&ServerAccess, Option<&Replica>),
-        generation: Generation,
-        addrs: &[String],
-    ) -> Result<Option<Session<'a>>> {
-        if addrs.is_empty() {
-            return Ok(None);
-        }
-        self.control.enter(generation);
-        Ok(Some(Session {
-            link: Link::new(
-                (access.connect_to_push(addrs, generation)?, replica.cloned()),
-                self.spec,
-                self.settings.wire_precision,
-                self.control.call_times(),
-            ),
-            agenda: Agenda::new(self.plan),
+        placement: &Placement,
+    ) -> Result<Session<'a>> {
+        self.control.enter(placement.generation);
+        self.watch.discard(Instant::now());
+        let servers = access.connect_to_push(placement)?;
+        Ok(Session {
+            protocol: WorkerProtocol::new(self.plan, self.settings),
+            router: Router::new(placement, self.spec, self.settings.wire_precision),
+            link: Link::new(servers, replica.cloned(), self.control.link_status()),
             reuse: DenseReuse::new(self.settings, self.spec),
-            is_async: self.settings.use_async,
+            pulled: None,
             unsent: None,
-            prefetched: None,
-            scores: Vec::new(),
-            waiter: self.waiter,
-        }))
+            results: Vec::new(),
+        })
     }
 
-    /// Does one piece of work. False if there was none.
-    fn work(&mut self, session: &mut Session) -> Result<bool, Halt> {
-        let Some(work) = session.agenda.upcoming().next() else {
-            session.prefetched = None;
-            session.exchange(None, &mut self.watch)?;
-            return Ok(false);
-        };
-        gradhive_launch::advise_huge_pages();
-        match work {
-            Work::Initialize { lease } => {
-                self.rewind_to(session, None)?;
-                let dense = self.engine.dense_mut();
-                match self.waiter.call(session.link.servers.write_dense(dense.len(), 0, dense)) {
-                    // Another worker did it while this one was thought dead.
-                    Err(Halt::Call(error)) if error.code() == Some(tonic::Code::AlreadyExists) => {}
-                    written => written?,
-                }
-                session.agenda.abandon(lease);
-                self.control.report_done(lease, None);
+    /// Does what the protocol asks for next. False if that is to wait.
+    fn step(&mut self, session: &mut Session) -> Result<bool, Halt> {
+        let next_work = session.protocol.upcoming().next();
+        if let Some(work) = next_work {
+            self.rewind_for(session, work)?;
+        }
+        match session.protocol.next() {
+            Next::Wait => return Ok(false),
+            Next::Exchange(exchange) => self.exchange(session, &exchange)?,
+            Next::Compute { work, overlap } => {
+                gradhive_launch::advise_huge_pages();
+                self.compute(session, work, overlap)?;
+                session.protocol.computed(work);
             }
-            Work::Train { lease, step, lane, minibatch } => {
-                self.rewind_to(session, Some(self.plan.epoch_of(step)))?;
-                self.control.take_waited();
-                let start = Instant::now();
-                // Weights that were prefetched for other work may be of any age.
-                let dense = self.settings.prefetch
-                    || session.reuse.is_due(step, session.link.dense_version());
-                if let Some(prepared) = self.fetch(session, work, (step, dense))? {
-                    self.train(session, (step, lane), minibatch, &prepared)?;
-                    self.control
-                        .note_pace(start.elapsed().saturating_sub(self.control.take_waited()));
-                    self.control.note_times(self.watch.end_minibatch());
-                    session.agenda.advance(lease);
-                }
-            }
-            Work::Evaluate { lease, version, epochs, minibatch, first } => {
-                self.rewind_to(session, Some(epochs))?;
-                if let Some(prepared) = self.fetch(session, work, (version, first))? {
-                    self.evaluate(session, lease, (version, epochs, minibatch), &prepared)?;
-                }
-                self.watch.discard(Instant::now());
-            }
-            Work::Conclude { lease } => self.conclude(&mut session.agenda, lease)?,
-            Work::Compare { lease } => self.compare(&mut session.agenda, lease)?,
+        }
+        for lease in session.protocol.take_finished() {
+            self.control.report_done(lease, take_result(session, lease));
         }
         self.control.note_progress();
         Ok(true)
     }
 
-    /// Builds the model anew if the job has gone back to an earlier `epoch`, or to before the first:
-    /// nothing else undoes its end-of-epoch hook, or brings back its first weights.
-    fn rewind_to(&mut self, session: &mut Session, epoch: Option<u64>) -> Result<()> {
+    /// Builds the model anew if `work` is of an earlier epoch than it has seen. Nothing else undoes its
+    /// end-of-epoch hook, or brings back its first weights.
+    fn rewind_for(&mut self, session: &mut Session, work: Work) -> Result<()> {
+        let epoch = match work {
+            Work::Initialize { .. } => None,
+            Work::Train { step, .. } => Some(self.plan.epoch_of(step)),
+            Work::Evaluate { epochs, .. } => Some(epochs),
+            Work::Conclude { .. } | Work::Compare { .. } => return Ok(()),
+        };
         if epoch < std::mem::replace(&mut self.reached_epoch, epoch) {
-            self.engine = role::build(self.framework, self.settings, self.data)?.0;
+            self.engine = framework::build(self.framework, self.settings, self.data)?.0;
             session.reuse.invalidate();
-            session.prefetched = None;
+            session.protocol.discard_weights();
         }
         Ok(())
     }
 
-    /// Gets the minibatch of `work` and pulls its weights. `None` if the agenda must be read again.
-    fn fetch(
-        &mut self,
-        session: &mut Session,
-        work: Work,
-        (step, dense): (u64, bool),
-    ) -> Result<Option<Prepared>, Halt> {
-        if let Some((_, prepared)) = session.prefetched.take().filter(|&(of, _)| of == work) {
-            return Ok(Some(prepared));
-        }
-        let lanes = if self.settings.use_async { 1 } else { session.agenda.open_leases() };
-        let prepared = self.feed.take(session.agenda.upcoming(), lanes)?;
-        self.lap(Phase::Read);
-        let evaluation = matches!(work, Work::Evaluate { .. });
-        let pull = Pull { step, dense, evaluation, lookups: &prepared.lookups };
-        match (session.exchange(Some(pull), &mut self.watch)?, work) {
-            (Pulled::Values(replies), _) => {
-                self.take_weights(session, pull, replies)?;
-                return Ok(Some(prepared));
+    fn exchange(&mut self, session: &mut Session, exchange: &Exchange) -> Result<(), Halt> {
+        let prepared = self.read_for(session, exchange, 0)?;
+        let pull = self.pull_for(session, exchange, prepared.as_ref());
+        let replies = send(session, exchange, pull);
+        let replies = self.call(async {
+            tokio::select! {
+                biased;
+                replies = replies => replies.map(Some),
+                // A pull may be waiting on the servers for a lane that this worker has just been given.
+                () = self.control.assignment_changes(), if !exchange.pushes => Ok(None),
             }
-            (Pulled::Past(_), Work::Evaluate { lease, .. }) => session.agenda.abandon(lease),
-            (Pulled::Past(version), _) => session.agenda.skip_to(version),
-            (Pulled::Applied, Work::Train { lease, .. }) => session.agenda.advance(lease),
-            (Pulled::Again | Pulled::Applied, _) => self.feed.put_back(work, prepared),
-        }
-        Ok(None)
+        })?;
+        let Some(replies) = replies else {
+            self.lap(Phase::Wait);
+            exchange
+                .pull
+                .zip(prepared)
+                .into_iter()
+                .for_each(|(work, own)| self.feed.put_back(work, own));
+            return Ok(());
+        };
+        let phase = if pull.is_some() { Phase::Pull } else { Phase::Push };
+        self.watch.lap_exchange(server_times(&replies), phase, Instant::now());
+        let pulled = self.receive(session, exchange, pull, replies)?;
+        self.keep(session, exchange, prepared, pulled);
+        Ok(())
     }
 
-    fn take_weights(
+    /// Waits for the minibatch that `exchange` pulls for, which comes after `skipped` upcoming ones.
+    fn read_for(
+        &mut self,
+        session: &Session,
+        exchange: &Exchange,
+        skipped: usize,
+    ) -> Result<Option<Prepared>> {
+        let (upcoming, runs) =
+            (session.protocol.upcoming().skip(skipped), session.protocol.interleaved_runs());
+        let prepared = exchange.pull.map(|_| self.feed.take(upcoming, runs)).transpose()?;
+        if prepared.is_some() {
+            self.lap(Phase::Read);
+        }
+        Ok(prepared)
+    }
+
+    fn pull_for<'p>(
+        &self,
+        session: &Session,
+        exchange: &Exchange,
+        prepared: Option<&'p Prepared>,
+    ) -> Option<Pull<'p>> {
+        let lookups = &prepared?.lookups;
+        match exchange.pull? {
+            Work::Train { step, .. } => {
+                // Weights that were prefetched for other work may be of any age.
+                let dense = self.settings.prefetch
+                    || session.reuse.is_due(step, session.router.dense_version());
+                Some(Pull { step, dense, evaluation: false, lookups })
+            }
+            Work::Evaluate { version, first, .. } => {
+                Some(Pull { step: version, dense: first, evaluation: true, lookups })
+            }
+            Work::Initialize { .. } | Work::Conclude { .. } | Work::Compare { .. } => None,
+        }
+    }
+
+    /// Tells the protocol that `exchange` has ended, and gives the engine any weights that it brought.
+    fn receive(
         &mut self,
         session: &mut Session,
-        pull: Pull,
+        exchange: &Exchange,
+        pull: Option<Pull>,
         replies: Vec<Reply>,
-    ) -> Result<()> {
-        session.link.unpack(pull, replies, &mut *self.engine)?;
+    ) -> Result<Pulled> {
+        let pulled = session.protocol.exchanged(exchange, &pull_replies(&replies));
+        let Some(pull) = pull.filter(|_| pulled == Pulled::Weights) else { return Ok(pulled) };
+        session.router.unpack(pull, replies, &mut *self.engine)?;
         if pull.evaluation {
             session.reuse.invalidate();
         } else if pull.dense {
@@ -233,30 +259,97 @@ impl<'a> Trainer<'a> {
         }
         self.engine.upload()?;
         self.lap(Phase::Pull);
+        Ok(pulled)
+    }
+
+    /// Keeps the minibatch that `exchange` pulled for, if it is still needed.
+    fn keep(
+        &mut self,
+        session: &mut Session,
+        exchange: &Exchange,
+        prepared: Option<Prepared>,
+        pulled: Pulled,
+    ) {
+        match (pulled, exchange.pull.zip(prepared)) {
+            (Pulled::Weights, Some((_, prepared))) => session.pulled = Some(prepared),
+            (Pulled::Later, Some((work, prepared))) => self.feed.put_back(work, prepared),
+            _ => {}
+        }
+    }
+
+    fn compute(
+        &mut self,
+        session: &mut Session,
+        work: Work,
+        overlap: Option<Exchange>,
+    ) -> Result<(), Halt> {
+        let mut pulled = || session.pulled.take().expect("the protocol pulls before it computes");
+        let result = match work {
+            Work::Train { step, lane, minibatch, .. } => {
+                let prepared = pulled();
+                return self.train(session, (step, lane, minibatch), &prepared, overlap);
+            }
+            Work::Evaluate { lease, version, epochs, minibatch, .. } => {
+                let prepared = pulled();
+                let mut score = match take_result(session, lease) {
+                    TaskResult::Score(score) => score,
+                    _ => Box::default(),
+                };
+                let inputs = inputs(&prepared, (0, minibatch), epochs);
+                self.scorer.add(&mut *self.engine, (version, minibatch, inputs), &mut score)?;
+                score.metrics.ids.add(&self.spec.tables, &prepared.lookups, &session.router.stored);
+                self.watch.discard(Instant::now());
+                TaskResult::Score(score)
+            }
+            Work::Initialize { .. } => return self.initialize(session),
+            Work::Conclude { lease } | Work::Compare { lease } => {
+                match session.protocol.task(lease) {
+                    Some(Task::Conclude { sums }) => self.conclude(sums)?,
+                    Some(Task::Compare { saved_json }) => {
+                        let saved = serde_json::from_slice(saved_json).map_err(Error::failed)?;
+                        let job = (self.settings, self.data);
+                        TaskResult::Reshapings(compare::compare(self.framework, job, &saved)?)
+                    }
+                    _ => TaskResult::None,
+                }
+            }
+        };
+        session.results.push((work.lease(), result));
         Ok(())
     }
 
-    /// Computes a minibatch on the weights at hand, and pushes.
+    /// Writes the model's first weights to the servers.
+    fn initialize(&mut self, session: &Session) -> Result<(), Halt> {
+        let (runtime, control) = (self.runtime, self.control);
+        let write = session.link.servers.write_dense(0, self.engine.dense_mut());
+        match call(runtime, control, write) {
+            // Another worker did it while this one was thought dead.
+            Err(Halt::Call(error)) if error.code() == Some(tonic::Code::AlreadyExists) => Ok(()),
+            written => written,
+        }
+    }
+
+    /// Computes a minibatch on the weights at hand, and packs its gradient.
     fn train(
         &mut self,
         session: &mut Session,
-        (step, lane): (u64, u32),
-        minibatch: MinibatchId,
+        (step, lane, minibatch): (u64, u32, MinibatchId),
         prepared: &Prepared,
+        overlap: Option<Exchange>,
     ) -> Result<(), Halt> {
         let placed = |e: Error| e.within(format!("step {} (minibatch {minibatch})", step + 1));
         let inputs = inputs(prepared, (self.settings.seed, minibatch), self.plan.epoch_of(step));
-        let versions = session.link.versions.clone();
-        let rate_factor = session.link.rate_scale * self.spec.schedule.factor(step, &self.plan);
+        let versions = session.router.versions.clone();
+        let rate_factor = session.router.rate_scale * self.spec.schedule.factor(step, &self.plan);
         session.reuse.used();
         let launch = |this: &mut Self| {
             let pending = this.engine.train(inputs).map_err(placed)?;
             this.lap(Phase::Compute);
             Ok(pending)
         };
-        let pending = match self.settings.prefetch {
-            true => self.prefetch_during(session, launch)?,
-            false => launch(self)?,
+        let pending = match overlap {
+            Some(exchange) => self.exchange_during(session, &exchange, launch)?,
+            None => launch(self)?,
         };
         let mut update = pending().map_err(placed)?;
         self.lap(Phase::Compute);
@@ -265,86 +358,98 @@ impl<'a> Trainer<'a> {
             gradient::clip(&mut update, self.spec, limit);
         }
         session.reuse.follow(&mut *self.engine, &update, rate_factor);
-        let push = session.link.pack((step, lane), &versions, prepared, &update);
-        drop(update);
-        session.push(push, &mut self.watch)
+        let contents = (prepared.batch.records(), &prepared.lookups[..]);
+        session.unsent = Some(session.router.pack((step, lane), &versions, contents, &update));
+        self.lap(Phase::Push);
+        let (totals, own_time) = self.watch.end_minibatch();
+        self.control.note_minibatch(totals, own_time);
+        Ok(())
     }
 
-    /// Sends the last push and pulls for the next minibatch, while `compute` does the present one.
-    fn prefetch_during<T>(
+    /// Runs `exchange` on the runtime's own thread, while `compute` does the present minibatch.
+    fn exchange_during<T>(
         &mut self,
         session: &mut Session,
+        exchange: &Exchange,
         compute: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T, Halt> {
-        let next = match session.agenda.upcoming().nth(1) {
-            Some(work @ Work::Train { step, .. }) => {
-                Some((work, step, self.feed.take(session.agenda.upcoming().skip(1), 1)?))
-            }
-            _ => None,
-        };
-        self.lap(Phase::Read);
-        let pull = next.as_ref().map(|&(_, step, Prepared { ref lookups, .. })| Pull {
-            step,
-            dense: true,
-            evaluation: false,
-            lookups,
-        });
-        let background = session.begin_exchange(pull);
+        let prepared = self.read_for(session, exchange, 1)?;
+        let pull = self.pull_for(session, exchange, prepared.as_ref());
+        // Dropping it cancels the calls.
+        let mut background = JoinSet::new();
+        background.spawn_on(send(session, exchange, pull), self.runtime.handle());
         let computed = compute(self)?;
-        let pulled = session.end_exchange(background, &mut self.watch)?;
-        if let (Some(pull), Pulled::Values(replies)) = (pull, pulled) {
-            self.take_weights(session, pull, replies)?;
-            session.prefetched = next.map(|(work, _, prepared)| (work, prepared));
-        } else if let Some((work, _, prepared)) = next {
-            self.feed.put_back(work, prepared);
-        }
+        let replies = self.call(async {
+            let joined = background.join_next().await.expect("one task was started");
+            joined.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
+        })?;
+        // The push was applied first, so during compute.
+        let times = ServerTimes { push: Duration::ZERO, ..server_times(&replies) };
+        self.watch.lap_exchange(times, Phase::Pull, Instant::now());
+        let pulled = self.receive(session, exchange, pull, replies)?;
+        self.keep(session, exchange, prepared, pulled);
         Ok(computed)
     }
 
-    fn evaluate(
-        &mut self,
-        session: &mut Session,
-        lease: LeaseId,
-        (version, epochs, minibatch): (u64, u64, MinibatchId),
-        prepared: &Prepared,
-    ) -> Result<()> {
-        let inputs = inputs(prepared, (0, minibatch), epochs);
-        let earlier = session.scores.iter().position(|&(id, _)| id == lease);
-        let mut score = earlier.map_or_else(Score::default, |at| session.scores.swap_remove(at).1);
-        self.scorer.add(&mut *self.engine, (version, minibatch, inputs), &mut score)?;
-        score.metrics.ids.add(&self.spec.tables, &prepared.lookups, &session.link.stored);
-        session.agenda.advance(lease);
-        if session.agenda.take_finished().contains(&lease) {
-            self.control.report_done(lease, Some(&score));
-        } else {
-            session.scores.push((lease, score));
+    /// Makes the model's own metrics of an evaluation's totals.
+    fn conclude(&mut self, sums: &[Vec<u64>]) -> Result<TaskResult> {
+        let numbers = |bits: &Vec<u64>| Vec::from_iter(bits.iter().copied().map(f64::from_bits));
+        let sums = Vec::from_iter(sums.iter().map(numbers));
+        if !sums.iter().flatten().all(|sum| sum.is_finite()) {
+            return Err(Error::failed("the sums of the model's own metrics overflow; scale them"));
         }
-        Ok(())
-    }
-
-    fn conclude(&mut self, agenda: &mut Agenda, lease: LeaseId) -> Result<()> {
-        let Some(Task::Conclude { sums_json }) = agenda.task(lease) else { return Ok(()) };
-        let sums: Vec<Vec<f64>> = serde_json::from_slice(sums_json).map_err(|_| {
-            Error::failed("the sums of the model's own metrics overflow; scale them")
-        })?;
         let metrics = MetricState::concluded(self.engine.conclude(&sums)?);
-        agenda.abandon(lease);
-        self.control.report_done(lease, Some(&Score { metrics, outputs: Vec::new() }));
-        Ok(())
+        Ok(TaskResult::Score(Score { metrics, outputs: Vec::new() }.into()))
     }
 
-    fn compare(&mut self, agenda: &mut Agenda, lease: LeaseId) -> Result<()> {
-        let Some(Task::Compare { saved_json }) = agenda.task(lease) else { return Ok(()) };
-        let saved = serde_json::from_slice(saved_json).map_err(Error::failed)?;
-        let reshapings = compare::compare(self.framework, (self.settings, self.data), &saved)?;
-        agenda.abandon(lease);
-        self.control.report_comparison(lease, &reshapings);
-        Ok(())
+    fn call<T>(&self, calls: impl Future<Output = Result<T, CallError>>) -> Result<T, Halt> {
+        call(self.runtime, self.control, calls)
+    }
+
+    fn wait_for<T>(&self, future: impl Future<Output = T>) -> T {
+        self.control.waiting(|| self.runtime.block_on(future))
     }
 
     fn lap(&mut self, phase: Phase) {
         self.watch.lap(phase, Instant::now());
     }
+}
+
+/// Waits for calls to the servers, unless their generation ends first.
+fn call<T>(
+    runtime: &Runtime,
+    control: &Control,
+    calls: impl Future<Output = Result<T, CallError>>,
+) -> Result<T, Halt> {
+    let either = async {
+        tokio::select! {
+            biased;
+            answer = calls => answer.map_err(Halt::Call),
+            () = control.generation_ends() => Err(Halt::Superseded),
+        }
+    };
+    control.waiting(|| runtime.block_on(either))
+}
+
+fn send(
+    session: &mut Session,
+    exchange: &Exchange,
+    pull: Option<Pull>,
+) -> impl Future<Output = Result<Vec<Reply>, CallError>> + use<> {
+    let push = session.unsent.take_if(|_| exchange.pushes);
+    session.link.send(session.router.requests(push, &exchange.confirmations, pull))
+}
+
+fn take_result(session: &mut Session, lease: LeaseId) -> TaskResult {
+    let place = session.results.iter().position(|(own, _)| *own == lease);
+    place.map_or(TaskResult::None, |place| session.results.swap_remove(place).1)
+}
+
+fn server_times(replies: &[Reply]) -> ServerTimes {
+    let longest = |time: fn(&Reply) -> u64| {
+        Duration::from_micros(replies.iter().map(time).max().unwrap_or(0))
+    };
+    ServerTimes { push: longest(|own| own.header.push_us), wait: longest(|own| own.header.wait_us) }
 }
 
 fn inputs(prepared: &Prepared, (seed, minibatch): (u64, MinibatchId), epoch: u64) -> Inputs<'_> {

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use gradhive_core::{Applied, Generation, Plan, ServerId};
+use gradhive_core::{Applied, Generation, Holder, Placement, Plan, Role, ServerId, ShardRange};
 use gradhive_model::Table;
-use gradhive_model::internal::{ModelSpec, TensorSpec, partition_of};
+use gradhive_model::internal::{ModelSpec, ShardConfig, TensorSpec, partition_of};
 use gradhive_rpc::proto::exchange_request::{Confirmation, Header, Pull, Push};
 use gradhive_rpc::proto::parameter_server_client::ParameterServerClient;
 use gradhive_rpc::proto::{self, Chunk, ExchangeRequest, read_request, write_request};
-use gradhive_rpc::{Payload, ServerClient, Servers, ShardConfig, Token, from_json, to_json};
+use gradhive_rpc::{Payload, ServerClient, Servers, Token, to_json};
 use gradhive_tests::Sandbox;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
@@ -26,7 +26,7 @@ fn config() -> ShardConfig {
     let plan = Plan::new(100, 1, 1, 1);
     ShardConfig {
         server: ServerId(0),
-        servers: 2,
+        range: ShardRange::whole(4).split(2).remove(0),
         spec,
         plan,
         seed: 0,
@@ -96,18 +96,18 @@ async fn a_server_refuses_bad_requests_and_lives_on_unchanged() {
         .unwrap();
     check_exchanges(client).await;
 
-    let servers =
-        Servers::new(&[addr.clone(), addr], Generation(GENERATION), &token, Duration::ZERO)
-            .unwrap();
+    let holders = [0, 1].map(|id| Holder { role: Role::Server(id), addr: addr.clone() });
+    let placement = Placement::sharded(Generation(GENERATION), 4, holders.into());
+    let servers = Servers::new(&placement, &token, Duration::ZERO).unwrap();
     let state = async |client: &mut ServerClient| {
         let totals = client
             .observe(proto::ObserveRequest { generation: GENERATION, await_version: 0 })
             .await;
         let totals = totals.unwrap().into_inner();
         (
-            from_json::<Applied>(&totals.applied_json).unwrap().version(),
+            Applied::from(totals.applied.unwrap()).version(),
             totals.rows[0],
-            servers.read_dense(4, 0..2).await.unwrap(),
+            servers.read_dense(0..2).await.unwrap(),
         )
     };
     assert_eq!(state(client).await, (0, 0, vec![0.0, 0.0]));
@@ -157,7 +157,7 @@ async fn check_exchanges_in_one_call(client: &mut ServerClient) {
 }
 
 async fn check_credentials(channel: Channel) {
-    let end = proto::PingRequest { job_ended: true, dismissed: 0 };
+    let end = proto::PingRequest { job_ended: true, dismissed: 0, from_worker: false };
     let mut stranger =
         ParameterServerClient::with_interceptor(channel.clone(), Token::new("other").unwrap());
     assert_eq!(exchange(&mut stranger, messages(good())).await, Code::Unauthenticated);

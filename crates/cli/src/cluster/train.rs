@@ -1,8 +1,9 @@
 //! `gradhive train`: submits the Job, and follows it. Kubernetes replaces a lost master.
 
-use gradhive_core::{Error, ErrorKind, Result, Role};
+use gradhive_core::{BROKEN_TIMEOUT, Error, ErrorKind, Member, Result, Role, Stage};
 use gradhive_kube::{ClusterJob, JobName, MASTER_TIMEOUT, Manifests, Phase, Snapshot, event_of};
-use gradhive_launch::{BROKEN_PATIENCE, Member, Order, Signals, Stage};
+use gradhive_launch::{Order, Signals};
+use gradhive_rpc::proto::progress_response;
 use gradhive_storage::{JobStatus, Summary};
 use tokio::time::{Instant, sleep_until};
 
@@ -124,7 +125,7 @@ impl Follower<'_> {
             // Most mistakes show by then, and one that keeps a pod from starting is waited out.
             let is_slow = running_since.is_some_and(|since| since.elapsed() > START_WAIT)
                 && progress.as_ref().map_or(self.link.is_none(), |progress| {
-                    progress.activity == "reading the data"
+                    progress.phase() == progress_response::Phase::ReadingData
                 });
             if detach
                 && (is_slow
@@ -194,7 +195,7 @@ impl Follower<'_> {
             (Stage::Pulling, _) => return Ok(()),
             // The servers wait so long, with steps that no checkpoint has.
             _ if self.has_run => patience.max(MASTER_TIMEOUT),
-            (Stage::Broken, _) => patience.min(BROKEN_PATIENCE),
+            (Stage::Broken, _) => patience.min(BROKEN_TIMEOUT),
             _ => patience,
         };
         if self.waiting.is_none_or(|(.., since)| since.elapsed() < limit) {

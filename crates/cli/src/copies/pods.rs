@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, ErrorKind, Result, Role, printable};
+use gradhive_core::{BROKEN_TIMEOUT, Error, ErrorKind, Result, Role, Stage, printable};
 use gradhive_kube::{ClusterJob, Copies, CopyPod, JobName};
-use gradhive_launch::{BROKEN_PATIENCE, Signals, Stage, say};
+use gradhive_launch::{Signals, say};
 use gradhive_rendezvous::internal::total_slots;
 use tokio::time::{Instant, sleep_until};
 
@@ -144,7 +144,7 @@ impl Follower<'_> {
                     heard
                 });
                 if *stage == Stage::Broken
-                    && since.elapsed() >= BROKEN_PATIENCE.min(self.args.connect_timeout.0)
+                    && since.elapsed() >= BROKEN_TIMEOUT.min(self.args.connect_timeout.0)
                 {
                     return Err(Error::input(why));
                 }

@@ -130,7 +130,7 @@ pub async fn fill_slot(
         return Ok(());
     }
     let seats = Seats::new(folder.path(), &request)?;
-    let (role, rank, _tenure) = tokio::select! {
+    let (role, rank, _lease) = tokio::select! {
         seat = await_seat(&seats, args) => seat?,
         Ok(signal) = signals.wait_for(Option::is_some) => return Err(signal.clone().expect("it was waited for").0.into()),
     };
@@ -185,7 +185,7 @@ pub async fn fill_slot(
 async fn await_seat(
     seats: &Seats,
     args: &CommonArgs,
-) -> Result<(String, u32, gradhive_storage::Tenure)> {
+) -> Result<(String, u32, gradhive_storage::LeaderLease)> {
     let (start, mut has_warned) = (Instant::now(), false);
     loop {
         match seats.take()? {

@@ -53,6 +53,14 @@ impl Detector {
             let table = match if may_be_file { Ok(None) } else { self.look(folder) } {
                 // A user's rights often begin at some folder. No table of theirs is above it.
                 Err((_, error)) if error.kind() == ErrorKind::PermissionDenied && !is_near => None,
+                // A policy may grant one object and no listing. That object is then all there is to read.
+                Err((_, error))
+                    if error.kind() == ErrorKind::PermissionDenied
+                        && is_remote(&real)
+                        && store::size(&real).is_ok() =>
+                {
+                    return Ok(None);
+                }
                 found => found.map_err(|(log, error)| unreadable(&log, &error))?,
             };
             if let Some(table) = table {

@@ -100,7 +100,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn refusal(files: &[(&str, &[u8])], job: &str) -> String {
-    open(files, job).err().expect("it is refused").message
+    open(files, job).expect_err("it is refused").message
 }
 
 fn index_to_evaluate(folder: &Path, schema: &Schema) -> Result<Dataset> {

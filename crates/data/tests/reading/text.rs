@@ -124,7 +124,7 @@ fn bad_data_is_refused_with_its_file_line_and_cause() {
         ("PAR1\0\0", "", "the file is cut short or damaged"),
         ("\0\0\0\0", "", "a.csv is in no format that gradhive reads"),
     ] {
-        let message = open(&[("a.csv", text.as_bytes())], job).err().expect(text).message;
+        let message = open(&[("a.csv", text.as_bytes())], job).expect_err(text).message;
         assert!(message.contains(expected), "{text:?} gave: {message}");
     }
     let cut = gzip(CLEAN.as_bytes());

@@ -1,12 +1,9 @@
-//! Which server holds which parameters.
+//! Which partition of a table holds a row.
 
 use std::ops::Range;
 
-use gradhive_core::ServerId;
+use gradhive_core::PARTITIONS;
 use gradhive_core::random::mix;
-
-/// Every table has this many partitions, however many servers there are.
-pub const PARTITIONS: usize = 256;
 
 /// The partition of a row. Ids are mixed first, since a transform may make any ids it likes.
 #[inline]
@@ -38,41 +35,19 @@ pub fn are_in_order(ids: &[u64], partitions: &Range<usize>) -> bool {
     is_sorted && (ids.is_empty() || (found[0] as usize) < partitions.end)
 }
 
-/// The partitions that `server` holds, out of `servers`.
-pub fn partitions_of(server: ServerId, servers: u32) -> Range<usize> {
-    dense_share(PARTITIONS, server, servers)
-}
-
-/// The server that holds `partition`.
-pub fn server_of(partition: usize, servers: u32) -> ServerId {
-    ServerId((((partition + 1) * servers as usize - 1) / PARTITIONS) as u32)
-}
-
-/// The part of a vector of `len` values that `server` holds.
-pub fn dense_share(len: usize, server: ServerId, servers: u32) -> Range<usize> {
-    let boundary = |server: u32| len * server as usize / servers as usize;
-    boundary(server.0)..boundary(server.0 + 1)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn each_partition_belongs_to_the_server_that_lists_it() {
-        for servers in 1..=PARTITIONS as u32 {
-            for partition in 0..PARTITIONS {
-                assert!(partitions_of(server_of(partition, servers), servers).contains(&partition));
-            }
-        }
-    }
-
-    #[test]
     fn ids_that_are_multiples_of_the_server_count_spread_evenly() {
-        for servers in [2, 3, 4, 8] {
+        for servers in [2u32, 3, 4, 8] {
+            let shards = gradhive_core::ShardRange::whole(0).split(servers as usize);
             let mut rows = vec![0.0; servers as usize];
             for n in 0..80_000 {
-                rows[server_of(partition_of(n * u64::from(servers)), servers).0 as usize] += 1.0;
+                let partition = partition_of(n * u64::from(servers));
+                rows[shards.iter().position(|own| own.partitions.contains(&partition)).unwrap()] +=
+                    1.0;
             }
             let fair = 80_000.0 / f64::from(servers);
             assert!(rows.iter().all(|share| (share / fair - 1.0).abs() < 0.05), "{rows:?}");

@@ -18,6 +18,7 @@ mod metrics;
 mod pairs;
 mod prefetch;
 mod reshaping;
+mod shard_config;
 mod skew;
 mod spec;
 mod take;
@@ -32,13 +33,11 @@ pub use engine::{
 };
 pub use floats::{Floats, Unaligned, all_finite, all_finite_unaligned, unaligned};
 pub use gather::{Gather, RowSums, Term};
+pub use gradhive_core::PARTITIONS;
 pub use guard::guarded;
 pub use inherit::{Heir, Inheritance, list_mismatches};
 pub use inherit_schema::inherit_schema;
-pub use layout::{
-    PARTITIONS, are_in_order, dense_share, partition_of, partition_of_mixed, partitions_of,
-    server_of,
-};
+pub use layout::{are_in_order, partition_of, partition_of_mixed};
 pub use lookup::{Deduplicator, Lookup, row_ranges};
 pub use machine::Machine;
 pub use metric::Metric;
@@ -46,6 +45,7 @@ pub use metrics::MetricState;
 pub use pairs::{Pairs, blockwise};
 pub use prefetch::{prefetch, prefetch_to_write};
 pub use reshaping::{AxisPlaces, Places, Reshaping, Unshared};
+pub use shard_config::ShardConfig;
 pub use skew::{Finding, IdCounts, Share, Skew};
 pub use spec::{ModelSpec, TensorSpec};
 pub use take::Take;

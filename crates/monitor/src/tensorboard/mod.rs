@@ -214,7 +214,7 @@ mod tests {
     fn restarts_leave_few_files_one_with_contents_and_other_jobs_files_alone() {
         let dir = tempfile::tempdir().unwrap();
         let writer = |job: &str, leads| {
-            EventFiles::new(&JobFolder::new(job.as_ref()), Some(dir.path()), move || leads)
+            EventFiles::new(&JobFolder::new(job), Some(dir.path()), move || leads)
         };
         let (own, other, superseded) =
             (writer("/a", true), writer("/b", true), writer("/c", false));

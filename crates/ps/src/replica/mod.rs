@@ -1,121 +1,111 @@
-//! A whole model inside a worker, kept equal to those of the other workers.
+//! A worker's copy of the whole model in an all-reduce job, with the sockets and threads around it.
 //!
 //! To the master it is a lone server, so it is loaded, checkpointed and exported as one. Only the
-//! steps differ: see [`round`].
+//! steps differ: see [`allreduce`](crate::allreduce).
 
-pub(crate) mod copy;
-mod round;
+mod rounds;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradhive_core::{Error, Generation, Result, ServerId};
+use gradhive_core::{Error, Generation, Placement, Result, ServerId};
 use gradhive_rpc::proto::exchange_request::Header;
-use gradhive_rpc::proto::{Chunk, RegroupRequest, exchange_response};
-use gradhive_rpc::{CallError, Inbound, Outbound, Reply, Servers, Token, Values};
-use round::Slice;
+use gradhive_rpc::proto::exchange_response::{self, Outcome};
+use gradhive_rpc::proto::{Chunk, CopyRequest, RegroupRequest};
+use gradhive_rpc::{CallError, Inbound, Outbound, Reply, ServerClient, Servers, Token, Values};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tonic::Status;
 
-use crate::exchange::{answer, begin, receive};
+use crate::background::RealStorage;
+use crate::copy::CopyReceiver;
+use crate::exchange::{PULL_WAIT, answer, begin, receive};
+use crate::loaded::Loaded;
 use crate::presence::Presence;
-use crate::request::require;
-use crate::service::Service;
-use crate::{Exchange, Received};
+use crate::received::Received;
+use crate::refusal::require;
+use crate::server::Server;
+use crate::service::{Regroup, Service};
 
 /// One to apply a step, and one to answer calls meanwhile.
 const THREADS: usize = 2;
+/// A connection that breaks is found out by its keep-alives, long before this.
+const COPY_DEADLINE: Duration = Duration::from_secs(3600);
 
-/// Connects to the replicas at these addresses.
-pub type Reach = Box<dyn Fn(&[String], Generation) -> Result<Servers> + Send + Sync>;
-
-/// A replica's part in one generation's steps. Dropping it ends that.
-pub(crate) struct Group {
-    slice: Arc<Slice>,
-    _rounds: JoinSet<()>,
-}
-
-impl Group {
-    pub(crate) fn held_lanes(&self) -> Vec<u32> {
-        self.slice.held_lanes()
-    }
-}
+/// Connects to the holders of a placement.
+pub type Reach = Arc<dyn Fn(&Placement) -> Result<Servers> + Send + Sync>;
 
 /// What holds up a replica's present step or copy, if it has been trying for a while.
 type Trouble = watch::Sender<Option<Error>>;
 
-/// How a replica joins one group after another.
-pub(crate) struct Membership {
-    service: Weak<Service>,
-    reach: Reach,
-    trouble: Trouble,
-}
+/// Withdraws a copy's trouble however the copy ends, since the master may just drop its call.
+struct Withdrawal<'a>(&'a Trouble);
 
-impl Membership {
-    pub(crate) async fn regroup(&self, request: RegroupRequest) -> Result<(), Status> {
-        let (generation, rank) = (Generation(request.generation), ServerId(request.rank));
-        require((rank.0 as usize) < request.addrs.len(), "no such rank")?;
-        let service = self.service.upgrade().ok_or_else(|| Status::unavailable("it is ending"))?;
-        if slice_of(&service, generation.0).is_ok() {
-            return Ok(());
-        }
-        let peers = (self.reach)(&request.addrs, generation)
-            .map_err(|error| Status::invalid_argument(error.message))?;
-        if request.copy {
-            let copied = copy::fetch(&peers, &self.trouble).await?;
-            // An earlier attempt may have got there first, and training begun.
-            if slice_of(&service, generation.0).is_err() {
-                tracing::info!(%generation, version = copied.shard.version(), "copied the model from another worker");
-                service.install(generation, copied)?;
-            }
-        }
-        service.within(generation.0, |loaded| {
-            loaded.group.lock().get_or_insert_with(|| {
-                let slice = Arc::new(Slice::new(&loaded.shard, rank, peers.count()));
-                let mut tasks = JoinSet::new();
-                self.trouble.send_replace(None);
-                tasks.spawn(round::run(
-                    service.clone(),
-                    slice.clone(),
-                    peers,
-                    self.trouble.clone(),
-                ));
-                Group { slice, _rounds: tasks }
-            });
-            Ok(())
-        })
+impl Drop for Withdrawal<'_> {
+    fn drop(&mut self) {
+        self.0.send_replace(None);
     }
 }
 
-fn slice_of(service: &Service, generation: u64) -> Result<Arc<Slice>, Status> {
-    service.within(generation, |loaded| {
-        let slice = loaded.group.lock().as_ref().map(|group| group.slice.clone());
-        slice.ok_or_else(|| Status::unavailable("it has yet to join the others"))
-    })
+/// The model of the first of `peers`, whole or not at all. If that one can't be reached, this worker
+/// must go, and not the job, so it keeps trying and shows its `trouble`.
+async fn fetch_copy(peers: &Servers, trouble: &Trouble) -> Result<Loaded, Status> {
+    let request = CopyRequest { generation: peers.generation().0 };
+    let attempt = |mut client: ServerClient| async move {
+        let mut messages = client.copy(request).await?.into_inner();
+        let mut copy = CopyReceiver::new(&messages.message().await?.unwrap_or_default())?;
+        while let Some(message) = messages.message().await? {
+            copy.add(message)?;
+        }
+        copy.finish()
+    };
+    let (_, source) = peers.iter().next().expect("a group has a first rank");
+    let _withdrawal = Withdrawal(trouble);
+    loop {
+        match source.call(COPY_DEADLINE, attempt).await {
+            Err(error) if error.code().is_none() => trouble.send_replace(Some(Error::failed(format!(
+                "can't copy the model: {error}; give every worker a --host or --advertise-addr that the others can reach"
+            )))),
+            copied => return copied.map_err(|error| Status::internal(error.to_string())),
+        };
+    }
+}
+
+/// The reply to a push that began to arrive at `start`.
+fn acknowledgement(start: Instant) -> exchange_response::Header {
+    let push_us = start.elapsed().as_micros() as u64;
+    exchange_response::Header { outcome: Outcome::Done.into(), push_us, ..Default::default() }
 }
 
 /// Another worker's push or gather.
-async fn exchange(service: Arc<Service>, messages: &mut Inbound) -> Result<Outbound, Status> {
+async fn exchange(server: Arc<Server>, messages: &mut Inbound) -> Result<Outbound, Status> {
     let start = Instant::now();
     let (header, chunk) = begin(messages).await?;
-    let slice = slice_of(&service, header.generation)?;
+    let slice = server.slice(Generation(header.generation))?;
     require(header.server == slice.config.server.0, "it has another rank")?;
     if let Some(step) = header.gather {
-        let (header, sum) = slice.await_sum(step).await;
+        let mut sums = slice.sums.subscribe();
+        let has_sum = sums.wait_for(|sums| sums.iter().flatten().any(|(own, _)| *own == step));
+        let _ = timeout(PULL_WAIT, has_sum).await;
+        let sum = slice.sum(step);
+        let outcome = if sum.is_some() { Outcome::Done } else { Outcome::NotYet };
+        let header = exchange_response::Header { outcome: outcome.into(), ..Default::default() };
         return Ok(Outbound::new(&header, sum.into_iter().map(Ok)));
     }
     let received = receive(&slice.config, &header, chunk, messages).await?;
-    Ok(Outbound::new(&slice.accept(header, received, start)?, std::iter::empty()))
+    slice.accept(header, received)?;
+    Ok(Outbound::new(&acknowledgement(start), std::iter::empty()))
 }
 
 /// A worker's own replica. Its threads end with the [`Runtime`] that [`Replica::start`] gives.
 #[derive(Clone)]
 pub struct Replica {
-    service: Arc<Service>,
-    membership: Arc<Membership>,
+    server: Arc<Server>,
+    reach: Reach,
+    trouble: Trouble,
 }
 
 impl Replica {
@@ -129,39 +119,65 @@ impl Replica {
         let runtime = gradhive_launch::runtime(THREADS)?;
         let context = runtime.enter();
         let (incoming, addr) = gradhive_rpc::listen(addr)?;
-        let mut membership = None;
-        let service = Arc::new_cyclic(|service| {
-            let trouble = Trouble::new(None);
-            membership = Some(Arc::new(Membership { service: service.clone(), reach, trouble }));
-            Service::new(ServerId(0), Arc::new(Presence::new(incarnation)), membership.clone())
-        });
+        let server = Arc::new(Server::new(ServerId(0), Arc::new(RealStorage)));
+        let replica = Self { server: server.clone(), reach, trouble: Trouble::new(None) };
+        let own = replica.clone();
+        let regroup: Regroup = Box::new(move |request| Box::pin(own.clone().regroup(request)));
+        let presence = Arc::new(Presence::new(incarnation));
+        let service = Arc::new(Service { server, presence, regroup: Some(regroup) });
         runtime.spawn(
-            service.serve((incoming, token), |service, messages| {
-                Box::pin(exchange(service, messages))
+            service.serve((incoming, token), |server, messages| {
+                Box::pin(exchange(server, messages))
             })?,
         );
         drop(context);
-        Ok((Self { service, membership: membership.expect("it was just made") }, addr, runtime))
+        Ok((replica, addr, runtime))
+    }
+
+    async fn regroup(self, request: RegroupRequest) -> Result<(), Status> {
+        let placement = Placement::try_from(request.placement.unwrap_or_default())?;
+        let (generation, rank) = (placement.generation, ServerId(request.rank));
+        if self.server.slice(generation).is_ok() {
+            return Ok(());
+        }
+        let peers =
+            (self.reach)(&placement).map_err(|error| Status::invalid_argument(error.message))?;
+        if request.copy {
+            let copied = fetch_copy(&peers, &self.trouble).await?;
+            tracing::info!(%generation, version = copied.shard.version(), "copied the model from another worker");
+            self.server.install(generation, copied)?;
+        }
+        self.server.join_group((&placement, rank), |slice| {
+            self.trouble.send_replace(None);
+            JoinSet::from_iter([rounds::run(
+                self.server.clone(),
+                slice,
+                peers,
+                self.trouble.clone(),
+            )])
+        })
     }
 
     /// Its place among the workers of `generation`.
     pub fn rank(&self, generation: Generation) -> Option<ServerId> {
-        slice_of(&self.service, generation.0).ok().map(|slice| slice.config.server)
+        self.server.slice(generation).ok().map(|slice| slice.config.server)
     }
 
     /// A push of its own slice, or a pull of the whole model, with no socket between.
     pub async fn exchange(self, header: Header, chunks: Vec<Chunk>) -> Result<Reply, CallError> {
         let attempt = async {
             let (start, mut values) = (Instant::now(), Values::default());
+            let generation = Generation(header.generation);
             if header.push.is_some() {
-                let slice = slice_of(&self.service, header.generation)?;
+                let slice = self.server.slice(generation)?;
                 let received = Received::of_chunks(&header, &slice.config, chunks)?;
-                return Ok(Reply { header: slice.accept(header, received, start)?, values });
+                slice.accept(header, received)?;
+                return Ok(Reply { header: acknowledgement(start), values });
             }
-            let loaded = self.service.loaded(header.generation)?;
+            let loaded = self.server.loaded(generation)?;
             let received = Received::new(&header, loaded.shard.config())?;
-            let pull = Exchange::new(header, received, loaded.shard.config())?.pull;
-            let (header, mut chunks): (exchange_response::Header, _) =
+            let pull = loaded.accept(header, received)?;
+            let (header, mut chunks) =
                 answer(&loaded, pull, (Duration::ZERO, Duration::ZERO)).await;
             chunks.try_for_each(|chunk| values.add(chunk?))?;
             Ok(Reply { header, values })
@@ -175,34 +191,41 @@ impl Replica {
 
     /// Shows why it can't get another worker's sum or model, until it gets it or joins another group.
     pub fn trouble(&self) -> watch::Receiver<Option<Error>> {
-        self.membership.trouble.subscribe()
+        self.trouble.subscribe()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use gradhive_core::{Holder, Role};
+
     use super::*;
 
     #[test]
     fn a_newcomer_that_cannot_reach_its_source_shows_its_trouble_until_the_master_moves_on() {
         let token = Token::new("a-token-for-this-test").unwrap();
         let own = token.clone();
-        let reach = Box::new(move |addrs: &[String], generation| {
-            Servers::replicas(addrs, generation, &own, Duration::from_millis(50))
+        let reach = Arc::new(move |placement: &Placement| {
+            Servers::new(placement, &own, Duration::from_millis(50))
         });
         let (replica, addr, runtime) =
             Replica::start("127.0.0.1:0".parse().unwrap(), 1, &token, reach).unwrap();
         let source = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let addrs = vec![source.local_addr().unwrap().to_string(), addr.to_string()];
+        let holder = |(id, addr): (u32, SocketAddr)| Holder {
+            role: Role::Worker(id),
+            addr: addr.to_string(),
+        };
+        let holders = (0..).zip([source.local_addr().unwrap(), addr]).map(holder).collect();
+        let placement = Some((&Placement::replicated(Generation(1), 0, holders)).into());
         std::thread::spawn(move || source.incoming().for_each(drop));
 
         let (request, mut trouble) =
-            (RegroupRequest { generation: 1, addrs, rank: 1, copy: true }, replica.trouble());
+            (RegroupRequest { placement, rank: 1, copy: true }, replica.trouble());
         // Cloned, since the dropped copy would wait for ever for the lock that a borrow holds.
         let shown = async { trouble.wait_for(Option::is_some).await.unwrap().clone() };
         let error = runtime.block_on(async {
             tokio::select! {
-                answer = replica.membership.regroup(request) => panic!("the job would fail: {answer:?}"),
+                answer = replica.clone().regroup(request) => panic!("the job would fail: {answer:?}"),
                 error = shown => error.unwrap(),
             }
         });

@@ -1,21 +1,22 @@
 //! A checkpoint: a file from each server, and `checkpoint.json`, which is written last.
 //! See docs/formats.md.
 
+mod folder;
 mod shard;
-mod shelf;
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+pub use folder::{CheckpointId, CheckpointStore, Retention};
 use gradhive_core::{Applied, Error, Result, quoted};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 pub use shard::{Block, Part, ShardFile, ShardReader, ShardWriter};
-pub use shelf::{CheckpointId, Shelf};
 
-use crate::durable::{self, checksum, unwritable};
-use crate::export::FORMAT_VERSION;
-use crate::{Decisions, Manifest, store};
+use crate::checksum::checksum;
+use crate::export::{FORMAT_VERSION, Manifest};
+use crate::records::Decisions;
+use crate::store::{self, FolderChange, Location, unwritable};
 
 pub(crate) const MANIFEST: &str = "checkpoint.json";
 
@@ -89,44 +90,44 @@ struct Envelope {
 /// A whole checkpoint on disk.
 #[derive(Debug)]
 pub struct Checkpoint {
-    folder: PathBuf,
+    folder: Location,
     body: Body,
 }
 
 impl Checkpoint {
     /// Completes the checkpoint in `folder`, where the servers have written and synced `files`.
-    pub fn commit(folder: &Path, contents: Contents, files: Vec<ShardFile>) -> Result<()> {
-        let path = folder.join(MANIFEST);
-        for file in files.iter().map(|file| folder.join(&file.name)) {
-            if !store::exists(&file)? {
-                return Err(Error::failed(format!(
-                    "a server wrote {}, but the master can't see it; put --job-dir on a file system that they share",
-                    file.display()
-                )));
-            }
+    pub fn commit(folder: &Location, contents: Contents, files: Vec<ShardFile>) -> Result<()> {
+        let manifest = folder.join(MANIFEST);
+        let sizes = folder.sizes(files.iter().map(|file| &file.name))?;
+        if let Some((file, _)) = files.iter().zip(sizes).find(|(_, size)| size.is_none()) {
+            return Err(Error::failed(format!(
+                "a server wrote {}, but the master can't see it; put --job-dir on a file system that they share",
+                folder.path().join(&file.name).display()
+            )));
         }
         let text = serde_json::to_string_pretty(&Body {
             format_version: Some(FORMAT_VERSION),
             contents,
             files,
         });
-        let checkpoint = text.and_then(RawValue::from_string).map_err(|e| unwritable(&path, e))?;
+        let checkpoint =
+            text.and_then(RawValue::from_string).map_err(|e| unwritable(manifest.path(), e))?;
         let xxh3 = checksum(checkpoint.get().as_bytes());
         // The files' names reach the disk before the manifest that lists them.
-        durable::sync_folder(folder).map_err(|e| unwritable(folder, e))?;
-        durable::write_json(&path, &Envelope { format_version: FORMAT_VERSION, xxh3, checkpoint })?;
-        let shelf = folder.parent().unwrap_or(folder);
-        durable::sync_folder(shelf).map_err(|e| unwritable(shelf, e))
+        folder.change_folder(FolderChange::Sync)?;
+        manifest.write_json(&Envelope { format_version: FORMAT_VERSION, xxh3, checkpoint })?;
+        folder.parent().change_folder(FolderChange::Sync)
     }
 
     /// Reads and checks the manifest, and the size of each file. Blocks are checked as they are read.
-    pub fn open(folder: &Path) -> Result<Self, Unusable> {
+    pub fn open(folder: impl Into<Location>) -> Result<Self, Unusable> {
         #[derive(Deserialize)]
         struct Version {
             format_version: u32,
         }
-        let path = folder.join(MANIFEST);
-        let bytes = store::read(&path).map_err(|e| unreadable(&path, &e))?;
+        let folder = folder.into();
+        let path = folder.path().join(MANIFEST);
+        let bytes = folder.store().read(&path).map_err(|e| unreadable(&path, &e))?;
         let Version { format_version } =
             serde_json::from_slice(&bytes).map_err(|e| damaged(&path, e))?;
         if format_version > FORMAT_VERSION {
@@ -145,25 +146,23 @@ impl Checkpoint {
             return Err(damaged(&path, "its format version is not that of its contents"));
         }
         body.contents.model.check().map_err(|e| damaged(&path, e))?;
-        for file in &body.files {
-            if file.name.contains('/') {
-                return Err(damaged(
-                    &path,
-                    format!("{} is outside its folder", quoted(&file.name)),
-                ));
-            }
-            let path = folder.join(&file.name);
-            let found = store::size(&path).map_err(|e| failed_read(&path, &e))?;
-            if found != file.bytes {
-                return Err(damaged(&path, format!("it has {found} bytes, not {}", file.bytes)));
+        if let Some(file) = body.files.iter().find(|file| file.name.contains('/')) {
+            return Err(damaged(&path, format!("{} is outside its folder", quoted(&file.name))));
+        }
+        let paths = Vec::from_iter(body.files.iter().map(|file| folder.path().join(&file.name)));
+        for ((file, path), size) in body.files.iter().zip(&paths).zip(folder.store().sizes(&paths))
+        {
+            let size = size.map_err(|e| failed_read(path, &e))?;
+            if size != file.bytes {
+                return Err(damaged(path, format!("it has {size} bytes, not {}", file.bytes)));
             }
         }
-        Ok(Self { folder: folder.to_owned(), body })
+        Ok(Self { folder, body })
     }
 
     /// Where it is.
     pub fn folder(&self) -> &Path {
-        &self.folder
+        self.folder.path()
     }
 
     /// What the manifest says.

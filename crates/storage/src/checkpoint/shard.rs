@@ -2,21 +2,18 @@
 //!
 //! A block is small and stands alone, so any number of servers can each load just their own.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result, ServerId};
 use gradhive_model::internal::{ModelSpec, PARTITIONS};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{Unusable, damaged, failed_read, unreadable};
-use crate::direct::DirectWriter;
-use crate::durable::{checksum, unwritable};
-use crate::store::{Reader, Writer};
+use crate::checksum::checksum;
+use crate::store::{Location, NewFile, Reader, unwritable};
 
 /// A row's count of updates and its last step.
 const USAGE_VALUES: usize = 2;
@@ -88,17 +85,11 @@ fn block_checksum(ids: &[u64], values: &[f32]) -> String {
     format!("{:016x}", hasher.digest())
 }
 
-#[derive(Debug)]
-enum Sink {
-    Disk(DirectWriter),
-    Bucket(Writer),
-}
-
 /// A server's file, being written.
 #[derive(Debug)]
 pub struct ShardWriter {
     path: PathBuf,
-    file: Sink,
+    file: Box<dyn NewFile>,
     blocks: Vec<Block>,
     offset: u64,
 }
@@ -106,16 +97,12 @@ pub struct ShardWriter {
 impl ShardWriter {
     /// Begins `server`'s file. The master has made `folder`, so a server whose checkpoint was
     /// given up leaves nothing behind.
-    pub fn new(folder: &Path, server: ServerId) -> Result<Self> {
-        let path = folder.join(format!("shard-{:05}.bin", server.0));
-        let file = match is_remote(&path) {
-            true => Writer::new(&path).map(Sink::Bucket),
-            false => File::create(&path).map(|file| Sink::Disk(DirectWriter::new(file))),
-        };
-        let file = file.map_err(|error| match error.kind() {
+    pub fn new(folder: &Location, server: ServerId) -> Result<Self> {
+        let path = folder.path().join(format!("shard-{:05}.bin", server.0));
+        let file = folder.store().create_bulk(&path).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => Error::failed(format!(
                 "ps {server} can't see {}; servers need the job folder at the master's path",
-                folder.display()
+                folder.path().display()
             )),
             _ => unwritable(&path, error),
         })?;
@@ -135,22 +122,14 @@ impl ShardWriter {
         let index = serde_json::to_vec(&self.blocks).map_err(|e| unwritable(&self.path, e))?;
         let index_offset = self.offset;
         self.write(&index)?;
-        let finished = match self.file {
-            Sink::Disk(file) => file.finish(),
-            Sink::Bucket(object) => object.finish(),
-        };
-        finished.map_err(|e| unwritable(&self.path, e))?;
+        self.file.finish().map_err(|e| unwritable(&self.path, e))?;
         let name = self.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         Ok(ShardFile { name, bytes: self.offset, index_offset, index_xxh3: checksum(&index) })
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.offset += bytes.len() as u64;
-        let written = match &mut self.file {
-            Sink::Disk(file) => file.write(bytes),
-            Sink::Bucket(object) => object.write_all(bytes),
-        };
-        written.map_err(|e| unwritable(&self.path, e))
+        self.file.write_all(bytes).map_err(|e| unwritable(&self.path, e))
     }
 }
 
@@ -164,12 +143,12 @@ pub struct ShardReader {
 
 impl ShardReader {
     pub(super) fn open(
-        folder: &Path,
+        folder: &Location,
         entry: &ShardFile,
         spec: &ModelSpec,
     ) -> Result<Self, Unusable> {
-        let path = folder.join(&entry.name);
-        let file = Reader::open(&path).map_err(|e| unreadable(&path, &e))?;
+        let path = folder.path().join(&entry.name);
+        let file = Reader::open(folder.join(&entry.name)).map_err(|e| unreadable(&path, &e))?;
         let mut index = vec![0; entry.bytes.saturating_sub(entry.index_offset) as usize];
         file.read_exact_at(&mut index, entry.index_offset).map_err(|e| failed_read(&path, &e))?;
         if checksum(&index) != entry.index_xxh3 {

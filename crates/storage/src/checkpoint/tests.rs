@@ -1,4 +1,5 @@
 use std::fs;
+use std::path::PathBuf;
 
 use gradhive_core::{Generation, ServerId};
 use gradhive_model::internal::{ModelSpec, TensorSpec};
@@ -16,9 +17,9 @@ fn rows_of(ids: &[u64]) -> Vec<f32> {
     ids.iter().flat_map(|&id| [id as f32, 1.0, 2.0]).collect()
 }
 
-fn write(shelf: &Shelf, id: CheckpointId, dense: &[f32], ids: &[u64]) -> PathBuf {
-    let folder = shelf.begin(id).unwrap();
-    let mut writer = ShardWriter::new(&folder, ServerId(0)).unwrap();
+fn write(store: &CheckpointStore, id: CheckpointId, dense: &[f32], ids: &[u64]) -> PathBuf {
+    let folder = store.begin(id).unwrap();
+    let mut writer = ShardWriter::new(&store.location(id), ServerId(0)).unwrap();
     writer.add(Part::Dense { tensor: 0, range: 0..dense.len(), updates: 3 }, &[], dense).unwrap();
     let rows = Part::Rows { table: 0, partition: 7, rows: ids.len(), stride: 3 };
     writer.add(rows, ids, &rows_of(ids)).unwrap();
@@ -47,7 +48,7 @@ fn write(shelf: &Shelf, id: CheckpointId, dense: &[f32], ids: &[u64]) -> PathBuf
         prior_steps: 0,
         decisions: Decisions::default(),
     };
-    Checkpoint::commit(&folder, contents, vec![writer.finish().unwrap()]).unwrap();
+    Checkpoint::commit(&store.location(id), contents, vec![writer.finish().unwrap()]).unwrap();
     folder
 }
 
@@ -72,7 +73,7 @@ proptest! {
         harms in prop::collection::vec((any::<bool>(), any::<bool>(), any::<prop::sample::Index>()), 20),
     ) {
         let dir = tempfile::tempdir().unwrap();
-        let folder = write(&Shelf::new(dir.path()), id(1, 1), &dense, &ids);
+        let folder = write(&CheckpointStore::new(dir.path()), id(1, 1), &dense, &ids);
         prop_assert_eq!(read(&folder).unwrap(), [(vec![], dense), (ids.clone(), rows_of(&ids))]);
 
         for (in_manifest, truncates, place) in harms {
@@ -91,7 +92,7 @@ proptest! {
 #[test]
 fn a_newer_format_is_refused_and_not_taken_for_damage() {
     let dir = tempfile::tempdir().unwrap();
-    let folder = write(&Shelf::new(dir.path()), id(1, 1), &[1.0], &[]);
+    let folder = write(&CheckpointStore::new(dir.path()), id(1, 1), &[1.0], &[]);
     fs::write(folder.join(MANIFEST), r#"{"format_version": 4, "other": []}"#).unwrap();
     let Err(Unusable::Refused(error)) = read(&folder) else { panic!("it must be refused") };
     assert!(error.message.contains("format version 4, but this gradhive reads 3"), "{error}");
@@ -100,27 +101,27 @@ fn a_newer_format_is_refused_and_not_taken_for_damage() {
 #[test]
 fn pruning_keeps_the_latest_the_best_and_whatever_is_not_ours() {
     let dir = tempfile::tempdir().unwrap();
-    let shelf = Shelf::new(dir.path());
+    let store = CheckpointStore::new(dir.path());
     for (version, serial) in [(1, 1), (2, 2), (3, 3), (4, 4), (10, 5), (10, 6)] {
-        write(&shelf, id(version, serial), &[1.0], &[]);
+        write(&store, id(version, serial), &[1.0], &[]);
     }
-    let unfinished = [shelf.begin(id(11, 7)).unwrap(), shelf.begin(id(12, 8)).unwrap()];
-    let theirs = [shelf.path(id(1, 1)).join("notes.txt"), dir.path().join("step-1-copy")];
+    let unfinished = [store.begin(id(11, 7)).unwrap(), store.begin(id(12, 8)).unwrap()];
+    let theirs = [store.path(id(1, 1)).join("notes.txt"), dir.path().join("step-1-copy")];
     theirs.iter().for_each(|path| fs::write(path, "mine").unwrap());
 
-    shelf.prune(Generation(0), 1, None).unwrap();
-    shelf.sweep(Generation(0), None).unwrap();
+    store.clean(Generation(0), Some(Retention { latest: 1, best: None }), None).unwrap();
     assert!(
-        shelf.list().unwrap().len() == 6
+        store.list().unwrap().len() == 6
             && unfinished.iter().all(|path| path.try_exists().unwrap()),
         "a superseded master removes nothing"
     );
-    shelf.prune(Generation(1), 2, Some(2)).unwrap();
-    shelf.sweep(Generation(1), Some(id(12, 8))).unwrap();
-    assert_eq!(shelf.list().unwrap(), [id(2, 2), id(4, 4), id(10, 6)]);
+    let retention = Some(Retention { latest: 2, best: Some(2) });
+    let kept = store.clean(Generation(1), retention, Some(id(12, 8)));
+    assert_eq!(kept, store.list());
+    assert_eq!(store.list().unwrap(), [id(2, 2), id(4, 4), id(10, 6)]);
     assert!(
         theirs.iter().all(|path| path.try_exists().unwrap())
-            && !shelf.path(id(3, 3)).try_exists().unwrap()
+            && !store.path(id(3, 3)).try_exists().unwrap()
     );
     assert_eq!(unfinished.map(|path| path.try_exists().unwrap()), [false, true]);
 }
@@ -128,15 +129,15 @@ fn pruning_keeps_the_latest_the_best_and_whatever_is_not_ours() {
 #[test]
 fn nothing_is_removed_or_passed_over_while_a_manifest_cannot_be_looked_at() {
     let dir = tempfile::tempdir().unwrap();
-    let shelf = Shelf::new(dir.path());
-    let folders = [1, 2].map(|version| write(&shelf, id(version, version), &[1.0], &[]));
+    let store = CheckpointStore::new(dir.path());
+    let folders = [1, 2].map(|version| write(&store, id(version, version), &[1.0], &[]));
     // Every look at a link to itself fails.
     fs::remove_file(folders[1].join(MANIFEST)).unwrap();
     std::os::unix::fs::symlink(MANIFEST, folders[1].join(MANIFEST)).unwrap();
 
-    assert!(shelf.list().unwrap_err().message.contains("step-000000002-1-2/checkpoint.json"));
-    assert!(shelf.latest_sound().is_err());
-    assert!(shelf.sweep(Generation(1), None).is_err());
-    assert!(shelf.prune(Generation(1), 1, None).is_err());
+    assert!(store.list().unwrap_err().message.contains("step-000000002-1-2/checkpoint.json"));
+    assert!(store.latest_sound().is_err());
+    assert!(store.clean(Generation(1), None, None).is_err());
+    assert!(store.clean(Generation(1), Some(Retention { latest: 1, best: None }), None).is_err());
     assert!(folders.iter().all(|folder| folder.join("shard-00000.bin").try_exists().unwrap()));
 }

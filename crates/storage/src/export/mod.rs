@@ -28,8 +28,8 @@ pub struct Plugin {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub data_reader: Option<String>,
     /// What those names led to when it was trained.
-    #[serde(default, skip_serializing_if = "crate::Code::is_empty")]
-    pub code: crate::Code,
+    #[serde(default, skip_serializing_if = "crate::code::Code::is_empty")]
+    pub code: crate::code::Code,
 }
 
 /// What `model.json` says of the model. docs/formats.md describes each field.
@@ -62,7 +62,7 @@ impl Manifest {
 }
 
 /// `model.json`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct ManifestFile {
     format_version: u32,
     id_hash: IdHash,
@@ -72,7 +72,7 @@ struct ManifestFile {
     files: Vec<FileEntry>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Output {
     name: String,
     shape: Vec<usize>,
@@ -80,7 +80,7 @@ struct Output {
     activation: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct FileEntry {
     name: String,
     /// The table whose rows it holds. Absent for dense tensors.

@@ -7,8 +7,8 @@ use gradhive_core::{Error, Result, quoted};
 use safetensors::{Dtype, SafeTensors};
 
 use super::*;
-use crate::durable::{self, checksum};
-use crate::store;
+use crate::checksum::checksum;
+use crate::store::{self, Location};
 
 /// An export on disk.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl Export {
     /// Opens a model folder, or the one inside a job folder.
     pub fn open(path: &Path) -> Result<Self> {
         for folder in [path.to_owned(), path.join("model")] {
-            if let Some(bytes) = store::first_look(path, durable::read(&folder.join(MANIFEST)))? {
+            if let Some(bytes) = Location::from(&folder).join(MANIFEST).read()? {
                 return Self::parse(folder, bytes);
             }
         }
@@ -57,7 +57,7 @@ impl Export {
     /// The export in `folder`, if its manifest is sound and each file is there at its full size.
     /// A file that can't be looked at is an error, since the export may well be whole.
     pub fn find_whole(folder: &Path) -> Result<Option<Self>> {
-        let bytes = durable::read(&folder.join(MANIFEST))?;
+        let bytes = Location::from(folder).join(MANIFEST).read()?;
         let Some(Ok(export)) = bytes.map(|bytes| Self::parse(folder.to_owned(), bytes)) else {
             return Ok(None);
         };

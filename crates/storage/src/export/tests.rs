@@ -11,22 +11,19 @@ fn write(folder: &Path, dense: &[f32], ids: &[u64]) -> gradhive_core::Result<()>
     let tensor =
         TensorSpec { name: "w".into(), aliases: vec![], shape: vec![dense.len()], optimizer: None };
     let table = Table::new("t", 1, ["f"]).with_optimizer("sgd".parse().unwrap());
-    let mut writer = ExportWriter::new(folder)?;
+    let mut writer = ExportWriter::new(folder.into())?;
     writer.add_dense(&[(&tensor, dense)])?;
     writer.add_rows(&table, ids.to_vec(), ids.iter().map(|&id| id as f32).collect())?;
-    writer.finish(
-        Manifest {
-            plugin: Plugin { model_def: "m".into(), ..Plugin::default() },
-            model_version: 1,
-            epochs: 1,
-            seed: 0,
-            minibatch_size: 1,
-            column_names: vec![],
-            inputs: Schema::new(vec![], vec![], Label::new("y", LabelKind::Regression, vec![])),
-            spec: ModelSpec { tensors: vec![tensor], tables: vec![table], ..ModelSpec::default() },
-        },
-        || Ok(()),
-    )
+    writer.finish(Manifest {
+        plugin: Plugin { model_def: "m".into(), ..Plugin::default() },
+        model_version: 1,
+        epochs: 1,
+        seed: 0,
+        minibatch_size: 1,
+        column_names: vec![],
+        inputs: Schema::new(vec![], vec![], Label::new("y", LabelKind::Regression, vec![])),
+        spec: ModelSpec { tensors: vec![tensor], tables: vec![table], ..ModelSpec::default() },
+    })
 }
 
 fn read(folder: &Path) -> gradhive_core::Result<(Vec<f32>, TablePart)> {

@@ -1,40 +1,53 @@
-//! Writes an export beside its destination, then swaps it in.
+//! Writes an export so that any earlier one stays whole until the new one is.
+//!
+//! On a disk it is written beside its destination, and the two folders are swapped. An object store
+//! can't rename a folder, so there the files get names that the earlier export doesn't use, and
+//! writing `model.json` makes the switch.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
 
-use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result, quoted};
 use gradhive_model::internal::TensorSpec;
 use gradhive_model::{LabelKind, Table};
-use rustix::fs::{CWD, RenameFlags, renameat_with};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError};
 
 use super::*;
-use crate::durable::{self, TEMPORARY, names, removed, unwritable};
-use crate::store;
+use crate::store::{FolderChange, Location, TEMPORARY, unwritable};
+
+/// Begins the names that an export's files have in an object store while they replace an earlier one's.
+const REPLACING: &str = "next-";
 
 /// An export in progress. Dropping it leaves any earlier export as it was.
 #[derive(Debug)]
 pub struct ExportWriter {
-    destination: PathBuf,
-    staging: PathBuf,
+    destination: Location,
+    /// The folder that files are written to. Only on a disk is it other than the destination.
+    staging: Location,
+    /// Goes before the name of each file.
+    prefix: String,
     files: Vec<FileEntry>,
 }
 
 impl ExportWriter {
     /// Begins an export that will be the folder `destination`.
-    pub fn new(destination: &Path) -> Result<Self> {
-        let (parent, prefix) =
-            (destination.parent().unwrap_or(Path::new(".")), format!("{TEMPORARY}model-"));
-        for leftover in names(parent)?.iter().filter(|name| name.starts_with(&prefix)) {
-            clear(&parent.join(leftover), destination);
-        }
+    pub fn new(destination: Location) -> Result<Self> {
         // A name of its own, so that a master that wakes up can't disturb its successor's export.
-        let staging = parent.join(prefix + &crate::random_token()?[..8]);
-        store::on_disk(&staging, fs::create_dir).map_err(|e| unwritable(&staging, e))?;
-        Ok(Self { destination: destination.to_owned(), staging, files: Vec::new() })
+        let own = format!("{:08x}", getrandom::u32().map_err(Error::failed)?);
+        let (mut staging, mut prefix) = (destination.clone(), String::new());
+        if destination.store().has_folders() {
+            let (parent, stem) = (destination.parent(), format!("{TEMPORARY}model-"));
+            for leftover in parent.names()?.iter().filter(|name| name.starts_with(&stem)) {
+                clear(&parent.join(leftover), &destination);
+            }
+            staging = parent.join(stem + &own);
+            staging.change_folder(FolderChange::Make)?;
+        } else if destination.join(MANIFEST).exists()? {
+            prefix = format!("{REPLACING}{own}-");
+        }
+        Ok(Self { destination, staging, prefix, files: Vec::new() })
     }
 
     /// Writes one file of dense tensors.
@@ -67,18 +80,19 @@ impl ExportWriter {
     fn add_file(&mut self, table: Option<&str>, tensors: Vec<(String, TensorView)>) -> Result<()> {
         let number = self.files.iter().filter(|file| file.table.as_deref() == table).count();
         let stem = table.map_or("dense".to_owned(), |table| format!("table-{table}"));
-        let name = format!("{stem}-{number:05}.safetensors");
-        let path = self.staging.join(&name);
-        let held = tensors.iter().map(|(name, _)| name.clone()).collect();
-        let scratch = is_remote(&path).then(tempfile::tempdir).transpose();
+        let name = format!("{}{stem}-{number:05}.safetensors", self.prefix);
+        let (file, held) = (self.staging.join(&name), tensors.iter().map(|(name, _)| name.clone()));
+        let (held, is_on_disk) = (held.collect(), file.store().has_folders());
+        let scratch = (!is_on_disk).then(tempfile::tempdir).transpose();
         let scratch = scratch.map_err(|e| unwritable(&std::env::temp_dir(), e))?;
-        let local = scratch.as_ref().map_or(path.clone(), |folder| folder.path().join(&name));
-        // Straight to the file, since its bytes in memory would be a second copy of the weights.
+        let local = scratch.as_ref().map_or(file.path().into(), |folder| folder.path().join(&name));
+        // Straight to a file, since its bytes in memory would be a second copy of the weights.
         safetensors::serialize_to_file(tensors, None, &local).map_err(|error| match error {
             SafeTensorError::IoError(error) => unwritable(&local, error),
             other => Error::failed(other),
         })?;
-        let (bytes, xxh3) = durable::seal(&local, &path).map_err(|e| unwritable(&path, e))?;
+        let stored = store_for_good(&local, (!is_on_disk).then_some(&file));
+        let (bytes, xxh3) = stored.map_err(|e| unwritable(file.path(), e))?;
         self.files.push(FileEntry {
             name,
             table: table.map(str::to_owned),
@@ -89,8 +103,8 @@ impl ExportWriter {
         Ok(())
     }
 
-    /// Writes `model.json`, and replaces any earlier export. `may_go_on` is asked before each change there.
-    pub fn finish(mut self, model: Manifest, may_go_on: impl Fn() -> Result<()>) -> Result<()> {
+    /// Writes `model.json`, and replaces any earlier export.
+    pub fn finish(mut self, model: Manifest) -> Result<()> {
         let output = |label: &gradhive_model::Label| {
             let activation = match label.kind {
                 LabelKind::Binary => "sigmoid",
@@ -107,81 +121,83 @@ impl ExportWriter {
             files: std::mem::take(&mut self.files),
             model,
         };
-        durable::write_json(&self.staging.join(MANIFEST), &manifest)?;
-        let (staging, destination) = (&self.staging, &self.destination);
-        if is_remote(destination) {
-            return publish(staging, destination, &manifest, may_go_on);
-        }
-        may_go_on()?;
-        // The swap needs an earlier export, and a file system that can do it: NFS can't.
-        if renameat_with(CWD, staging, CWD, destination, RenameFlags::EXCHANGE).is_err() {
-            let aside = staging.with_extension("old");
-            removed(destination, fs::rename(destination, &aside))?;
-            if let Err(error) = fs::rename(staging, destination) {
-                // Any earlier export goes back, so that the job isn't left without a model.
-                let _ = fs::rename(&aside, destination);
-                return Err(unwritable(destination, error));
+        self.staging.join(MANIFEST).write_json(&manifest)?;
+        if !self.destination.store().has_folders() {
+            // The new export is whole either way. The next one removes what this leaves.
+            if let Err(error) = self.take_usual_names(manifest) {
+                tracing::warn!("the export is whole, but some files of the last one stay: {error}");
             }
-            clear(&aside, destination);
+            return Ok(());
         }
-        durable::sync_folder(destination.parent().unwrap_or(Path::new(".")))
-            .map_err(|e| unwritable(destination, e))
+        self.staging.change_folder(FolderChange::Swap(self.destination.path()))?;
+        self.destination.parent().change_folder(FolderChange::Sync)
+    }
+
+    /// In an object store, gives the files of the published `manifest` the names that they would have
+    /// on a disk, and removes all other weights.
+    fn take_usual_names(&self, mut manifest: ManifestFile) -> Result<()> {
+        let folder = &self.destination;
+        if !self.prefix.is_empty() {
+            for file in &mut manifest.files {
+                let from = folder.path().join(&file.name);
+                file.name.drain(..self.prefix.len());
+                let to = folder.path().join(&file.name);
+                folder.store().copy(&from, &to).map_err(|e| unwritable(&to, e))?;
+            }
+            folder.join(MANIFEST).write_json(&manifest)?;
+        }
+        let is_stale =
+            |name: &String| is_weights(name) && manifest.files.iter().all(|own| own.name != *name);
+        folder.names()?.into_iter().filter(is_stale).try_for_each(|name| folder.join(name).remove())
     }
 }
 
 impl Drop for ExportWriter {
     fn drop(&mut self) {
-        // It holds a failed export or the replaced one. The next export removes any leftover.
-        clear(&self.staging, &self.destination);
+        // What is left is a failed export or the replaced one. The next export removes any leftover.
+        if self.staging.store().has_folders() {
+            clear(&self.staging, &self.destination);
+        } else {
+            self.files.iter().for_each(|file| _ = self.staging.join(&file.name).remove());
+        }
     }
 }
 
-/// S3 can't rename a folder. `model.json` goes first and comes last, so that a mixture never passes for a model.
-fn publish(
-    staging: &Path,
-    destination: &Path,
-    manifest: &ManifestFile,
-    may_go_on: impl Fn() -> Result<()>,
-) -> Result<()> {
-    let shift = |from: &Path, to: &Path| {
-        may_go_on().and_then(|()| store::rename(from, to).map_err(|e| unwritable(to, e)))
-    };
-    let remove = |path: &Path| may_go_on().and_then(|()| removed(path, store::remove(path)));
-    // A store that can't copy shows it here, while the earlier export is whole.
-    let tried = staging.join(format!("{TEMPORARY}{MANIFEST}"));
-    shift(&staging.join(MANIFEST), &tried)?;
-    remove(&destination.join(MANIFEST))?;
-    manifest
-        .files
-        .iter()
-        .try_for_each(|file| shift(&staging.join(&file.name), &destination.join(&file.name)))?;
-    let is_stale =
-        |name: &String| is_weights(name) && manifest.files.iter().all(|file| file.name != *name);
-    let mut stale = names(destination)?.into_iter().filter(is_stale);
-    stale.try_for_each(|name| remove(&destination.join(name)))?;
-    shift(&tried, &destination.join(MANIFEST))
+/// Syncs the file that was `written`, or else copies it to `upload`. Returns its length and checksum.
+fn store_for_good(written: &Path, upload: Option<&Location>) -> io::Result<(u64, String)> {
+    let (mut file, mut hasher) = (File::open(written)?, xxhash_rust::xxh3::Xxh3::new());
+    let mut upload = upload.map(|object| object.store().create(object.path())).transpose()?;
+    let mut buffer = vec![0; 1 << 20];
+    while let read @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..read]);
+        upload.iter_mut().try_for_each(|upload| upload.write_all(&buffer[..read]))?;
+    }
+    upload.map_or_else(|| file.sync_all(), |upload| upload.finish())?;
+    Ok((file.metadata()?.len(), format!("{:016x}", hasher.digest())))
 }
 
 fn is_weights(name: &str) -> bool {
+    let replacing = name.strip_prefix(REPLACING).and_then(|rest| rest.split_once('-'));
+    let name = replacing.map_or(name, |(_, usual)| usual);
     let numbered = name.strip_suffix(".safetensors").and_then(|stem| stem.rsplit_once('-'));
     numbered.is_some_and(|(stem, number)| {
         (stem == "dense" || stem.starts_with("table-")) && number.parse::<u32>().is_ok()
     })
 }
 
-/// Removes a failed or replaced export. Whatever someone added to it moves to `destination`.
-fn clear(folder: &Path, destination: &Path) {
+/// Removes a failed or replaced export from a disk. Whatever someone added to it moves to `destination`.
+fn clear(folder: &Location, destination: &Location) {
     // What can't be listed, removed or moved stays, and so does the folder.
-    let Ok(names) = names(folder) else { return };
+    let Ok(names) = folder.names() else { return };
     for name in names {
-        let path = folder.join(&name);
+        let file = folder.join(&name);
         let _ = if is_weights(&name) || name == MANIFEST || name.starts_with(TEMPORARY) {
-            store::remove(&path)
+            file.remove()
         } else {
-            store::rename(&path, &destination.join(name))
+            file.change_folder(FolderChange::Rename(&destination.path().join(name)))
         };
     }
-    let _ = store::on_disk(folder, fs::remove_dir);
+    let _ = folder.change_folder(FolderChange::Remove);
 }
 
 /// Puts row `sources[n]` in place `n`, with no second copy of `rows`.

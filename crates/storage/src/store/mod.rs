@@ -1,106 +1,255 @@
-//! Files on a disk or in S3, by [path or URL](gradhive_core::paths).
+//! One interface over disks and object stores.
+//!
+//! A [`Store`] does the I/O. A [`Location`] is a path in one, and is what the job folder, checkpoints
+//! and exports are built on. The functions here are for callers that have only a path or a URL.
 
-mod bucket;
-mod look;
+mod direct;
+mod disk;
+mod error;
+mod fenced;
+mod location;
 mod reader;
+mod s3;
 mod writer;
 
 use std::ffi::OsString;
-use std::fs;
-use std::io;
+use std::fmt::Debug;
+use std::io::{self, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, slice};
 
-pub(crate) use bucket::Object;
-use gradhive_core::paths::bucket_and_key;
-pub(crate) use look::first_look;
-pub use look::{
-    exists, first_found, found, is_dir, is_file, is_transient, metadata, named, unreadable,
-    with_retries,
-};
+use bytes::Bytes;
+pub use error::{Fault, found, is_transient, named, unreadable, with_retries};
+pub(crate) use error::{removed, unwritable};
+pub use fenced::Fence;
+use gradhive_core::Result;
+use gradhive_core::paths::is_remote;
+pub use location::Location;
 pub use reader::{Reader, Stream};
+pub use s3::{client, objects_under};
 pub use writer::Writer;
+
+/// Begins the name of a file that is not yet whole.
+pub(crate) const TEMPORARY: &str = ".gradhive-partial-";
+
+/// Who may read a new file, where the store has a say in that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Readers {
+    Anyone,
+    Owner,
+}
+
+/// Held for as long as a [`Store::claim`] should last.
+pub type Claim = Box<dyn Debug + Send + Sync>;
+
+/// A place that keeps files: a disk, or an object store.
+///
+/// [`Fault::of`] tells what an error means. Only [`Fault::Absent`] says that there is no such file.
+pub trait Store: Debug + Send + Sync {
+    /// A file's contents.
+    fn read(&self, path: &Path) -> io::Result<Vec<u8>>;
+
+    /// The length of each of `paths`, which a remote store asks for side by side.
+    fn sizes(&self, paths: &[PathBuf]) -> Vec<io::Result<u64>>;
+
+    /// What is just below `folder`.
+    fn names(&self, folder: &Path) -> io::Result<Vec<String>>;
+
+    /// Opens a file to read parts of it.
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn OpenFile>>;
+
+    /// Replaces a file in one step. It outlasts a power cut once this has returned.
+    fn write(&self, path: &Path, contents: &[u8], readers: Readers) -> io::Result<()>;
+
+    /// Adds to the end of a file, which is made if there is none.
+    fn append(&self, path: &Path, contents: &[u8]) -> io::Result<()>;
+
+    /// Begins a file that takes its name only once it is finished.
+    fn create(&self, path: &Path) -> io::Result<Box<dyn NewFile>>;
+
+    /// Begins a large file that is seldom read. Unlike [`Self::create`], it may be seen half written.
+    fn create_bulk(&self, path: &Path) -> io::Result<Box<dyn NewFile>> {
+        self.create(path)
+    }
+
+    /// Copies a file.
+    fn copy(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.write(to, &self.read(from)?, Readers::Anyone)
+    }
+
+    /// Removes a file.
+    fn remove(&self, path: &Path) -> io::Result<()>;
+
+    /// Creates `path`, and marks it as this process's for as long as the claim and the process last.
+    /// Of all who try, exactly one succeeds. The others get [`io::ErrorKind::AlreadyExists`].
+    fn claim(&self, path: &Path) -> io::Result<Claim>;
+
+    /// Whether the claim on `path` still lasts.
+    fn is_claimed(&self, path: &Path) -> io::Result<bool>;
+
+    /// Fails unless claims in `folder` can be relied on.
+    fn check_claims(&self, _folder: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// How often a file that is being watched is worth asking about. Zero where that costs little.
+    fn poll_interval(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Whether it has real folders. In an object store a folder is only the start of some names.
+    fn has_folders(&self) -> bool {
+        false
+    }
+
+    /// Does `change` to a folder. A store without folders has nothing to do.
+    fn change_folder(&self, _folder: &Path, _change: FolderChange) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// What can be done to a real folder.
+#[derive(Clone, Copy, Debug)]
+pub enum FolderChange<'a> {
+    /// Makes it, and any above it, unless they exist.
+    Make,
+    /// Makes the names in it outlast a power cut.
+    Sync,
+    /// Removes it if it is empty.
+    Remove,
+    /// Gives it this path. It may be a file as well.
+    Rename(&'a Path),
+    /// Gives it this path, and any folder that was there gets its own.
+    Swap(&'a Path),
+}
+
+/// A file that is open for reading.
+pub trait OpenFile: Debug + Send + Sync {
+    /// Its length when it was opened.
+    fn size(&self) -> u64;
+
+    /// Reads from `offset`, and says how many bytes there were.
+    fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize>;
+
+    /// Fills `out` from `offset`.
+    fn read_exact_at(&self, out: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// The bytes in each of `ranges`, which are within the file.
+    fn ranges(&self, ranges: &[Range<u64>]) -> io::Result<Vec<Bytes>> {
+        let read = |range: &Range<u64>| {
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            self.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
+        };
+        ranges.iter().map(read).collect()
+    }
+
+    /// Whether each read is a request over a network, so that small ones are worth joining.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    /// What the store calls this version of the file.
+    fn etag(&self) -> Option<&str> {
+        None
+    }
+}
+
+/// A file that is being written.
+pub trait NewFile: Write + Debug + Send {
+    /// Returns once the whole file is stored under its name.
+    fn finish(self: Box<Self>) -> io::Result<()>;
+}
+
+/// The store that a path or a URL is in.
+pub fn of(path: &Path) -> Arc<dyn Store> {
+    if is_remote(path) { Arc::new(s3::S3) } else { Arc::new(disk::Disk) }
+}
 
 /// What tells `path` from any other on this machine. One URL may name objects in two stores.
 pub fn identity(path: &Path) -> OsString {
     let mut text = OsString::from(path);
-    if let Some(endpoint) = bucket::endpoints().last().filter(|_| bucket_and_key(path).is_some()) {
-        let store = crate::durable::checksum(endpoint.trim_end_matches('/').as_bytes());
+    if let Some(endpoint) = s3::endpoint().filter(|_| is_remote(path)) {
+        let store = crate::checksum::checksum(endpoint.trim_end_matches('/').as_bytes());
         text.push(format!("@{store}"));
     }
     text
 }
 
-/// The client for the bucket of a URL, for a library that makes its own requests. `None` for a local path.
-pub fn client(path: &Path) -> io::Result<Option<std::sync::Arc<dyn object_store::ObjectStore>>> {
-    Ok(Object::at(path)?.map(|object| std::sync::Arc::new(object.client) as _))
-}
-
 /// A file's contents.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
-    Object::at(path)?
-        .map_or_else(|| with_retries(|| fs::read(path)), |object| Ok(object.get()?.into()))
+    of(path).read(path)
 }
 
 /// A file's length.
 pub fn size(path: &Path) -> io::Result<u64> {
-    Object::at(path)?.map_or_else(
-        || with_retries(|| Ok(fs::metadata(path)?.len())),
-        |object| Ok(object.head()?.size),
-    )
-}
-
-/// Every object below a URL, with its length.
-pub fn objects_under(url: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
-    let Some((object, (bucket, _))) = Object::at(url)?.zip(bucket_and_key(url)) else {
-        return Ok(Vec::new());
-    };
-    let found = object.descendants()?.into_iter();
-    Ok(found
-        .map(|found| (format!("s3://{bucket}/{}", found.location).into(), found.size))
-        .collect())
+    of(path).sizes(slice::from_ref(&path.to_owned())).remove(0)
 }
 
 /// What is just below `folder`.
 pub fn names(folder: &Path) -> io::Result<Vec<String>> {
-    if let Some(object) = Object::at(folder)? {
-        return object.names();
-    }
-    let entries: Vec<_> = with_retries(|| fs::read_dir(folder)?.collect())?;
-    Ok(entries
-        .iter()
-        .filter_map(|entry: &fs::DirEntry| entry.file_name().into_string().ok())
-        .collect())
+    of(folder).names(folder)
 }
 
 /// Removes a file.
 pub fn remove(path: &Path) -> io::Result<()> {
-    Object::at(path)?.map_or_else(|| fs::remove_file(path), |object| object.delete())
+    of(path).remove(path)
 }
 
-/// In S3 it is a copy and a removal.
-pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    match Object::at(from)?.zip(Object::at(to)?) {
-        Some((from, to)) => from.rename(to),
-        None => fs::rename(from, to),
-    }
-}
-
-/// Makes a local folder, and any above it, unless they exist.
+/// Makes a folder, and any above it, unless they exist.
 pub fn make_folder(folder: &Path) -> io::Result<()> {
-    let attempt = || match fs::create_dir_all(folder) {
-        // The library also answers so when its look at a folder that exists has failed.
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            if fs::metadata(folder)?.is_dir() { Ok(()) } else { Err(error) }
-        }
-        made => made,
-    };
-    on_disk(folder, |_| with_retries(attempt))
+    of(folder).change_folder(folder, FolderChange::Make)
 }
 
-/// Runs `act` on a local folder. S3 has none to make, sync or remove.
-pub fn on_disk<'a>(
-    folder: &'a Path,
-    act: impl FnOnce(&'a Path) -> io::Result<()>,
-) -> io::Result<()> {
-    if gradhive_core::paths::is_remote(folder) { Ok(()) } else { act(folder) }
+/// Whether a file, a local folder or an object is at `path`.
+pub fn exists(path: &Path) -> Result<bool> {
+    Location::from(path).exists()
+}
+
+/// The first of `paths` that exists.
+pub fn first_found(paths: impl IntoIterator<Item = PathBuf>) -> io::Result<Option<PathBuf>> {
+    for path in paths {
+        if found(size(&path))?.is_some() {
+            return Ok(Some(path));
+        }
+    }
+    Ok(None)
+}
+
+/// Whether `path` leads to an ordinary local file.
+pub fn is_file(path: &Path) -> Result<bool> {
+    Ok(metadata(path)?.is_some_and(|metadata| metadata.is_file()))
+}
+
+/// Whether `path` leads to a local folder.
+pub fn is_dir(path: &Path) -> Result<bool> {
+    Ok(metadata(path)?.is_some_and(|metadata| metadata.is_dir()))
+}
+
+/// What the disk says of `path`, if anything is there.
+pub fn metadata(path: &Path) -> Result<Option<fs::Metadata>> {
+    named(path, with_retries(|| fs::metadata(path)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_path_with_nothing_at_it_is_absent() {
+        let dir = tempfile::tempdir().unwrap();
+        let (file, link) = (dir.path().join("file"), dir.path().join("loop"));
+        fs::write(&file, "").unwrap();
+        std::os::unix::fs::symlink(&link, &link).unwrap();
+        let answers = |path: &Path| [exists(path), is_file(path), is_dir(path)];
+        assert_eq!(answers(&file), [Ok(true), Ok(true), Ok(false)]);
+        assert_eq!(answers(dir.path()), [Ok(true), Ok(false), Ok(true)]);
+        for absent in [dir.path().join("nothing"), file.join("below")] {
+            assert_eq!(answers(&absent), [Ok(false), Ok(false), Ok(false)]);
+        }
+        assert!(answers(&link).iter().all(|answer| answer.is_err()));
+    }
 }

@@ -1,0 +1,111 @@
+//! Leaves the present servers with nothing lost: to stop, to change their number, or because one has
+//! been told to end. They take a last checkpoint, and apply nothing after it.
+
+use gradhive_core::{Error, Holder, Role};
+
+use super::checkpoints::{AfterSave, RETRY};
+use super::job::Job;
+use super::run::Run;
+use super::status::Activity;
+use crate::cluster::{Departure, Loss};
+use crate::messages::Action;
+use crate::outbox::{Attempt, wait_until};
+
+/// A stop gives up on its checkpoint after this many tries.
+const STOP_TRIES: u32 = 5;
+
+#[derive(Debug)]
+pub(super) enum Draining {
+    /// Waits for any checkpoint that is under way, and then begins the last.
+    Beginning,
+    Saving,
+    /// Stores that these servers no longer hold the job.
+    Journaling,
+}
+
+pub(super) enum Drained {
+    /// The job goes on from the checkpoint, on whichever servers it has then.
+    Released,
+    /// It ends, for this reason.
+    Stopped(Error),
+    /// No checkpoint could be taken. Training goes on for a moment, which fills the servers' gaps.
+    NotYet,
+}
+
+/// Whether a server that holds a shard has been told to end, or another number of them is ready.
+pub(super) fn must_leave_servers(job: &Job, run: &Run) -> bool {
+    let in_use =
+        run.holders.iter().filter(|(role, _)| matches!(role, Role::Server(_))).count() as u32;
+    let (servers, wanted) = (&job.members.servers, job.members.wanted.servers);
+    servers.leaving().any(|id| id < in_use) || (wanted != in_use && servers.first(wanted).is_some())
+}
+
+impl Draining {
+    pub(super) fn begin(job: &mut Job) -> Self {
+        job.set_activity(Activity::SavingCheckpoint);
+        Self::Beginning
+    }
+
+    pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Drained> {
+        if let Self::Beginning = self {
+            wait_until(run.checkpoints.is_idle())?;
+            // Otherwise they hold a model that is only being scored or exported, and is stored already.
+            if run.is_live {
+                let placement = run.placement().clone();
+                run.checkpoints.begin(job, &placement, AfterSave::StayPaused);
+            }
+            *self = Self::Saving;
+        }
+        if let Self::Saving = self {
+            wait_until(run.checkpoints.is_idle())?;
+            if let Some(outcome) = after_checkpoint(job, run) {
+                return Ok(outcome);
+            }
+            run.suspend(job);
+            job.journal.loaded = None;
+            *self = Self::Journaling;
+        }
+        job.sync_journal()?;
+        dismiss_leaving_servers(job, run);
+        Ok(Drained::Released)
+    }
+}
+
+/// How draining ends, unless it goes on to release the servers.
+fn after_checkpoint(job: &mut Job, run: &mut Run) -> Option<Drained> {
+    let failed_tries = if run.is_live { run.checkpoints.failed_tries() } else { 0 };
+    let saved = run.checkpoints.latest().filter(|_| run.is_live && failed_tries == 0).cloned();
+    if let Some(applied) = &saved {
+        run.meter.observe(applied.clone(), job.clock.real);
+        run.publish(job);
+    }
+    match (job.stop.clone(), failed_tries) {
+        (None, 0) => None,
+        (Some(why), 0) => {
+            let saved =
+                saved.map(|applied| format!("saved a checkpoint of step {}", applied.version()));
+            saved.into_iter().for_each(|news| job.outbox.tell(news));
+            Some(Drained::Stopped(why))
+        }
+        (Some(why), STOP_TRIES..) => {
+            job.outbox.tell(
+                "the servers were out of step, so the job will resume from its last checkpoint",
+            );
+            Some(Drained::Stopped(why))
+        }
+        _ => {
+            run.drain_after = Some(job.now() + RETRY);
+            Some(Drained::NotYet)
+        }
+    }
+}
+
+fn dismiss_leaving_servers(job: &mut Job, run: &Run) {
+    for id in Vec::from_iter(job.members.servers.leaving()) {
+        let Some((role, instance)) = run.holders.get(id as usize) else { continue };
+        let cause = format!("{role} was asked to end, and has handed over its share");
+        job.members.lose(Loss::new(*role, Departure::Preempted, cause), job.clock.awake);
+        let server = Holder { role: *role, addr: instance.addr.clone() };
+        job.outbox.push(Action::Dismiss(server, instance.incarnation));
+    }
+}

@@ -1,0 +1,154 @@
+//! Exports the best model, or the last, once the last checkpoint is complete.
+
+use gradhive_core::{Error, Generation};
+use gradhive_model::internal::Wanted;
+use gradhive_storage::{CheckpointId, Evaluation};
+
+use super::evaluation::{assign_scoring, await_scores};
+use super::findings::report_scores;
+use super::job::Job;
+use super::loading::LoadingCheckpoint;
+use super::position::Position;
+use super::run::{Run, best_version};
+use super::status::Activity;
+use crate::outbox::{Attempt, Pending, wait_until};
+use crate::requests::{Bulk, Call, Observation, StoreOp};
+
+#[derive(Debug)]
+pub(super) struct Finishing {
+    /// Why training is over.
+    reason: String,
+    last_version: u64,
+    /// The model to export, with its scores.
+    chosen: Evaluation,
+    step: Step,
+}
+
+#[derive(Debug)]
+enum Step {
+    /// A job with no validation data scores the records of its last steps, to compare its model with a
+    /// constant. It has the sums of the loss that those steps had before they were trained on.
+    ScoringLateSteps((f64, f64)),
+    AwaitingCheckpoint,
+
+    // If the best model is not the last, the servers are loaded with its checkpoint.
+    /// Stores that the servers no longer hold the job, so that no successor adopts them.
+    Journaling,
+    Listing(Pending<Generation>, Pending<Vec<CheckpointId>>),
+    LoadingBest(LoadingCheckpoint),
+    /// With no sound checkpoint of it, it may still have been exported before the job was given more epochs.
+    FindingExport(Pending<bool>),
+
+    CountingRows(Pending<Observation>),
+    Exporting(Pending<()>),
+}
+
+impl Finishing {
+    pub(super) fn begin(job: &mut Job, run: &Run, position: &Position, reason: String) -> Self {
+        let (last_version, plan) = (position.floor(), &run.data.plan);
+        let latest = job.journal.decisions.latest.clone().filter(|_| run.data.validation.is_some());
+        let chosen =
+            latest.unwrap_or(Evaluation { model_version: last_version, ..Evaluation::default() });
+        let mut step = Step::AwaitingCheckpoint;
+        if let (Some(split), None) = (&run.data.training, &run.data.validation)
+            && Wanted::for_metrics(&run.spec.metrics).predictions
+        {
+            let minibatches = plan.late_minibatches().len() as u64;
+            assign_scoring(
+                job,
+                run,
+                (last_version, plan.epoch_of(last_version)),
+                (split, minibatches),
+            );
+            step = Step::ScoringLateSteps(position.least.late_sums);
+        }
+        Self { reason, last_version, chosen, step }
+    }
+
+    /// Gives the reason why the job is over, once its export is stored.
+    pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<String> {
+        while let Some(next) = self.next_step(job, run)? {
+            self.step = next;
+        }
+        job.summary.exported_version = Some(self.chosen.model_version);
+        report_scores(job, &run.data, self.chosen.clone());
+        Ok(self.reason.clone())
+    }
+
+    fn next_step(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Option<Step>> {
+        let version = self.chosen.model_version;
+        let find_export =
+            |job: &mut Job| Step::FindingExport(job.outbox.store(StoreOp::VerifyExport(version)));
+        Ok(Some(match &mut self.step {
+            Step::ScoringLateSteps(late_sums) => {
+                // The first step's loss is that of a model which has learnt nothing yet.
+                let first_sight = (run.data.plan.late_steps().start > 0).then_some(*late_sums);
+                self.chosen.baselines =
+                    await_scores(job, run)?.baselines(&run.data.schema, first_sight);
+                Step::AwaitingCheckpoint
+            }
+            Step::AwaitingCheckpoint => {
+                job.set_activity(Activity::Exporting);
+                wait_until(run.checkpoints.is_idle())?;
+                let decisions = &job.journal.decisions;
+                let is_earlier =
+                    best_version(job, decisions).is_some_and(|best| best != self.last_version);
+                let Some(best) = decisions.best.clone().filter(|_| is_earlier) else {
+                    return Ok(Some(count_rows(job, run)));
+                };
+                (self.chosen, job.journal.loaded) = (best, None);
+                run.suspend(job);
+                Step::Journaling
+            }
+
+            Step::Journaling => {
+                job.sync_journal()?;
+                let claiming = job.outbox.store(StoreOp::ClaimGeneration);
+                Step::Listing(claiming, job.outbox.store(StoreOp::ListCheckpoints))
+            }
+            Step::Listing(claiming, listing) => {
+                let (generation, mut all) =
+                    (job.outbox.answer(claiming)?, job.outbox.answer(listing)?);
+                run.place(generation);
+                all.retain(|id| id.version <= version);
+                let has_best = all.last().is_some_and(|id| id.version == version);
+                match has_best.then(|| LoadingCheckpoint::begin(job, &all)).flatten() {
+                    Some(loading) => Step::LoadingBest(loading),
+                    None => find_export(job),
+                }
+            }
+            Step::LoadingBest(loading) => match loading.advance(job, run)? {
+                Some(_) => count_rows(job, run),
+                None => find_export(job),
+            },
+            Step::FindingExport(finding) => {
+                if job.outbox.answer(finding)? {
+                    return Ok(None);
+                }
+                return Err(Error::failed(format!(
+                    "the best model, of step {version}, can't be exported, since {} has no sound \
+                     checkpoint of it; run the same command with --export last to export the \
+                     model of step {}, or train again in another --job-dir",
+                    job.config.folder().path().display(),
+                    self.last_version
+                ))
+                .into());
+            }
+
+            Step::CountingRows(counting) => {
+                let table_rows = Position::observed(job.outbox.answers(counting)?).rows;
+                let names = run.spec.tables.iter().map(|table| table.name.clone());
+                job.summary.table_rows = names.zip(table_rows.iter().copied()).collect();
+                let (from, manifest) =
+                    (run.placement().primaries(), run.manifest(job, version).into());
+                Step::Exporting(job.outbox.bulk(Bulk::Export { from, manifest, table_rows }))
+            }
+            Step::Exporting(exporting) => return job.outbox.answer(exporting).map(|()| None),
+        }))
+    }
+}
+
+fn count_rows(job: &mut Job, run: &Run) -> Step {
+    let observe = Call::Observe { await_version: 0 };
+    Step::CountingRows(job.outbox.call_all(&run.placement().primaries(), observe))
+}

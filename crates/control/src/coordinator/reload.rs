@@ -1,0 +1,156 @@
+//! Loads the primaries afresh: from the latest sound checkpoint, or else with the model's first weights.
+
+use std::sync::Arc;
+
+use gradhive_core::{Applied, Generation, Task};
+use gradhive_model::internal::Reshaping;
+use gradhive_storage::{CheckpointId, Decisions};
+
+use super::job::Job;
+use super::loading::{Filling, LoadingCheckpoint, load_empty};
+use super::run::Run;
+use super::warm_start;
+use crate::cluster::Policy;
+use crate::outbox::{Attempt, Halt, Pending};
+use crate::requests::{Call, Holding, Source, StoreOp};
+
+#[derive(Debug)]
+pub(super) struct Reloading {
+    step: Step,
+    /// The model that a warm start takes its weights from.
+    source: Option<Arc<Source>>,
+    /// What to tell of the warm start, once it has been made.
+    remarks: Vec<String>,
+    loaded_in: Generation,
+}
+
+#[derive(Debug)]
+enum Step {
+    Listing(Pending<Vec<CheckpointId>>),
+    /// Tries the last of these. If it is damaged, the one before it is next.
+    Loading(Vec<CheckpointId>, LoadingCheckpoint),
+
+    // With no checkpoint, the job starts from step 0.
+    OpeningSource(Pending<Arc<Source>>),
+    Emptying(Pending<()>),
+    /// Only a worker has the model's code, so a worker writes the first weights.
+    Initializing,
+
+    // A warm start then writes saved weights over those.
+    /// If the features have changed, a worker finds which weights belong to which.
+    Comparing,
+    /// In a new generation, a worker that was thought dead can't write first weights over the saved ones.
+    ClaimingGeneration(Vec<Reshaping>, Pending<Generation>),
+    Adopting(Vec<Reshaping>, Pending<Holding>),
+    Filling(Filling),
+}
+
+impl Reloading {
+    pub(super) fn begin(job: &mut Job) -> Self {
+        let step = Step::Listing(job.outbox.store(StoreOp::ListCheckpoints));
+        Self { step, source: None, remarks: Vec::new(), loaded_in: Generation(0) }
+    }
+
+    /// Gives the generation in which the primaries were loaded.
+    pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Generation> {
+        while let Some(next) = self.next_step(job, run)? {
+            self.step = next;
+        }
+        Ok(self.loaded_in)
+    }
+
+    fn next_step(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Option<Step>> {
+        Ok(Some(match &mut self.step {
+            Step::Listing(listing) => {
+                let checkpoints = job.outbox.answer(listing)?;
+                self.try_latest(job, run, checkpoints)
+            }
+            Step::Loading(checkpoints, loading) => {
+                let Some(contents) = loading.advance(job, run)? else {
+                    let earlier = checkpoints[..checkpoints.len() - 1].to_vec();
+                    return Ok(Some(self.try_latest(job, run, earlier)));
+                };
+                run.checkpoints.note_loaded(Some((contents.applied, contents.decisions.clone())));
+                job.journal.decisions = contents.decisions;
+                job.journal.prior_steps = contents.prior_steps;
+                self.loaded_in = run.placement().generation;
+                return Ok(None);
+            }
+
+            Step::OpeningSource(opening) => {
+                self.source = Some(job.outbox.answer(opening).map_err(of_warm_start)?);
+                self.start_from_nothing(job, run)
+            }
+            Step::Emptying(emptying) => {
+                job.outbox.answers(emptying)?;
+                job.members.serve(run.placement().primaries());
+                job.assign([Task::Initialize], Policy::Queue);
+                Step::Initializing
+            }
+            Step::Initializing => {
+                run.await_tasks(job)?;
+                let Some(source) = &self.source else { return Ok(None) };
+                job.assign(warm_start::comparison(run, source), Policy::Queue);
+                Step::Comparing
+            }
+
+            Step::Comparing => {
+                run.await_tasks(job)?;
+                let reshapings = std::mem::take(&mut job.results.reshapings);
+                self.remarks = warm_start::check(job, run, self.source(), &reshapings)?;
+                job.members.suspend(job.clock.awake);
+                Step::ClaimingGeneration(reshapings, job.outbox.store(StoreOp::ClaimGeneration))
+            }
+            Step::ClaimingGeneration(reshapings, claiming) => {
+                run.place(job.outbox.answer(claiming)?);
+                Step::Adopting(
+                    std::mem::take(reshapings),
+                    job.outbox.call_all(run.placement(), Call::Adopt),
+                )
+            }
+            Step::Adopting(reshapings, adopting) => {
+                job.outbox.answers(adopting)?;
+                let reshapings = std::mem::take(reshapings);
+                Step::Filling(Filling::begin(job, run, self.source(), reshapings))
+            }
+            Step::Filling(filling) => {
+                filling.advance(job, run).map_err(of_warm_start)?;
+                self.remarks.iter().for_each(|remark| job.outbox.tell(remark));
+                return Ok(None);
+            }
+        }))
+    }
+
+    fn source(&self) -> &Source {
+        self.source.as_ref().expect("only a warm start gets this far")
+    }
+
+    fn try_latest(&mut self, job: &mut Job, run: &mut Run, checkpoints: Vec<CheckpointId>) -> Step {
+        if let Some(loading) = LoadingCheckpoint::begin(job, &checkpoints) {
+            return Step::Loading(checkpoints, loading);
+        }
+        match job.config.settings.checkpoint_dir_for_init.clone() {
+            Some(path) => {
+                Step::OpeningSource(job.outbox.store(StoreOp::OpenSource { path, to_train: true }))
+            }
+            None => self.start_from_nothing(job, run),
+        }
+    }
+
+    fn start_from_nothing(&mut self, job: &mut Job, run: &mut Run) -> Step {
+        let prior_steps =
+            self.source.as_ref().and_then(|source| source.checkpoint_steps).unwrap_or(0);
+        (job.journal.decisions, job.journal.prior_steps) = (Decisions::default(), prior_steps);
+        run.checkpoints.note_loaded(None);
+        self.loaded_in = run.placement().generation;
+        Step::Emptying(load_empty(job, run, &Applied::default(), prior_steps))
+    }
+}
+
+/// Names the flag in an error about a warm start's source.
+fn of_warm_start(halt: Halt) -> Halt {
+    match halt {
+        Halt::Failed(error) => Halt::Failed(error.within("--checkpoint-dir-for-init")),
+        other => other,
+    }
+}

@@ -1,0 +1,74 @@
+//! The `train` lines of `metrics.jsonl`.
+
+use std::time::{Duration, Instant};
+
+use gradhive_core::Applied;
+use gradhive_model::internal::ModelSpec;
+use gradhive_storage::{MetricsLine, TrainLine};
+
+use super::job::Job;
+use super::meter::Mark;
+use super::position::Position;
+use super::run::Run;
+use crate::requests::StoreOp;
+
+const SHORTEST_PERIOD: Duration = Duration::from_secs(5);
+/// A period is at least this part of the time so far, so that a year takes some 10,000 lines.
+const PERIODS: u32 = 1000;
+
+/// The time since the last line, or the last cut, and where the servers stood then.
+#[derive(Debug)]
+pub(super) struct Period {
+    start: Mark,
+    records: u64,
+    pushes: u64,
+    stale_steps: u64,
+}
+
+impl Period {
+    pub(super) fn new(applied: &Applied, position: &Position, now: Instant) -> Self {
+        let Position { pushes, stale_steps, .. } = *position;
+        Self { start: Mark::new(applied, now), records: applied.records, pushes, stale_steps }
+    }
+
+    pub(super) fn is_over(&self, job: &Job) -> bool {
+        job.clock.real - self.start.at >= SHORTEST_PERIOD.max(job.elapsed() / PERIODS)
+    }
+
+    /// Ends the period with a line and begins the next, unless nothing was trained in it.
+    pub(super) fn report(&mut self, job: &mut Job, run: &Run, position: &Position) {
+        let (applied, now) = (&position.least, job.clock.real);
+        let Some(loss) = self.start.loss_until(applied) else { return };
+        let ended = std::mem::replace(self, Self::new(applied, position, now));
+        let records = applied.records.saturating_sub(ended.records);
+        let pushes = position.pushes.saturating_sub(ended.pushes);
+        let stale_steps = position.stale_steps.saturating_sub(ended.stale_steps);
+        let scheduled = run.spec.schedule.factor(applied.version() - 1, &run.data.plan);
+        let factor = job.journal.decisions.rate_scale * scheduled;
+        let tables = run.spec.tables.iter().map(|table| table.name.clone());
+        let line = TrainLine {
+            elapsed_s: job.elapsed().as_secs_f64(),
+            time: Some(job.time_s()),
+            model_version: applied.version(),
+            records_trained: applied.records,
+            loss,
+            samples_per_s: run.meter.samples_per_s(),
+            recent_samples_per_s: Some(records as f64 / (now - ended.start.at).as_secs_f64()),
+            learning_rate_factor: factor,
+            learning_rate: base_rate(&run.spec).map(|rate| rate * factor),
+            staleness: (pushes > 0).then(|| stale_steps as f64 / pushes as f64),
+            table_rows: tables.zip(position.rows.iter().copied()).collect(),
+        };
+        job.outbox.store_in_background(StoreOp::AddMetrics(MetricsLine::Train(line)));
+    }
+}
+
+/// The learning rate of the largest dense tensor, or if there is none, of the first table.
+fn base_rate(spec: &ModelSpec) -> Option<f64> {
+    let trained = spec
+        .tensors
+        .iter()
+        .filter_map(|tensor| Some((tensor.values(), tensor.optimizer.as_ref()?)));
+    let largest = trained.max_by_key(|&(values, _)| values).map(|(_, optimizer)| optimizer);
+    Some(largest.or_else(|| spec.tables.first()?.optimizer.as_ref())?.learning_rate)
+}

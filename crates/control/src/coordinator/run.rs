@@ -1,0 +1,195 @@
+//! What the phases share once the data and the model are known.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use gradhive_core::settings::Export;
+use gradhive_core::{Generation, Holder, Placement, Result, Role, Task};
+use gradhive_model::internal::ModelSpec;
+use gradhive_storage::{Manifest, Plugin};
+
+use super::blame::{Blame, Death};
+use super::checkpoints::Checkpoints;
+use super::findings::Findings;
+use super::job::Job;
+use super::judge::Judge;
+use super::meter::Meter;
+use super::position::Position;
+use crate::journal::Instance;
+use crate::outbox::{Attempt, Halt, wait_until};
+use crate::requests::DataInfo;
+
+/// The job's model, and what follows from it and the data.
+#[derive(Debug)]
+pub(super) struct Run {
+    pub data: Arc<DataInfo>,
+    pub spec: Arc<ModelSpec>,
+    pub judge: Judge,
+    pub meter: Meter,
+    pub findings: Findings,
+    pub checkpoints: Checkpoints,
+    blame: Blame,
+    /// The processes that hold the model, or are being given it, in the order of the placement.
+    pub holders: Vec<(Role, Instance)>,
+    /// Absent before the first recovery has claimed a generation.
+    placement: Option<Placement>,
+    /// Whether the holders have the job's present model, and so are worth a checkpoint.
+    pub is_live: bool,
+    /// Whether they have had it since they were gathered.
+    pub was_live: bool,
+    pub rollbacks: Rollbacks,
+    /// After a last checkpoint couldn't be taken, training goes on until this time before another try.
+    pub drain_after: Option<Instant>,
+}
+
+/// Tells a job that recovers from one that goes nowhere.
+#[derive(Debug, Default)]
+pub(super) struct Rollbacks {
+    /// Whether this master has completed a recovery yet.
+    pub has_recovered: bool,
+    version: u64,
+    in_a_row: u32,
+}
+
+impl Rollbacks {
+    /// Counts a rollback to `version`, and returns how many in a row have gone there with no progress.
+    pub(super) fn count(&mut self, version: u64, had_progressed: bool) -> u32 {
+        let is_repeat = self.version == version && !had_progressed;
+        (self.version, self.in_a_row) = (version, if is_repeat { self.in_a_row + 1 } else { 1 });
+        self.in_a_row
+    }
+}
+
+impl Run {
+    pub(super) fn new(job: &Job, data: Arc<DataInfo>, spec: Arc<ModelSpec>) -> Result<Self> {
+        Ok(Self {
+            judge: Judge::new(&job.config.settings, &spec, &data.schema)?,
+            meter: Meter::new(job.clock.real),
+            findings: Findings::default(),
+            checkpoints: Checkpoints::new(job.clock.real),
+            blame: Blame::default(),
+            holders: Vec::new(),
+            placement: None,
+            is_live: false,
+            was_live: false,
+            rollbacks: Rollbacks::default(),
+            drain_after: None,
+            data,
+            spec,
+        })
+    }
+
+    pub(super) fn placement(&self) -> &Placement {
+        self.placement.as_ref().expect("recovery places the model before anything uses it")
+    }
+
+    /// Divides the model among the holders, under a new `generation`. Servers each get a shard of it,
+    /// and the workers of an all-reduce job each get a copy.
+    pub(super) fn place(&mut self, generation: Generation) {
+        let holder =
+            |(role, own): &(Role, Instance)| Holder { role: *role, addr: own.addr.clone() };
+        let (holders, dense_len) =
+            (Vec::from_iter(self.holders.iter().map(holder)), self.spec.dense_len());
+        self.placement = Some(match holders[0].role {
+            Role::Worker(_) => Placement::replicated(generation, dense_len, holders),
+            _ => Placement::sharded(generation, dense_len, holders),
+        });
+    }
+
+    /// Has the workers drop their work, and leaves the holders alone until the next recovery.
+    pub(super) fn suspend(&mut self, job: &mut Job) {
+        self.is_live = false;
+        self.checkpoints.interrupt();
+        job.members.suspend(job.clock.awake);
+    }
+
+    /// Lets any checkpoint that is under way go on. It runs beside the phases, so it never halts one
+    /// except by failing.
+    pub(super) fn advance_checkpoint(&mut self, job: &mut Job) -> Attempt<()> {
+        let (data, spec) = (&self.data, &self.spec);
+        let Some(placement) = self.placement.as_ref().filter(|_| self.is_live) else {
+            return Ok(());
+        };
+        let describe = |job: &Job, version| manifest(job, data, spec, version);
+        match self.checkpoints.advance(job, placement, describe) {
+            Err(Halt::Waiting) => Ok(()),
+            other => other,
+        }
+    }
+
+    /// What an export or a checkpoint says of the model at `version`.
+    pub(super) fn manifest(&self, job: &Job, version: u64) -> Manifest {
+        manifest(job, &self.data, &self.spec, version)
+    }
+
+    /// Goes on once the workers have done all their tasks, which are not training.
+    pub(super) fn await_tasks(&mut self, job: &mut Job) -> Attempt<()> {
+        let trained = |death: &Death| matches!(death.tasks[0], Task::Train { .. });
+        let deaths = job.open_losses.workers.extract_if(.., |death| !trained(death)).collect();
+        self.assign_blame(job, deaths, None)?;
+        wait_until(job.members.scheduler.is_done())
+    }
+
+    /// Counts `deaths` against the tasks that the workers were on, going by the servers' `position`
+    /// after them. Halts if a task has used up its attempts.
+    pub(super) fn assign_blame(
+        &mut self,
+        job: &Job,
+        deaths: Vec<Death>,
+        position: Option<&Position>,
+    ) -> Attempt<()> {
+        let unknown = Position::default();
+        for death in deaths {
+            let seen = (position.unwrap_or(&unknown), job.clock.real);
+            if let Some(task) = self.blame.charge(&death, seen, &self.data.plan) {
+                return Err(Halt::Poisoned { task, cause: death.cause });
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a new sight of the servers during training.
+    pub(super) fn observe(&mut self, job: &mut Job, position: &Position) {
+        self.meter.observe(position.least.clone(), job.clock.real);
+        self.blame.clear_applied(position);
+        self.publish(job);
+    }
+
+    /// Shows the meter's figures as the job's progress.
+    pub(super) fn publish(&self, job: &mut Job) {
+        let (applied, elapsed_s) = (self.meter.latest(), job.elapsed().as_secs_f64());
+        let progress = &mut job.progress;
+        (progress.model_version, progress.records_trained) = (applied.version(), applied.records);
+        progress.epoch = self.data.plan.epoch_of(applied.version().saturating_sub(1)) + 1;
+        (progress.loss, progress.samples_per_s) = (self.meter.loss(), self.meter.samples_per_s());
+        if self.meter.is_warm() {
+            job.journal.startup_s.get_or_insert(elapsed_s);
+        }
+    }
+}
+
+/// The version that would be exported in place of the last, going by `decisions`.
+pub(super) fn best_version(job: &Job, decisions: &gradhive_storage::Decisions) -> Option<u64> {
+    let keeps_best = job.config.settings.export != Some(Export::Last);
+    decisions.best.as_ref().filter(|_| keeps_best).map(|best| best.model_version)
+}
+
+fn manifest(job: &Job, data: &DataInfo, spec: &ModelSpec, model_version: u64) -> Manifest {
+    let settings = &job.config.settings;
+    Manifest {
+        plugin: Plugin {
+            model_def: settings.model_def.clone(),
+            model_params: settings.model_params.clone(),
+            loss: settings.loss.clone(),
+            data_reader: settings.data_reader().map(str::to_owned),
+            code: job.admission.code().clone(),
+        },
+        model_version,
+        epochs: data.plan.epoch_of(model_version),
+        seed: settings.seed,
+        minibatch_size: settings.minibatch_size(),
+        column_names: settings.column_names.0.clone(),
+        inputs: (*data.schema).clone(),
+        spec: spec.clone(),
+    }
+}

@@ -1,0 +1,174 @@
+//! How a job stands, for `gradhive status`, the live page and the summary.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gradhive_core::{Holder, Role, Stage, WorkerId};
+use gradhive_storage::Summary;
+
+use super::Coordinator;
+use crate::wording;
+
+/// What a job is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Activity {
+    #[default]
+    ReadingData,
+    WaitingForWorkers,
+    WaitingForServers,
+    LoadingServers,
+    SharingModel,
+    Training,
+    Evaluating,
+    SavingCheckpoint,
+    Exporting,
+}
+
+/// How far a job is.
+#[derive(Clone, Debug, Default)]
+pub struct Progress {
+    /// What it is doing.
+    pub activity: Activity,
+    /// The data and the model have been accepted, and the model has been loaded once.
+    pub started: bool,
+    /// Steps applied. A rollback lowers it.
+    pub model_version: u64,
+    /// The records in those steps.
+    pub records_trained: u64,
+    /// The records in all epochs.
+    pub records_total: u64,
+    /// The epoch under way, from 1.
+    pub epoch: u64,
+    /// How many there will be.
+    pub epochs: u64,
+    /// The training loss just now.
+    pub loss: Option<f64>,
+    /// The mean speed while training.
+    pub samples_per_s: Option<f64>,
+    /// The step of the latest complete checkpoint.
+    pub checkpoint_version: Option<u64>,
+    /// The steps of the latest few.
+    pub checkpoints: Vec<u64>,
+    /// How many `master`, `ps` and `worker` processes this master has seen the job outlive.
+    pub recoveries_by_role: BTreeMap<&'static str, u64>,
+}
+
+impl Coordinator {
+    /// How far the job is.
+    pub fn progress(&self) -> &Progress {
+        &self.job.progress
+    }
+
+    /// Whether the job is on its way to its end, or there.
+    pub fn is_ending(&self) -> bool {
+        self.job.stop.is_some() || self.outcome().is_some()
+    }
+
+    /// Whether the servers are being given the model, so that workers can't use them.
+    pub fn is_loading(&self) -> bool {
+        self.job.members.serving().is_none()
+    }
+
+    /// How many workers can be given work.
+    pub fn working_workers(&self) -> u32 {
+        self.job.members.scheduler.workers() as u32
+    }
+
+    /// The workers that have joined.
+    pub fn workers(&self) -> impl Iterator<Item = WorkerId> {
+        self.job.members.workers().map(|(id, _)| id)
+    }
+
+    /// Each server with its incarnation, and whether it has been told to end and waits for a checkpoint.
+    pub fn servers(&self) -> impl Iterator<Item = (Holder, u64, bool)> {
+        let servers = &self.job.members.servers;
+        servers.all().map(|(id, instance)| {
+            let holder = Holder { role: Role::Server(id), addr: instance.addr.clone() };
+            (holder, instance.incarnation, servers.leaving().any(|other| other == id))
+        })
+    }
+
+    /// The address and the process id of each server and worker. One that hasn't been in touch has no address.
+    pub fn processes(&self) -> BTreeMap<Role, (String, u32)> {
+        let members = &self.job.members;
+        let launched = self.job.reconciler.launched().iter();
+        let launched = launched.map(|(&role, member)| (role, (String::new(), member.pid)));
+        let servers = members.servers.all().filter(|&(id, _)| members.servers.answers(id));
+        let servers = servers.map(|(id, own)| (Role::Server(id), (own.addr.clone(), own.pid)));
+        let workers =
+            members.workers().map(|(id, own)| (Role::Worker(id.0), (own.addr.clone(), own.pid)));
+        launched.chain(servers).chain(workers).collect()
+    }
+
+    /// A word for the state of each process that the job has or wants. `is_silent` says whether a worker's
+    /// heartbeat is overdue.
+    pub fn process_states(&self, is_silent: impl Fn(Role) -> bool) -> Vec<(Role, &'static str)> {
+        let (job, members) = (&self.job, &self.job.members);
+        let (settings, activity) = (&job.config.settings, job.progress.activity);
+        let wanted = (0..members.wanted.workers).filter(|_| job.config.launches());
+        let workers = wanted.chain(self.workers().map(|id| id.0)).map(Role::Worker);
+        let servers = (0..members.server_places()).map(Role::Server);
+        let roles = BTreeSet::from_iter(servers.chain(workers).chain([Role::Master]));
+        let has_spares = activity == Activity::Training
+            && wording::spares(settings, self.working_workers()).is_some();
+        let word = |role: Role| match role {
+            _ if self.outcome().is_some() => "ended",
+            Role::Master => "leading",
+            Role::Server(id) if members.servers.get(id).is_some() => match () {
+                () if !members.servers.answers(id) => "silent",
+                () if members.servers.leaving().any(|other| other == id) => "leaving",
+                () if self.is_loading() || id >= members.servers_in_use => "loading",
+                () => "serving",
+            },
+            Role::Worker(id) if members.scheduler.has(WorkerId(id)) => {
+                match members.scheduler.is_busy(WorkerId(id)) {
+                    _ if is_silent(role) => "silent",
+                    true if activity == Activity::Evaluating => "evaluating",
+                    true => "training",
+                    false if has_spares => "spare",
+                    false => "idle",
+                }
+            }
+            _ => match job.reconciler.launched().get(&role) {
+                Some(member) if member.stage == Stage::Running => "starting",
+                Some(_) => "pending",
+                None => "missing",
+            },
+        };
+        roles.into_iter().map(|role| (role, word(role))).collect()
+    }
+
+    /// How many servers hold the model.
+    pub fn servers_in_use(&self) -> u32 {
+        self.job.members.servers_in_use
+    }
+
+    /// What the job is waiting for, or doing out of the ordinary, in words.
+    pub fn notes(&self) -> Vec<String> {
+        const MOST_HINDRANCES: usize = 10;
+        let members = &self.job.members;
+        let (wanted, in_use) = (members.wanted.servers, members.servers_in_use);
+        let spares = wording::spares(&self.job.config.settings, self.working_workers());
+        let scaling = (in_use != 0 && wanted != in_use)
+            .then(|| format!("moving from {} to {wanted}", wording::count(in_use, "server")));
+        let silent = (0..in_use).filter(|&id| !members.servers.answers(id));
+        let silent = silent.map(|id| format!("ps {id} isn't answering, and the job waits for it"));
+        let launched = self.job.reconciler.launched().values();
+        let hindrances = launched.filter_map(|own| own.hindrance.clone()).take(MOST_HINDRANCES);
+        spares.into_iter().chain(scaling).chain(silent).chain(hindrances).collect()
+    }
+
+    /// The job's summary as it stands, but for how it ended and how long it took.
+    pub fn summary(&self) -> Summary {
+        let (job, progress) = (&self.job, &self.job.progress);
+        Summary {
+            // A job that only scores a model gives that model's version.
+            model_version: job.summary.model_version.max(progress.model_version),
+            records_trained: progress.records_trained,
+            samples_per_s: progress.samples_per_s,
+            recoveries: job.journal.recoveries.clone(),
+            startup_s: job.journal.startup_s,
+            ..job.summary.clone()
+        }
+    }
+}

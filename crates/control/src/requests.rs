@@ -1,0 +1,278 @@
+//! The I/O that a coordinator asks for, and the answer that it expects to each kind.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use gradhive_core::settings::Settings;
+use gradhive_core::{Applied, Generation, Holder, Placement, Plan, StepSet, Task};
+use gradhive_model::Schema;
+use gradhive_model::internal::{FixedMetric, Metric, ModelSpec, Reshaping, ShardConfig};
+use gradhive_storage::{
+    CheckpointId, Code, CodeRecord, Contents, Manifest, MetricsLine, Retention, ShardFile,
+};
+
+use crate::journal::Journal;
+
+/// Ties an answer to its request. The calls that go to all servers at once share a number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RequestId {
+    /// Never reused by one coordinator.
+    pub number: u64,
+    /// Counts the requests with that number.
+    pub part: usize,
+}
+
+/// One piece of I/O.
+#[derive(Clone, Debug)]
+pub enum Request {
+    /// A call to a process that holds a shard, in this generation. It is safe to repeat, and is retried
+    /// until it is answered or cancelled.
+    Call(Generation, Holder, Call),
+    /// An operation on the job's folder. These run one at a time, in the order that they were sent.
+    Store(StoreOp),
+    /// Work that may take minutes, and runs beside everything else.
+    Bulk(Bulk),
+}
+
+/// A call to a server, or to a worker's copy of the model. `server.proto` has the details of each.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Call {
+    /// Move to the call's generation, and say what you hold. Gives [`Answer::Holding`].
+    Adopt,
+    /// Drop everything, and start with an empty shard.
+    Load(Box<ShardConfig>),
+    /// Read the checkpoint in `folder`. Gives [`Answer::Restore`].
+    Restore { folder: PathBuf, reshapings: Vec<Reshaping> },
+    /// Train together with the other copies in `placement`, as the one of `rank`. With `copy`, first
+    /// take the primary's weights.
+    Regroup { placement: Placement, rank: u32, copy: bool },
+    /// Allow steps below `limit`, with this factor on the learning rate.
+    Advance { limit: u64, rate_scale: f64 },
+    /// Say how far you are, once at `await_version` or after a moment. Gives [`Answer::Observation`].
+    Observe { await_version: u64 },
+    /// Apply no more steps, for the checkpoint of this number. Gives [`Answer::Applied`].
+    Pause { serial: u64 },
+    /// While paused, catch up with the `steps` that other servers have. Gives [`Answer::Applied`].
+    Align { serial: u64, steps: StepSet },
+    /// Start writing to `folder`, if there is one, and end the pause unless told to stay in it.
+    Save { serial: u64, folder: Option<PathBuf>, stay_paused: bool },
+    /// Describe your file in `folder`, if it is written within a moment. Gives [`Answer::Saved`].
+    Saved { folder: PathBuf },
+}
+
+/// An operation on the job's folder, or a quick read of a saved model.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum StoreOp {
+    /// Claim the next generation. Gives [`Answer::Generation`].
+    ClaimGeneration,
+    /// Write the journal.
+    WriteJournal(Box<Journal>),
+    /// Write `job.toml`.
+    WriteSettings(Box<Settings>),
+    /// Write `code.json`.
+    WriteCode(Box<CodeRecord>),
+    /// Add a line to `metrics.jsonl`.
+    AddMetrics(MetricsLine),
+    /// Make the folder agree with servers that are at `version`: drop later lines of `metrics.jsonl`,
+    /// and unfinished checkpoints but the one `in_progress`. Gives [`Answer::Rewound`].
+    Rewind { version: u64, judged_version: u64, in_progress: Option<CheckpointId> },
+    /// Gives [`Answer::Checkpoints`].
+    ListCheckpoints,
+    /// Read a checkpoint's manifest. Gives [`Answer::Opened`].
+    OpenCheckpoint(CheckpointId),
+    /// Move a damaged checkpoint out of the way. Gives [`Answer::Path`].
+    SetAside(CheckpointId),
+    /// Make the folder that the servers will write to.
+    BeginCheckpoint(CheckpointId),
+    /// Write the manifest that makes a checkpoint complete.
+    CommitCheckpoint { id: CheckpointId, contents: Box<Contents>, files: Vec<ShardFile> },
+    /// Remove the checkpoints that are no longer needed. Gives [`Answer::Checkpoints`].
+    Prune(Retention),
+    /// Open the model that the job scores, or else starts from. Gives [`Answer::Source`].
+    OpenSource { path: PathBuf, to_train: bool },
+    /// Whether the folder has a sound export of this version. Gives [`Answer::Found`].
+    VerifyExport(u64),
+}
+
+/// Work that reads the data, or moves a whole model.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Bulk {
+    /// Index the data, and publish it to workers. Gives [`Answer::Data`].
+    ReadData,
+    /// Find those that can't vary on the validation data. Gives [`Answer::FixedMetrics`].
+    CheckMetrics(Vec<Metric>),
+    /// Say in words which rows a task reads. Gives [`Answer::Text`].
+    DescribeTask(Task),
+    /// Write the weights of the export in `folder` to servers that were loaded with `spec`.
+    Import { to: Placement, folder: PathBuf, spec: Arc<ModelSpec>, reshapings: Vec<Reshaping> },
+    /// Read the model from the servers, and write it as the job's export.
+    Export { from: Placement, manifest: Box<Manifest>, table_rows: Vec<u64> },
+}
+
+/// Declares [`Answer`], and lets each variant's contents be taken out by their type.
+macro_rules! answers {
+    ($($(#[$doc:meta])* $name:ident($contents:ty),)*) => {
+        /// What a request gave.
+        #[derive(Clone, Debug)]
+        pub enum Answer {
+            /// For every request that names no other answer.
+            Done,
+            $($(#[$doc])* $name($contents),)*
+        }
+
+        $(impl FromAnswer for $contents {
+            fn from_answer(answer: Answer) -> Option<Self> {
+                if let Answer::$name(contents) = answer { Some(contents) } else { None }
+            }
+        })*
+    };
+}
+
+pub(crate) trait FromAnswer: Sized {
+    fn from_answer(answer: Answer) -> Option<Self>;
+}
+
+impl FromAnswer for () {
+    fn from_answer(answer: Answer) -> Option<Self> {
+        matches!(answer, Answer::Done).then_some(())
+    }
+}
+
+answers! {
+    /// What a process has in its memory.
+    Holding(Holding),
+    /// How far a server has got in reading a checkpoint.
+    Restore(RestoreStatus),
+    /// A server's counters.
+    Observation(Observation),
+    /// The steps that a paused server has applied.
+    Applied(Applied),
+    /// A server's file of a checkpoint, once it is stored.
+    Saved(Option<ShardFile>),
+    /// The generation that was claimed.
+    Generation(Generation),
+    /// What the folder holds after a rewind.
+    Rewound(Rewound),
+    /// The complete checkpoints, the latest last.
+    Checkpoints(Vec<CheckpointId>),
+    /// A checkpoint's manifest.
+    Opened(Opened),
+    /// Where something is now.
+    Path(PathBuf),
+    /// A saved model.
+    Source(Arc<Source>),
+    /// Whether it is there.
+    Found(bool),
+    /// The indexed data.
+    Data(Arc<DataInfo>),
+    /// The metrics that can't vary.
+    FixedMetrics(Vec<FixedMetric>),
+    /// Words for a message.
+    Text(String),
+}
+
+/// What a process has in its memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
+    /// The generation in which it was last loaded, or 0 if it holds nothing.
+    pub loaded_in: Generation,
+    /// The steps that it has applied.
+    pub version: u64,
+    /// For a worker's copy, the lanes that had pushed the next step when its group ended.
+    pub held_lanes: Vec<u32>,
+}
+
+/// How far a server has got in reading a checkpoint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RestoreStatus {
+    /// Ask again.
+    Reading,
+    /// It has its shard.
+    Done,
+    /// The checkpoint is damaged, as this says.
+    Damaged(String),
+}
+
+/// One server's counters.
+#[derive(Clone, Debug, Default)]
+pub struct Observation {
+    /// The steps that it has applied.
+    pub applied: Applied,
+    /// Its rows in each table.
+    pub rows: Vec<u64>,
+    /// The lanes whose pushes for the next synchronous step it holds.
+    pub held_lanes: Vec<u32>,
+    /// The pushes that it has applied since it was loaded.
+    pub pushes: u64,
+    /// The steps that were applied between each of those pushes and its pull, added up.
+    pub stale_steps: u64,
+}
+
+/// What the folder holds after a [`StoreOp::Rewind`].
+#[derive(Clone, Debug)]
+pub struct Rewound {
+    /// The furthest step that `metrics.jsonl` had a line for.
+    pub reported_version: u64,
+    /// The complete checkpoints, the latest last.
+    pub checkpoints: Vec<CheckpointId>,
+}
+
+/// What came of reading a checkpoint's manifest.
+#[derive(Clone, Debug)]
+pub enum Opened {
+    /// It is sound, and its files have their sizes.
+    Sound(Box<Contents>),
+    /// It is damaged, as this says.
+    Damaged(String),
+}
+
+/// A saved model that a job scores, or starts from.
+#[derive(Clone, Debug)]
+pub struct Source {
+    /// Where it is.
+    pub folder: PathBuf,
+    /// The model that the weights are of.
+    pub manifest: Manifest,
+    /// For a checkpoint, all the steps that went into it. An export has `None`, and no optimizer state.
+    pub checkpoint_steps: Option<u64>,
+}
+
+/// What the coordinator needs to know of the job's data, and of what its folder holds so far.
+#[derive(Clone, Debug)]
+pub struct DataInfo {
+    /// The features and labels.
+    pub schema: Arc<Schema>,
+    /// The steps of training, or for a job that only scores, the minibatches of its data.
+    pub plan: Plan,
+    /// Absent if the job only scores.
+    pub training: Option<SplitInfo>,
+    /// The data to evaluate on.
+    pub validation: Option<SplitInfo>,
+    /// Bad records that were left out.
+    pub records_skipped: u64,
+    /// Of the data, and of the settings that decide what is learnt. Workers must have the same.
+    pub digest: u64,
+    /// The code that workers must run. If it is empty, the first worker decides.
+    pub code: Code,
+    /// The model of the job's latest checkpoint, if it is being resumed.
+    pub resumed_spec: Option<ModelSpec>,
+}
+
+/// The training data, or the validation data.
+#[derive(Clone, Debug, Default)]
+pub struct SplitInfo {
+    /// Its records.
+    pub records: u64,
+    /// Its minibatches in one pass.
+    pub minibatches: u64,
+    /// The fewest records that can be read at a time.
+    pub block_records: u64,
+    /// How many minibatches are shuffled together, and so are cheapest to read together.
+    pub window_minibatches: u64,
+    /// For each dense feature, how many of its values are outside the range of training.
+    pub out_of_range: BTreeMap<String, f64>,
+}

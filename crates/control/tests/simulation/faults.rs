@@ -1,0 +1,118 @@
+//! What goes wrong.
+
+use std::time::Duration;
+
+use gradhive_control::Event;
+use gradhive_core::{Error, Role};
+
+use crate::network::Pid;
+use crate::scenario::{JOB_DIR, SILENCE, pick};
+use crate::world::World;
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Kill,
+    Terminate,
+    Freeze,
+    KillMaster,
+    /// If it lasts, another master is started, and the first then wakes up beside it.
+    FreezeMaster,
+    Scale,
+    Stop,
+    PowerCut,
+    /// Between one worker and one server.
+    BreakLink,
+    FailStore,
+    SlowStore,
+    DamageCheckpoint,
+}
+
+impl World {
+    /// Some faults come during the recovery from the last, and some once the job has gone on.
+    pub fn pause_between_faults(&mut self) -> Duration {
+        let most_ms = pick(&mut self.net.rng, &[10, 100, 500, 1000, 1500, 3000]);
+        self.net.up_to(most_ms)
+    }
+
+    pub fn inject_fault(&mut self) {
+        use Fault::*;
+        let common = [Kill, Terminate, Freeze, KillMaster, FreezeMaster, Scale];
+        let rare = [Kill, Stop, PowerCut, BreakLink, FailStore, SlowStore, DamageCheckpoint];
+        let fault = pick(&mut self.net.rng, &[&common[..], &common, &rare].concat());
+        let victim = self.pick_process(|role| role != Role::Master);
+        // Some end before anyone gives up, and some after.
+        let length = pick(&mut self.net.rng, &[SILENCE / 10, SILENCE * 3 / 4, SILENCE * 2]);
+        let (now, until) = (self.net.now, self.net.now + length);
+        self.trace(|| format!("FAULT {fault:?} ({victim:?}, {length:?})"));
+        self.deaths += u32::from(matches!(fault, Kill | Freeze | Terminate | Scale));
+        match (fault, victim) {
+            (Kill, Some(pid)) => self.remove(pid, false),
+            (Terminate, Some(pid)) => self.terminate(pid),
+            (Freeze, Some(pid)) => self.processes.get_mut(&pid).unwrap().frozen_until = until,
+            (Kill | Terminate | Freeze, None) => {}
+            (KillMaster, _) => {
+                self.remove(self.master, false);
+                self.replace_master();
+            }
+            (FreezeMaster, _) => {
+                let process = self.processes.get_mut(&self.master).unwrap();
+                process.frozen_until = until;
+                process
+                    .master
+                    .iter_mut()
+                    .flat_map(|own| own.take_held())
+                    .for_each(|rpc| self.net.retry(rpc));
+                if length > SILENCE / 2 {
+                    self.replace_master();
+                }
+            }
+            (Scale, _) => {
+                self.scenario.workers = pick(&mut self.net.rng, &[1, 2, 3, 4]);
+                self.scenario.servers =
+                    pick(&mut self.net.rng, &[1, 2, 3]) * u32::from(self.scenario.servers > 0);
+                let (workers, servers) = (Some(self.scenario.workers), Some(self.scenario.servers));
+                self.tell_master(Event::Scale {
+                    workers,
+                    servers: servers.filter(|&count| count > 0),
+                });
+            }
+            (Stop, _) => self.tell_master(Event::Stop(Error::stopped(None))),
+            (PowerCut, _) => self.restart_all(),
+            (BreakLink, _) => {
+                let worker = self.pick_process(|role| matches!(role, Role::Worker(_)));
+                let server = self.pick_process(|role| matches!(role, Role::Server(_)));
+                self.net.broken_links.extend(worker.zip(server).map(|link| (link, (now, until))));
+            }
+            (FailStore, _) => {
+                self.store.0.lock().calls_until_failure = Some(self.net.rng.below(60))
+            }
+            (SlowStore, _) => self.net.slow_store_until = now + 2 * length,
+            // A job that exports its best model can't do without that checkpoint.
+            (DamageCheckpoint, _) if self.scenario.exports_last => self.damage_latest_checkpoint(),
+            (DamageCheckpoint, _) => {}
+        }
+    }
+
+    fn pick_process(&mut self, is_wanted: impl Fn(Role) -> bool) -> Option<Pid> {
+        let pids = Vec::from_iter(
+            self.processes.iter().filter(|(_, own)| is_wanted(own.role)).map(|(&pid, _)| pid),
+        );
+        (!pids.is_empty()).then(|| pick(&mut self.net.rng, &pids))
+    }
+
+    fn replace_master(&mut self) {
+        self.predecessor = Some("the master was lost".into());
+        self.spawn(Role::Master);
+    }
+
+    fn damage_latest_checkpoint(&mut self) {
+        let (prefix, mut contents) = (format!("{JOB_DIR}/checkpoints/step-"), self.store.0.lock());
+        let mut shards = contents
+            .files
+            .iter_mut()
+            .filter(|(path, _)| path.starts_with(&prefix) && path.ends_with(".bin"));
+        if let Some((_, bytes)) = shards.next_back() {
+            std::sync::Arc::make_mut(bytes)[0] ^= 1;
+        }
+    }
+}

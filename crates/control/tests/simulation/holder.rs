@@ -1,0 +1,306 @@
+//! Puts a real [`Server`] on the simulated network: a parameter server, or a worker's copy of the model.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gradhive_control::{Answer, Call, RestoreStatus};
+use gradhive_core::{Generation, Placement, ServerId};
+use gradhive_master::{holding, observation};
+use gradhive_params::Contribution;
+use gradhive_ps::{CopyReceiver, Received, Round, Server, Storage, send_copy};
+use gradhive_rpc::Values;
+use gradhive_rpc::proto::Chunk;
+use gradhive_rpc::proto::exchange_request::{Confirmation, Header};
+use gradhive_rpc::proto::exchange_response::{self, Outcome};
+use gradhive_storage::store::Location;
+use parking_lot::Mutex;
+use tonic::{Code, Status};
+
+use crate::network::{Body, Input, Network, Pid, Reply, Rpc, pid_of};
+use crate::scenario::Sabotage;
+use crate::store::MemoryStore;
+
+/// The longest that a call is held while what it asks for isn't there yet.
+const HOLD: Duration = Duration::from_millis(200);
+
+/// Keeps background work for the simulation to run when it chooses.
+struct Backlog(MemoryStore, Mutex<Vec<Box<dyn FnOnce() + Send>>>);
+
+impl Storage for Backlog {
+    fn locate(&self, path: &Path) -> Location {
+        self.0.at(path)
+    }
+
+    fn spawn(&self, work: Box<dyn FnOnce() + Send>) {
+        self.1.lock().push(work);
+    }
+}
+
+/// A worker's part in an all-reduce.
+struct Group {
+    placement: Placement,
+    round: Round,
+    /// The calls that are fetching other ranks' sums.
+    gathers: BTreeMap<u64, ServerId>,
+}
+
+pub struct Holder {
+    pid: Pid,
+    pub server: Arc<Server>,
+    backlog: Arc<Backlog>,
+    /// The calls that are waiting for something, each until when.
+    held: Vec<(Rc<Rpc>, Instant)>,
+    group: Option<Group>,
+    sabotage: Option<Sabotage>,
+}
+
+/// Finds the server of another process, if that can answer just now.
+pub type Peers<'a> = &'a dyn Fn(Pid) -> Option<Arc<Server>>;
+
+impl Holder {
+    pub fn new(pid: Pid, id: ServerId, store: &MemoryStore, sabotage: Option<Sabotage>) -> Self {
+        let backlog = Arc::new(Backlog(store.clone(), Mutex::default()));
+        let server = Server::new(id, backlog.clone()).into();
+        Self { pid, server, backlog, held: Vec::new(), group: None, sabotage }
+    }
+
+    pub fn take_request(&mut self, rpc: Rc<Rpc>, net: &mut Network, peers: Peers) {
+        if !self.try_to_answer(&rpc, false, net, peers) {
+            net.after(HOLD, self.pid, Input::HoldEnds(rpc.id));
+            self.held.push((rpc, net.now + HOLD));
+        }
+    }
+
+    /// Takes a reply if it is to a gather, and otherwise gives it back.
+    pub fn take_reply(&mut self, rpc: &Rpc, reply: Reply) -> Option<Reply> {
+        let Body::Exchange(Header { gather: Some(step), .. }, _) = rpc.body else {
+            return Some(reply);
+        };
+        let group = self.group.as_mut()?;
+        let (rank, slice) =
+            (group.gathers.remove(&rpc.id)?, self.server.slice(group.placement.generation));
+        if let (Reply::Exchange(Ok(sum)), Ok(slice)) = (reply, slice)
+            && sum.header.outcome() == Outcome::Done
+        {
+            assert_eq!(step, group.round.step());
+            group.round.add(&slice, rank, sum.values);
+        }
+        None
+    }
+
+    /// Does whatever has become possible. It is called after everything that happens to the process.
+    pub fn settle(&mut self, net: &mut Network, peers: Peers) {
+        self.take_steps(net);
+        for (rpc, until) in std::mem::take(&mut self.held) {
+            if !self.try_to_answer(&rpc, net.now >= until, net, peers) {
+                self.held.push((rpc, until));
+            }
+        }
+        for work in self.backlog.1.lock().drain(..) {
+            let latency = 5 * net.store_latency();
+            net.after(latency, self.pid, Input::Background(work));
+        }
+    }
+
+    fn take_steps(&mut self, net: &mut Network) {
+        let Some(Group { placement, round, gathers }) = &mut self.group else { return };
+        let generation = placement.generation;
+        let (Ok(slice), Ok(loaded)) =
+            (self.server.slice(generation), self.server.loaded(generation))
+        else {
+            gathers.keys().for_each(|&id| _ = net.close(id));
+            return self.group = None;
+        };
+        while round.reduce(&slice, &loaded.shard)
+            && self.server.apply_round(generation, round).unwrap()
+        {}
+        for (rank, _) in round.missing(&slice) {
+            if round.step() < slice.config().plan.steps()
+                && !gathers.values().any(|&other| other == rank)
+            {
+                let gather = Some(round.step());
+                let header = Header {
+                    generation: generation.0,
+                    server: rank.0,
+                    gather,
+                    ..Header::default()
+                };
+                let to = pid_of(&placement.shards[0].copies[rank.0 as usize]);
+                gathers.insert(net.call(self.pid, to, Body::Exchange(header, Vec::new())), rank);
+            }
+        }
+    }
+
+    /// False if the call should be held. It can't be once `must_answer`.
+    fn try_to_answer(
+        &mut self,
+        rpc: &Rc<Rpc>,
+        must_answer: bool,
+        net: &mut Network,
+        peers: Peers,
+    ) -> bool {
+        let current = self.server.held().map(|(generation, _)| generation);
+        let believed = |given: Generation| match (self.sabotage, current) {
+            (Some(Sabotage::NoFencing), Some(current)) => given.max(current),
+            _ => given,
+        };
+        let (reply, is_final) = match &rpc.body {
+            Body::Control(generation, call) => {
+                let answer = self.control(believed(*generation), call, peers);
+                let is_final = answer.as_ref().map_or(true, |answer| satisfies(call, answer));
+                (Reply::Control(answer), is_final)
+            }
+            Body::WriteDense(generation, values) => {
+                let loaded = self.server.loaded(believed(*generation));
+                let written = loaded.and_then(|loaded| Ok(loaded.shard.write_dense(0, values)?));
+                (Reply::Control(written.map(|()| Answer::Done)), true)
+            }
+            Body::Exchange(header, chunks) => {
+                let reply =
+                    self.exchange(believed(Generation(header.generation)), header.clone(), chunks);
+                let is_final =
+                    !reply.as_ref().is_ok_and(|own| own.header.outcome() == Outcome::NotYet);
+                (Reply::Exchange(reply), is_final)
+            }
+            other => unreachable!("{other:?}"),
+        };
+        let is_gather = matches!(&rpc.body, Body::Exchange(header, _) if header.gather.is_some());
+        match &reply {
+            Reply::Control(Err(status)) | Reply::Exchange(Err(status))
+                if status.code() == Code::Unavailable || is_gather =>
+            {
+                net.retry(rpc.clone());
+            }
+            _ if is_final || must_answer => net.reply(rpc.clone(), reply),
+            _ => return false,
+        }
+        true
+    }
+
+    fn control(
+        &mut self,
+        generation: Generation,
+        call: &Call,
+        peers: Peers,
+    ) -> Result<Answer, Status> {
+        let (server, done) = (&self.server, |()| Answer::Done);
+        match call.clone() {
+            Call::Adopt => server.adopt(generation).map(holding).map(Answer::Holding),
+            Call::Load(config) => server.load(generation, *config).map(done),
+            Call::Restore { folder, reshapings } => Ok(Answer::Restore(
+                match server.restore(generation, folder, reshapings)?.outcome() {
+                    Ok(Some(())) => RestoreStatus::Done,
+                    Ok(None) => RestoreStatus::Reading,
+                    Err(why) if why.code() == Code::DataLoss => {
+                        RestoreStatus::Damaged(why.message().into())
+                    }
+                    Err(other) => return Err(other),
+                },
+            )),
+            Call::Regroup { placement, rank, copy } => {
+                self.regroup(placement, (rank, copy), peers).map(done)
+            }
+            Call::Advance { limit, rate_scale } => {
+                server.advance(generation, limit, rate_scale).map(done)
+            }
+            Call::Observe { .. } => {
+                server.observe(generation).map(observation).map(Answer::Observation)
+            }
+            Call::Pause { serial } => server.pause(generation, serial).map(Answer::Applied),
+            Call::Align { serial, steps } => {
+                server.align(generation, serial, steps).map(Answer::Applied)
+            }
+            Call::Save { serial, folder, stay_paused } => {
+                server.save((generation, serial), folder, stay_paused).map(done)
+            }
+            Call::Saved { folder } => {
+                server.saving(generation, &folder)?.outcome().map(Answer::Saved)
+            }
+        }
+    }
+
+    fn regroup(
+        &mut self,
+        placement: Placement,
+        (rank, copy): (u32, bool),
+        peers: Peers,
+    ) -> Result<(), Status> {
+        let generation = placement.generation;
+        if self.server.slice(generation).is_ok() {
+            return Ok(());
+        }
+        if copy {
+            let source = peers(pid_of(&placement.shards[0].copies[0]));
+            let source = source.ok_or_else(|| Status::unavailable("the source doesn't answer"))?;
+            let mut messages = send_copy(&source, generation)?;
+            let mut receiver = CopyReceiver::new(&messages.next().unwrap())?;
+            messages.try_for_each(|message| receiver.add(message))?;
+            self.server.install(generation, receiver.finish()?)?;
+        }
+        self.server.join_group((&placement, ServerId(rank)), |_| Default::default())?;
+        let round =
+            Round::new(&*self.server.slice(generation)?, &self.server.loaded(generation)?.shard);
+        self.group = Some(Group { placement, round, gathers: BTreeMap::new() });
+        Ok(())
+    }
+
+    fn exchange(
+        &self,
+        generation: Generation,
+        mut header: Header,
+        chunks: &[Chunk],
+    ) -> Result<gradhive_rpc::Reply, Status> {
+        let (loaded, mut values) = (self.server.loaded(generation)?, Values::default());
+        let is_for_slice =
+            header.gather.is_some() || (header.push.is_some() && self.group.is_some());
+        if is_for_slice {
+            let (slice, mut outcome) = (self.server.slice(generation)?, Outcome::Done);
+            match header.gather.map(|step| slice.sum(step)) {
+                Some(Some(sum)) => values.add(sum)?,
+                Some(None) => outcome = Outcome::NotYet,
+                None => slice.accept(
+                    header.clone(),
+                    Received::of_chunks(&header, slice.config(), chunks.to_vec())?,
+                )?,
+            }
+            let header =
+                exchange_response::Header { outcome: outcome.into(), ..Default::default() };
+            return Ok(gradhive_rpc::Reply { header, values });
+        }
+        match (self.sabotage, &header.push) {
+            (Some(Sabotage::NoConfirmation), Some(push)) => {
+                header.confirmations.push(Confirmation { lane: push.lane, until: push.step + 1 });
+            }
+            (Some(Sabotage::NoLedger), Some(push)) if loaded.shard.has_applied(push.step) => {
+                let (mut pushed, mut dense) =
+                    (Values::default(), vec![0.0; loaded.shard.dense_values()]);
+                chunks.iter().try_for_each(|chunk| pushed.add(chunk.clone()))?;
+                pushed.take(&mut dense);
+                loaded
+                    .shard
+                    .dense()
+                    .apply(&[Contribution { values: &dense, absent: &[], weight: 1.0 }], 1.0);
+            }
+            _ => {}
+        }
+        let received = Received::of_chunks(&header, loaded.shard.config(), chunks.to_vec())?;
+        let (header, mut chunks) = loaded.reply(loaded.accept(header, received)?);
+        chunks.try_for_each(|chunk| values.add(chunk?))?;
+        Ok(gradhive_rpc::Reply { header, values })
+    }
+}
+
+/// Whether `answer` is what `call` was waiting for.
+fn satisfies(call: &Call, answer: &Answer) -> bool {
+    match (call, answer) {
+        (Call::Observe { await_version }, Answer::Observation(seen)) => {
+            seen.applied.version() >= *await_version
+        }
+        (Call::Align { steps, .. }, Answer::Applied(applied)) => applied.steps == *steps,
+        (_, Answer::Restore(RestoreStatus::Reading) | Answer::Saved(None)) => false,
+        _ => true,
+    }
+}

@@ -1,0 +1,143 @@
+//! Whole jobs in one thread and in simulated time, under seeded faults.
+//!
+//! The coordinator, the worker's protocol and router, the servers with their tables, the all-reduce and
+//! the checkpoint files are the product's own. Only what surrounds them is made up: the network, the
+//! store, the launcher, the clock and the model.
+//!
+//! `GRADHIVE_SIMULATION_SEEDS=0..1000000` chooses the seeds. A seed always gives the same run, and with
+//! `GRADHIVE_SIMULATION_TRACE=1` it is printed.
+
+mod faults;
+mod holder;
+mod master;
+mod model;
+mod network;
+mod scenario;
+mod store;
+mod worker;
+mod world;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::catch_unwind;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use scenario::{Mode, Sabotage, Scenario};
+use world::{Ending, World};
+
+/// What one worker and one server make of a synchronous job with no faults, by whether the model has
+/// tables and whether the last one is exported.
+static UNDISTURBED: LazyLock<[[Ending; 2]; 2]> = LazyLock::new(|| {
+    [false, true].map(|has_tables| {
+        [false, true].map(|exports_last| {
+            let scenario = Scenario { has_tables, exports_last, ..Scenario::undisturbed() };
+            World::new(scenario, 0).run().unwrap()
+        })
+    })
+});
+
+/// Runs a job, and checks what it exported.
+fn check(scenario: Scenario, seed: u64) -> Result<Ending, String> {
+    let ending = catch_unwind(|| World::new(scenario, seed).run()).map_err(|_| "it panicked")??;
+    let epochs = scenario.plan().epoch_of(ending.export.version);
+    let visits = ending.export.visits();
+    if visits.len() < model::RECORDS || visits.iter().any(|&count| count != epochs as f32) {
+        return Err(format!("after {epochs} epochs, records were trained on {visits:?} times"));
+    }
+    let ends_of_epochs = (1..=model::EPOCHS).map(|epoch| epoch * scenario.plan().epoch_steps());
+    if !ending.evaluations.iter().map(|(version, _)| *version).eq(ends_of_epochs) {
+        return Err(format!("metrics.jsonl has the evaluations {:?}", ending.evaluations));
+    }
+    let calm = &UNDISTURBED[usize::from(scenario.has_tables)][usize::from(scenario.exports_last)];
+    let is_same = (&ending.export, &ending.evaluations) == (&calm.export, &calm.evaluations);
+    if !is_same && !scenario.is_async() {
+        return Err("the model is not that of the undisturbed job".into());
+    }
+    Ok(ending)
+}
+
+/// What went wrong under each of `seeds` that failed, and how often each kind of fault and recovery came up.
+fn run_all(
+    seeds: Range<u64>,
+    scenario: impl Fn(u64) -> Scenario + Sync,
+) -> (BTreeMap<u64, String>, BTreeMap<&'static str, u64>) {
+    let (next, outcome) =
+        (AtomicU64::new(seeds.start), Mutex::<(BTreeMap<_, _>, BTreeMap<_, _>)>::default());
+    let work = || {
+        while let Some(seed) = Some(next.fetch_add(1, Relaxed)).filter(|seed| seeds.contains(seed))
+        {
+            match check(scenario(seed), seed) {
+                Ok(ending) => {
+                    let tally = &mut outcome.lock().1;
+                    ending.seen.into_iter().for_each(|what| *tally.entry(what).or_default() += 1);
+                }
+                Err(why) => drop(outcome.lock().0.insert(seed, why)),
+            }
+        }
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    outcome.into_inner()
+}
+
+#[test]
+fn no_faults_change_the_bits_or_the_count_of_visits() {
+    let text = std::env::var("GRADHIVE_SIMULATION_SEEDS").unwrap_or("0..5000".to_owned());
+    let (start, end) = text.split_once("..").expect("the seeds are a range, as in 0..1000");
+    let seeds: Range<u64> = start.parse().unwrap()..end.parse().unwrap();
+    let (flaws, tally) = run_all(seeds.clone(), Scenario::of_seed);
+    eprintln!("seeds {seeds:?}: {tally:#?}");
+    let first = Vec::from_iter(flaws.iter().take(20));
+    assert!(flaws.is_empty(), "{} seeds failed: {first:#?}", flaws.len());
+    // A fault that never happens proves nothing.
+    if seeds.count() >= 1000 {
+        let missed = world::NOTABLE.iter().filter(|what| !tally.contains_key(*what));
+        assert_eq!(Vec::from_iter(missed), [&""; 0]);
+    }
+}
+
+#[test]
+fn a_seed_always_gives_the_same_run() {
+    for seed in 0..50 {
+        let [first, second] = [(); 2].map(|()| World::new(Scenario::of_seed(seed), seed).run());
+        assert!(first == second, "seed {seed}");
+    }
+}
+
+#[test]
+fn the_undisturbed_job_lowers_its_rate_and_exports_an_earlier_model() {
+    for [best, last] in &*UNDISTURBED {
+        assert!(best.export.version < last.export.version, "{:?}", best.evaluations);
+        assert!(best.seen.contains(world::RATE_LOWERED), "{:?}", best.evaluations);
+    }
+}
+
+fn assert_needed(sabotage: Sabotage, mode: Mode) {
+    let scenario =
+        |seed| Scenario { sabotage: Some(sabotage), mode, ..Scenario::of_seed(seed) }.made_valid();
+    let (flaws, _) = run_all(0..1000, scenario);
+    eprintln!("{sabotage:?}: {} of 1000, such as {:?}", flaws.len(), flaws.first_key_value());
+    assert!(flaws.len() >= 5);
+}
+
+#[test]
+fn jobs_go_wrong_without_confirmation() {
+    assert_needed(Sabotage::NoConfirmation, Mode::Synchronous);
+}
+
+#[test]
+fn jobs_go_wrong_without_the_ledger() {
+    assert_needed(Sabotage::NoLedger, Mode::Asynchronous);
+}
+
+#[test]
+fn jobs_go_wrong_without_fencing() {
+    assert_needed(Sabotage::NoFencing, Mode::Synchronous);
+}
+
+#[test]
+fn jobs_go_wrong_without_the_journal() {
+    assert_needed(Sabotage::NoJournal, Mode::Synchronous);
+}

@@ -1,0 +1,312 @@
+//! Puts a real [`WorkerProtocol`] and [`Router`] on the simulated network.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gradhive_control::{
+    Applicant, Exchange, Heartbeat, Identity, Next, Pulled, Refusal, TaskResult, Work,
+    WorkerProtocol,
+};
+use gradhive_core::settings::Precision;
+use gradhive_core::{LeaseId, Placement, WorkerId};
+use gradhive_model::internal::{Engine, MetricState, ModelSpec, Wanted};
+use gradhive_worker::{Destination, Pull, Push, Router, pull_replies};
+use tonic::{Code, Status};
+
+use crate::model::{self, Model};
+use crate::network::{Assignment, Body, Input, MASTER, Network, Pid, Reply, Rpc, pid_of};
+use crate::scenario::Scenario;
+
+/// Calls that were made together, each with its reply once that has come.
+struct Calls {
+    /// Absent for the writing of first weights.
+    exchange: Option<Exchange>,
+    replies: BTreeMap<u64, Option<Reply>>,
+}
+
+/// What a worker holds in one generation.
+struct Session {
+    placement: Placement,
+    protocol: WorkerProtocol,
+    router: Router<'static>,
+    calls: Option<Calls>,
+    /// The work in hand, with its gradient if it has one, and the time at which it is done.
+    computing: Option<(Work, Option<Push>, std::time::Instant)>,
+    unsent: Option<Push>,
+    scores: BTreeMap<LeaseId, MetricState>,
+    /// A server has refused a call, so nothing more can be done in this generation.
+    is_refused: bool,
+}
+
+pub struct Worker {
+    identity: Identity,
+    scenario: Scenario,
+    spec: &'static ModelSpec,
+    model: Model,
+    /// The latest from the master, until the worker gets round to it.
+    news: Option<Assignment>,
+    revision: u64,
+    progress: u64,
+    session: Option<Session>,
+    is_leaving: bool,
+}
+
+impl Worker {
+    pub fn new(pid: Pid, id: WorkerId, scenario: Scenario) -> Self {
+        let (identity, spec) =
+            (Identity { id, incarnation: pid }, model::spec(scenario.has_tables));
+        let (news, revision, progress, session, is_leaving) = Default::default();
+        Self {
+            identity,
+            scenario,
+            spec,
+            model: Model::new(spec),
+            news,
+            revision,
+            progress,
+            session,
+            is_leaving,
+        }
+    }
+
+    fn pid(&self) -> Pid {
+        self.identity.incarnation
+    }
+
+    pub fn join(&mut self, net: &mut Network) {
+        let applicant = Applicant {
+            identity: self.identity,
+            addr: self.pid().to_string(),
+            pid: 0,
+            replica_addr: (self.scenario.servers == 0).then(|| self.pid().to_string()),
+            spec: self.spec.clone(),
+            digest: 0,
+            code: Default::default(),
+            code_places: BTreeMap::new(),
+        };
+        self.revision = 0;
+        net.call(self.pid(), MASTER, Body::Join(applicant.into()));
+    }
+
+    pub fn leave(&mut self, net: &mut Network) {
+        self.is_leaving = true;
+        net.call(self.pid(), MASTER, Body::Leave(self.identity));
+        let delay = net.up_to(300);
+        net.after(delay, self.pid(), Input::Exit);
+    }
+
+    fn send_heartbeat(&self, net: &mut Network) {
+        let holders = self.session.iter().flat_map(|session| session.placement.holders());
+        let is_cut_off = |to| net.broken_for(self.pid(), to) >= Some(Duration::from_secs(1));
+        let beat = Heartbeat {
+            progress: self.progress,
+            waiting: self.session.as_ref().is_none_or(|session| session.computing.is_none()),
+            pace: Duration::from_millis(50),
+            unreachable: holders
+                .filter(|own| is_cut_off(pid_of(own)))
+                .map(|own| own.role.parts().1)
+                .collect(),
+        };
+        net.call(
+            self.pid(),
+            MASTER,
+            Body::Watch { worker: self.identity, beat, revision: self.revision },
+        );
+    }
+
+    /// Fails if a server says that this worker has broken the protocol.
+    pub fn take_reply(&mut self, rpc: &Rpc, reply: Reply, net: &mut Network) -> Result<(), String> {
+        match (&rpc.body, reply) {
+            (Body::Done { .. } | Body::Leave(_), _) => {}
+            _ if self.is_leaving => {}
+            (_, Reply::FromMaster(Ok(assignment))) => {
+                if let Some(assignment) = assignment.filter(|own| own.revision != self.revision) {
+                    self.revision = assignment.revision;
+                    self.news = Some(assignment);
+                }
+                self.send_heartbeat(net);
+            }
+            (_, Reply::FromMaster(Err(Refusal::UnknownWorker))) => self.join(net),
+            (_, Reply::FromMaster(Err(_))) => net.after(Duration::ZERO, self.pid(), Input::Exit),
+            (_, reply) => {
+                let session = self.session.as_mut().expect("a session's calls end with it");
+                let refusal = match &reply {
+                    Reply::Control(Err(status)) | Reply::Exchange(Err(status)) => Some(status),
+                    _ => None,
+                };
+                match refusal.map(Status::code) {
+                    Some(Code::InvalidArgument) => {
+                        return Err(format!("a server refused: {refusal:?}"));
+                    }
+                    None | Some(Code::AlreadyExists) => {}
+                    Some(_) => session.is_refused = true,
+                }
+                session.calls.as_mut().unwrap().replies.insert(rpc.id, Some(reply));
+            }
+        }
+        Ok(())
+    }
+
+    /// Does whatever has become possible. It is called after everything that happens to the process.
+    pub fn settle(&mut self, net: &mut Network) {
+        while !self.is_leaving {
+            self.take_news(net);
+            let Some(mut session) = self.session.take_if(|session| !session.is_refused) else {
+                return;
+            };
+            let goes_on = self.step(&mut session, net);
+            for lease in session.protocol.take_finished() {
+                let scores = session.scores.remove(&lease);
+                let result =
+                    scores.map_or(TaskResult::None, |scores| TaskResult::Scores(scores.into()));
+                let generation = session.placement.generation;
+                net.call(
+                    self.pid(),
+                    MASTER,
+                    Body::Done { worker: self.identity, generation, lease, result },
+                );
+            }
+            self.session = Some(session);
+            if !goes_on {
+                return;
+            }
+            self.progress += 1;
+        }
+    }
+
+    fn take_news(&mut self, net: &mut Network) {
+        let Some(news) = &self.news else { return };
+        let generation = news.placement.as_ref().map(|placement| placement.generation);
+        if let Some(session) = &mut self.session {
+            let is_over = Some(session.placement.generation) != generation;
+            let pushes =
+                |calls: &Calls| calls.exchange.as_ref().is_none_or(|exchange| exchange.pushes);
+            if !is_over
+                && (session.computing.is_some() || session.calls.as_ref().is_some_and(pushes))
+            {
+                return;
+            }
+            let dropped = session.calls.take();
+            dropped.iter().flat_map(|calls| calls.replies.keys()).for_each(|&id| _ = net.close(id));
+            self.session.take_if(|_| is_over);
+        }
+        let Assignment { placement, leases, .. } = self.news.take().unwrap();
+        let Some(placement) = placement else { return };
+        let session = self.session.get_or_insert_with(|| Session {
+            protocol: WorkerProtocol::new(self.scenario.plan(), &self.scenario.settings()),
+            router: Router::new(&placement, self.spec, Precision::Float32),
+            placement,
+            calls: None,
+            computing: None,
+            unsent: None,
+            scores: BTreeMap::new(),
+            is_refused: false,
+        });
+        session.protocol.assign(&leases);
+    }
+
+    /// False if it has to wait.
+    fn step(&mut self, session: &mut Session, net: &mut Network) -> bool {
+        if session.calls.is_some() {
+            let is_answered = |calls: &mut Calls| calls.replies.values().all(Option::is_some);
+            let Some(calls) = session.calls.take_if(is_answered) else { return false };
+            self.end_calls(session, calls);
+        } else if session.computing.is_some() {
+            let Some((work, push, _)) = session.computing.take_if(|(.., at)| net.now >= *at) else {
+                return false;
+            };
+            session.unsent = push.or(session.unsent.take());
+            session.protocol.computed(work);
+        } else {
+            match session.protocol.next() {
+                Next::Wait => return false,
+                Next::Exchange(exchange) => self.send(session, exchange, net),
+                Next::Compute { work, overlap } => {
+                    let (push, time) = (self.compute(session, work, net), net.up_to(100));
+                    session.computing = Some((work, push, net.now + time));
+                    net.after(time, self.pid(), Input::WorkDone);
+                    overlap.into_iter().for_each(|exchange| self.send(session, exchange, net));
+                }
+            }
+        }
+        true
+    }
+
+    fn pull_for(&self, exchange: &Exchange) -> Option<Pull<'static>> {
+        let (step, minibatch, evaluation) = match exchange.pull? {
+            Work::Train { step, minibatch, .. } => (step, minibatch, false),
+            Work::Evaluate { version, minibatch, .. } => (version, minibatch, true),
+            other => unreachable!("{other:?}"),
+        };
+        Some(Pull {
+            step,
+            dense: true,
+            evaluation,
+            lookups: model::inputs(self.spec, minibatch.0, 0).lookups,
+        })
+    }
+
+    fn send(&self, session: &mut Session, exchange: Exchange, net: &mut Network) {
+        let push = session.unsent.take_if(|_| exchange.pushes);
+        let requests =
+            session.router.requests(push, &exchange.confirmations, self.pull_for(&exchange));
+        let calls = requests.into_iter().map(|request| {
+            let to = match request.to {
+                Destination::OwnCopy => self.pid(),
+                Destination::Holder(id) => {
+                    pid_of(session.placement.holders().nth(id.0 as usize).unwrap())
+                }
+            };
+            (net.call(self.pid(), to, Body::Exchange(request.header, request.chunks)), None)
+        });
+        session.calls = Some(Calls { replies: calls.collect(), exchange: Some(exchange) });
+    }
+
+    fn end_calls(&mut self, session: &mut Session, calls: Calls) {
+        let Some(exchange) = calls.exchange else { return };
+        let values = |reply| {
+            if let Some(Reply::Exchange(Ok(reply))) = reply { reply } else { unreachable!() }
+        };
+        let replies = Vec::from_iter(calls.replies.into_values().map(values));
+        if session.protocol.exchanged(&exchange, &pull_replies(&replies)) == Pulled::Weights {
+            session
+                .router
+                .unpack(self.pull_for(&exchange).unwrap(), replies, &mut self.model)
+                .unwrap();
+        }
+    }
+
+    fn compute(&mut self, session: &mut Session, work: Work, net: &mut Network) -> Option<Push> {
+        match work {
+            Work::Train { step, lane, minibatch, .. } => {
+                let inputs = model::inputs(self.spec, minibatch.0, 0);
+                let (update, router) =
+                    (self.model.train(inputs).unwrap()().unwrap(), &session.router);
+                return Some(router.pack(
+                    (step, lane),
+                    &router.versions,
+                    (1, inputs.lookups),
+                    &update,
+                ));
+            }
+            Work::Evaluate { lease, epochs, minibatch, .. } => {
+                let inputs = model::inputs(self.spec, minibatch.0, epochs);
+                let scored = self.model.evaluate(inputs, Wanted::for_metrics(&[])).unwrap();
+                session.scores.entry(lease).or_default().add_loss(1, scored.loss);
+            }
+            Work::Initialize { .. } => {
+                let (weights, placement) = (Model::first_weights(self.spec), &session.placement);
+                let calls = placement.shards.iter().map(|shard| {
+                    let write = Body::WriteDense(
+                        placement.generation,
+                        weights[shard.range.dense.clone()].to_vec(),
+                    );
+                    (net.call(self.pid(), pid_of(&shard.copies[0]), write), None)
+                });
+                session.calls = Some(Calls { exchange: None, replies: calls.collect() });
+            }
+            other => unreachable!("{other:?}"),
+        }
+        None
+    }
+}

@@ -1,0 +1,155 @@
+//! Makes the coordinator's calls to servers, and to workers' copies of the model.
+
+use std::path::Path;
+use std::time::Duration;
+
+use gradhive_control::{Answer, Call, Holding, Observation, RestoreStatus};
+use gradhive_core::{Error, Generation, Holder, Result, Role};
+use gradhive_rpc::{Peer, ServerClient, Token, from_json, proto, steps_to_wire, to_json};
+use tonic::{Code, Response, Status};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+/// Loading frees the last model, and allocates the whole dense share.
+const LOAD_DEADLINE: Duration = Duration::from_secs(120);
+/// Regrouping may copy a whole model.
+const COPY_DEADLINE: Duration = Duration::from_secs(3600);
+const PING_DEADLINE: Duration = Duration::from_secs(1);
+/// A call to a server is retried until the coordinator gives that server up, and cancels the call.
+const UNTIL_CANCELLED: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+/// How long calls to a process in `role` are retried. A worker is given up on by its heartbeats, which
+/// may go on while its port is out of reach, so calls to it need a limit of their own.
+pub(crate) fn retry_time(role: Role, silence_timeout: Duration) -> Duration {
+    if let Role::Worker(_) = role { 3 * silence_timeout } else { UNTIL_CANCELLED }
+}
+
+/// What a process holds, from its answer to `Adopt`.
+pub fn holding(answer: proto::AdoptResponse) -> Holding {
+    let proto::AdoptResponse { loaded_in, version, held_lanes } = answer;
+    Holding { loaded_in: Generation(loaded_in), version, held_lanes }
+}
+
+/// A server's counters, from its answer to `Observe`.
+pub fn observation(answer: proto::ObserveResponse) -> Observation {
+    let proto::ObserveResponse { applied, rows, held_lanes, staleness } = answer;
+    let proto::Staleness { pushes, steps: stale_steps } = staleness.unwrap_or_default();
+    Observation {
+        applied: applied.unwrap_or_default().into(),
+        rows,
+        held_lanes,
+        pushes,
+        stale_steps,
+    }
+}
+
+/// Makes `call`, with retries.
+pub(crate) async fn call(
+    peer: &Peer<ServerClient>,
+    generation: Generation,
+    call: &Call,
+) -> Result<Answer> {
+    let deadline = match call {
+        Call::Load(_) => LOAD_DEADLINE,
+        Call::Regroup { .. } => COPY_DEADLINE,
+        _ => DEADLINE,
+    };
+    let error = match peer.call(deadline, |client| attempt(client, generation.0, call)).await {
+        Ok(answer) => return Ok(answer),
+        Err(error) => error,
+    };
+    let cause = error.message().unwrap_or_default();
+    match (call, error.code()) {
+        (Call::Restore { .. }, Some(Code::DataLoss)) => {
+            Ok(Answer::Restore(RestoreStatus::Damaged(cause.into())))
+        }
+        (Call::Saved { .. }, Some(Code::Internal)) => {
+            Err(Error::failed(cause).within("a checkpoint failed"))
+        }
+        _ => Err(error.into()),
+    }
+}
+
+async fn attempt(mut client: ServerClient, generation: u64, call: &Call) -> Result<Answer, Status> {
+    let text = |folder: &Path| folder.to_string_lossy().into_owned();
+    let applied = |answer: Response<proto::PauseResponse>| {
+        Answer::Applied(answer.into_inner().applied.unwrap_or_default().into())
+    };
+    Ok(match *call {
+        Call::Adopt => Answer::Holding(holding(
+            client.adopt(proto::AdoptRequest { generation }).await?.into_inner(),
+        )),
+        Call::Load(ref config) => {
+            client.load(proto::LoadRequest { generation, config_json: to_json(config) }).await?;
+            Answer::Done
+        }
+        Call::Restore { ref folder, ref reshapings } => {
+            let (folder, reshapings_json) = (text(folder), to_json(reshapings));
+            let answer = client
+                .restore(proto::RestoreRequest { generation, folder, reshapings_json })
+                .await?;
+            Answer::Restore(if answer.get_ref().done {
+                RestoreStatus::Done
+            } else {
+                RestoreStatus::Reading
+            })
+        }
+        Call::Regroup { ref placement, rank, copy } => {
+            client
+                .regroup(proto::RegroupRequest { placement: Some(placement.into()), rank, copy })
+                .await?;
+            Answer::Done
+        }
+        Call::Advance { limit, rate_scale } => {
+            client.advance(proto::AdvanceRequest { generation, limit, rate_scale }).await?;
+            Answer::Done
+        }
+        Call::Observe { await_version } => {
+            let answer =
+                client.observe(proto::ObserveRequest { generation, await_version }).await?;
+            Answer::Observation(observation(answer.into_inner()))
+        }
+        Call::Pause { serial } => {
+            applied(client.pause(proto::PauseRequest { generation, serial }).await?)
+        }
+        Call::Align { serial, ref steps } => {
+            let steps = steps_to_wire(steps.clone());
+            applied(client.align(proto::AlignRequest { generation, serial, steps }).await?)
+        }
+        Call::Save { serial, ref folder, stay_paused } => {
+            let folder = folder.as_deref().map(text).unwrap_or_default();
+            client.save(proto::SaveRequest { generation, serial, folder, stay_paused }).await?;
+            Answer::Done
+        }
+        Call::Saved { ref folder } => {
+            let answer =
+                client.saved(proto::SavedRequest { generation, folder: text(folder) }).await?;
+            let file = &answer.get_ref().file_json;
+            Answer::Saved((!file.is_empty()).then(|| from_json(file)).transpose()?)
+        }
+    })
+}
+
+/// A connection on which each ping gets one attempt.
+pub(crate) fn connect_to_ping(to: &Holder, token: &Token) -> Result<Peer<ServerClient>> {
+    Peer::holder(to, token, Duration::ZERO)
+}
+
+pub(crate) async fn ping(
+    peer: &Peer<ServerClient>,
+    request: proto::PingRequest,
+) -> Result<proto::ServerState> {
+    let attempt = |mut client: ServerClient| async move { client.ping(request).await };
+    Ok(peer.call(PING_DEADLINE, attempt).await?.into_inner())
+}
+
+/// Tells the server of `incarnation` that it may exit. One that isn't reached hears it when it next
+/// registers, or gives up by itself.
+pub(crate) async fn dismiss((server, incarnation): (Holder, u64), token: Token, job_ended: bool) {
+    if let Ok(peer) = connect_to_ping(&server, &token) {
+        let _ = ping(
+            &peer,
+            proto::PingRequest { job_ended, dismissed: incarnation, from_worker: false },
+        )
+        .await;
+    }
+}

@@ -1,0 +1,194 @@
+//! A job's `checkpoints/` folder. Only files that a checkpoint is made of are ever removed from it.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use gradhive_core::{Generation, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{Checkpoint, MANIFEST, Unusable};
+use crate::store::{FolderChange, Location, TEMPORARY, unwritable};
+
+/// Begins the name of a checkpoint that has been set aside.
+const DAMAGED: &str = "damaged-";
+
+/// Names a checkpoint. Later ones sort later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CheckpointId {
+    /// Steps applied.
+    pub version: u64,
+    /// The generation that took it.
+    pub generation: Generation,
+    /// Counts that generation's attempts.
+    pub serial: u64,
+}
+
+impl fmt::Display for CheckpointId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "step-{:09}-{}-{}", self.version, self.generation, self.serial)
+    }
+}
+
+impl CheckpointId {
+    fn parse(name: &str) -> Option<Self> {
+        let mut numbers = name.strip_prefix("step-")?.split('-').map(|part| part.parse().ok());
+        let (version, generation) = (numbers.next()??, Generation(numbers.next()??));
+        Some(Self { version, generation, serial: numbers.next()?? })
+            .filter(|id| id.to_string() == name)
+    }
+}
+
+/// Which completed checkpoints to keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retention {
+    /// Those of this many versions, the latest. 0 keeps every version.
+    pub latest: u32,
+    /// That of this version too.
+    pub best: Option<u64>,
+}
+
+/// The checkpoints of one job.
+#[derive(Clone, Debug)]
+pub struct CheckpointStore(Location);
+
+/// What the folder holds, each list in order.
+#[derive(Default)]
+struct Listing {
+    complete: Vec<CheckpointId>,
+    incomplete: Vec<CheckpointId>,
+}
+
+impl CheckpointStore {
+    /// Touches nothing.
+    pub fn new(folder: impl Into<Location>) -> Self {
+        Self(folder.into())
+    }
+
+    /// A checkpoint's folder.
+    pub fn location(&self, id: CheckpointId) -> Location {
+        self.0.join(id.to_string())
+    }
+
+    /// The path of that.
+    pub fn path(&self, id: CheckpointId) -> PathBuf {
+        self.0.path().join(id.to_string())
+    }
+
+    /// Those that were completed, the latest last.
+    pub fn list(&self) -> Result<Vec<CheckpointId>> {
+        Ok(self.listing()?.complete)
+    }
+
+    /// The latest one of `version`.
+    pub fn at(&self, version: u64) -> Result<Option<CheckpointId>> {
+        Ok(self.list()?.into_iter().rfind(|id| id.version == version))
+    }
+
+    /// The steps in the latest one.
+    pub fn latest_version(&self) -> Result<Option<u64>> {
+        Ok(self.list()?.pop().map(|id| id.version))
+    }
+
+    /// The latest whose manifest is sound. One that couldn't be read is an error, since it may be sound.
+    pub fn latest_sound(&self) -> Result<Option<Checkpoint>> {
+        for id in self.list()?.into_iter().rev() {
+            match Checkpoint::open(self.location(id)) {
+                Ok(checkpoint) => return Ok(Some(checkpoint)),
+                Err(Unusable::Refused(error)) if self.is_complete(id)? => return Err(error),
+                // It is damaged, or a running job has just pruned it.
+                Err(_) => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether its manifest has been written.
+    pub fn is_complete(&self, id: CheckpointId) -> Result<bool> {
+        self.location(id).join(MANIFEST).exists()
+    }
+
+    /// Makes the folder that servers will write to.
+    pub fn begin(&self, id: CheckpointId) -> Result<PathBuf> {
+        self.location(id).change_folder(FolderChange::Make).map(|()| self.path(id))
+    }
+
+    /// Removes the checkpoints that `retention` doesn't keep, if one is given, and what is left of those
+    /// that were never completed, except one `in_progress`. Returns the completed ones that stay.
+    ///
+    /// Nothing that is later than the master's `own` generation is touched or counted. That is a
+    /// second guard, beside the fence, against a master that was frozen in the middle of this call.
+    pub fn clean(
+        &self,
+        own: Generation,
+        retention: Option<Retention>,
+        in_progress: Option<CheckpointId>,
+    ) -> Result<Vec<CheckpointId>> {
+        let Listing { complete, incomplete } = self.listing()?;
+        let retention = retention.filter(|_| complete.iter().all(|id| id.generation <= own));
+        let mut kept = Vec::<CheckpointId>::new();
+        for id in complete.into_iter().rev() {
+            let is_needless = |Retention { latest, best }| {
+                let is_repeat = kept.last().is_some_and(|later| later.version == id.version);
+                let is_old = latest != 0 && kept.len() >= latest as usize;
+                is_repeat || (is_old && best != Some(id.version))
+            };
+            if retention.is_some_and(is_needless) { self.remove(id)? } else { kept.push(id) }
+        }
+        for id in incomplete {
+            if id.generation <= own && in_progress != Some(id) {
+                // A server may still be writing there. The next call tries again.
+                let _ = self.remove(id);
+            }
+        }
+        kept.reverse();
+        Ok(kept)
+    }
+
+    /// Keeps a damaged checkpoint under a name that no job uses, and returns that.
+    pub fn set_aside(&self, id: CheckpointId) -> Result<PathBuf> {
+        let (folder, aside) = (self.location(id), self.0.join(format!("{DAMAGED}{id}")));
+        if folder.store().has_folders() {
+            folder.change_folder(FolderChange::Rename(aside.path()))?;
+        } else {
+            // Moving an object means copying it, which takes long and fails above 5 GB. So only the
+            // manifest moves, and the shards stay where they are.
+            let (from, to) = (folder.join(MANIFEST), aside.join(MANIFEST));
+            folder.store().copy(from.path(), to.path()).map_err(|e| unwritable(to.path(), e))?;
+            from.remove()?;
+        }
+        Ok(aside.path().to_owned())
+    }
+
+    /// Removes a checkpoint. Its manifest goes first, so that what is left never passes for whole.
+    pub fn remove(&self, id: CheckpointId) -> Result<()> {
+        let folder = self.location(id);
+        let is_ours = |name: &str| {
+            let number = name.strip_prefix("shard-").and_then(|rest| rest.strip_suffix(".bin"));
+            number.is_some_and(|number| number.parse::<u32>().is_ok())
+                || name.starts_with(TEMPORARY)
+        };
+        let shards = folder.names()?.into_iter().filter(|name| is_ours(name));
+        for name in [MANIFEST.to_owned()].into_iter().chain(shards) {
+            folder.join(name).remove()?;
+        }
+        // It stays if someone put a file of their own in it.
+        let _ = folder.change_folder(FolderChange::Remove);
+        Ok(())
+    }
+
+    fn listing(&self) -> Result<Listing> {
+        let names = self.0.names()?;
+        let mut ids = Vec::from_iter(names.iter().filter_map(|name| CheckpointId::parse(name)));
+        ids.sort();
+        let manifests = ids.iter().map(|id| Path::new(&id.to_string()).join(MANIFEST));
+        let (sizes, mut listing) = (self.0.sizes(manifests)?, Listing::default());
+        for (id, size) in ids.into_iter().zip(sizes) {
+            if size.is_some() {
+                listing.complete.push(id);
+            } else if !names.contains(&format!("{DAMAGED}{id}")) {
+                listing.incomplete.push(id);
+            }
+        }
+        Ok(listing)
+    }
+}

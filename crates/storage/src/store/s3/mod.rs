@@ -1,0 +1,122 @@
+//! Amazon S3, and the stores that speak its protocol, as a [`Store`].
+
+mod claim;
+mod client;
+mod object;
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(super) use client::endpoint;
+use gradhive_core::paths::{bucket_and_key, is_remote};
+use object::{Head, Object};
+use object_store::{ObjectStore, PutMode};
+use parking_lot::Mutex;
+
+use super::{Claim, NewFile, OpenFile, Readers, Store, TEMPORARY, found};
+
+/// Each path names its own bucket, and the environment has the keys.
+#[derive(Debug)]
+pub(super) struct S3;
+
+impl Store for S3 {
+    fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
+        Ok(Object::at(path)?.get()?.into())
+    }
+
+    fn sizes(&self, paths: &[PathBuf]) -> Vec<io::Result<u64>> {
+        const AT_ONCE: usize = 16;
+        let mut sizes = Vec::new();
+        for group in paths.chunks(AT_ONCE) {
+            let asked = Vec::from_iter(group.iter().map(|path| Ok(Object::at(path)?.ask_head())));
+
+            sizes.extend(asked.into_iter().map(|head: io::Result<Head>| Ok(head?.answer()?.size)));
+        }
+        sizes
+    }
+
+    fn names(&self, folder: &Path) -> io::Result<Vec<String>> {
+        Object::at(folder)?.names()
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn OpenFile>> {
+        Ok(Arc::new(Object::at(path)?.open()?))
+    }
+
+    fn write(&self, path: &Path, contents: &[u8], _: Readers) -> io::Result<()> {
+        Object::at(path)?.put(contents, PutMode::Overwrite)
+    }
+
+    /// An object can't grow, so it is written again.
+    fn append(&self, path: &Path, contents: &[u8]) -> io::Result<()> {
+        static LOCKS: Mutex<Vec<(PathBuf, Arc<Mutex<()>>)>> = Mutex::new(Vec::new());
+        let lock = {
+            let mut locks = LOCKS.lock();
+            let known = locks.iter().position(|(other, _)| other == path);
+            let place = known.unwrap_or_else(|| {
+                locks.push((path.to_owned(), Arc::default()));
+                locks.len() - 1
+            });
+            locks[place].1.clone()
+        };
+        // Otherwise one thread's line could replace another's.
+        let (_turn, object) = (lock.lock(), Object::at(path)?);
+        let before = found(object.get())?.unwrap_or_default();
+        object.put(&[&before, contents].concat(), PutMode::Overwrite)
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Box<dyn NewFile>> {
+        Ok(Box::new(Object::at(path)?.upload()))
+    }
+
+    fn copy(&self, from: &Path, to: &Path) -> io::Result<()> {
+        Object::at(from)?.copy(Object::at(to)?)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        Object::at(path)?.delete()
+    }
+
+    fn claim(&self, path: &Path) -> io::Result<Claim> {
+        Ok(Box::new(claim::Renewer::start(Object::at(path)?)?))
+    }
+
+    fn is_claimed(&self, path: &Path) -> io::Result<bool> {
+        Ok(claim::is_held(&self.read(path)?))
+    }
+
+    /// Some stores ignore the condition on a write, and would let two masters claim one generation.
+    fn check_claims(&self, folder: &Path) -> io::Result<()> {
+        let name = format!("{TEMPORARY}{:08x}", getrandom::u32().map_err(io::Error::other)?);
+        let probe = Object::at(&folder.join(name))?;
+        probe.put(b"1", PutMode::Overwrite)?;
+        let second = probe.put(b"2", PutMode::Create);
+        probe.delete()?;
+        match second {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
+            _ => Err(io::Error::other(
+                "its store doesn't honour create-if-absent (If-None-Match), which keeps two masters \
+                 from running one job; upgrade it, or put --job-dir elsewhere. Data may stay there",
+            )),
+        }
+    }
+
+    fn poll_interval(&self) -> Duration {
+        Duration::from_millis(250)
+    }
+}
+
+/// The client for the bucket of a URL, for a library that makes its own requests. `None` for a local path.
+pub fn client(path: &Path) -> io::Result<Option<Arc<dyn ObjectStore>>> {
+    is_remote(path).then(|| Ok(Arc::new(Object::at(path)?.client()) as _)).transpose()
+}
+
+/// Every object below a URL, with its length.
+pub fn objects_under(url: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
+    let Some((bucket, _)) = bucket_and_key(url) else { return Ok(Vec::new()) };
+    let objects = Object::at(url)?.descendants()?.into_iter();
+    Ok(objects.map(|one| (format!("s3://{bucket}/{}", one.location).into(), one.size)).collect())
+}
