@@ -23,7 +23,7 @@ pub fn codec(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("codec");
     group.throughput(Throughput::Elements(VALUES as u64));
     let (source, mut target) = (Floats::new(vec![0.5; VALUES]), vec![0.0; VALUES]);
-    let runtime = gradhive_launch::runtime(0).unwrap();
+    let runtime = gradhive_process::runtime(0).unwrap();
     for (name, precision) in [("float32", Precision::Float32), ("bf16", Precision::Bf16)] {
         group.bench_function(name, |bencher| {
             bencher

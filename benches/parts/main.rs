@@ -6,7 +6,7 @@ mod params;
 mod readers;
 
 fn main() {
-    gradhive_launch::tune_process();
+    gradhive_process::tune_process();
     let mut criterion = criterion::Criterion::default().configure_from_args();
     for group in [params::kernels, params::table, layers::layers, codec::codec, readers::readers] {
         group(&mut criterion);

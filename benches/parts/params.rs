@@ -42,7 +42,7 @@ pub fn table(criterion: &mut Criterion) {
     let minibatches: Vec<_> = order.chunks_exact(MINIBATCH_ROWS).map(minibatch).collect();
     // In another order than they are used in, so that a minibatch's rows are far apart.
     for ids in Vec::from_iter(0..ROWS as u64).chunks(MINIBATCH_ROWS) {
-        gradhive_launch::advise_huge_pages();
+        gradhive_process::advise_huge_pages();
         table.apply(ids, &gradients[..ids.len() * WIDTH], 1.0, 0);
     }
     let (mut minibatches, mut rows) = (minibatches.iter().cycle(), Vec::new());

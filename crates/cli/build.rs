@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-const CRATES: [&str; 12] = [
-    "core", "data", "harness", "kernels", "launch", "model", "params", "ps", "rpc", "storage",
-    "torch", "worker",
+const CRATES: [&str; 14] = [
+    "control", "core", "data", "harness", "kernels", "launch", "model", "params", "process", "ps",
+    "rpc", "storage", "torch", "worker",
 ];
 
 fn files(path: PathBuf) -> Vec<PathBuf> {

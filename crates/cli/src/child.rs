@@ -34,7 +34,7 @@ impl MasterChild {
     pub async fn spawn(order: &Order) -> Result<Self> {
         let mut command = Command::new(sibling_program("gradhive-master")?);
         command.arg(format!("--{ORDER_FLAG}"));
-        gradhive_launch::mark(&mut command, Role::Master, &order.folder())?;
+        gradhive_process::mark(&mut command, Role::Master, &order.folder())?;
         // Training goes on if this process is killed. Scores would have nowhere to go.
         if order.evaluate_model.is_some() {
             let die_with_parent =

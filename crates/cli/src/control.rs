@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, Result, Role};
-use gradhive_launch::PatienceArgs;
+use gradhive_process::PatienceArgs;
 use gradhive_rpc::proto::{ScaleRequest, ScaleResponse};
 use gradhive_rpc::{CallError, MasterClient};
 use gradhive_storage::{JobFolder, JobStatus, Summary};

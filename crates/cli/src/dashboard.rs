@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use gradhive_core::{Error, Result};
-use gradhive_launch::{HttpPort, Signals, say};
 use gradhive_monitor::{Report, page};
+use gradhive_process::{HttpPort, Signals, say};
 use gradhive_rpc::Token;
 use tokio::sync::{Notify, watch};
 

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use gradhive_launch::{logs_json, say};
 use gradhive_model::internal::Skew;
 use gradhive_monitor::{clock, seconds_left};
+use gradhive_process::{logs_json, say};
 use gradhive_rpc::proto::ProgressResponse;
 use gradhive_rpc::proto::progress_response::Phase;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{Settings, Span};
 use gradhive_core::{Error, ErrorKind, Result};
-use gradhive_launch::{PatienceArgs, Signals, working_dir};
+use gradhive_process::{PatienceArgs, Signals, working_dir};
 use gradhive_storage::{Checkpoint, CheckpointId, JobFolder, Saved};
 
 use crate::display::Display;
@@ -73,7 +73,7 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
         not_before: heard + start_delay.unwrap_or_default(),
         throttle: throttle.unwrap_or_default(),
     };
-    let runtime = gradhive_launch::runtime(1)?;
+    let runtime = gradhive_process::runtime(1)?;
     let mut signals = runtime.block_on(async { Signals::new() })?;
     let pruned = |version| {
         Display::new().line(&format!(

@@ -77,7 +77,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match gradhive_launch::parse_args_as(help::command()) {
+    let outcome = match gradhive_process::parse_args_as(help::command()) {
         Command::Train(args) => train::run(*args),
         Command::Evaluate(args) => evaluate::run(args),
         Command::Predict(args) => predict::run(args),

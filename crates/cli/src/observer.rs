@@ -98,9 +98,9 @@ pub fn recoveries(folder: &JobFolder) -> Result<Vec<Recovery>> {
 fn from_folder(folder: &JobFolder, is_running: bool) -> Result<ProgressResponse> {
     let applied = last_saved(folder)?;
     let has_ended = !is_running && folder.summary()?.is_some();
-    let mut marked = if has_ended { Vec::new() } else { gradhive_launch::find_marked(folder)? };
+    let mut marked = if has_ended { Vec::new() } else { gradhive_process::find_marked(folder)? };
     marked.sort_by_key(|process| process.role);
-    let process = |process: gradhive_launch::Marked| {
+    let process = |process: gradhive_process::Marked| {
         let (role, id) = process.role.parts();
         Process { role: role.to_owned(), id, addr: String::new(), pid: process.pid }
     };

@@ -9,7 +9,7 @@ use gradhive_core::Error;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{NameList, PathList};
 use gradhive_data::{JobData, Output};
-use gradhive_launch::Signals;
+use gradhive_process::Signals;
 use gradhive_storage::Summary;
 use indicatif::HumanCount;
 
@@ -46,7 +46,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let mut scoring =
         Scoring::new(&weights, args.prediction_data, Default::default(), args.scoring)?;
     scoring.order.predicts = true;
-    let path = anchored(&gradhive_launch::working_dir()?, &args.output);
+    let path = anchored(&gradhive_process::working_dir()?, &args.output);
     let output = Output::new(&path, &weights.model().inputs, &scoring.order.settings, &kept)?;
     let Summary { model_version: version, skew, .. } = scoring.run()?;
 
@@ -57,7 +57,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
         .index::<(String, JobData)>()?
         .and_then(|(_, data)| data.validation)
         .ok_or_else(lost)?;
-    let (runtime, signal) = (gradhive_launch::runtime(1)?, Arc::new(OnceLock::new()));
+    let (runtime, signal) = (gradhive_process::runtime(1)?, Arc::new(OnceLock::new()));
     let (mut signals, slot) = (runtime.block_on(async { Signals::new() })?, signal.clone());
     runtime.spawn(async move { slot.set(signals.next().await) });
     let raw = Interruptible(

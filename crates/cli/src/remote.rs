@@ -16,7 +16,7 @@ pub const RELAUNCH_WAIT: Duration = Duration::from_secs(2);
 /// The job that a command's argument names.
 pub fn job_folder(path: &Path) -> Result<JobFolder> {
     let folder =
-        JobFolder::new(&gradhive_core::paths::anchored(&gradhive_launch::working_dir()?, path));
+        JobFolder::new(&gradhive_core::paths::anchored(&gradhive_process::working_dir()?, path));
     match folder.is_job() {
         Ok(true) => Ok(folder),
         Err(error)
@@ -57,7 +57,7 @@ pub fn check_reach(folder: &JobFolder) -> Result<()> {
 
 /// The job's token, until it has succeeded.
 pub fn secret(folder: &JobFolder) -> Result<Option<String>> {
-    Ok(folder.token()?.or_else(gradhive_launch::token_from_env))
+    Ok(folder.token()?.or_else(gradhive_process::token_from_env))
 }
 
 /// Where the folder's master listens, and its token, unless it is in a pod.
@@ -122,7 +122,7 @@ impl Remote {
 
     fn connect(&self) -> Result<Option<Peer<MasterClient>>> {
         let Some((contact, secret)) = way_in(&self.folder)? else { return Ok(None) };
-        let token = match gradhive_launch::token_with_tls(&secret, contact.tls_dir.as_deref()) {
+        let token = match gradhive_process::token_with_tls(&secret, contact.tls_dir.as_deref()) {
             Ok(token) => token,
             // A master that has ended may have left the name of certificates that are gone.
             Err(_) => return check_certificates(&self.folder).map(|()| None),

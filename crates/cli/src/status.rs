@@ -44,7 +44,7 @@ pub fn run(args: Args) -> Result<()> {
         let is_patient = last_running.is_some_and(|at| at.elapsed() < WATCH_PATIENCE);
         let report = match runtime.block_on(observer.look()) {
             Err(error) if is_patient && error.kind == ErrorKind::Failed => {
-                gradhive_launch::say(&format!("warning: {error}"));
+                gradhive_process::say(&format!("warning: {error}"));
                 pause();
                 continue;
             }

@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Span;
 use gradhive_core::{Error, ErrorKind, Result, Role};
-use gradhive_launch::{
-    Order, Signals, Standing, describe_exit, find_marked, kill_orphans, say, timeout_awake,
-};
+use gradhive_launch::{Order, Standing, describe_exit};
+use gradhive_process::{Signals, find_marked, kill_orphans, say, timeout_awake};
 use gradhive_storage::{JobFolder, JobStatus, Summary};
 use tokio::time::sleep;
 
@@ -47,7 +46,7 @@ impl From<Error> for Failure {
 /// Carries out `order`, and returns the summary of a job that succeeded.
 pub fn run(mut order: Order) -> Result<Summary, Failure> {
     prepare_plugin(&mut order)?;
-    gradhive_launch::runtime(0)?.block_on(async {
+    gradhive_process::runtime(0)?.block_on(async {
         let folder = order.folder();
         let mut supervisor = Supervisor {
             remote: Remote::new(&folder),

@@ -27,7 +27,7 @@ pub enum Target {
 impl TargetArgs {
     /// Finds the job, and returns a runtime to work with it in.
     pub fn resolve(&self) -> Result<(Target, Runtime)> {
-        let runtime = gradhive_launch::runtime(0)?;
+        let runtime = gradhive_process::runtime(0)?;
         Ok((runtime.block_on(self.find())?, runtime))
     }
 

@@ -11,7 +11,8 @@ use std::thread::JoinHandle;
 use gradhive_core::paths::is_remote;
 use gradhive_core::printable;
 use gradhive_core::settings::{Launcher, Span};
-use gradhive_launch::{HttpPort, Order, Signals, say};
+use gradhive_launch::Order;
+use gradhive_process::{HttpPort, Signals, say};
 use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
 
 /// Ends it when dropped.
@@ -97,7 +98,7 @@ impl TensorBoard {
 
     /// Keeps it for `--tensorboard-linger`, or until a signal.
     pub fn linger(self) {
-        let Ok(runtime) = gradhive_launch::runtime(0) else { return };
+        let Ok(runtime) = gradhive_process::runtime(0) else { return };
         runtime.block_on(async {
             if let (Ok(mut signals), false) = (Signals::new(), self.has_ended.load(Relaxed)) {
                 say(&format!(

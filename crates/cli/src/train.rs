@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Launcher;
 use gradhive_core::{Error, Result, tamed};
-use gradhive_launch::{JobArgs, Order, Standing, say};
+use gradhive_launch::{JobArgs, Order, Standing};
+use gradhive_process::say;
 use gradhive_storage::{Breakdown, JobFolder, JobStatus, Summary};
 use indicatif::HumanCount;
 
@@ -54,16 +55,16 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
                     "warning: the job runs without TensorBoard, since --detach leaves nothing on this machine",
                 );
             }
-            gradhive_launch::runtime(0)?.block_on(crate::cluster::train(&order, true))?;
+            gradhive_process::runtime(0)?.block_on(crate::cluster::train(&order, true))?;
             Ok(print(&format!("{}\n", order.settings.job_name))?)
         }
         (Some(Launcher::Kubernetes), None) => beside_tensorboard(order, |order| {
             let summary =
-                gradhive_launch::runtime(0)?.block_on(crate::cluster::train(&order, false))?;
+                gradhive_process::runtime(0)?.block_on(crate::cluster::train(&order, false))?;
             Ok(summary.map_or(Ok(()), |summary| report(&summary, &order.folder(), args.json))?)
         }),
         (_, Some(_)) => Err(Error::input("--yaml needs --launcher kubernetes").into()),
-        (_, None) if args.detach => gradhive_launch::runtime(0)?.block_on(detach(order)),
+        (_, None) if args.detach => gradhive_process::runtime(0)?.block_on(detach(order)),
         (_, None) => beside_tensorboard(order, |order| train_here(order, args.json)),
     }
 }
@@ -143,7 +144,7 @@ fn report(summary: &Summary, folder: &JobFolder, as_json: bool) -> Result<()> {
 pub fn run_detached() -> Result<(), Failure> {
     let _ = rustix::process::setsid();
     let order: Order = serde_json::from_reader(std::io::stdin().lock()).map_err(Error::input)?;
-    gradhive_launch::set_log_format(order.settings.log_format);
+    gradhive_process::set_log_format(order.settings.log_format);
     beside_tensorboard(order, |order| supervise::run(order).map(drop))
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use gradhive_core::Role;
-use gradhive_launch::{Marked, find_marked};
+use gradhive_process::{Marked, find_marked};
 use gradhive_rpc::proto::{ProgressRequest, ScaleRequest};
 use gradhive_rpc::{MasterClient, Peer, Token};
 use gradhive_storage::JobFolder;
@@ -52,7 +52,7 @@ impl Cluster {
         let (secret, command_log) =
             (gradhive_storage::random_token()?, scratch.path().join("gradhive.log"));
         let (runtime, network) =
-            (gradhive_launch::runtime(1)?, Arc::new(Network::new(folder.clone())));
+            (gradhive_process::runtime(1)?, Arc::new(Network::new(folder.clone())));
         let crew = Arc::new(Mutex::new(Crew::new(
             (job, job.plugin()?),
             (folder.clone(), command_log.clone()),

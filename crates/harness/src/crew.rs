@@ -8,7 +8,8 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
 use gradhive_core::Role;
-use gradhive_launch::{Plugin, TOKEN_VARIABLE};
+use gradhive_launch::Plugin;
+use gradhive_process::TOKEN_VARIABLE;
 use gradhive_storage::JobFolder;
 use rustix::process::Signal;
 
@@ -105,7 +106,7 @@ impl Crew {
             .env(TOKEN_VARIABLE, &self.token);
         command.arg(format!("--silence-timeout={}", self.job.silence_timeout.as_secs_f64()));
         if !is_train {
-            gradhive_launch::mark(&mut command, role, &self.folder)?;
+            gradhive_process::mark(&mut command, role, &self.folder)?;
         }
         let last_signal = if is_train { Signal::TERM } else { Signal::KILL };
         // SAFETY: the closure makes one system call, and neither allocates nor locks.

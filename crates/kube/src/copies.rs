@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Exit, Result, Role, Stage};
-use gradhive_launch::TOKEN_VARIABLE;
+use gradhive_process::TOKEN_VARIABLE;
 use k8s_openapi::DeepMerge;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Pod, Service};

@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant, SystemTime};
 
 use gradhive_core::{Error, Result, Role, printable};
-use gradhive_launch::pod::OwnPod;
-use gradhive_launch::{JsonLine, Launcher, Order, say};
+use gradhive_launch::{Launcher, Order};
+use gradhive_process::pod::OwnPod;
+use gradhive_process::{JsonLine, say};
 use gradhive_rpc::Token;
 use gradhive_storage::{JobFolder, JobStatus, KubernetesJob, Summary};
 use k8s_openapi::api::core::v1::{Pod, Secret};
@@ -150,7 +151,7 @@ impl MasterPod {
 
 /// Puts an event in the pod's log, where `gradhive train` finds it.
 pub fn print_event(message: &str) {
-    match gradhive_launch::logs_json() {
+    match gradhive_process::logs_json() {
         true => say(message),
         false => message.lines().for_each(|line| say(&format!("{EVENT_PREFIX}{line}"))),
     }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, Role};
-use gradhive_launch::pod::{HEALTH_PORT, IP_VARIABLE, JOB_VARIABLE};
-use gradhive_launch::{Order, PYTHON_VARIABLES, PYTHON_WORKER, Plugin, TOKEN_VARIABLE};
+use gradhive_launch::{Order, PYTHON_VARIABLES, PYTHON_WORKER, Plugin};
+use gradhive_process::TOKEN_VARIABLE;
+use gradhive_process::pod::{HEALTH_PORT, IP_VARIABLE, JOB_VARIABLE};
 use k8s_openapi::DeepMerge;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec};
 use serde::de::DeserializeOwned;

@@ -7,12 +7,12 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use gradhive_core::{Error, Exit, Member, Result, Role, Stage};
+use gradhive_process::{Marked, TOKEN_VARIABLE, find_marked, is_live_leader, mark};
 use gradhive_storage::{JobFolder, store};
 use rustix::process::Signal;
 use tokio::task::JoinSet;
 
-use crate::marked::is_live_leader;
-use crate::{Launcher, Marked, Order, Pending, TOKEN_VARIABLE, find_marked, mark};
+use crate::{Launcher, Order, Pending};
 
 /// Between looks at a process that is not this one's child.
 const ADOPTED_POLL: Duration = Duration::from_millis(50);
@@ -201,7 +201,7 @@ fn last_line(log: &Path) -> Option<String> {
         let refusal = tail.lines().rfind(|line| line.starts_with("error: "))?;
         return Some(format!("{}; build the plugin again", gradhive_core::printable(refusal)));
     }
-    let line = match crate::JsonLine::parse(line) {
+    let line = match gradhive_process::JsonLine::parse(line) {
         Some(json) => Some(json.message).filter(|_| json.level == "ERROR")?,
         None => line.to_owned(),
     };

@@ -153,7 +153,7 @@ pub fn zoo_to_score(weights: &Saved, consent: Consent) -> Result<Option<PathBuf>
 /// Fails if the job `file` is the `job.toml` of a job's folder from elsewhere, and the `settings`
 /// that were made from it would run code that it chose. A user's own job file is their word.
 pub fn check_job_file(file: &Path, settings: &Settings, names_zoo: bool) -> Result<()> {
-    let file = anchored(&crate::working_dir()?, file);
+    let file = anchored(&gradhive_process::working_dir()?, file);
     let runs_code = settings.model_zoo.is_some() || is_python(&settings.model_def);
     let job = file.parent().filter(|_| runs_code && file.ends_with(JOB_FILE)).map(JobFolder::new);
     let Some(job) = job.map(as_job).transpose()?.flatten() else { return Ok(()) };

@@ -27,7 +27,7 @@ pub(crate) async fn exchange(
     messages: &mut Inbound,
 ) -> Result<Outbound, Status> {
     let start = Instant::now();
-    gradhive_launch::advise_huge_pages();
+    gradhive_process::advise_huge_pages();
     let (header, chunk) = begin(messages).await?;
     server.check_addressee(header.server)?;
     let loaded = server.loaded(Generation(header.generation))?;

@@ -1,8 +1,8 @@
 //! `gradhive-ps`.
 
 #[global_allocator]
-static ALLOCATOR: gradhive_launch::ThreadBuffers = gradhive_launch::ThreadBuffers;
+static ALLOCATOR: gradhive_process::ThreadBuffers = gradhive_process::ThreadBuffers;
 
 fn main() -> std::process::ExitCode {
-    gradhive_launch::exit_with(gradhive_ps::run(gradhive_launch::parse_args()))
+    gradhive_process::exit_with(gradhive_ps::run(gradhive_process::parse_args()))
 }

@@ -1,6 +1,6 @@
 //! A server's `/metrics`.
 
-use gradhive_launch::Sheet;
+use gradhive_process::Sheet;
 
 use crate::shard::Shard;
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use gradhive_launch::Probe;
+use gradhive_process::Probe;
 use gradhive_rpc::proto::ServerState;
 use tokio::sync::{Notify, watch};
 

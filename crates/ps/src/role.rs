@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, Result, Role, ServerId};
-use gradhive_launch::{ListenArgs, PatienceArgs, RoleArgs, Signals};
+use gradhive_process::{ListenArgs, PatienceArgs, RoleArgs, Signals};
 use gradhive_rpc::proto::RegisterServerRequest;
 use gradhive_rpc::{MasterClient, Peer};
 use tokio::time::{sleep, timeout};
@@ -45,15 +45,15 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn run_role(mut args: Args) -> Result<()> {
-    gradhive_launch::tune_process();
-    gradhive_launch::pod::begin_role()?;
+    gradhive_process::tune_process();
+    gradhive_process::pod::begin_role()?;
     args.listen.tls_dir.clone_from(&args.role.tls_dir);
     if !args.role.can_find_master() && args.listen.port == 0 {
         return Err(Error::input(
             "no master could find this server; give --master-addr, --job-dir or --port",
         ));
     }
-    let runtime = gradhive_launch::runtime(1)?;
+    let runtime = gradhive_process::runtime(1)?;
     let _context = runtime.enter();
     // Before the wait for a token, so that a busy port is reported at once.
     let (incoming, addr) = gradhive_rpc::listen(args.listen.addr()?)?;
@@ -62,7 +62,7 @@ fn run_role(mut args: Args) -> Result<()> {
     tracing::info!("ps {id} listens on {addr}");
 
     let (presence, patience) =
-        (Arc::new(Presence::new(gradhive_launch::incarnation())), args.role.patience);
+        (Arc::new(Presence::new(gradhive_process::incarnation())), args.role.patience);
     let server = Arc::new(Server::new(id, Arc::new(RealStorage)));
     let service =
         Arc::new(Service { server: server.clone(), presence: presence.clone(), regroup: None });
@@ -168,7 +168,7 @@ async fn await_dismissal(
             Contact::Alive => patience.silence_timeout,
             Contact::Dismissed => break,
         };
-        if gradhive_launch::timeout_awake(longest.0, contact.changed()).await.is_none() {
+        if gradhive_process::timeout_awake(longest.0, contact.changed()).await.is_none() {
             let place = master.map_or(String::new(), |master| format!(" at {}", master.addr()));
             let remedy = "check that it runs, its address, and any --tls-dir";
             return Err(Error::failed(format!(

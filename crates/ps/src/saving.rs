@@ -97,7 +97,7 @@ pub(crate) fn restore(
         let file = file?;
         for block in file.blocks() {
             go_on(called_off).map_err(Unusable::Refused)?;
-            gradhive_launch::advise_huge_pages();
+            gradhive_process::advise_huge_pages();
             match block.part.clone() {
                 Part::Dense { tensor, range, updates } => {
                     let Some(heir) = heirs.tensors[tensor] else { continue };

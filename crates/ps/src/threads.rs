@@ -36,7 +36,7 @@ impl Thread {
         let (connections, mut inbox) = mpsc::channel(WAITING_CONNECTIONS);
         let serving =
             serve(stream::poll_fn(move |cx| inbox.poll_recv(cx)).map(TcpStream::from_std).boxed())?;
-        let runtime = gradhive_launch::runtime(1)?;
+        let runtime = gradhive_process::runtime(1)?;
         runtime.spawn(serving);
         Ok(Self { runtime: Some(runtime), connections })
     }
@@ -106,7 +106,7 @@ mod tests {
 
     #[test]
     fn a_connection_goes_to_a_free_thread_while_all_the_others_are_blocked() {
-        let runtime = gradhive_launch::runtime(1).unwrap();
+        let runtime = gradhive_process::runtime(1).unwrap();
         let listening = async { gradhive_rpc::listen("127.0.0.1:0".parse().unwrap()) };
         let (incoming, addr) = runtime.block_on(listening).unwrap();
         runtime.spawn(deal(incoming, |connections| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gradhive_core::{Error, Placement, Result};
-use gradhive_launch::ListenArgs;
+use gradhive_process::ListenArgs;
 use gradhive_ps::Replica;
 use tokio::runtime::Runtime;
 
@@ -32,7 +32,7 @@ pub(crate) struct Host {
 impl Host {
     pub(crate) fn start(
         args: &HostArgs,
-        role: &gradhive_launch::RoleArgs,
+        role: &gradhive_process::RoleArgs,
         access: &ServerAccess,
         incarnation: u64,
     ) -> Result<Self> {
@@ -67,7 +67,7 @@ pub(crate) async fn cut_off(
             return no_master;
         }
         let passes = async { drop(trouble.wait_for(Option::is_none).await) };
-        if gradhive_launch::timeout_awake(patience, passes).await.is_none() {
+        if gradhive_process::timeout_awake(patience, passes).await.is_none() {
             return error;
         }
     }

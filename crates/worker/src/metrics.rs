@@ -1,6 +1,6 @@
 //! A worker's `/metrics`.
 
-use gradhive_launch::Sheet;
+use gradhive_process::Sheet;
 use gradhive_rpc::proto::StepTimes;
 
 pub(crate) fn fill(sheet: &mut Sheet, times: StepTimes, server_s: &[f64]) {

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use gradhive_core::settings::normalize_args;
 use gradhive_core::{Error, Generation, Result, Role, WorkerId};
-use gradhive_launch::{LoadedCode, RoleArgs, Signals};
+use gradhive_launch::LoadedCode;
+use gradhive_process::{RoleArgs, Signals};
 use gradhive_ps::Replica;
 use gradhive_rpc::proto;
 use tokio::runtime::Runtime;
@@ -48,26 +49,26 @@ pub fn main(framework: impl Framework) -> ExitCode {
 
 /// The same, on `args`, which begin with the program's name. Gives the exit status.
 pub fn main_with(mut framework: impl Framework, args: impl IntoIterator<Item = OsString>) -> u8 {
-    gradhive_launch::tune_process();
+    gradhive_process::tune_process();
     let args: Args = clap::Parser::parse_from(normalize_args(args));
     let outcome = match &args.chore {
         Some(request) => crate::chores::run(request, &mut framework),
         None => run(&args, &mut framework),
     };
     let status = outcome.as_ref().map_or_else(Error::exit_code, |()| 0);
-    let _ = gradhive_launch::exit_with(outcome);
+    let _ = gradhive_process::exit_with(outcome);
     args.role.leave();
     status
 }
 
 fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
-    gradhive_launch::pod::begin_role()?;
+    gradhive_process::pod::begin_role()?;
     if !args.role.can_find_master() {
         return Err(Error::input("no master is named; give --master-addr or --job-dir"));
     }
     let (id, patience) = (WorkerId(args.worker_id.unwrap_or(0)), args.role.patience);
     // The master's calls are made by the heartbeat, so its channel needs a thread that is never busy.
-    let control_runtime = gradhive_launch::runtime(1)?;
+    let control_runtime = gradhive_process::runtime(1)?;
     let entered = control_runtime.block_on(async { args.role.enter(Role::Worker(id.0)) })?;
     let Some((token, Some(peer))) = entered else { return Ok(()) };
     let (control, heartbeat) = control::channel();
@@ -77,7 +78,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         role.job_ends_unseen().await;
         std::process::exit(0);
     });
-    let worker = proto::Worker { id: id.0, incarnation: gradhive_launch::incarnation() };
+    let worker = proto::Worker { id: id.0, incarnation: gradhive_process::incarnation() };
     let early =
         Master { peer: peer.retried_for(args.role.master_patience().connect_timeout.0), worker };
     let Some(settings) = control_runtime.block_on(early.settings())? else { return Ok(()) };
@@ -117,7 +118,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         (join, replica.clone(), access.silence),
         heartbeat,
     )?;
-    let runtime = gradhive_launch::runtime(settings.prefetch.into())?;
+    let runtime = gradhive_process::runtime(settings.prefetch.into())?;
     let worked = {
         let _context = runtime.enter();
         Trainer::new((&settings, &data, &spec), (engine, &*framework), &runtime, &control)
@@ -162,7 +163,7 @@ fn attend(
         drop(heartbeat);
         tokio::time::sleep(END_GRACE).await;
         let code = attended.as_ref().map_or_else(Error::exit_code, |()| 0);
-        let _ = gradhive_launch::exit_with(attended);
+        let _ = gradhive_process::exit_with(attended);
         std::process::exit(code.into());
     });
     Ok(outcome)

@@ -109,7 +109,7 @@ impl<'a> Trainer<'a> {
                     // A server may have been lost, and then the master will begin a generation.
                     tracing::warn!("{error}");
                     let (grace, next) = (access.grace(&error), self.control.generation_ends());
-                    self.wait_for(gradhive_launch::timeout_awake(grace, next))
+                    self.wait_for(gradhive_process::timeout_awake(grace, next))
                         .ok_or(Halt::Call(error))?;
                     session = None;
                 }
@@ -147,7 +147,7 @@ impl<'a> Trainer<'a> {
             Next::Wait => return Ok(false),
             Next::Exchange(exchange) => self.exchange(session, &exchange)?,
             Next::Compute { work, overlap } => {
-                gradhive_launch::advise_huge_pages();
+                gradhive_process::advise_huge_pages();
                 self.compute(session, work, overlap)?;
                 session.protocol.computed(work);
             }

@@ -130,7 +130,7 @@ pub fn measure(is_async: bool) -> Result<()> {
     );
 
     gradhive_rpc::allow_many_connections();
-    let runtime = gradhive_launch::runtime(1)?;
+    let runtime = gradhive_process::runtime(1)?;
     let (_context, mut workers, tasks_done) =
         (runtime.enter(), JoinSet::new(), Arc::<AtomicU64>::default());
     for id in 1..=WORKERS {

@@ -2,7 +2,8 @@
 
 use gradhive_core::{BROKEN_TIMEOUT, Error, ErrorKind, Member, Result, Role, Stage};
 use gradhive_kube::{ClusterJob, JobName, MASTER_TIMEOUT, Manifests, Phase, Snapshot, event_of};
-use gradhive_launch::{Order, Signals};
+use gradhive_launch::Order;
+use gradhive_process::Signals;
 use gradhive_rpc::proto::progress_response;
 use gradhive_storage::{JobStatus, Summary};
 use tokio::time::{Instant, sleep_until};

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result, quoted};
-use gradhive_launch::{describe_exit, say};
+use gradhive_launch::describe_exit;
+use gradhive_process::say;
 use gradhive_rendezvous::internal::{Briefing, Cue, Entry, Request, Slot, name_of, variables};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};

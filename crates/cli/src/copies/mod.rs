@@ -14,7 +14,8 @@ pub use child::reap_orphans;
 use futures_util::future::join_all;
 use gradhive_core::settings::Launcher;
 use gradhive_core::{Error, ErrorKind, Result};
-use gradhive_launch::{Signals, default_job_dir, say};
+use gradhive_launch::default_job_dir;
+use gradhive_process::{Signals, say};
 use gradhive_rendezvous::internal::{Request, total_slots};
 use tokio::sync::watch;
 
@@ -64,7 +65,7 @@ pub fn join(args: JoinArgs) -> Result<(), Failure> {
         rank: args.rank,
         ..args.common.request()?
     };
-    gradhive_launch::runtime(0)?.block_on(async {
+    gradhive_process::runtime(0)?.block_on(async {
         let (signals, nursery) = (interruptions(args.end_with_stdin)?, Nursery::new()?);
         if args.train {
             return roles::fill_slot(&args.common, request, &nursery, signals).await;
@@ -76,13 +77,13 @@ pub fn join(args: JoinArgs) -> Result<(), Failure> {
 
 pub fn run(mut args: RunArgs) -> Result<(), Failure> {
     if args.launcher == Launcher::Kubernetes {
-        return Ok(gradhive_launch::runtime(0)?.block_on(pods::run(&args))?);
+        return Ok(gradhive_process::runtime(0)?.block_on(pods::run(&args))?);
     }
     args.check_local()?;
     args.common.job_dir.get_or_insert_with(|| default_job_dir(&args.job_name));
     let mut request = args.common.request()?;
     request.terms.procs_per_host = 1;
-    let outcome = gradhive_launch::runtime(0)?.block_on(async {
+    let outcome = gradhive_process::runtime(0)?.block_on(async {
         let (signals, nursery) = (interruptions(false)?, Nursery::new()?);
         let (entry, host) = request.host_alone()?;
         let slots = (0..total_slots(&request.terms)).map(async |rank| {

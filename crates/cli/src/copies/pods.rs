@@ -6,7 +6,7 @@ use std::time::Duration;
 use gradhive_core::settings::Settings;
 use gradhive_core::{BROKEN_TIMEOUT, Error, ErrorKind, Result, Role, Stage, printable};
 use gradhive_kube::{ClusterJob, Copies, CopyPod, JobName};
-use gradhive_launch::{Signals, say};
+use gradhive_process::{Signals, say};
 use gradhive_rendezvous::internal::total_slots;
 use tokio::time::{Instant, sleep_until};
 

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::settings::{Launcher, normalize_args};
 use gradhive_core::{Error, Result, Role, quoted};
-use gradhive_launch::{JobArgs, Order, Standing, describe_exit, say, sibling_program};
+use gradhive_launch::{JobArgs, Order, Standing, describe_exit, sibling_program};
+use gradhive_process::say;
 use gradhive_rendezvous::internal::{Request, Seats, places};
 use gradhive_rpc::proto::Terms;
 use gradhive_storage::{JobFolder, JobStatus, Summary};

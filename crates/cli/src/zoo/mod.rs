@@ -9,7 +9,8 @@ use std::path::PathBuf;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{JobFlags, Settings};
 use gradhive_core::{Result, printable};
-use gradhive_launch::{Chore, Plugin, working_dir};
+use gradhive_launch::{Chore, Plugin};
+use gradhive_process::working_dir;
 
 use crate::display::print;
 use crate::plugin::to_terminal;

@@ -116,7 +116,7 @@ impl Replica {
         token: &Token,
         reach: Reach,
     ) -> Result<(Self, SocketAddr, Runtime)> {
-        let runtime = gradhive_launch::runtime(THREADS)?;
+        let runtime = gradhive_process::runtime(THREADS)?;
         let context = runtime.enter();
         let (incoming, addr) = gradhive_rpc::listen(addr)?;
         let server = Arc::new(Server::new(ServerId(0), Arc::new(RealStorage)));

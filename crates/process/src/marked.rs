@@ -61,7 +61,7 @@ fn read_process(pid: u32, name: &str) -> Result<Vec<u8>> {
 }
 
 /// Whether `pid` lives and leads its group, as a child of a plugin does not.
-pub(crate) fn is_live_leader(pid: u32) -> Result<bool> {
+pub fn is_live_leader(pid: u32) -> Result<bool> {
     let stat = String::from_utf8_lossy(&read_process(pid, "stat")?).into_owned();
     let mut fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
     Ok(!matches!(fields.next(), Some("Z" | "X")) && fields.nth(1) == Some(&pid.to_string()))

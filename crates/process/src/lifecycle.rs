@@ -1,31 +1,10 @@
 //! What every gradhive process does as it starts and ends.
 
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use gradhive_core::{Error, Result};
 use tokio::runtime::{Builder, Runtime};
-use tokio::signal::unix::{Signal, SignalKind, signal};
-
-/// Whether [`Signals`] has taken over from [`obey_signals_as_init`].
-static HAS_SIGNALS: AtomicBool = AtomicBool::new(false);
-
-/// The kernel drops a signal that a container's first process doesn't handle. So until [`Signals`]
-/// exists, SIGINT and SIGTERM are made to end it, as they would any other.
-pub(crate) fn obey_signals_as_init() {
-    extern "C" fn end(signal: libc::c_int) {
-        // tokio's handler calls the one that it replaces.
-        if !HAS_SIGNALS.load(Relaxed) {
-            // SAFETY: `_exit` may be called from a signal handler.
-            unsafe { libc::_exit(128 + signal) }
-        }
-    }
-    for signal in [libc::SIGINT, libc::SIGTERM].into_iter().filter(|_| std::process::id() == 1) {
-        // SAFETY: the handler only reads an atomic and exits.
-        unsafe { libc::signal(signal, end as extern "C" fn(libc::c_int) as libc::sighandler_t) };
-    }
-}
 
 /// Copies this machine's logs to a job folder in S3, for as long as the process lives.
 pub fn keep_shipping(folder: &gradhive_storage::JobFolder) {
@@ -71,32 +50,4 @@ pub fn exit_with(outcome: Result<()>) -> ExitCode {
     tracing::error!("{error}");
     crate::say(&format!("error: {error}"));
     ExitCode::from(error.exit_code())
-}
-
-/// SIGINT and SIGTERM, which no longer end the process once this exists.
-#[derive(Debug)]
-pub struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
-}
-
-impl Signals {
-    /// Starts listening. Must be called inside a runtime.
-    pub fn new() -> Result<Self> {
-        let listen =
-            |kind| signal(kind).map_err(|e| Error::failed(format!("can't handle signals: {e}")));
-        let (interrupt, terminate) =
-            (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-        HAS_SIGNALS.store(true, Relaxed);
-        Ok(Self { interrupt, terminate })
-    }
-
-    /// The next signal, as the error that it ends a command with.
-    pub async fn next(&mut self) -> Error {
-        let number = tokio::select! {
-            _ = self.interrupt.recv() => libc::SIGINT,
-            _ = self.terminate.recv() => libc::SIGTERM,
-        };
-        Error::stopped(Some(number as u8))
-    }
 }

@@ -35,7 +35,7 @@ impl OwnPod {
 
 /// The first thing that a role does, in a pod or not.
 pub fn begin_role() -> Result<()> {
-    crate::process::obey_signals_as_init();
+    crate::signals::obey_signals_as_init();
     OwnPod::find()
         .map_or(Ok(()), |pod| gradhive_rpc::serve_health(SocketAddr::new(pod.ip, HEALTH_PORT)))
 }

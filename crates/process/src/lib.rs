@@ -1,0 +1,32 @@
+//! What every gradhive process does as it starts, runs and ends: it reads its flags, finds its job,
+//! logs, serves `/metrics` and obeys signals.
+//!
+//! Internal to gradhive: nothing here is a stable API.
+
+mod allocator;
+mod args;
+mod entry;
+mod help;
+mod http;
+mod lifecycle;
+mod logging;
+mod marked;
+pub mod pod;
+mod probe;
+mod signals;
+mod tuning;
+
+pub use allocator::ThreadBuffers;
+pub use args::{
+    ListenArgs, PatienceArgs, TOKEN_VARIABLE, parse_silence, token_from_env, token_with_tls,
+    working_dir,
+};
+pub use entry::RoleArgs;
+pub use help::{parse_args, parse_args_as};
+pub use http::HttpPort;
+pub use lifecycle::{exit_with, incarnation, keep_shipping, runtime, timeout_awake};
+pub use logging::{EVENT_TARGET, JsonLine, logs_json, say, set_log_format, start_logging};
+pub use marked::{Marked, find_marked, is_live_leader, kill_orphans, mark};
+pub use probe::{Probe, Sheet};
+pub use signals::Signals;
+pub use tuning::{advise_huge_pages, tune_process};
