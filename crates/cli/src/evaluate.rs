@@ -1,14 +1,14 @@
 //! `gradhive evaluate`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use gradhive_core::Error;
-use gradhive_core::settings::PathList;
+use gradhive_core::settings::{PathList, Span};
+use gradhive_core::{Error, Result};
 use gradhive_storage::{Saved, Summary};
 use indicatif::HumanCount;
 
 use crate::display::{metrics_table, print, skew_lines};
-use crate::follow::{self, FollowArgs};
 use crate::scoring::{MeasureArgs, Scoring, ScoringArgs, open_model};
 use crate::supervise::Failure;
 
@@ -16,7 +16,7 @@ use crate::supervise::Failure;
 pub struct Args {
     /// An export, a checkpoint, or a job's folder
     #[arg(long, value_name = "DIR", required_unless_present = "follow", conflicts_with = "follow")]
-    model: Option<PathBuf>,
+    pub model: Option<PathBuf>,
     /// Files, folders, globs or s3:// URLs to score it on [default with --follow: the job's]
     #[arg(long, value_name = "PATHS", required_unless_present = "follow")]
     pub validation_data: Option<PathList>,
@@ -31,11 +31,30 @@ pub struct Args {
     pub following: FollowArgs,
 }
 
-pub fn run(args: Args) -> Result<(), Failure> {
-    match &args.model {
-        Some(model) => score(&open_model(model)?, &args),
-        None => follow::run(args),
-    }
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Following a job")]
+pub struct FollowArgs {
+    /// Score each checkpoint of this job once, until the job ends
+    #[arg(long, value_name = "JOB", help_heading = None::<&str>)]
+    pub follow: Option<PathBuf>,
+    /// Wait this long before the first, unless the job ends
+    #[arg(long, value_name = "TIME", conflicts_with = "model", value_parser = parse_wait)]
+    pub start_delay: Option<Duration>,
+    /// Leave this long from the start of one to the start of the next, while the job runs
+    #[arg(long, value_name = "TIME", conflicts_with = "model", value_parser = parse_wait)]
+    pub throttle: Option<Duration>,
+    /// How long to wait for a job that has no master [default: 2m]
+    #[arg(long, value_name = "TIME", conflicts_with = "model")]
+    pub connect_timeout: Option<Span>,
+}
+
+fn parse_wait(text: &str) -> Result<Duration> {
+    if text.trim_end_matches('s') == "0" { Ok(Duration::ZERO) } else { Ok(text.parse::<Span>()?.0) }
+}
+
+/// Scores the one model in the folder `model`.
+pub fn run(model: &Path, args: &Args) -> Result<(), Failure> {
+    score(&open_model(model)?, args)
 }
 
 /// Scores `weights`, and prints the result.

@@ -1,41 +1,20 @@
 //! `gradhive evaluate --follow`: scores each checkpoint of a job once, and ends with the job.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gradhive_core::paths::anchored;
-use gradhive_core::settings::{Settings, Span};
+use gradhive_core::settings::Settings;
 use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_process::{PatienceArgs, Signals, working_dir};
 use gradhive_storage::{Checkpoint, CheckpointId, JobFolder, Saved};
 
 use crate::display::Display;
-use crate::evaluate::{self, Args};
+use crate::evaluate::{self, Args, FollowArgs};
 use crate::supervise::Failure;
 
 const POLL: Duration = Duration::from_millis(100);
-
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Following a job")]
-pub struct FollowArgs {
-    /// Score each checkpoint of this job once, until the job ends
-    #[arg(long, value_name = "JOB", help_heading = None::<&str>)]
-    follow: Option<PathBuf>,
-    /// Wait this long before the first, unless the job ends
-    #[arg(long, value_name = "TIME", conflicts_with = "model", value_parser = parse_wait)]
-    start_delay: Option<Duration>,
-    /// Leave this long from the start of one to the start of the next, while the job runs
-    #[arg(long, value_name = "TIME", conflicts_with = "model", value_parser = parse_wait)]
-    throttle: Option<Duration>,
-    /// How long to wait for a job that has no master [default: 2m]
-    #[arg(long, value_name = "TIME", conflicts_with = "model")]
-    connect_timeout: Option<Span>,
-}
-
-fn parse_wait(text: &str) -> Result<Duration> {
-    if text.trim_end_matches('s') == "0" { Ok(Duration::ZERO) } else { Ok(text.parse::<Span>()?.0) }
-}
 
 /// Decides which checkpoint is next. A step that a job takes again after a loss is not scored again.
 #[derive(Debug)]

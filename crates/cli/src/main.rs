@@ -10,6 +10,7 @@ mod evaluate;
 mod follow;
 mod help;
 mod inspect;
+mod log_view;
 mod logs;
 mod observer;
 mod plugin;
@@ -50,7 +51,7 @@ enum Command {
     /// Take a checkpoint and end a job
     Stop(control::StopArgs),
     /// Print the logs of a job's processes
-    Logs(logs::Args),
+    Logs(log_view::Args),
     /// Start copies of another framework's program, wired together
     Run(Box<copies::RunArgs>),
     /// The same for one copy that a scheduler started
@@ -79,7 +80,10 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match gradhive_process::parse_args_as(help::command()) {
         Command::Train(args) => train::run(*args),
-        Command::Evaluate(args) => evaluate::run(args),
+        Command::Evaluate(args) => match &args.model {
+            Some(model) => evaluate::run(model, &args),
+            None => follow::run(args),
+        },
         Command::Predict(args) => predict::run(args),
         Command::Inspect(args) => inspect::run(*args).map_err(Failure::Own),
         Command::Status(args) => status::run(args).map_err(Failure::Own),

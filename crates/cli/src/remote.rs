@@ -10,6 +10,8 @@ use gradhive_rpc::{CallError, MasterClient, Peer, Tls, Token};
 use gradhive_storage::{JobFolder, MasterContact, store};
 
 pub const DEADLINE: Duration = Duration::from_secs(1);
+/// `--detach` waits this long for a job to get through its start, where most mistakes show.
+pub const START_WAIT: Duration = Duration::from_secs(15);
 /// A master that has died may be missing for this long before another is started.
 pub const RELAUNCH_WAIT: Duration = Duration::from_secs(2);
 

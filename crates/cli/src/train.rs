@@ -13,12 +13,9 @@ use indicatif::HumanCount;
 
 use crate::child::spawn_with;
 use crate::display::{metrics_table, print, skew_lines};
-use crate::remote::Remote;
+use crate::remote::{Remote, START_WAIT};
 use crate::supervise::{self, Failure};
 use crate::tensorboard::TensorBoard;
-
-/// `--detach` waits this long for a job to get through its start, where most mistakes show.
-pub const START_WAIT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

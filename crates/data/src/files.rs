@@ -1,6 +1,6 @@
 //! From the paths that a user gave to a list of files.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -10,36 +10,12 @@ use gradhive_core::paths::{CONVERTED, is_remote};
 use gradhive_core::{Error, Result};
 use gradhive_storage::store;
 
-use crate::Notes;
-use crate::format::{idx, images, numpy};
 use crate::source::unreadable;
-use crate::tables::{self, DELTA_LOG, DeltaFile, Detector, Live, TableVersions};
+use crate::table_markers::{DELTA_LOG, is_marker};
 
 /// Also ends a loop of symbolic links.
 const MAX_DEPTH: usize = 32;
 const HIVE_NULL: &str = "__HIVE_DEFAULT_PARTITION__";
-
-/// What is read as one run of records.
-#[derive(Clone, Debug)]
-pub(crate) enum Entry {
-    /// A file that the user named.
-    Named(PathBuf),
-    /// One from a folder or a glob.
-    Found(PathBuf),
-    /// A folder or glob of images.
-    Images(PathBuf),
-    /// A live file of a Delta table.
-    Delta(Box<DeltaFile>),
-}
-
-impl Entry {
-    pub(crate) fn path(&self) -> &Path {
-        match self {
-            Self::Named(path) | Self::Found(path) | Self::Images(path) => path,
-            Self::Delta(file) => &file.path,
-        }
-    }
-}
 
 /// The files that one path leads to, in name order, with their lengths.
 #[derive(Debug, Default)]
@@ -49,46 +25,6 @@ pub(crate) struct Listing {
     pub files: Vec<(PathBuf, u64)>,
     /// The folders on the way that may be [tables](crate::tables).
     pub marked: BTreeSet<PathBuf>,
-}
-
-/// What `paths` lead to. Of a table, that is only its live files.
-pub(crate) fn list(
-    paths: &[PathBuf],
-    versions: &TableVersions,
-    notes: &mut Notes,
-) -> Result<Vec<Entry>> {
-    let (mut entries, mut detector) = (Vec::new(), Detector::default());
-    for path in paths {
-        let Live { plain: files, delta } = tables::live(path, (&mut detector, versions), notes)?;
-        let others: Vec<_> = files.iter().filter(|file| !images::is_image_name(file)).collect();
-        if files.as_slice() == std::slice::from_ref(path) && !others.is_empty() {
-            entries.push(Entry::Named(path.clone()));
-        } else if 2 * others.len() < files.len() && delta.is_empty() {
-            others.iter().for_each(|file| {
-                notes.add(format!("passed over {}, which is not PNG or JPEG", file.display()))
-            });
-            entries.push(Entry::Images(path.clone()));
-        } else {
-            // These are read with their images or features.
-            let labels: HashSet<PathBuf> =
-                files.iter().flat_map(|file| numpy::partners(file)).collect();
-            let is_labels = |file: &PathBuf| {
-                labels.contains(file)
-                    || idx::is_labels_name(&file.file_name().unwrap_or_default().to_string_lossy())
-            };
-            let before = entries.len();
-            entries.extend(files.into_iter().filter(|file| !is_labels(file)).map(Entry::Found));
-            entries.extend(delta.into_iter().map(|file| Entry::Delta(file.into())));
-            entries[before..].sort_by(|one, other| one.path().cmp(other.path()));
-            if entries.len() == before {
-                return Err(Error::input(format!(
-                    "{} holds no data files; check the path",
-                    path.display()
-                )));
-            }
-        }
-    }
-    Ok(entries)
 }
 
 /// Markers and checksums that Spark and Hadoop leave. A partition's column may begin with `_`.
@@ -178,7 +114,7 @@ impl Selection {
             let (mut folder, mut states) = (root.clone(), vec![0]);
             let is_reached = file.strip_prefix(root).unwrap_or(&file).iter().all(|name| {
                 let name = name.to_string_lossy();
-                if tables::is_marker(&name) {
+                if is_marker(&name) {
                     listing.marked.insert(folder.clone());
                 }
                 folder.push(&*name);
@@ -249,7 +185,7 @@ fn walk(
     let mut entries: Vec<PathBuf> = entries.map_err(|e| unreadable(path, &e))?;
     entries.sort();
     let names = || entries.iter().map(|entry| entry.file_name().unwrap_or_default());
-    if names().any(|name| tables::is_marker(&name.to_string_lossy())) {
+    if names().any(|name| is_marker(&name.to_string_lossy())) {
         listing.marked.insert(path.to_owned());
     }
     // Its log names its files. Others come and go while it is written.

@@ -8,15 +8,17 @@ use gradhive_core::{Error, Result, quoted, unknown_name};
 use gradhive_model::internal::IdHash;
 use gradhive_model::{Label, LabelKind, Schema};
 
-use crate::conventions::{self, Rules};
-use crate::decode::{Decoder, Needs, Observed};
+use crate::conventions::Rules;
+use crate::decode::{Decoder, Observed};
 use crate::format::{
     ColumnNames, DataFile, Format, Opening, Position, Row, libsvm, open_all, position_of,
 };
 use crate::label::{LabelCensus, LabelCoder, Unfit};
+use crate::needs::Needs;
 use crate::pass::{self, BadRecords, Visitor};
 use crate::roles::Draft;
 use crate::scan::{finished, project};
+use crate::sniff;
 use crate::statistics::Statistics;
 use crate::{Dataset, Notes, label, roles};
 
@@ -67,7 +69,7 @@ pub(crate) fn fit_draft(
 ) -> Result<(Schema, Dataset)> {
     let asked = label_settings(&draft.schema, settings)?;
     project(&mut files, &Needs::of(&draft.schema, false).all)?;
-    conventions::settle(&mut files, (&draft.schema, false), settings, notes)?;
+    sniff::settle(&mut files, (&draft.schema, false), settings, notes)?;
     draft.schema.date_order = files.iter().find_map(|file| file.conventions.date_order);
     let mut schema = draft.schema.clone();
     let mut fitting = Fitting {

@@ -5,13 +5,13 @@ use gradhive_core::{Error, Result};
 use gradhive_model::{Label, LabelKind, Schema};
 use serde::Serialize;
 
-use crate::decode::{Needs, dense_column};
 use crate::fit::{fit_draft, open_to_fit};
 use crate::format::{DataFile, position_of};
+use crate::needs::{Needs, dense_column};
 use crate::pass::{self, BadRecords};
 use crate::scan::{Checking, project};
 use crate::survey::survey;
-use crate::{Dataset, Notes, conventions, roles};
+use crate::{Dataset, Notes, roles, sniff};
 
 /// What `gradhive inspect` shows. docs/data.md describes each field.
 #[derive(Debug, Serialize)]
@@ -100,7 +100,7 @@ fn count(
 ) -> Result<u64> {
     let mut files = files.to_vec();
     project(&mut files, &Needs::of(&schema, true).all)?;
-    conventions::settle(&mut files, (&schema, true), settings, notes)?;
+    sniff::settle(&mut files, (&schema, true), settings, notes)?;
     let checking = Checking { schema: schema.into(), is_unlabelled: true };
     Ok(pass::run(&files, Dataset::new(&Settings::default(), true), &checking, bad)?.0.records())
 }

@@ -8,12 +8,14 @@ use gradhive_core::{Error, Result};
 use gradhive_model::Schema;
 use gradhive_model::internal::IdHash;
 
-use crate::conventions::{self, Rules};
-use crate::decode::{Decoded, Decoder, Needs};
+use crate::conventions::Rules;
+use crate::decode::{Decoded, Decoder};
 use crate::format::{
     ColumnNames, DataFile, Format, Opening, Position, Row, find_keys, libsvm, open_all, position_of,
 };
+use crate::needs::Needs;
 use crate::pass::{self, BadRecords, Visitor};
+use crate::sniff;
 use crate::{Dataset, Notes};
 
 /// Indexes data to evaluate on, or to predict if it `is_unlabelled`, and checks that every row decodes under `schema`.
@@ -100,7 +102,7 @@ pub(crate) fn check(
     notes: &mut Notes,
 ) -> Result<Dataset> {
     project(&mut files, &Needs::of(schema, is_unlabelled).all)?;
-    conventions::settle(&mut files, (schema, is_unlabelled), settings, notes)?;
+    sniff::settle(&mut files, (schema, is_unlabelled), settings, notes)?;
     let checking = Checking { schema: schema.clone().into(), is_unlabelled };
     let (mut dataset, found) =
         pass::run(&files, Dataset::new(settings, is_unlabelled), &checking, bad)?;

@@ -65,7 +65,7 @@ impl Wrapping {
     fn of(head: &[u8]) -> Option<Self> {
         match head {
             // A TFRecord file starts with a length, which may look like anything.
-            _ if crate::format::is_tfrecord(head) => None,
+            _ if crate::tfrecord::recognizes(head) => None,
             [0x1f, 0x8b, ..] => Some(Self::Gzip),
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
             [0xff, 0xfe, 0, 0, ..] => None,

@@ -227,7 +227,8 @@ impl Pinned {
             let found = match settings.data_reader() {
                 Some(_) => sources(&paths.0, &self.tables)?,
                 None => {
-                    let entries = files::list(&paths.0, &self.tables, &mut Notes::default())?;
+                    let entries =
+                        format::entries::list(&paths.0, &self.tables, &mut Notes::default())?;
                     entries.iter().map(|entry| entry.path().to_owned()).collect()
                 }
             };

@@ -5,6 +5,13 @@ use std::io::Write;
 /// A list may nest this deep.
 pub(crate) const MAX_DEPTH: usize = 8;
 
+const MISSING_NUMBERS: [&str; 11] =
+    ["", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n"];
+
+pub(crate) fn is_missing_number(text: &[u8]) -> bool {
+    MISSING_NUMBERS.iter().any(|missing| text.eq_ignore_ascii_case(missing.as_bytes()))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Value<'a> {
     Missing,

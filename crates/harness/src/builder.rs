@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use gradhive_launch::{Order, Plugin};
 
-use crate::{Cluster, Result};
+use crate::Result;
 
 /// Who starts the processes, and starts them again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Launcher {
     /// The harness starts each one, behind a proxy that can harm its connections. One that dies
-    /// stays dead until [`Cluster::restart`].
+    /// stays dead until [`Cluster::restart`](crate::Cluster::restart).
     #[default]
     Manual,
     /// As `Manual`, but the harness starts again whatever dies, as a cluster's scheduler would.
@@ -22,7 +22,8 @@ pub enum Launcher {
     Train,
 }
 
-/// A job that can be started any number of times. See [`Cluster::builder`].
+/// A job that can be started any number of times. See
+/// [`Cluster::builder`](crate::Cluster::builder).
 #[derive(Clone, Debug)]
 pub struct Builder {
     pub(crate) args: Vec<OsString>,
@@ -106,11 +107,6 @@ impl Builder {
     #[must_use]
     pub fn programs(self, folder: impl AsRef<Path>) -> Self {
         Self { programs: Some(folder.as_ref().to_owned()), ..self }
-    }
-
-    /// Starts the processes, and doesn't wait for training to begin.
-    pub fn start(&self) -> Result<Cluster> {
-        Cluster::start(self)
     }
 
     /// The program of the workers that the harness starts.

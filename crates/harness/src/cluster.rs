@@ -38,13 +38,20 @@ pub struct Cluster {
     _scratch: tempfile::TempDir,
 }
 
+impl Builder {
+    /// Starts the processes, and doesn't wait for training to begin.
+    pub fn start(&self) -> Result<Cluster> {
+        Cluster::start(self)
+    }
+}
+
 impl Cluster {
     /// A job of one worker and one server, with no arguments yet.
     pub fn builder() -> Builder {
         Builder::new()
     }
 
-    pub(crate) fn start(job: &Builder) -> Result<Self> {
+    fn start(job: &Builder) -> Result<Self> {
         let scratch = tempfile::Builder::new().prefix("gradhive-harness-").tempdir()?;
         let folder = JobFolder::new(&std::path::absolute(
             job.job_dir.clone().unwrap_or(scratch.path().join("job")),

@@ -7,7 +7,7 @@ use multiversion::multiversion;
 
 use crate::linear::{Gradients, Linear, RECORDS, Sums};
 use crate::matrix::{Matrix, pieces};
-use crate::product::{Base, Product};
+use crate::operands::{Base, Product};
 use crate::room::Room;
 
 const PLACES: usize = 4;

@@ -9,6 +9,7 @@
 mod conv;
 mod linear;
 mod matrix;
+mod operands;
 mod product;
 mod room;
 mod simd;

@@ -3,7 +3,7 @@
 use multiversion::multiversion;
 
 use crate::matrix::{Matrix, pieces};
-use crate::product::{Base, Product};
+use crate::operands::{Base, Product};
 use crate::room::Room;
 use crate::simd::Cpu;
 

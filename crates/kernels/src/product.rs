@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use crate::matrix::{Matrix, pieces};
+use crate::operands::Product;
 use crate::simd::{Cpu, Routine, Simd};
 use crate::tile::{Panel, Tile};
 
@@ -20,25 +21,6 @@ const SHARING_ROWS: usize = 2;
 const DENSE_DEPTH: usize = 512;
 /// The rows of `left` that share each load from such a panel.
 const DENSE_ROWS: usize = 6;
-
-/// What a product is added to.
-#[derive(Clone, Copy)]
-pub(crate) enum Base<'a> {
-    Zeros,
-    /// The same for every row.
-    Row(&'a [f32]),
-    /// What the target holds.
-    Target,
-}
-
-/// `target = base + left × right`, with or without ReLU.
-pub(crate) struct Product<'a> {
-    pub left: Matrix<'a>,
-    pub right: Matrix<'a>,
-    pub base: Base<'a>,
-    pub relu: bool,
-    pub target: &'a mut [f32],
-}
 
 impl Product<'_> {
     pub(crate) fn compute(self, cpu: Cpu) {
@@ -202,6 +184,7 @@ mod tests {
     use gradhive_core::random::{Purpose, Rng};
 
     use super::*;
+    use crate::operands::Base;
 
     /// Of which about `zeros` in ten are zero.
     fn random(rng: &mut Rng, len: usize, zeros: usize) -> Vec<f32> {

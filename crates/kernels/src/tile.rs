@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::matrix::Matrix;
-use crate::product::{Base, Product};
+use crate::operands::{Base, Product};
 use crate::simd::Simd;
 
 /// Some rows of `right`, `N` vectors wide.

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant, SystemTime};
 
 use gradhive_core::{Error, Result, Role, printable};
-use gradhive_launch::{Launcher, Order};
+use gradhive_launch::Order;
 use gradhive_process::pod::OwnPod;
 use gradhive_process::{JsonLine, say};
 use gradhive_rpc::Token;
@@ -17,12 +17,10 @@ use tonic::transport::server::TcpIncoming;
 
 use crate::api::{self, Refusal};
 use crate::manifests::{BRIEF, Brief};
-use crate::names::{JobName, MASTER_PORT, is_owned_by};
-use crate::pods::{self, Pods};
+use crate::names::{JobName, LAST_WORD, MASTER_PORT, is_owned_by, uid_selector};
 use crate::{secret, spec};
 
-/// Kubernetes keeps this file in the pod's status, up to so many bytes.
-pub(crate) const LAST_WORD: &str = "/dev/termination-log";
+/// Kubernetes keeps only so many bytes of [`LAST_WORD`].
 const LAST_WORD_BYTES: usize = 4096;
 const EVENT_PREFIX: &str = "event: ";
 /// Rights take a moment to reach every API server, and an earlier Job's Secret to be collected.
@@ -37,7 +35,7 @@ pub struct MasterPod {
     brief: Brief,
     token: Token,
     /// An earlier master's pods.
-    found: Vec<Pod>,
+    pub(crate) found: Vec<Pod>,
 }
 
 /// Repeats `attempt` for as long as it may come to work.
@@ -79,7 +77,7 @@ impl MasterPod {
         let token = secret::token(&kept.await?)?;
         let (all, own_pods) = (
             Api::<Pod>::default_namespaced(client.clone()),
-            ListParams::default().labels(&pods::selector(&own.job_uid)),
+            ListParams::default().labels(&uid_selector(&own.job_uid)),
         );
         let found = persist(patience, async || api::call(all.list(&own_pods)).await).await?.items;
         Ok((Self { own, client, name, brief, token, found }, order))
@@ -129,13 +127,6 @@ impl MasterPod {
     /// The job's token and certificates.
     pub fn token(&self) -> Token {
         self.token.clone()
-    }
-
-    /// Starts to watch the job's pods. Must be called inside a runtime.
-    pub fn adopt(&self) -> impl Launcher + use<> {
-        let mut own = self.clone();
-        let found = std::mem::take(&mut own.found);
-        Pods::adopt(own, found)
     }
 
     pub(crate) fn silence(&self) -> Duration {

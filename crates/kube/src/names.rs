@@ -16,10 +16,17 @@ pub(crate) const UID_LABEL: &str = "gradhive/job-uid";
 pub(crate) const SUBMITTING: &str = "gradhive/submitting";
 /// The container that runs the role.
 pub(crate) const CONTAINER: &str = "gradhive";
+/// Kubernetes keeps this file in the pod's status when the container ends.
+pub(crate) const LAST_WORD: &str = "/dev/termination-log";
 pub(crate) const MASTER_PORT: u16 = 7000;
 pub(crate) const SERVER_PORT: u16 = 7001;
 /// A pod's name is its host's, which may have 63 characters with `-worker-4095`.
 const MAX_NAME_CHARS: usize = 50;
+
+/// Selects the pods of the Job that has this UID.
+pub(crate) fn uid_selector(job_uid: &str) -> String {
+    format!("{UID_LABEL}={job_uid}")
+}
 
 /// A name that the names of a job's objects can begin with.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::api::{self, Refusal};
 use crate::ledger::{Ledger, News};
-use crate::names::UID_LABEL;
+use crate::names::uid_selector;
 use crate::{MasterPod, condition};
 
 const CALLS_IN_FLIGHT: usize = 32;
@@ -117,7 +117,7 @@ impl Caller {
 }
 
 /// The servers and workers of a Job.
-pub(crate) struct Pods {
+struct Pods {
     master: MasterPod,
     caller: Caller,
     news: mpsc::Receiver<News>,
@@ -134,16 +134,25 @@ pub(crate) struct Pods {
     asking: (Instant, usize),
 }
 
+impl MasterPod {
+    /// Starts to watch the job's pods. Must be called inside a runtime.
+    pub fn adopt(&self) -> impl Launcher + use<> {
+        let mut own = self.clone();
+        let found = std::mem::take(&mut own.found);
+        Pods::adopt(own, found)
+    }
+}
+
 impl Pods {
     /// Takes over the `found` pods, which an earlier master left.
-    pub(crate) fn adopt(master: MasterPod, found: Vec<Pod>) -> Self {
+    fn adopt(master: MasterPod, found: Vec<Pod>) -> Self {
         let (sender, news) = mpsc::channel(1024);
         let api = Api::default_namespaced(master.client.clone());
         let (caller, mut tasks) = (
             Caller { api, news: sender, permits: Semaphore::new(CALLS_IN_FLIGHT).into() },
             JoinSet::new(),
         );
-        tasks.spawn(caller.clone().watch(selector(&master.own.job_uid)));
+        tasks.spawn(caller.clone().watch(uid_selector(&master.own.job_uid)));
         let (ledger, deletions, creations, killed, placed) = Default::default();
         let asking = (Instant::now() + EVENTS_INTERVAL, 0);
         let mut pods = Self {
@@ -236,10 +245,6 @@ impl Pods {
             let _ = timeout(FIRST_PAUSE, self.next_exit()).await;
         }
     }
-}
-
-pub(crate) fn selector(job_uid: &str) -> String {
-    format!("{UID_LABEL}={job_uid}")
 }
 
 impl Launcher for Pods {

@@ -12,6 +12,7 @@ mod launcher;
 pub mod libtorch;
 mod local;
 mod plugin;
+mod program;
 mod standing;
 mod trust;
 
@@ -20,7 +21,8 @@ pub use chore::{Chore, Findings};
 pub use code::{LoadedCode, change_on_disk};
 pub use convert::convert;
 pub use launcher::{Launcher, Pending};
-pub use local::{LocalProcesses, describe_exit, sibling_program};
+pub use local::LocalProcesses;
 pub use plugin::{PYTHON_VARIABLES, PYTHON_WORKER, Plugin, python};
+pub use program::{describe_exit, sibling_program};
 pub use standing::{Standing, outdated_tables, records_total};
 pub use trust::{Consent, check_job_file, remember_trained, zoo_to_score};

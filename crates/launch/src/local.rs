@@ -2,45 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use gradhive_core::{Error, Exit, Member, Result, Role, Stage};
 use gradhive_process::{Marked, TOKEN_VARIABLE, find_marked, is_live_leader, mark};
-use gradhive_storage::{JobFolder, store};
+use gradhive_storage::JobFolder;
 use rustix::process::Signal;
 use tokio::task::JoinSet;
 
-use crate::{Launcher, Order, Pending};
+use crate::{Launcher, Order, Pending, describe_exit, sibling_program};
 
 /// Between looks at a process that is not this one's child.
 const ADOPTED_POLL: Duration = Duration::from_millis(50);
 /// For processes that were told of the job's end to exit by themselves.
 const EXIT_GRACE: Duration = Duration::from_millis(500);
-
-/// The program `name` in the folder of this one.
-pub fn sibling_program(name: &str) -> Result<PathBuf> {
-    let own =
-        std::env::current_exe().map_err(|e| Error::failed(format!("can't find {name}: {e}")))?;
-    let path = own.with_file_name(name);
-    if !store::is_file(&path)? {
-        return Err(Error::failed(format!(
-            "{} is missing; run `make build` or `make install`",
-            path.display()
-        )));
-    }
-    Ok(path)
-}
-
-/// How a process ended, as the end of a sentence.
-pub fn describe_exit(status: ExitStatus) -> String {
-    match (status.code(), status.signal()) {
-        (Some(code), _) => format!("exited with status {code}"),
-        (_, Some(libc::SIGKILL)) => "was killed by SIGKILL, perhaps for lack of memory".to_owned(),
-        _ => format!("was ended by {status}"),
-    }
-}
 
 impl Order {
     /// What starts a server or a worker on this machine.

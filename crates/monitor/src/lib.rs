@@ -4,6 +4,7 @@
 
 mod advice;
 mod checkup;
+mod clock;
 mod growth;
 mod history;
 pub mod page;
@@ -13,7 +14,8 @@ mod tracker;
 
 pub use advice::{Advice, AdviceKind};
 pub use checkup::{Checkup, Vitals};
+pub use clock::clock;
 pub use history::History;
-pub use report::{Details, Report, clock, seconds_left};
+pub use report::{Details, Report, seconds_left};
 pub use tensorboard::EventFiles;
 pub use tracker::{Situation, Tracker};

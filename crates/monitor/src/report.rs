@@ -48,15 +48,6 @@ pub fn seconds_left(progress: &ProgressResponse) -> Option<f64> {
     progress.samples_per_s.map(|rate| records as f64 / rate)
 }
 
-/// `m:ss`, or `h:mm:ss`.
-pub fn clock(seconds: f64) -> String {
-    let seconds = seconds.ceil() as u64;
-    match seconds / 3600 {
-        0 => format!("{}:{:02}", seconds / 60, seconds % 60),
-        hours => format!("{hours}:{:02}:{:02}", seconds / 60 % 60, seconds % 60),
-    }
-}
-
 fn merged(mut object: Value, more: Value) -> Value {
     if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
         object.extend(more);

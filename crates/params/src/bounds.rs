@@ -5,8 +5,11 @@
 
 use gradhive_model::internal::{Bounds, PARTITIONS};
 
-use crate::USAGE_VALUES;
 use crate::slab::Slab;
+
+/// After a row's weights and optimizer state: its count of updates and the low 32 bits of its
+/// last step, each stored as the bits of a float.
+pub const USAGE_VALUES: usize = 2;
 
 /// A partition is searched for expired rows this many times in `max_age` steps.
 const SWEEPS: u64 = 8;

@@ -15,7 +15,9 @@ mod spread;
 mod sums;
 mod table;
 
+pub use bounds::USAGE_VALUES;
 pub use candidates::Candidates;
 pub use dense::{Contribution, DensePiece, DenseShard};
 pub use kernel::Rule;
-pub use table::{Missing, RowContribution, TableShard, USAGE_VALUES};
+pub use sums::RowContribution;
+pub use table::{Missing, TableShard};

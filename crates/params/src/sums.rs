@@ -6,8 +6,18 @@ use gradhive_core::random::mix;
 use gradhive_model::internal::{Unaligned, blockwise};
 use multiversion::multiversion;
 
-use crate::RowContribution;
 use crate::located::Located;
+
+/// One minibatch's part in an update of a table.
+#[derive(Clone, Copy, Debug)]
+pub struct RowContribution<'a> {
+    /// The rows.
+    pub ids: &'a [u64],
+    /// One for each id.
+    pub gradients: &'a [Unaligned],
+    /// The gradients' weight in the update.
+    pub weight: f32,
+}
 
 const UNSEEN: u32 = u32::MAX;
 

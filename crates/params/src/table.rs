@@ -15,11 +15,7 @@ use crate::rows::{Rows, Updated};
 use crate::slab::Slab;
 use crate::spread::spread;
 use crate::sums::Sums;
-use crate::{Candidates, Rule};
-
-/// After a row's weights and optimizer state: its count of updates and the low 32 bits of its
-/// last step, each stored as the bits of a float.
-pub const USAGE_VALUES: usize = 2;
+use crate::{Candidates, RowContribution, Rule, USAGE_VALUES};
 
 /// What a row that was never trained reads as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,17 +24,6 @@ pub enum Missing {
     Initial,
     /// Zeros, for evaluation.
     Zeros,
-}
-
-/// One minibatch's part in an update of a table.
-#[derive(Clone, Copy, Debug)]
-pub struct RowContribution<'a> {
-    /// The rows.
-    pub ids: &'a [u64],
-    /// One for each id.
-    pub gradients: &'a [Unaligned],
-    /// The gradients' weight in the update.
-    pub weight: f32,
 }
 
 /// Rows with their optimizer state. Each partition has its own lock.

@@ -11,8 +11,8 @@ use gradhive_rpc::{Peer, RendezvousClient, Tls, Token};
 use tokio::runtime::Runtime;
 use tonic::{Response, Status};
 
+use crate::attendance::Attendance;
 use crate::board::MAX_BYTES;
-use crate::join::Attendance;
 use crate::variables::{PASS_VARIABLE, Pass, TOKEN_VARIABLE};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);

@@ -14,8 +14,8 @@ use tonic::transport::server::TcpIncoming;
 
 use crate::meeting::{Meeting, Patience};
 use crate::record::Summary;
+use crate::request::Request;
 use crate::service::Service;
-use crate::venue::Request;
 
 const TICK: Duration = Duration::from_millis(20);
 

@@ -8,14 +8,13 @@ use gradhive_rpc::proto::Terms;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
+use crate::attendance::{Attendance, Outcome};
 use crate::client::{Error, Interrupt, Rendezvous, runtime};
 use crate::offer::Network;
+use crate::request::Request;
 use crate::service::LONG_POLL;
 use crate::slot::{Briefing, Cue, Slot};
 use crate::variables::Pass;
-use crate::venue::Request;
-
-type Outcome = gradhive_core::Result<()>;
 
 /// How to meet. Each method is the flag of `gradhive join` with that name.
 #[derive(Clone, Default)]
@@ -193,25 +192,6 @@ async fn attend(
                 }
             }
         }
-    }
-}
-
-/// The way to the task that keeps a slot.
-pub(crate) struct Attendance {
-    farewell: mpsc::Sender<Option<String>>,
-    ended: watch::Receiver<Option<Outcome>>,
-}
-
-impl Attendance {
-    pub(crate) async fn outcome(&self) -> Outcome {
-        let found = self
-            .ended
-            .clone()
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|outcome| outcome.clone());
-        found.unwrap_or_else(|| Err(gradhive_core::Error::failed("the meeting's thread has ended")))
     }
 }
 

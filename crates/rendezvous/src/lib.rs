@@ -23,6 +23,7 @@
 //!
 //! Every call blocks, so none may be made from asynchronous code.
 
+mod attendance;
 mod board;
 mod client;
 mod gloo;
@@ -32,12 +33,14 @@ mod lineup;
 mod meeting;
 mod offer;
 mod record;
+mod request;
 mod seats;
 mod service;
 mod slot;
 mod terms;
 mod variables;
 mod venue;
+mod verdict;
 
 pub use client::{Error, Group, Member, Rendezvous};
 pub use join::Join;
@@ -47,11 +50,12 @@ pub use join::Join;
 pub mod internal {
     pub use crate::host::Host;
     pub use crate::offer::{Network, visible_gpus};
+    pub use crate::request::Request;
     pub use crate::seats::Seats;
     pub use crate::slot::{Briefing, Cue, Slot};
     pub use crate::terms::{check_request, is_ranked, name_of, parse_roles, places, total_slots};
     pub use crate::variables::variables;
-    pub use crate::venue::{Entry, Request};
+    pub use crate::venue::Entry;
 }
 
 /// Never 0, which means "not known yet" on the wire.

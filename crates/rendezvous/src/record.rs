@@ -10,7 +10,7 @@ use gradhive_storage::{JobFolder, JobStatus};
 use serde::Serialize;
 
 use crate::meeting::Meeting;
-use crate::variables::address;
+use crate::offer::address;
 
 const FORMAT_VERSION: u32 = 1;
 const SUMMARY: &str = "summary.json";
@@ -71,7 +71,7 @@ impl Summary {
             });
         Self {
             format_version: FORMAT_VERSION,
-            status: crate::slot::outcome(&verdict)
+            status: crate::verdict::outcome(&verdict)
                 .map_or_else(|error| JobStatus::of(&error), |()| JobStatus::Succeeded),
             cause: verdict.cause,
             attempts: attempt.number + 1,

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::lineup::{describe, wish};
 use crate::record::meeting_folder;
+use crate::request::Request;
 use crate::terms::{check_request, difference, parse_roles, places};
-use crate::venue::{Request, claim};
+use crate::venue::claim;
 
 /// A holder's notes.
 #[derive(Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::io::ErrorKind::ConnectionRefused;
 use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Span;
-use gradhive_core::{Error, ErrorKind, Result, printable};
+use gradhive_core::{Error, Result, printable};
 use gradhive_rpc::proto::{
     Application, AttendRequest, AttendResponse, Cluster, Ending, Stage, Verdict,
 };
@@ -15,8 +15,10 @@ use tonic::Code;
 use crate::host::Host;
 use crate::offer::{Port, machine, visible_gpus};
 use crate::record::Summary;
+use crate::request::Request;
 use crate::service::LONG_POLL;
-use crate::venue::{Entry, Request};
+use crate::venue::Entry;
+use crate::verdict::outcome;
 
 /// Of one call.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -45,17 +47,6 @@ pub enum Cue {
     Restart(String),
     /// Nothing: this is how the job ended.
     Over(Result<()>),
-}
-
-pub(crate) fn outcome(verdict: &Verdict) -> Result<()> {
-    let kind = match verdict.exit_code {
-        0 => return Ok(()),
-        2 => ErrorKind::Input,
-        3 => ErrorKind::Stopped,
-        code @ 129..=255 => ErrorKind::Signal((code - 128) as u8),
-        _ => ErrorKind::Failed,
-    };
-    Err(Error { kind, message: printable(&verdict.cause) })
 }
 
 /// One place at a meeting.

@@ -7,9 +7,10 @@ use gradhive_rpc::proto::Copy;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::offer::address;
+use crate::request::Request;
 use crate::slot::Briefing;
 use crate::terms::{CHIEF, WORKER};
-use crate::venue::Request;
 
 /// Holds a [`Pass`].
 pub(crate) const PASS_VARIABLE: &str = "GRADHIVE_RENDEZVOUS";
@@ -38,10 +39,6 @@ impl Pass {
             silence_s: request.silence_timeout.as_secs_f64(),
         }
     }
-}
-
-pub(crate) fn address(host: &str, port: u32) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
 /// `(rank, size)` among the ranked copies: of all, of those on its machine, and of those with its local rank.

@@ -1,35 +1,16 @@
 //! How a slot finds its meeting, or comes to host it.
 
 use std::net::{TcpListener, ToSocketAddrs};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
 use gradhive_core::{Error, Generation, Result, printable, quoted};
-use gradhive_rpc::proto::Terms;
 use gradhive_storage::{JobFolder, LeaderLease, random_token, store};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
-use crate::offer::{Network, everywhere, machine};
+use crate::offer::{address, everywhere, machine};
 use crate::record::{self, Summary};
-use crate::variables::address;
-
-/// What a slot wants of a meeting.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Request {
-    /// Where they meet, unless there is a `master_addr`, and where the summary goes.
-    pub job_dir: Option<PathBuf>,
-    pub master_addr: Option<String>,
-    /// `GRADHIVE_TOKEN`.
-    pub secret: Option<String>,
-    pub terms: Terms,
-    pub role: Option<String>,
-    pub rank: Option<u32>,
-    pub network: Network,
-    pub connect_timeout: Duration,
-    pub silence_timeout: Duration,
-}
+use crate::request::Request;
 
 /// The way in to a meeting.
 #[derive(Clone, Debug)]

@@ -6,6 +6,7 @@
 compile_error!("tensors are sent and stored as they lie in memory, which must be little-endian");
 
 mod auth;
+mod cause;
 mod convert;
 mod exchange;
 mod listen;
@@ -21,11 +22,12 @@ pub mod proto {
 }
 
 pub use auth::{Guard, PROTOCOL_VERSION, Token, check_protocol};
+pub use cause::root_cause;
 pub use convert::{from_json, steps_from_wire, steps_to_wire, to_json};
 pub use exchange::{Answering, Inbound, Outbound, Reply, route_exchanges};
 pub use listen::{allow_many_connections, listen, serve_health, server};
 pub use payload::{CHUNK_BYTES, Payload, Values};
-pub use peer::{CallError, MasterClient, Peer, RendezvousClient, ServerClient, busy, root_cause};
+pub use peer::{CallError, MasterClient, Peer, RendezvousClient, ServerClient, busy};
 pub use servers::Servers;
 pub use tls::Tls;
 

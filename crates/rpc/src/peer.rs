@@ -18,7 +18,7 @@ use tonic::{Code, Status};
 
 use crate::listen::{CONNECTION_WINDOW_BYTES, FRAME_BYTES, STREAM_WINDOW_BYTES};
 use crate::proto::{master_client, parameter_server_client, rendezvous_client};
-use crate::{MAX_MESSAGE_BYTES, Token};
+use crate::{MAX_MESSAGE_BYTES, Token, root_cause};
 
 /// A channel whose calls carry the job's token.
 pub(crate) type Signed = InterceptedService<Channel, Token>;
@@ -287,12 +287,6 @@ impl<C: Clone + Send + 'static> Peer<C> {
             tokio::time::sleep(pause).await;
         }
     }
-}
-
-/// The innermost of an error's causes.
-pub fn root_cause(error: &dyn std::error::Error) -> String {
-    let causes = std::iter::successors(error.source(), |&cause| cause.source());
-    causes.last().map_or_else(|| error.to_string(), ToString::to_string)
 }
 
 fn channel(addr: &str, token: &Token, timeout: Duration) -> Result<Channel> {

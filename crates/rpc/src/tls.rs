@@ -113,7 +113,7 @@ impl Tls {
 }
 
 fn unusable(error: tonic::transport::Error) -> Error {
-    let cause = crate::peer::root_cause(&error);
+    let cause = crate::root_cause(&error);
     Error::input(format!(
         "ca.crt, tls.crt and tls.key can't be used ({cause}); each must be PEM, and the key must be the certificate's"
     ))

@@ -7,6 +7,7 @@ use gradhive_model::internal::{
 use tch::{Device, Tensor};
 
 use crate::autocast::Autocast;
+use crate::error::in_model;
 use crate::host::HostTensor;
 use crate::rows::Rows;
 use crate::setup::Hooks;
@@ -161,10 +162,6 @@ impl Pass<'_> {
 fn own_metrics<'a>(spec: &'a ModelSpec, hooks: &'a Hooks) -> impl Iterator<Item = &'a Metric> {
     let names = spec.metrics.iter().map(ToString::to_string);
     names.filter_map(|name| hooks.metrics.iter().find(|metric| metric.name == name))
-}
-
-pub(crate) fn in_model(error: crate::Error) -> gradhive_core::Error {
-    gradhive_core::Error::failed(error).within("the model")
 }
 
 impl Engine for TorchEngine {

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 use super::POLL;
 use super::link::existing;
 use crate::display::Display;
-use crate::logs::{Args, labelled, write_last};
+use crate::log_view::{Args, labelled, write_last};
 
 const OPENED_AT_ONCE: usize = 16;
 

@@ -12,7 +12,7 @@ use super::link::Link;
 use super::logs::Logs;
 use super::{POLL, Stopped};
 use crate::display::Display;
-use crate::train::START_WAIT;
+use crate::remote::START_WAIT;
 
 /// Returns the summary of a job that succeeded, or `None` if it is `detach`ed.
 pub async fn train(order: &Order, detach: bool) -> Result<Option<Summary>> {

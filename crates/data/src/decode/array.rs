@@ -5,9 +5,9 @@ use std::io::Cursor;
 use image::imageops::FilterType;
 use image::{ImageDecoder, ImageReader};
 
-use super::number::{Numbers, in_column, is_missing_number};
+use super::number::{Numbers, in_column};
 use crate::lists::{self, NoList, SparseVector};
-use crate::value::Value;
+use crate::value::{Value, is_missing_number};
 
 /// Vectors are read as float64, to be standardised before they are narrowed. Images need no such care.
 pub(crate) trait Element: Copy + From<u8> {

@@ -5,11 +5,12 @@ use gradhive_core::settings::Pooling;
 use gradhive_model::internal::{Holds, IdHash, Namespace, Recipe, spell_category};
 use gradhive_model::{Schema, SparseFeature, cross_id};
 
+use super::array;
 use super::number::{Numbers, in_column};
 use super::speller::Speller;
-use super::{array, dense_column};
 use crate::format::{DataFile, Format, Row, libsvm};
 use crate::lists::{self, NoList};
+use crate::needs::{cross_part, dense_column, sparse_column};
 use crate::value::Value;
 
 /// Of one feature in one record, after `max_length`.
@@ -54,15 +55,6 @@ pub(super) struct Source {
     pooling: Option<Pooling>,
 }
 
-pub(crate) fn sparse_column(feature: &SparseFeature) -> &str {
-    feature.recipe.column.as_ref().unwrap_or(&feature.name)
-}
-
-/// A part of a cross is a feature, or else a column.
-pub(super) fn part<'a>(schema: &'a Schema, name: &str) -> Option<&'a SparseFeature> {
-    schema.sparse.iter().find(|feature| feature.name == name && feature.recipe.cross.is_none())
-}
-
 impl Source {
     pub(super) fn new(feature: &SparseFeature, schema: &Schema, file: &DataFile) -> Result<Self> {
         let (name, recipe) = (sparse_column(feature), &feature.recipe);
@@ -72,7 +64,7 @@ impl Source {
             Recipe { cross: Some(names), .. } => {
                 let source = |name: &String| {
                     Self::new(
-                        part(schema, name).unwrap_or(&SparseFeature::new(name, name, false)),
+                        cross_part(schema, name).unwrap_or(&SparseFeature::new(name, name, false)),
                         schema,
                         file,
                     )

@@ -7,10 +7,7 @@ use gradhive_model::internal::Scaler;
 use super::array::{self, Element};
 use super::number::Numbers;
 use crate::format::{DataFile, Row};
-
-pub(crate) fn dense_column(feature: &DenseFeature) -> &str {
-    feature.column.as_ref().unwrap_or(&feature.name)
-}
+use crate::needs::dense_column;
 
 /// True for scalars and vectors, in which each number has a scale of its own. An image's pixels share one.
 pub(crate) fn is_scaled_per_element(feature: &DenseFeature) -> bool {

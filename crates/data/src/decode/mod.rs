@@ -10,11 +10,11 @@ pub(crate) mod speller;
 use std::borrow::Cow;
 use std::sync::Arc;
 
+pub(crate) use category::MAX_WEIGHT;
 use category::Source;
-pub(crate) use category::{MAX_WEIGHT, sparse_column};
 pub(crate) use decoded::Decoded;
 use dense::DenseSource;
-pub(crate) use dense::{dense_column, is_scaled_per_element};
+pub(crate) use dense::is_scaled_per_element;
 use gradhive_core::{Result, quoted};
 use gradhive_model::Schema;
 use gradhive_model::internal::Namespace;
@@ -23,53 +23,8 @@ use speller::Speller;
 
 use crate::format::{DataFile, Row};
 use crate::label::LabelCoder;
+use crate::needs::sparse_column;
 use crate::value::Value;
-
-/// The columns that a schema reads.
-#[derive(Debug, Default)]
-pub(crate) struct Needs<'a> {
-    pub all: Vec<&'a str>,
-    /// Those that may hold one number.
-    pub numbers: Vec<&'a str>,
-}
-
-impl<'a> Needs<'a> {
-    pub(crate) fn of(schema: &'a Schema, is_unlabelled: bool) -> Self {
-        let mut needs = Self::default();
-        for feature in &schema.dense {
-            let list = if feature.shape.is_empty() { &mut needs.numbers } else { &mut needs.all };
-            list.push(dense_column(feature));
-        }
-        for feature in &schema.sparse {
-            let recipe = &feature.recipe;
-            match &recipe.cross {
-                Some(parts) => needs.all.extend(
-                    parts
-                        .iter()
-                        .filter(|name| category::part(schema, name).is_none())
-                        .map(String::as_str),
-                ),
-                None if recipe.boundaries.is_some() => needs.numbers.push(sparse_column(feature)),
-                None => needs
-                    .all
-                    .extend([sparse_column(feature)].into_iter().chain(recipe.weights.as_deref())),
-            }
-        }
-        if !is_unlabelled {
-            needs.numbers.extend(
-                schema
-                    .labels
-                    .iter()
-                    .map(|label| &label.name)
-                    .chain(&schema.weight)
-                    .map(String::as_str),
-            );
-            needs.all.extend(schema.group.as_deref());
-        }
-        needs.all.extend(&needs.numbers);
-        needs
-    }
-}
 
 /// What fitting needs of some rows. NaN stands for a missing number.
 #[derive(Debug, Default)]

@@ -8,14 +8,7 @@ use gradhive_core::settings::DecimalMark;
 use crate::conventions::{Conventions, Rules};
 use crate::durations;
 use crate::marks::plain_number;
-use crate::value::Value;
-
-const MISSING_NUMBERS: [&str; 11] =
-    ["", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n"];
-
-pub(crate) fn is_missing_number(text: &[u8]) -> bool {
-    MISSING_NUMBERS.iter().any(|missing| text.eq_ignore_ascii_case(missing.as_bytes()))
-}
+use crate::value::{Value, is_missing_number};
 
 #[cold]
 pub(crate) fn in_column(column: &str, why: &str) -> String {

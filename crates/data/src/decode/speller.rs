@@ -9,9 +9,9 @@ use gradhive_model::internal::{
     DateText, Holds, IdHash, InexactFloat, is_plain, read_date, spell_category, spell_float,
 };
 
-use super::number::{Numbers, is_missing_number};
+use super::number::Numbers;
 use crate::conventions::Conventions;
-use crate::value::Value;
+use crate::value::{Value, is_missing_number};
 
 /// From here on, a 32-bit float can't hold every whole number.
 const FIRST_INEXACT_SINGLE: f32 = (1 << 24) as f32;

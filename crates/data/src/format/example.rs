@@ -8,10 +8,8 @@ use prost::Message;
 use super::keyed::Keys;
 use super::row::{read_counted, read_framed};
 use super::{Fault, Parser, Position, Row};
+use crate::tfrecord::{HEADER_BYTES, masked_crc, recognizes};
 use crate::value::{self, Value, framed};
-
-/// A length, and its checksum.
-const HEADER_BYTES: usize = 12;
 
 #[derive(Message)]
 struct Example {
@@ -63,14 +61,6 @@ struct Floats {
 struct Integers {
     #[prost(int64, repeated, tag = 1)]
     values: Vec<i64>,
-}
-
-fn masked_crc(bytes: &[u8]) -> [u8; 4] {
-    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
-}
-
-pub(crate) fn recognizes(head: &[u8]) -> bool {
-    head.get(8..HEADER_BYTES).is_some_and(|crc| masked_crc(&head[..8]) == crc)
 }
 
 fn pack_all<T>(values: &[T], out: &mut Vec<u8>, pack: impl Fn(&T, &mut Vec<u8>)) {

@@ -3,6 +3,7 @@
 mod arrow;
 mod delimited;
 mod dialect;
+pub(crate) mod entries;
 mod example;
 pub(crate) mod idx;
 pub(crate) mod images;
@@ -22,7 +23,6 @@ use std::io::{self, BufRead, Read};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-pub(crate) use example::recognizes as is_tfrecord;
 use gradhive_core::{Error, Result};
 pub(crate) use open::{ColumnNames, Opening, find_keys, is_empty, open_all};
 pub(crate) use packed::Records;
@@ -31,9 +31,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::conventions::{Conventions, Rules};
 use crate::source::{self, Wrapping, unreadable};
-use crate::tables::TablePart;
+use crate::tables::{DeletedRows, TablePart};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+/// How many of the data's first rows are read to learn its columns and what they hold.
+pub(crate) const SURVEY_ROWS: u64 = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Format {
@@ -156,6 +158,17 @@ impl DataFile {
             error.message += hint;
             error.within(self.path.display())
         })
+    }
+
+    /// What the file itself calls the column `name`. `None` if only its table has that column.
+    pub(crate) fn stored_name<'a>(&'a self, name: &'a str) -> Option<&'a str> {
+        let other = self.table.as_ref().and_then(|part| part.stored_names.get(name));
+        other.map_or(Some(name), Option::as_deref)
+    }
+
+    /// The rows that its table has deleted.
+    pub(crate) fn deleted_rows(&self) -> io::Result<DeletedRows> {
+        self.table.as_deref().map_or(Ok(DeletedRows::default()), TablePart::deleted_rows)
     }
 
     /// The shape of a column's arrays, if the file declares one.

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use gradhive_core::{Error, Result, quoted};
 use rayon::prelude::*;
 
+use super::entries::{self, Entry};
 use super::*;
-use crate::Notes;
-use crate::files::{self, Entry};
 use crate::tables::TableVersions;
+use crate::{Notes, files, tfrecord};
 
 /// How much of a file its format is told from.
 const HEAD_BYTES: u64 = 1 << 20;
@@ -86,7 +86,7 @@ pub(crate) fn open_all(
     notes: &mut Notes,
 ) -> Result<Vec<DataFile>> {
     let opening = Opening { encoding: other_encoding(opening.encoding)?, ..opening };
-    let entries = files::list(paths, versions, notes)?;
+    let entries = entries::list(paths, versions, notes)?;
     let open = |entry| {
         let mut notes = Notes::default();
         (open(entry, opening, &mut notes), notes)
@@ -111,7 +111,7 @@ pub(crate) fn open_all(
         ));
     }
     if files[0].format.is_keyed() && !opening.finds_every_key {
-        files[0].columns = keys(&files[0], crate::survey::SAMPLE_ROWS)?;
+        files[0].columns = keys(&files[0], SURVEY_ROWS)?;
     }
     share_keys(&mut files);
     Ok(files)
@@ -147,7 +147,7 @@ fn open(entry: &Entry, opening: Opening, notes: &mut Notes) -> Result<Option<Dat
     let zero = head.iter().take(4096).position(|&byte| byte == 0);
     let mut file = if is_blank(&head) {
         return Ok(None);
-    } else if example::recognizes(&head) {
+    } else if tfrecord::recognizes(&head) {
         new(Format::Tfrecord, Vec::new())
     } else if recordio::recognizes(&head) {
         new(Format::Recordio, Vec::new())

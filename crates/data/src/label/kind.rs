@@ -5,8 +5,8 @@ use gradhive_core::{Error, quoted, unknown_name};
 use gradhive_model::{Label, LabelKind};
 
 use super::{MAX_CLASSES, Unfit, canonical, number, pairs};
-use crate::decode::number::is_missing_number;
 use crate::format::{DataFile, Position};
+use crate::value::is_missing_number;
 
 /// Whole numbers are taken for classes only up to this many.
 const MAX_INFERRED_CLASSES: usize = 1000;

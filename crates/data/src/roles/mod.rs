@@ -12,9 +12,9 @@ use gradhive_model::internal::IdHash;
 use gradhive_model::{Label, LabelKind, Schema, SparseFeature};
 
 use crate::Notes;
-use crate::decode::Needs;
 use crate::features::{self, Planned, Sections, Side};
 use crate::format::{DataFile, Format, find_keys, libsvm, position_of};
+use crate::needs::Needs;
 use crate::survey::{Tally, survey};
 
 const USUAL_LABELS: [&str; 3] = ["label", "target", "y"];

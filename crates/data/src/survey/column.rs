@@ -5,9 +5,8 @@ use std::collections::HashSet;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Tally;
-use crate::decode::number::is_missing_number;
 use crate::lists::{self, NoList, SparseVector};
-use crate::value::Value;
+use crate::value::{Value, is_missing_number};
 
 /// One column, tallied in both ways until it is known which is right.
 #[derive(Clone, Debug, Default)]

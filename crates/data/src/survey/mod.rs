@@ -8,10 +8,9 @@ use column::ColumnSurvey;
 use gradhive_core::Result;
 pub(crate) use tally::Tally;
 
-use crate::format::{DataFile, Format, position_of};
+use crate::format::{DataFile, Format, SURVEY_ROWS, position_of};
 use crate::value::Value;
 
-pub(crate) const SAMPLE_ROWS: u64 = 10_000;
 const SAMPLE_BYTES: usize = 256 << 20;
 /// Of a column that has no value in the first rows.
 const LATE_VALUES: u64 = 100;
@@ -22,11 +21,11 @@ pub(crate) fn survey(files: &[DataFile], names: &[&str], reads_on: bool) -> Resu
     let (mut rows, mut all_bytes) = (0, 0);
     let mut tallies = look(files, names, |_, bytes| {
         (rows, all_bytes) = (rows + 1, all_bytes + bytes);
-        rows < SAMPLE_ROWS && all_bytes < SAMPLE_BYTES
+        rows < SURVEY_ROWS && all_bytes < SAMPLE_BYTES
     })?;
     let is_late = |&at: &usize| tallies[at].is_empty() && files[0].column(names[at]).is_ok();
     let late: Vec<usize> = (0..names.len()).filter(is_late).collect();
-    if reads_on && !late.is_empty() && (rows == SAMPLE_ROWS || all_bytes >= SAMPLE_BYTES) {
+    if reads_on && !late.is_empty() && (rows == SURVEY_ROWS || all_bytes >= SAMPLE_BYTES) {
         let late_names: Vec<&str> = late.iter().map(|&at| names[at]).collect();
         let found = look(files, &late_names, |columns, _| {
             columns.iter().any(|column| column.values() < LATE_VALUES)

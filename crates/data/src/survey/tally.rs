@@ -4,9 +4,8 @@ use gradhive_model::internal::Holds;
 
 use super::text_kinds::TextKinds;
 use crate::decode::array::image_shape;
-use crate::decode::number::is_missing_number;
 use crate::lists::SparseVector;
-use crate::value::Value;
+use crate::value::{Value, is_missing_number};
 
 /// A longer vector of Spark's that is mostly zeros is read as a list of weighted ids.
 const MAX_DENSE_SPARK_VECTOR: usize = 1024;

@@ -3,9 +3,9 @@
 use gradhive_core::settings::DecimalMark;
 use gradhive_model::internal::{Holds, read_date};
 
-use crate::decode::number::is_missing_number;
 use crate::durations;
 use crate::marks::plain_number;
+use crate::value::is_missing_number;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct TextKinds {

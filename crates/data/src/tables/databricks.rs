@@ -11,13 +11,7 @@ use serde::Deserialize;
 
 use super::name_of;
 use crate::source::unreadable;
-
-const STARTED: &str = "_started_";
-const COMMITTED: &str = "_committed_";
-
-pub(super) fn is_marker(name: &str) -> bool {
-    (name.starts_with(STARTED) || name.starts_with(COMMITTED)) && !name.contains('=')
-}
+use crate::table_markers::{DATABRICKS_COMMITTED, DATABRICKS_STARTED, is_databricks_marker};
 
 /// The id of the write that made the file called `name`.
 fn write_of(name: &str) -> Option<&str> {
@@ -43,10 +37,13 @@ impl Commits {
         }
         let mut all = Self::default();
         let names = store::names(folder).map_err(|error| unreadable(folder, &error))?;
-        for name in names.iter().filter(|name| is_marker(name)) {
-            all.marked
-                .insert(name.trim_start_matches(STARTED).trim_start_matches(COMMITTED).into());
-            if name.starts_with(COMMITTED) {
+        for name in names.iter().filter(|name| is_databricks_marker(name)) {
+            all.marked.insert(
+                name.trim_start_matches(DATABRICKS_STARTED)
+                    .trim_start_matches(DATABRICKS_COMMITTED)
+                    .into(),
+            );
+            if name.starts_with(DATABRICKS_COMMITTED) {
                 let path = folder.join(name);
                 let text = store::read(&path).map_err(|error| unreadable(&path, &error))?;
                 let Commit { added, removed } = serde_json::from_slice(&text).map_err(|error| {

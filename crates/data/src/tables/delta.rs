@@ -22,8 +22,8 @@ use url::Url;
 
 use super::columns::Columns;
 use super::deletions::{DeletedRows, DeletionVector};
-use crate::format::DataFile;
 use crate::source::{damage, guarded, unreadable};
+use crate::table_markers::DELTA_LOG;
 
 /// It lasts as long as the process, since it may hold connections that other requests to S3 reuse.
 static EXECUTOR: LazyLock<Arc<TokioBackgroundExecutor>> = LazyLock::new(Arc::default);
@@ -45,19 +45,12 @@ impl TablePart {
     pub(crate) fn with_stored_names(&self, stored_names: BTreeMap<String, Option<String>>) -> Self {
         Self { stored_names, ..self.clone() }
     }
-}
 
-impl DataFile {
-    /// What the file itself calls the column `name`. `None` if only its table has that column.
-    pub(crate) fn stored_name<'a>(&'a self, name: &'a str) -> Option<&'a str> {
-        let other = self.table.as_ref().and_then(|part| part.stored_names.get(name));
-        other.map_or(Some(name), Option::as_deref)
-    }
-
-    /// The rows that its table has deleted.
+    /// The file's rows that the table has deleted.
     pub(crate) fn deleted_rows(&self) -> io::Result<DeletedRows> {
-        let vector = self.table.as_ref().and_then(|part| part.deletions.as_ref().zip(Some(part)));
-        vector.map_or(Ok(DeletedRows::default()), |(vector, part)| vector.read(&part.table))
+        self.deletions
+            .as_ref()
+            .map_or(Ok(DeletedRows::default()), |vector| vector.read(&self.table))
     }
 }
 
@@ -75,7 +68,7 @@ pub(crate) struct DeltaFile {
 impl DeltaFile {
     /// The table's partition columns, and then those of any `name=value` folders above the table.
     pub(crate) fn partitions(&self) -> Vec<(String, String)> {
-        let above = crate::files::partitions(&self.part.table.join(super::DELTA_LOG));
+        let above = crate::files::partitions(&self.part.table.join(DELTA_LOG));
         self.partitions.iter().cloned().chain(above).collect()
     }
 

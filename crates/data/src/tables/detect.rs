@@ -8,19 +8,10 @@ use gradhive_core::Result;
 use gradhive_core::paths::is_remote;
 use gradhive_storage::store;
 
-use super::{databricks, name_of};
+use super::name_of;
 use crate::files::is_hidden;
 use crate::source::unreadable;
-
-pub(crate) const DELTA_LOG: &str = "_delta_log";
-pub(super) const SPARK_LOG: &str = "_spark_metadata";
-const HUDI_LOG: &str = ".hoodie";
-const ICEBERG_LOG: &str = "metadata";
-
-/// Whether a folder with something called `name` in it may be a table.
-pub(crate) fn is_marker(name: &str) -> bool {
-    [DELTA_LOG, SPARK_LOG, HUDI_LOG, ICEBERG_LOG].contains(&name) || databricks::is_marker(name)
-}
+use crate::table_markers::{DELTA_LOG, HUDI_LOG, ICEBERG_LOG, SPARK_LOG};
 
 #[derive(Clone, Debug)]
 pub(super) enum Table {

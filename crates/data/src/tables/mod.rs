@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use deletions::DeletedRows;
 pub(crate) use delta::{DeltaFile, TablePart};
+pub(crate) use detect::Detector;
 use detect::Table;
-pub(crate) use detect::{DELTA_LOG, Detector, is_marker};
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result};
 

@@ -10,8 +10,8 @@ use gradhive_storage::store;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
-use super::detect::SPARK_LOG;
 use crate::source::unreadable;
+use crate::table_markers::SPARK_LOG;
 
 #[derive(Deserialize)]
 struct Entry {

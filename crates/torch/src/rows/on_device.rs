@@ -5,7 +5,7 @@ use gradhive_model::internal::{
 };
 use tch::{Device, Kind, Tensor};
 
-use crate::engine::in_model;
+use crate::error::in_model;
 use crate::host::HostTensor;
 use crate::transfer::{self, sent};
 use crate::{Loss, Table};

@@ -8,8 +8,8 @@ use gradhive_model::internal::IndexRun;
 use serde::{Deserialize, Serialize};
 
 use super::{FEATURES, QID};
-use crate::decode::{Needs, sparse_column};
 use crate::format::{DataFile, Format};
+use crate::needs::{Needs, sparse_column};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Layout {

@@ -6,11 +6,12 @@ use gradhive_model::Schema;
 use gradhive_model::internal::Holds;
 use rayon::prelude::*;
 
-use super::{Rules, SAMPLE_ROWS, unanimous};
+use super::{SAMPLE_ROWS, unanimous};
 use crate::Notes;
-use crate::decode::{Needs, sparse_column};
+use crate::conventions::Rules;
 use crate::format::{DataFile, Format, Position};
 use crate::marks::plain_number;
+use crate::needs::{Needs, sparse_column};
 use crate::value::Value;
 
 /// How far a file with tabs is searched for a mark. Large ones often have only whole numbers.

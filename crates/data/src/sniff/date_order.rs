@@ -7,9 +7,11 @@ use gradhive_model::internal::{DateText, Holds};
 use rayon::prelude::*;
 
 use super::{SAMPLE_ROWS, unanimous};
+use crate::decode::number;
 use crate::decode::speller::{date_in, two_dates};
-use crate::decode::{number, sparse_column};
 use crate::format::{DataFile, Position};
+use crate::needs::sparse_column;
+use crate::value::is_missing_number;
 
 /// What a file's columns of dates show.
 #[derive(Debug, Default)]
@@ -51,7 +53,7 @@ fn gather_evidence(file: &DataFile, names: &[&str]) -> Result<Evidence> {
                     let why = || number::in_column(name, &two_dates(text, date));
                     shown.ambiguous.get_or_insert_with(|| (row.start, why()));
                 }
-                None if !number::is_missing_number(text) => {
+                None if !is_missing_number(text) => {
                     others.lead += 1;
                     let text = || String::from_utf8_lossy(text).into_owned();
                     others.first.get_or_insert_with(|| (row.start, text()));
