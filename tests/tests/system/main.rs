@@ -18,6 +18,7 @@ mod file_errors;
 mod findings;
 mod formats;
 mod help;
+mod layout;
 mod manifests;
 mod monitoring;
 mod options;
