@@ -2,7 +2,7 @@
 
 use criterion::{Criterion, Throughput};
 use gradhive_core::settings::Precision;
-use gradhive_model::internal::Floats;
+use gradhive_model::floats::Floats;
 use gradhive_rpc::proto::{Chunk, ExchangeResponse, exchange_response};
 use gradhive_rpc::{Inbound, Outbound, Values};
 

@@ -6,7 +6,7 @@ use criterion::{Criterion, Throughput};
 use gradhive_core::Optimizer;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_model::Table;
-use gradhive_model::internal::partition_of;
+use gradhive_model::partition::partition_of;
 use gradhive_params::{Missing, RowContribution, Rule, TableShard};
 
 const VALUES: usize = 1 << 14;
@@ -60,7 +60,7 @@ pub fn table(criterion: &mut Criterion) {
     group.bench_function("pull and push two lanes", |bencher| {
         let lane = |ids| RowContribution {
             ids,
-            gradients: gradhive_model::internal::unaligned(&gradients),
+            gradients: gradhive_model::floats::unaligned(&gradients),
             weight: 0.5,
         };
         bencher.iter(|| table.apply_sum(&[lane(pull()), lane(pull())], 1.0, 1));

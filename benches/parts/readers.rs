@@ -8,7 +8,7 @@ use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::{JobFile, Settings};
 use gradhive_data::{BadRecords, Notes, Split, fit};
 use gradhive_model::Table;
-use gradhive_model::internal::Deduplicator;
+use gradhive_model::lookup::Deduplicator;
 
 const RECORDS: u64 = 1 << 15;
 const MINIBATCH: u64 = 512;

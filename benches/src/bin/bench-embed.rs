@@ -6,10 +6,12 @@ use std::sync::Arc;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Result, WorkerId};
 use gradhive_model::Table;
-use gradhive_model::internal::{
-    Engine, Floats, Inputs, LossValue, ModelRequest, ModelSpec, Pending, RowGradients, Scored,
-    Transform, Update, Wanted,
+use gradhive_model::engine::{
+    Engine, Inputs, ModelRequest, Pending, RowGradients, Scored, Transform, Update, Wanted,
 };
+use gradhive_model::floats::Floats;
+use gradhive_model::metrics::LossValue;
+use gradhive_model::spec::ModelSpec;
 use gradhive_worker::Framework;
 
 const WIDTH: usize = 16;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use gradhive_model::internal::Skew;
+use gradhive_model::metrics::Skew;
 use gradhive_monitor::{clock, seconds_left};
 use gradhive_process::{logs_json, say};
 use gradhive_rpc::proto::ProgressResponse;

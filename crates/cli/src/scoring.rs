@@ -6,7 +6,7 @@ use gradhive_core::Result;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{Device, JobFlags, Launcher, NameList, PathList, Settings};
 use gradhive_launch::{Consent, Order, change_on_disk, zoo_to_score};
-use gradhive_model::internal::Metric;
+use gradhive_model::metrics::Metric;
 use gradhive_process::working_dir;
 use gradhive_storage::{Manifest, Saved, Summary, other_code_to_score};
 use tempfile::TempDir;

@@ -2,7 +2,7 @@
 
 use gradhive_core::settings::{FeatureSettings, NameList, Pooling, Scaling, Settings};
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::{Holds, Recipe};
+use gradhive_model::values::{Holds, Recipe};
 use gradhive_model::{DenseFeature, Schema, SparseFeature};
 
 use crate::format::libsvm::{self, Layout};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gradhive_core::settings::{LabelSettings, Scaling, Settings};
 use gradhive_core::{Error, Result, quoted, unknown_name};
-use gradhive_model::internal::IdHash;
+use gradhive_model::values::IdHash;
 use gradhive_model::{Label, LabelKind, Schema};
 
 use crate::conventions::Rules;

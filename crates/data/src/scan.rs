@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result};
 use gradhive_model::Schema;
-use gradhive_model::internal::IdHash;
+use gradhive_model::values::IdHash;
 
 use crate::conventions::Rules;
 use crate::decode::{Decoded, Decoder};

@@ -6,12 +6,31 @@
 mod batch;
 mod dates;
 mod hash;
-#[doc(hidden)]
-pub mod internal;
 mod scaler;
 mod schema;
 mod spelling;
 mod table;
+
+#[doc(hidden)]
+pub mod engine;
+#[doc(hidden)]
+pub mod floats;
+#[doc(hidden)]
+pub mod gather;
+#[doc(hidden)]
+pub mod lookup;
+#[doc(hidden)]
+pub mod metrics;
+#[doc(hidden)]
+pub mod partition;
+#[doc(hidden)]
+pub mod prefetch;
+#[doc(hidden)]
+pub mod spec;
+#[doc(hidden)]
+pub mod values;
+#[doc(hidden)]
+pub mod warm_start;
 
 pub use batch::{Batch, Ids};
 pub use gradhive_core::{Initializer, Optimizer, Schedule};

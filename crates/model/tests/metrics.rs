@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gradhive_model::internal::{Columns, LossValue, Metric, MetricState, Variety};
+use gradhive_model::metrics::{LossValue, Metric, MetricState, Variety};
+use gradhive_model::values::Columns;
 use gradhive_model::{Label, LabelKind, Schema};
 
 #[derive(serde::Deserialize)]

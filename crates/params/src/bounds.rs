@@ -3,7 +3,8 @@
 //! Each goes by a partition's rows and the step alone, never by where rows lie or which server holds
 //! them, so a bounded table has the same rows on any number of servers and after any recovery.
 
-use gradhive_model::internal::{Bounds, PARTITIONS};
+use gradhive_model::partition::PARTITIONS;
+use gradhive_model::spec::Bounds;
 
 use crate::slab::Slab;
 

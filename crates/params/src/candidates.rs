@@ -1,6 +1,7 @@
 //! The ids that a table has seen too seldom to give them a row.
 
-use gradhive_model::internal::{Bounds, PARTITIONS, partition_of};
+use gradhive_model::partition::{PARTITIONS, partition_of};
+use gradhive_model::spec::Bounds;
 use parking_lot::Mutex;
 
 use crate::USAGE_VALUES;

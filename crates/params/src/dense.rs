@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use gradhive_core::Optimizer;
-use gradhive_model::internal::ModelSpec;
+use gradhive_model::spec::ModelSpec;
 use parking_lot::RwLock;
 
 use crate::Rule;

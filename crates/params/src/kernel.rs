@@ -5,7 +5,7 @@
 //! over servers can't change the result.
 
 use gradhive_core::{Method, Optimizer};
-use gradhive_model::internal::{Unaligned, unaligned};
+use gradhive_model::floats::{Unaligned, unaligned};
 use multiversion::multiversion;
 
 /// An optimizer at one step: its rate and bias corrections are fixed.

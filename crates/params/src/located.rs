@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use gradhive_core::random::mix;
-use gradhive_model::internal::{partition_of, partition_of_mixed, prefetch, prefetch_to_write};
+use gradhive_model::partition::{partition_of, partition_of_mixed};
+use gradhive_model::prefetch::{prefetch, prefetch_to_write};
 use parking_lot::RwLock;
 
 use crate::locks::Locks;

@@ -1,6 +1,6 @@
 //! A run of one partition's rows, as they are changed under its lock.
 
-use gradhive_model::internal::Unaligned;
+use gradhive_model::floats::Unaligned;
 
 use crate::USAGE_VALUES;
 use crate::bounds::touch;

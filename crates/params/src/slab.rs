@@ -1,6 +1,6 @@
 //! One partition of a table: an index over rows stored end to end.
 
-use gradhive_model::internal::prefetch;
+use gradhive_model::prefetch::prefetch;
 
 use crate::index::Index;
 

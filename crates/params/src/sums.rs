@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use gradhive_core::random::mix;
-use gradhive_model::internal::{Unaligned, blockwise};
+use gradhive_model::floats::Unaligned;
+use gradhive_model::gather::blockwise;
 use multiversion::multiversion;
 
 use crate::located::Located;

@@ -5,7 +5,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Initializer, Optimizer};
 use gradhive_model::Table;
-use gradhive_model::internal::{Bounds, Namespace, PARTITIONS, Unaligned, partition_of, unaligned};
+use gradhive_model::floats::{Unaligned, unaligned};
+use gradhive_model::partition::{PARTITIONS, partition_of};
+use gradhive_model::spec::Bounds;
+use gradhive_model::values::Namespace;
 use parking_lot::{Mutex, RwLock};
 
 use crate::bounds::{Cull, usage};

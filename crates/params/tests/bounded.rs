@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_model::Table;
-use gradhive_model::internal::{Bounds, PARTITIONS, partition_of};
+use gradhive_model::partition::{PARTITIONS, partition_of};
+use gradhive_model::spec::Bounds;
 use gradhive_params::{Missing, TableShard};
 
 type Contents = BTreeMap<(bool, u64), Vec<u32>>;

@@ -7,7 +7,9 @@ use std::time::Duration;
 use gradhive_core::ShardRange;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_model::Table;
-use gradhive_model::internal::{ModelSpec, TensorSpec, partition_of, unaligned};
+use gradhive_model::floats::unaligned;
+use gradhive_model::partition::partition_of;
+use gradhive_model::spec::{ModelSpec, TensorSpec};
 use gradhive_params::{Contribution, DensePiece, DenseShard, Missing, RowContribution, TableShard};
 use proptest::prelude::*;
 
@@ -112,7 +114,7 @@ fn a_frozen_table_reads_as_it_was_and_keeps_only_the_rows_that_change() {
     let (rows, ids): (_, Vec<u64>) = (table(2, "adagrad", 1), (0..5000).collect());
     let dump = |rows: &TableShard| {
         let mut all = BTreeMap::new();
-        for partition in 0..gradhive_model::internal::PARTITIONS {
+        for partition in 0..gradhive_model::partition::PARTITIONS {
             let (mut ids, mut values) = (Vec::new(), Vec::new());
             rows.thaw(partition, &mut ids, &mut values);
             all.extend(ids.into_iter().zip(values.chunks(rows.stride()).map(<[f32]>::to_vec)));
@@ -295,7 +297,7 @@ fn an_update_that_is_spread_over_the_cores_has_the_bits_of_small_ones() {
         .map(|scale| Vec::from_iter((0..30_000 * WIDTH).map(|at| scale * (at % 1021) as f32)));
     let trained = |together: usize| {
         let table = table(WIDTH, "adam", 0);
-        for first in (0..gradhive_model::internal::PARTITIONS).step_by(together) {
+        for first in (0..gradhive_model::partition::PARTITIONS).step_by(together) {
             let lanes = [0, 1].map(|lane| {
                 let [start, end] = [first, first + together]
                     .map(|bound| ids[lane].partition_point(|&id| partition_of(id) < bound));
@@ -309,7 +311,7 @@ fn an_update_that_is_spread_over_the_cores_has_the_bits_of_small_ones() {
         }
         rows(&table, &Vec::from_iter(0..50_000), Missing::Zeros)
     };
-    assert!(trained(1) == trained(gradhive_model::internal::PARTITIONS));
+    assert!(trained(1) == trained(gradhive_model::partition::PARTITIONS));
 
     let spec = spec(&[(gradients[0].len(), "adam")]);
     let dense = |len: usize| -> Vec<f32> {

@@ -12,7 +12,8 @@ use std::ops::Range;
 
 use gradhive_core::settings::Precision;
 use gradhive_core::{ServerId, ShardRange};
-use gradhive_model::internal::{Floats, ShardConfig};
+use gradhive_model::floats::Floats;
+use gradhive_model::spec::ShardConfig;
 use gradhive_rpc::Values;
 use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::Header;

@@ -2,7 +2,8 @@
 
 use gradhive_core::Generation;
 use gradhive_core::settings::Precision;
-use gradhive_model::internal::{Floats, ShardConfig};
+use gradhive_model::floats::Floats;
+use gradhive_model::spec::ShardConfig;
 use gradhive_params::DensePiece;
 use gradhive_rpc::proto::{Chunk, CopyResponse};
 use gradhive_rpc::{Payload, from_json, to_json};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradhive_core::Generation;
-use gradhive_model::internal::ShardConfig;
+use gradhive_model::spec::ShardConfig;
 use gradhive_rpc::proto::exchange_response;
 use gradhive_rpc::proto::{Chunk, ExchangeRequest, exchange_request};
 use gradhive_rpc::{Inbound, Outbound};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use gradhive_core::Generation;
-use gradhive_model::internal::Reshaping;
+use gradhive_model::warm_start::Reshaping;
 use gradhive_params::TableShard;
 use gradhive_rpc::proto::exchange_response::{self, Outcome};
 use gradhive_rpc::proto::{Chunk, exchange_request};

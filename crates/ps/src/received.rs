@@ -1,6 +1,6 @@
 //! The ids and values of one request, sorted into its parts as they arrive.
 
-use gradhive_model::internal::ShardConfig;
+use gradhive_model::spec::ShardConfig;
 use gradhive_rpc::Values;
 use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::Header;

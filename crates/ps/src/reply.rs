@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use gradhive_core::settings::Precision;
-use gradhive_model::internal::Floats;
+use gradhive_model::floats::Floats;
 use gradhive_params::Missing;
 use gradhive_rpc::CHUNK_BYTES;
 use gradhive_rpc::proto::Chunk;

@@ -3,9 +3,10 @@
 use bytes::Bytes;
 use gradhive_core::settings::Precision;
 use gradhive_model::Table;
-use gradhive_model::internal::{
-    LossValue, ShardConfig, all_finite, all_finite_unaligned, are_in_order,
-};
+use gradhive_model::floats::{all_finite, all_finite_unaligned};
+use gradhive_model::metrics::LossValue;
+use gradhive_model::partition::are_in_order;
+use gradhive_model::spec::ShardConfig;
 use gradhive_rpc::proto::exchange_request;
 pub use gradhive_rpc::proto::exchange_request::Confirmation;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gradhive_core::{Error, Result};
-use gradhive_model::internal::{Inheritance, Reshaping};
+use gradhive_model::warm_start::{Inheritance, Reshaping};
 use gradhive_params::{DensePiece, TableShard};
 use gradhive_storage::store::Location;
 use gradhive_storage::{Checkpoint, Part, ShardFile, ShardWriter, Unusable};

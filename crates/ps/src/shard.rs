@@ -4,7 +4,9 @@
 use std::ops::Range;
 
 use gradhive_core::{Applied, StepSet};
-use gradhive_model::internal::{PARTITIONS, ShardConfig, all_finite, partition_of};
+use gradhive_model::floats::all_finite;
+use gradhive_model::partition::{PARTITIONS, partition_of};
+use gradhive_model::spec::ShardConfig;
 use gradhive_params::{Contribution, DenseShard, RowContribution, TableShard};
 use gradhive_rpc::Payload;
 use gradhive_rpc::proto::Staleness;

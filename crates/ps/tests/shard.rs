@@ -1,7 +1,7 @@
 //! The rules by which a server takes pushes.
 
 use gradhive_core::{Plan, ServerId, ShardRange, StepSet};
-use gradhive_model::internal::{ModelSpec, ShardConfig, TensorSpec};
+use gradhive_model::spec::{ModelSpec, ShardConfig, TensorSpec};
 use gradhive_ps::{Confirmation, Exchange, Readiness, Received, Refusal, Shard};
 use gradhive_rpc::Payload;
 use gradhive_rpc::proto::exchange_request::{Header, Pull, Push};

@@ -4,14 +4,15 @@ use std::str::FromStr;
 
 use gradhive_core::settings::Settings;
 use gradhive_model::Table;
-use gradhive_model::internal::{self, ModelRequest, ModelSpec, Variable};
+use gradhive_model::engine::ModelRequest;
+use gradhive_model::spec::{self, ModelSpec, Variable};
 use pyo3::prelude::*;
 
 use crate::errors::raised;
 
 #[pyclass]
 pub(crate) struct Declaration {
-    declared: internal::Declaration,
+    declared: spec::Declaration,
     settings: Settings,
     /// Once it is finished.
     pub spec: Option<ModelSpec>,
@@ -19,11 +20,7 @@ pub(crate) struct Declaration {
 
 impl Declaration {
     pub(crate) fn new(ModelRequest { settings, schema }: ModelRequest) -> Self {
-        Self {
-            declared: internal::Declaration::new(schema),
-            settings: settings.clone(),
-            spec: None,
-        }
+        Self { declared: spec::Declaration::new(schema), settings: settings.clone(), spec: None }
     }
 }
 

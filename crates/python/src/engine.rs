@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use gradhive_core::{Error, Result};
 use gradhive_model::Table;
-use gradhive_model::internal::{
-    Engine, Floats, Inputs, LossValue, ModelSpec, Pending, Scored, Transform, Update, Wanted,
-};
+use gradhive_model::engine::{Engine, Inputs, Pending, Scored, Transform, Update, Wanted};
+use gradhive_model::floats::Floats;
+use gradhive_model::metrics::LossValue;
+use gradhive_model::spec::ModelSpec;
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 

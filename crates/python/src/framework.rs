@@ -6,7 +6,7 @@ use std::path::Path;
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, WorkerId};
-use gradhive_model::internal::{Engine, ModelRequest};
+use gradhive_model::engine::{Engine, ModelRequest};
 use gradhive_worker::{Framework, LoadedCode};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use gradhive_model::internal::{
-    Inputs, Lookup, PulledRows, RowGradients, Take, Tape, TapeGradient,
-};
+use gradhive_model::engine::{Inputs, RowGradients};
+use gradhive_model::gather::{PulledRows, Take, Tape, TapeGradient};
+use gradhive_model::lookup::Lookup;
 use gradhive_model::{Batch, Ids, Table};
 use numpy::ndarray::Dimension;
 use numpy::{IntoPyArray, PyArray, PyArray1, PyArray2, PyArray3, PyArrayMethods, PyReadonlyArray1};

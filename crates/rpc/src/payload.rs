@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 use gradhive_core::settings::Precision;
-use gradhive_model::internal::Floats;
+use gradhive_model::floats::Floats;
 use half::bf16;
 use tonic::Status;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use gradhive_core::{Generation, Placement, Result, ServerId, ShardRange};
-use gradhive_model::internal::partition_of;
+use gradhive_model::partition::partition_of;
 
 use crate::exchange::Lines;
 use crate::peer::Signed;

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use gradhive_core::unknown_name;
-use gradhive_model::internal::{Inputs, Take};
+use gradhive_model::engine::Inputs;
+use gradhive_model::gather::Take;
 use tch::{Device, Kind, Tensor};
 
 use crate::layers::conv;

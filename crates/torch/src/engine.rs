@@ -1,9 +1,8 @@
 //! Runs a [`Model`] for the worker loop.
 
 use gradhive_core::settings::Precision;
-use gradhive_model::internal::{
-    Engine, Inputs, ModelSpec, Pending, Scored, Transform, Wanted, guarded,
-};
+use gradhive_model::engine::{Engine, Inputs, Pending, Scored, Transform, Wanted, guarded};
+use gradhive_model::spec::ModelSpec;
 use tch::{Device, Tensor};
 
 use crate::autocast::Autocast;

@@ -1,6 +1,6 @@
 //! Float32 tensors in main memory, seen as slices.
 
-use gradhive_model::internal::Floats;
+use gradhive_model::floats::Floats;
 use tch::{Device, Kind, Tensor};
 
 /// As float32 in main memory. Autograd may give zeros that have no memory, or a view that negates its own.

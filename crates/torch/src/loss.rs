@@ -1,6 +1,6 @@
 //! A model's loss, and the usual ones.
 
-use gradhive_model::internal::LossValue;
+use gradhive_model::metrics::LossValue;
 use tch::{Device, Kind, Reduction, Tensor};
 
 use crate::host::HostTensor;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Params, quoted};
-use gradhive_model::internal::{Declaration, ModelSpec, Transform, Variable};
+use gradhive_model::engine::Transform;
+use gradhive_model::spec::{Declaration, ModelSpec, Variable};
 use serde::de::DeserializeOwned;
 use tch::{Kind, Tensor, nn};
 

@@ -82,7 +82,7 @@ impl CopyStream {
             let leave = self.library.get::<Leave>(b"aoti_torch_delete_cuda_stream_guard")?;
             let mut guard = null_mut();
             check(enter(self.stream, self.index, &mut guard))?;
-            let copied = gradhive_model::internal::guarded(copy);
+            let copied = gradhive_model::engine::guarded(copy);
             check(leave(guard)).and(copied)
         }
     }

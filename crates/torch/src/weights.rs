@@ -1,6 +1,7 @@
 //! Where pulled weights land, and their way to the model.
 
-use gradhive_model::internal::{Inputs, PulledRows};
+use gradhive_model::engine::Inputs;
+use gradhive_model::gather::PulledRows;
 use tch::{Device, Kind, Tensor};
 
 use crate::host::HostTensor;

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, WorkerId, unknown_name};
-use gradhive_model::internal::{Engine, ModelRequest, guarded};
+use gradhive_model::engine::{Engine, ModelRequest, guarded};
 use gradhive_worker::Framework;
 use tch::{Device, Tensor, nn};
 

@@ -8,7 +8,9 @@ use gradhive_core::{Error, ErrorKind, MinibatchId, Result, WorkerId, quoted};
 use gradhive_data::JobData;
 use gradhive_launch::Findings;
 use gradhive_model::LabelKind;
-use gradhive_model::internal::{Engine, Inputs, ModelSpec, Wanted, row_ranges};
+use gradhive_model::engine::{Engine, Inputs, Wanted};
+use gradhive_model::lookup::row_ranges;
+use gradhive_model::spec::ModelSpec;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::feed::{Key, Prepared, Preparer};

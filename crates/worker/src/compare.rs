@@ -8,9 +8,9 @@ use gradhive_core::Result;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
 use gradhive_data::JobData;
-use gradhive_model::internal::{
-    AxisPlaces, Engine, ModelRequest, Places, Reshaping, TensorSpec, Unshared,
-};
+use gradhive_model::engine::{Engine, ModelRequest};
+use gradhive_model::spec::TensorSpec;
+use gradhive_model::warm_start::{AxisPlaces, Places, Reshaping, Unshared};
 use gradhive_model::{DenseFeature, Schema};
 use gradhive_storage::Manifest;
 

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use gradhive_model::Batch;
-use gradhive_model::internal::{Engine, Inputs, Scored, Wanted, all_finite};
+use gradhive_model::engine::{Engine, Inputs, Scored, Wanted};
+use gradhive_model::floats::all_finite;
 
 /// Each takes a forward pass.
 const MOST_COLUMNS_TRIED: usize = 256;

@@ -8,7 +8,8 @@ use gradhive_control::Work;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Error, MinibatchId, Result};
 use gradhive_data::{BatchReader, JobData};
-use gradhive_model::internal::{Deduplicator, Lookup, Transform, guarded};
+use gradhive_model::engine::{Transform, guarded};
+use gradhive_model::lookup::{Deduplicator, Lookup};
 use gradhive_model::{Batch, Table};
 
 /// Minibatches asked for ahead of time. More would leave the cache before they are used.

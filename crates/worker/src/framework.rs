@@ -7,7 +7,8 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, WorkerId, quoted, unknown_name};
 use gradhive_data::JobData;
 use gradhive_launch::LoadedCode;
-use gradhive_model::internal::{Engine, ModelRequest, ModelSpec};
+use gradhive_model::engine::{Engine, ModelRequest};
+use gradhive_model::spec::ModelSpec;
 
 /// Builds models: `tch`, or another.
 pub trait Framework {

@@ -1,7 +1,10 @@
 //! What is done to a minibatch's gradients before any of them is pushed.
 
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::{Floats, LossValue, ModelSpec, Scored, Update, all_finite};
+use gradhive_model::engine::{Scored, Update};
+use gradhive_model::floats::{Floats, all_finite};
+use gradhive_model::metrics::LossValue;
+use gradhive_model::spec::ModelSpec;
 
 const REMEDY: &str =
     "lower --learning-rate, set --clip-norm, or look for extreme values in the data";

@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use gradhive_core::settings::Precision;
-use gradhive_model::internal::{Floats, ModelSpec, RowGradients};
+use gradhive_model::engine::RowGradients;
+use gradhive_model::floats::Floats;
+use gradhive_model::spec::ModelSpec;
 use gradhive_rpc::proto::Chunk;
 
 /// Stands for absent gradients, and for the gaps between tensors.
@@ -57,7 +59,7 @@ pub(crate) fn rows(
 
 #[cfg(test)]
 mod tests {
-    use gradhive_model::internal::TensorSpec;
+    use gradhive_model::spec::TensorSpec;
     use gradhive_rpc::Payload;
 
     use super::*;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Error, Result};
-use gradhive_model::internal::{
-    Columns, Deduplicator, Engine, Inputs, ModelSpec, Scored, TensorSpec, Update, Wanted, guarded,
-    row_ranges,
-};
+use gradhive_model::engine::{Engine, Inputs, Scored, Update, Wanted, guarded};
+use gradhive_model::lookup::{Deduplicator, row_ranges};
+use gradhive_model::spec::{ModelSpec, TensorSpec};
+use gradhive_model::values::Columns;
 use gradhive_model::{DenseFeature, Ids, Label, LabelKind, Schema};
 
 use crate::feed::Prepared;

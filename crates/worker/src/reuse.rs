@@ -1,7 +1,8 @@
 //! `--get-model-steps`: computing on dense weights that were pulled some minibatches ago.
 
 use gradhive_core::settings::Settings;
-use gradhive_model::internal::{Engine, ModelSpec, Update};
+use gradhive_model::engine::{Engine, Update};
+use gradhive_model::spec::ModelSpec;
 use gradhive_params::{Contribution, DenseShard};
 
 /// Decides when the dense weights must be pulled, and keeps them moving in between.

@@ -2,7 +2,8 @@
 
 use gradhive_core::{Error, MinibatchId, Result, quoted};
 use gradhive_data::{JobData, Split};
-use gradhive_model::internal::{Engine, Inputs, ModelSpec, Wanted};
+use gradhive_model::engine::{Engine, Inputs, Wanted};
+use gradhive_model::spec::ModelSpec;
 
 use crate::control::Score;
 use crate::culprit::{self, Culprit};

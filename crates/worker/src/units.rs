@@ -7,7 +7,8 @@
 use gradhive_core::Result;
 use gradhive_data::JobData;
 use gradhive_model::Schema;
-use gradhive_model::internal::{Engine, TensorSpec, Wanted};
+use gradhive_model::engine::{Engine, Wanted};
+use gradhive_model::spec::TensorSpec;
 
 use crate::probe::{Probe, Reach};
 

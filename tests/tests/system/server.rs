@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use gradhive_core::{Applied, Generation, Holder, Placement, Plan, Role, ServerId, ShardRange};
 use gradhive_model::Table;
-use gradhive_model::internal::{ModelSpec, ShardConfig, TensorSpec, partition_of};
+use gradhive_model::partition::partition_of;
+use gradhive_model::spec::{ModelSpec, ShardConfig, TensorSpec};
 use gradhive_rpc::proto::exchange_request::{Confirmation, Header, Pull, Push};
 use gradhive_rpc::proto::parameter_server_client::ParameterServerClient;
 use gradhive_rpc::proto::{self, Chunk, ExchangeRequest, read_request, write_request};

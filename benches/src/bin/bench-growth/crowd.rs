@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gradhive_benches::{clocked_job, memory_bytes};
 use gradhive_harness::{Launcher, Result, Role};
 use gradhive_model::Table;
-use gradhive_model::internal::ModelSpec;
+use gradhive_model::spec::ModelSpec;
 use gradhive_rpc::proto::report_request::{Done, Outcome};
 use gradhive_rpc::proto::{self, lease::Task};
 use gradhive_rpc::{MasterClient, Peer, Token, to_json};

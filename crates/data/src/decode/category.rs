@@ -2,7 +2,7 @@
 
 use gradhive_core::Result;
 use gradhive_core::settings::Pooling;
-use gradhive_model::internal::{Holds, IdHash, Namespace, Recipe, spell_category};
+use gradhive_model::values::{Holds, IdHash, Namespace, Recipe, spell_category};
 use gradhive_model::{Schema, SparseFeature, cross_id};
 
 use super::array;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use gradhive_model::internal::{Columns, prefetch};
+use gradhive_model::prefetch::prefetch;
+use gradhive_model::values::Columns;
 use gradhive_model::{Batch, Ids, Schema};
 
 /// Records whose ids are turned into columns together, while the next ones are loaded.

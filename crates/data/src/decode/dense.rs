@@ -2,7 +2,7 @@
 
 use gradhive_core::{Error, Result, quoted};
 use gradhive_model::DenseFeature;
-use gradhive_model::internal::Scaler;
+use gradhive_model::values::Scaler;
 
 use super::array::{self, Element};
 use super::number::Numbers;

@@ -17,7 +17,7 @@ use dense::DenseSource;
 pub(crate) use dense::is_scaled_per_element;
 use gradhive_core::{Result, quoted};
 use gradhive_model::Schema;
-use gradhive_model::internal::Namespace;
+use gradhive_model::values::Namespace;
 use number::{Numbers, in_column};
 use speller::Speller;
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use chrono::{DateTime, NaiveDate};
 use gradhive_core::quoted;
 use gradhive_core::settings::DateOrder;
-use gradhive_model::internal::{
+use gradhive_model::values::{
     DateText, Holds, IdHash, InexactFloat, is_plain, read_date, spell_category, spell_float,
 };
 

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 pub(crate) use census::LabelCensus;
 use gradhive_core::{Error, quoted};
-use gradhive_model::internal::spell_category;
+use gradhive_model::values::spell_category;
 use gradhive_model::{Label, LabelKind};
 
 const MAX_CLASSES: usize = 100_000;

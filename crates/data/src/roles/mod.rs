@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use excluded::{LeftOut, Reason};
 use gradhive_core::settings::{FeatureSettings, NameList, Scaling, Settings};
 use gradhive_core::{Error, Result, quoted, unknown_name};
-use gradhive_model::internal::IdHash;
+use gradhive_model::values::IdHash;
 use gradhive_model::{Label, LabelKind, Schema, SparseFeature};
 
 use crate::Notes;

@@ -3,7 +3,7 @@
 use gradhive_core::settings::DateOrder;
 use gradhive_core::{Result, quoted};
 use gradhive_model::Schema;
-use gradhive_model::internal::{DateText, Holds};
+use gradhive_model::values::{DateText, Holds};
 use rayon::prelude::*;
 
 use super::{SAMPLE_ROWS, unanimous};

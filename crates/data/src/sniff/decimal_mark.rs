@@ -3,7 +3,7 @@
 use gradhive_core::settings::DecimalMark::{self, Comma, Point};
 use gradhive_core::{Error, Result, quoted};
 use gradhive_model::Schema;
-use gradhive_model::internal::Holds;
+use gradhive_model::values::Holds;
 use rayon::prelude::*;
 
 use super::{SAMPLE_ROWS, unanimous};

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use codes::WholeNumbers;
 use distinct::Distinct;
 use gradhive_core::settings::Scaling;
-use gradhive_model::internal::{Holds, IdHash};
+use gradhive_model::values::{Holds, IdHash};
 use gradhive_model::{DenseFeature, Schema, SparseFeature};
 use histogram::Histogram;
 use moments::Moments;

@@ -4,7 +4,7 @@
 //! that. Unlike the deviation, it says how far apart ordinary values are, whatever else there is.
 
 use gradhive_core::random::mix;
-use gradhive_model::internal::Scaler;
+use gradhive_model::values::Scaler;
 
 use super::moments::Moments;
 

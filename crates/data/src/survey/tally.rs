@@ -1,6 +1,6 @@
 //! The kinds of value that a column has.
 
-use gradhive_model::internal::Holds;
+use gradhive_model::values::Holds;
 
 use super::text_kinds::TextKinds;
 use crate::decode::array::image_shape;

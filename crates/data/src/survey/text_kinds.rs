@@ -1,7 +1,7 @@
 //! Whether a column's texts are all numbers or all dates, whatever type the file gives them.
 
 use gradhive_core::settings::DecimalMark;
-use gradhive_model::internal::{Holds, read_date};
+use gradhive_model::values::{Holds, read_date};
 
 use crate::durations;
 use crate::marks::plain_number;

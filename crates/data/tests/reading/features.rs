@@ -1,6 +1,9 @@
 //! The keys of `[features.NAME]`, and several labels.
 
-use gradhive_model::internal::{Deduplicator, Gather, Namespace, inherit_schema};
+use gradhive_model::gather::Gather;
+use gradhive_model::lookup::Deduplicator;
+use gradhive_model::values::Namespace;
+use gradhive_model::warm_start::inherit_schema;
 use gradhive_model::{LabelKind, Table, cross_id, value_id};
 
 use super::*;

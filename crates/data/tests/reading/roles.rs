@@ -2,7 +2,7 @@
 
 use gradhive_core::random::mix;
 use gradhive_data::fit_after;
-use gradhive_model::internal::inherit_schema;
+use gradhive_model::warm_start::inherit_schema;
 
 use super::*;
 

@@ -1,7 +1,7 @@
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
 use gradhive_core::settings::Precision;
-use gradhive_model::internal::Floats;
+use gradhive_model::floats::Floats;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use proptest::prelude::*;

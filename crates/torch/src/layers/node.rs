@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::ManuallyDrop;
 
-use gradhive_model::internal::guarded;
+use gradhive_model::engine::guarded;
 use tch::{Kind, Tensor};
 use torch_sys::C_tensor;
 

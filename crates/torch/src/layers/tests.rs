@@ -113,7 +113,7 @@ fn an_input_that_autograd_refuses_is_the_models_error() {
     let mut x = x * 2;
     let stale = x.chunk(2, 0).remove(0);
     let _ = x.relu_();
-    let outcome = gradhive_model::internal::guarded(|| Ok(linear_relu(&stale, &weight, &bias)));
+    let outcome = gradhive_model::engine::guarded(|| Ok(linear_relu(&stale, &weight, &bias)));
     let error = outcome.unwrap_err().to_string();
     assert!(error.contains("is a view and its base"), "{error}");
 }

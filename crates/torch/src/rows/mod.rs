@@ -3,7 +3,8 @@
 mod on_device;
 mod on_host;
 
-use gradhive_model::internal::{Pending, Take, Update};
+use gradhive_model::engine::{Pending, Update};
+use gradhive_model::gather::Take;
 pub(crate) use on_device::DeviceRows;
 pub(crate) use on_host::HostRows;
 use tch::Tensor;

@@ -1,8 +1,8 @@
 //! Gathers for a GPU. Only distinct rows cross the bus, in both directions.
 
-use gradhive_model::internal::{
-    Gather, Inputs, Pending, RowGradients, Take, Term, Update, guarded, row_ranges,
-};
+use gradhive_model::engine::{Inputs, Pending, RowGradients, Update, guarded};
+use gradhive_model::gather::{Gather, Take, Term};
+use gradhive_model::lookup::row_ranges;
 use tch::{Device, Kind, Tensor};
 
 use crate::error::in_model;

@@ -1,6 +1,7 @@
 //! Gathers for the CPU: tensors over a [`Tape`].
 
-use gradhive_model::internal::{PulledRows, RowGradients, Take, Tape, TapeGradient};
+use gradhive_model::engine::RowGradients;
+use gradhive_model::gather::{PulledRows, Take, Tape, TapeGradient};
 use tch::Tensor;
 
 use crate::host::{HostRecords, HostTensor};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gradhive_core::{Error, Result};
 use gradhive_model::Schema;
-use gradhive_model::internal::IndexRun;
+use gradhive_model::values::IndexRun;
 use rangemap::RangeInclusiveMap;
 
 use super::layout::{FieldKind, Layout, ffm_fields, is_ffm, libsvm_layout, set_layout};

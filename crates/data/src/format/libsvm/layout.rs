@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use gradhive_model::Schema;
-use gradhive_model::internal::IndexRun;
+use gradhive_model::values::IndexRun;
 use serde::{Deserialize, Serialize};
 
 use super::{FEATURES, QID};

@@ -3,7 +3,7 @@
 use gradhive_core::{Applied, Plan, ServerId, ShardRange};
 use serde::{Deserialize, Serialize};
 
-use super::spec::ModelSpec;
+use super::ModelSpec;
 
 /// What a server needs to know of a job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,13 +7,23 @@ use serde::{Deserialize, Serialize};
 use super::auc::Auc;
 use super::baseline::LabelSums;
 use super::grouped::{self, Ranked};
-use super::{Baseline, Columns, IdCounts, LossValue, Metric};
+use super::{Baseline, IdCounts, Metric};
+use crate::batch::Columns;
 use crate::{Label, LabelKind, Schema};
 
 /// On fewer records, a comparison with a constant says more about them than about the model.
 const LEAST_COMPARED_RECORDS: u64 = 30;
 /// A model with this AUC tells the classes apart, even if its outputs are not probabilities.
 const RANKING_AUC: f64 = 0.55;
+
+/// A mean loss, and what it is a mean over.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct LossValue {
+    /// The mean.
+    pub mean: f64,
+    /// Its weight among other minibatches.
+    pub denominator: f64,
+}
 
 /// Weighted sums over some records.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

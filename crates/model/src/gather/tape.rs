@@ -2,7 +2,9 @@
 //!
 //! A framework makes the tensors, and differentiates up to them. The tape goes on to the rows.
 
-use super::{Inputs, Machine, Pairs, RowGradients, RowSums, Take, row_ranges};
+use super::{Machine, Pairs, RowSums, Take};
+use crate::engine::{Inputs, RowGradients};
+use crate::lookup::row_ranges;
 use crate::{Ids, Table};
 
 /// A minibatch with its distinct rows.

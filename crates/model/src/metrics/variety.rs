@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::{Columns, Metric, grouped};
+use super::{Metric, grouped};
+use crate::batch::Columns;
 use crate::{LabelKind, Schema};
 
 /// A metric that has the same value for every model, or none.

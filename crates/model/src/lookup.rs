@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{PARTITIONS, partition_of};
+use crate::partition::{PARTITIONS, partition_of};
 use crate::{Batch, Result, Table};
 
 /// The rows that a minibatch needs from one table.

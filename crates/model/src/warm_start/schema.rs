@@ -3,7 +3,8 @@
 use gradhive_core::quoted;
 use gradhive_core::settings::Pooling;
 
-use super::{Recipe, Scaler};
+use crate::scaler::Scaler;
+use crate::schema::Recipe;
 use crate::{DenseFeature, Label, LabelKind, Schema, SparseFeature};
 
 /// Gives `schema` the transforms, order of features and classes that `saved` was fitted with, so

@@ -7,8 +7,10 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Optimizer, Result, Schedule, quoted, unknown_name};
 use serde::{Deserialize, Serialize};
 
-use super::{Bounds, Metric, PARTITIONS};
 use crate::Table;
+use crate::metrics::Metric;
+use crate::partition::PARTITIONS;
+use crate::table::Bounds;
 
 /// Tensors start on a cache line, as libtorch's own do: its kernels are faster for it.
 const TENSOR_ALIGNMENT: usize = 16;

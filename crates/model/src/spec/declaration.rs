@@ -3,7 +3,8 @@
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Optimizer, Result, Schedule, quoted, unknown_name};
 
-use super::{Metric, ModelSpec, TensorSpec};
+use super::{ModelSpec, TensorSpec};
+use crate::metrics::Metric;
 use crate::{Schema, Table};
 
 /// A dense tensor of a model.

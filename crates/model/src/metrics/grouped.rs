@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::auc::Auc;
-use super::{Columns, Namespace};
+use crate::batch::Columns;
+use crate::hash::Namespace;
 
 /// A group, a score, whether the record is positive, and its weight.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gradhive_core::PARTITIONS;
+pub use gradhive_core::PARTITIONS;
 use gradhive_core::random::mix;
 
 /// The partition of a row. Ids are mixed first, since a transform may make any ids it likes.

@@ -5,8 +5,9 @@ use std::ops::Range;
 use multiversion::multiversion;
 
 use super::pairs::blockwise;
-use super::{Floats, RowGradients};
 use crate::Ids;
+use crate::engine::RowGradients;
+use crate::floats::Floats;
 
 /// Adds `weight` times row `row` to vector `slot` of a record's output.
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +18,7 @@ pub struct Term {
     pub weight: f32,
 }
 
-/// A feature, with its entry of [`Lookup::positions`](super::Lookup::positions).
+/// A feature, with its entry of [`Lookup::positions`](crate::lookup::Lookup::positions).
 type Feature<'a> = (&'a Ids, &'a [u32]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

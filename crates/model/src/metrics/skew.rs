@@ -6,7 +6,8 @@ use std::fmt;
 use gradhive_core::quoted;
 use serde::{Deserialize, Serialize};
 
-use super::{Bounds, Lookup};
+use crate::lookup::Lookup;
+use crate::table::Bounds;
 use crate::{Schema, Table};
 
 /// A share is high only if it is this much above the expected one,
@@ -148,8 +149,9 @@ impl fmt::Display for Finding<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Columns, Deduplicator};
     use super::*;
+    use crate::batch::Columns;
+    use crate::lookup::Deduplicator;
     use crate::{DenseFeature, Label, LabelKind, SparseFeature};
 
     #[test]

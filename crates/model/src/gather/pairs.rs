@@ -5,7 +5,7 @@
 
 use multiversion::multiversion;
 
-use super::gather::with_width;
+use super::rows::with_width;
 
 /// For each record, the sum of its fields' vectors.
 #[derive(Debug)]

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use gradhive_core::{quoted, unknown_name};
 
-use super::{Gather, Inputs};
+use super::Gather;
+use crate::engine::Inputs;
 use crate::{Ids, Result, Table};
 
 /// A [`Gather`] that borrows nothing.

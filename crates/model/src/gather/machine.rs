@@ -5,7 +5,8 @@
 
 use multiversion::multiversion;
 
-use super::{RowSums, prefetch};
+use super::RowSums;
+use crate::prefetch::prefetch;
 
 /// One minibatch's, between its two passes.
 #[derive(Debug)]
@@ -35,7 +36,7 @@ macro_rules! in_blocks {
 }
 
 impl Machine {
-    /// For `features`, each with its entry of [`Lookup::positions`](super::Lookup::positions), whose
+    /// For `features`, each with its entry of [`Lookup::positions`](crate::lookup::Lookup::positions), whose
     /// rows have fewer than 2^32 values in all.
     pub fn new(features: &[Vec<u32>], dim: usize) -> Self {
         let records = features.first().map_or(0, Vec::len);

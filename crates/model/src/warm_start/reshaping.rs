@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ModelSpec, TensorSpec};
+use crate::spec::{ModelSpec, TensorSpec};
 use crate::{DenseFeature, Schema, SparseFeature};
 
 /// The names of one schema's features that another lacks, or has with another meaning.

@@ -1,12 +1,18 @@
 //! The boundary between the worker loop and a framework: flat float buffers both ways.
 
+mod guard;
+
 use std::sync::Arc;
 
 use gradhive_core::Result;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
+pub use guard::guarded;
 
-use super::{Floats, Lookup, Metric, ModelSpec};
+use crate::floats::Floats;
+use crate::lookup::Lookup;
+use crate::metrics::{LossValue, Metric};
+use crate::spec::ModelSpec;
 use crate::{Batch, Schema};
 
 /// Changes a batch before its rows are pulled, given a seed and, in training, the epoch.
@@ -39,15 +45,6 @@ pub struct Inputs<'a> {
     pub seed: u64,
     /// Epochs finished before this minibatch.
     pub epoch: u64,
-}
-
-/// A mean loss, and what it is a mean over.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct LossValue {
-    /// The mean.
-    pub mean: f64,
-    /// Its weight among other minibatches.
-    pub denominator: f64,
 }
 
 /// The gradient of each row of a [`Lookup`].
@@ -124,7 +121,7 @@ pub trait Engine {
     fn dense_mut(&mut self) -> &mut [f32];
 
     /// Room for the rows that the next call computes with, laid out as
-    /// [`row_ranges`](super::row_ranges) says.
+    /// [`row_ranges`](crate::lookup::row_ranges) says.
     fn rows_mut(&mut self, values: usize) -> Result<&mut [f32]>;
 
     /// Says that those are written, so that they can start for the device.

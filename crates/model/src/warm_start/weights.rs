@@ -2,7 +2,8 @@
 
 use gradhive_core::{Optimizer, quoted};
 
-use super::{ModelSpec, Reshaping};
+use super::Reshaping;
+use crate::spec::ModelSpec;
 
 /// Where a saved tensor or table goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,7 +112,7 @@ pub fn list_mismatches(mismatches: &[String]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::internal::TensorSpec;
+    use crate::spec::TensorSpec;
 
     fn spec(tensors: &[(&str, usize, &str)]) -> ModelSpec {
         let tensor = |&(name, len, optimizer): &(&str, usize, &str)| TensorSpec {

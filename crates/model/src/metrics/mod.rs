@@ -1,0 +1,15 @@
+//! How good a model is on some data: its metrics, their baselines, and how far the data has moved.
+
+mod auc;
+mod baseline;
+mod grouped;
+mod metric;
+mod skew;
+mod state;
+mod variety;
+
+pub use baseline::Baseline;
+pub use metric::Metric;
+pub use skew::{Finding, IdCounts, Share, Skew};
+pub use state::{LossValue, MetricState};
+pub use variety::{FixedMetric, Variety};
