@@ -20,7 +20,7 @@ use rustix::process::{Pid, Signal, kill_process};
 pub use s3::{S3Server, s3_variables};
 
 /// Only turns a hang into a failure: no test depends on speed.
-const PATIENCE: Duration = Duration::from_secs(900);
+const TIMEOUT: Duration = Duration::from_secs(900);
 /// Set on every process of a sandbox, and inherited by their children.
 const MARK: &str = "GRADHIVE_TEST_SANDBOX";
 
@@ -57,7 +57,7 @@ pub fn wait_until<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

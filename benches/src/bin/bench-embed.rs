@@ -7,7 +7,7 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Result, WorkerId};
 use gradhive_model::Table;
 use gradhive_model::engine::{
-    Engine, Inputs, ModelRequest, Pending, RowGradients, Scored, Transform, Update, Wanted,
+    Engine, Inputs, ModelRequest, PendingUpdate, RowGradients, Scored, Transform, Update, Wanted,
 };
 use gradhive_model::floats::Floats;
 use gradhive_model::metrics::LossValue;
@@ -81,7 +81,7 @@ impl Engine for Rows {
         Ok(())
     }
 
-    fn train(&mut self, inputs: Inputs) -> Result<Pending> {
+    fn train(&mut self, inputs: Inputs) -> Result<PendingUpdate> {
         let (loss, present) = (self.descend(), vec![true; inputs.lookups[0].ids.len()]);
         let values = Floats::new(self.buffer.clone()).part(0..self.len);
         let rows = vec![RowGradients { values, present }];

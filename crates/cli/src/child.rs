@@ -3,14 +3,15 @@
 use std::process::{Command, ExitStatus, Stdio};
 
 use gradhive_core::{Error, Result, Role};
-use gradhive_launch::{ORDER_FLAG, Order, sibling_program};
+use gradhive_launch::{JOB_SPEC_FLAG, JobSpec, sibling_program};
 use rustix::process::Signal;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout};
 
-/// Starts `command` with `order` on its standard input, and its other streams piped.
-pub async fn spawn_with(command: Command, order: &Order) -> Result<Child> {
-    let json = serde_json::to_vec(order).map_err(|e| Error::input(format!("bad settings: {e}")))?;
+/// Starts `command` with `job_spec` on its standard input, and its other streams piped.
+pub async fn spawn_with(command: Command, job_spec: &JobSpec) -> Result<Child> {
+    let json =
+        serde_json::to_vec(job_spec).map_err(|e| Error::input(format!("bad settings: {e}")))?;
     let (program, mut command) =
         (command.get_program().to_owned(), tokio::process::Command::from(command));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -31,18 +32,18 @@ pub struct MasterChild {
 }
 
 impl MasterChild {
-    pub async fn spawn(order: &Order) -> Result<Self> {
+    pub async fn spawn(job_spec: &JobSpec) -> Result<Self> {
         let mut command = Command::new(sibling_program("gradhive-master")?);
-        command.arg(format!("--{ORDER_FLAG}"));
-        gradhive_process::mark(&mut command, Role::Master, &order.folder())?;
+        command.arg(format!("--{JOB_SPEC_FLAG}"));
+        gradhive_process::mark(&mut command, Role::Master, &job_spec.folder())?;
         // Training goes on if this process is killed. Scores would have nowhere to go.
-        if order.evaluate_model.is_some() {
+        if job_spec.evaluate_model.is_some() {
             let die_with_parent =
                 || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
             // SAFETY: the closure makes one system call, and neither allocates nor locks.
             unsafe { std::os::unix::process::CommandExt::pre_exec(&mut command, die_with_parent) };
         }
-        let mut child = spawn_with(command, order).await?;
+        let mut child = spawn_with(command, job_spec).await?;
         let (stdout, mut stderr) =
             child.stdout.take().zip(child.stderr.take()).expect("both are piped");
         let complaints = tokio::spawn(async move {

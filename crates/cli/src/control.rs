@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, Result, Role};
-use gradhive_process::PatienceArgs;
+use gradhive_process::TimeoutArgs;
 use gradhive_rpc::proto::{ScaleRequest, ScaleResponse};
 use gradhive_rpc::{CallError, MasterClient};
 use gradhive_storage::{JobFolder, JobStatus, Summary};
@@ -37,7 +37,7 @@ pub struct StopArgs {
 
 /// Fails once a master has been silent for longer than it takes `gradhive train` to replace one.
 fn check_silence(folder: &JobFolder, heard: Instant) -> Result<()> {
-    let longest = PatienceArgs::default().silence_timeout.0 + 5 * remote::RELAUNCH_WAIT;
+    let longest = TimeoutArgs::default().silence_timeout.0 + 5 * remote::RELAUNCH_WAIT;
     if heard.elapsed() < longest {
         return Ok(());
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, ErrorKind, Result};
-use gradhive_process::{PatienceArgs, Signals, working_dir};
+use gradhive_process::{Signals, TimeoutArgs, working_dir};
 use gradhive_storage::{Checkpoint, CheckpointId, JobFolder, Saved};
 
 use crate::display::Display;
@@ -44,7 +44,7 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
     let FollowArgs { follow, start_delay, throttle, connect_timeout } = args.following.clone();
     let folder =
         JobFolder::new(&anchored(&working_dir()?, follow.as_deref().unwrap_or(Path::new("."))));
-    let patience = connect_timeout.unwrap_or(PatienceArgs::default().connect_timeout);
+    let timeout = connect_timeout.unwrap_or(TimeoutArgs::default().connect_timeout);
     let (mut heard, checkpoints, mut seen) =
         (Instant::now(), folder.checkpoints(), BTreeSet::new());
     let mut queue = Queue {
@@ -102,9 +102,12 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
                     .map_err(|error| error.within("the job has ended"))?);
             }
             None if is_running => heard = Instant::now(),
-            None if heard.elapsed() >= patience.0 => {
+            None if heard.elapsed() >= timeout.0 => {
                 let folder = folder.path().display();
-                return Err(Error::failed(format!("no master has run in {folder} for {patience}; check --follow, or resume the job")).into());
+                return Err(Error::failed(format!(
+                    "no master has run in {folder} for {timeout}; check --follow, or resume the job"
+                ))
+                .into());
             }
             None => {}
         }

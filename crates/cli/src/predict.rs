@@ -45,12 +45,12 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let (weights, kept) = (open_model(&args.model)?, args.keep_columns.unwrap_or_default().0);
     let mut scoring =
         Scoring::new(&weights, args.prediction_data, Default::default(), args.scoring)?;
-    scoring.order.predicts = true;
+    scoring.job_spec.predicts = true;
     let path = anchored(&gradhive_process::working_dir()?, &args.output);
-    let output = Output::new(&path, &weights.model().inputs, &scoring.order.settings, &kept)?;
+    let output = Output::new(&path, &weights.model().inputs, &scoring.job_spec.settings, &kept)?;
     let Summary { model_version: version, skew, .. } = scoring.run()?;
 
-    let folder = scoring.order.folder();
+    let folder = scoring.job_spec.folder();
     let lost =
         || Error::failed(format!("{} has lost its files; set TMPDIR", folder.path().display()));
     let split = folder

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use gradhive_core::Result;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{Device, JobFlags, Launcher, NameList, PathList, Settings};
-use gradhive_launch::{Consent, Order, change_on_disk, zoo_to_score};
+use gradhive_launch::{Consent, JobSpec, change_on_disk, zoo_to_score};
 use gradhive_model::metrics::Metric;
 use gradhive_process::working_dir;
 use gradhive_storage::{Manifest, Saved, Summary, other_code_to_score};
@@ -105,7 +105,7 @@ pub fn open_model(path: &Path) -> Result<Saved> {
 }
 
 pub struct Scoring {
-    pub order: Order,
+    pub job_spec: JobSpec,
     scratch: TempDir,
     _converted: Option<TempDir>,
 }
@@ -145,18 +145,18 @@ impl Scoring {
         };
         let settings = Settings::resolve(None, flags, &working_dir()?)?;
         settings.check_ranges()?;
-        let mut order = Order {
+        let mut job_spec = JobSpec {
             evaluate_model: Some(weights.folder().to_owned()),
             inherits_metrics,
-            ..Order::new(settings)
+            ..JobSpec::new(settings)
         };
-        order.prepare_plugin()?;
-        let _converted = apply_reader(&mut order.settings, order.plugin.as_ref())?;
-        Ok(Self { order, scratch, _converted })
+        job_spec.prepare_plugin()?;
+        let _converted = apply_reader(&mut job_spec.settings, job_spec.plugin.as_ref())?;
+        Ok(Self { job_spec, scratch, _converted })
     }
 
     pub fn run(&mut self) -> Result<Summary, Failure> {
-        let outcome = supervise::run(self.order.clone());
+        let outcome = supervise::run(self.job_spec.clone());
         // The error may point at the logs.
         self.scratch.disable_cleanup(matches!(outcome, Err(Failure::Told(1) | Failure::Own(_))));
         outcome

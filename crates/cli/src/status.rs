@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
-use gradhive_core::{ErrorKind, Result, printable, tamed};
+use gradhive_core::{ErrorKind, Result, printable, sanitize};
 use gradhive_monitor::{Report, Vitals};
 use gradhive_rpc::proto::Process;
 use gradhive_storage::Breakdown;
@@ -16,7 +16,7 @@ use crate::target::{Target, TargetArgs};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a job that was running may be out of sight, or without a master, before the watch ends.
-const WATCH_PATIENCE: Duration = Duration::from_secs(60);
+const WATCH_TIMEOUT: Duration = Duration::from_secs(60);
 /// Moves the cursor to the top, and erases what is below it.
 const CLEAR: &str = "\x1b[H\x1b[J";
 
@@ -41,9 +41,9 @@ pub fn run(args: Args) -> Result<()> {
     let pause = || runtime.block_on(async { tokio::time::sleep(WATCH_INTERVAL).await });
     let mut last_running = None::<Instant>;
     loop {
-        let is_patient = last_running.is_some_and(|at| at.elapsed() < WATCH_PATIENCE);
+        let may_wait = last_running.is_some_and(|at| at.elapsed() < WATCH_TIMEOUT);
         let report = match runtime.block_on(observer.look()) {
-            Err(error) if is_patient && error.kind == ErrorKind::Failed => {
+            Err(error) if may_wait && error.kind == ErrorKind::Failed => {
                 gradhive_process::say(&format!("warning: {error}"));
                 pause();
                 continue;
@@ -51,7 +51,7 @@ pub fn run(args: Args) -> Result<()> {
             found => found?,
         };
         last_running = report.is_running.then(Instant::now).or(last_running);
-        let goes_on = args.watch && (report.is_running || (is_patient && report.summary.is_none()));
+        let goes_on = args.watch && (report.is_running || (may_wait && report.summary.is_none()));
         let text = if args.json {
             format!("{}\n", report.to_json())
         } else {
@@ -60,7 +60,7 @@ pub fn run(args: Args) -> Result<()> {
                 .filter(|_| report.is_running)
                 .map_or(Ok(None), remote::page_address)?;
             let (start, end) = (if redraws { CLEAR } else { "" }, if goes_on { "\n" } else { "" });
-            format!("{start}{}{end}", tamed(&in_words(&report, page)))
+            format!("{start}{}{end}", sanitize(&in_words(&report, page)))
         };
         if !(try_print(&text)? && goes_on) {
             return Ok(());

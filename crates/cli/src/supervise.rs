@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Span;
 use gradhive_core::{Error, ErrorKind, Result, Role};
-use gradhive_launch::{Order, Standing, describe_exit};
+use gradhive_launch::{JobSpec, ResumeState, describe_exit};
 use gradhive_process::{Signals, find_marked, kill_orphans, say, timeout_awake};
 use gradhive_storage::{JobFolder, JobStatus, Summary};
 use tokio::time::sleep;
@@ -43,11 +43,11 @@ impl From<Error> for Failure {
     }
 }
 
-/// Carries out `order`, and returns the summary of a job that succeeded.
-pub fn run(mut order: Order) -> Result<Summary, Failure> {
-    prepare_plugin(&mut order)?;
+/// Carries out `job_spec`, and returns the summary of a job that succeeded.
+pub fn run(mut job_spec: JobSpec) -> Result<Summary, Failure> {
+    prepare_plugin(&mut job_spec)?;
     gradhive_process::runtime(0)?.block_on(async {
-        let folder = order.folder();
+        let folder = job_spec.folder();
         let mut supervisor = Supervisor {
             remote: Remote::new(&folder),
             signals: Signals::new()?,
@@ -58,7 +58,7 @@ pub fn run(mut order: Order) -> Result<Summary, Failure> {
             warned_of: None,
             deaths: (0, None),
             folder,
-            order,
+            job_spec,
         };
         loop {
             if let Some(outcome) = supervisor.turn().await.transpose() {
@@ -69,13 +69,14 @@ pub fn run(mut order: Order) -> Result<Summary, Failure> {
 }
 
 /// A job that has succeeded needs none, and a running one must not have its program built anew.
-pub fn prepare_plugin(order: &mut Order) -> Result<()> {
-    let folder = order.folder();
-    let is_done = || Ok::<_, Error>(matches!(order.clone().examine()?, Standing::Succeeded(_)));
+pub fn prepare_plugin(job_spec: &mut JobSpec) -> Result<()> {
+    let folder = job_spec.folder();
+    let is_done =
+        || Ok::<_, Error>(matches!(job_spec.clone().examine()?, ResumeState::Succeeded(_)));
     if folder.is_job()? && (folder.is_running()? || (folder.summary()?.is_some() && is_done()?)) {
         return Ok(());
     }
-    order.prepare_plugin()
+    job_spec.prepare_plugin()
 }
 
 /// Why a master was not followed to its end.
@@ -87,7 +88,7 @@ enum Interruption {
 }
 
 struct Supervisor {
-    order: Order,
+    job_spec: JobSpec,
     folder: JobFolder,
     remote: Remote,
     signals: Signals,
@@ -108,7 +109,7 @@ impl Supervisor {
     /// Follows one master. `None` if another is needed.
     async fn turn(&mut self) -> Result<Option<Summary>, Failure> {
         let start = Instant::now();
-        let standing = self.order.clone().examine()?;
+        let resume_state = self.job_spec.clone().examine()?;
         remote::check_reach(&self.folder)?;
         // `gradhive stop` came while there was no master.
         if let Some(summary) = self
@@ -118,31 +119,31 @@ impl Supervisor {
         {
             return Ok(Some(self.outcome(summary)?));
         }
-        match (self.folder.generations().held()?, standing) {
-            (_, Standing::Succeeded(summary)) => {
+        match (self.folder.generations().held()?, resume_state) {
+            (_, ResumeState::Succeeded(summary)) => {
                 if self.events.is_none() {
                     self.display.line("this job has already succeeded");
-                    for warning in gradhive_launch::outdated_tables(&self.order)? {
+                    for warning in gradhive_launch::outdated_tables(&self.job_spec)? {
                         self.display.line(&warning);
                     }
                 }
                 Ok(Some(*summary))
             }
-            (held @ Some(_), _) if held != self.order.supersedes => {
-                self.order.has_checked_code = true;
+            (held @ Some(_), _) if held != self.job_spec.supersedes => {
+                self.job_spec.has_checked_code = true;
                 self.attach().await.map(|()| None)
             }
             // The master examines the folder too, which takes long if the data must be hashed.
-            _ => self.launch(self.order.patience.silence_timeout.0 + 4 * start.elapsed()).await,
+            _ => self.launch(self.job_spec.timeouts.silence_timeout.0 + 4 * start.elapsed()).await,
         }
     }
 
-    async fn launch(&mut self, patience: Duration) -> Result<Option<Summary>, Failure> {
-        self.order.prepare_plugin()?;
-        let mut child = MasterChild::spawn(&self.order).await?;
-        self.order.has_checked_code = true;
+    async fn launch(&mut self, timeout: Duration) -> Result<Option<Summary>, Failure> {
+        self.job_spec.prepare_plugin()?;
+        let mut child = MasterChild::spawn(&self.job_spec).await?;
+        self.job_spec.has_checked_code = true;
         let claimed = tokio::select! {
-            claimed = timeout_awake(patience, child.claimed()) => claimed,
+            claimed = timeout_awake(timeout, child.claimed()) => claimed,
             signal = self.signals.next() => {
                 self.stopping = Some(signal);
                 None
@@ -150,24 +151,28 @@ impl Supervisor {
         };
         let interruption = match claimed {
             None => Ok(Some(Interruption::Silent)),
-            Some(None) => self.follow(child.ended(), patience).await,
+            Some(None) => self.follow(child.ended(), timeout).await,
             Some(Some(offset)) => {
                 self.events.get_or_insert(offset);
                 self.show_page();
-                self.follow(child.ended(), self.master_patience().0).await
+                self.follow(child.ended(), self.master_timeout().0).await
             }
         };
         let (status, complaints) = child.reap().await?;
         self.show_events();
         let interruption = interruption?;
-        if self.folder.generations().held()?.is_some_and(|held| Some(held) != self.order.supersedes)
+        if self
+            .folder
+            .generations()
+            .held()?
+            .is_some_and(|held| Some(held) != self.job_spec.supersedes)
             && self.stopping.is_none()
         {
             return Ok(None);
         }
         let summary = self.folder.summary()?.filter(|_| self.events.is_some());
         match (status.code(), summary) {
-            (Some(0), _) if self.order.evaluate_model.is_none() && self.events.is_none() => {
+            (Some(0), _) if self.job_spec.evaluate_model.is_none() && self.events.is_none() => {
                 Ok(None)
             }
             (Some(code @ (1..=3)), _) | (Some(code @ (130 | 143)), Some(_)) => {
@@ -185,7 +190,7 @@ impl Supervisor {
                     matches!(status.signal().or(code.map(|code| code - 128)), Some(2 | 15));
                 let cause = match interruption {
                     Some(_) => {
-                        format!("the master was silent for {}", self.master_patience())
+                        format!("the master was silent for {}", self.master_timeout())
                     }
                     None if preempted => "the master was asked to end".to_owned(),
                     None => format!("the master {} (see {})", describe_exit(status), log.display()),
@@ -218,11 +223,11 @@ impl Supervisor {
             Ok(())
         };
         // Longer, so that the command that started it acts first.
-        let silence = Span(self.master_patience().0 * 3 / 2);
+        let silence = Span(self.master_timeout().0 * 3 / 2);
         let interruption = self.follow(gone, silence.0).await?;
         self.show_events();
         if interruption.is_some() {
-            self.order.supersedes = folder.generations().held()?.or(held);
+            self.job_spec.supersedes = folder.generations().held()?.or(held);
             find_marked(&folder)?
                 .into_iter()
                 .filter(|process| process.role == Role::Master)
@@ -239,19 +244,19 @@ impl Supervisor {
     }
 
     /// Half of what servers and workers give a silent master, so that the next finds them alive.
-    fn master_patience(&self) -> Span {
-        Span(self.order.patience.silence_timeout.0 / 2)
+    fn master_timeout(&self) -> Span {
+        Span(self.job_spec.timeouts.silence_timeout.0 / 2)
     }
 
     /// Shows progress until `ended`, and passes a signal on.
     async fn follow(
         &mut self,
         ended: impl Future<Output = Result<()>>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Option<Interruption>> {
         // Counted in polls, so that time for which this process was suspended isn't held against it.
         let (mut ended, mut silence) = (std::pin::pin!(ended), Duration::ZERO);
-        while silence < patience {
+        while silence < timeout {
             self.show_events();
             let (asked, kind) = (Instant::now(), self.stopping.as_ref().map(|signal| signal.kind));
             let poll = async {
@@ -283,14 +288,14 @@ impl Supervisor {
         Ok(Some(Interruption::Silent))
     }
 
-    /// Readies the order for another master, or else ends the job for the one that was lost.
+    /// Readies the job spec for another master, or else ends the job for the one that was lost.
     fn replace(&mut self, cause: String, preempted: bool) -> Result<()> {
         let saved = self.folder.checkpoints().latest_version()?;
         if saved > self.deaths.1 {
             self.deaths = (0, saved);
         }
         self.deaths.0 += u32::from(!preempted);
-        let allowed = self.order.settings.max_relaunches;
+        let allowed = self.job_spec.settings.max_relaunches;
         let spent = || {
             Error::failed(format!(
                 "the master has used up --max-relaunches {allowed}; the last time, {cause}"
@@ -298,7 +303,7 @@ impl Supervisor {
         };
         let Some(error) = self.stopping.clone().or_else(|| (self.deaths.0 > allowed).then(spent))
         else {
-            self.order.predecessor = self.events.map(|_| cause);
+            self.job_spec.predecessor = self.events.map(|_| cause);
             return Ok(());
         };
         Err(error)

@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 use gradhive_core::paths::is_remote;
 use gradhive_core::printable;
 use gradhive_core::settings::{Launcher, Span};
-use gradhive_launch::Order;
+use gradhive_launch::JobSpec;
 use gradhive_process::{HttpPort, Signals, say};
 use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
 
@@ -34,14 +34,14 @@ fn program() -> PathBuf {
 }
 
 impl TensorBoard {
-    /// Starts it if `order` asks for that. One that can't be started is only a warning.
-    pub fn start(order: &Order) -> Option<Self> {
+    /// Starts it if `job_spec` asks for that. One that can't be started is only a warning.
+    pub fn start(job_spec: &JobSpec) -> Option<Self> {
         let warn = |why: &String| say(&format!("warning: the job runs without TensorBoard: {why}"));
-        order.settings.tensorboard.then(|| Self::spawn(order))?.inspect_err(warn).ok()
+        job_spec.settings.tensorboard.then(|| Self::spawn(job_spec))?.inspect_err(warn).ok()
     }
 
-    fn spawn(order: &Order) -> Result<Self, String> {
-        let (settings, job) = (&order.settings, order.folder());
+    fn spawn(job_spec: &JobSpec) -> Result<Self, String> {
+        let (settings, job) = (&job_spec.settings, job_spec.folder());
         let folder = settings.tensorboard_dir.clone().unwrap_or(job.tensorboard());
         let holder = settings.tensorboard_dir.as_deref().unwrap_or(job.path()).parent();
         if settings.launcher == Some(Launcher::Kubernetes)

@@ -5,8 +5,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Launcher;
-use gradhive_core::{Error, Result, tamed};
-use gradhive_launch::{JobArgs, Order, Standing};
+use gradhive_core::{Error, Result, sanitize};
+use gradhive_launch::{JobArgs, JobSpec, ResumeState};
 use gradhive_process::say;
 use gradhive_storage::{Breakdown, JobFolder, JobStatus, Summary};
 use indicatif::HumanCount;
@@ -39,36 +39,36 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
     }) {
         args.job.file.get_or_insert(std::mem::replace(file, "-".into()));
     }
-    let order = args.job.into_order(if args.yaml.is_some() {
+    let job_spec = args.job.into_job_spec(if args.yaml.is_some() {
         Launcher::Kubernetes
     } else {
         Launcher::Local
     })?;
-    match (order.settings.launcher, &args.yaml) {
-        (Some(Launcher::Kubernetes), Some(file)) => Ok(write_manifests(&order, file)?),
+    match (job_spec.settings.launcher, &args.yaml) {
+        (Some(Launcher::Kubernetes), Some(file)) => Ok(write_manifests(&job_spec, file)?),
         (Some(Launcher::Kubernetes), None) if args.detach => {
-            if order.settings.tensorboard {
+            if job_spec.settings.tensorboard {
                 say(
                     "warning: the job runs without TensorBoard, since --detach leaves nothing on this machine",
                 );
             }
-            gradhive_process::runtime(0)?.block_on(crate::cluster::train(&order, true))?;
-            Ok(print(&format!("{}\n", order.settings.job_name))?)
+            gradhive_process::runtime(0)?.block_on(crate::cluster::train(&job_spec, true))?;
+            Ok(print(&format!("{}\n", job_spec.settings.job_name))?)
         }
-        (Some(Launcher::Kubernetes), None) => beside_tensorboard(order, |order| {
+        (Some(Launcher::Kubernetes), None) => beside_tensorboard(job_spec, |job_spec| {
             let summary =
-                gradhive_process::runtime(0)?.block_on(crate::cluster::train(&order, false))?;
-            Ok(summary.map_or(Ok(()), |summary| report(&summary, &order.folder(), args.json))?)
+                gradhive_process::runtime(0)?.block_on(crate::cluster::train(&job_spec, false))?;
+            Ok(summary.map_or(Ok(()), |summary| report(&summary, &job_spec.folder(), args.json))?)
         }),
         (_, Some(_)) => Err(Error::input("--yaml needs --launcher kubernetes").into()),
-        (_, None) if args.detach => gradhive_process::runtime(0)?.block_on(detach(order)),
-        (_, None) => beside_tensorboard(order, |order| train_here(order, args.json)),
+        (_, None) if args.detach => gradhive_process::runtime(0)?.block_on(detach(job_spec)),
+        (_, None) => beside_tensorboard(job_spec, |job_spec| train_here(job_spec, args.json)),
     }
 }
 
-fn train_here(order: Order, as_json: bool) -> Result<(), Failure> {
-    let folder = order.folder();
-    let summary = supervise::run(order).inspect_err(|_| {
+fn train_here(job_spec: JobSpec, as_json: bool) -> Result<(), Failure> {
+    let folder = job_spec.folder();
+    let summary = supervise::run(job_spec).inspect_err(|_| {
         let can_go_on = |end: Summary| end.status == JobStatus::Stopped || end.cause.contains("--timeout");
         if folder.has_progress() == Ok(true) && folder.summary().is_ok_and(|end| end.is_some_and(can_go_on)) {
             say(&format!(
@@ -80,13 +80,13 @@ fn train_here(order: Order, as_json: bool) -> Result<(), Failure> {
     Ok(report(&summary, &folder, as_json)?)
 }
 
-/// Runs `job`, with TensorBoard if the order asks for it. That lingers, unless the job never trained or a signal came.
+/// Runs `job`, with TensorBoard if the job asks for it. That lingers, unless the job never trained or a signal came.
 fn beside_tensorboard(
-    order: Order,
-    job: impl FnOnce(Order) -> Result<(), Failure>,
+    job_spec: JobSpec,
+    job: impl FnOnce(JobSpec) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let (board, folder) = (TensorBoard::start(&order), order.folder());
-    let code = job(order).map_or_else(Failure::tell, |()| 0);
+    let (board, folder) = (TensorBoard::start(&job_spec), job_spec.folder());
+    let code = job(job_spec).map_or_else(Failure::tell, |()| 0);
     let has_trained = || matches!(folder.summary(), Ok(Some(Summary { startup_s: Some(_), .. })));
     board
         .into_iter()
@@ -95,8 +95,8 @@ fn beside_tensorboard(
     if code == 0 { Ok(()) } else { Err(Failure::Told(code)) }
 }
 
-fn write_manifests(order: &Order, file: &Path) -> Result<()> {
-    let yaml = gradhive_kube::Manifests::new(order)?.to_yaml()?;
+fn write_manifests(job_spec: &JobSpec, file: &Path) -> Result<()> {
+    let yaml = gradhive_kube::Manifests::new(job_spec)?.to_yaml()?;
     if file == Path::new("-") {
         return print(&yaml);
     }
@@ -134,29 +134,30 @@ fn report(summary: &Summary, folder: &JobFolder, as_json: bool) -> Result<()> {
             skew_lines(&summary.skew)
         );
     }
-    print(&tamed(&format!("{text}The model is in {}\n", folder.model().display())))
+    print(&sanitize(&format!("{text}The model is in {}\n", folder.model().display())))
 }
 
 /// The process that `--detach` leaves behind.
 pub fn run_detached() -> Result<(), Failure> {
     let _ = rustix::process::setsid();
-    let order: Order = serde_json::from_reader(std::io::stdin().lock()).map_err(Error::input)?;
-    gradhive_process::set_log_format(order.settings.log_format);
-    beside_tensorboard(order, |order| supervise::run(order).map(drop))
+    let job_spec: JobSpec =
+        serde_json::from_reader(std::io::stdin().lock()).map_err(Error::input)?;
+    gradhive_process::set_log_format(job_spec.settings.log_format);
+    beside_tensorboard(job_spec, |job_spec| supervise::run(job_spec).map(drop))
 }
 
-async fn detach(mut order: Order) -> Result<(), Failure> {
-    supervise::prepare_plugin(&mut order)?;
-    let folder = order.folder();
+async fn detach(mut job_spec: JobSpec) -> Result<(), Failure> {
+    supervise::prepare_plugin(&mut job_spec)?;
+    let folder = job_spec.folder();
     let done = || Ok(print(&format!("{}\n", folder.path().display()))?);
     // A running job is followed all the same: it may be about to stop, or have lost its own command.
-    if matches!(order.clone().examine()?, Standing::Succeeded(_)) {
+    if matches!(job_spec.clone().examine()?, ResumeState::Succeeded(_)) {
         return done();
     }
     let mut command = Command::new(gradhive_launch::sibling_program("gradhive")?);
     command.arg("supervise");
     let earlier = folder.summary()?;
-    let mut child = spawn_with(command, &order).await?;
+    let mut child = spawn_with(command, &job_spec).await?;
     let mut stderr = child.stderr.take().expect("it is piped");
     let relay = async {
         let mut buffer = [0; 4096];
@@ -174,14 +175,14 @@ async fn detach(mut order: Order) -> Result<(), Failure> {
                 // It was quick, and only TensorBoard lingers.
                 let is_new =
                     |end: &Summary| end.startup_s.is_some() && Some(end) != earlier.as_ref();
-                if order.settings.tensorboard
+                if job_spec.settings.tensorboard
                     && let Some(end) = folder.summary()?.filter(is_new)
                 {
                     return end.outcome().map(drop);
                 }
                 continue;
             };
-            let waits_for_user = order.settings.launcher == Some(Launcher::None);
+            let waits_for_user = job_spec.settings.launcher == Some(Launcher::None);
             if progress.started
                 || waits_for_user
                 || answered.get_or_insert_with(Instant::now).elapsed() > START_WAIT

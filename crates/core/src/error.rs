@@ -83,11 +83,11 @@ pub fn quoted(text: &str) -> String {
 /// Another process's words, shortened, with nothing that a terminal would act on.
 pub fn printable(text: &str) -> String {
     const MAX_CHARS: usize = 2000;
-    tamed(&text.chars().take(MAX_CHARS).collect::<String>())
+    sanitize(&text.chars().take(MAX_CHARS).collect::<String>())
 }
 
 /// All of `text`, with nothing that a terminal would act on.
-pub fn tamed(text: &str) -> String {
+pub fn sanitize(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', " ")
 }
 

@@ -7,7 +7,7 @@ use gradhive_core::settings::Settings;
 use gradhive_model::Schema;
 use serde::{Deserialize, Serialize};
 
-use crate::{BatchReader, Dataset, Order, Pinned};
+use crate::{BatchReader, Dataset, Pinned, RecordOrder};
 
 /// A dataset with the plan for going through it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,8 +39,8 @@ impl Split {
     }
 
     /// The order of its records.
-    pub fn order(&self, schema: &Schema) -> Order {
-        Order::new(&self.dataset, schema, self.plan, self.shuffle_seed)
+    pub fn order(&self, schema: &Schema) -> RecordOrder {
+        RecordOrder::new(&self.dataset, schema, self.plan, self.shuffle_seed)
     }
 
     /// Records that are read together when they are in order. A task is best made of whole blocks.

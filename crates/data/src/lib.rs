@@ -43,7 +43,7 @@ pub use fit::{fit, fit_after};
 pub use inspect::{Column, Inspection, describe_label, inspect};
 pub use job::{JobData, Split};
 pub use notes::Notes;
-pub use order::Order;
+pub use order::RecordOrder;
 pub use output::Output;
 pub use pass::BadRecords;
 pub use reader::BatchReader;

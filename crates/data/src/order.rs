@@ -38,7 +38,7 @@ pub(crate) fn most_streamed_block_records(schema: &Schema) -> u64 {
 
 /// The order of a dataset's records.
 #[derive(Clone, Copy, Debug)]
-pub struct Order {
+pub struct RecordOrder {
     plan: Plan,
     /// Absent if records stay in file order.
     seed: Option<u64>,
@@ -52,7 +52,7 @@ pub(crate) struct WindowId {
     number: u64,
 }
 
-impl Order {
+impl RecordOrder {
     /// The order for `plan`, shuffled if there is a `seed`.
     pub fn new(dataset: &Dataset, schema: &Schema, plan: Plan, seed: Option<u64>) -> Self {
         let record_values = (schema.dense_width() + 2 * schema.sparse.len() + 1) as u64;

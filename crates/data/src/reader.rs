@@ -12,7 +12,7 @@ use crate::blocks::OpenFiles;
 use crate::decode::{Decoded, Decoder};
 use crate::format::{Parsing, Row};
 use crate::order::WindowId;
-use crate::{Dataset, Order};
+use crate::{Dataset, RecordOrder};
 
 const MAX_CACHED_PARSERS: usize = 256;
 /// Of blocks that are slow to fetch.
@@ -39,7 +39,7 @@ struct Window {
 pub struct BatchReader {
     dataset: Arc<Dataset>,
     schema: Arc<Schema>,
-    order: Order,
+    order: RecordOrder,
     /// An epoch and its blocks.
     sequence: Option<(u64, Vec<Block>)>,
     /// The least recently used first.
@@ -52,7 +52,7 @@ pub struct BatchReader {
 
 impl BatchReader {
     /// Reads nothing until asked.
-    pub fn new(dataset: Arc<Dataset>, schema: Arc<Schema>, order: Order) -> Self {
+    pub fn new(dataset: Arc<Dataset>, schema: Arc<Schema>, order: RecordOrder) -> Self {
         Self {
             dataset,
             schema,

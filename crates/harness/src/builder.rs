@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gradhive_launch::{Order, Plugin};
+use gradhive_launch::{JobSpec, Plugin};
 
 use crate::Result;
 
@@ -112,7 +112,7 @@ impl Builder {
     /// The program of the workers that the harness starts.
     pub(crate) fn plugin(&self) -> Result<Plugin> {
         // The master says what is wrong with the arguments.
-        let settings = Order::settings_in(&self.args).unwrap_or_default();
+        let settings = JobSpec::settings_in(&self.args).unwrap_or_default();
         match self.worker_program.as_ref().or(settings.model_zoo.as_ref()) {
             _ if self.launcher == Launcher::Train => Ok(Plugin::BuiltIn),
             Some(program) if gradhive_storage::store::is_file(program)? => {

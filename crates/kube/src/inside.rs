@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant, SystemTime};
 
 use gradhive_core::{Error, Result, Role, printable};
-use gradhive_launch::Order;
+use gradhive_launch::JobSpec;
 use gradhive_process::pod::OwnPod;
 use gradhive_process::{JsonLine, say};
 use gradhive_rpc::Token;
@@ -24,7 +24,7 @@ use crate::{secret, spec};
 const LAST_WORD_BYTES: usize = 4096;
 const EVENT_PREFIX: &str = "event: ";
 /// Rights take a moment to reach every API server, and an earlier Job's Secret to be collected.
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(10);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The pod that this master is in.
 #[derive(Clone)]
@@ -39,16 +39,13 @@ pub struct MasterPod {
 }
 
 /// Repeats `attempt` for as long as it may come to work.
-async fn persist<T>(
-    patience: Duration,
-    attempt: impl AsyncFn() -> Result<T, Refusal>,
-) -> Result<T> {
+async fn persist<T>(timeout: Duration, attempt: impl AsyncFn() -> Result<T, Refusal>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt().await {
             Err(refusal)
                 if start.elapsed()
-                    < if refusal.is_transient() { patience } else { REFUSAL_PATIENCE } =>
+                    < if refusal.is_transient() { timeout } else { REFUSAL_TIMEOUT } =>
             {
                 tokio::time::sleep(Duration::from_millis(500)).await;
             }
@@ -58,19 +55,21 @@ async fn persist<T>(
 }
 
 impl MasterPod {
-    /// Reads the order, gets or makes the job's Secret, and finds the pods that there are.
-    pub async fn enter(own: OwnPod) -> Result<(Self, Order)> {
+    /// Reads the job spec, gets or makes the job's Secret, and finds the pods that there are.
+    pub async fn enter(own: OwnPod) -> Result<(Self, JobSpec)> {
         let text = std::fs::read_to_string(format!("{}/{BRIEF}", spec::MOUNT));
         let brief = Brief::parse(
             &text.map_err(|e| Error::input(format!("can't read the job's ConfigMap: {e}")))?,
         )?;
-        let order = Order { began: SystemTime::now(), ..brief.order.clone() };
-        let (name, client) = (JobName::new(&order.settings.job_name)?, api::connect_from_pod()?);
-        let (secrets, patience) =
-            (Api::<Secret>::default_namespaced(client.clone()), order.patience.connect_timeout.0);
-        let fresh = secret::generate(&name, &own.job_uid, !order.listen.allow_plaintext)?;
+        let job_spec = JobSpec { began: SystemTime::now(), ..brief.job_spec.clone() };
+        let (name, client) = (JobName::new(&job_spec.settings.job_name)?, api::connect_from_pod()?);
+        let (secrets, timeout) = (
+            Api::<Secret>::default_namespaced(client.clone()),
+            job_spec.timeouts.connect_timeout.0,
+        );
+        let fresh = secret::generate(&name, &own.job_uid, !job_spec.listen.allow_plaintext)?;
         let kept =
-            persist(patience, async || match api::call(secrets.get_opt(&name.secret())).await? {
+            persist(timeout, async || match api::call(secrets.get_opt(&name.secret())).await? {
                 Some(found) if is_owned_by(&found.metadata, &own.job_uid) => Ok(found),
                 _ => api::call(secrets.create(&PostParams::default(), &fresh)).await,
             });
@@ -79,24 +78,24 @@ impl MasterPod {
             Api::<Pod>::default_namespaced(client.clone()),
             ListParams::default().labels(&uid_selector(&own.job_uid)),
         );
-        let found = persist(patience, async || api::call(all.list(&own_pods)).await).await?.items;
-        Ok((Self { own, client, name, brief, token, found }, order))
+        let found = persist(timeout, async || api::call(all.list(&own_pods)).await).await?.items;
+        Ok((Self { own, client, name, brief, token, found }, job_spec))
     }
 
-    /// Makes `order` a successor's, if the folder's last master was this Job's. Kubernetes has given
+    /// Makes `job_spec` a successor's, if the folder's last master was this Job's. Kubernetes has given
     /// that one up, so it isn't waited for.
-    pub fn succeed(&self, order: &mut Order) -> Result<()> {
-        let folder = order.folder();
+    pub fn succeed(&self, job_spec: &mut JobSpec) -> Result<()> {
+        let folder = job_spec.folder();
         let last = folder.contact()?.and_then(|contact| contact.kubernetes);
         if let Some(job) = last.as_ref().filter(|job| job.uid == self.own.job_uid) {
-            (order.began, order.predecessor) =
+            (job_spec.began, job_spec.predecessor) =
                 (job.began, Some("the master's pod was lost".to_owned()));
         }
         // The same goes for the master of a Job that this one has replaced.
         if last.is_some_and(|job| {
             job.name == self.name.to_string() && job.namespace == self.client.default_namespace()
         }) {
-            order.supersedes = folder.generations().held()?;
+            job_spec.supersedes = folder.generations().held()?;
         }
         Ok(())
     }
@@ -130,13 +129,13 @@ impl MasterPod {
     }
 
     pub(crate) fn silence(&self) -> Duration {
-        self.brief.order.patience.silence_timeout.0
+        self.brief.job_spec.timeouts.silence_timeout.0
     }
 
     pub(crate) fn pod_of(&self, role: Role) -> Pod {
         let template =
             if matches!(role, Role::Server(_)) { &self.brief.ps } else { &self.brief.worker };
-        spec::pod(template, (&self.brief.order, &self.name, &self.own.job_uid), role)
+        spec::pod(template, (&self.brief.job_spec, &self.name, &self.own.job_uid), role)
     }
 }
 

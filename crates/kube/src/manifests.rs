@@ -1,7 +1,7 @@
-//! The objects that start a job: the master's Job, its rights and its order. None holds a secret.
+//! The objects that start a job: the master's Job, its rights and its job spec. None holds a secret.
 
 use gradhive_core::{Error, Result, Role, quoted};
-use gradhive_launch::Order;
+use gradhive_launch::JobSpec;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ConfigMap, PodTemplateSpec, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{self as rbac, RoleBinding};
@@ -19,7 +19,8 @@ pub(crate) const BRIEF_VERSION: u32 = 1;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Brief {
     pub format_version: u32,
-    pub order: Order,
+    #[serde(rename = "order")]
+    pub job_spec: JobSpec,
     pub ps: PodTemplateSpec,
     pub worker: PodTemplateSpec,
 }
@@ -46,9 +47,9 @@ pub struct Manifests {
 }
 
 impl Manifests {
-    /// Reads the order's templates.
-    pub fn new(order: &Order) -> Result<Self> {
-        let (settings, name) = (&order.settings, JobName::new(&order.settings.job_name)?);
+    /// Reads the job spec's templates.
+    pub fn new(job_spec: &JobSpec) -> Result<Self> {
+        let (settings, name) = (&job_spec.settings, JobName::new(&job_spec.settings.job_name)?);
         if let Some(namespace) =
             settings.namespace.as_ref().filter(|namespace| !is_dns_label(namespace))
         {
@@ -57,9 +58,9 @@ impl Manifests {
                 quoted(namespace)
             )));
         }
-        if order.listen.tls_dir.is_some()
-            || order.listen.port != 0
-            || !order.listen.host.is_loopback()
+        if job_spec.listen.tls_dir.is_some()
+            || job_spec.listen.port != 0
+            || !job_spec.listen.host.is_loopback()
         {
             return Err(Error::input(
                 "on Kubernetes a job has its own certificates and addresses; drop --tls-dir, --host and --port",
@@ -67,10 +68,14 @@ impl Manifests {
         }
         settings.to_toml()?;
         let [master, ps, worker] = [Role::Master, Role::Server(0), Role::Worker(0)]
-            .map(|role| pod_template(order, &name, role));
+            .map(|role| pod_template(job_spec, &name, role));
         let (master, own) = (master?, name.of(Role::Master));
-        let brief =
-            Brief { format_version: BRIEF_VERSION, order: order.clone(), ps: ps?, worker: worker? };
+        let brief = Brief {
+            format_version: BRIEF_VERSION,
+            job_spec: job_spec.clone(),
+            ps: ps?,
+            worker: worker?,
+        };
         let account = master
             .spec
             .as_ref()

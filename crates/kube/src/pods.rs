@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use gradhive_core::{Exit, Member, Result, Role, Stage};
-use gradhive_launch::{Launcher, Pending};
+use gradhive_launch::{Launcher, LocalBoxFuture};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, PostParams, Preconditions};
 use kube::runtime::watcher;
@@ -283,7 +283,7 @@ impl Launcher for Pods {
         self.delete(role, Some(0));
     }
 
-    fn next_exit(&mut self) -> Pending<'_, Exit> {
+    fn next_exit(&mut self) -> LocalBoxFuture<'_, Exit> {
         Box::pin(async {
             loop {
                 if let Some(exit) = self.ledger.take_exit() {
@@ -300,7 +300,7 @@ impl Launcher for Pods {
         })
     }
 
-    fn end(&mut self) -> Pending<'_, ()> {
+    fn end(&mut self) -> LocalBoxFuture<'_, ()> {
         Box::pin(async {
             let was_creating = !self.creations.is_empty();
             let _ =

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, Role};
-use gradhive_launch::{Order, PYTHON_VARIABLES, PYTHON_WORKER, Plugin};
+use gradhive_launch::{JobSpec, PYTHON_VARIABLES, PYTHON_WORKER, Plugin};
 use gradhive_process::TOKEN_VARIABLE;
 use gradhive_process::pod::{HEALTH_PORT, IP_VARIABLE, JOB_VARIABLE};
 use k8s_openapi::DeepMerge;
@@ -61,18 +61,22 @@ fn role_flags(all: &Settings, role: Role) -> RoleFlags<'_> {
 }
 
 /// The pod of any of `role`'s kind, but for its name and arguments.
-pub(crate) fn pod_template(order: &Order, name: &JobName, role: Role) -> Result<PodTemplateSpec> {
+pub(crate) fn pod_template(
+    job_spec: &JobSpec,
+    name: &JobName,
+    role: Role,
+) -> Result<PodTemplateSpec> {
     let taken = [0, MASTER_PORT, SERVER_PORT, HEALTH_PORT];
-    if order.settings.metrics_port.is_some_and(|port| taken.contains(&port)) {
+    if job_spec.settings.metrics_port.is_some_and(|port| taken.contains(&port)) {
         return Err(Error::input(format!(
             "pods need a fixed --metrics-port, other than {MASTER_PORT} to {HEALTH_PORT}; give one such as 9400"
         )));
     }
     let mut pod = restricted();
-    pod.merge_from(defaults(order, name, role));
-    let mut pod = customised(pod, &order.settings, role)?;
-    pod.merge_from(essentials(order, name, role));
-    check(&pod, Some(order.folder().path()), role).map(|()| pod)
+    pod.merge_from(defaults(job_spec, name, role));
+    let mut pod = customised(pod, &job_spec.settings, role)?;
+    pod.merge_from(essentials(job_spec, name, role));
+    check(&pod, Some(job_spec.folder().path()), role).map(|()| pod)
 }
 
 /// Lays the user's template over `pod`, and the flags over that.
@@ -121,14 +125,14 @@ pub(crate) fn restricted() -> PodTemplateSpec {
 }
 
 /// What else a template may change.
-fn defaults(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
+fn defaults(job_spec: &JobSpec, name: &JobName, role: Role) -> PodTemplateSpec {
     let probe = |failures| json!({"grpc": {"port": HEALTH_PORT}, "periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": failures});
     let is_master = role == Role::Master;
     typed(json!({"spec": {
         "serviceAccountName": is_master.then(|| name.of(role)),
         "automountServiceAccountToken": is_master,
         // For as long as a server waits for its checkpoint.
-        "terminationGracePeriodSeconds": order.patience.silence_timeout.0.as_secs().max(25) + 5,
+        "terminationGracePeriodSeconds": job_spec.timeouts.silence_timeout.0.as_secs().max(25) + 5,
         "containers": [{
             "name": CONTAINER,
             "env": [{"name": "GLIBC_TUNABLES", "value": "glibc.malloc.hugetlb=1"}],
@@ -171,7 +175,7 @@ fn from_flags(settings: &Settings, role: Role, own: &RoleFlags) -> Result<PodTem
     }})))
 }
 
-fn essentials(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
+fn essentials(job_spec: &JobSpec, name: &JobName, role: Role) -> PodTemplateSpec {
     let field = |variable, path: &str| json!({"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}});
     let uid_label =
         if role == Role::Master { "batch.kubernetes.io/controller-uid" } else { UID_LABEL };
@@ -187,7 +191,7 @@ fn essentials(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
             json!({"name": CONTAINER, "secret": {"secretName": name.secret()}})
         }
     };
-    let command = match (role, Plugin::in_image(&order.settings)) {
+    let command = match (role, Plugin::in_image(&job_spec.settings)) {
         (Role::Worker(_), Plugin::Program(program)) => vec![literal(&program.to_string_lossy())],
         (Role::Worker(_), Plugin::Python) => {
             env.extend(PYTHON_VARIABLES.map(|(name, value)| json!({"name": name, "value": value})));
@@ -197,13 +201,13 @@ fn essentials(order: &Order, name: &JobName, role: Role) -> PodTemplateSpec {
     };
     match role {
         Role::Master => ports.push(json!({"name": "grpc", "containerPort": MASTER_PORT})),
-        _ if order.listens(role) => {
+        _ if job_spec.listens(role) => {
             ports.push(json!({"name": "grpc", "containerPort": SERVER_PORT}))
         }
         _ => {}
     }
     let mut annotations = json!({"kubectl.kubernetes.io/default-container": CONTAINER});
-    if let Some(port) = order.settings.metrics_port {
+    if let Some(port) = job_spec.settings.metrics_port {
         ports.push(json!({"name": "metrics", "containerPort": port}));
         annotations["prometheus.io/scrape"] = "true".into();
         annotations["prometheus.io/port"] = port.to_string().into();
@@ -259,7 +263,7 @@ fn check_sharing(spec: &PodSpec, folder: &Path, role: Role) -> Result<()> {
 /// A server's or a worker's pod, from its kind's `template`.
 pub(crate) fn pod(
     template: &PodTemplateSpec,
-    (order, name, job_uid): (&Order, &JobName, &str),
+    (job_spec, name, job_uid): (&JobSpec, &JobName, &str),
     role: Role,
 ) -> Pod {
     let (mut metadata, mut spec) =
@@ -271,12 +275,13 @@ pub(crate) fn pod(
         .extend(name.pod_labels(role).into_iter().chain([(UID_LABEL.into(), job_uid.into())]));
     metadata.owner_references = Some(vec![name.owner(job_uid)]);
 
-    let mut args =
-        Vec::from_iter(order.role_flags(role).iter().map(|flag| literal(&flag.to_string_lossy())));
+    let mut args = Vec::from_iter(
+        job_spec.role_flags(role).iter().map(|flag| literal(&flag.to_string_lossy())),
+    );
     args.push(format!("--master-timeout={}", MASTER_TIMEOUT.as_secs()));
-    let is_plain = order.listen.allow_plaintext;
+    let is_plain = job_spec.listen.allow_plaintext;
     args.extend((!is_plain).then(|| format!("--tls-dir={MOUNT}")));
-    if order.listens(role) {
+    if job_spec.listens(role) {
         args.extend([format!("--host=$({IP_VARIABLE})"), format!("--port={SERVER_PORT}")]);
         args.extend(is_plain.then(|| "--allow-plaintext".to_owned()));
     }
@@ -288,9 +293,9 @@ pub(crate) fn pod(
 mod tests {
     use super::*;
 
-    fn order(job_dir: &str, volume: &str) -> Order {
+    fn job_spec(job_dir: &str, volume: &str) -> JobSpec {
         let (image_name, volume) = (Some("small".into()), Some(volume.into()));
-        Order::new(Settings {
+        JobSpec::new(Settings {
             job_dir: Some(job_dir.into()),
             image_name,
             volume,
@@ -301,16 +306,16 @@ mod tests {
     #[test]
     fn flags_beat_the_template_which_beats_the_defaults() {
         let (dir, name) = (tempfile::tempdir().unwrap(), JobName::new("a").unwrap());
-        let mut order = order("/v/$(GRADHIVE_TOKEN)", "claim_name=c,mount_path=/v");
+        let mut job_spec = job_spec("/v/$(GRADHIVE_TOKEN)", "claim_name=c,mount_path=/v");
         let template = "spec:\n  restartPolicy: Always\n  securityContext: {runAsUser: 7}\n  containers:\n  - {name: side, image: side}\n  \
                         - {name: mine, env: [{name: A, value: b}], resources: {requests: {cpu: 1, memory: 1Gi}}}";
         std::fs::write(dir.path().join("t"), template).unwrap();
-        order.settings.worker_pod_template = Some(dir.path().join("t"));
-        order.settings.worker_resource_request = Some("cpu=2,gpu=1".into());
-        order.settings.worker_image_name = Some("large".into());
+        job_spec.settings.worker_pod_template = Some(dir.path().join("t"));
+        job_spec.settings.worker_resource_request = Some("cpu=2,gpu=1".into());
+        job_spec.settings.worker_image_name = Some("large".into());
 
-        let template = pod_template(&order, &name, Role::Worker(0)).unwrap();
-        let pod = json!(pod(&template, (&order, &name, "uid"), Role::Worker(3)));
+        let template = pod_template(&job_spec, &name, Role::Worker(0)).unwrap();
+        let pod = json!(pod(&template, (&job_spec, &name, "uid"), Role::Worker(3)));
         let (spec, own) = (&pod["spec"], &pod["spec"]["containers"][0]);
         assert_eq!(
             (&pod["metadata"]["name"], &pod["metadata"]["labels"]["gradhive/index"]),
@@ -340,7 +345,7 @@ mod tests {
     fn a_job_folder_must_be_in_a_writable_volume_or_in_s3() {
         let volume = "claim_name=c,mount_path=/v;claim_name=d,mount_path=/v/data,read_only=true";
         let refusal = |folder| {
-            pod_template(&order(folder, volume), &JobName::new("a").unwrap(), Role::Master)
+            pod_template(&job_spec(folder, volume), &JobName::new("a").unwrap(), Role::Master)
                 .err()
                 .map(|error| error.message)
         };

@@ -121,10 +121,10 @@ impl ClusterJob {
             (Role::Server(0), &brief.ps),
             (Role::Worker(0), &brief.worker),
         ] {
-            if matches!(role, Role::Server(_)) && brief.order.settings.is_allreduce() {
+            if matches!(role, Role::Server(_)) && brief.job_spec.settings.is_allreduce() {
                 continue;
             }
-            let mut pod = spec::pod(template, (&brief.order, &self.name, uid), role);
+            let mut pod = spec::pod(template, (&brief.job_spec, &self.name, uid), role);
             pod.metadata.generate_name = pod.metadata.name.take().map(|name| name + "-");
             let dry_run = PostParams { dry_run: true, ..Default::default() };
             api::call(self.api::<Pod>().create(&dry_run, &pod))
@@ -139,9 +139,9 @@ impl ClusterJob {
         let config = api::call(self.api::<ConfigMap>().get(&self.name.of(Role::Master))).await?;
         let mut running =
             Brief::parse(config.data.unwrap_or_default().get(BRIEF).map_or("", String::as_str))?
-                .order
+                .job_spec
                 .settings;
-        let mut given = manifests.brief.order.settings.clone();
+        let mut given = manifests.brief.job_spec.settings.clone();
         // Its master may have taken the lanes from the folder, so only those that both name are compared.
         if running.grads_to_wait.is_none() || given.grads_to_wait.is_none() {
             (running.grads_to_wait, given.grads_to_wait) = (None, None);

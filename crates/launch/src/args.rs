@@ -6,15 +6,15 @@ use std::time::SystemTime;
 
 use gradhive_core::settings::{JobFile, JobFlags, Launcher, LogFormat, Settings, normalize_args};
 use gradhive_core::{Error, Generation, Result, Role};
-use gradhive_process::{ListenArgs, PatienceArgs, working_dir};
+use gradhive_process::{ListenArgs, TimeoutArgs, working_dir};
 use gradhive_rpc::Tls;
 use gradhive_storage::JobFolder;
 use serde::{Deserialize, Serialize};
 
 use crate::Plugin;
 
-/// The hidden flag that makes a master read its [`Order`] from standard input.
-pub const ORDER_FLAG: &str = "order-on-stdin";
+/// The hidden flag that makes a master read its [`JobSpec`] from standard input.
+pub const JOB_SPEC_FLAG: &str = "order-on-stdin";
 
 /// The command line of `gradhive train` and `gradhive-master`.
 #[derive(Clone, Debug, clap::Args)]
@@ -36,12 +36,12 @@ pub struct JobArgs {
     #[arg(long, value_name = "DIR", help_heading = "Roles")]
     tls_dir: Option<PathBuf>,
     #[command(flatten)]
-    patience: PatienceArgs,
+    timeouts: TimeoutArgs,
 }
 
 /// Everything that a master is told to do.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Order {
+pub struct JobSpec {
     /// Checked, with `job_dir` and `launcher` filled in.
     pub settings: Settings,
     /// Score this export or checkpoint instead of training.
@@ -56,7 +56,8 @@ pub struct Order {
     /// Where the master listens.
     pub listen: ListenArgs,
     /// How long it waits.
-    pub patience: PatienceArgs,
+    #[serde(rename = "patience")]
+    pub timeouts: TimeoutArgs,
     /// No `gradhive` follows this master, so it shows its own events.
     pub is_by_hand: bool,
     /// When the command began, which `--timeout` counts from.
@@ -74,10 +75,10 @@ pub struct Order {
     pub has_checked_code: bool,
 }
 
-impl Order {
-    /// An order to train, with the default address and patience.
+impl JobSpec {
+    /// A job that trains, with the default address and timeouts.
     pub fn new(settings: Settings) -> Self {
-        let (evaluate_model, ps_addrs, listen, patience, predecessor, supersedes) =
+        let (evaluate_model, ps_addrs, listen, timeouts, predecessor, supersedes) =
             Default::default();
         Self {
             settings,
@@ -86,7 +87,7 @@ impl Order {
             inherits_metrics: false,
             ps_addrs,
             listen,
-            patience,
+            timeouts,
             is_by_hand: false,
             began: SystemTime::now(),
             predecessor,
@@ -117,18 +118,18 @@ impl Order {
     /// The settings in arguments of `gradhive train`.
     pub fn settings_in(args: &[OsString]) -> Result<Settings> {
         #[derive(clap::Parser)]
-        struct Line {
+        struct CommandLine {
             #[command(flatten)]
             job: JobArgs,
         }
         let line = normalize_args(["gradhive".into()].into_iter().chain(args.iter().cloned()));
-        let Line { job } = clap::Parser::try_parse_from(line).map_err(Error::input)?;
+        let CommandLine { job } = clap::Parser::try_parse_from(line).map_err(Error::input)?;
         resolve_settings(job.file.as_deref(), job.flags)
     }
 
     /// The flags that every launcher gives a server or a worker.
     pub fn role_flags(&self, role: Role) -> Vec<OsString> {
-        let ((kind, id), silence) = (role.parts(), self.patience.silence_timeout);
+        let ((kind, id), silence) = (role.parts(), self.timeouts.silence_timeout);
         let mut flags = vec![
             format!("--{kind}-id={id}").into(),
             "--job-dir".into(),
@@ -155,7 +156,7 @@ impl Order {
 
     /// The job's folder.
     pub fn folder(&self) -> JobFolder {
-        JobFolder::new(self.settings.job_dir.as_deref().expect("an order has a job folder"))
+        JobFolder::new(self.settings.job_dir.as_deref().expect("a job spec has a job folder"))
     }
 }
 
@@ -176,7 +177,7 @@ pub fn resolve_settings(path: Option<&Path>, flags: JobFlags) -> Result<Settings
 
 impl JobArgs {
     /// Reads the job file, lays the flags over it, and checks the result.
-    pub fn into_order(self, default_launcher: Launcher) -> Result<Order> {
+    pub fn into_job_spec(self, default_launcher: Launcher) -> Result<JobSpec> {
         let here = working_dir()?;
         let keys = self.keys_json.as_deref().map(serde_json::from_str::<serde_json::Value>);
         let names_zoo = self.flags.model_zoo.is_some()
@@ -214,11 +215,11 @@ impl JobArgs {
         settings.check()?;
         let tls_dir = self.tls_dir.map(|folder| here.join(folder));
         tls_dir.as_deref().map(Tls::read).transpose()?;
-        Ok(Order {
+        Ok(JobSpec {
             ps_addrs: self.ps_addrs,
             listen: ListenArgs { tls_dir, ..self.listen },
-            patience: self.patience,
-            ..Order::new(settings)
+            timeouts: self.timeouts,
+            ..JobSpec::new(settings)
         })
     }
 }

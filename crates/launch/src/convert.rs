@@ -11,7 +11,7 @@ use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_data::Pinned;
 use gradhive_storage::store;
 
-use crate::{Chore, Plugin};
+use crate::{Plugin, PluginCommand};
 
 /// Each process holds a libtorch.
 const MOST_PROCESSES: usize = 8;
@@ -47,7 +47,9 @@ pub fn convert(
         let read = |files| read_files((plugin, settings), files, &output);
         let reading =
             Vec::from_iter(due.chunks(share).map(|files| scope.spawn(move || read(files))));
-        reading.into_iter().try_for_each(|thread| thread.join().expect("a chore doesn't panic"))
+        reading
+            .into_iter()
+            .try_for_each(|thread| thread.join().expect("a plugin command doesn't panic"))
     })?;
 
     let [training_data, validation_data] = splits.map(|files| {
@@ -90,7 +92,7 @@ fn read_files(
 ) -> Result<()> {
     let (mut files, mut deaths) = (files.to_vec(), 0);
     loop {
-        let error = match Chore::Read(files.clone()).run::<()>(plugin, &output) {
+        let error = match PluginCommand::Read(files.clone()).run::<()>(plugin, &output) {
             Err(error) if error.kind != ErrorKind::Input => error,
             outcome => return outcome,
         };

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use gradhive_core::{Exit, Member, Result, Role};
 
 /// A future that a [`Launcher`] returns.
-pub type Pending<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
+pub type LocalBoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
 
 /// Starts and watches servers and workers. They outlive it, for the next master to adopt.
 pub trait Launcher {
@@ -23,8 +23,8 @@ pub trait Launcher {
     fn kill(&mut self, role: Role);
 
     /// The next to end. With none left, waits for ever. Safe to cancel.
-    fn next_exit(&mut self) -> Pending<'_, Exit>;
+    fn next_exit(&mut self) -> LocalBoxFuture<'_, Exit>;
 
     /// Gives them a moment to end by themselves, and then removes them all.
-    fn end(&mut self) -> Pending<'_, ()>;
+    fn end(&mut self) -> LocalBoxFuture<'_, ()>;
 }

@@ -5,24 +5,24 @@
 
 mod args;
 mod cargo;
-mod chore;
 mod code;
 mod convert;
 mod launcher;
 pub mod libtorch;
 mod local;
 mod plugin;
+mod plugin_command;
 mod program;
-mod standing;
+mod resume;
 mod trust;
 
-pub use args::{JobArgs, ORDER_FLAG, Order, default_job_dir, resolve_settings};
-pub use chore::{Chore, Findings};
+pub use args::{JOB_SPEC_FLAG, JobArgs, JobSpec, default_job_dir, resolve_settings};
 pub use code::{LoadedCode, change_on_disk};
 pub use convert::convert;
-pub use launcher::{Launcher, Pending};
+pub use launcher::{Launcher, LocalBoxFuture};
 pub use local::LocalProcesses;
 pub use plugin::{PYTHON_VARIABLES, PYTHON_WORKER, Plugin, python};
+pub use plugin_command::{Findings, PluginCommand};
 pub use program::{describe_exit, sibling_program};
-pub use standing::{Standing, outdated_tables, records_total};
+pub use resume::{ResumeState, outdated_tables, records_total};
 pub use trust::{Consent, check_job_file, remember_trained, zoo_to_score};

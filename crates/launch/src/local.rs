@@ -12,14 +12,14 @@ use gradhive_storage::JobFolder;
 use rustix::process::Signal;
 use tokio::task::JoinSet;
 
-use crate::{Launcher, Order, Pending, describe_exit, sibling_program};
+use crate::{JobSpec, Launcher, LocalBoxFuture, describe_exit, sibling_program};
 
 /// Between looks at a process that is not this one's child.
 const ADOPTED_POLL: Duration = Duration::from_millis(50);
 /// For processes that were told of the job's end to exit by themselves.
 const EXIT_GRACE: Duration = Duration::from_millis(500);
 
-impl Order {
+impl JobSpec {
     /// What starts a server or a worker on this machine.
     pub fn role_command(&self, role: Role) -> Result<Command> {
         let mut command = match role {
@@ -45,7 +45,7 @@ impl Order {
 /// The servers and workers of a job on this machine.
 #[derive(Debug)]
 pub struct LocalProcesses {
-    order: Order,
+    job_spec: JobSpec,
     folder: JobFolder,
     token: String,
     running: BTreeMap<Role, Marked>,
@@ -54,8 +54,8 @@ pub struct LocalProcesses {
 
 impl LocalProcesses {
     /// Takes over those that an earlier master left.
-    pub fn adopt(order: &Order, token: &str) -> Result<Self> {
-        let (folder, mut running, mut exits) = (order.folder(), BTreeMap::new(), JoinSet::new());
+    pub fn adopt(job_spec: &JobSpec, token: &str) -> Result<Self> {
+        let (folder, mut running, mut exits) = (job_spec.folder(), BTreeMap::new(), JoinSet::new());
         for process in
             find_marked(&folder)?.into_iter().filter(|process| process.role != Role::Master)
         {
@@ -73,11 +73,11 @@ impl LocalProcesses {
                 (process, None)
             });
         }
-        Ok(Self { order: order.clone(), folder, token: token.to_owned(), running, exits })
+        Ok(Self { job_spec: job_spec.clone(), folder, token: token.to_owned(), running, exits })
     }
 
     fn command(&self, role: Role) -> Result<Command> {
-        let mut command = self.order.role_command(role)?;
+        let mut command = self.job_spec.role_command(role)?;
         command.env(TOKEN_VARIABLE, &self.token);
         mark(&mut command, role, &self.folder)?;
         Ok(command)
@@ -144,11 +144,11 @@ impl Launcher for LocalProcesses {
         self.running.get(&role).inspect(|process| process.kill());
     }
 
-    fn next_exit(&mut self) -> Pending<'_, Exit> {
+    fn next_exit(&mut self) -> LocalBoxFuture<'_, Exit> {
         Box::pin(self.reap())
     }
 
-    fn end(&mut self) -> Pending<'_, ()> {
+    fn end(&mut self) -> LocalBoxFuture<'_, ()> {
         const KILL_WAIT: Duration = Duration::from_secs(10);
         Box::pin(async {
             for wait in [EXIT_GRACE, KILL_WAIT] {

@@ -34,7 +34,7 @@ impl Candidates {
         })
     }
 
-    pub(crate) fn tidy(&self, bounds: Bounds, step: u64) {
+    pub(crate) fn evict(&self, bounds: Bounds, step: u64) {
         for (number, slab) in self.partitions.iter().enumerate() {
             let (cull, slab) =
                 (Cull::new(bounds, CANDIDATES_PER_ROW, number, step), &mut slab.lock());
@@ -48,12 +48,12 @@ impl Candidates {
         self.partitions.iter().for_each(|slab| act(&mut slab.lock()));
     }
 
-    /// As [`TableShard::thaw`](crate::TableShard::thaw).
-    pub fn thaw(&self, partition: usize, ids: &mut Vec<u64>, rows: &mut Vec<f32>) {
-        self.partitions[partition].lock().thaw(ids, rows);
+    /// As [`TableShard::read_snapshot`](crate::TableShard::read_snapshot).
+    pub fn read_snapshot(&self, partition: usize, ids: &mut Vec<u64>, rows: &mut Vec<f32>) {
+        self.partitions[partition].lock().read_snapshot(ids, rows);
     }
 
-    /// Takes what [`Self::thaw`] gave.
+    /// Takes what [`Self::read_snapshot`] gave.
     pub fn restore(&self, ids: &[u64], rows: &[f32]) {
         for (&id, saved) in ids.iter().zip(rows.chunks_exact(USAGE_VALUES)) {
             self.edit(id, |row| row.copy_from_slice(saved));
@@ -63,7 +63,7 @@ impl Candidates {
     fn edit<T>(&self, id: u64, edit: impl FnOnce(&mut [f32]) -> T) -> T {
         let mut slab = self.partitions[partition_of(id)].lock();
         let slot = slab.index().find(id).unwrap_or_else(|| slab.insert(id));
-        slab.keep([slot]);
+        slab.copy_on_write([slot]);
         edit(slab.row_mut(slot))
     }
 }

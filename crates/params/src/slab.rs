@@ -139,12 +139,12 @@ impl Slab {
     }
 
     /// Removes the rows that fail `stays`, and gives the rest new slots. Returns how many rows were
-    /// copied for [`Self::thaw`].
+    /// copied for [`Self::read_snapshot`].
     pub(crate) fn retain(&mut self, stays: impl Fn(u64, &[f32]) -> bool) -> usize {
         let mut copied = 0;
         if self.frozen.is_some() {
             let (mut ids, mut rows) = (Vec::new(), Vec::new());
-            let earlier = self.thaw(&mut ids, &mut rows);
+            let earlier = self.read_snapshot(&mut ids, &mut rows);
             copied = ids.len() - earlier;
             self.set_aside = Some((ids, rows));
         }
@@ -167,7 +167,7 @@ impl Slab {
         copied
     }
 
-    /// From now on, [`Self::keep`] preserves rows for [`Self::thaw`].
+    /// From now on, [`Self::copy_on_write`] preserves rows for [`Self::read_snapshot`].
     pub(crate) fn freeze(&mut self) {
         let rows = self.index.len();
         let frozen =
@@ -175,9 +175,9 @@ impl Slab {
         self.frozen = (rows > 0).then(|| Box::new(frozen()));
     }
 
-    /// Call before changing rows. Returns how many were copied.
+    /// Call before changing rows: it copies those that a snapshot still needs, and returns how many.
     #[inline]
-    pub(crate) fn keep(&mut self, slots: impl IntoIterator<Item = u32>) -> usize {
+    pub(crate) fn copy_on_write(&mut self, slots: impl IntoIterator<Item = u32>) -> usize {
         if self.frozen.is_none() {
             return 0;
         }
@@ -204,7 +204,7 @@ impl Slab {
     }
 
     /// Replaces `ids` and `rows` with the slab as it was frozen. Returns how many had been copied.
-    pub(crate) fn thaw(&mut self, ids: &mut Vec<u64>, rows: &mut Vec<f32>) -> usize {
+    pub(crate) fn read_snapshot(&mut self, ids: &mut Vec<u64>, rows: &mut Vec<f32>) -> usize {
         if let Some(set_aside) = self.set_aside.take() {
             (*ids, *rows) = set_aside;
             return ids.len();

@@ -177,19 +177,19 @@ impl TableShard {
     }
 
     /// Removes what has expired or is over the limit, once `step` has been applied.
-    pub fn tidy(&self, step: u64) {
+    pub fn evict(&self, step: u64) {
         if !self.culls {
             return;
         }
         for (number, slab) in self.partitions.iter().enumerate() {
             let cull = Cull::new(self.bounds, 1, number, step);
             if cull.has_work(&slab.read()) {
-                // Counted under the lock, so before any thaw takes it off.
+                // Counted under the lock, so before `read_snapshot` can take it off.
                 let mut slab = slab.write();
                 self.kept_rows.fetch_add(cull.apply(&mut slab), Relaxed);
             }
         }
-        self.candidates.iter().for_each(|waiting| waiting.tidy(self.bounds, step));
+        self.candidates.iter().for_each(|waiting| waiting.evict(self.bounds, step));
     }
 
     /// The ids that wait for a row, if the table has a `min_count`.
@@ -249,8 +249,9 @@ impl TableShard {
     }
 
     /// Replaces `ids` and `rows` with a partition as it was frozen, in whole rows. It works once.
-    pub fn thaw(&self, partition: usize, ids: &mut Vec<u64>, rows: &mut Vec<f32>) {
-        self.kept_rows.fetch_sub(self.partitions[partition].write().thaw(ids, rows), Relaxed);
+    pub fn read_snapshot(&self, partition: usize, ids: &mut Vec<u64>, rows: &mut Vec<f32>) {
+        self.kept_rows
+            .fetch_sub(self.partitions[partition].write().read_snapshot(ids, rows), Relaxed);
     }
 
     /// Undoes [`Self::freeze`] for the partitions that weren't read.
@@ -304,7 +305,7 @@ impl TableShard {
                     place.slot = self.find_or_create(&mut slab, id, &admits);
                 }
             }
-            let kept = slab.keep(own.iter().filter_map(|place| place.slot));
+            let kept = slab.copy_on_write(own.iter().filter_map(|place| place.slot));
             if kept > 0 {
                 self.kept_rows.fetch_add(kept, Relaxed);
             }

@@ -17,17 +17,17 @@ fn table(bounds: Bounds) -> TableShard {
 }
 
 /// The rows and candidates of a frozen table, which also go `into` another in reverse order.
-fn thawed(table: &TableShard, into: &TableShard) -> Contents {
+fn snapshot_of(table: &TableShard, into: &TableShard) -> Contents {
     let (mut all, mut ids, mut values) = (Contents::new(), Vec::new(), Vec::new());
     let bits = |row: &[f32]| row.iter().map(|value| value.to_bits()).collect();
     for partition in 0..PARTITIONS {
-        table.thaw(partition, &mut ids, &mut values);
+        table.read_snapshot(partition, &mut ids, &mut values);
         for (&id, row) in ids.iter().zip(values.chunks(table.stride())).rev() {
             into.restore(&[id], row, table.stride(), true);
             all.insert((true, id), bits(row));
         }
         if let Some((own, other)) = table.candidates().zip(into.candidates()) {
-            own.thaw(partition, &mut ids, &mut values);
+            own.read_snapshot(partition, &mut ids, &mut values);
             other.restore(&ids, &values);
             all.extend(ids.iter().zip(values.chunks(2)).map(|(&id, row)| ((false, id), bits(row))));
         }
@@ -47,14 +47,14 @@ fn step(table: &TableShard, seed: u64, step: u64) -> BTreeSet<u64> {
     let mut pulled = Vec::new();
     table.read(&ids, Missing::Initial, &mut pulled);
     // As in an asynchronous job, rows move between a pull and its push.
-    table.tidy(step.saturating_sub(1) + seed % 2);
+    table.evict(step.saturating_sub(1) + seed % 2);
     table.apply(
         &ids,
         &Vec::from_iter(pulled.iter().zip(&ids).map(|(value, id)| value + (id % 7) as f32)),
         1.0,
         step,
     );
-    table.tidy(step);
+    table.evict(step);
     distinct
 }
 
@@ -93,12 +93,12 @@ fn limits_hold_at_every_step_and_a_checkpoint_taken_meanwhile_leads_to_the_same_
                 );
             }
         }
-        thawed(&live, &restored);
+        snapshot_of(&live, &restored);
         assert_eq!(live.kept_bytes(), 0);
         (35..60).for_each(|number| drop(step(&restored, seed, number)));
         let [a, b] = [live, restored].map(|own| {
             own.freeze();
-            thawed(&own, &table(bounds))
+            snapshot_of(&own, &table(bounds))
         });
         assert!(a == b, "seed {seed}");
         assert!(
@@ -121,7 +121,7 @@ fn a_full_partition_keeps_its_latest_rows_and_then_its_most_used() {
             1.0,
             step as u64,
         );
-        table.tidy(step as u64);
+        table.evict(step as u64);
         assert_eq!(Vec::from_iter((0..4).filter(|&at| table.usage(ids[at]).is_some())), kept);
     }
 }

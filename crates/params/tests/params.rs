@@ -116,7 +116,7 @@ fn a_frozen_table_reads_as_it_was_and_keeps_only_the_rows_that_change() {
         let mut all = BTreeMap::new();
         for partition in 0..gradhive_model::partition::PARTITIONS {
             let (mut ids, mut values) = (Vec::new(), Vec::new());
-            rows.thaw(partition, &mut ids, &mut values);
+            rows.read_snapshot(partition, &mut ids, &mut values);
             all.extend(ids.into_iter().zip(values.chunks(rows.stride()).map(<[f32]>::to_vec)));
         }
         all
@@ -344,7 +344,7 @@ fn pulls_in_any_order_see_whole_rows_while_other_threads_update_add_and_remove_t
         }
         let gradients = ids.iter().flat_map(|&id| [-((id + 1) as f32); 16]);
         table.apply(&ids, &Vec::from_iter(gradients), 1.0, step);
-        table.tidy(step);
+        table.evict(step);
     };
     for max_rows in [None, Some(3000)] {
         let mut spec = Table::new("t", 16, ["f"]).with_optimizer("sgd(lr=1)".parse().unwrap());

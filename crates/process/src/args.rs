@@ -70,7 +70,7 @@ impl ListenArgs {
 /// How long a role waits for the others.
 #[derive(Clone, Copy, Debug, clap::Args, Serialize, Deserialize)]
 #[command(next_help_heading = "Roles")]
-pub struct PatienceArgs {
+pub struct TimeoutArgs {
     /// How long to wait for a process to appear
     #[arg(long, default_value_t = Self::default().connect_timeout, value_name = "TIME")]
     pub connect_timeout: Span,
@@ -87,7 +87,7 @@ pub fn parse_silence(text: &str) -> Result<Span> {
     })
 }
 
-impl Default for PatienceArgs {
+impl Default for TimeoutArgs {
     fn default() -> Self {
         let seconds = |count| Span(Duration::from_secs(count));
         Self { connect_timeout: seconds(120), silence_timeout: seconds(25) }

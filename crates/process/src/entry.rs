@@ -11,7 +11,8 @@ use gradhive_storage::{JobFolder, MasterContact};
 
 use crate::pod::OwnPod;
 use crate::{
-    PatienceArgs, Probe, Sheet, TOKEN_VARIABLE, start_logging, token_from_env, token_with_tls,
+    MetricsSnapshot, Probe, TOKEN_VARIABLE, TimeoutArgs, start_logging, token_from_env,
+    token_with_tls,
 };
 
 /// How long the folder of a job that has ended is watched for a master that resumes it.
@@ -44,7 +45,7 @@ pub struct RoleArgs {
     pub tls_dir: Option<PathBuf>,
     /// How long to wait.
     #[command(flatten)]
-    pub patience: PatienceArgs,
+    pub timeouts: TimeoutArgs,
     /// Wait at least this long for a master that is missing, in case another takes over
     #[arg(long, value_name = "TIME")]
     master_timeout: Option<Span>,
@@ -74,11 +75,11 @@ impl RoleArgs {
     }
 
     /// How long to wait for the master.
-    pub fn master_patience(&self) -> PatienceArgs {
+    pub fn master_timeouts(&self) -> TimeoutArgs {
         let longer = |own: Span| self.master_timeout.filter(|given| given.0 > own.0).unwrap_or(own);
-        PatienceArgs {
-            connect_timeout: longer(self.patience.connect_timeout),
-            silence_timeout: longer(self.patience.silence_timeout),
+        TimeoutArgs {
+            connect_timeout: longer(self.timeouts.connect_timeout),
+            silence_timeout: longer(self.timeouts.silence_timeout),
         }
     }
 
@@ -120,8 +121,8 @@ impl RoleArgs {
                 )));
             }
         }
-        let patience = self.master_patience().silence_timeout.0;
-        let master = addr.map(|addr| Peer::master(&addr, &token, patience));
+        let timeout = self.master_timeouts().silence_timeout.0;
+        let master = addr.map(|addr| Peer::master(&addr, &token, timeout));
         let master =
             master.transpose()?.map(|master| match folder.filter(|_| self.master_addr.is_none()) {
                 Some(folder) => {
@@ -138,7 +139,7 @@ impl RoleArgs {
     pub fn serve_metrics(
         &self,
         (role, probe): (Role, &Probe),
-        fill: impl Fn(&mut Sheet) + Clone + Send + Sync + 'static,
+        fill: impl Fn(&mut MetricsSnapshot) + Clone + Send + Sync + 'static,
     ) {
         let place = (role, self.metrics_host, self.metrics_port);
         probe.serve(place, Default::default(), fill).inspect(|warning| tracing::warn!("{warning}"));
@@ -172,8 +173,8 @@ impl RoleArgs {
     }
 
     fn await_master(&self, folder: &JobFolder) -> Result<Option<(String, Option<String>)>> {
-        let (start, patience, mut watch) =
-            (Instant::now(), self.patience.connect_timeout, EndWatch::default());
+        let (start, timeout, mut watch) =
+            (Instant::now(), self.timeouts.connect_timeout, EndWatch::default());
         let own_job = OwnPod::find().map(|pod| pod.job_uid);
         // A node's own disk may hold the folder of an earlier run.
         let is_own = |contact: &MasterContact| {
@@ -193,16 +194,16 @@ impl RoleArgs {
                 return Ok(None);
             }
             // Half, so that the master hears why before it gives up on the pod.
-            if own_job.is_some() && start.elapsed() >= patience.0 / 2 {
+            if own_job.is_some() && start.elapsed() >= timeout.0 / 2 {
                 return Err(Error::input(format!(
                     "this pod's {} is not the master's; put --job-dir in a ReadWriteMany --volume, or in S3",
                     folder.path().display()
                 )));
             }
-            if start.elapsed() >= patience.0 {
+            if start.elapsed() >= timeout.0 {
                 let folder = folder.path().display();
                 return Err(Error::failed(format!(
-                    "no master appeared in {folder} in {patience}; check --job-dir"
+                    "no master appeared in {folder} in {timeout}; check --job-dir"
                 )));
             }
             std::thread::sleep(folder.poll_interval(Duration::from_millis(20)));

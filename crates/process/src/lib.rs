@@ -18,7 +18,7 @@ mod tuning;
 
 pub use allocator::ThreadBuffers;
 pub use args::{
-    ListenArgs, PatienceArgs, TOKEN_VARIABLE, parse_silence, token_from_env, token_with_tls,
+    ListenArgs, TOKEN_VARIABLE, TimeoutArgs, parse_silence, token_from_env, token_with_tls,
     working_dir,
 };
 pub use entry::RoleArgs;
@@ -27,6 +27,6 @@ pub use http::HttpPort;
 pub use lifecycle::{exit_with, incarnation, keep_shipping, runtime, timeout_awake};
 pub use logging::{EVENT_TARGET, JsonLine, logs_json, say, set_log_format, start_logging};
 pub use marked::{Marked, find_marked, is_live_leader, kill_orphans, mark};
-pub use probe::{Probe, Sheet};
+pub use probe::{MetricsSnapshot, Probe};
 pub use signals::Signals;
 pub use tuning::{advise_huge_pages, tune_process};

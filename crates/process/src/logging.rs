@@ -5,8 +5,8 @@ use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
+use gradhive_core::sanitize;
 use gradhive_core::settings::{LogFormat, LogLevel};
-use gradhive_core::tamed;
 use serde::{Deserialize, Serialize};
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -62,12 +62,12 @@ pub fn say(text: &str) {
         let line = JsonLine {
             timestamp: humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
             level: level.to_string(),
-            message: tamed(text),
+            message: sanitize(text),
             event: level != Level::ERROR,
         };
         serde_json::to_string(&line).expect("it is plain text")
     } else {
-        tamed(text)
+        sanitize(text)
     };
     // Not `eprintln!`, which panics if the reader has gone.
     let _ = std::io::stderr().write_all((line + "\n").as_bytes());

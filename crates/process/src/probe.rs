@@ -48,18 +48,18 @@ impl Probe {
         &self,
         (role, host, port): (Role, Option<IpAddr>, Option<u16>),
         routes: Router,
-        fill: impl Fn(&mut Sheet) + Clone + Send + Sync + 'static,
+        fill: impl Fn(&mut MetricsSnapshot) + Clone + Send + Sync + 'static,
     ) -> Option<String> {
         let host = host.or(OwnPod::find().map(|pod| pod.any_address()));
         let addr = SocketAddr::new(host.unwrap_or(Ipv4Addr::LOCALHOST.into()), port?);
         let (port, warning) = HttpPort::bind_near(addr, "metrics");
         let probe = self.clone();
         let scrape = move || {
-            let mut sheet = Sheet::of(role, probe.usage());
-            fill(&mut sheet);
+            let mut snapshot = MetricsSnapshot::of(role, probe.usage());
+            fill(&mut snapshot);
             std::future::ready((
                 [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
-                sheet.into_text(),
+                snapshot.into_text(),
             ))
         };
         if let Some(port) = port {
@@ -96,22 +96,26 @@ enum Family {
 
 /// The metrics of one scrape. Nothing is kept between two, so no series outlives what it measures.
 #[derive(Default)]
-pub struct Sheet {
+pub struct MetricsSnapshot {
     registry: Registry,
     families: BTreeMap<&'static str, Family>,
 }
 
-impl Sheet {
+impl MetricsSnapshot {
     fn of(role: Role, usage: Usage) -> Self {
-        let (mut sheet, (kind, id)) = (Self::default(), role.parts());
+        let (mut snapshot, (kind, id)) = (Self::default(), role.parts());
         let labels =
             [("role", kind), ("id", &id.to_string()), ("version", env!("CARGO_PKG_VERSION"))];
-        sheet.put_with("gradhive_process_info", "Which process this is.", &labels, 1.0);
-        sheet.put("process_resident_memory_bytes", "Resident memory.", usage.memory_bytes as f64);
-        sheet.put("process_cpu_seconds_total", "CPU time, user and system.", usage.cpu_s);
+        snapshot.put_with("gradhive_process_info", "Which process this is.", &labels, 1.0);
+        snapshot.put(
+            "process_resident_memory_bytes",
+            "Resident memory.",
+            usage.memory_bytes as f64,
+        );
+        snapshot.put("process_cpu_seconds_total", "CPU time, user and system.", usage.cpu_s);
         let help = "Memory that the machine or the container could still give.";
-        sheet.put("gradhive_free_memory_bytes", help, usage.free_bytes as f64);
-        sheet
+        snapshot.put("gradhive_free_memory_bytes", help, usage.free_bytes as f64);
+        snapshot
     }
 
     /// Adds a gauge, or a counter if `name` ends in `_total`. With no value, it is left out.

@@ -1,10 +1,10 @@
 //! A server's `/metrics`.
 
-use gradhive_process::Sheet;
+use gradhive_process::MetricsSnapshot;
 
 use crate::shard::Shard;
 
-pub(crate) fn fill(sheet: &mut Sheet, shard: &Shard) {
+pub(crate) fn fill(snapshot: &mut MetricsSnapshot, shard: &Shard) {
     let staleness = shard.staleness();
     for (name, help, value) in [
         ("gradhive_ps_steps", "Steps that this server has applied.", shard.version()),
@@ -16,10 +16,10 @@ pub(crate) fn fill(sheet: &mut Sheet, shard: &Shard) {
         ("gradhive_ps_pushes_total", "Pushes applied since it was loaded.", staleness.pushes),
         ("gradhive_ps_staleness_steps_total", "Their staleness, added up.", staleness.steps),
     ] {
-        sheet.put(name, help, value as f64);
+        snapshot.put(name, help, value as f64);
     }
     for (table, rows) in shard.config().spec.tables.iter().zip(shard.table_rows()) {
         let labels = [("table", table.name.as_str())];
-        sheet.put_with("gradhive_ps_table_rows", "Its rows of a table.", &labels, rows as f64);
+        snapshot.put_with("gradhive_ps_table_rows", "Its rows of a table.", &labels, rows as f64);
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, Result, Role, ServerId};
-use gradhive_process::{ListenArgs, PatienceArgs, RoleArgs, Signals};
+use gradhive_process::{ListenArgs, RoleArgs, Signals, TimeoutArgs};
 use gradhive_rpc::proto::RegisterServerRequest;
 use gradhive_rpc::{MasterClient, Peer};
 use tokio::time::{sleep, timeout};
@@ -61,13 +61,13 @@ fn run_role(mut args: Args) -> Result<()> {
     let Some((token, master)) = args.role.enter(Role::Server(id.0))? else { return Ok(()) };
     tracing::info!("ps {id} listens on {addr}");
 
-    let (presence, patience) =
-        (Arc::new(Presence::new(gradhive_process::incarnation())), args.role.patience);
+    let (presence, timeouts) =
+        (Arc::new(Presence::new(gradhive_process::incarnation())), args.role.timeouts);
     let server = Arc::new(Server::new(id, Arc::new(RealStorage)));
     let service =
         Arc::new(Service { server: server.clone(), presence: presence.clone(), regroup: None });
-    args.role.serve_metrics((Role::Server(id.0), &presence.probe), move |sheet| {
-        server.held().inspect(|(_, loaded)| crate::metrics::fill(sheet, &loaded.shard));
+    args.role.serve_metrics((Role::Server(id.0), &presence.probe), move |snapshot| {
+        server.held().inspect(|(_, loaded)| crate::metrics::fill(snapshot, &loaded.shard));
     });
     let serving = crate::threads::deal(incoming, |connections| {
         service
@@ -82,10 +82,10 @@ fn run_role(mut args: Args) -> Result<()> {
     let outcome = runtime.block_on(async {
         tokio::select! {
             Err(error) = serving => Err(error.within(format!("serving on {addr}"))),
-            outcome = register(master.as_ref(), request, &presence, patience) => outcome,
-            outcome = await_dismissal(&presence, args.role.master_patience(), master.as_ref()) => outcome,
+            outcome = register(master.as_ref(), request, &presence, timeouts) => outcome,
+            outcome = await_dismissal(&presence, args.role.master_timeouts(), master.as_ref()) => outcome,
             () = args.role.job_ends_unseen() => Ok(()),
-            () = serve_notice(&mut signals, &mut signalled, &presence, patience) => Ok(()),
+            () = serve_notice(&mut signals, &mut signalled, &presence, timeouts) => Ok(()),
         }
     });
     // Nothing here outlives the process.
@@ -99,12 +99,12 @@ async fn serve_notice(
     signals: &mut Signals,
     signalled: &mut Option<Error>,
     presence: &Presence,
-    patience: PatienceArgs,
+    timeouts: TimeoutArgs,
 ) {
     *signalled = Some(signals.next().await);
     if presence.give_notice() {
         tracing::info!("asked to end; waiting for a checkpoint");
-        let _ = timeout(patience.silence_timeout.0, signals.next()).await;
+        let _ = timeout(timeouts.silence_timeout.0, signals.next()).await;
     }
 }
 
@@ -113,7 +113,7 @@ async fn register(
     master: Option<&Peer<MasterClient>>,
     request: RegisterServerRequest,
     presence: &Presence,
-    patience: PatienceArgs,
+    timeouts: TimeoutArgs,
 ) -> Result<()> {
     let Some(master) = master else { return std::future::pending().await };
     let (mut was_accepted, mut waiting_since) = (false, None);
@@ -142,7 +142,7 @@ async fn register(
         } else if was_accepted {
             break;
         } else if waiting_since.get_or_insert_with(Instant::now).elapsed()
-            > patience.silence_timeout.0
+            > timeouts.silence_timeout.0
         {
             return Err(Error::input(format!(
                 "the job already has a server with --ps-id {}; end that one first",
@@ -158,14 +158,14 @@ async fn register(
 
 async fn await_dismissal(
     presence: &Presence,
-    patience: PatienceArgs,
+    timeouts: TimeoutArgs,
     master: Option<&Peer<MasterClient>>,
 ) -> Result<()> {
     let mut contact = presence.contact.subscribe();
     loop {
         let longest = match *contact.borrow_and_update() {
-            Contact::None => patience.connect_timeout,
-            Contact::Alive => patience.silence_timeout,
+            Contact::None => timeouts.connect_timeout,
+            Contact::Alive => timeouts.silence_timeout,
             Contact::Dismissed => break,
         };
         if gradhive_process::timeout_awake(longest.0, contact.changed()).await.is_none() {

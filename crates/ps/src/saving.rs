@@ -56,7 +56,7 @@ impl Snapshot {
         for partition in config.range.partitions.clone() {
             for (table, rows) in shard.tables().iter().enumerate() {
                 go_on(called_off)?;
-                rows.thaw(partition, &mut ids, &mut values);
+                rows.read_snapshot(partition, &mut ids, &mut values);
                 if !ids.is_empty() {
                     writer.add(
                         Part::Rows { table, partition, rows: ids.len(), stride: rows.stride() },
@@ -65,7 +65,7 @@ impl Snapshot {
                     )?;
                 }
                 if let Some(waiting) = rows.candidates() {
-                    waiting.thaw(partition, &mut ids, &mut values);
+                    waiting.read_snapshot(partition, &mut ids, &mut values);
                     if !ids.is_empty() {
                         writer.add(
                             Part::Candidates { table, partition, rows: ids.len() },

@@ -293,7 +293,7 @@ impl Shard {
                 table.apply_sum(&rows.collect::<Vec<_>>(), factor, step);
             }
         }
-        self.tables.iter().for_each(|table| table.tidy(step));
+        self.tables.iter().for_each(|table| table.evict(step));
         self.record(pushes, staleness);
     }
 

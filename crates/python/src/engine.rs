@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gradhive_core::{Error, Result};
 use gradhive_model::Table;
-use gradhive_model::engine::{Engine, Inputs, Pending, Scored, Transform, Update, Wanted};
+use gradhive_model::engine::{Engine, Inputs, PendingUpdate, Scored, Transform, Update, Wanted};
 use gradhive_model::floats::Floats;
 use gradhive_model::metrics::LossValue;
 use gradhive_model::spec::ModelSpec;
@@ -112,7 +112,7 @@ impl Engine for PythonEngine {
         Ok(())
     }
 
-    fn train(&mut self, inputs: Inputs) -> Result<Pending> {
+    fn train(&mut self, inputs: Inputs) -> Result<PendingUpdate> {
         let update = in_model(|py| {
             let minibatch = self.minibatch(py, inputs)?;
             let arguments = (&minibatch, inputs.seed >> 1, inputs.epoch, self.spec.standard_units);

@@ -12,7 +12,7 @@ use tokio::runtime::Runtime;
 use tonic::{Response, Status};
 
 use crate::attendance::Attendance;
-use crate::board::MAX_BYTES;
+use crate::kv_store::MAX_BYTES;
 use crate::variables::{PASS_VARIABLE, Pass, TOKEN_VARIABLE};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);

@@ -19,8 +19,8 @@ async fn serve(
     uri: Uri,
     body: Bytes,
 ) -> (StatusCode, Bytes) {
-    service.with(|meeting, _| {
-        let (store, key) = (&mut meeting.attempt.gloo, uri.path());
+    service.with(|session, _| {
+        let (store, key) = (&mut session.attempt.gloo, uri.path());
         let status = match method {
             Method::GET => {
                 return store.get(key).map_or((StatusCode::NOT_FOUND, Bytes::new()), |value| {

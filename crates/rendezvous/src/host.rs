@@ -12,10 +12,10 @@ use tokio::sync::oneshot;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
 
-use crate::meeting::{Meeting, Patience};
 use crate::record::Summary;
 use crate::request::Request;
 use crate::service::Service;
+use crate::session::{Session, Timeouts};
 
 const TICK: Duration = Duration::from_millis(20);
 
@@ -41,12 +41,12 @@ impl Host {
             TcpListener::bind(SocketAddr::new(listener.local_addr().map_err(unable)?.ip(), 0))
                 .map_err(unable)?;
         let (began, gloo_port) = (Instant::now(), gloo.local_addr().map_err(unable)?.port());
-        let patience =
-            Patience { arrival: request.connect_timeout, silence: request.silence_timeout };
-        let service = Service::new(Meeting::new(
+        let timeouts =
+            Timeouts { arrival: request.connect_timeout, silence: request.silence_timeout };
+        let service = Service::new(Session::new(
             crate::random_id(),
             request.terms.clone(),
-            patience,
+            timeouts,
             (slot, gloo_port.into()),
             began,
         ));
@@ -71,15 +71,15 @@ impl Host {
             tokio::spawn(axum::serve(gloo, crate::gloo::routes(service.clone())).into_future());
             loop {
                 tokio::time::sleep(TICK).await;
-                let summary = service.with(|meeting, now| {
-                    meeting.tick(now);
-                    meeting.has_wound_down(now).then(|| Summary::of(meeting, began.elapsed()))
+                let summary = service.with(|session, now| {
+                    session.tick(now);
+                    session.has_wound_down(now).then(|| Summary::of(session, began.elapsed()))
                 });
                 if let Some(summary) = summary {
                     let written = job_dir.iter().try_for_each(|folder| summary.write(folder));
-                    service.with(|meeting, now| meeting.adjourn(written, now));
+                    service.with(|session, now| session.adjourn(written, now));
                 }
-                if service.with(|meeting, now| meeting.is_deserted(now)) {
+                if service.with(|session, now| session.is_deserted(now)) {
                     return std::io::Result::Ok(());
                 }
             }

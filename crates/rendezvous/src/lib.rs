@@ -24,22 +24,23 @@
 //! Every call blocks, so none may be made from asynchronous code.
 
 mod attendance;
-mod board;
+mod barrier;
 mod client;
+mod discovery;
 mod gloo;
 mod host;
 mod join;
+mod kv_store;
 mod lineup;
-mod meeting;
 mod offer;
 mod record;
 mod request;
-mod seats;
+mod role_claims;
 mod service;
+mod session;
 mod slot;
 mod terms;
 mod variables;
-mod venue;
 mod verdict;
 
 pub use client::{Error, Group, Member, Rendezvous};
@@ -48,14 +49,14 @@ pub use join::Join;
 /// For gradhive's own programs: nothing here is a stable API.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::discovery::Entry;
     pub use crate::host::Host;
     pub use crate::offer::{Network, visible_gpus};
     pub use crate::request::Request;
-    pub use crate::seats::Seats;
+    pub use crate::role_claims::RoleClaims;
     pub use crate::slot::{Briefing, Cue, Slot};
     pub use crate::terms::{check_request, is_ranked, name_of, parse_roles, places, total_slots};
     pub use crate::variables::variables;
-    pub use crate::venue::Entry;
 }
 
 /// Never 0, which means "not known yet" on the wire.

@@ -9,8 +9,8 @@ use gradhive_storage::store::{self, Writer};
 use gradhive_storage::{JobFolder, JobStatus};
 use serde::Serialize;
 
-use crate::meeting::Meeting;
 use crate::offer::address;
+use crate::session::Session;
 
 const FORMAT_VERSION: u32 = 1;
 const SUMMARY: &str = "summary.json";
@@ -57,9 +57,9 @@ pub(crate) struct Summary {
 }
 
 impl Summary {
-    pub(crate) fn of(meeting: &Meeting, elapsed: Duration) -> Self {
+    pub(crate) fn of(session: &Session, elapsed: Duration) -> Self {
         let (attempt, verdict) =
-            (&meeting.attempt, meeting.attempt.verdict.clone().unwrap_or_default());
+            (&session.attempt, session.attempt.verdict.clone().unwrap_or_default());
         let ranks =
             attempt.copies.iter().zip(attempt.endings.values()).map(|(copy, ending)| Rank {
                 role: copy.role.clone(),
@@ -75,7 +75,7 @@ impl Summary {
                 .map_or_else(|error| JobStatus::of(&error), |()| JobStatus::Succeeded),
             cause: verdict.cause,
             attempts: attempt.number + 1,
-            restarts: meeting.restarts.clone(),
+            restarts: session.restarts.clone(),
             elapsed_s: elapsed.as_secs_f64(),
             ranks: ranks.collect(),
         }

@@ -12,12 +12,12 @@ use gradhive_rpc::{CallError, Peer, RendezvousClient};
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 
+use crate::discovery::Entry;
 use crate::host::Host;
 use crate::offer::{Port, machine, visible_gpus};
 use crate::record::Summary;
 use crate::request::Request;
 use crate::service::LONG_POLL;
-use crate::venue::Entry;
 use crate::verdict::outcome;
 
 /// Of one call.

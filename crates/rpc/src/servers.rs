@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use gradhive_core::{Generation, Placement, Result, ServerId, ShardRange};
 use gradhive_model::partition::partition_of;
 
-use crate::exchange::Lines;
+use crate::exchange::StreamPool;
 use crate::peer::Signed;
 use crate::proto::{self, Chunk, exchange_request, read_request, write_request};
 use crate::{CHUNK_BYTES, CallError, Outbound, Payload, Peer, Reply, ServerClient, Token};
@@ -28,7 +28,7 @@ pub struct Servers {
     channels: Vec<Peer<Signed>>,
     /// On the same channels.
     peers: Vec<Peer<ServerClient>>,
-    lines: Vec<Arc<Lines>>,
+    pools: Vec<Arc<StreamPool>>,
     /// The part of the model that is read from each, and written to it.
     ranges: Vec<ShardRange>,
     generation: Generation,
@@ -47,8 +47,8 @@ impl Servers {
 
     fn on(channels: Vec<Peer<Signed>>, ranges: Vec<ShardRange>, generation: Generation) -> Self {
         let peers = channels.iter().map(Peer::generated).collect();
-        let lines = channels.iter().map(|_| Arc::default()).collect();
-        Self { channels, peers, lines, ranges, generation }
+        let pools = channels.iter().map(|_| Arc::default()).collect();
+        Self { channels, peers, pools, ranges, generation }
     }
 
     /// The same channels, with calls that are retried for another length of time.
@@ -86,10 +86,10 @@ impl Servers {
         let header =
             exchange_request::Header { generation: self.generation.0, server: server.0, ..header };
         let place = server.0 as usize;
-        let (peer, lines) = (self.channels[place].clone(), self.lines[place].clone());
+        let (peer, pools) = (self.channels[place].clone(), self.pools[place].clone());
         async move {
             let request = || Outbound::new(&header, chunks.clone().into_iter().map(Ok));
-            peer.call(deadline, |signed| lines.exchange(signed, request())).await
+            peer.call(deadline, |signed| pools.exchange(signed, request())).await
         }
     }
 

@@ -1,7 +1,7 @@
 //! Runs a [`Model`] for the worker loop.
 
 use gradhive_core::settings::Precision;
-use gradhive_model::engine::{Engine, Inputs, Pending, Scored, Transform, Wanted, guarded};
+use gradhive_model::engine::{Engine, Inputs, PendingUpdate, Scored, Transform, Wanted, guarded};
 use gradhive_model::spec::ModelSpec;
 use tch::{Device, Tensor};
 
@@ -134,7 +134,7 @@ impl Pass<'_> {
         Ok(scored)
     }
 
-    fn backward(self) -> Result<Pending> {
+    fn backward(self) -> Result<PendingUpdate> {
         let loss = self.loss()?;
         let Self { spec, variables, rows, autocast, .. } = self;
         drop(autocast);
@@ -189,7 +189,7 @@ impl Engine for TorchEngine {
         guarded(|| self.weights.upload()).map_err(in_model)
     }
 
-    fn train(&mut self, inputs: Inputs) -> gradhive_core::Result<Pending> {
+    fn train(&mut self, inputs: Inputs) -> gradhive_core::Result<PendingUpdate> {
         self.run(inputs, true, |pass| pass.backward())
     }
 

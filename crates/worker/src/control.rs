@@ -176,9 +176,9 @@ impl Heartbeat {
     /// Must be called inside a runtime.
     pub(crate) fn serve_metrics(&self, args: &RoleArgs, role: Role) {
         let activity = self.activity.clone();
-        args.serve_metrics((role, &self.activity.probe), move |sheet| {
+        args.serve_metrics((role, &self.activity.probe), move |snapshot| {
             let times = *activity.times.lock();
-            crate::metrics::fill(sheet, times, &activity.link.seconds());
+            crate::metrics::fill(snapshot, times, &activity.link.seconds());
         });
     }
 }

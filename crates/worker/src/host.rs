@@ -51,13 +51,9 @@ impl Host {
     }
 }
 
-/// Returns once `replica` has been cut off from another worker for `patience`, under a master that
+/// Returns once `replica` has been cut off from another worker for `timeout`, under a master that
 /// sees nothing wrong. One of the two must then go.
-pub(crate) async fn cut_off(
-    replica: Option<Replica>,
-    master: &Master,
-    patience: Duration,
-) -> Error {
+pub(crate) async fn cut_off(replica: Option<Replica>, master: &Master, timeout: Duration) -> Error {
     let Some(replica) = replica else { return std::future::pending().await };
     let mut trouble = replica.trouble();
     loop {
@@ -67,7 +63,7 @@ pub(crate) async fn cut_off(
             return no_master;
         }
         let passes = async { drop(trouble.wait_for(Option::is_none).await) };
-        if gradhive_process::timeout_awake(patience, passes).await.is_none() {
+        if gradhive_process::timeout_awake(timeout, passes).await.is_none() {
             return error;
         }
     }

@@ -7,7 +7,6 @@
 
 mod access;
 mod check;
-mod chores;
 mod compare;
 mod control;
 mod culprit;
@@ -18,6 +17,7 @@ mod host;
 mod link;
 mod metrics;
 mod pack;
+mod plugin_commands;
 mod probe;
 mod reuse;
 mod role;

@@ -52,7 +52,7 @@ pub fn main_with(mut framework: impl Framework, args: impl IntoIterator<Item = O
     gradhive_process::tune_process();
     let args: Args = clap::Parser::parse_from(normalize_args(args));
     let outcome = match &args.chore {
-        Some(request) => crate::chores::run(request, &mut framework),
+        Some(request) => crate::plugin_commands::run(request, &mut framework),
         None => run(&args, &mut framework),
     };
     let status = outcome.as_ref().map_or_else(Error::exit_code, |()| 0);
@@ -66,7 +66,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     if !args.role.can_find_master() {
         return Err(Error::input("no master is named; give --master-addr or --job-dir"));
     }
-    let (id, patience) = (WorkerId(args.worker_id.unwrap_or(0)), args.role.patience);
+    let (id, timeouts) = (WorkerId(args.worker_id.unwrap_or(0)), args.role.timeouts);
     // The master's calls are made by the heartbeat, so its channel needs a thread that is never busy.
     let control_runtime = gradhive_process::runtime(1)?;
     let entered = control_runtime.block_on(async { args.role.enter(Role::Worker(id.0)) })?;
@@ -80,7 +80,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     });
     let worker = proto::Worker { id: id.0, incarnation: gradhive_process::incarnation() };
     let early =
-        Master { peer: peer.retried_for(args.role.master_patience().connect_timeout.0), worker };
+        Master { peer: peer.retried_for(args.role.master_timeouts().connect_timeout.0), worker };
     let Some(settings) = control_runtime.block_on(early.settings())? else { return Ok(()) };
 
     let master = Master { peer, worker };
@@ -104,7 +104,7 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         addrs: args.ps_addrs.clone(),
         master: master.peer.clone(),
         token,
-        silence: patience.silence_timeout.0,
+        silence: timeouts.silence_timeout.0,
     };
     let host = settings
         .is_allreduce()

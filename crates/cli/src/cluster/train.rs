@@ -2,7 +2,7 @@
 
 use gradhive_core::{BROKEN_TIMEOUT, Error, ErrorKind, Member, Result, Role, Stage};
 use gradhive_kube::{ClusterJob, JobName, MASTER_TIMEOUT, Manifests, Phase, Snapshot, event_of};
-use gradhive_launch::Order;
+use gradhive_launch::JobSpec;
 use gradhive_process::Signals;
 use gradhive_rpc::proto::progress_response;
 use gradhive_storage::{JobStatus, Summary};
@@ -15,8 +15,8 @@ use crate::display::Display;
 use crate::remote::START_WAIT;
 
 /// Returns the summary of a job that succeeded, or `None` if it is `detach`ed.
-pub async fn train(order: &Order, detach: bool) -> Result<Option<Summary>> {
-    let (manifests, settings) = (Manifests::new(order)?, &order.settings);
+pub async fn train(job_spec: &JobSpec, detach: bool) -> Result<Option<Summary>> {
+    let (manifests, settings) = (Manifests::new(job_spec)?, &job_spec.settings);
     let job = ClusterJob::new(
         JobName::new(&settings.job_name)?,
         settings.kube_context.as_deref(),
@@ -28,7 +28,7 @@ pub async fn train(order: &Order, detach: bool) -> Result<Option<Summary>> {
     let submission = job.submit(&manifests).await?;
     let mut follower = Follower {
         job: &job,
-        order,
+        job_spec,
         uid: submission.uid,
         display: Display::new(),
         link: Some(Link::default()),
@@ -71,7 +71,7 @@ pub async fn train(order: &Order, detach: bool) -> Result<Option<Summary>> {
 
 struct Follower<'a> {
     job: &'a ClusterJob,
-    order: &'a Order,
+    job_spec: &'a JobSpec,
     uid: String,
     display: Display,
     /// Absent if this user may not forward a port.
@@ -96,7 +96,7 @@ impl Follower<'_> {
             }
             if progress.is_none() || self.logs.is_idle() {
                 match self.job.look().await {
-                    Err(error) if heard.elapsed() >= self.order.patience.connect_timeout.0 => {
+                    Err(error) if heard.elapsed() >= self.job_spec.timeouts.connect_timeout.0 => {
                         return Err(error.within(
                             "the job may be going on, and the same command follows it again",
                         ));
@@ -191,13 +191,13 @@ impl Follower<'_> {
             ));
             hindrance.iter().for_each(|why| self.display.line(why));
         }
-        let patience = self.order.patience.connect_timeout.0;
+        let timeout = self.job_spec.timeouts.connect_timeout.0;
         let limit = match (stage, hindrance) {
             (Stage::Pulling, _) => return Ok(()),
             // The servers wait so long, with steps that no checkpoint has.
-            _ if self.has_run => patience.max(MASTER_TIMEOUT),
-            (Stage::Broken, _) => patience.min(BROKEN_TIMEOUT),
-            _ => patience,
+            _ if self.has_run => timeout.max(MASTER_TIMEOUT),
+            (Stage::Broken, _) => timeout.min(BROKEN_TIMEOUT),
+            _ => timeout,
         };
         if self.waiting.is_none_or(|(.., since)| since.elapsed() < limit) {
             return Ok(());

@@ -7,7 +7,7 @@ use std::time::Duration;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{Launcher, PullPolicy, Span};
 use gradhive_core::{Error, Result};
-use gradhive_process::{PatienceArgs, token_from_env, working_dir};
+use gradhive_process::{TimeoutArgs, token_from_env, working_dir};
 use gradhive_rendezvous::internal::{Network, Request, check_request, parse_roles};
 use gradhive_rpc::proto::Terms;
 
@@ -50,10 +50,10 @@ pub struct CommonArgs {
     #[arg(long, value_name = "TIME", help_heading = "Timeouts and restarts")]
     pub timeout: Option<Span>,
     /// How long to wait for all to arrive
-    #[arg(long, default_value_t = PatienceArgs::default().connect_timeout, value_name = "TIME", help_heading = "Timeouts and restarts")]
+    #[arg(long, default_value_t = TimeoutArgs::default().connect_timeout, value_name = "TIME", help_heading = "Timeouts and restarts")]
     pub connect_timeout: Span,
     /// How long to wait for a `join` that has gone silent
-    #[arg(long, default_value_t = PatienceArgs::default().silence_timeout, value_parser = gradhive_process::parse_silence, value_name = "TIME", help_heading = "Timeouts and restarts")]
+    #[arg(long, default_value_t = TimeoutArgs::default().silence_timeout, value_parser = gradhive_process::parse_silence, value_name = "TIME", help_heading = "Timeouts and restarts")]
     pub silence_timeout: Span,
     /// How long a copy has from SIGTERM to SIGKILL
     #[arg(long, default_value_t = Span(Duration::from_secs(10)), value_name = "TIME", help_heading = "Timeouts and restarts")]

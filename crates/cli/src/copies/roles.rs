@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::settings::{Launcher, normalize_args};
 use gradhive_core::{Error, Result, Role, quoted};
-use gradhive_launch::{JobArgs, Order, Standing, describe_exit, sibling_program};
+use gradhive_launch::{JobArgs, JobSpec, ResumeState, describe_exit, sibling_program};
 use gradhive_process::say;
-use gradhive_rendezvous::internal::{Request, Seats, places};
+use gradhive_rendezvous::internal::{Request, RoleClaims, places};
 use gradhive_rpc::proto::Terms;
 use gradhive_storage::{JobFolder, JobStatus, Summary};
 use tokio::task::JoinSet;
@@ -48,11 +48,11 @@ fn duties(terms: &Terms, servers: u32, (role, rank): (&str, u32)) -> Vec<Role> {
     }
 }
 
-/// The arguments of `gradhive-master`, and the order that they make.
-fn master_args(args: &CommonArgs, request: &Request) -> Result<(Vec<OsString>, Order)> {
+/// The arguments of `gradhive-master`, and the job spec that they make.
+fn master_args(args: &CommonArgs, request: &Request) -> Result<(Vec<OsString>, JobSpec)> {
     #[derive(clap::Parser)]
     #[command(name = "gradhive join --train --", no_binary_name = true)]
-    struct Line {
+    struct CommandLine {
         #[command(flatten)]
         job: JobArgs,
     }
@@ -113,8 +113,9 @@ fn master_args(args: &CommonArgs, request: &Request) -> Result<(Vec<OsString>, O
     let words = Vec::from_iter(
         own.chain(args.allow_plaintext.then(|| "--allow-plaintext".into())).chain(given),
     );
-    let Line { job } = clap::Parser::try_parse_from(&words).unwrap_or_else(|error| error.exit());
-    Ok((words, job.into_order(Launcher::None)?))
+    let CommandLine { job } =
+        clap::Parser::try_parse_from(&words).unwrap_or_else(|error| error.exit());
+    Ok((words, job.into_job_spec(Launcher::None)?))
 }
 
 pub async fn fill_slot(
@@ -123,22 +124,22 @@ pub async fn fill_slot(
     nursery: &Nursery,
     mut signals: Interruptions,
 ) -> Result<(), Failure> {
-    let (master_args, mut order) = master_args(args, &request)?;
-    let folder = order.folder();
-    let (mut watch, standing) = (EndWatch::new(&folder)?, order.clone().examine()?);
-    if matches!(standing, Standing::Succeeded(_)) {
+    let (master_args, mut job_spec) = master_args(args, &request)?;
+    let folder = job_spec.folder();
+    let (mut watch, resume_state) = (EndWatch::new(&folder)?, job_spec.clone().examine()?);
+    if matches!(resume_state, ResumeState::Succeeded(_)) {
         say("this job has already succeeded");
         return Ok(());
     }
-    let seats = Seats::new(folder.path(), &request)?;
+    let claims = RoleClaims::new(folder.path(), &request)?;
     let (role, rank, _lease) = tokio::select! {
-        seat = await_seat(&seats, args) => seat?,
+        claimed = await_claim(&claims, args) => claimed?,
         Ok(signal) = signals.wait_for(Option::is_some) => return Err(signal.clone().expect("it was waited for").0.into()),
     };
-    let servers = if order.settings.is_allreduce() { 0 } else { order.settings.num_ps_pods };
+    let servers = if job_spec.settings.is_allreduce() { 0 } else { job_spec.settings.num_ps_pods };
     let duties = duties(&request.terms, servers, (&role, rank));
     if role == "worker" {
-        order.plugin = Some(order.plugin()?);
+        job_spec.plugin = Some(job_spec.plugin()?);
     }
     say(&format!(
         "this slot runs {}",
@@ -146,10 +147,10 @@ pub async fn fill_slot(
     ));
 
     let leads = duties.contains(&Role::Master);
-    let masters_seat = (if count(&request.terms, "master") > 0 { "master" } else { "worker" }, 0);
+    let masters_place = (if count(&request.terms, "master") > 0 { "master" } else { "worker" }, 0);
     let waiting = duties.into_iter().map(|role| (role, Instant::now())).collect();
     let (groups, exits, deaths) = Default::default();
-    let mut crew = Crew { nursery, order, master_args, waiting, groups, exits, deaths };
+    let mut crew = Crew { nursery, job_spec, master_args, waiting, groups, exits, deaths };
     let (outcome, grace) = loop {
         let step = tokio::select! {
             Ok(signal) = signals.wait_for(Option::is_some) => {
@@ -159,7 +160,7 @@ pub async fn fill_slot(
             }
             Some(Ok((role, status))) = crew.exits.join_next() => crew.note_exit(role, status),
             () = sleep(folder.poll_interval(POLL)) => {
-                let look = || seats.is_taken(masters_seat).and_then(|is_taken| watch.outcome(is_taken, args));
+                let look = || claims.is_taken(masters_place).and_then(|is_taken| watch.outcome(is_taken, args));
                 let ended = (!leads).then(look).and_then(|look| look.unwrap_or_else(|error| Some(Err(error))));
                 ended.or_else(|| crew.start_waiting().err().map(Err)).map(|outcome| Ok(outcome?))
             }
@@ -183,13 +184,13 @@ pub async fn fill_slot(
 }
 
 /// A place may still be held by the slot that this one replaces.
-async fn await_seat(
-    seats: &Seats,
+async fn await_claim(
+    claims: &RoleClaims,
     args: &CommonArgs,
 ) -> Result<(String, u32, gradhive_storage::LeaderLease)> {
     let (start, mut has_warned) = (Instant::now(), false);
     loop {
-        match seats.take()? {
+        match claims.take()? {
             Err(refusal) if start.elapsed() < args.connect_timeout.0 => {
                 if start.elapsed() > SUCCESSION_WAIT && !std::mem::replace(&mut has_warned, true) {
                     say(&format!(
@@ -199,7 +200,7 @@ async fn await_seat(
                 }
                 sleep(2 * POLL).await;
             }
-            seat => return seat,
+            claimed => return claimed,
         }
     }
 }
@@ -250,7 +251,7 @@ impl EndWatch {
 /// A slot's processes.
 struct Crew<'a> {
     nursery: &'a Nursery,
-    order: Order,
+    job_spec: JobSpec,
     master_args: Vec<OsString>,
     /// Those to start, and from when.
     waiting: BTreeMap<Role, Instant>,
@@ -262,7 +263,7 @@ struct Crew<'a> {
 
 impl Crew<'_> {
     fn start_waiting(&mut self) -> Result<()> {
-        let folder = self.order.folder();
+        let folder = self.job_spec.folder();
         // Servers and workers would take an earlier attempt's summary for the end.
         let is_open = || -> Result<bool> {
             Ok(folder.is_running()? && folder.summary()?.is_none() && folder.contact()?.is_some())
@@ -290,8 +291,9 @@ impl Crew<'_> {
             command.args(&self.master_args);
             return Ok(command);
         }
-        let (mut command, logs) = (self.order.role_command(role)?, self.order.folder().logs());
-        command.arg(format!("--master-timeout={}", self.order.patience.connect_timeout));
+        let (mut command, logs) =
+            (self.job_spec.role_command(role)?, self.job_spec.folder().logs());
+        command.arg(format!("--master-timeout={}", self.job_spec.timeouts.connect_timeout));
         command.stdout(logs.open(role)?).stderr(logs.open(role)?);
         Ok(command)
     }
@@ -315,7 +317,7 @@ impl Crew<'_> {
 
     /// Fails if `role` has died too often since the last checkpoint.
     fn count_death(&mut self, role: Role, status: ExitStatus) -> Result<()> {
-        let folder = self.order.folder();
+        let folder = self.job_spec.folder();
         if role != Role::Master && folder.summary()?.is_some() {
             return Ok(());
         }
@@ -324,7 +326,7 @@ impl Crew<'_> {
             self.deaths = (BTreeMap::new(), saved);
         }
         let (deaths, allowed) =
-            (self.deaths.0.entry(role).or_default(), self.order.settings.max_relaunches);
+            (self.deaths.0.entry(role).or_default(), self.job_spec.settings.max_relaunches);
         *deaths += 1;
         let cause = format!(
             "{role} {} (see {})",

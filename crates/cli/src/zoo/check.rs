@@ -6,7 +6,7 @@ use std::process::Stdio;
 use gradhive_core::settings::JobFlags;
 use gradhive_core::{Error, Result, printable};
 use gradhive_data::{BadRecords, JobData, Notes, Split};
-use gradhive_launch::{Chore, Findings, Plugin};
+use gradhive_launch::{Findings, Plugin, PluginCommand};
 use gradhive_storage::store;
 
 use crate::display::print;
@@ -35,7 +35,7 @@ pub fn run(file: Option<PathBuf>, flags: JobFlags) -> Result<()> {
 
     let check = |is_reversed| {
         let output = || if is_reversed { Ok(Stdio::null()) } else { to_terminal() };
-        Chore::Check { data: data.clone(), is_reversed }.run((&plugin, &settings), output)
+        PluginCommand::Check { data: data.clone(), is_reversed }.run((&plugin, &settings), output)
     };
     let Findings { summary, mut problems, results } = check(false)?;
     // In another process and another order, which shows state that is kept between minibatches.

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{JobFlags, Settings};
 use gradhive_core::{Result, printable};
-use gradhive_launch::{Chore, Plugin};
+use gradhive_launch::{Plugin, PluginCommand};
 use gradhive_process::working_dir;
 
 use crate::display::print;
@@ -54,6 +54,6 @@ fn list(zoo: Option<PathBuf>) -> Result<()> {
     let settings =
         Settings { model_zoo: zoo.map(|zoo| anchored(&here, &zoo)), ..Settings::default() };
     let plugin = Plugin::prepare(settings.model_zoo.as_deref(), "")?;
-    let names: Vec<String> = Chore::List.run((&plugin, &settings), to_terminal)?;
+    let names: Vec<String> = PluginCommand::List.run((&plugin, &settings), to_terminal)?;
     print(&names.iter().map(|name| printable(name) + "\n").collect::<String>())
 }

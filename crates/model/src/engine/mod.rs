@@ -103,7 +103,7 @@ pub struct Scored {
 
 /// Waits for an update that a device may still be computing. Meanwhile the next minibatch's weights
 /// may be written and uploaded.
-pub type Pending = Box<dyn FnOnce() -> Result<Update>>;
+pub type PendingUpdate = Box<dyn FnOnce() -> Result<Update>>;
 
 /// A built model in some framework.
 pub trait Engine {
@@ -128,7 +128,7 @@ pub trait Engine {
     fn upload(&mut self) -> Result<()>;
 
     /// Forward and backward.
-    fn train(&mut self, inputs: Inputs) -> Result<Pending>;
+    fn train(&mut self, inputs: Inputs) -> Result<PendingUpdate>;
 
     /// Forward alone.
     fn evaluate(&mut self, inputs: Inputs, wanted: Wanted) -> Result<Scored>;

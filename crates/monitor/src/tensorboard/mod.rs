@@ -25,7 +25,7 @@ const QUEUE: usize = 4096;
 const UPLOAD_INTERVAL: Duration = Duration::from_secs(15);
 const FLUSH_WAIT: Duration = Duration::from_secs(5);
 
-enum Order {
+enum Command {
     Begin(Generation, Vec<MetricsLine>),
     Add(MetricsLine),
     Flush(mpsc::SyncSender<()>),
@@ -48,7 +48,7 @@ fn complain(trouble: &Trouble, folder: &Path, why: impl std::fmt::Display) {
 /// One master's writer.
 pub struct EventFiles {
     folder: PathBuf,
-    orders: mpsc::SyncSender<Order>,
+    commands: mpsc::SyncSender<Command>,
     trouble: Trouble,
 }
 
@@ -67,7 +67,7 @@ impl EventFiles {
             true => ".gradhive".to_owned(),
             false => format!(".gradhive-{owner:016x}"),
         };
-        let ((orders, inbox), trouble) = (mpsc::sync_channel(QUEUE), Trouble::default());
+        let ((commands, inbox), trouble) = (mpsc::sync_channel(QUEUE), Trouble::default());
         let scribe = Scribe {
             folder: folder.clone(),
             suffix,
@@ -76,23 +76,23 @@ impl EventFiles {
         };
         let noted = trouble.clone();
         std::thread::spawn(move || scribe.run(&inbox, &noted));
-        Self { folder, orders, trouble }
+        Self { folder, commands, trouble }
     }
 
     /// Replaces all that was written with `lines`.
     pub fn begin(&self, generation: Generation, lines: Vec<MetricsLine>) {
-        self.send(Order::Begin(generation, lines));
+        self.send(Command::Begin(generation, lines));
     }
 
     /// Adds a line.
     pub fn add(&self, line: MetricsLine) {
-        self.send(Order::Add(line));
+        self.send(Command::Add(line));
     }
 
     /// Waits a moment for all to be written.
     pub fn flush(&self) {
         let (done, answer) = mpsc::sync_channel(1);
-        self.send(Order::Flush(done));
+        self.send(Command::Flush(done));
         if answer.recv_timeout(FLUSH_WAIT).is_err() {
             complain(&self.trouble, &self.folder, "it doesn't answer");
         }
@@ -103,8 +103,8 @@ impl EventFiles {
         self.trouble.lock().0.take()
     }
 
-    fn send(&self, order: Order) {
-        if self.orders.try_send(order).is_err() {
+    fn send(&self, command: Command) {
+        if self.commands.try_send(command).is_err() {
             complain(&self.trouble, &self.folder, "it is too slow");
         }
     }
@@ -131,12 +131,12 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 impl Scribe {
-    fn run(mut self, inbox: &mpsc::Receiver<Order>, trouble: &Trouble) {
+    fn run(mut self, inbox: &mpsc::Receiver<Command>, trouble: &Trouble) {
         loop {
             let (outcome, waiter) = match inbox.recv_timeout(UPLOAD_INTERVAL) {
-                Ok(Order::Begin(generation, lines)) => (self.begin(generation, &lines), None),
-                Ok(Order::Add(line)) => (self.add(&line), None),
-                Ok(Order::Flush(done)) => (self.upload(Duration::ZERO), Some(done)),
+                Ok(Command::Begin(generation, lines)) => (self.begin(generation, &lines), None),
+                Ok(Command::Add(line)) => (self.add(&line), None),
+                Ok(Command::Flush(done)) => (self.upload(Duration::ZERO), Some(done)),
                 Err(mpsc::RecvTimeoutError::Timeout) => (self.upload(Duration::ZERO), None),
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             };
@@ -225,7 +225,7 @@ mod tests {
         for writer in [own, other, superseded] {
             // However slow the disk is.
             let (done, answer) = mpsc::sync_channel(1);
-            writer.send(Order::Flush(done));
+            writer.send(Command::Flush(done));
             assert_eq!((answer.recv(), writer.take_warning()), (Ok(()), None));
         }
         let sizes = std::fs::read_dir(dir.path())

@@ -26,21 +26,21 @@ pub struct Reply {
 }
 
 /// An open `Exchanges` call.
-struct Line {
+struct ExchangeStream {
     requests: mpsc::UnboundedSender<Outbound>,
     answers: Inbound,
 }
 
 /// The open calls to one server.
 ///
-/// An exchange takes a line for itself, and puts it back only once it has its whole answer. So one
-/// that fails or is dropped takes its line with it, and no other can read that answer.
+/// An exchange takes a stream for itself, and puts it back only once it has its whole answer. So one
+/// that fails or is dropped takes its stream with it, and no other can read that answer.
 #[derive(Default)]
-pub(crate) struct Lines {
-    idle: Mutex<Vec<Line>>,
+pub(crate) struct StreamPool {
+    idle: Mutex<Vec<ExchangeStream>>,
 }
 
-impl Lines {
+impl StreamPool {
     /// Makes one attempt.
     pub(crate) async fn exchange(
         &self,
@@ -49,19 +49,19 @@ impl Lines {
     ) -> Result<Reply, Status> {
         let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(|l| !l.requests.is_closed());
         // If a send fails, the call has ended, and its answers say why.
-        let mut line = if let Some(line) = idle {
-            let _ = line.requests.send(request);
-            line
+        let mut stream = if let Some(stream) = idle {
+            let _ = stream.requests.send(request);
+            stream
         } else {
             let (requests, mut inbox) = mpsc::unbounded_channel();
             let _ = requests.send(request);
             let frames = stream::poll_fn(move |cx| inbox.poll_recv(cx)).flat_map(stream::iter);
             let body = Body::new(StreamBody::new(frames.map_ok(Frame::data)));
-            Line { requests, answers: open(channel, body).await? }
+            ExchangeStream { requests, answers: open(channel, body).await? }
         };
-        line.answers.resume().await?;
-        let reply = read_reply(&mut line.answers).await?;
-        self.idle.lock().push(line);
+        stream.answers.resume().await?;
+        let reply = read_reply(&mut stream.answers).await?;
+        self.idle.lock().push(stream);
         Ok(reply)
     }
 }

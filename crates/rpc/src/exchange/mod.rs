@@ -11,8 +11,8 @@ mod frames;
 mod tests;
 
 pub use callee::{Answering, route_exchanges};
-pub(crate) use caller::Lines;
 pub use caller::Reply;
+pub(crate) use caller::StreamPool;
 pub use frames::{Inbound, Outbound};
 use http::HeaderValue;
 

@@ -3,7 +3,7 @@
 mod on_device;
 mod on_host;
 
-use gradhive_model::engine::{Pending, Update};
+use gradhive_model::engine::{PendingUpdate, Update};
 use gradhive_model::gather::Take;
 pub(crate) use on_device::DeviceRows;
 pub(crate) use on_host::HostRows;
@@ -41,7 +41,7 @@ impl Rows<'_> {
         loss: &Loss,
         dense: Vec<Option<Tensor>>,
         gradients: impl Iterator<Item = Option<Tensor>>,
-    ) -> Result<Pending> {
+    ) -> Result<PendingUpdate> {
         match self {
             Self::Host(rows) => {
                 let floats = |tensor: Tensor| HostTensor::of(&tensor).into_floats();

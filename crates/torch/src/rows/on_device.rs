@@ -1,6 +1,6 @@
 //! Gathers for a GPU. Only distinct rows cross the bus, in both directions.
 
-use gradhive_model::engine::{Inputs, Pending, RowGradients, Update, guarded};
+use gradhive_model::engine::{Inputs, PendingUpdate, RowGradients, Update, guarded};
 use gradhive_model::gather::{Gather, Take, Term};
 use gradhive_model::lookup::row_ranges;
 use tch::{Device, Kind, Tensor};
@@ -101,7 +101,7 @@ impl<'a> DeviceRows<'a> {
         loss: &Loss,
         dense: Vec<Option<Tensor>>,
         mut gradients: impl Iterator<Item = Option<Tensor>>,
-    ) -> Pending {
+    ) -> PendingUpdate {
         let (mut parts, mut end) = (vec![loss.mean.detach().to_kind(Kind::Float).view(1)], 1);
         let mut add = |tensor: Option<Tensor>| {
             let (tensor, start) = (tensor?.reshape(-1), end);

@@ -1,4 +1,4 @@
-//! What a job folder already holds, and whether an order may go on with it. Touches nothing.
+//! What a job folder already holds, and whether a job may go on in it. Changes nothing.
 
 use gradhive_core::settings::{self, Launcher, Settings};
 use gradhive_core::{Error, ErrorKind, Result};
@@ -8,11 +8,11 @@ use gradhive_storage::{
     other_code_to_train, store,
 };
 
-use crate::{Order, change_on_disk};
+use crate::{JobSpec, change_on_disk};
 
-/// How an order stands to its folder.
+/// What a job's folder holds of it from earlier runs.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Standing {
+pub enum ResumeState {
     /// There is nothing in it to lose.
     New,
     /// It holds this job, which has more to do.
@@ -21,9 +21,9 @@ pub enum Standing {
     Succeeded(Box<Summary>),
 }
 
-impl Order {
+impl JobSpec {
     /// Refuses a folder that holds another job, and otherwise fixes the size of a step.
-    pub fn examine(&mut self) -> Result<Standing> {
+    pub fn examine(&mut self) -> Result<ResumeState> {
         let folder = self.folder();
         let earlier = if folder.is_job()? { folder.settings()? } else { None };
         // In this order, so that a job that ends meanwhile is seen as one or the other.
@@ -48,7 +48,7 @@ impl Order {
                 self.settings = settings;
                 Ok(succeeded
                     .filter(|_| !self.settings.is_longer_than(&earlier))
-                    .map_or(Standing::Unfinished, |done| Standing::Succeeded(done.into())))
+                    .map_or(ResumeState::Unfinished, |done| ResumeState::Succeeded(done.into())))
             }
             // A failed look doesn't show that the folder holds another job.
             (Some(Err(error)), _) if is_binding || error.kind == ErrorKind::Failed => Err(error),
@@ -59,7 +59,7 @@ impl Order {
             ))),
             _ => {
                 self.settings.pin_step(None);
-                Ok(Standing::New)
+                Ok(ResumeState::New)
             }
         }
     }
@@ -129,10 +129,10 @@ impl Order {
     }
 }
 
-/// A warning for each Delta table that has been written since the job of `order` first read it.
-pub fn outdated_tables(order: &Order) -> Result<Vec<String>> {
-    let pinned = order.folder().pinned_data::<Pinned>()?;
-    pinned.unwrap_or_default().outdated_tables(&order.settings)
+/// A warning for each Delta table that has been written since the job of `job_spec` first read it.
+pub fn outdated_tables(job_spec: &JobSpec) -> Result<Vec<String>> {
+    let pinned = job_spec.folder().pinned_data::<Pinned>()?;
+    pinned.unwrap_or_default().outdated_tables(&job_spec.settings)
 }
 
 /// The records in all epochs of the folder's job, or 0 if it has no index yet.

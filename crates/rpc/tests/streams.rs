@@ -16,7 +16,7 @@ use tower::ServiceExt;
 
 const REFUSED: u64 = 100;
 const HELD: u64 = 101;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Answers a request to gather a step with that step as its version.
 struct Echo {
@@ -78,7 +78,7 @@ fn token() -> Token {
 
 fn connect(addr: SocketAddr) -> Servers {
     let server = Holder { role: Role::Server(0), addr: addr.to_string() };
-    Servers::new(&Placement::sharded(Generation(1), 0, vec![server]), &token(), PATIENCE).unwrap()
+    Servers::new(&Placement::sharded(Generation(1), 0, vec![server]), &token(), TIMEOUT).unwrap()
 }
 
 async fn ask(servers: &Servers, step: u64) -> Result<u64, Option<Code>> {
@@ -114,7 +114,7 @@ async fn an_exchange_that_waits_holds_up_no_other_and_ends_at_the_server_when_dr
         answer = ask(&servers, HELD) => panic!("{answer:?}"),
         answer = meanwhile => assert_eq!(answer, Ok(2)),
     }
-    tokio::time::timeout(PATIENCE, echo.abandoned.acquire()).await.unwrap().unwrap().forget();
+    tokio::time::timeout(TIMEOUT, echo.abandoned.acquire()).await.unwrap().unwrap().forget();
     assert_eq!(ask(&servers, 3).await, Ok(3));
     assert_eq!(*echo.calls.lock(), ["Exchanges"; 2]);
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use gradhive_core::paths::is_remote;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result};
-use gradhive_launch::Chore;
+use gradhive_launch::PluginCommand;
 use gradhive_storage::store::{Reader, Writer};
 use serde_json::json;
 
@@ -14,13 +14,13 @@ use crate::check::check;
 use crate::framework::Framework;
 
 pub(crate) fn run(request: &Path, framework: &mut dyn Framework) -> Result<()> {
-    Chore::answer(request, |chore, settings| {
-        Ok(match chore {
-            Chore::List => json!(framework.models(settings)?),
-            Chore::Check { data, is_reversed } => {
+    PluginCommand::answer(request, |command, settings| {
+        Ok(match command {
+            PluginCommand::List => json!(framework.models(settings)?),
+            PluginCommand::Check { data, is_reversed } => {
                 json!(check(framework, (settings, &data), is_reversed)?)
             }
-            Chore::Read(files) => {
+            PluginCommand::Read(files) => {
                 json!(files.iter().try_for_each(|(from, to)| read(framework, settings, from, to))?)
             }
         })

@@ -7,8 +7,8 @@ use proptest::prelude::*;
 use super::*;
 use crate::terms::parse_roles;
 
-const PATIENCE: Patience =
-    Patience { arrival: Duration::from_secs(60), silence: Duration::from_secs(25) };
+const TIMEOUTS: Timeouts =
+    Timeouts { arrival: Duration::from_secs(60), silence: Duration::from_secs(25) };
 const ID: u64 = 7;
 
 fn terms(num_workers: u32, roles: &str) -> Terms {
@@ -17,7 +17,7 @@ fn terms(num_workers: u32, roles: &str) -> Terms {
 
 /// A meeting, and what each of its slots last said.
 struct Room {
-    meeting: Meeting,
+    session: Session,
     slots: Vec<AttendRequest>,
     now: Instant,
 }
@@ -25,7 +25,7 @@ struct Room {
 impl Room {
     fn new(terms: Terms) -> Self {
         let now = Instant::now();
-        Self { meeting: Meeting::new(ID, terms, PATIENCE, (1, 0), now), slots: Vec::new(), now }
+        Self { session: Session::new(ID, terms, TIMEOUTS, (1, 0), now), slots: Vec::new(), now }
     }
 
     fn full(terms: Terms) -> Self {
@@ -40,7 +40,7 @@ impl Room {
         rank: Option<u32>,
         machine: &str,
     ) -> Result<(), Refusal> {
-        let (pid, terms) = (self.slots.len() as u32 + 1, self.meeting.terms.clone());
+        let (pid, terms) = (self.slots.len() as u32 + 1, self.session.terms.clone());
         let application = Application {
             ports: (0..terms.procs_per_host).map(|local| 100 * pid + local).collect(),
             terms: Some(terms),
@@ -56,16 +56,16 @@ impl Room {
             application: Some(application),
             ..Default::default()
         });
-        self.meeting.attend(self.slots.last().unwrap(), self.now).map(drop)
+        self.session.attend(self.slots.last().unwrap(), self.now).map(drop)
     }
 
     fn say(&mut self, slot: usize) -> AttendResponse {
-        self.meeting.attend(&self.slots[slot], self.now).unwrap();
-        self.meeting.answer(&self.slots[slot])
+        self.session.attend(&self.slots[slot], self.now).unwrap();
+        self.session.answer(&self.slots[slot])
     }
 
     fn exit(&mut self, copy: u32, code: i32) {
-        let slot = self.meeting.attempt.copies[copy as usize].slot as usize - 1;
+        let slot = self.session.attempt.copies[copy as usize].slot as usize - 1;
         self.slots[slot].endings.push(Ending {
             copy,
             exit_code: Some(code),
@@ -81,7 +81,7 @@ impl Room {
             (0..self.slots.len())
                 .filter(|&slot| Some(slot) != silent)
                 .for_each(|slot| drop(self.say(slot)));
-            self.meeting.tick(self.now);
+            self.session.tick(self.now);
         }
     }
 
@@ -96,11 +96,11 @@ impl Room {
             value,
             timeout_ms: 5000,
         };
-        self.meeting.all_gather(&request, self.now)
+        self.session.all_gather(&request, self.now)
     }
 
     fn cause(&self) -> &str {
-        self.meeting.attempt.verdict.as_ref().map_or("", |verdict| &verdict.cause)
+        self.session.attempt.verdict.as_ref().map_or("", |verdict| &verdict.cause)
     }
 }
 
@@ -121,7 +121,7 @@ fn those_who_never_arrive_are_named() {
 #[test]
 fn a_second_copy_of_a_running_rank_fails_the_job_unless_the_first_has_hung_up() {
     let mut room = Room::full(terms(2, ""));
-    room.meeting.hang_up(2, 1, room.now);
+    room.session.hang_up(2, 1, room.now);
     assert_eq!(room.arrive(None, Some(1), "b"), Err(Refusal::ComeAgain));
     room.say(1);
     room.arrive(None, Some(1), "b").unwrap();
@@ -145,8 +145,8 @@ fn the_retry_of_a_silent_rank_waits_for_the_next_meeting() {
 #[test]
 fn silence_loses_a_slot_but_the_hosts_own_pause_does_not() {
     let mut room = Room::full(terms(2, ""));
-    room.now += 10 * PATIENCE.silence;
-    room.meeting.tick(room.now);
+    room.now += 10 * TIMEOUTS.silence;
+    room.session.tick(room.now);
     room.pass(24, Some(1));
     assert_eq!(room.cause(), "");
     room.pass(1, Some(1));
@@ -183,7 +183,7 @@ fn a_barrier_that_cannot_open_names_the_copy_at_fault() {
 fn a_restart_waits_for_every_copy_and_forgets_the_last_attempt() {
     let mut room = Room::full(Terms { max_restarts: 1, ..terms(2, "") });
     let old = Ticket { meeting: ID, attempt: 0, copy: 0 };
-    room.meeting.put(&old, "key".into(), b"old").unwrap();
+    room.session.put(&old, "key".into(), b"old").unwrap();
     room.exit(1, 3);
     assert_eq!(room.say(1).stage(), Stage::Ending);
     room.exit(0, 143);
@@ -193,13 +193,13 @@ fn a_restart_waits_for_every_copy_and_forgets_the_last_attempt() {
         room.say(slot);
     }
     assert_eq!(room.say(0).stage(), Stage::Running);
-    assert_eq!(room.meeting.get(&Ticket { attempt: 1, ..old }, "key"), Ok(None));
-    assert!(room.meeting.put(&old, "key".into(), b"late").is_err());
+    assert_eq!(room.session.get(&Ticket { attempt: 1, ..old }, "key"), Ok(None));
+    assert!(room.session.put(&old, "key".into(), b"late").is_err());
     room.exit(0, 4);
     room.exit(1, 0);
-    assert!(room.meeting.has_wound_down(room.now));
+    assert!(room.session.has_wound_down(room.now));
     assert_eq!(
-        (room.cause(), &room.meeting.restarts),
+        (room.cause(), &room.session.restarts),
         ("worker 0 gave 4", &vec!["worker 1 gave 3".to_owned()])
     );
 }
@@ -222,7 +222,7 @@ proptest! {
             let (role, rank) = [(None, None), (None, Some(place)), (Some(role), None), (Some(role), Some(rank))][wishes[place as usize] as usize];
             room.arrive(role, rank, &format!("m{}", place / 2)).unwrap();
         }
-        let copies = &room.meeting.attempt.copies;
+        let copies = &room.session.attempt.copies;
         let roles = [("chief", 1), ("worker", 8), ("ps", 2)].into_iter();
         let expected = roles.flat_map(|(role, count)| (0..count).map(move |index| format!("{role} {index}")));
         prop_assert!(copies.iter().map(name_of).eq(expected), "{}", room.cause());
@@ -257,7 +257,7 @@ proptest! {
     ) {
         let (mut room, mut workers_left, mut first_failure) = (Room::full(terms(3, "ps=1")), 3, None);
         for &copy in &order {
-            prop_assert!(!room.meeting.has_wound_down(room.now));
+            prop_assert!(!room.session.has_wound_down(room.now));
             match fates[copy as usize] {
                 0 => room.pass(25, Some(copy as usize)),
                 fate => room.exit(copy, (fate == 1).into()),
@@ -265,8 +265,8 @@ proptest! {
             first_failure = first_failure.or((fates[copy as usize] < 2 && workers_left > 0).then_some(copy));
             workers_left -= u32::from(copy < 3);
         }
-        prop_assert!(room.meeting.has_wound_down(room.now));
-        let start = first_failure.map_or("every worker succeeded".to_owned(), |copy| name_of(&room.meeting.attempt.copies[copy as usize]));
+        prop_assert!(room.session.has_wound_down(room.now));
+        let start = first_failure.map_or("every worker succeeded".to_owned(), |copy| name_of(&room.session.attempt.copies[copy as usize]));
         prop_assert!(room.cause().starts_with(&start), "{}", room.cause());
     }
 }

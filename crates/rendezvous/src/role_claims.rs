@@ -1,7 +1,7 @@
 //! The places of gradhive's own roles in a scheduler's slots.
 //!
-//! Those roles outlive each other, so nobody hosts and nobody waits for a full house. Each place is a
-//! claim in the job folder, which a slot holds for as long as it lives.
+//! Any of those roles may outlive the others, so no slot hosts a rendezvous, and none waits for the
+//! rest to arrive. Each place is a claim in the job folder, which a slot holds for as long as it lives.
 
 use std::path::Path;
 
@@ -10,13 +10,13 @@ use gradhive_rpc::proto::{Application, Terms};
 use gradhive_storage::{JobFolder, LeaderLease};
 use serde::{Deserialize, Serialize};
 
+use crate::discovery::claim;
 use crate::lineup::{describe, wish};
 use crate::record::meeting_folder;
 use crate::request::Request;
 use crate::terms::{check_request, difference, parse_roles, places};
-use crate::venue::claim;
 
-/// A holder's notes.
+/// What the holder of a place writes in its journal.
 #[derive(Serialize, Deserialize)]
 struct Holder {
     generation: gradhive_core::Generation,
@@ -28,13 +28,13 @@ struct Holder {
 
 /// The places of one job.
 #[derive(Debug)]
-pub struct Seats {
+pub struct RoleClaims {
     folder: JobFolder,
     terms: Terms,
     applicant: Application,
 }
 
-impl Seats {
+impl RoleClaims {
     /// Those in `job_dir`, as `request` counts them.
     pub fn new(job_dir: &Path, request: &Request) -> Result<Self> {
         check_request(&request.terms, request.role.as_deref(), request.rank)?;
@@ -46,7 +46,7 @@ impl Seats {
         Ok(Self { folder, terms: request.terms.clone(), applicant })
     }
 
-    fn seat(&self, (role, rank): (&str, u32)) -> JobFolder {
+    fn folder_of(&self, (role, rank): (&str, u32)) -> JobFolder {
         JobFolder::new(&self.folder.path().join(format!("{role}-{rank}")))
     }
 
@@ -55,7 +55,7 @@ impl Seats {
         &self,
         places: impl IntoIterator<Item = (&'a str, u32)>,
     ) -> Result<Option<Holder>> {
-        for generations in places.into_iter().map(|place| self.seat(place).generations()) {
+        for generations in places.into_iter().map(|place| self.folder_of(place).generations()) {
             if let Some(holder) = generations.journal::<Holder>()?
                 && generations.held()? == Some(holder.generation)
             {
@@ -67,7 +67,7 @@ impl Seats {
 
     /// Whether a living slot has `place`.
     pub fn is_taken(&self, place: (&str, u32)) -> Result<bool> {
-        self.seat(place).is_running()
+        self.folder_of(place).is_running()
     }
 
     /// Takes the first vacant place that the request allows, or else gives the error for a slot that finds none.
@@ -82,7 +82,7 @@ impl Seats {
             return Ok(Err(Error::input(format!("{who} {why}; give every slot the same"))));
         }
         for place in places(&self.terms).filter(is_wanted) {
-            let Some(lease) = claim(&self.seat(place))? else { continue };
+            let Some(lease) = claim(&self.folder_of(place))? else { continue };
             let roles = Vec::from_iter(
                 self.terms.roles.iter().map(|role| format!("{}={}", role.role, role.count)),
             )

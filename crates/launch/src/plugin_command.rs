@@ -18,7 +18,7 @@ use crate::{Plugin, describe_exit};
 
 /// A request to a plugin.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Chore {
+pub enum PluginCommand {
     /// Gives the names of its models.
     List,
     /// Runs a few minibatches, and gives [`Findings`].
@@ -50,7 +50,7 @@ fn answer_path(request: &Path) -> PathBuf {
     request.with_extension("answer")
 }
 
-impl Chore {
+impl PluginCommand {
     /// Has `plugin` do it. What that prints goes to the streams that `output` gives.
     pub fn run<T: DeserializeOwned>(
         &self,
@@ -98,10 +98,10 @@ impl Chore {
         let (version, ..): (String, IgnoredAny, IgnoredAny) =
             serde_json::from_slice(&json).map_err(garbled)?;
         check_protocol(version.as_bytes())?;
-        let (_, chore, settings): (IgnoredAny, Self, Settings) =
+        let (_, command, settings): (IgnoredAny, Self, Settings) =
             serde_json::from_slice(&json).map_err(garbled)?;
-        let answer: Answer<_> =
-            work(chore, &settings).map_err(|error| (error.message, error.kind == ErrorKind::Input));
+        let answer: Answer<_> = work(command, &settings)
+            .map_err(|error| (error.message, error.kind == ErrorKind::Input));
         std::fs::write(answer_path(request), gradhive_rpc::to_json(&answer)).map_err(failed)
     }
 }

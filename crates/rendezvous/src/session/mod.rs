@@ -13,7 +13,8 @@ use gradhive_rpc::proto::{
     Application, AttendRequest, AttendResponse, Cluster, Copy, Ending, Stage, Terms, Verdict,
 };
 
-use crate::board::{Rounds, Store};
+use crate::barrier::Rounds;
+use crate::kv_store::KvStore;
 use crate::lineup;
 use crate::terms::{listed, name_of, total_slots};
 
@@ -36,7 +37,7 @@ pub(crate) enum Refusal {
 
 /// How long the slots are waited for.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
+pub(crate) struct Timeouts {
     pub arrival: Duration,
     pub silence: Duration,
 }
@@ -62,15 +63,16 @@ pub(crate) struct Attempt {
     pub endings: BTreeMap<u32, Ending>,
     pub verdict: Option<Verdict>,
     /// Horovod's, which anyone can write to.
-    pub gloo: Store,
-    store: Store,
+    pub gloo: KvStore,
+    store: KvStore,
     /// Of the ranked copies, and of all.
     rounds: [Rounds; 2],
     may_restart: bool,
 }
 
+/// The host's state of one meeting: who attends, and how far the current attempt has come.
 #[derive(Debug)]
-pub(crate) struct Meeting {
+pub(crate) struct Session {
     pub id: u64,
     pub attempt: Attempt,
     /// The causes of the attempts that were restarted.
@@ -78,7 +80,7 @@ pub(crate) struct Meeting {
     /// Grows whenever a waiting call may have its answer.
     pub revision: u64,
     terms: Terms,
-    patience: Patience,
+    timeouts: Timeouts,
     /// The slot of the process that holds this, and its port for Horovod.
     host: (u64, u32),
     slots: Vec<Attendee>,
@@ -87,11 +89,11 @@ pub(crate) struct Meeting {
     last_tick: Instant,
 }
 
-impl Meeting {
+impl Session {
     pub(crate) fn new(
         id: u64,
         terms: Terms,
-        patience: Patience,
+        timeouts: Timeouts,
         host: (u64, u32),
         now: Instant,
     ) -> Self {
@@ -102,7 +104,7 @@ impl Meeting {
             restarts,
             revision,
             terms,
-            patience,
+            timeouts,
             host,
             slots,
             stage: Stage::Gathering,
@@ -123,7 +125,7 @@ impl Meeting {
         };
         let slot = &mut self.slots[at];
         (slot.calls, slot.deadline, slot.has_hung_up) =
-            (slot.calls + 1, now + self.patience.silence, false);
+            (slot.calls + 1, now + self.timeouts.silence, false);
         slot.is_gone |= request.seen() == Stage::Over;
         let (call, is_current) = (slot.calls, request.attempt == self.attempt.number);
         if is_current && slot.attempt < request.attempt {
@@ -164,7 +166,7 @@ impl Meeting {
         if let Some(why) = lineup::objection(&self.terms, &self.applications(), application) {
             // It may be the retry of one whose machine is lost.
             let is_overdue =
-                |slot: &Attendee| slot.deadline + OVERDUE < now + self.patience.silence;
+                |slot: &Attendee| slot.deadline + OVERDUE < now + self.timeouts.silence;
             if self.stage != Stage::Ending && self.slots.iter().any(is_overdue) {
                 return Err(Refusal::ComeAgain);
             }
@@ -256,7 +258,7 @@ impl Meeting {
             let outcome = match has_hung_up {
                 true => "was lost: its process has ended, or its connection".to_owned(),
                 false => {
-                    format!("was lost: it has been silent for {}", Span(self.patience.silence))
+                    format!("was lost: it has been silent for {}", Span(self.timeouts.silence))
                 }
             };
             if self.stage != Stage::Over {
@@ -270,9 +272,9 @@ impl Meeting {
                 });
             }
         }
-        if self.stage == Stage::Gathering && now >= self.since + self.patience.arrival {
+        if self.stage == Stage::Gathering && now >= self.since + self.timeouts.arrival {
             let (who, waited) =
-                (lineup::missing(&self.terms, &self.applications()), Span(self.patience.arrival));
+                (lineup::missing(&self.terms, &self.applications()), Span(self.timeouts.arrival));
             self.end(1, format!("{who}, in {waited}; check that all start with one meeting place, or raise --connect-timeout"), false, now);
         }
         self.settle(now);

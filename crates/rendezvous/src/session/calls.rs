@@ -6,8 +6,8 @@ use bytes::Bytes;
 use gradhive_core::quoted;
 use gradhive_rpc::proto::{AllGatherRequest, Cluster, Copy, Stage, Ticket};
 
-use super::{Meeting, Refusal};
-use crate::board::{Arrival, Clash};
+use super::{Refusal, Session};
+use crate::barrier::{Arrival, Clash};
 use crate::terms::name_of;
 
 /// Stands in for a timeout that would overflow the clock.
@@ -17,7 +17,7 @@ pub(super) fn barrier_called(name: &str) -> String {
     if name.is_empty() { "the barrier".to_owned() } else { format!("the barrier {}", quoted(name)) }
 }
 
-impl Meeting {
+impl Session {
     fn holder(&self, ticket: &Ticket) -> Result<&Copy, Refusal> {
         let is_current = (ticket.meeting, ticket.attempt) == (self.id, self.attempt.number);
         let copy = self.attempt.copies.get(ticket.copy as usize).filter(|_| is_current);
