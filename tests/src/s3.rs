@@ -1,7 +1,9 @@
 //! SeaweedFS on loopback, with test keys and the bucket `bucket`.
 
-use std::net::TcpListener;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
+use std::sync::Arc;
 
 use crate::{Process, Sandbox, test_tool, wait_until};
 
@@ -65,6 +67,25 @@ impl S3Server {
         s3_variables(self.port)
     }
 
+    /// The same, for a way to the server that shows each request's first line to `rule`. That may take its
+    /// time, and may give a status and an error code to answer with in the server's place.
+    pub fn behind_proxy(
+        &self,
+        rule: impl Fn(&str) -> Option<Refusal> + Send + Sync + 'static,
+    ) -> String {
+        let (listener, rule, port) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(rule), self.port);
+        let variables = s3_variables(listener.local_addr().unwrap().port());
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let rule = rule.clone();
+                // An error only means that one side has hung up.
+                std::thread::spawn(move || relay(client, port, &*rule).is_ok());
+            }
+        });
+        variables
+    }
+
     /// An object, if it exists.
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {
         self.call("GET", key, &[])
@@ -107,4 +128,28 @@ impl S3Server {
             .filter(|done| done.status.success())
             .map(|done| done.stdout)
     }
+}
+
+/// An HTTP status, and S3's code for the error.
+type Refusal = (u16, &'static str);
+
+/// Passes one request on to the server at `port`, and its answer back.
+fn relay(client: TcpStream, port: u16, rule: &dyn Fn(&str) -> Option<Refusal>) -> io::Result<()> {
+    let mut client = BufReader::new(client);
+    let lines = client.by_ref().lines().map_while(Result::ok);
+    let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let mut body = vec![0; length.unwrap_or(0)];
+    client.read_exact(&mut body)?;
+    let request = head.first().ok_or(io::ErrorKind::UnexpectedEof)?;
+    if let Some((status, code)) = rule(request) {
+        let error = format!("<Error><Code>{code}</Code></Error>");
+        let error = if request.starts_with("HEAD") { "" } else { &error };
+        let headers = format!("connection: close\r\ncontent-length: {}", error.len());
+        return write!(client.get_mut(), "HTTP/1.1 {status} Refused\r\n{headers}\r\n\r\n{error}");
+    }
+    let mut server = TcpStream::connect(("127.0.0.1", port))?;
+    server.write_all((head.join("\r\n") + "\r\nconnection: close\r\n\r\n").as_bytes())?;
+    server.write_all(&body)?;
+    io::copy(&mut server, client.get_mut()).map(drop)
 }

@@ -263,3 +263,24 @@ fn the_harness_leaves_nothing_and_says_why_a_wait_failed() {
     drop(cluster);
     assert!(!folder.exists() && !std::path::Path::new(&format!("/proc/{pid}")).exists());
 }
+
+#[test]
+fn the_lanes_of_a_worker_that_cannot_reach_a_server_move_and_the_link_is_named() {
+    let (sandbox, flags) = (with_clicks(2000), format!("{CLICKS} {NOISY} --num-epochs 2"));
+    let master = sandbox.spawn(&format!("gradhive-master --job-dir job {flags}"));
+    let _server = sandbox.spawn("gradhive-ps --ps-id 0 --job-dir job");
+    // This one closes every connection, as a firewall between the two might.
+    let wall = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let line = format!(
+        "gradhive-worker --worker-id 0 --job-dir job --ps-addrs {}",
+        wall.local_addr().unwrap()
+    );
+    std::thread::spawn(move || wall.incoming().for_each(drop));
+    let _cut_off = sandbox.spawn(&line);
+    sandbox.await_event("job", "worker 0 can't reach ps 0 at");
+    let _other = sandbox.spawn("gradhive-worker --worker-id 1 --job-dir job");
+    master.wait().expect(0, "");
+
+    sandbox.train("calm", &flags);
+    assert!(sandbox.export_files("job") == sandbox.export_files("calm"));
+}

@@ -1,5 +1,7 @@
 //! Data and job folders in a real S3 server.
 
+mod faults;
+
 use std::io::{BufRead, BufReader, Read, Write};
 
 use gradhive_tests::{
@@ -159,6 +161,8 @@ fn a_job_in_s3_outlives_its_master_a_stop_and_a_damaged_checkpoint_with_the_bits
         |bytes: Vec<u8>| bytes.windows(14).filter(|tag| tag == b"validation/auc").count();
     assert_eq!(Vec::from_iter(events.map(evaluations)), [30]);
     assert!(s3.get(&format!("job/checkpoints/damaged-{latest}/checkpoint.json")).is_some());
+    // Its shards are not moved, since S3 can't copy one of more than 5 GB.
+    assert!(s3.get(&format!("job/checkpoints/{latest}/shard-00000.bin")).is_some());
 
     gradhive(&train).wait().expect(0, "already succeeded");
     s3.put("data/a/train.csv", clicks(6000, 2));

@@ -332,9 +332,8 @@ impl World {
                 return Ok(());
             }
         };
-        let is_superseded = |world: &Self| world.is_superseded(&master);
-        let (changes_before, was_superseded) =
-            (self.store.0.lock().changes, pid != self.master && is_superseded(self));
+        let was_superseded = pid != self.master && self.is_superseded(&master);
+        let changes_before = self.store.0.lock().changes;
         match input {
             Input::Start | Input::Timer => self.tick(pid, &mut master),
             Input::Request(rpc) => master.take_request(rpc, &mut self.net),

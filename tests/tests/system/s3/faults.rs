@@ -1,0 +1,172 @@
+//! A real S3 server behind a proxy that is slow, refuses, or fails.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::thread::sleep;
+use std::time::Duration;
+
+use gradhive_tests::{CLICKS, S3Server, Sandbox, clicks, signal, wait_until, with_clicks};
+use rustix::process::Signal;
+
+use super::json;
+
+const JOB: &str = "gradhive train --job-dir s3://bucket/job --model-def lr";
+const FOR_EVER: &str = "--num-epochs 4000000000";
+
+/// A switch that a test and its proxy share.
+fn switch() -> (Arc<AtomicBool>, Arc<AtomicBool>) {
+    let switch = Arc::<AtomicBool>::default();
+    (switch.clone(), switch)
+}
+
+fn events(s3: &S3Server) -> String {
+    String::from_utf8(s3.get("job/events.jsonl").unwrap_or_default()).unwrap()
+}
+
+fn await_event(s3: &S3Server, text: &str) {
+    wait_until(text, || events(s3).contains(text).then_some(()));
+}
+
+fn await_training(s3: &S3Server) {
+    wait_until("it trains", || s3.get("job/metrics.jsonl"));
+}
+
+fn stop(sandbox: &Sandbox, s3: &S3Server) {
+    sandbox
+        .spawn(&format!("{} gradhive stop s3://bucket/job", s3.variables()))
+        .wait()
+        .expect(0, "");
+}
+
+#[test]
+fn a_frozen_worker_is_given_up_on_while_every_request_is_slow() {
+    let Some(s3) = S3Server::start() else { return };
+    let (sandbox, (is_slow, seen)) = (with_clicks(2000), switch());
+    let variables = s3.behind_proxy(move |_| {
+        sleep(Duration::from_millis(if seen.load(SeqCst) { 700 } else { 0 }));
+        None
+    });
+    let job =
+        sandbox.spawn(&format!("{variables} {JOB} {CLICKS} {FOR_EVER} --silence-timeout 10s"));
+    await_training(&s3);
+    is_slow.store(true, SeqCst);
+    signal(sandbox.pid_of("--worker-id=0"), Signal::STOP);
+    await_event(&s3, "worker 0 was silent for 10s");
+    is_slow.store(false, SeqCst);
+    stop(&sandbox, &s3);
+    job.wait().expect(3, "");
+}
+
+#[test]
+fn a_master_whose_requests_hang_goes_on_answering() {
+    let Some(s3) = S3Server::start() else { return };
+    let (sandbox, (hangs, seen), (has_hung, noted)) = (with_clicks(2000), switch(), switch());
+    // This is the master's check that no other has taken over.
+    let variables = s3.behind_proxy(move |request| {
+        if request.starts_with("HEAD /bucket/job/generations/") && seen.swap(false, SeqCst) {
+            sleep(Duration::from_secs(25));
+            noted.store(true, SeqCst);
+        }
+        None
+    });
+    let job =
+        sandbox.spawn(&format!("{variables} {JOB} {CLICKS} {FOR_EVER} --silence-timeout 20s"));
+    await_training(&s3);
+    hangs.store(true, SeqCst);
+    wait_until("the request has ended", || has_hung.load(SeqCst).then_some(()));
+    stop(&sandbox, &s3);
+    job.wait().expect(3, "");
+    assert_eq!(json(&s3, "job/summary.json")["recoveries"], serde_json::json!([]));
+}
+
+#[test]
+fn workers_wait_for_servers_that_are_paused_for_a_slow_checkpoint() {
+    let Some(s3) = S3Server::start() else { return };
+    let (sandbox, (is_slow, seen)) = (with_clicks(400_000), switch());
+    // Longer than the twice --silence-timeout for which a worker calls a server that doesn't answer.
+    let variables = s3.behind_proxy(move |request| {
+        if request.starts_with("PUT") && request.contains("/shard-") && seen.load(SeqCst) {
+            sleep(Duration::from_secs(22));
+        }
+        None
+    });
+    // An epoch of such small minibatches is long, so few other checkpoints get in the way.
+    let flags = "--use-async --minibatch-size 1 --silence-timeout 8s";
+    let job = sandbox.spawn(&format!("{variables} {JOB} {CLICKS} {FOR_EVER} {flags}"));
+    await_training(&s3);
+    is_slow.store(true, SeqCst);
+    sandbox
+        .spawn(&format!("{variables} gradhive scale s3://bucket/job --num-ps-pods 2"))
+        .wait()
+        .expect(0, "");
+    await_event(&s3, "on 2 servers: no step is redone");
+    is_slow.store(false, SeqCst);
+    stop(&sandbox, &s3);
+    job.wait().expect(3, "");
+    assert_eq!(json(&s3, "job/summary.json")["recoveries"], serde_json::json!([]));
+}
+
+#[test]
+fn an_outage_gives_status_1_and_expired_keys_are_named() {
+    let Some(s3) = S3Server::start() else { return };
+    let sandbox = Sandbox::default();
+    s3.put("data/train.csv", clicks(100, 1));
+    let train = |variables: String| {
+        sandbox.run(&format!(
+            "{variables} gradhive train --model-def lr --training-data s3://bucket/data/train.csv"
+        ))
+    };
+    let is_data = |request: &str| request.starts_with("GET /bucket/data/train.csv");
+    train(s3.behind_proxy(move |request| is_data(request).then_some((503, "SlowDown"))))
+        .expect(1, "run the same command again once the store answers");
+    train(s3.behind_proxy(|_| Some((400, "ExpiredToken"))))
+        .expect(2, "the S3 credentials have expired");
+}
+
+#[test]
+fn an_object_is_read_with_no_right_to_list_its_bucket_and_empty_variables_are_unset() {
+    let Some(s3) = S3Server::start() else { return };
+    let sandbox = Sandbox::default();
+    let variables =
+        s3.behind_proxy(|request| request.contains("list-type").then_some((403, "AccessDenied")));
+    for key in ["data/train.csv", "data/part-0"] {
+        s3.put(key, clicks(100, 1));
+        let empty = "AWS_ENDPOINT_URL_S3= AWS_ENDPOINT= AWS_SESSION_TOKEN=";
+        let inspected =
+            sandbox.run(&format!("{variables} {empty} gradhive inspect s3://bucket/{key}"));
+        assert!(inspected.expect(0, "").stdout.contains("rows: 100\n"));
+    }
+    sandbox
+        .run(&format!("{variables} gradhive inspect s3://bucket/data"))
+        .expect(2, "S3 denies access");
+}
+
+#[test]
+fn an_export_that_fails_at_any_write_leaves_a_whole_model() {
+    let Some(s3) = S3Server::start() else { return };
+    let (sandbox, allowed) = (with_clicks(200), Arc::new(AtomicU32::new(u32::MAX)));
+    let left = allowed.clone();
+    let variables = s3.behind_proxy(move |request| {
+        let is_refused = request.starts_with("PUT /bucket/job/model/")
+            && left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_err();
+        is_refused.then_some((403, "AccessDenied"))
+    });
+    let flags = format!("{CLICKS} --sparse-features user --dense-features x1");
+    let train = |epochs| sandbox.run(&format!("{variables} {JOB} {flags} --num-epochs {epochs}"));
+    train(1).expect(0, "");
+    // An export of two files replaces another in six writes. The third is the one that switches.
+    for writes in 0..=6 {
+        let before = json(&s3, "job/model/model.json")["model_version"].clone();
+        allowed.store(writes, SeqCst);
+        train(2 + writes).expect(i32::from(writes < 3), "");
+        let manifest = json(&s3, "job/model/model.json");
+        assert_eq!(manifest["model_version"] == before, writes < 3);
+        let evaluate =
+            "gradhive evaluate --model s3://bucket/job/model --validation-data train.csv";
+        sandbox.run(&format!("{variables} {evaluate}")).expect(0, "");
+    }
+    sandbox.train("local", &format!("--model-def lr {flags} --num-epochs 8"));
+    for (name, bytes) in sandbox.export_files("local") {
+        assert!(s3.get(&format!("job/model/{name}")) == Some(bytes), "{name}");
+    }
+}
