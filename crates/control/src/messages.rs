@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gradhive_core::{Error, Exit, Generation, Holder, LeaseId, Member, Result, Role, WorkerId};
-use gradhive_model::internal::{MetricState, ModelSpec, Reshaping};
+use gradhive_model::metrics::MetricState;
+use gradhive_model::spec::ModelSpec;
+use gradhive_model::warm_start::Reshaping;
 use gradhive_storage::{Code, EventKind};
 
 use crate::journal::Instance;

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Applied, Generation, Holder, Placement, Plan, StepSet, Task};
 use gradhive_model::Schema;
-use gradhive_model::internal::{FixedMetric, Metric, ModelSpec, Reshaping, ShardConfig};
+use gradhive_model::metrics::{FixedMetric, Metric};
+use gradhive_model::spec::{ModelSpec, ShardConfig};
+use gradhive_model::warm_start::Reshaping;
 use gradhive_storage::{
     CheckpointId, Code, CodeRecord, Contents, Manifest, MetricsLine, Retention, ShardFile,
 };

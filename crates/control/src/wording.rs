@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Plan, Result};
-use gradhive_model::internal::list_mismatches;
+use gradhive_model::warm_start::list_mismatches;
 
 const FEW_STEPS: u64 = 50;
 

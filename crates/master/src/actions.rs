@@ -123,7 +123,7 @@ impl Executor {
         if let Some(peer) = self.connections.get(&to) {
             return Ok(peer.clone());
         }
-        let silence = self.master.order.patience.silence_timeout.0;
+        let silence = self.master.job_spec.timeouts.silence_timeout.0;
         let peer = Peer::holder(&to, &self.master.token, silence)?
             .retried_for(calls::retry_time(to.role, silence));
         self.connections.insert(to, peer.clone());
@@ -164,7 +164,7 @@ impl Executor {
 async fn bulk(master: Arc<Master>, data: Arc<OnceLock<JobData>>, work: Bulk) -> Result<Answer> {
     let connect = |placement: &Placement| {
         let (silence, role) =
-            (master.order.patience.silence_timeout.0, placement.shards[0].copies[0].role);
+            (master.job_spec.timeouts.silence_timeout.0, placement.shards[0].copies[0].role);
         Ok::<_, Error>(
             Servers::new(placement, &master.token, silence)?
                 .retried_for(calls::retry_time(role, silence)),

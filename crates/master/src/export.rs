@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use gradhive_core::{PARTITIONS, Result};
-use gradhive_model::internal::{Inheritance, ModelSpec, Reshaping};
+use gradhive_model::spec::ModelSpec;
+use gradhive_model::warm_start::{Inheritance, Reshaping};
 use gradhive_rpc::Servers;
 use gradhive_storage::{Export, ExportWriter, Manifest, TablePart};
 use tokio::sync::mpsc;

@@ -5,9 +5,10 @@ use gradhive_control::{DataInfo, SplitInfo, digest};
 use gradhive_core::settings::Settings;
 use gradhive_core::{MinibatchId, Result, Role};
 use gradhive_data::{BadRecords, JobData, Notes, Pinned, Split};
-use gradhive_launch::Order;
+use gradhive_launch::JobSpec;
 use gradhive_model::Schema;
-use gradhive_model::internal::{FixedMetric, Metric, Variety, inherit_schema};
+use gradhive_model::metrics::{FixedMetric, Metric, Variety};
+use gradhive_model::warm_start::inherit_schema;
 use gradhive_rpc::to_json;
 use gradhive_storage::{Code, Manifest, Saved};
 
@@ -32,7 +33,7 @@ enum Fitting {
 
 /// Gets the data ready, and publishes it to workers. It blocks, perhaps for minutes.
 pub(crate) fn index(master: &Master) -> Result<(JobData, DataInfo)> {
-    let scored = master.order.evaluate_model.as_deref().map(Saved::to_score).transpose()?;
+    let scored = master.job_spec.evaluate_model.as_deref().map(Saved::to_score).transpose()?;
     let scored = scored.as_ref().map(Saved::model);
     let code = match scored {
         _ if master.settings().allow_changed_code => Code::default(),
@@ -43,7 +44,7 @@ pub(crate) fn index(master: &Master) -> Result<(JobData, DataInfo)> {
         Some(data) => data,
         None => read(master, fitting(master, scored)?)?,
     };
-    if master.order.predicts {
+    if master.job_spec.predicts {
         let file =
             Predictions::new(master.folder.predictions(), data.plan(), data.schema.outputs())?;
         master.predictions.get_or_init(|| file);
@@ -105,15 +106,15 @@ fn cached(master: &Master) -> Result<Option<JobData>> {
 }
 
 fn read(master: &Master, fitting: Fitting) -> Result<JobData> {
-    let mut order = master.order.clone();
+    let mut job_spec = master.job_spec.clone();
     // A job whose index is made again reads the versions that it began with.
     let earlier = master.folder.pinned_data::<Pinned>()?;
-    order.settings.table_versions = earlier.map(|pinned| pinned.tables).unwrap_or_default();
-    gradhive_data::pin_tables(&mut order.settings)?;
-    let (converted, sources) = convert(&order)?.unzip();
-    let settings = converted.as_ref().unwrap_or(&order.settings);
+    job_spec.settings.table_versions = earlier.map(|pinned| pinned.tables).unwrap_or_default();
+    gradhive_data::pin_tables(&mut job_spec.settings)?;
+    let (converted, sources) = convert(&job_spec)?.unzip();
+    let settings = converted.as_ref().unwrap_or(&job_spec.settings);
     let tables = settings.table_versions.clone();
-    let (data, notes) = read_through(settings, fitting, order.predicts)?;
+    let (data, notes) = read_through(settings, fitting, job_spec.predicts)?;
     notes
         .into_iter()
         .chain(data.repetition())
@@ -130,14 +131,15 @@ fn read(master: &Master, fitting: Fitting) -> Result<JobData> {
 }
 
 /// Runs `--data-reader`, if there is one.
-fn convert(order: &Order) -> Result<Option<(Settings, Pinned)>> {
-    if order.settings.data_reader().is_none() {
+fn convert(job_spec: &JobSpec) -> Result<Option<(Settings, Pinned)>> {
+    if job_spec.settings.data_reader().is_none() {
         return Ok(None);
     }
-    let plugin = order.plugin().map_err(|error| error.within("the master runs --data-reader"))?;
-    let folder = order.folder();
+    let plugin =
+        job_spec.plugin().map_err(|error| error.within("the master runs --data-reader"))?;
+    let folder = job_spec.folder();
     let output = || Ok(folder.logs().open(Role::Master)?.into());
-    gradhive_launch::convert((&plugin, &order.settings), folder.path(), output).map(Some)
+    gradhive_launch::convert((&plugin, &job_spec.settings), folder.path(), output).map(Some)
 }
 
 fn fitting(master: &Master, scored: Option<&Manifest>) -> Result<Fitting> {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Generation, Result};
 use gradhive_kube::MasterPod;
-use gradhive_launch::{HttpPort, Order, token_from_env, token_with_tls};
+use gradhive_launch::JobSpec;
+use gradhive_process::{HttpPort, token_from_env, token_with_tls};
 use gradhive_rpc::{MasterClient, Peer, Token, proto};
 use gradhive_storage::{JobFolder, MasterContact};
 use tonic::transport::server::TcpIncoming;
@@ -22,7 +23,7 @@ pub(crate) struct Listeners {
 
 /// Takes the last master's port if it can, so that roles that were given its address find this one.
 pub(crate) fn listen(
-    order: &Order,
+    job_spec: &JobSpec,
     folder: &JobFolder,
     pod: Option<&MasterPod>,
 ) -> Result<Listeners> {
@@ -30,7 +31,7 @@ pub(crate) fn listen(
     let (incoming, addr) = match pod {
         Some(pod) => pod.listen()?,
         None => {
-            let addr = order.listen.addr()?;
+            let addr = job_spec.listen.addr()?;
             let last = last.as_ref().and_then(|contact| contact.addr.parse::<SocketAddr>().ok());
             let reused = last
                 .filter(|_| addr.port() == 0)
@@ -40,24 +41,24 @@ pub(crate) fn listen(
                 .map_or_else(|| gradhive_rpc::listen(addr), Ok)?
         }
     };
-    let (dashboard, warning) = listen_for_browsers(order, last.and_then(|last| last.dashboard));
+    let (dashboard, warning) = listen_for_browsers(job_spec, last.and_then(|last| last.dashboard));
     let contact = MasterContact {
         dashboard: dashboard.as_ref().map(|port| port.addr),
         addr: addr.to_string(),
         pid: std::process::id(),
-        tls_dir: order.listen.tls_dir.clone(),
-        kubernetes: pod.map(|pod| pod.job(order.began)),
+        tls_dir: job_spec.listen.tls_dir.clone(),
+        kubernetes: pod.map(|pod| pod.job(job_spec.began)),
     };
     Ok(Listeners { incoming, contact, dashboard, warning })
 }
 
 /// Likewise takes the last master's port, so that a page that is open goes on.
 fn listen_for_browsers(
-    order: &Order,
+    job_spec: &JobSpec,
     last: Option<SocketAddr>,
 ) -> (Option<HttpPort>, Option<String>) {
-    let Settings { dashboard, dashboard_host: host, dashboard_port: port, .. } = order.settings;
-    if !dashboard || order.evaluate_model.is_some() {
+    let Settings { dashboard, dashboard_host: host, dashboard_port: port, .. } = job_spec.settings;
+    if !dashboard || job_spec.evaluate_model.is_some() {
         return (None, None);
     }
     let last = last.filter(|_| port == 0);
@@ -68,11 +69,11 @@ fn listen_for_browsers(
 }
 
 /// The token of a job that has no Secret, as text too. It is left in the folder for the others.
-pub(crate) fn share_token(order: &Order, folder: &JobFolder) -> Result<(Token, String)> {
+pub(crate) fn share_token(job_spec: &JobSpec, folder: &JobFolder) -> Result<(Token, String)> {
     // A master that was killed left its token, and roles that started before this one have read it.
     let secret = token_from_env().or(folder.token()?);
     let secret = secret.map_or_else(gradhive_storage::random_token, Ok)?;
-    let token = token_with_tls(&secret, order.listen.tls_dir.as_deref())?;
+    let token = token_with_tls(&secret, job_spec.listen.tls_dir.as_deref())?;
     // A bucket may have many readers, and a token in the environment needs no copy.
     if !gradhive_core::paths::is_remote(folder.path()) || token_from_env().is_none() {
         folder.write_token(&secret)?;
@@ -81,7 +82,10 @@ pub(crate) fn share_token(order: &Order, folder: &JobFolder) -> Result<(Token, S
 }
 
 /// The generation of the folder's living master, if it doesn't answer in time.
-pub(crate) async fn silent_master(folder: &JobFolder, order: &Order) -> Result<Option<Generation>> {
+pub(crate) async fn silent_master(
+    folder: &JobFolder,
+    job_spec: &JobSpec,
+) -> Result<Option<Generation>> {
     let Some((held, contact)) = folder.generations().held()?.zip(folder.contact()?) else {
         return Ok(None);
     };
@@ -89,7 +93,7 @@ pub(crate) async fn silent_master(folder: &JobFolder, order: &Order) -> Result<O
     let secret = folder.token()?.or_else(token_from_env).filter(|_| contact.kubernetes.is_none());
     let master = secret.and_then(|secret| {
         let token = token_with_tls(&secret, contact.tls_dir.as_deref()).ok()?;
-        Peer::master(&contact.addr, &token, order.patience.silence_timeout.0).ok()
+        Peer::master(&contact.addr, &token, job_spec.timeouts.silence_timeout.0).ok()
     });
     let Some(master) = master else { return Ok(None) };
     let attempt =

@@ -1,5 +1,5 @@
 //! `gradhive-master`.
 
 fn main() -> std::process::ExitCode {
-    gradhive_launch::exit_with(gradhive_master::run(gradhive_launch::parse_args()))
+    gradhive_process::exit_with(gradhive_master::run(gradhive_process::parse_args()))
 }

@@ -12,7 +12,8 @@ use dashmap::DashMap;
 use gradhive_control::{Action, Coordinator, Event, JobConfig, Progress, Purpose, Refusal};
 use gradhive_core::settings::{Launcher, Settings};
 use gradhive_core::{Error, Result, WorkerId};
-use gradhive_launch::{EVENT_TARGET, Order};
+use gradhive_launch::JobSpec;
+use gradhive_process::EVENT_TARGET;
 use gradhive_rpc::Token;
 use gradhive_storage::{Contents, EventKind, JobFolder, LeaderLease, time_now};
 use parking_lot::Mutex;
@@ -35,7 +36,7 @@ pub(crate) enum Queued {
 pub(crate) type Description = (Bytes, u64);
 
 pub(crate) struct Master {
-    pub order: Order,
+    pub job_spec: JobSpec,
     /// Fenced, so that nothing is written once another master has taken over.
     pub folder: JobFolder,
     pub lease: Arc<LeaderLease>,
@@ -64,11 +65,11 @@ pub(crate) struct Master {
 impl Master {
     /// Reads what earlier masters left. The receiver is for [`crate::actions::carry_out`].
     pub(crate) fn new(
-        order: Order,
+        job_spec: JobSpec,
         lease: Arc<LeaderLease>,
         (token, addr): (Token, String),
     ) -> Result<(Arc<Self>, mpsc::UnboundedReceiver<Queued>)> {
-        let folder = order.folder().fenced(lease.clone());
+        let folder = job_spec.folder().fenced(lease.clone());
         let resumed_from = folder.checkpoints().latest_sound()?.map(|own| own.contents().clone());
         let saved = resumed_from.as_ref().map(|contents| &contents.applied);
         let so_far = Progress {
@@ -78,8 +79,8 @@ impl Master {
             ..Progress::default()
         };
         let journal = folder.generations().journal()?;
-        let monitor = Arc::new(Monitor::new(&order, &folder, lease.clone())?);
-        let coordinator = Coordinator::new(config_of(&order), journal, so_far, Instant::now());
+        let monitor = Arc::new(Monitor::new(&job_spec, &folder, lease.clone())?);
+        let coordinator = Coordinator::new(config_of(&job_spec), journal, so_far, Instant::now());
         let (queue, queued) = mpsc::unbounded_channel();
         let master = Arc::new_cyclic(|own: &std::sync::Weak<Self>| {
             let own = own.clone();
@@ -88,7 +89,7 @@ impl Master {
             };
             Self {
                 store: StoreThread::start(JobStore::new(
-                    &order.folder(),
+                    &job_spec.folder(),
                     lease.clone(),
                     monitor.clone(),
                 )),
@@ -100,7 +101,7 @@ impl Master {
                 coordinator: coordinator.into(),
                 has_outcome: Notify::new(),
                 wakers: DashMap::new(),
-                order,
+                job_spec,
                 folder,
                 lease,
                 token,
@@ -115,12 +116,12 @@ impl Master {
 
     /// As the job was started.
     pub(crate) fn settings(&self) -> &Settings {
-        &self.order.settings
+        &self.job_spec.settings
     }
 
     /// Since the command began, over any number of masters.
     pub(crate) fn elapsed(&self) -> Duration {
-        self.order.began.elapsed().unwrap_or_default()
+        self.job_spec.began.elapsed().unwrap_or_default()
     }
 
     /// Gives the coordinator an event, and sets going whatever it decides.
@@ -212,8 +213,8 @@ impl Master {
         tracing::info!(target: EVENT_TARGET, "{message}");
         if self.settings().launcher == Some(Launcher::Kubernetes) {
             gradhive_kube::print_event(&message);
-        } else if self.order.is_by_hand {
-            gradhive_launch::say(&message);
+        } else if self.job_spec.is_by_hand {
+            gradhive_process::say(&message);
         }
         let event = gradhive_storage::Event {
             elapsed_s: self.elapsed().as_secs_f64(),
@@ -227,24 +228,24 @@ impl Master {
     }
 }
 
-fn config_of(order: &Order) -> JobConfig {
+fn config_of(job_spec: &JobSpec) -> JobConfig {
     JobConfig {
-        settings: order.settings.clone(),
-        purpose: match order.evaluate_model.clone() {
+        settings: job_spec.settings.clone(),
+        purpose: match job_spec.evaluate_model.clone() {
             None => Purpose::Train,
-            Some(path) if order.predicts => Purpose::Predict(path),
+            Some(path) if job_spec.predicts => Purpose::Predict(path),
             Some(path) => Purpose::Evaluate(path),
         },
-        inherits_metrics: order.inherits_metrics,
-        server_addrs: order.ps_addrs.clone(),
-        connect_timeout: order.patience.connect_timeout,
-        silence_timeout: order.patience.silence_timeout,
-        predecessor: order.predecessor.clone(),
-        began_s: order
+        inherits_metrics: job_spec.inherits_metrics,
+        server_addrs: job_spec.ps_addrs.clone(),
+        connect_timeout: job_spec.timeouts.connect_timeout,
+        silence_timeout: job_spec.timeouts.silence_timeout,
+        predecessor: job_spec.predecessor.clone(),
+        began_s: job_spec
             .began
             .duration_since(SystemTime::UNIX_EPOCH)
             .unwrap_or_default()
             .as_secs_f64(),
-        elapsed_at_start: order.began.elapsed().unwrap_or_default(),
+        elapsed_at_start: job_spec.began.elapsed().unwrap_or_default(),
     }
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use gradhive_core::{Generation, Result};
-use gradhive_launch::{Order, Probe};
+use gradhive_launch::JobSpec;
 use gradhive_monitor::{EventFiles, History, Tracker};
+use gradhive_process::Probe;
 use gradhive_storage::store::Fence;
 use gradhive_storage::{JobFolder, LeaderLease, MetricsLine, TrainLine};
 use parking_lot::Mutex;
@@ -24,8 +25,12 @@ pub(crate) struct Monitor {
 }
 
 impl Monitor {
-    pub(crate) fn new(order: &Order, folder: &JobFolder, lease: Arc<LeaderLease>) -> Result<Self> {
-        let elsewhere = order.settings.tensorboard_dir.as_deref();
+    pub(crate) fn new(
+        job_spec: &JobSpec,
+        folder: &JobFolder,
+        lease: Arc<LeaderLease>,
+    ) -> Result<Self> {
+        let elsewhere = job_spec.settings.tensorboard_dir.as_deref();
         Ok(Self {
             tracker: Mutex::default(),
             probe: Probe::default(),

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use gradhive_control::{Event, wording};
 use gradhive_core::settings;
-use gradhive_core::{Error, ErrorKind, Generation, Result, Role, quoted, tamed};
+use gradhive_core::{Error, ErrorKind, Generation, Result, Role, quoted, sanitize};
 use gradhive_kube::MasterPod;
-use gradhive_launch::pod::OwnPod;
-use gradhive_launch::{JobArgs, Launcher, LocalProcesses, ORDER_FLAG, Order, Signals, Standing};
+use gradhive_launch::{JOB_SPEC_FLAG, JobArgs, JobSpec, Launcher, LocalProcesses, ResumeState};
+use gradhive_process::Signals;
+use gradhive_process::pod::OwnPod;
 use gradhive_rpc::proto::master_server::MasterServer;
 use gradhive_rpc::{Guard, MAX_MESSAGE_BYTES};
 use gradhive_storage::store::Fence;
@@ -28,40 +29,41 @@ use crate::{actions, conclusion, launching, status};
 pub struct Args {
     #[command(flatten)]
     job: JobArgs,
-    /// How `gradhive` starts a master: the order comes on standard input, and the master's
+    /// How `gradhive` starts a master: the job spec comes on standard input, and the master's
     /// address goes to standard output.
-    #[arg(long = ORDER_FLAG, hide = true)]
+    #[arg(long = JOB_SPEC_FLAG, hide = true)]
     order_on_stdin: bool,
 }
 
 /// Runs a master until its job ends.
 pub fn run(args: Args) -> Result<()> {
-    gradhive_launch::pod::begin_role()?;
-    let runtime = gradhive_launch::runtime(1)?;
+    gradhive_process::pod::begin_role()?;
+    let runtime = gradhive_process::runtime(1)?;
     let _context = runtime.enter();
     if let Some(own) = OwnPod::find() {
         return run_in_pod(own, &runtime);
     }
     if args.order_on_stdin {
         let parent = std::os::unix::process::parent_id();
-        let order = serde_json::from_reader(std::io::stdin().lock()).map_err(|e| {
+        let job_spec = serde_json::from_reader(std::io::stdin().lock()).map_err(|e| {
             Error::failed(format!("gradhive and gradhive-master differ in version: {e}"))
         })?;
-        return lead(order, (Overseer::Command(parent), &mut false), &runtime);
+        return lead(job_spec, (Overseer::Command(parent), &mut false), &runtime);
     }
-    let mut order = Order { is_by_hand: true, ..args.job.into_order(settings::Launcher::None)? };
-    if order.settings.launcher == Some(settings::Launcher::Kubernetes) {
+    let mut job_spec =
+        JobSpec { is_by_hand: true, ..args.job.into_job_spec(settings::Launcher::None)? };
+    if job_spec.settings.launcher == Some(settings::Launcher::Kubernetes) {
         return Err(Error::input(
             "--launcher kubernetes starts a master of its own; give it to `gradhive train`",
         ));
     }
-    if order.settings.tensorboard {
-        gradhive_launch::say(
+    if job_spec.settings.tensorboard {
+        gradhive_process::say(
             "warning: only `gradhive train` runs TensorBoard; point one at this job's event files",
         );
     }
-    order.prepare_plugin()?;
-    lead(order, (Overseer::Nobody, &mut false), &runtime)
+    job_spec.prepare_plugin()?;
+    lead(job_spec, (Overseer::Nobody, &mut false), &runtime)
 }
 
 fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
@@ -69,8 +71,8 @@ fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
     const TRY_AGAIN: i32 = 75;
     let mut has_concluded = false;
     let (outcome, folder) = match runtime.block_on(MasterPod::enter(own)) {
-        Ok((pod, order)) => {
-            let folder = order.folder();
+        Ok((pod, job_spec)) => {
+            let folder = job_spec.folder();
             let is_own =
                 |summary: &Summary| summary.kubernetes_uid.as_deref() == Some(pod.job_uid());
             let outcome = folder.summary().and_then(|summary| match summary.filter(is_own) {
@@ -80,14 +82,14 @@ fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
                     runtime.block_on(pod.adopt().end());
                     summary.outcome().map(drop)
                 }
-                None => lead(order, (Overseer::Kubernetes(&pod), &mut has_concluded), runtime),
+                None => lead(job_spec, (Overseer::Kubernetes(&pod), &mut has_concluded), runtime),
             });
             (outcome, Some(folder))
         }
         Err(error) => (Err(error), None),
     };
     if !has_concluded && outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Failed) {
-        let _ = gradhive_launch::exit_with(outcome);
+        let _ = gradhive_process::exit_with(outcome);
         std::process::exit(TRY_AGAIN);
     }
     if let Err(unread) = gradhive_kube::leave_word(outcome.as_ref().err(), folder.as_ref()) {
@@ -124,35 +126,37 @@ impl<'a> Overseer<'a> {
 }
 
 fn lead(
-    mut order: Order,
+    mut job_spec: JobSpec,
     (overseer, has_concluded): (Overseer, &mut bool),
     runtime: &Runtime,
 ) -> Result<()> {
-    gradhive_launch::set_log_format(order.settings.log_format);
-    let (folder, is_supervised) = (order.folder(), matches!(overseer, Overseer::Command(_)));
+    gradhive_process::set_log_format(job_spec.settings.log_format);
+    let (folder, is_supervised) = (job_spec.folder(), matches!(overseer, Overseer::Command(_)));
     let say = |line: String| match () {
         () if is_supervised => {}
-        () if gradhive_launch::logs_json() => gradhive_launch::say(&line),
-        () => drop(writeln!(std::io::stdout(), "{}", tamed(&line))),
+        () if gradhive_process::logs_json() => gradhive_process::say(&line),
+        () => drop(writeln!(std::io::stdout(), "{}", sanitize(&line))),
     };
     match overseer {
         Overseer::Nobody if folder.is_running()? => {
-            order.examine()?;
-            order.supersedes = runtime.block_on(listeners::silent_master(&folder, &order))?;
+            job_spec.examine()?;
+            job_spec.supersedes = runtime.block_on(listeners::silent_master(&folder, &job_spec))?;
         }
-        Overseer::Kubernetes(pod) => pod.succeed(&mut order)?,
+        Overseer::Kubernetes(pod) => pod.succeed(&mut job_spec)?,
         _ => {}
     }
     let latest = folder.generations().latest()?;
-    let standing = order.examine()?;
-    if let Standing::Succeeded(summary) = standing {
+    let resume_state = job_spec.examine()?;
+    if let ResumeState::Succeeded(summary) = resume_state {
         say(format!("{}; the model is in {}", summary.cause, folder.model().display()));
         return Ok(());
     }
-    let earlier =
-        folder.summary()?.zip(folder.settings()?).filter(|_| standing == Standing::Unfinished);
+    let earlier = folder
+        .summary()?
+        .zip(folder.settings()?)
+        .filter(|_| resume_state == ResumeState::Unfinished);
     // `gradhive stop` came between the last master and this one.
-    if order.predecessor.is_some()
+    if job_spec.predecessor.is_some()
         && earlier.as_ref().is_some_and(|(summary, _)| summary.status == JobStatus::Stopped)
     {
         return Err(Error::stopped(None));
@@ -160,19 +164,19 @@ fn lead(
     let mut signals = Signals::new()?;
     // Before the folder is claimed, so that a busy port leaves it untouched.
     let Listeners { incoming, contact, dashboard, warning } =
-        listeners::listen(&order, &folder, overseer.pod())?;
-    let lease = claim(&order, &folder, latest, &standing)?;
+        listeners::listen(&job_spec, &folder, overseer.pod())?;
+    let lease = claim(&job_spec, &folder, latest, &resume_state)?;
     let folder = folder.fenced(lease.clone());
     let (token, secret) = match overseer.pod() {
         Some(pod) => (pod.token(), String::new()),
-        None => listeners::share_token(&order, &folder)?,
+        None => listeners::share_token(&job_spec, &folder)?,
     };
-    gradhive_launch::start_logging(
-        order.settings.log_level,
+    gradhive_process::start_logging(
+        job_spec.settings.log_level,
         Some(folder.logs().open(Role::Master)?),
     );
-    folder.write_settings(&order.settings)?;
-    gradhive_launch::keep_shipping(&folder);
+    folder.write_settings(&job_spec.settings)?;
+    gradhive_process::keep_shipping(&folder);
     folder.write_contact(&contact)?;
     tracing::info!(generation = %lease.generation(), "the master listens on {}", contact.addr);
     say(format!("listening on {}; the job is in {}", contact.addr, folder.path().display()));
@@ -184,7 +188,7 @@ fn lead(
         let _ = writeln!(std::io::stdout(), "{}", folder.events_end()?);
     }
 
-    let (master, queue) = Master::new(order, lease, (token.clone(), contact.addr))?;
+    let (master, queue) = Master::new(job_spec, lease, (token.clone(), contact.addr))?;
     let service = Arc::new(Service::new(master.clone()));
     let routes =
         MasterServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -193,7 +197,7 @@ fn lead(
         .spawn(server.serve_with_incoming(InterceptedService::new(routes, Guard(token)), incoming));
     warning.into_iter().for_each(|warning| master.tell(warning));
     status::serve(&master, dashboard);
-    if let Some(cause) = &master.order.predecessor {
+    if let Some(cause) = &master.job_spec.predecessor {
         master.tell_as(EventKind::Lost, format!("{cause}. A new master takes over"));
     }
     runtime.spawn(actions::carry_out(master.clone(), queue));
@@ -203,7 +207,7 @@ fn lead(
         let mut launcher: Option<Box<dyn Launcher>> = match overseer.pod() {
             Some(pod) => Some(Box::new(pod.adopt())),
             None if master.settings().launcher == Some(settings::Launcher::None) => None,
-            None => Some(Box::new(LocalProcesses::adopt(&master.order, &secret)?)),
+            None => Some(Box::new(LocalProcesses::adopt(&master.job_spec, &secret)?)),
         };
         let (outcome, was_signalled) = run_job(&master, launcher.as_mut(), &mut signals).await;
         master.flush_store().await;
@@ -231,10 +235,10 @@ fn lead(
 
 /// Makes the folder this master's, unless another has had it since generation `latest`.
 fn claim(
-    order: &Order,
+    job_spec: &JobSpec,
     folder: &JobFolder,
     latest: Generation,
-    standing: &Standing,
+    resume_state: &ResumeState,
 ) -> Result<Arc<LeaderLease>> {
     let running = || {
         if let Ok(Some(MasterContact { kubernetes: Some(job), .. })) = folder.contact() {
@@ -248,13 +252,13 @@ fn claim(
             "{folder} holds a running job; follow it with `gradhive train`, or end it with `gradhive stop`"
         ))
     };
-    if folder.generations().held()?.is_some_and(|held| Some(held) != order.supersedes) {
+    if folder.generations().held()?.is_some_and(|held| Some(held) != job_spec.supersedes) {
         return Err(running());
     }
     folder.create()?;
     let lease = Arc::new(folder.generations().claim_after(latest)?.ok_or_else(running)?);
     let folder = folder.fenced(lease.clone());
-    if *standing == Standing::New {
+    if *resume_state == ResumeState::New {
         folder.reset(lease.generation())?;
     }
     folder.reopen().map(|()| lease)

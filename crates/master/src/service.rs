@@ -10,7 +10,7 @@ use gradhive_control::{
 };
 use gradhive_core::{Error, Generation, Holder, LeaseId, Role, Task, WorkerId};
 use gradhive_launch::LoadedCode;
-use gradhive_model::internal::ModelSpec;
+use gradhive_model::spec::ModelSpec;
 use gradhive_rpc::proto::master_server;
 use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome};
 use gradhive_rpc::{from_json, proto, to_json};

@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use gradhive_core::{Applied, Generation, Placement, ServerId, StepSet};
-use gradhive_model::internal::{Reshaping, ShardConfig};
+use gradhive_model::spec::ShardConfig;
+use gradhive_model::warm_start::Reshaping;
 use gradhive_rpc::proto;
 use gradhive_storage::ShardFile;
 use parking_lot::RwLock;

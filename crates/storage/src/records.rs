@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use gradhive_core::{Error, ErrorKind};
-use gradhive_model::internal::{Baseline, Skew};
+use gradhive_model::metrics::{Baseline, Skew};
 use serde::{Deserialize, Serialize};
 
 /// How a job ended.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use gradhive_core::Error;
-use gradhive_model::internal::ModelSpec;
+use gradhive_model::spec::ModelSpec;
 use gradhive_storage::{Code, CodeRecord, PluginRun, other_code_to_score, other_code_to_train};
 
 use crate::config::JobConfig;

@@ -1,7 +1,7 @@
 //! Has the workers score the servers' model, and joins their results.
 
 use gradhive_core::Task;
-use gradhive_model::internal::{MetricState, Skew};
+use gradhive_model::metrics::{MetricState, Skew};
 use gradhive_storage::Evaluation;
 
 use super::job::Job;

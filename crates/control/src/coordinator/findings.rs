@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::{Baseline, FixedMetric, Skew};
+use gradhive_model::metrics::{Baseline, FixedMetric, Skew};
 use gradhive_storage::Evaluation;
 
 use super::job::Job;

@@ -1,7 +1,7 @@
 //! Exports the best model, or the last, once the last checkpoint is complete.
 
 use gradhive_core::{Error, Generation};
-use gradhive_model::internal::Wanted;
+use gradhive_model::engine::Wanted;
 use gradhive_storage::{CheckpointId, Evaluation};
 
 use super::evaluation::{assign_scoring, await_scores};

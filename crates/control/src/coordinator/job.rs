@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, Role, Task};
-use gradhive_model::internal::Reshaping;
+use gradhive_model::warm_start::Reshaping;
 use gradhive_storage::{Recovery, Summary};
 
 use super::admission::Admission;

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Plateau, Result, unknown_name};
 use gradhive_model::Schema;
-use gradhive_model::internal::{Metric, MetricState, ModelSpec};
+use gradhive_model::metrics::{Metric, MetricState};
+use gradhive_model::spec::ModelSpec;
 use gradhive_storage::{Decisions, Evaluation};
 
 /// Joins the results of an evaluation's tasks in minibatch order, whatever order they end in,
@@ -121,7 +122,7 @@ impl Judge {
 
 #[cfg(test)]
 mod tests {
-    use gradhive_model::internal::LossValue;
+    use gradhive_model::metrics::LossValue;
     use gradhive_model::{Label, LabelKind};
 
     use super::*;

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use gradhive_core::{Applied, Error, Generation, Role, ServerId};
-use gradhive_model::internal::{Inheritance, Reshaping, ShardConfig, list_mismatches};
+use gradhive_model::spec::ShardConfig;
+use gradhive_model::warm_start::{Inheritance, Reshaping, list_mismatches};
 use gradhive_storage::{CheckpointId, Contents, Unusable};
 
 use super::job::Job;

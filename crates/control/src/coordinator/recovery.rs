@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use gradhive_core::{Applied, Error, Generation, Role};
-use gradhive_model::internal::{Inheritance, list_mismatches};
+use gradhive_model::warm_start::{Inheritance, list_mismatches};
 
 use super::blame::MAX_ATTEMPTS;
 use super::checkpoints::AfterSave;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gradhive_core::{Applied, Generation, Task};
-use gradhive_model::internal::Reshaping;
+use gradhive_model::warm_start::Reshaping;
 use gradhive_storage::{CheckpointId, Decisions};
 
 use super::job::Job;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gradhive_core::Applied;
-use gradhive_model::internal::ModelSpec;
+use gradhive_model::spec::ModelSpec;
 use gradhive_storage::{MetricsLine, TrainLine};
 
 use super::job::Job;

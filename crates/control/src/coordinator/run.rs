@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use gradhive_core::settings::Export;
 use gradhive_core::{Generation, Holder, Placement, Result, Role, Task};
-use gradhive_model::internal::ModelSpec;
+use gradhive_model::spec::ModelSpec;
 use gradhive_storage::{Manifest, Plugin};
 
 use super::blame::{Blame, Death};

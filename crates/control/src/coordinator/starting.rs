@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gradhive_core::Error;
-use gradhive_model::internal::FixedMetric;
+use gradhive_model::metrics::FixedMetric;
 
 use super::job::Job;
 use super::run::Run;

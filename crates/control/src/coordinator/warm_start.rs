@@ -1,7 +1,7 @@
 //! Decides what a warm start takes from the saved model, and how to say so.
 
 use gradhive_core::{Result, Task, quoted};
-use gradhive_model::internal::{Inheritance, Reshaping, Unshared, list_mismatches};
+use gradhive_model::warm_start::{Inheritance, Reshaping, Unshared, list_mismatches};
 
 use super::job::Job;
 use super::run::Run;

@@ -10,8 +10,8 @@ use axum::http::header::{CONTENT_TYPE, HOST};
 use axum::http::uri::Authority;
 use axum::routing::get;
 use gradhive_core::Role;
-use gradhive_launch::Sheet;
 use gradhive_monitor::{AdviceKind, Details, Report, Vitals, seconds_left};
+use gradhive_process::MetricsSnapshot;
 use gradhive_rpc::proto::Process;
 use serde_json::{Value, json};
 
@@ -27,7 +27,8 @@ pub(super) fn serve(master: &Arc<Master>) {
     };
     let place = (Role::Master, settings.metrics_host, settings.metrics_port);
     let routes = Router::new().route("/targets", get(list));
-    let warning = master.monitor.probe.serve(place, routes, move |sheet| fill(sheet, &measured));
+    let warning =
+        master.monitor.probe.serve(place, routes, move |snapshot| fill(snapshot, &measured));
     warning.into_iter().for_each(|warning| master.tell(warning));
 }
 
@@ -53,7 +54,7 @@ fn targets(master: &Master, own_host: &str) -> Value {
     report.processes().filter_map(target).collect()
 }
 
-fn fill(sheet: &mut Sheet, master: &Master) {
+fn fill(snapshot: &mut MetricsSnapshot, master: &Master) {
     let (progress, Details { checkup, evaluation, .. }) =
         (progress(master), details(master, false));
     let recoveries = master.read(|coordinator| coordinator.progress().recoveries_by_role.clone());
@@ -75,19 +76,24 @@ fn fill(sheet: &mut Sheet, master: &Master) {
             progress.checkpoint_version.and_then(count),
         ),
     ] {
-        sheet.put(name, help, value);
+        snapshot.put(name, help, value);
     }
     for (metric, &value) in &evaluation.unwrap_or_default().metrics {
-        sheet.put_with("gradhive_validation", "The last evaluation.", &[("metric", metric)], value);
+        snapshot.put_with(
+            "gradhive_validation",
+            "The last evaluation.",
+            &[("metric", metric)],
+            value,
+        );
     }
     for (table, &rows) in &latest.table_rows {
         let help = "A table's rows at the last report.";
-        sheet.put_with("gradhive_table_rows", help, &[("table", table)], rows as f64);
+        snapshot.put_with("gradhive_table_rows", help, &[("table", table)], rows as f64);
     }
     for role in ["master", "ps", "worker"] {
         let (help, lost) =
             ("Losses that the job has outlived under this master.", recoveries.get(role));
-        sheet.put_with(
+        snapshot.put_with(
             "gradhive_recoveries_total",
             help,
             &[("lost", role)],
@@ -100,7 +106,7 @@ fn fill(sheet: &mut Sheet, master: &Master) {
         .iter()
         .for_each(|one| *states.entry((&one.role, &one.state)).or_default() += 1.0);
     for ((role, state), number) in states {
-        sheet.put_with(
+        snapshot.put_with(
             "gradhive_processes",
             "How many are in a state.",
             &[("kind", role), ("state", state)],
@@ -112,7 +118,7 @@ fn fill(sheet: &mut Sheet, master: &Master) {
             format!("{kind:?}").to_lowercase(),
             checkup.advice.iter().any(|advice| advice.kind == kind),
         );
-        sheet.put_with(
+        snapshot.put_with(
             "gradhive_advice",
             "1 while advice of this kind is given.",
             &[("kind", &name)],

@@ -10,8 +10,8 @@ use std::time::Duration;
 pub(crate) use details::details;
 use gradhive_control::{Activity, Coordinator};
 use gradhive_core::Role;
-use gradhive_launch::HttpPort;
 use gradhive_monitor::{Report, page};
+use gradhive_process::HttpPort;
 use gradhive_rpc::proto::progress_response::Phase;
 use gradhive_rpc::proto::{Process, ProgressResponse};
 

@@ -4,10 +4,14 @@ use std::sync::{Arc, LazyLock};
 
 use gradhive_core::Result;
 use gradhive_core::random::mix;
-use gradhive_model::internal::{
-    Columns, Deduplicator, Engine, Floats, Inputs, Lookup, LossValue, ModelSpec, Pending,
-    RowGradients, Scored, TensorSpec, Transform, Update, Wanted,
+use gradhive_model::engine::{
+    Engine, Inputs, PendingUpdate, RowGradients, Scored, Transform, Update, Wanted,
 };
+use gradhive_model::floats::Floats;
+use gradhive_model::lookup::{Deduplicator, Lookup};
+use gradhive_model::metrics::LossValue;
+use gradhive_model::spec::{ModelSpec, TensorSpec};
+use gradhive_model::values::Columns;
 use gradhive_model::{Batch, Ids, Label, LabelKind, Schema, Table};
 
 pub const EPOCHS: u64 = 4;
@@ -127,7 +131,7 @@ impl Engine for Model {
         Ok(())
     }
 
-    fn train(&mut self, inputs: Inputs) -> Result<Pending> {
+    fn train(&mut self, inputs: Inputs) -> Result<PendingUpdate> {
         let (digest, record) = (self.digest(inputs.seed), inputs.seed as usize % RECORDS);
         let tensor = |number| {
             let value = |at| match counts(number) {

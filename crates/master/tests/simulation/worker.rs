@@ -9,7 +9,9 @@ use gradhive_control::{
 };
 use gradhive_core::settings::Precision;
 use gradhive_core::{LeaseId, Placement, WorkerId};
-use gradhive_model::internal::{Engine, MetricState, ModelSpec, Wanted};
+use gradhive_model::engine::{Engine, Wanted};
+use gradhive_model::metrics::MetricState;
+use gradhive_model::spec::ModelSpec;
 use gradhive_worker::{Destination, Pull, Push, Router, pull_replies};
 use tonic::{Code, Status};
 

@@ -7,7 +7,8 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use gradhive_core::{Error, Result, ServerId};
-use gradhive_model::internal::{ModelSpec, PARTITIONS};
+use gradhive_model::partition::PARTITIONS;
+use gradhive_model::spec::ModelSpec;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 

@@ -2,7 +2,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use gradhive_core::{Generation, ServerId};
-use gradhive_model::internal::{ModelSpec, TensorSpec};
+use gradhive_model::spec::{ModelSpec, TensorSpec};
 use gradhive_model::{Label, LabelKind, Schema, Table};
 use proptest::prelude::*;
 

@@ -4,7 +4,8 @@ mod read;
 mod write;
 
 use gradhive_core::{Error, Params, Result};
-use gradhive_model::internal::{IdHash, ModelSpec};
+use gradhive_model::spec::ModelSpec;
+use gradhive_model::values::IdHash;
 use gradhive_model::{LabelKind, Schema};
 pub use read::{Export, TablePart};
 use serde::{Deserialize, Serialize};

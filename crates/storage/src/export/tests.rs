@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use gradhive_model::internal::TensorSpec;
+use gradhive_model::spec::TensorSpec;
 use gradhive_model::{Label, Table};
 use proptest::prelude::*;
 

@@ -9,7 +9,7 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::internal::TensorSpec;
+use gradhive_model::spec::TensorSpec;
 use gradhive_model::{LabelKind, Table};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError};
