@@ -23,7 +23,7 @@ PYTHON_ENV := $(abspath $(BIN))/python
 INTEGRATIONS_ENV := $(abspath $(BIN))/integrations
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build libtorch demo wheel python-env test-tools test test-python integrations-env test-integrations test-cluster image lint chaos file-errors fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
+.PHONY: build libtorch demo wheel python-env test-tools test test-python integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -88,6 +88,9 @@ lint: libtorch
 
 chaos: python-env
 	$(WITH_PYTHON) GRADHIVE_CHAOS_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test system chaos -- --nocapture
+
+simulate: libtorch
+	GRADHIVE_SIMULATION_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test simulation no_faults -- --nocapture
 
 # CALLS picks those whose name holds it, as in CALLS='gradhive-master rename'.
 file-errors: build
