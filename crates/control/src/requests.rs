@@ -95,6 +95,8 @@ pub enum StoreOp {
     Prune(Retention),
     /// Open the model that the job scores, or else starts from. Gives [`Answer::Source`].
     OpenSource { path: PathBuf, to_train: bool },
+    /// Make the files of the last [`Bulk::Export`] the job's export.
+    PublishExport(Box<Manifest>),
     /// Whether the folder has a sound export of this version. Gives [`Answer::Found`].
     VerifyExport(u64),
 }
@@ -111,8 +113,8 @@ pub enum Bulk {
     DescribeTask(Task),
     /// Write the weights of the export in `folder` to servers that were loaded with `spec`.
     Import { to: Placement, folder: PathBuf, spec: Arc<ModelSpec>, reshapings: Vec<Reshaping> },
-    /// Read the model from the servers, and write it as the job's export.
-    Export { from: Placement, manifest: Box<Manifest>, table_rows: Vec<u64> },
+    /// Read the model of `version` from the servers, and write the files of its export.
+    Export { from: Placement, spec: Arc<ModelSpec>, version: u64, table_rows: Vec<u64> },
 }
 
 /// Declares [`Answer`], and lets each variant's contents be taken out by their type.

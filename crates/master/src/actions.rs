@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
-use crate::master::{Master, Queued};
+use crate::master::{ExitOnPanic, Master, Queued};
 use crate::{calls, describe, export, indexing};
 
 const TICK: Duration = Duration::from_millis(50);
@@ -54,6 +54,7 @@ pub(crate) async fn carry_out(master: Arc<Master>, mut queue: mpsc::UnboundedRec
         ping_connections,
         generation: Generation(0),
     };
+    let _guard = ExitOnPanic;
     while let Some(queued) = queue.recv().await {
         match queued {
             Queued::Action(action) => executor.begin(action),
@@ -68,10 +69,10 @@ struct Executor {
     data: Arc<OnceLock<JobData>>,
     /// The tasks of requests that may still be cancelled.
     under_way: BTreeMap<RequestId, AbortHandle>,
-    /// Those of the latest `generation` that a call was made in.
+    /// Connections to holders. They are made anew in each `generation`.
     connections: BTreeMap<Holder, Peer<ServerClient>>,
     generation: Generation,
-    /// Those whose last ping was answered.
+    /// Connections for pings. One is kept only if its last ping was answered.
     ping_connections: Arc<Mutex<BTreeMap<Role, Peer<ServerClient>>>>,
 }
 
@@ -80,8 +81,10 @@ impl Executor {
         match action {
             Action::Send(id, request) => {
                 let (master, answer) = (self.master.clone(), self.start(request));
-                let task =
-                    tokio::spawn(async move { master.notify(Event::Answered(id, answer.await)) });
+                let task = tokio::spawn(async move {
+                    let _guard = ExitOnPanic;
+                    master.notify(Event::Answered(id, answer.await));
+                });
                 self.under_way.retain(|_, task| !task.is_finished());
                 self.under_way.insert(id, task.abort_handle());
             }
@@ -98,7 +101,7 @@ impl Executor {
                     false,
                 ));
             }
-            // `Master::handle` does the last three at once, and `launching` the first.
+            // `launching` carries out `Process`, and `Master::handle` the others.
             Action::Process(..) | Action::Wake(_) | Action::Tell(..) | Action::Forget(_) => {}
         }
     }
@@ -189,8 +192,8 @@ async fn bulk(master: Arc<Master>, data: Arc<OnceLock<JobData>>, work: Bulk) -> 
         Bulk::Import { to, folder, spec, reshapings } => {
             export::import(&connect(&to)?, folder, spec, reshapings).await.map(|()| Answer::Done)
         }
-        Bulk::Export { from, manifest, table_rows } => {
-            export::export(&master.store, &connect(&from)?, *manifest, table_rows)
+        Bulk::Export { from, spec, table_rows, .. } => {
+            export::export(&master.store, &connect(&from)?, &spec, table_rows)
                 .await
                 .map(|()| Answer::Done)
         }

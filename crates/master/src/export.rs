@@ -10,7 +10,7 @@ use gradhive_core::{PARTITIONS, Result};
 use gradhive_model::spec::ModelSpec;
 use gradhive_model::warm_start::{Inheritance, Reshaping};
 use gradhive_rpc::Servers;
-use gradhive_storage::{Export, ExportWriter, Manifest, TablePart};
+use gradhive_storage::{Export, ExportWriter, TablePart};
 use tokio::sync::mpsc;
 
 use crate::store::StoreThread;
@@ -39,11 +39,12 @@ impl Drop for Staged<'_> {
     }
 }
 
-/// Writes the servers' model, which has `table_rows`, to the job's folder. They must be at a cut.
+/// Writes the files of the servers' model, which has `table_rows`, and leaves them for the store to
+/// publish. The servers must be at a cut.
 pub(crate) async fn export(
     store: &StoreThread,
     servers: &Servers,
-    manifest: Manifest,
+    spec: &ModelSpec,
     table_rows: Vec<u64>,
 ) -> Result<()> {
     let staged = Staged(store);
@@ -53,7 +54,6 @@ pub(crate) async fn export(
     });
     begin.await?;
 
-    let spec = &manifest.spec;
     let mut rest = Vec::from_iter(spec.tensors.iter().cloned().zip(spec.tensor_ranges()));
     while let Some(start) = rest.first().map(|(_, range)| range.start) {
         let fitting =
@@ -88,7 +88,8 @@ pub(crate) async fn export(
             staged.add(move |writer| writer.add_rows(&table, ids, values)).await?;
         }
     }
-    store.run(|store| store.export.take().expect("the export was begun").finish(manifest)).await
+    std::mem::forget(staged);
+    Ok(())
 }
 
 /// Weights from an export, and where they go in the job's model.

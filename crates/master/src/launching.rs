@@ -51,7 +51,8 @@ fn reconcile(master: &Master, launcher: &mut dyn Launcher) -> Result<bool> {
     Ok(!commands.is_empty())
 }
 
-/// Withdraws the workers that are waiting for a machine, since they would take the next master's room.
+/// Withdraws the workers that are waiting for a machine, since one might take the place that the next
+/// master's pod needs.
 pub(crate) async fn withdraw_waiting_workers(launcher: &mut dyn Launcher) {
     let waiting = |launcher: &dyn Launcher| {
         let unplaced =

@@ -1,7 +1,7 @@
 //! The coordinator behind its lock, with what the master's tasks share.
 //!
-//! The lock is held only while an event is handled, which does no I/O. So nothing that storage or
-//! another process does can hold up a heartbeat.
+//! The lock is held only while an event is handled, which does no I/O but for lines of the log. So no
+//! call to the store or to another process can hold up a heartbeat.
 
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
@@ -30,6 +30,19 @@ pub(crate) enum Queued {
     Action(Action),
     /// Answered once everything before it has been begun.
     Barrier(oneshot::Sender<()>),
+}
+
+/// Ends the process if it is dropped by a panic. A task that panicked would otherwise end alone, and the
+/// job would wait for it for ever, where a master that exits is replaced.
+pub(crate) struct ExitOnPanic;
+
+impl Drop for ExitOnPanic {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            // The status that a panic on the main thread gives.
+            std::process::exit(101);
+        }
+    }
 }
 
 /// The indexed data as workers get it, and a digest of it with the settings.
@@ -140,7 +153,7 @@ impl Master {
         event: Event,
         mut watch: impl FnMut(&Action),
     ) -> Result<(), Refusal> {
-        let mut coordinator = self.coordinator.lock();
+        let (_guard, mut coordinator) = (ExitOnPanic, self.coordinator.lock());
         let outcome = coordinator.handle(Instant::now(), event);
         for action in coordinator.take_actions() {
             watch(&action);
@@ -186,12 +199,12 @@ impl Master {
         let _ = self.ending.subscribe().wait_for(Option::is_some).await;
     }
 
-    /// Waits until every write that the coordinator has asked for so far is done.
-    pub(crate) async fn flush_store(&self) {
+    /// Waits until every write that the coordinator has asked for so far is done. Fails if one did.
+    pub(crate) async fn flush_store(&self) -> Result<()> {
         let (sender, begun) = oneshot::channel();
         let _ = self.queue.send(Queued::Barrier(sender));
         let _ = begun.await;
-        let _ = self.store.run(|_| Ok(())).await;
+        self.store.run(|store| store.check()).await
     }
 
     /// Signalled when `worker`'s assignment changes.

@@ -93,7 +93,7 @@ fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
         std::process::exit(TRY_AGAIN);
     }
     if let Err(unread) = gradhive_kube::leave_word(outcome.as_ref().err(), folder.as_ref()) {
-        // The next master finds the job's summary, and leaves the word that this one couldn't.
+        // The next master finds the job's summary, and writes the termination message that this one couldn't.
         tracing::warn!("{unread}");
         if outcome.is_ok() {
             std::process::exit(TRY_AGAIN);
@@ -210,9 +210,8 @@ fn lead(
             None => Some(Box::new(LocalProcesses::adopt(&master.job_spec, &secret)?)),
         };
         let (outcome, was_signalled) = run_job(&master, launcher.as_mut(), &mut signals).await;
-        master.flush_store().await;
-        let logged = master.events.flush();
-        let outcome = outcome.and_then(|cause| logged.map(|()| cause));
+        let written = master.flush_store().await.and(master.events.flush());
+        let outcome = outcome.and_then(|cause| written.map(|()| cause));
         master.lease.check()?;
         // A signal meant for this process alone: another is started, which adopts the rest.
         if was_signalled && overseer.is_there() {

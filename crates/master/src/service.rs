@@ -208,7 +208,7 @@ impl master_server::Master for Service {
             .handle_watching(Event::Scale { workers, servers }, keep_notes)
             .map_err(refused)?;
         // The user is told that the job is scaling only once a master that takes over would know it too.
-        self.master.flush_store().await;
+        self.master.flush_store().await.map_err(|error| Status::internal(error.message))?;
         Ok(Response::new(proto::ScaleResponse { notes }))
     }
 

@@ -35,9 +35,14 @@ impl JobStore {
         Self { folder: folder.fenced(lease.clone()), lease, curves, failure: None, export: None }
     }
 
+    /// Fails if a write that nothing waited for has failed.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
     /// Does `operation`, and blocks until it is done.
     pub fn run(&mut self, operation: StoreOp) -> Result<Answer> {
-        self.failure.clone().map_or(Ok(()), Err)?;
+        self.check()?;
         let (folder, checkpoints) = (&self.folder, self.folder.checkpoints());
         let mut in_background = |written: Result<()>| {
             self.failure = written.clone().err();
@@ -84,6 +89,10 @@ impl JobStore {
             StoreOp::OpenSource { path, to_train } => {
                 let saved = if to_train { Saved::to_train(&path) } else { Saved::to_score(&path) }?;
                 Ok(Answer::Source(source_of(&saved).into()))
+            }
+            StoreOp::PublishExport(manifest) => {
+                let files = self.export.take().expect("the files are written first");
+                files.finish(*manifest).map(|()| Answer::Done)
             }
             StoreOp::VerifyExport(version) => {
                 let export = Export::find_whole(&folder.model())?;

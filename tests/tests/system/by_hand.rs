@@ -67,6 +67,29 @@ fn servers_may_start_last_and_be_named_by_address() {
 }
 
 #[test]
+fn a_new_master_does_not_adopt_servers_that_are_listed_in_another_order() {
+    let (sandbox, ports) = (with_clicks(2000), [free_port(24_000), free_port(25_000)]);
+    let timeout = "--silence-timeout 600s";
+    let _servers = [0, 1].map(|id| {
+        sandbox.spawn(&format!("{TOKEN} gradhive-ps --ps-id {id} --port {} {timeout}", ports[id]))
+    });
+    let _worker =
+        sandbox.spawn(&format!("{TOKEN} gradhive-worker --worker-id 0 --job-dir job {timeout}"));
+    let master = |[first, second]: [u16; 2]| {
+        let job = format!("--job-dir job {CLICKS} --model-def lr --num-epochs 4000000000");
+        sandbox.spawn(&format!(
+            "{TOKEN} gradhive-master {job} --ps-addrs 127.0.0.1:{first},127.0.0.1:{second}"
+        ))
+    };
+    let first = master(ports);
+    sandbox.await_training("job");
+    gradhive_tests::signal(first.pid(), rustix::process::Signal::KILL);
+    first.wait();
+    let ended = master([ports[1], ports[0]]).wait().expect(2, "list --ps-addrs in order of id");
+    assert!(!ended.stderr.contains("with the same servers"), "{}", ended.stderr);
+}
+
+#[test]
 fn a_role_gives_up_on_a_peer_by_name() {
     let sandbox = with_clicks(10);
     // It accepts connections, and never answers.

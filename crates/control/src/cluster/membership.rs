@@ -15,7 +15,7 @@ use crate::messages::{Heartbeat, Identity, Refusal};
 const STALL: Duration = Duration::from_secs(600);
 /// A worker's word that it can't reach a server counts once the server has answered the master for
 /// this long. Before that, the server may have been the one at fault.
-const LINK_DOUBT: Duration = Duration::from_secs(2);
+const SOUND_SERVER_AFTER: Duration = Duration::from_secs(2);
 
 /// How many processes of each kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -193,7 +193,7 @@ impl Membership {
         self.scheduler.hear(worker, beat, now)?;
         let is_sound = |id: &u32| {
             let since = self.servers.answering_since(*id);
-            since.is_some_and(|since| now.saturating_duration_since(since) >= LINK_DOUBT)
+            since.is_some_and(|since| now.saturating_duration_since(since) >= SOUND_SERVER_AFTER)
         };
         let beyond_reach = beat.unreachable.iter().copied().find(is_sound).and_then(|id| {
             Some(Holder { role: Role::Server(id), addr: self.servers.get(id)?.addr.clone() })

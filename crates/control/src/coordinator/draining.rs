@@ -28,7 +28,8 @@ pub(super) enum Drained {
     Released,
     /// It ends, for this reason.
     Stopped(Error),
-    /// No checkpoint could be taken. Training goes on for a moment, which fills the servers' gaps.
+    /// No checkpoint could be taken, since some servers lack a push that others have. Training goes on
+    /// for a moment, so that it is made again.
     NotYet,
 }
 

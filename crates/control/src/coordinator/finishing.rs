@@ -41,6 +41,8 @@ enum Step {
 
     CountingRows(Pending<Observation>),
     Exporting(Pending<()>),
+    /// Puts the files that have been written in place of any earlier export.
+    Publishing(Pending<()>),
 }
 
 impl Finishing {
@@ -65,6 +67,10 @@ impl Finishing {
         Self { reason, last_version, chosen, step }
     }
 
+    pub(super) fn is_publishing(&self) -> bool {
+        matches!(self.step, Step::Publishing(_))
+    }
+
     /// Gives the reason why the job is over, once its export is stored.
     pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<String> {
         while let Some(next) = self.next_step(job, run)? {
@@ -82,9 +88,10 @@ impl Finishing {
         Ok(Some(match &mut self.step {
             Step::ScoringLateSteps(late_sums) => {
                 // The first step's loss is that of a model which has learnt nothing yet.
-                let first_sight = (run.data.plan.late_steps().start > 0).then_some(*late_sums);
+                let loss_before_training =
+                    (run.data.plan.late_steps().start > 0).then_some(*late_sums);
                 self.chosen.baselines =
-                    await_scores(job, run)?.baselines(&run.data.schema, first_sight);
+                    await_scores(job, run)?.baselines(&run.data.schema, loss_before_training);
                 Step::AwaitingCheckpoint
             }
             Step::AwaitingCheckpoint => {
@@ -139,11 +146,15 @@ impl Finishing {
                 let table_rows = Position::observed(job.outbox.answers(counting)?).rows;
                 let names = run.spec.tables.iter().map(|table| table.name.clone());
                 job.summary.table_rows = names.zip(table_rows.iter().copied()).collect();
-                let (from, manifest) =
-                    (run.placement().primaries(), run.manifest(job, version).into());
-                Step::Exporting(job.outbox.bulk(Bulk::Export { from, manifest, table_rows }))
+                let (from, spec) = (run.placement().primaries(), run.spec.clone());
+                Step::Exporting(job.outbox.bulk(Bulk::Export { from, spec, version, table_rows }))
             }
-            Step::Exporting(exporting) => return job.outbox.answer(exporting).map(|()| None),
+            Step::Exporting(exporting) => {
+                job.outbox.answer(exporting)?;
+                let manifest = run.manifest(job, version).into();
+                Step::Publishing(job.outbox.store(StoreOp::PublishExport(manifest)))
+            }
+            Step::Publishing(publishing) => return job.outbox.answer(publishing).map(|()| None),
         }))
     }
 }

@@ -29,7 +29,7 @@ use crate::outbox::{Attempt, Halt, Pending, wait_until};
 use crate::requests::{Bulk, Call, Observation};
 
 /// A failed call is put down to a lost server if one is missed within this long.
-const DOUBT: Duration = Duration::from_millis(1500);
+const LOSS_WAIT: Duration = Duration::from_millis(1500);
 /// The longest that a new master puts off a stop, to find the servers and save what they hold.
 const ADOPTION_WAIT: Duration = Duration::from_secs(5);
 
@@ -53,7 +53,8 @@ pub(super) enum Phase {
     Scoring(Evaluating),
     /// Takes a last checkpoint, in order to stop or to move to other servers.
     Draining(Draining),
-    /// Finds out which rows a task reads, which has killed too many workers, the last as this says.
+    /// A task has killed too many workers. This finds out which rows it reads, and keeps the cause of
+    /// the last death.
     NamingRows(Pending<String>, String),
     /// Waits until this time, to see whether the error was only the first sign of a lost process.
     Failing(Error, Instant),
@@ -128,7 +129,7 @@ impl Phase {
             Self::NamingRows(naming, cause) => {
                 let work = job.outbox.answer(naming)?;
                 let why = format!("{MAX_ATTEMPTS} workers died on {work}; the last time, {cause}");
-                Self::failing(job, run, Error::failed(why))
+                Self::giving_up(job, run, Error::failed(why))
             }
             Self::Failing(error, until) => {
                 // A loss that is noticed meanwhile ends this phase from outside, in `interruption`.
@@ -148,6 +149,10 @@ impl Phase {
     /// A phase to go to at once, whatever this one is in the middle of.
     fn interruption(&self, job: &mut Job, run: &mut Run) -> Option<Self> {
         if matches!(self, Self::Starting(_) | Self::Gathering(_) | Self::Ended(_)) {
+            return None;
+        }
+        // The export is stored whatever happens now, so the job must not end as if it weren't.
+        if matches!(self, Self::Finishing(finishing) if finishing.is_publishing()) {
             return None;
         }
         if !run.holders.iter().all(|(role, instance)| job.members.instance(*role) == Some(instance))
@@ -184,7 +189,7 @@ impl Phase {
             return Self::giving_up(job, run, error);
         }
         run.suspend(job);
-        Self::Failing(error, job.now() + DOUBT)
+        Self::Failing(error, job.now() + LOSS_WAIT)
     }
 
     /// Ends the job with `error`, unless there are steps that can still be saved.

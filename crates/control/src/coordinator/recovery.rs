@@ -36,8 +36,9 @@ enum Step {
     ClaimingGeneration(Pending<Generation>),
     /// Moves the holders to that generation, and asks what they have.
     Adopting(Pending<Holding>),
-    /// Stores the journal if a checkpoint that was being written has had to be given up.
-    DroppingCheckpoint,
+    /// Goes on with what they have, or else reloads. If a checkpoint that was being written has been
+    /// lost with its writer, the journal must say so first.
+    Choosing,
     Reloading(Reloading),
     /// During a reload workers are given only the primaries. They get all the copies in a new generation.
     ClaimingAgain(Pending<Generation>),
@@ -111,9 +112,9 @@ impl Recovering {
             Step::Adopting(adopting) => {
                 let holdings = job.outbox.answers(adopting)?;
                 *found = take_stock(job, run, holdings);
-                Step::DroppingCheckpoint
+                Step::Choosing
             }
-            Step::DroppingCheckpoint => {
+            Step::Choosing => {
                 if found.is_adopted {
                     job.sync_journal()?;
                     return Ok(Some(regroup(job, run, found)));
@@ -219,7 +220,9 @@ fn take_stock(job: &mut Job, run: &mut Run, holdings: Vec<Holding>) -> Found {
         ranked.sort_by_key(|(version, (_, own))| (Reverse(*version), Some(own) != members.first()));
         ranked[0].0.is_some()
     } else {
-        ranked.len() == members.len() && ranked.iter().all(|(version, _)| version.is_some())
+        // In the same order too, since `--ps-addrs` may now list them in another.
+        ranked.iter().map(|(_, (_, own))| own).eq(members)
+            && ranked.iter().all(|(version, _)| version.is_some())
     };
     let keeps_primary = is_adopted && Some(&ranked[0].1.1) == members.first();
     let versions;
@@ -324,15 +327,15 @@ fn report(job: &mut Job, run: &mut Run, found: &Found) -> Result<(), Error> {
     {
         (last.model_version, last.steps_redone) = (version, last.steps_redone + redone);
     }
-    // One rollback pays for all the processes that were lost together, so only one is charged with it.
-    let (lost, mut unpaid) = (std::mem::take(&mut job.open_losses.servers), redone);
+    // Processes that were lost together share one rollback, so only the first lists the steps redone.
+    let (lost, mut unreported) = (std::mem::take(&mut job.open_losses.servers), redone);
     let interrupted =
         found.was_running.then(|| "the master ended without finishing the job".into());
     if let Some(cause) = job.config.predecessor.clone().or(interrupted).filter(|_| is_first) {
-        job.record_recovery(Role::Master, cause, if lost.is_empty() { unpaid } else { 0 });
+        job.record_recovery(Role::Master, cause, if lost.is_empty() { unreported } else { 0 });
     }
     for loss in &lost {
-        job.record_recovery(loss.role, loss.cause.clone(), std::mem::take(&mut unpaid));
+        job.record_recovery(loss.role, loss.cause.clone(), std::mem::take(&mut unreported));
     }
 
     let crash = lost.iter().rfind(|loss| loss.departure != Departure::Preempted);

@@ -148,7 +148,7 @@ impl Run {
         Ok(())
     }
 
-    /// Takes a new sight of the servers during training.
+    /// Takes the servers' latest position during training.
     pub(super) fn observe(&mut self, job: &mut Job, position: &Position) {
         self.meter.observe(position.least.clone(), job.clock.real);
         self.blame.clear_applied(position);

@@ -12,14 +12,14 @@ const STOP_LIMIT: Duration = Duration::from_secs(1800);
 #[derive(Debug)]
 pub(super) struct Watchdog {
     /// When the job last had a worker, or no need of one.
-    staffed_at: Instant,
+    had_workers_at: Instant,
     /// When it was last seen not to be stopping.
     running_at: Instant,
 }
 
 impl Watchdog {
     pub(super) fn new(now: Instant) -> Self {
-        Self { staffed_at: now, running_at: now }
+        Self { had_workers_at: now, running_at: now }
     }
 
     /// Asks for a stop if the job has run out of time or of workers. Fails if a stop takes too long.
@@ -27,8 +27,8 @@ impl Watchdog {
         let now = job.now();
         let needs_workers = job.members.serving().is_some() && !job.reconciler.is_pulling();
         if !needs_workers || job.members.scheduler.workers() > 0 {
-            self.staffed_at = now;
-        } else if now - self.staffed_at >= job.config.connect_timeout.0 {
+            self.had_workers_at = now;
+        } else if now - self.had_workers_at >= job.config.connect_timeout.0 {
             job.request_stop(no_worker(job));
         }
         if let Some(limit) = job.config.settings.timeout.filter(|limit| job.elapsed() >= limit.0) {

@@ -160,13 +160,22 @@ impl Master {
         let is_dropped = self.scenario.sabotage == Some(Sabotage::NoJournal)
             && matches!(operation, StoreOp::WriteJournal(_))
             && std::mem::replace(&mut self.journal_in, generation) == generation;
-        let answer = if is_dropped { Ok(Answer::Done) } else { self.store.run(operation) };
+        let answer = match operation {
+            _ if is_dropped => Ok(Answer::Done),
+            // The world has read the model from the servers, and no files were written.
+            StoreOp::PublishExport(_) => self.lease.confirm().map(|()| Answer::Done),
+            operation => self.store.run(operation),
+        };
         self.notify(Event::Answered(id, answer), net);
     }
 
     /// Runs what is left in the store's queue, as the master does before it writes its summary.
     pub fn flush_store(&mut self) {
-        self.store_queue.drain(..).for_each(|(_, operation)| drop(self.store.run(operation)));
+        for (_, operation) in self.store_queue.drain(..) {
+            if !matches!(operation, StoreOp::PublishExport(_)) {
+                drop(self.store.run(operation));
+            }
+        }
     }
 
     pub fn take_request(&mut self, rpc: Rc<Rpc>, net: &mut Network) {

@@ -401,9 +401,9 @@ impl World {
                 (ProcessCommand::Kill, Some(other)) => self.remove(other, false),
                 _ => {}
             },
-            Action::Send(id, Request::Bulk(Bulk::Export { from, manifest, .. })) => {
+            Action::Send(id, Request::Bulk(Bulk::Export { from, version, .. })) => {
                 // If a server has died, the export waits until the coordinator gives it up.
-                let Some(export) = self.read_model(&from, manifest.model_version) else { return };
+                let Some(export) = self.read_model(&from, version) else { return };
                 let stored = export
                     .and_then(|export| master.lease.check().map(|()| self.export = Some(export)));
                 let delay = self.net.store_latency();
