@@ -44,6 +44,9 @@ def test_the_rust_template_builds_outside_the_workspace_and_passes_its_test(monk
         if not kept.exists() or kept.read_bytes() != file.read_bytes():
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, kept)
+    for kept in (folder / "sdk").rglob("*.rs"):
+        if not kept.relative_to(folder.parent).exists():
+            kept.unlink()
     monkeypatch.setenv("CARGO_TARGET_DIR", str(folder.parent / "target"))
     monkeypatch.setenv("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
     train_and_predict(folder)

@@ -1,4 +1,4 @@
-//! Sees each file call of a command and of all that it starts, and makes chosen ones fail.
+//! Sees each file call of a command and of all that it starts, and makes chosen ones wait or fail.
 //!
 //! A seccomp filter holds up each such call until this process has let it through or answered it
 //! with an error. A preloaded library would miss the renames and locks, which bypass libc.
@@ -13,6 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, TryRecvError};
+use std::time::{Duration, Instant};
 
 use libc::{c_long, seccomp_notif, seccomp_notif_resp, sock_filter};
 
@@ -92,33 +93,76 @@ impl Sandbox {
         watched: &[PathBuf],
         mut fails: impl FnMut(&FileCall, u32) -> bool + Send,
     ) -> Ended {
-        std::thread::scope(|scope| {
-            // Dropped on a panic too, so that the scope can end.
-            let (_running, has_ended) = mpsc::channel::<()>();
-            let (sender, listener) = mpsc::channel();
-            // The filter binds the thread that sets it and that thread's children, and no others.
-            let starter = scope.spawn(move || {
-                sender.send(set_filter().expect("the kernel has seccomp's listeners")).unwrap();
-                self.spawn(line)
-            });
-            let listener = listener.recv().unwrap();
-            scope.spawn(move || {
-                let mut counts = HashMap::new();
-                while has_ended.try_recv() == Err(TryRecvError::Empty) {
-                    let Some(request) = receive(&listener) else { continue };
-                    let is_failed = describe(&request, watched).is_some_and(|call| {
-                        let count = counts.entry(call.clone()).or_insert(0);
-                        *count += 1;
-                        fails(&FileCall { number: *count, ..call }, request.pid)
-                    });
-                    answer(&listener, request.id, is_failed);
-                }
-            });
-            let ended = starter.join().unwrap().wait();
+        let judge = |call: &FileCall, thread, _| match fails(call, thread) {
+            true => Verdict::Fail,
+            false => Verdict::Pass,
+        };
+        let follow = |process: crate::Process| {
+            let ended = process.wait();
             self.await_no_process();
             ended
-        })
+        };
+        intercept(watched, judge, || self.spawn(line), follow)
     }
+}
+
+/// What becomes of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It is made.
+    Pass,
+    /// It fails with EIO.
+    Fail,
+    /// It is judged again in a moment.
+    Wait,
+}
+
+/// Gives what `start` returns to `follow`. Until that returns, `judge` decides on each call that the
+/// threads and processes of `start` make in the `watched` folders. It is told the thread that made
+/// the call, and how long that has waited.
+pub fn intercept<Started: Send, T>(
+    watched: &[PathBuf],
+    mut judge: impl FnMut(&FileCall, u32, Duration) -> Verdict + Send,
+    start: impl FnOnce() -> Started + Send,
+    follow: impl FnOnce(Started) -> T,
+) -> T {
+    std::thread::scope(|scope| {
+        // Dropped on a panic too, so that the scope can end.
+        let (_running, has_ended) = mpsc::channel::<()>();
+        let (sender, listener) = mpsc::channel();
+        // The filter binds the thread that sets it and that thread's children, and no others.
+        let starter = scope.spawn(move || {
+            sender.send(set_filter().expect("the kernel has seccomp's listeners")).unwrap();
+            start()
+        });
+        let listener = listener.recv().unwrap();
+        scope.spawn(move || {
+            let (mut counts, mut waiting) = (HashMap::new(), Vec::new());
+            while has_ended.try_recv() == Err(TryRecvError::Empty) {
+                match receive(&listener).map(|request| (request, describe(&request, watched))) {
+                    Some((request, Some(call))) => {
+                        let count = counts.entry(call.clone()).or_insert(0);
+                        *count += 1;
+                        waiting.push((
+                            request,
+                            FileCall { number: *count, ..call },
+                            Instant::now(),
+                        ));
+                    }
+                    Some((request, None)) => answer(&listener, request.id, false),
+                    None => {}
+                }
+                waiting.retain(|(request, call, since)| {
+                    let verdict = judge(call, request.pid, since.elapsed());
+                    if verdict != Verdict::Wait {
+                        answer(&listener, request.id, verdict == Verdict::Fail);
+                    }
+                    verdict == Verdict::Wait
+                });
+            }
+        });
+        follow(starter.join().unwrap())
+    })
 }
 
 /// Has each of this thread's [`CALLS`] wait for an answer on the descriptor that is returned.

@@ -13,7 +13,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-pub use file_calls::FileCall;
+pub use file_calls::{FileCall, Verdict, intercept};
 use gradhive_storage::{JobFolder, Summary};
 pub use jobs::{CLICKS, assert_visits, clicks, weights, with_clicks};
 use rustix::process::{Pid, Signal, kill_process};
@@ -133,6 +133,8 @@ impl Sandbox {
             .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
             .env("CUDA_VISIBLE_DEVICES", "")
             .env("XDG_STATE_HOME", self.path(".state"))
+            .env("AWS_CONFIG_FILE", self.path("aws-config"))
+            .env("AWS_SHARED_CREDENTIALS_FILE", self.path("aws-credentials"))
             .env("KUBECONFIG", self.path("kubeconfig"))
             .envs(variables.iter().filter_map(|word| word.split_once('=')))
             .env(MARK, self.dir.path())

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_monitor::Details;
 use gradhive_rpc::proto::{DetailsRequest, ProgressRequest, ProgressResponse, StopRequest};
-use gradhive_rpc::{CallError, MasterClient, Peer, Tls, Token};
+use gradhive_rpc::{CallError, MasterClient, Peer, Tls, Token, Wire};
 use gradhive_storage::{JobFolder, MasterContact, store};
 
 pub const DEADLINE: Duration = Duration::from_secs(1);
@@ -81,7 +81,7 @@ pub async fn ask_details(
     history: bool,
 ) -> Result<tonic::Response<Details>, tonic::Status> {
     let answer = client.details(DetailsRequest { history }).await?.into_inner();
-    gradhive_rpc::from_json(&answer.details_json).map(tonic::Response::new)
+    Details::from_wire(answer.details).map(tonic::Response::new)
 }
 
 pub struct Remote {

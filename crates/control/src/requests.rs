@@ -208,6 +208,8 @@ pub struct Observation {
     pub applied: Applied,
     /// Its rows in each table.
     pub rows: Vec<u64>,
+    /// Its ids that wait for a row in each table.
+    pub waiting_ids: Vec<u64>,
     /// The lanes whose pushes for the next synchronous step it holds.
     pub held_lanes: Vec<u32>,
     /// The pushes that it has applied since it was loaded.

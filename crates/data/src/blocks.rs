@@ -19,6 +19,23 @@ use crate::source::unreadable;
 use crate::stamp::Stamp;
 
 const MAX_OPEN_FILES: usize = 256;
+/// A larger block is parsed as it is read. A run of blank lines can make one of any size.
+const MAX_FETCHED_BYTES: u64 = 32 << 20;
+const PIECE_BYTES: usize = 1 << 20;
+
+/// Whether a block is small enough for [`Access::fetch`].
+pub(crate) fn is_fetched(indexed: &IndexedFile, block: usize) -> bool {
+    indexed.bounds[block + 1].offset - indexed.bounds[block].offset <= MAX_FETCHED_BYTES
+}
+
+/// A spool from an offset on. Many threads read it, so none may move its position.
+struct SpoolTail(Arc<File>, u64);
+
+impl Read for SpoolTail {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(out, self.1).inspect(|&count| self.1 += count as u64)
+    }
+}
 
 /// An open file, whose blocks any thread can fetch.
 #[derive(Clone)]
@@ -55,6 +72,30 @@ impl Access {
             }
         };
         fetched.map_err(|e| unreadable(&indexed.file.path, &e))
+    }
+
+    /// The bytes of a block, a piece at a time.
+    pub(crate) fn stream(
+        &self,
+        indexed: &IndexedFile,
+        block: usize,
+    ) -> Result<impl BufRead + use<>> {
+        let (start, end) = (indexed.bounds[block], indexed.bounds[block + 1]);
+        let open = || -> io::Result<Box<dyn Read>> {
+            Ok(match self {
+                Self::Bytes(reader) => {
+                    let mut stream = reader.stream();
+                    stream.seek(SeekFrom::Start(start.offset))?;
+                    Box::new(stream)
+                }
+                Self::Spooled(spool, base) => {
+                    Box::new(SpoolTail(spool.clone(), base + start.offset))
+                }
+                Self::Records(records) => records.packed(start.lines..end.lines)?,
+            })
+        };
+        let rest = open().map_err(|e| unreadable(&indexed.file.path, &e))?;
+        Ok(io::BufReader::with_capacity(PIECE_BYTES, rest.take(end.offset - start.offset)))
     }
 }
 

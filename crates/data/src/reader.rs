@@ -2,13 +2,14 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::io::BufRead;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use gradhive_core::{Error, MinibatchId, Result};
+use gradhive_core::{Error, ErrorKind, MinibatchId, Result};
 use gradhive_model::{Batch, Schema};
 
-use crate::blocks::OpenFiles;
+use crate::blocks::{OpenFiles, is_fetched};
 use crate::decode::{Decoded, Decoder};
 use crate::format::{Parsing, Row};
 use crate::order::WindowId;
@@ -175,6 +176,9 @@ impl BatchReader {
         std::thread::scope(|scope| {
             let mut slow = Vec::new();
             for ((block, _), out) in parts.iter().zip(&mut self.fetched) {
+                if !is_fetched(&dataset.files[block.file], block.number) {
+                    continue;
+                }
                 let access = files.get(dataset, block.file)?;
                 let is_slow = access.is_slow();
                 let mut fetch = move || access.fetch(&dataset.files[block.file], block.number, out);
@@ -186,7 +190,7 @@ impl BatchReader {
         })
     }
 
-    /// Appends `part` of the records of a block, which was fetched into `slot`, to `out`.
+    /// Appends `part` of the records of a block to `out`. A small one was fetched into `slot`.
     fn decode(
         &mut self,
         (block, slot): (&Block, usize),
@@ -206,7 +210,10 @@ impl BatchReader {
             )),
         };
         // The master checked every row, so only a change to the file can make one fail.
-        let changed = |error: Error| error.within("the data changed after the job indexed it");
+        let changed = |error: Error| match error.kind {
+            ErrorKind::Input => error.within("the data changed after the job indexed it"),
+            _ => error,
+        };
         let mut seen = 0;
         let visit =
             |at, row: Result<&Row, String>| {
@@ -219,7 +226,13 @@ impl BatchReader {
                 }
                 Ok(if seen < part.end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
             };
-        file.parse(parser, (&mut self.fetched[slot].as_slice(), start), visit).map_err(changed)?;
+        let mut bytes: Box<dyn BufRead> = match is_fetched(indexed, block.number) {
+            true => Box::new(self.fetched[slot].as_slice()),
+            false => {
+                Box::new(self.files.get(&self.dataset, block.file)?.stream(indexed, block.number)?)
+            }
+        };
+        file.parse(parser, (&mut *bytes, start), visit).map_err(changed)?;
         if seen < part.end {
             return Err(changed(file.malformed(start, "records are missing")));
         }

@@ -15,7 +15,7 @@ use rustix::process::Signal;
 use tokio::runtime::Runtime;
 
 use crate::crew::Crew;
-use crate::network::{Fault, Network};
+use crate::network::{Fault, Network, Victim};
 use crate::report::log_tails;
 use crate::{Builder, Launcher, Outcome, Result, Status};
 
@@ -217,30 +217,46 @@ impl Cluster {
 
     /// Holds back each piece of data that `role` sends or is sent, until [`Self::heal`].
     pub fn delay(&self, role: Role, delay: Duration) -> Result<()> {
-        self.harm(role, Fault::Delay(delay))
+        self.harm(Victim::Process(role), Fault::Delay(delay))
     }
 
     /// Loses all that `role` sends or is sent, and closes nothing. After [`Self::heal`], only new
     /// connections work.
     pub fn drop_packets(&self, role: Role) -> Result<()> {
-        self.harm(role, Fault::Drop)
+        self.harm(Victim::Process(role), Fault::Drop)
     }
 
     /// Closes `role`'s connections, and any new one until [`Self::heal`].
     pub fn cut(&self, role: Role) -> Result<()> {
-        self.harm(role, Fault::Cut)
+        self.harm(Victim::Process(role), Fault::Cut)
     }
 
     /// Stops harming `role`'s connections.
     pub fn heal(&self, role: Role) {
-        self.network.set(role, None);
+        self.network.set(Victim::Process(role), None);
     }
 
-    fn harm(&self, role: Role, fault: Fault) -> Result<()> {
+    /// As [`Self::cut`], but only between two processes, until [`Self::heal_link`].
+    pub fn cut_link(&self, one: Role, other: Role) -> Result<()> {
+        self.harm(Victim::link(one, other), Fault::Cut)
+    }
+
+    /// Lets the two reach each other again.
+    pub fn heal_link(&self, one: Role, other: Role) {
+        self.network.set(Victim::link(one, other), None);
+    }
+
+    /// Whether the harm that is being done to `role`, or else to its link `with` another, has met a connection.
+    #[doc(hidden)]
+    pub fn is_harmed(&self, role: Role, with: Option<Role>) -> bool {
+        self.network.has_met(with.map_or(Victim::Process(role), |other| Victim::link(role, other)))
+    }
+
+    fn harm(&self, victim: Victim, fault: Fault) -> Result<()> {
         if self.launcher == Launcher::Train {
             return Err("Launcher::Train has no proxies; choose another to harm connections".into());
         }
-        self.network.set(role, Some(fault));
+        self.network.set(victim, Some(fault));
         Ok(())
     }
 

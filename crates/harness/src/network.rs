@@ -1,6 +1,6 @@
 //! A proxy in front of each listening process, which delays, drops or cuts connections on demand.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,9 +24,26 @@ pub(crate) enum Fault {
     Cut,
 }
 
+/// The connections that a fault is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Victim {
+    /// All of one process's.
+    Process(Role),
+    /// Those between two, whichever of them calls.
+    Link(Role, Role),
+}
+
+impl Victim {
+    pub(crate) fn link(one: Role, other: Role) -> Self {
+        Self::Link(one.min(other), one.max(other))
+    }
+}
+
 pub(crate) struct Network {
     folder: JobFolder,
-    faults: watch::Sender<BTreeMap<Role, Fault>>,
+    faults: watch::Sender<BTreeMap<Victim, Fault>>,
+    /// The faults that a connection has met.
+    met: Mutex<BTreeSet<Victim>>,
     /// Each process's id, and its port once that has been looked up.
     processes: Mutex<BTreeMap<Role, (u32, Option<u16>)>>,
 }
@@ -45,14 +62,25 @@ impl Drop for Proxy {
 
 impl Network {
     pub(crate) fn new(folder: JobFolder) -> Self {
-        Self { folder, faults: Default::default(), processes: Default::default() }
+        Self {
+            folder,
+            faults: Default::default(),
+            met: Default::default(),
+            processes: Default::default(),
+        }
     }
 
-    pub(crate) fn set(&self, role: Role, fault: Option<Fault>) {
+    pub(crate) fn set(&self, victim: Victim, fault: Option<Fault>) {
+        self.met.lock().remove(&victim);
         self.faults.send_modify(|faults| {
-            faults.remove(&role);
-            faults.extend(fault.map(|fault| (role, fault)));
+            faults.remove(&victim);
+            faults.extend(fault.map(|fault| (victim, fault)));
         });
+    }
+
+    /// Whether the fault that was last set on `victim` has met a connection.
+    pub(crate) fn has_met(&self, victim: Victim) -> bool {
+        self.met.lock().contains(&victim)
     }
 
     pub(crate) fn note_started(&self, role: Role, pid: u32) {
@@ -93,13 +121,18 @@ impl Network {
     }
 
     /// The fault of the connection from port `from` to `target`.
-    fn fault_of(&self, faults: &BTreeMap<Role, Fault>, from: u16, target: Role) -> Option<Fault> {
+    fn fault_of(&self, faults: &BTreeMap<Victim, Fault>, from: u16, target: Role) -> Option<Fault> {
         let is_caller = |role: &Role| {
             self.processes.lock().get(role).is_some_and(|&(pid, _)| sockets::calls_from(pid, from))
         };
-        faults
-            .iter()
-            .filter(|&(role, _)| *role == target || is_caller(role))
+        let applies = |victim: &Victim| match victim {
+            Victim::Process(role) => *role == target || is_caller(role),
+            Victim::Link(one, other) => {
+                (*one == target && is_caller(other)) || (*other == target && is_caller(one))
+            }
+        };
+        let met = faults.iter().filter(|(victim, _)| applies(victim));
+        met.inspect(|(victim, _)| _ = self.met.lock().insert(**victim))
             .map(|(_, &fault)| fault)
             .max()
     }

@@ -202,6 +202,7 @@ pub fn leave_word(error: Option<&Error>, folder: Option<&JobFolder>) -> Result<(
     }
     summary.status = error.map_or(JobStatus::Succeeded, JobStatus::of);
     summary.table_rows.clear();
+    summary.table_waiting_ids.clear();
     let word = LastWord {
         recoveries: std::mem::take(&mut summary.recoveries).len() as u64,
         records_total,

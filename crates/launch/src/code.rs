@@ -9,20 +9,22 @@ use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use gradhive_core::{Error, Result};
+use gradhive_rpc::{proto, wire_struct};
 use gradhive_storage::{Code, store};
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::plugin::BUILT_IN_WORKER;
 
 /// The code that a worker runs.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct LoadedCode {
     /// Its digests.
     pub code: Code,
     /// Where each file is that is outside the zoo.
     pub places: BTreeMap<String, PathBuf>,
 }
+
+wire_struct!(LoadedCode as proto::LoadedCode { code, places });
 
 fn unreadable(path: &Path, error: &io::Error) -> Error {
     Error::failed(format!("can't read the plugin's code in {}: {error}", path.display()))

@@ -19,11 +19,9 @@ const JOB_FILE: &str = "job.toml";
 
 /// Where this user's record of `run` is kept, and what it says.
 fn record_of(run: &PluginRun) -> Option<(PathBuf, Vec<u8>)> {
-    let folder = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let state = folder("XDG_STATE_HOME").or_else(|| Some(folder("HOME")?.join(".local/state")))?;
     let text = serde_json::to_vec(run).ok()?;
     let name = format!("{:016x}.json", xxhash_rust::xxh3::xxh3_64(&text));
-    Some((state.join("gradhive/trained").join(name), text))
+    Some((gradhive_storage::state_folder()?.join("trained").join(name), text))
 }
 
 /// Records that this user has trained with `run`, so that its models can be scored wherever they go.

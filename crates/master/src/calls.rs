@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gradhive_control::{Answer, Call, Holding, Observation, RestoreStatus};
 use gradhive_core::{Error, Generation, Holder, Result, Role};
-use gradhive_rpc::{Peer, ServerClient, Token, from_json, proto, steps_to_wire, to_json};
+use gradhive_rpc::{Peer, ServerClient, Token, Wire, proto, steps_to_wire};
 use tonic::{Code, Response, Status};
 
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -31,11 +31,12 @@ pub fn holding(answer: proto::AdoptResponse) -> Holding {
 
 /// A server's counters, from its answer to `Observe`.
 pub fn observation(answer: proto::ObserveResponse) -> Observation {
-    let proto::ObserveResponse { applied, rows, held_lanes, staleness } = answer;
+    let proto::ObserveResponse { applied, rows, waiting_ids, held_lanes, staleness } = answer;
     let proto::Staleness { pushes, steps: stale_steps } = staleness.unwrap_or_default();
     Observation {
         applied: applied.unwrap_or_default().into(),
         rows,
+        waiting_ids,
         held_lanes,
         pushes,
         stale_steps,
@@ -79,14 +80,13 @@ async fn attempt(mut client: ServerClient, generation: u64, call: &Call) -> Resu
             client.adopt(proto::AdoptRequest { generation }).await?.into_inner(),
         )),
         Call::Load(ref config) => {
-            client.load(proto::LoadRequest { generation, config_json: to_json(config) }).await?;
+            client.load(proto::LoadRequest { generation, config: config.to_wire() }).await?;
             Answer::Done
         }
         Call::Restore { ref folder, ref reshapings } => {
-            let (folder, reshapings_json) = (text(folder), to_json(reshapings));
-            let answer = client
-                .restore(proto::RestoreRequest { generation, folder, reshapings_json })
-                .await?;
+            let (folder, reshapings) = (text(folder), reshapings.to_wire());
+            let answer =
+                client.restore(proto::RestoreRequest { generation, folder, reshapings }).await?;
             Answer::Restore(if answer.get_ref().done {
                 RestoreStatus::Done
             } else {
@@ -123,8 +123,7 @@ async fn attempt(mut client: ServerClient, generation: u64, call: &Call) -> Resu
         Call::Saved { ref folder } => {
             let answer =
                 client.saved(proto::SavedRequest { generation, folder: text(folder) }).await?;
-            let file = &answer.get_ref().file_json;
-            Answer::Saved((!file.is_empty()).then(|| from_json(file)).transpose()?)
+            Answer::Saved(Wire::from_wire(answer.into_inner().file)?)
         }
     })
 }

@@ -72,6 +72,7 @@ pub(crate) async fn hand_over(master: &Master, launcher: Option<Box<dyn Launcher
     dismiss_servers(master, false).await;
     if let Some(mut launcher) = launcher {
         launching::withdraw_waiting_workers(launcher.as_mut()).await;
+        gradhive_process::flush_log();
         master.folder.logs().ship();
     }
 }

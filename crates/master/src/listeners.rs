@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Generation, Result};
+use gradhive_core::{Error, Generation, Result};
 use gradhive_kube::MasterPod;
 use gradhive_launch::JobSpec;
 use gradhive_process::{HttpPort, token_from_env, token_with_tls};
@@ -41,6 +41,9 @@ pub(crate) fn listen(
                 .map_or_else(|| gradhive_rpc::listen(addr), Ok)?
         }
     };
+    let addr = gradhive_rpc::reachable_address(addr).map_err(|e| {
+        Error::failed(format!("can't find this machine's address: {e}; give it as --host"))
+    })?;
     let (dashboard, warning) = listen_for_browsers(job_spec, last.and_then(|last| last.dashboard));
     let contact = MasterContact {
         dashboard: dashboard.as_ref().map(|port| port.addr),
@@ -70,15 +73,12 @@ fn listen_for_browsers(
 
 /// The token of a job that has no Secret, as text too. It is left in the folder for the others.
 pub(crate) fn share_token(job_spec: &JobSpec, folder: &JobFolder) -> Result<(Token, String)> {
-    // A master that was killed left its token, and roles that started before this one have read it.
-    let secret = token_from_env().or(folder.token()?);
-    let secret = secret.map_or_else(gradhive_storage::random_token, Ok)?;
-    let token = token_with_tls(&secret, job_spec.listen.tls_dir.as_deref())?;
-    // A bucket may have many readers, and a token in the environment needs no copy.
-    if !gradhive_core::paths::is_remote(folder.path()) || token_from_env().is_none() {
-        folder.write_token(&secret)?;
-    }
-    Ok((token, secret))
+    let secret = match token_from_env() {
+        Some(given) => folder.share_token(&given).map(|()| given)?,
+        // A master that was killed left its token, and roles that started before this one have read it.
+        None => folder.token()?.map_or_else(|| folder.new_token(), Ok)?,
+    };
+    Ok((token_with_tls(&secret, job_spec.listen.tls_dir.as_deref())?, secret))
 }
 
 /// The generation of the folder's living master, if it doesn't answer in time.
@@ -105,7 +105,10 @@ pub(crate) async fn silent_master(
         Ok(None)
     };
     tokio::select! {
-        answer = master.call(Duration::from_secs(1), attempt) => Ok(answer.is_err().then_some(held)),
+        // One that refuses this token has answered.
+        answer = master.call(Duration::from_secs(1), attempt) => {
+            Ok(answer.is_err_and(|error| error.code().is_none()).then_some(held))
+        }
         ended = dies => ended,
     }
 }

@@ -225,6 +225,7 @@ fn lead(
         if let Some(mut launcher) = launcher {
             launcher.end().await;
         }
+        gradhive_process::flush_log();
         folder.logs().close();
         outcome.and_then(|cause| written.map(|()| cause))
     });

@@ -1,7 +1,7 @@
 //! The master's gRPC service. It turns each call into an event, and answers from the coordinator's state.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,9 @@ use gradhive_core::{Error, Generation, Holder, LeaseId, Role, Task, WorkerId};
 use gradhive_launch::LoadedCode;
 use gradhive_model::spec::ModelSpec;
 use gradhive_rpc::proto::master_server;
+use gradhive_rpc::proto::report_request::done;
 use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome};
-use gradhive_rpc::{from_json, proto, to_json};
+use gradhive_rpc::{Wire, proto, to_json};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
@@ -37,14 +38,18 @@ fn identity(worker: Option<proto::Worker>) -> Result<Identity, Status> {
     Ok(Identity { id: WorkerId(worker.id), incarnation: worker.incarnation })
 }
 
+/// The caller's address, unless it is on this machine.
+fn other_machine<T>(request: &Request<T>) -> Option<IpAddr> {
+    let own = request.local_addr().map(|addr| addr.ip());
+    request.remote_addr().map(|addr| addr.ip()).filter(|&ip| !ip.is_loopback() && Some(ip) != own)
+}
+
 /// A process on this machine keeps its unspecified host, for which workers use the master's.
-fn reachable(addr: &str, caller: Option<SocketAddr>) -> Result<String, Status> {
+fn reachable(addr: &str, machine: Option<IpAddr>) -> Result<String, Status> {
     let mut addr: SocketAddr =
         addr.parse().map_err(|_| Status::invalid_argument("the address is not ip:port"))?;
-    if let Some(caller) =
-        caller.filter(|caller| addr.ip().is_unspecified() && !caller.ip().is_loopback())
-    {
-        addr.set_ip(caller.ip());
+    if let Some(ip) = machine.filter(|_| addr.ip().is_unspecified()) {
+        addr.set_ip(ip);
     }
     Ok(addr.to_string())
 }
@@ -67,11 +72,11 @@ impl master_server::Master for Service {
         &self,
         request: Request<proto::RegisterServerRequest>,
     ) -> Answer<proto::RegisterServerResponse> {
-        let caller = request.remote_addr();
+        let machine = other_machine(&request);
         let proto::RegisterServerRequest { id, addr, state } = request.into_inner();
         let proto::ServerState { incarnation, pid, leaving, .. } =
             state.ok_or_else(|| Status::invalid_argument("the call describes no server"))?;
-        let instance = Instance { addr: reachable(&addr, caller)?, incarnation, pid };
+        let instance = Instance { addr: reachable(&addr, machine)?, incarnation, pid };
         let refusal = self.master.handle(Event::ServerRegistered { id, instance, leaving }).err();
         if let Some(invalid @ Refusal::Invalid(_)) = refusal {
             return Err(refused(invalid));
@@ -98,15 +103,15 @@ impl master_server::Master for Service {
     }
 
     async fn join(&self, request: Request<proto::JoinRequest>) -> Answer<proto::JoinResponse> {
-        let (caller, request) = (request.remote_addr(), request.into_inner());
-        let (identity, spec) =
-            (identity(request.worker)?, from_json::<ModelSpec>(&request.spec_json)?);
+        let (caller, machine) = (request.remote_addr(), other_machine(&request));
+        let request = request.into_inner();
+        let (identity, spec) = (identity(request.worker)?, ModelSpec::from_wire(request.spec)?);
         spec.check().map_err(|error| Status::invalid_argument(error.message))?;
-        let code = (!request.code_json.is_empty()).then(|| from_json(&request.code_json));
+        let code = request.code.map(LoadedCode::from_wire);
         let LoadedCode { code, places: code_places } = code.transpose()?.unwrap_or_default();
         let mut replica_addr = None;
         if self.master.settings().is_allreduce() {
-            let addr = replica_addr.insert(reachable(&request.replica_addr, caller)?);
+            let addr = replica_addr.insert(reachable(&request.replica_addr, machine)?);
             self.check_replica(identity, addr).await?;
         }
         let addr = caller.map(|addr| addr.to_string()).unwrap_or_default();
@@ -168,7 +173,7 @@ impl master_server::Master for Service {
         let outcome =
             request.outcome.ok_or_else(|| Status::invalid_argument("the report has no outcome"));
         let event = match outcome? {
-            Outcome::Done(done) => self.task_done(worker, generation, &done)?,
+            Outcome::Done(done) => self.task_done(worker, generation, done)?,
             Outcome::Failure(Failure { message, bad_input }) => {
                 let error = if bad_input { Error::input(message) } else { Error::failed(message) };
                 Event::WorkerFailed { worker, generation, error }
@@ -193,7 +198,7 @@ impl master_server::Master for Service {
         request: Request<proto::DetailsRequest>,
     ) -> Answer<proto::DetailsResponse> {
         let details = status::details(&self.master, request.into_inner().history);
-        Ok(Response::new(proto::DetailsResponse { details_json: to_json(&details) }))
+        Ok(Response::new(proto::DetailsResponse { details: details.to_wire() }))
     }
 
     async fn scale(&self, request: Request<proto::ScaleRequest>) -> Answer<proto::ScaleResponse> {
@@ -259,7 +264,7 @@ impl Service {
         &self,
         worker: Identity,
         generation: Generation,
-        done: &Done,
+        done: Done,
     ) -> Result<Event, Status> {
         let lease = LeaseId(done.lease);
         let task = self.master.read(|coordinator| {
@@ -270,14 +275,19 @@ impl Service {
         });
         if let (Some(predictions), Some(Task::Evaluate { minibatches, .. })) =
             (self.master.predictions.get(), task)
-            && let Err(error) = predictions.put(minibatches, &done.outputs)
+            && let Err(error) =
+                tokio::task::block_in_place(|| predictions.put(minibatches, &done.outputs))
         {
             return Ok(Event::Fail(error));
         }
-        let result = match (&done.metrics_json[..], &done.reshapings_json[..]) {
-            ([], []) => TaskResult::None,
-            ([], reshapings) => TaskResult::Reshapings(from_json(reshapings)?),
-            (metrics, _) => TaskResult::Scores(from_json(metrics)?),
+        let result = match done.result {
+            None => TaskResult::None,
+            Some(done::Result::Metrics(sums)) => {
+                TaskResult::Scores(Box::new(Wire::from_wire(sums)?))
+            }
+            Some(done::Result::Reshapings(all)) => {
+                TaskResult::Reshapings(Wire::from_wire(all.tensors)?)
+            }
         };
         Ok(Event::TaskDone { worker, generation, lease, result })
     }

@@ -51,8 +51,7 @@ fn metrics_match_scikit_learn_however_the_records_are_split() {
                     &columns,
                 );
                 // As a worker sends it.
-                merged
-                    .merge(&serde_json::from_slice(&serde_json::to_vec(&state).unwrap()).unwrap());
+                merged.merge(&state);
             }
             let found = merged.values(&schema, &metrics);
             for (name, expected) in &expected {

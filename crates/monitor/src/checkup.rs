@@ -1,9 +1,10 @@
 //! How a job's processes have fared lately. `checkup.json` keeps the last.
 
+use gradhive_rpc::{proto, wire_enum, wire_struct};
 use gradhive_storage::Breakdown;
 use serde::{Deserialize, Serialize};
 
-use crate::Advice;
+use crate::{Advice, AdviceKind};
 
 /// One process. docs/formats.md describes each field.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -36,3 +37,11 @@ pub struct Checkup {
     /// In the file, that of the summary which it goes with.
     pub elapsed_s: Option<f64>,
 }
+
+wire_struct!(Vitals as proto::checkup::Vitals {
+    role, id, state, samples_per_s, step_ms, call_ms, rows, cpu_cores, memory_bytes, free_bytes,
+    metrics_port,
+});
+wire_struct!(Checkup as proto::Checkup { processes, step_ms, advice, elapsed_s });
+wire_struct!(Advice as proto::checkup::Advice { kind, message });
+wire_enum!(AdviceKind as proto::checkup::advice::Kind { Memory, Straggler, Data, Servers, Spares });

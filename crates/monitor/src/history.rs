@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use gradhive_rpc::{proto, wire_struct};
 use gradhive_storage::{Event, EventKind, JobFolder, MetricsLine};
 use serde::{Deserialize, Serialize};
 
@@ -38,16 +39,24 @@ impl<T> Thinned<T> {
     }
 }
 
+/// Step, loss and samples a second.
+type TrainingPoint = (u64, f64, Option<f64>);
+/// Step and metrics.
+type EvaluationPoint = (u64, BTreeMap<String, f64>);
+
 /// What the page draws of `metrics.jsonl` and `events.jsonl`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
-    /// Step, loss and samples a second.
-    training: Thinned<(u64, f64, Option<f64>)>,
-    evaluations: Thinned<(u64, BTreeMap<String, f64>)>,
+    training: Thinned<TrainingPoint>,
+    evaluations: Thinned<EvaluationPoint>,
     events: VecDeque<Event>,
     /// Apart, so that other events don't push them off the charts.
     scalings: VecDeque<Event>,
 }
+
+wire_struct!(History as proto::History { training, evaluations, events, scalings });
+wire_struct!(Thinned<TrainingPoint> as proto::history::Training { points, seen, halvings });
+wire_struct!(Thinned<EvaluationPoint> as proto::history::Evaluations { points, seen, halvings });
 
 impl History {
     /// As the job's files have it.

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use gradhive_rpc::proto::{Process, ProgressResponse};
+use gradhive_rpc::{proto, wire_struct};
 use gradhive_storage::{Evaluation, Recovery, Summary};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{Checkup, History, Vitals};
 
 /// What a master tells beside its progress.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[allow(missing_docs)]
 pub struct Details {
     pub job_name: String,
@@ -26,6 +26,10 @@ pub struct Details {
     pub recoveries: Vec<Recovery>,
     pub history: History,
 }
+
+wire_struct!(Details as proto::Details {
+    job_name, model_def, elapsed_s, checkup, checkpoints, best_version, evaluation, recoveries, history,
+});
 
 /// A job at one moment.
 #[derive(Clone, Debug, Default)]

@@ -16,8 +16,10 @@ pub const USAGE_VALUES: usize = 2;
 const SWEEPS: u64 = 8;
 /// A full partition gives up this part of its rows, so that the search is paid for by many inserts.
 const EVICTED_PART: u64 = 16;
-/// Ids that wait for admission, for each row of `max_rows`.
-pub(crate) const CANDIDATES_PER_ROW: u64 = 2;
+/// Ids that may wait for admission, for each row of `max_rows`, or else for each row that there is.
+const CANDIDATES_PER_ROW: u64 = 2;
+/// With no `max_rows`, so many may wait however few rows there are. They take about 200 MB.
+const LEAST_CANDIDATES: u64 = 1 << 23;
 
 /// The count of updates and the last step, which end a row.
 pub(crate) fn usage(row: &[f32]) -> (u32, u32) {
@@ -44,28 +46,29 @@ pub(crate) struct Cull {
     step: u64,
     /// Set if it is the partition's turn to be searched.
     max_age: Option<u32>,
-    max_rows: u64,
+    max_rows: Option<u64>,
 }
 
 impl Cull {
-    /// `scale` multiplies the limit on rows.
-    pub(crate) fn new(bounds: Bounds, scale: u64, partition: usize, step: u64) -> Self {
+    pub(crate) fn of_rows(bounds: Bounds, partition: usize, step: u64) -> Self {
         let (partition, partitions) = (partition as u64, PARTITIONS as u64);
         let is_due = |&max_age: &u32| {
             (step + partition).is_multiple_of((u64::from(max_age) / SWEEPS).max(1))
         };
-        let share =
-            |rows: u64| (rows / partitions + u64::from(partition < rows % partitions)) * scale;
-        Self {
-            step,
-            max_age: bounds.max_age.filter(is_due),
-            max_rows: bounds.max_rows.map_or(u64::MAX, share),
-        }
+        let share = |rows: u64| rows / partitions + u64::from(partition < rows % partitions);
+        Self { step, max_age: bounds.max_age.filter(is_due), max_rows: bounds.max_rows.map(share) }
+    }
+
+    /// The same for the ids that wait for a row in a partition that has `rows`.
+    pub(crate) fn of_candidates(self, rows: u64) -> Self {
+        let unbounded = (CANDIDATES_PER_ROW * rows).max(LEAST_CANDIDATES / PARTITIONS as u64);
+        let most = self.max_rows.map_or(unbounded, |most| CANDIDATES_PER_ROW * most);
+        Self { max_rows: Some(most), ..self }
     }
 
     pub(crate) fn has_work(self, slab: &Slab) -> bool {
         let rows = slab.index().len() as u64;
-        rows > self.max_rows || (rows > 0 && self.max_age.is_some())
+        self.max_rows.is_some_and(|most| rows > most) || (rows > 0 && self.max_age.is_some())
     }
 
     /// Returns how many rows were copied for a checkpoint.
@@ -78,8 +81,9 @@ impl Cull {
         let oldest = self.max_age.map_or(i32::MAX, u32::cast_signed);
         let ranks = slab.index().iter().map(|(id, slot)| rank(id, slab.row(slot)));
         let mut ranks: Vec<_> = ranks.filter(|rank| rank.0 <= oldest).collect();
-        let last_kept = if ranks.len() as u64 > self.max_rows {
-            let kept = self.max_rows - self.max_rows / EVICTED_PART;
+        let last_kept = if let Some(most) = self.max_rows.filter(|&most| ranks.len() as u64 > most)
+        {
+            let kept = most - most / EVICTED_PART;
             *ranks.select_nth_unstable(kept as usize - 1).1
         } else if ranks.len() < slab.index().len() {
             (oldest, u32::MAX, u64::MAX)

@@ -1,11 +1,10 @@
 //! The ids that a table has seen too seldom to give them a row.
 
 use gradhive_model::partition::{PARTITIONS, partition_of};
-use gradhive_model::spec::Bounds;
 use parking_lot::Mutex;
 
 use crate::USAGE_VALUES;
-use crate::bounds::{CANDIDATES_PER_ROW, Cull, touch, usage};
+use crate::bounds::{Cull, touch, usage};
 use crate::slab::Slab;
 
 /// Each id with its count and last step. They expire and are evicted as rows are.
@@ -34,14 +33,15 @@ impl Candidates {
         })
     }
 
-    pub(crate) fn evict(&self, bounds: Bounds, step: u64) {
-        for (number, slab) in self.partitions.iter().enumerate() {
-            let (cull, slab) =
-                (Cull::new(bounds, CANDIDATES_PER_ROW, number, step), &mut slab.lock());
-            if cull.has_work(slab) {
-                cull.apply(slab);
-            }
+    pub(crate) fn evict(&self, partition: usize, cull: Cull) {
+        let slab = &mut self.partitions[partition].lock();
+        if cull.has_work(slab) {
+            cull.apply(slab);
         }
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.partitions.iter().map(|slab| slab.lock().index().len() as u64).sum()
     }
 
     pub(crate) fn each(&self, act: impl Fn(&mut Slab)) {

@@ -20,6 +20,9 @@ use crate::spread::spread;
 use crate::sums::Sums;
 use crate::{Candidates, RowContribution, Rule, USAGE_VALUES};
 
+/// About what an id takes in a partition's index.
+const INDEX_BYTES: u64 = 17;
+
 /// What a row that was never trained reads as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Missing {
@@ -86,6 +89,22 @@ impl TableShard {
     /// Rows stored.
     pub fn rows(&self) -> u64 {
         self.partitions.iter().map(|slab| slab.read().index().len() as u64).sum()
+    }
+
+    /// The ids that have been seen too seldom for a row.
+    pub fn waiting_ids(&self) -> u64 {
+        self.candidates.as_ref().map_or(0, Candidates::count)
+    }
+
+    /// About how much memory a row takes.
+    pub fn row_bytes(&self) -> u64 {
+        (self.stride() * size_of::<f32>()) as u64 + INDEX_BYTES
+    }
+
+    /// About how much memory all of it takes.
+    pub fn bytes(&self) -> u64 {
+        let waiting = self.waiting_ids() * (size_of::<[f32; USAGE_VALUES]>() as u64 + INDEX_BYTES);
+        self.rows() * self.row_bytes() + waiting + self.kept_bytes() as u64
     }
 
     /// Appends the rows of `ids` to `out`. Stores no row.
@@ -178,18 +197,21 @@ impl TableShard {
 
     /// Removes what has expired or is over the limit, once `step` has been applied.
     pub fn evict(&self, step: u64) {
-        if !self.culls {
+        if !self.culls && self.candidates.is_none() {
             return;
         }
         for (number, slab) in self.partitions.iter().enumerate() {
-            let cull = Cull::new(self.bounds, 1, number, step);
-            if cull.has_work(&slab.read()) {
+            let cull = Cull::of_rows(self.bounds, number, step);
+            if self.culls && cull.has_work(&slab.read()) {
                 // Counted under the lock, so before `read_snapshot` can take it off.
                 let mut slab = slab.write();
                 self.kept_rows.fetch_add(cull.apply(&mut slab), Relaxed);
             }
+            if let Some(waiting) = &self.candidates {
+                let rows = slab.read().index().len() as u64;
+                waiting.evict(number, cull.of_candidates(rows));
+            }
         }
-        self.candidates.iter().for_each(|waiting| waiting.evict(self.bounds, step));
     }
 
     /// The ids that wait for a row, if the table has a `min_count`.

@@ -125,3 +125,22 @@ fn a_full_partition_keeps_its_latest_rows_and_then_its_most_used() {
         assert_eq!(Vec::from_iter((0..4).filter(|&at| table.usage(ids[at]).is_some())), kept);
     }
 }
+
+#[test]
+fn ids_that_never_come_again_are_forgotten_even_with_no_other_bound() {
+    const SHARE: u64 = (1 << 23) / PARTITIONS as u64;
+    let table = table(Bounds { min_count: Some(2), ..Bounds::default() });
+    let mut rng = Rng::new(1, Purpose::Minibatch, &[]);
+    let mut new_ids = std::iter::repeat_with(|| rng.bits()).filter(|&id| partition_of(id) == 0);
+    let (common, mut most) = (new_ids.next().unwrap(), 0);
+    for step in 0..100 {
+        let mut ids = Vec::from_iter(new_ids.by_ref().take(1000));
+        ids.extend((step % 70 == 0 || step == 99).then_some(common));
+        table.apply(&ids, &vec![1.0; ids.len()], 1.0, step);
+        table.evict(step);
+        most = most.max(table.waiting_ids());
+        // By step 70 its first visit has been forgotten.
+        assert_eq!(table.rows(), u64::from(step == 99));
+    }
+    assert!((SHARE - 1000..=SHARE).contains(&most), "{most}");
+}

@@ -147,6 +147,7 @@ impl RoleArgs {
 
     /// Call as the process ends.
     pub fn leave(&self) {
+        crate::flush_log();
         self.own_folder().iter().for_each(|folder| folder.logs().ship());
     }
 

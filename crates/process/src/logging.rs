@@ -13,6 +13,8 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::prelude::*;
 
+use crate::log_queue::LogQueue;
+
 /// The `tracing` target of what a job tells its user.
 pub const EVENT_TARGET: &str = "event";
 
@@ -95,7 +97,11 @@ pub fn start_logging(level: LogLevel, file: Option<File>) {
         "tower",
     ]
     .map(|name| (name, level.min(Level::INFO)));
-    let filter = Targets::new().with_default(level).with_targets(libraries);
+    // The AWS libraries tell of each step in finding keys, and of the keys' ids.
+    let filter = Targets::new()
+        .with_default(level)
+        .with_targets(libraries)
+        .with_target("aws", level.min(Level::WARN));
     let layer = |writer, filter| {
         let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
         if logs_json() {
@@ -113,7 +119,10 @@ pub fn start_logging(level: LogLevel, file: Option<File>) {
             filter.clone().with_target(EVENT_TARGET, LevelFilter::OFF),
         )
     });
-    let writer = file.map_or_else(|| BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new);
+    let writer = match file.map(LogQueue::new) {
+        Some(queue) => BoxMakeWriter::new(move || queue.clone()),
+        None => BoxMakeWriter::new(std::io::stderr),
+    };
     let layers = Vec::from_iter([layer(writer, filter)].into_iter().chain(copy));
     // A plugin may have set up a subscriber of its own.
     let _ = tracing_subscriber::registry().with(layers).try_init();

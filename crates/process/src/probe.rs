@@ -12,7 +12,8 @@ use gradhive_core::Role;
 use gradhive_rpc::proto::Usage;
 use parking_lot::Mutex;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
-use sysinfo::{MemoryRefreshKind, Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+use rustix::process::{Resource, getrlimit};
+use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::HttpPort;
 use crate::pod::OwnPod;
@@ -71,22 +72,42 @@ impl Probe {
     }
 }
 
-fn measure(system: &mut System) -> Usage {
+/// Reads the machine's memory and this process's figures anew.
+fn refresh(system: &mut System) -> Option<Pid> {
     let own = Pid::from_u32(std::process::id());
     let wanted = ProcessRefreshKind::nothing().without_tasks().with_memory().with_cpu();
-    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+    system.refresh_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, wanted);
-    let Some(process) = system.process(own).filter(|_| system.total_memory() > 0) else {
+    (system.total_memory() > 0).then_some(own)
+}
+
+/// How much more memory `process` may take under the limits of its container and of `ulimit -v`.
+fn allowance(system: &System, process: &Process) -> u64 {
+    // A container's own count of free memory leaves out the cache that it could drop.
+    let limits = system.cgroup_limits().filter(|all| all.total_memory < system.total_memory());
+    let in_container = limits.map(|all| all.total_memory.saturating_sub(all.rss));
+    let addresses = getrlimit(Resource::As).current;
+    let addresses = addresses.map(|limit| limit.saturating_sub(process.virtual_memory()));
+    in_container.into_iter().chain(addresses).min().unwrap_or(u64::MAX)
+}
+
+fn measure(system: &mut System) -> Usage {
+    let Some(process) = refresh(system).and_then(|own| system.process(own)) else {
         return Usage::default();
     };
-    // A container's own count of free memory leaves out the cache that it could drop.
-    let in_container = system.cgroup_limits().map(|all| all.total_memory.saturating_sub(all.rss));
     Usage {
         memory_bytes: process.memory(),
-        free_bytes: system.available_memory().min(in_container.unwrap_or(u64::MAX)),
+        free_bytes: system.available_memory().min(allowance(system, process)),
         cpu_s: process.accumulated_cpu_time() as f64 / 1e3,
         metrics_port: 0,
     }
+}
+
+/// How much more memory this process can take, swap included, if the system tells.
+pub fn bytes_until_killed() -> Option<u64> {
+    let mut system = System::new();
+    let process = refresh(&mut system).and_then(|own| system.process(own))?;
+    Some((system.available_memory() + system.free_swap()).min(allowance(&system, process)))
 }
 
 enum Family {

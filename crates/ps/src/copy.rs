@@ -6,7 +6,7 @@ use gradhive_model::floats::Floats;
 use gradhive_model::spec::ShardConfig;
 use gradhive_params::DensePiece;
 use gradhive_rpc::proto::{Chunk, CopyResponse};
-use gradhive_rpc::{Payload, from_json, to_json};
+use gradhive_rpc::{Payload, Wire};
 use tonic::Status;
 
 use crate::loaded::Loaded;
@@ -26,7 +26,7 @@ pub fn send_copy(
 fn messages(loaded: &Loaded) -> impl Iterator<Item = CopyResponse> + use<> {
     let config = ShardConfig { start: loaded.shard.applied(), ..loaded.shard.config().clone() };
     let first = CopyResponse {
-        config_json: to_json(&config),
+        config: config.to_wire(),
         loaded_in: loaded.loaded_in.0,
         ..Default::default()
     };
@@ -51,7 +51,7 @@ pub struct CopyReceiver {
 impl CopyReceiver {
     /// Begins with the first message.
     pub fn new(first: &CopyResponse) -> Result<Self, Status> {
-        let shard = Shard::new(from_json(&first.config_json)?)?;
+        let shard = Shard::new(Wire::from_wire(first.config.clone())?)?;
         let missing = shard.config().spec.tensors.iter().map(|tensor| tensor.values()).sum();
         Ok(Self { loaded: Loaded::new(Generation(first.loaded_in), shard), missing })
     }

@@ -34,6 +34,7 @@ pub(crate) async fn exchange(
     let shard = &loaded.shard;
     let received = receive(shard.config(), &header, chunk, messages).await?;
 
+    header.push.iter().try_for_each(|push| loaded.headroom.admit(shard, &push.rows))?;
     let waited = timed(loaded.await_room()).await;
     // It may complete a step of all the lanes.
     let lanes = shard.config().plan.lanes as usize;

@@ -7,6 +7,7 @@ mod background;
 mod copy;
 mod exchange;
 mod gate;
+mod headroom;
 mod lanes;
 mod loaded;
 mod metrics;

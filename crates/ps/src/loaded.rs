@@ -18,6 +18,7 @@ use tonic::Status;
 
 use crate::allreduce::Slice;
 use crate::background::{BackgroundTask, Storage};
+use crate::headroom::Headroom;
 use crate::received::Received;
 use crate::refusal::Refusal;
 use crate::reply::ReplyChunks;
@@ -40,6 +41,7 @@ pub struct Loaded {
     saving: Mutex<Option<BackgroundTask<ShardFile>>>,
     /// The most that rows kept for a checkpoint may take.
     room_bytes: AtomicUsize,
+    pub(crate) headroom: Headroom,
     retired: AtomicBool,
     /// In an all-reduce job, its part in this generation's steps, and whatever task is taking them.
     pub(crate) group: Mutex<Option<(Arc<Slice>, JoinSet<()>)>>,
@@ -47,7 +49,7 @@ pub struct Loaded {
 
 impl Loaded {
     pub(crate) fn new(loaded_in: Generation, shard: Shard) -> Self {
-        let (restoring, saving, room_bytes, retired, group) = Default::default();
+        let (restoring, saving, room_bytes, headroom, retired, group) = Default::default();
         Self {
             loaded_in,
             version: watch::Sender::new(shard.version()),
@@ -55,6 +57,7 @@ impl Loaded {
             restoring,
             saving,
             room_bytes,
+            headroom,
             retired,
             group,
         }
@@ -159,14 +162,19 @@ impl Loaded {
         }
         let loaded = self.clone();
         let task = BackgroundTask::start((storage, folder), move |source| {
-            let restored = saving::restore(&loaded.shard, (source, &reshapings), &loaded.retired);
+            let mut no_room = None;
+            let may_go_on = || {
+                no_room = loaded.headroom.check(&loaded.shard).err();
+                no_room.is_none() && !loaded.retired.load(Relaxed)
+            };
+            let restored = saving::restore(&loaded.shard, (source, &reshapings), may_go_on);
             restored.inspect(|()| tracing::info!("read {}", source.path().display())).map_err(|unusable| {
-                match unusable {
+                no_room.unwrap_or_else(|| match unusable {
                     Unusable::Damaged(why) => Status::data_loss(why),
                     Unusable::Refused(error) => Status::internal(format!(
                         "{error}; servers need that folder at the master's path, and a running job may have pruned it"
                     )),
-                }
+                })
             })
         });
         Ok(slot.insert(task).clone())

@@ -18,8 +18,11 @@ pub(crate) fn fill(snapshot: &mut MetricsSnapshot, shard: &Shard) {
     ] {
         snapshot.put(name, help, value as f64);
     }
-    for (table, rows) in shard.config().spec.tables.iter().zip(shard.table_rows()) {
-        let labels = [("table", table.name.as_str())];
-        snapshot.put_with("gradhive_ps_table_rows", "Its rows of a table.", &labels, rows as f64);
+    for (declared, table) in shard.config().spec.tables.iter().zip(shard.tables()) {
+        let labels = [("table", declared.name.as_str())];
+        let (rows, waiting) = (table.rows() as f64, table.waiting_ids() as f64);
+        snapshot.put_with("gradhive_ps_table_rows", "Its rows of a table.", &labels, rows);
+        let help = "Its ids of a table that have been seen too seldom for a row.";
+        snapshot.put_with("gradhive_ps_table_waiting_ids", help, &labels, waiting);
     }
 }

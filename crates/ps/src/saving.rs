@@ -85,7 +85,7 @@ impl Snapshot {
 pub(crate) fn restore(
     shard: &Shard,
     (folder, reshapings): (&Location, &[Reshaping]),
-    called_off: &AtomicBool,
+    mut may_go_on: impl FnMut() -> bool,
 ) -> Result<(), Unusable> {
     let (checkpoint, config) = (Checkpoint::open(folder.clone())?, shard.config());
     let saved = &checkpoint.contents().model.spec;
@@ -96,7 +96,9 @@ pub(crate) fn restore(
     for file in checkpoint.shards() {
         let file = file?;
         for block in file.blocks() {
-            go_on(called_off).map_err(Unusable::Refused)?;
+            if !may_go_on() {
+                return Err(Unusable::Refused(Error::failed("the reading was called off")));
+            }
             gradhive_process::advise_huge_pages();
             match block.part.clone() {
                 Part::Dense { tensor, range, updates } => {

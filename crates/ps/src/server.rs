@@ -158,6 +158,7 @@ impl Server {
         Ok(proto::ObserveResponse {
             applied: Some(shard.applied().into()),
             rows: shard.table_rows(),
+            waiting_ids: shard.tables().iter().map(|table| table.waiting_ids()).collect(),
             held_lanes: shard.held_lanes(),
             staleness: Some(shard.staleness()),
         })

@@ -12,8 +12,8 @@ use gradhive_core::{Applied, Generation};
 use gradhive_rpc::proto::parameter_server_server::{ParameterServer, ParameterServerServer};
 use gradhive_rpc::proto::{self, read_request, write_request};
 use gradhive_rpc::{
-    Answering, Guard, Inbound, MAX_MESSAGE_BYTES, Payload, Token, from_json, route_exchanges,
-    steps_from_wire, to_json,
+    Answering, Guard, Inbound, MAX_MESSAGE_BYTES, Payload, Token, Wire, route_exchanges,
+    steps_from_wire,
 };
 use tokio::net::TcpStream;
 use tokio::task::block_in_place;
@@ -82,8 +82,8 @@ impl ParameterServer for Service {
     }
 
     async fn load(&self, request: Request<proto::LoadRequest>) -> Answer<proto::LoadResponse> {
-        let proto::LoadRequest { generation, config_json } = request.into_inner();
-        let config = from_json(&config_json)?;
+        let proto::LoadRequest { generation, config } = request.into_inner();
+        let config = Wire::from_wire(config)?;
         block_in_place(|| self.server.load(Generation(generation), config))?;
         self.presence.note_loaded();
         Ok(Response::new(proto::LoadResponse {}))
@@ -98,8 +98,8 @@ impl ParameterServer for Service {
         &self,
         request: Request<proto::RestoreRequest>,
     ) -> Answer<proto::RestoreResponse> {
-        let proto::RestoreRequest { generation, folder, reshapings_json } = request.into_inner();
-        let reshapings = from_json(&reshapings_json)?;
+        let proto::RestoreRequest { generation, folder, reshapings } = request.into_inner();
+        let reshapings = Wire::from_wire(reshapings)?;
         let task = self.server.restore(Generation(generation), folder.into(), reshapings)?;
         Ok(Response::new(proto::RestoreResponse {
             done: task.await_outcome(MOMENT).await?.is_some(),
@@ -131,8 +131,8 @@ impl ParameterServer for Service {
     async fn saved(&self, request: Request<proto::SavedRequest>) -> Answer<proto::SavedResponse> {
         let proto::SavedRequest { generation, folder } = request.into_inner();
         let task = self.server.saving(Generation(generation), folder.as_ref())?;
-        let file_json = task.await_outcome(MOMENT).await?.as_ref().map(to_json).unwrap_or_default();
-        Ok(Response::new(proto::SavedResponse { file_json }))
+        let file = task.await_outcome(MOMENT).await?.to_wire();
+        Ok(Response::new(proto::SavedResponse { file }))
     }
 
     async fn write(&self, request: Request<proto::WriteRequest>) -> Answer<proto::WriteResponse> {
@@ -146,6 +146,7 @@ impl ParameterServer for Service {
                 loaded.shard.write_dense(at as usize, &payload.values)?
             }
             write_request::Target::Table(table) => {
+                loaded.headroom.check(&loaded.shard)?;
                 loaded.shard.write_rows(table as usize, &payload)?
             }
         }

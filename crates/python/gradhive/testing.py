@@ -178,6 +178,14 @@ class Cluster:
         """Stop harming the connections of `role`."""
         self._cluster.act("heal", role)
 
+    def cut_link(self, one: str, other: str) -> None:
+        """As `cut`, but only between two processes, until `heal_link`."""
+        self._cluster.cut_link(one, other)
+
+    def heal_link(self, one: str, other: str) -> None:
+        """Let the two reach each other again."""
+        self._cluster.heal_link(one, other)
+
 
 def _pause(deadline: float, what: str) -> None:
     if time.monotonic() > deadline:

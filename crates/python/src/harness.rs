@@ -132,6 +132,17 @@ impl Cluster {
         })
     }
 
+    fn cut_link(&self, py: Python, one: &str, other: &str) -> PyResult<()> {
+        self.with(py, |cluster| cluster.cut_link(role(one)?, role(other)?))
+    }
+
+    fn heal_link(&self, py: Python, one: &str, other: &str) -> PyResult<()> {
+        self.with(py, |cluster| {
+            cluster.heal_link(role(one)?, role(other)?);
+            Ok(())
+        })
+    }
+
     fn delay(&self, py: Python, name: &str, seconds: f64) -> PyResult<()> {
         self.with(py, |cluster| cluster.delay(role(name)?, span(seconds)?))
     }

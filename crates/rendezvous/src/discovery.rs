@@ -4,7 +4,7 @@ use std::net::{TcpListener, ToSocketAddrs};
 use std::path::Path;
 
 use gradhive_core::{Error, Generation, Result, printable, quoted};
-use gradhive_storage::{JobFolder, LeaderLease, random_token, store};
+use gradhive_storage::{JobFolder, LeaderLease, store};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
@@ -108,12 +108,11 @@ impl Request {
         let (port, listener) = bound.map_err(|e| {
             Error::input(format!("can't listen on {}: {e}; check --interface", network.ip))
         })?;
-        let secret = self.secret.clone().map_or_else(random_token, Ok)?;
+        let secret = match &self.secret {
+            Some(given) => folder.forget_token().map(|()| given.clone())?,
+            None => folder.new_token()?,
+        };
         let token = network.token(&secret)?;
-        match self.secret {
-            Some(_) => remove_stale(&folder.path().join("token"))?,
-            None => folder.write_token(&secret)?,
-        }
         remove_stale(&Summary::path(job_dir))?;
         let contact = Contact {
             generation: lease.generation(),

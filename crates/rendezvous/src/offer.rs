@@ -82,14 +82,10 @@ pub(crate) fn everywhere(like: IpAddr) -> IpAddr {
 }
 
 fn default_route() -> Result<String> {
-    let table = fs::read_to_string("/proc/net/route").map_err(|e| {
+    let interface = gradhive_rpc::default_interface().map_err(|e| {
         Error::input(format!("can't read /proc/net/route for --interface auto: {e}; name one"))
     })?;
-    let routes = table.lines().map(|line| Vec::from_iter(line.split_whitespace()));
-    let defaults =
-        routes.filter(|fields| fields.len() > 7 && [fields[1], fields[7]] == ["00000000"; 2]);
-    let best = defaults.min_by_key(|fields| fields[6].parse::<u32>().ok());
-    best.map(|fields| fields[0].to_owned()).ok_or_else(|| {
+    interface.ok_or_else(|| {
         Error::input(
             "--interface auto takes that of the default IPv4 route, and there is none; name one",
         )

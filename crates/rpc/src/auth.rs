@@ -75,7 +75,7 @@ impl Interceptor for Guard {
         let given = |key| request.metadata().get(key).map_or(&[][..], |value| value.as_bytes());
         if !bool::from(given(TOKEN_KEY).ct_eq(self.0.header.as_bytes())) {
             return Err(Status::unauthenticated(
-                "the token is not this job's; give every process the same GRADHIVE_TOKEN or --job-dir",
+                "the token is not this job's; give every process the same GRADHIVE_TOKEN, or the same --job-dir and any S3 keys",
             ));
         }
         check_protocol(given(PROTOCOL_KEY))

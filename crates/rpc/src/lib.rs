@@ -5,15 +5,16 @@
 #[cfg(target_endian = "big")]
 compile_error!("tensors are sent and stored as they lie in memory, which must be little-endian");
 
+mod addresses;
 mod auth;
 mod cause;
-mod convert;
 mod exchange;
 mod listen;
 mod payload;
 mod peer;
 mod servers;
 mod tls;
+mod wire;
 
 /// Generated from `proto/gradhive/v1`.
 #[allow(missing_docs, clippy::all)]
@@ -21,15 +22,17 @@ pub mod proto {
     tonic::include_proto!("gradhive.v1");
 }
 
+pub use addresses::{default_interface, reachable_address};
 pub use auth::{Guard, PROTOCOL_VERSION, Token, check_protocol};
 pub use cause::root_cause;
-pub use convert::{from_json, steps_from_wire, steps_to_wire, to_json};
 pub use exchange::{Answering, Inbound, Outbound, Reply, route_exchanges};
 pub use listen::{allow_many_connections, listen, serve_health, server};
 pub use payload::{CHUNK_BYTES, Payload, Values};
 pub use peer::{CallError, MasterClient, Peer, RendezvousClient, ServerClient, busy};
 pub use servers::Servers;
 pub use tls::Tls;
+pub use tonic::Status;
+pub use wire::{Wire, from_json, required, steps_from_wire, steps_to_wire, to_json};
 
 /// Tensors travel in chunks far below this. It leaves room for a job's index.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gradhive_core::paths::{CONVERTED, has_other_scheme};
+use gradhive_core::paths::{CONVERTED, has_other_scheme, is_remote};
 use gradhive_core::settings::{JobFile, JobFlags, Settings};
 use gradhive_core::{Error, Generation, Result};
 use serde::de::DeserializeOwned;
@@ -23,6 +23,7 @@ use crate::records::{Event, JobStatus, MasterContact, MetricsLine, Summary, Trai
 use crate::store::{
     self, Fault, Fence, FolderChange, Location, Reader, Readers, TEMPORARY, unwritable,
 };
+use crate::token;
 
 const FORMAT_VERSION: u32 = 1;
 /// Marks the folder as a job's, and holds its format version.
@@ -47,13 +48,6 @@ const RECORDS: [&str; 7] = [SETTINGS, CODE, DATA, INDEX, SUMMARY, METRICS, EVENT
 #[derive(Serialize, Deserialize)]
 struct Marker {
     format_version: u32,
-}
-
-/// 256 random bits in hex.
-pub fn random_token() -> Result<String> {
-    let mut bytes = [0u8; 32];
-    getrandom::fill(&mut bytes).map_err(|e| Error::failed(format!("can't make a token: {e}")))?;
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// A job folder, which may not exist yet.
@@ -271,18 +265,38 @@ impl JobFolder {
         self.0.join(SETTINGS).write(settings.to_toml()?.as_bytes(), Readers::Anyone)
     }
 
-    /// Writes the token, readable by its owner alone.
-    pub fn write_token(&self, token: &str) -> Result<()> {
-        self.0.join(TOKEN).write(token.as_bytes(), Readers::Owner)
+    /// Makes a token, and leaves here what [`Self::token`] needs to find it.
+    pub fn new_token(&self) -> Result<String> {
+        let random = token::random_token()?;
+        self.0.join(TOKEN).write(random.as_bytes(), Readers::Owner)?;
+        self.token_from(random)
     }
 
-    /// The token, until the job has succeeded. Other users are not meant to read it, and get `None`.
+    /// Leaves a token that the user chose for their other commands, if it can be hidden from other users.
+    pub fn share_token(&self, token: &str) -> Result<()> {
+        match is_remote(self.path()) {
+            true => self.forget_token(),
+            false => self.0.join(TOKEN).write(token.as_bytes(), Readers::Owner),
+        }
+    }
+
+    /// Removes the token of an earlier run.
+    pub fn forget_token(&self) -> Result<()> {
+        self.remove([TOKEN])
+    }
+
+    /// The token, until the job has succeeded. Other users get `None`, or in S3 one that opens nothing.
     pub fn token(&self) -> Result<Option<String>> {
         let path = self.path().join(TOKEN);
-        match self.0.store().read(&path) {
-            Err(error) if error.kind() == PermissionDenied => Ok(None),
-            read => Ok(store::named(&path, read)?.and_then(|bytes| String::from_utf8(bytes).ok())),
-        }
+        let stored = match self.0.store().read(&path) {
+            Err(error) if error.kind() == PermissionDenied => None,
+            read => store::named(&path, read)?.and_then(|bytes| String::from_utf8(bytes).ok()),
+        };
+        stored.map(|stored| self.token_from(stored)).transpose()
+    }
+
+    fn token_from(&self, stored: String) -> Result<String> {
+        if is_remote(self.path()) { token::from_salt(&stored) } else { Ok(stored) }
     }
 
     /// Says where the master listens.

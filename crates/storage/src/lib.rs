@@ -12,6 +12,7 @@ mod logs;
 mod records;
 mod saved;
 pub mod store;
+mod token;
 
 pub use checkpoint::{
     Block, Checkpoint, CheckpointId, CheckpointStore, Contents, Part, Retention, ShardFile,
@@ -19,7 +20,7 @@ pub use checkpoint::{
 };
 pub use code::{Code, CodeRecord, PluginRun, other_code_to_score, other_code_to_train};
 pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart};
-pub use folder::{JobFolder, random_token};
+pub use folder::JobFolder;
 pub use generations::{Generations, LeaderLease};
 pub use logs::Logs;
 pub use records::{
@@ -27,3 +28,4 @@ pub use records::{
     MetricsLine, Recovery, Summary, TrainLine, time_now,
 };
 pub use saved::Saved;
+pub use token::{random_token, state_folder};

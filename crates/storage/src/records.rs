@@ -55,6 +55,8 @@ pub struct Summary {
     pub records_skipped: u64,
     #[serde(default)]
     pub table_rows: BTreeMap<String, u64>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub table_waiting_ids: BTreeMap<String, u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes_uid: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -14,8 +14,8 @@ use gradhive_model::metrics::MetricState;
 use gradhive_model::spec::ModelSpec;
 use gradhive_model::warm_start::Reshaping;
 use gradhive_process::{Probe, RoleArgs};
-use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome};
-use gradhive_rpc::{CallError, MasterClient, Peer, from_json, proto, to_json};
+use gradhive_rpc::proto::report_request::{Done, Failure, Leave, Outcome, done};
+use gradhive_rpc::{CallError, MasterClient, Peer, Wire, from_json, proto};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tonic::Code;
@@ -115,10 +115,14 @@ impl Control {
         match result {
             TaskResult::None => {}
             TaskResult::Score(score) => {
-                done.metrics_json = to_json(&score.metrics);
+                done.result = Some(done::Result::Metrics(score.metrics.to_wire()));
                 done.outputs = score.outputs.iter().flat_map(|value| value.to_le_bytes()).collect();
             }
-            TaskResult::Reshapings(reshapings) => done.reshapings_json = to_json(&reshapings),
+            TaskResult::Reshapings(reshapings) => {
+                done.result = Some(done::Result::Reshapings(done::Reshapings {
+                    tensors: reshapings.to_wire(),
+                }));
+            }
         }
         // The other end is gone only once the job has ended.
         let _ = self.reports.send((self.generation(), done));
@@ -278,8 +282,8 @@ impl Master {
     ) -> proto::JoinRequest {
         proto::JoinRequest {
             worker: Some(self.worker),
-            spec_json: to_json(spec),
-            code_json: to_json(code),
+            spec: spec.to_wire(),
+            code: code.to_wire(),
             digest,
             pid: std::process::id(),
             replica_addr: replica.map(|addr| addr.to_string()).unwrap_or_default(),

@@ -132,6 +132,23 @@ fn survivors_go_on_a_newcomer_copies_from_them_and_only_the_loss_of_all_needs_a_
 }
 
 #[test]
+fn a_master_and_a_worker_that_are_lost_together_cost_no_step() {
+    let sandbox = with_clicks(400_000);
+    let flags =
+        format!("{} {ALLREDUCE} --checkpoint-interval 1h", DENSE.replace("size 50", "size 2"));
+    let job = harnessed(&sandbox, &flags).silence_timeout(std::time::Duration::from_secs(10));
+    let cluster = job.workers(3).servers(0).start().unwrap();
+    let (version, survivor) = (await_group(&cluster, 3), cluster.pid(Role::Worker(2)));
+    // Frozen first, so that it never hears of the worker's end.
+    assert!(cluster.freeze(Role::Master) && cluster.kill(Role::Worker(0)));
+    cluster.restart(Role::Master).unwrap();
+
+    assert!(await_group(&cluster, 2) > version && cluster.pid(Role::Worker(2)) == survivor);
+    let events = fs::read_to_string(cluster.job_dir().join("events.jsonl")).unwrap();
+    assert!(!events.contains("loaded the checkpoint"), "{events}");
+}
+
+#[test]
 fn a_record_that_kills_workers_is_named_and_one_that_kills_them_all_ends_the_job() {
     let sandbox = with_zoo(0);
     sandbox.write("train.csv", "x,label\n1,1\n2,2\n3,3\n4,666\n");

@@ -44,6 +44,24 @@ fn only_ids_that_recur_get_rows_and_their_counts_outlast_a_warm_start() {
     sandbox.train("first", JOB);
     sandbox.train("second", &format!("{JOB} --checkpoint-dir-for-init first"));
     assert_eq!((rows(&sandbox, "first"), rows(&sandbox, "second")), (340, 10_340));
+    assert_eq!(sandbox.summary("first").table_waiting_ids["embedding"], 10_000);
+}
+
+#[test]
+fn a_table_that_outgrows_memory_fails_the_job_once_and_is_named() {
+    let (sandbox, token) = (with_clicks(200_000), "GRADHIVE_TOKEN=secret");
+    let model = "--model-def deepfm --model-params dim=1000,hidden=[4] --optimizer adam";
+    let master = sandbox.spawn(&format!(
+        "{token} gradhive-master --job-dir job {model} --training-data train.csv --sparse-features row_id"
+    ));
+    let role = |name| format!("gradhive-{name} --{name}-id 0 --master-addr {}", master.addr());
+    let _worker = sandbox.spawn(&format!("{token} {}", role("worker")));
+    // The rows would take 2.4 GB. With one arena, a thread reserves no addresses that it doesn't use.
+    let limit = "MALLOC_ARENA_MAX=1 /usr/bin/prlimit --as=800000000";
+    let server = sandbox.spawn(&format!("{token} {limit} {}", role("ps")));
+    master.wait().expect(1, "out of memory").expect(1, "table `embedding`").expect(1, "max_rows");
+    server.wait().expect(0, "");
+    assert_eq!(sandbox.summary("job").recoveries, []);
 }
 
 #[test]

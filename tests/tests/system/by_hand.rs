@@ -166,3 +166,39 @@ async fn a_worker_of_another_release_is_told_to_be_rebuilt() {
     sandbox.write("chore.json", r#"["3", "a later kind of chore", {}]"#);
     sandbox.spawn("test-zoo --chore chore.json").wait().expect(2, "rebuild your plugin");
 }
+
+/// Two network namespaces, joined by a cable and to nothing else, stand for two machines.
+const TWO_MACHINES: &str = r#"
+set -e
+unshare -n sleep 900 & other=$!
+until [ "$(readlink /proc/$other/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do sleep 0.01; done
+far() { nsenter -t $other -n "$@"; }
+ip link add near type veth peer far netns $other
+ip addr add 10.9.0.1/24 dev near; ip link set near up; ip link set lo up
+far sh -c 'ip addr add 10.9.0.2/24 dev far; ip link set far up; ip link set lo up'
+touch joined
+
+everywhere='--job-dir job --host 0.0.0.0 --allow-plaintext'
+gradhive-master $everywhere --model-def lr --num-ps-pods 2 --num-epochs 4000000000 "$@" &
+gradhive-ps $everywhere --ps-id 0 &
+far gradhive-ps $everywhere --ps-id 1 &
+far gradhive-worker --job-dir job --worker-id 0 &
+until [ -s job/metrics.jsonl ]; do kill -0 $!; sleep 0.05; done
+cp job/master.json .
+far gradhive scale job --num-ps-pods 1
+far gradhive stop job
+kill $other
+"#;
+
+#[test]
+fn another_machine_finds_a_master_that_listens_on_every_address() {
+    let sandbox = with_clicks(500);
+    sandbox.write("script", format!("PATH=$PATH:/usr/sbin{TWO_MACHINES}"));
+    let ended = sandbox.spawn(&format!("/usr/bin/unshare -rn sh script {CLICKS}")).wait();
+    if gradhive_tests::optional_data(sandbox.path("joined")).is_some() {
+        ended.expect(0, "");
+        let contact = std::fs::read_to_string(sandbox.path("master.json")).unwrap();
+        assert!(contact.contains("10.9.0.1:"), "{contact}");
+        assert_eq!(sandbox.summary("job").status, gradhive_storage::JobStatus::Stopped);
+    }
+}

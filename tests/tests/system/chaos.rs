@@ -3,203 +3,23 @@
 //! `GRADHIVE_CHAOS_SEEDS=0..200` chooses the seeds. A seed fixes the faults and when they are due;
 //! the machine's timing still varies.
 
+mod faults;
+mod storage;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
-use std::thread::{Scope, sleep};
-use std::time::Duration;
 
-use gradhive_core::random::{Purpose, Rng};
-use gradhive_harness::{Builder, Cluster, Launcher, Outcome, Role, Status};
+use faults::{Delivered, SILENCE, run};
+use gradhive_harness::Builder;
 use gradhive_tests::{CLICKS, Sandbox, assert_visits, in_repo, optional_data};
 
 use crate::{ALLREDUCE, DENSE, NOISY, ZOO, harnessed, with_zoo};
 
 const ROWS: u32 = 3001;
 const EPOCHS: u32 = 8;
-const SILENCE: Duration = Duration::from_secs(2);
-const FAULTS: u64 = 7;
 /// Most of a run is spent waiting for a timeout.
 const AT_ONCE: usize = 3;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Moment {
-    StartUp,
-    Training,
-    Evaluation,
-    Checkpoint,
-    Recovery,
-    Export,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Fault {
-    Kill,
-    Terminate,
-    Freeze,
-    Scale,
-    KillAll,
-    Cut,
-    Drop,
-    Delay,
-}
-
-struct Run<'a> {
-    cluster: &'a Cluster,
-    rng: Rng,
-    launcher: Launcher,
-    counts: (u32, u32),
-    done: Vec<(Moment, Fault, Role)>,
-}
-
-impl<'a> Run<'a> {
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.rng.below(choices.len())]
-    }
-
-    fn is_saving(&self) -> bool {
-        let folders = std::fs::read_dir(self.cluster.job_dir().join("checkpoints"))
-            .into_iter()
-            .flatten()
-            .flatten();
-        folders.into_iter().any(|folder| !folder.path().join("checkpoint.json").exists())
-    }
-
-    /// Waits for `wanted`, but not past `share` of the job. Returns the moment that it is then.
-    fn await_moment(&self, wanted: Moment, share: f64) -> Option<Moment> {
-        loop {
-            let status = self.cluster.status();
-            let now = match status.as_ref().map(|status| status.activity.as_str()) {
-                _ if self.cluster.has_ended() => return None,
-                Some("exporting") => Moment::Export,
-                _ if self.is_saving() => Moment::Checkpoint,
-                Some("evaluating") => Moment::Evaluation,
-                Some("training") => Moment::Training,
-                _ if self.done.is_empty() => Moment::StartUp,
-                _ => Moment::Recovery,
-            };
-            let is_late = |status: Status| {
-                status.records_total > 0
-                    && status.records_trained as f64 > share * status.records_total as f64
-            };
-            let is_at_once = matches!(wanted, Moment::StartUp | Moment::Recovery);
-            if is_at_once
-                || (now == wanted && now != Moment::Training)
-                || status.is_some_and(is_late)
-            {
-                return Some(now);
-            }
-            sleep(Duration::from_millis(1));
-        }
-    }
-
-    /// Three deaths with no step between them rightly fail a job.
-    fn await_progress(&self) {
-        let mut lowest = u64::MAX;
-        while !self.cluster.has_ended() {
-            match self.cluster.status().filter(|status| status.activity == "training") {
-                Some(status) if status.model_version > lowest => return,
-                Some(status) => lowest = status.model_version,
-                None => {}
-            }
-            sleep(Duration::from_millis(5));
-        }
-    }
-
-    fn strike<'scope>(&mut self, scope: &'scope Scope<'scope, 'a>, moment: Moment) {
-        use Fault::*;
-        let cluster = self.cluster;
-        let faults = [
-            Kill, Kill, Kill, Terminate, Terminate, Freeze, Freeze, Scale, Scale, KillAll, Cut,
-            Drop, Delay,
-        ];
-        let fault = self.pick(&faults[..if self.launcher == Launcher::Train { 10 } else { 13 }]);
-        let [worker, server] = [self.counts.0, self.counts.1]
-            .map(|count| self.rng.below(count.max(1) as usize) as u32);
-        let has_servers = self.counts.1 > 0;
-        let holder = if has_servers { Role::Server(server) } else { Role::Worker(worker) };
-        let role = self.pick(&[Role::Master, holder, Role::Worker(worker)]);
-        // Some end before anyone gives up, and some after.
-        let length = self.pick(&[SILENCE / 20, SILENCE / 4, SILENCE * 3 / 2]);
-        let undo_later = |undo: fn(&Cluster, Role)| {
-            scope.spawn(move || {
-                sleep(length);
-                undo(cluster, role);
-            });
-        };
-        match fault {
-            Kill => drop(cluster.kill(role)),
-            Terminate => drop(cluster.terminate(role)),
-            Freeze => drop(cluster.freeze(role)),
-            Scale => {
-                self.counts =
-                    (self.pick(&[1, 2, 3]), self.pick(&[1, 2, 3]) * u32::from(has_servers));
-                assert!(cluster.scale(self.counts.0, self.counts.1).is_ok() || cluster.has_ended());
-            }
-            KillAll => cluster.restart_all().unwrap(),
-            Cut => cluster.cut(role).unwrap(),
-            Drop => cluster.drop_packets(role).unwrap(),
-            Delay => cluster.delay(role, Duration::from_millis(30)).unwrap(),
-        }
-        match fault {
-            Freeze => undo_later(|cluster, role| _ = cluster.thaw(role)),
-            Cut | Drop | Delay => undo_later(Cluster::heal),
-            _ => {}
-        }
-        self.done.push((moment, fault, role));
-    }
-}
-
-/// Runs `job` to its end under the faults of `seed`, and hands the result to `check`.
-fn run(
-    (job, servers): (&Builder, u32),
-    seed: u64,
-    check: impl Fn(&Cluster, &Outcome),
-) -> Vec<(Moment, Fault, Role)> {
-    use Moment::*;
-    let launcher = [Launcher::Train, Launcher::Relaunching][(seed / 4 + seed) as usize % 2];
-    let cluster = job.clone().servers(servers).launcher(launcher).start().unwrap();
-    let mut run = Run {
-        cluster: &cluster,
-        rng: Rng::new(seed, Purpose::Minibatch, &[]),
-        launcher,
-        counts: (2, servers),
-        done: Vec::new(),
-    };
-    std::thread::scope(|scope| {
-        for number in 0..FAULTS {
-            let wanted = match number {
-                0 => StartUp,
-                _ if number == FAULTS - 1 => Export,
-                _ if number % 2 == 1 => run.pick(&[Training, Evaluation, Checkpoint]),
-                _ => run.pick(&[Recovery, Recovery, Evaluation, Checkpoint]),
-            };
-            if number % 2 == 1 {
-                run.await_progress();
-            }
-            if matches!(wanted, StartUp | Recovery) {
-                sleep(Duration::from_millis(run.pick(&[0, 5, 20, 60, 200, 600])));
-            }
-            let share = if wanted == Export { 2.0 } else { number as f64 / FAULTS as f64 };
-            let Some(moment) = run.await_moment(wanted, share) else { break };
-            run.strike(scope, moment);
-        }
-    });
-    eprintln!("seed {seed}, {launcher:?}: {:?}", run.done);
-    let outcome = cluster.wait().unwrap();
-    assert_eq!(outcome.exit_code, Some(0), "seed {seed}: {}", outcome.cause);
-    check(&cluster, &outcome);
-    if launcher == Launcher::Train {
-        let roles =
-            (0..3).flat_map(|id| [Role::Server(id), Role::Worker(id)]).chain([Role::Master]);
-        assert_eq!(
-            roles.filter(|&role| cluster.pid(role).is_some()).collect::<Vec<_>>(),
-            [],
-            "seed {seed}"
-        );
-    }
-    run.done
-}
 
 fn seeds() -> Range<u64> {
     let text = std::env::var("GRADHIVE_CHAOS_SEEDS").unwrap_or("0..8".to_owned());
@@ -288,10 +108,7 @@ fn no_faults_change_the_bits_of_an_allreduce_job() {
     });
 }
 
-fn run_all(
-    seeds: impl Iterator<Item = u64> + Send,
-    one: impl Fn(u64) -> Vec<(Moment, Fault, Role)> + Sync,
-) {
+fn run_all(seeds: impl Iterator<Item = u64> + Send, one: impl Fn(u64) -> Delivered + Sync) {
     let (seeds, tally, failed) =
         (Mutex::new(seeds), Mutex::new(BTreeMap::new()), Mutex::new(Vec::new()));
     let work = || {

@@ -238,6 +238,48 @@ fn copies_meet_at_an_address_over_tls_and_a_stranger_is_refused_without_harm() {
 }
 
 #[test]
+fn the_summary_is_written_when_the_host_at_an_address_is_lost() {
+    let sandbox = with_script(IDLE);
+    let port = (25_000..26_000)
+        .find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .unwrap();
+    let start = || {
+        let place = format!("--master-addr localhost:{port} --job-dir job");
+        sandbox
+            .spawn(&format!("GRADHIVE_TOKEN=t gradhive join {place} --num-workers 2 -- sh script"))
+    };
+    let host = start();
+    wait_until("it hosts", || std::net::TcpStream::connect(("127.0.0.1", port)).ok());
+    let guest = start();
+    guest.await_output("ready");
+    signal(host.pid(), Signal::KILL);
+    guest.wait().expect(1, "where the meeting was held, was lost");
+    let summary = summary(&sandbox);
+    assert_eq!(summary["status"], "failed");
+    assert!(summary["cause"].as_str().unwrap().contains("was lost"), "{summary}");
+}
+
+#[test]
+fn a_signal_ends_a_run_whose_output_nobody_reads() {
+    let sandbox = with_script("exec yes");
+    // The pipe stays open, and is never read.
+    let start =
+        "mkfifo pipe; exec 3<> pipe; exec gradhive run --job-dir job -- sh script > pipe 2>&1";
+    sandbox.write("start", start);
+    let run = sandbox.spawn("/bin/sh start");
+    let logged = || fs::metadata(sandbox.path("job/logs/worker-0.log")).map_or(0, |log| log.len());
+    let thread_waits = || {
+        let threads = fs::read_dir(format!("/proc/{}/task", run.pid())).unwrap().flatten();
+        let mut calls =
+            threads.filter_map(|own| fs::read_to_string(own.path().join("syscall")).ok());
+        calls.any(|call| call.starts_with(&format!("{} 0x1 ", libc::SYS_write)))
+    };
+    wait_until("the pipe is full", || (logged() > 0 && thread_waits()).then_some(()));
+    signal(run.pid(), Signal::TERM);
+    all_end(&sandbox, [run], 143, "");
+}
+
+#[test]
 fn copies_meet_in_s3() {
     let sandbox = with_script("echo rank $RANK");
     let Some(server) = S3Server::start() else { return };

@@ -1,5 +1,6 @@
 //! Data and job folders in a real S3 server.
 
+mod access;
 mod faults;
 
 use std::io::{BufRead, BufReader, Read, Write};

@@ -9,7 +9,7 @@ use gradhive_model::spec::{ModelSpec, ShardConfig, TensorSpec};
 use gradhive_rpc::proto::exchange_request::{Confirmation, Header, Pull, Push};
 use gradhive_rpc::proto::parameter_server_client::ParameterServerClient;
 use gradhive_rpc::proto::{self, Chunk, ExchangeRequest, read_request, write_request};
-use gradhive_rpc::{Payload, ServerClient, Servers, Token, to_json};
+use gradhive_rpc::{Payload, ServerClient, Servers, Token, Wire};
 use gradhive_tests::Sandbox;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
@@ -67,7 +67,7 @@ async fn exchange(client: &mut ServerClient, messages: Vec<ExchangeRequest>) -> 
 }
 
 async fn load(client: &mut ServerClient, generation: u64, config: &ShardConfig) -> Code {
-    code(client.load(proto::LoadRequest { generation, config_json: to_json(config) }).await)
+    code(client.load(proto::LoadRequest { generation, config: config.to_wire() }).await)
 }
 
 #[tokio::test]

@@ -58,8 +58,10 @@ fn assert_resumes(sandbox: &Sandbox) {
     assert_eq!(sandbox.status("job")["status"], "succeeded");
     let dashboard = sandbox.spawn("gradhive dashboard job");
     let history = page_state(&dashboard.url(""))["details"]["history"].take();
-    let lines = std::fs::read_to_string(sandbox.path("job/events.jsonl")).unwrap().lines().count();
-    assert_eq!(history["events"].as_array().unwrap().len(), lines);
+    let events = std::fs::read_to_string(sandbox.path("job/events.jsonl")).unwrap();
+    // The page lists only the last evaluation, since the curves have the others.
+    let earlier = events.matches(r#""kind":"evaluation""#).count().saturating_sub(1);
+    assert_eq!(history["events"].as_array().unwrap().len(), events.lines().count() - earlier);
     assert_eq!([&history["training"]["seen"], &history["evaluations"]["seen"]], [2, 2]);
     signal(dashboard.pid(), Signal::TERM);
     sandbox.run("gradhive train job/job.toml").expect(0, "already succeeded");

@@ -32,8 +32,14 @@ fn a_warm_start_keeps_the_fitted_transforms_on_other_data() {
     for (job, source) in [("a", "monday"), ("b", "monday/model")] {
         let tuesday = sandbox
             .train(job, &format!("{flags} {MODEL} --checkpoint-dir-for-init {source} --seed 1"));
-        let [before, after] = ["monday", job]
+        let [before, mut after] = ["monday", job]
             .map(|job| Export::open(&sandbox.path(job)).unwrap().manifest().inputs.clone());
+        // Only the range that values are clamped to may differ: it grows to cover both days.
+        for (old, new) in before.dense.iter().zip(&mut after.dense) {
+            let (old, new) = (old.scalers[0], &mut new.scalers[0]);
+            assert!(new.low <= old.low && new.high >= old.high);
+            (new.low, new.high) = (old.low, old.high);
+        }
         assert_eq!(before, after);
         // A few rows are new, and start near zero where they had read as zero.
         assert!((tuesday.metrics["logloss"] - monday.metrics["logloss"]).abs() < 1e-3);

@@ -11,7 +11,7 @@ use gradhive_model::Table;
 use gradhive_model::spec::ModelSpec;
 use gradhive_rpc::proto::report_request::{Done, Outcome};
 use gradhive_rpc::proto::{self, lease::Task};
-use gradhive_rpc::{MasterClient, Peer, Token, to_json};
+use gradhive_rpc::{MasterClient, Peer, Token, Wire};
 use gradhive_storage::JobFolder;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -47,7 +47,7 @@ impl Simulated {
         let request = &proto::JoinRequest {
             replica_addr: String::new(),
             worker: self.worker,
-            spec_json: to_json(&spec),
+            spec: spec.to_wire(),
             digest,
             ..Default::default()
         };

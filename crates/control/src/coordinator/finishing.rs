@@ -143,9 +143,12 @@ impl Finishing {
             }
 
             Step::CountingRows(counting) => {
-                let table_rows = Position::observed(job.outbox.answers(counting)?).rows;
+                let Position { rows: table_rows, waiting_ids, .. } =
+                    Position::observed(job.outbox.answers(counting)?);
                 let names = run.spec.tables.iter().map(|table| table.name.clone());
-                job.summary.table_rows = names.zip(table_rows.iter().copied()).collect();
+                job.summary.table_rows = names.clone().zip(table_rows.iter().copied()).collect();
+                job.summary.table_waiting_ids =
+                    names.zip(waiting_ids).filter(|(_, ids)| *ids > 0).collect();
                 let (from, spec) = (run.placement().primaries(), run.spec.clone());
                 Step::Exporting(job.outbox.bulk(Bulk::Export { from, spec, version, table_rows }))
             }

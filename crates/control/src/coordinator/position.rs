@@ -18,6 +18,8 @@ pub(super) struct Position {
     pub held_lanes: Vec<u32>,
     /// For each table, over all servers.
     pub rows: Vec<u64>,
+    /// Likewise, the ids that wait for a row.
+    pub waiting_ids: Vec<u64>,
     /// The pushes that all servers have applied since they were loaded.
     pub pushes: u64,
     /// Their staleness, added up.
@@ -36,9 +38,11 @@ impl Position {
     pub(super) fn observed(all: Vec<Observation>) -> Self {
         let is_held = |lane: &u32| all.iter().all(|own| own.held_lanes.contains(lane));
         let rows = |table: usize| all.iter().filter_map(|own| own.rows.get(table)).sum();
+        let waiting = |table: usize| all.iter().filter_map(|own| own.waiting_ids.get(table)).sum();
         Self {
             held_lanes: all[0].held_lanes.iter().copied().filter(is_held).collect(),
             rows: (0..all[0].rows.len()).map(rows).collect(),
+            waiting_ids: (0..all[0].rows.len()).map(waiting).collect(),
             pushes: all.iter().map(|own| own.pushes).sum(),
             stale_steps: all.iter().map(|own| own.stale_steps).fold(0, u64::saturating_add),
             ..Self::of(all.into_iter().map(|own| own.applied).collect())

@@ -95,7 +95,13 @@ pub(super) fn open(
     };
     let titles = rows.iter().take_while(is_title).count();
     let Some(first) = rows.get(titles) else {
-        let why = "found no columns; separate them with commas, tabs, semicolons, | or ::";
+        let why = match head.1 || rows.len() == SAMPLE_ROWS {
+            true => "found no columns; separate them with commas, tabs, semicolons, | or ::",
+            false => {
+                "the first row must end within the file's first 1 MiB; remove any blank lines above it, \
+                 or keep so many columns as lists in Parquet"
+            }
+        };
         return Err(file.malformed(start, why));
     };
     for title in &rows[..titles] {

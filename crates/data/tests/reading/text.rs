@@ -290,3 +290,20 @@ fn a_quote_may_be_escaped_with_a_backslash_as_spark_does() {
     let late = format!("x,y\n{}\"a \\\"b\\\" c\",1\n", "abcdefgh,0\n".repeat(100_000));
     assert_refused(try_read(&late, ""), &["a.csv:100002", "with a backslash"]);
 }
+
+#[test]
+fn a_block_that_is_too_large_to_hold_reads_the_same() {
+    let (head, tail) = ("label,x,u\n1,0.5,a\n0,1.5,b\n", "1,2.5,c\n0,3.5,a\n");
+    let spaced = format!("{head}{}{tail}", "\n".repeat(33 << 20));
+    let expected = read(&format!("{head}{tail}"), "").batch(0);
+    for bytes in [gzip(spaced.as_bytes()), spaced.into_bytes()] {
+        assert_eq!(open(&[("a.csv", &bytes)], "").unwrap().batch(0), expected);
+    }
+}
+
+#[test]
+fn a_header_that_is_too_long_is_refused_with_the_limit() {
+    let header: String = (0..300_000).map(|number| format!(",column{number}")).collect();
+    let text = format!("label{header}\n1{}\n", ",0".repeat(300_000));
+    assert_refused(try_read(&text, ""), &["a.csv:1", "1 MiB"]);
+}

@@ -1,19 +1,19 @@
 //! Area under the ROC curve, from mergeable state of bounded size.
 
-use serde::{Deserialize, Serialize};
-
 /// Up to this many distinct scores the area is exact. Beyond it, neighbours are treated as ties.
 const MAX_BINS: usize = 1 << 20;
 
 /// The weight of each class at one score.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Bin(u32, [f64; 2]);
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bin(pub u32, pub [f64; 2]);
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Auc {
-    bins: Vec<Bin>,
+/// The scores of a binary label.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[allow(missing_docs)]
+pub struct Auc {
+    pub bins: Vec<Bin>,
     /// Low bits of every score's key that are ignored.
-    dropped_bits: u32,
+    pub dropped_bits: u32,
 }
 
 impl Auc {

@@ -36,12 +36,12 @@ impl Baseline {
 }
 
 /// Weighted sums of one label's values.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct LabelSums {
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LabelSums {
     /// By class.
-    classes: Vec<f64>,
+    pub classes: Vec<f64>,
     /// Of a regression label to the powers 0, 1 and 2.
-    powers: [f64; 3],
+    pub powers: [f64; 3],
 }
 
 impl LabelSums {

@@ -1,14 +1,12 @@
 //! Metrics of the order within each group. A group may be anywhere in the data, so every record is kept.
 
-use serde::{Deserialize, Serialize};
-
 use super::auc::Auc;
 use crate::batch::Columns;
 use crate::hash::Namespace;
 
 /// A group, a score, whether the record is positive, and its weight.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Ranked(pub u64, pub f32, pub bool, pub f32);
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ranked(pub u64, pub f32, pub bool, pub f32);
 
 /// A record whose group is empty is in none: such records have nothing to do with each other.
 pub(super) fn group_of(records: &Columns, record: usize) -> Option<u64> {

@@ -8,8 +8,10 @@ mod skew;
 mod state;
 mod variety;
 
-pub use baseline::Baseline;
+pub use auc::{Auc, Bin};
+pub use baseline::{Baseline, LabelSums};
+pub use grouped::Ranked;
 pub use metric::Metric;
 pub use skew::{Finding, IdCounts, Share, Skew};
-pub use state::{LossValue, MetricState};
+pub use state::{Head, LossValue, MetricState};
 pub use variety::{FixedMetric, Variety};

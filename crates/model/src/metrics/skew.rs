@@ -20,8 +20,8 @@ const LEAST_DEVIATIONS: f64 = 4.0;
 const HIGH_ANYWAY: f64 = 0.5;
 
 /// For each embedded feature: how many ids were scored, and how many of those had no row.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct IdCounts(BTreeMap<String, (u64, u64)>);
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct IdCounts(pub BTreeMap<String, (u64, u64)>);
 
 impl IdCounts {
     /// Counts a minibatch. For each table, `stored` says which ids of its lookup have a row.

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use super::auc::Auc;
 use super::baseline::LabelSums;
 use super::grouped::{self, Ranked};
@@ -26,41 +24,37 @@ pub struct LossValue {
 }
 
 /// Weighted sums over some records.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
+#[allow(missing_docs)]
 pub struct MetricState {
     /// Records seen.
     pub records: u64,
-    loss: f64,
-    loss_denominator: f64,
+    pub loss: f64,
+    pub loss_denominator: f64,
     /// The ids seen, and those among them that had no row.
-    #[serde(default)]
     pub ids: IdCounts,
-    #[serde(flatten)]
-    first: Head,
-    #[serde(default)]
-    others: Vec<Head>,
+    pub first: Head,
+    pub others: Vec<Head>,
     /// For each of the model's own metrics.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub own_sums: Vec<Vec<f64>>,
     /// What the model made of those, once they were whole.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    own_values: Vec<Option<f64>>,
+    pub own_values: Vec<Option<f64>>,
 }
 
 /// The sums for one label.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-struct Head {
-    weight: f64,
-    correct: f64,
-    log_loss: f64,
-    squared_error: f64,
-    absolute_error: f64,
-    labels: LabelSums,
-    auc: Auc,
-    ranked: Vec<Ranked>,
+#[derive(Clone, Debug, Default, PartialEq)]
+#[allow(missing_docs)]
+pub struct Head {
+    pub weight: f64,
+    pub correct: f64,
+    pub log_loss: f64,
+    pub squared_error: f64,
+    pub absolute_error: f64,
+    pub labels: LabelSums,
+    pub auc: Auc,
+    pub ranked: Vec<Ranked>,
     /// For each k, the weight of the records whose class was in the top k.
-    in_top: Vec<(u32, f64)>,
+    pub in_top: Vec<(u32, f64)>,
 }
 
 impl MetricState {

@@ -1,12 +1,11 @@
 //! What the master loads a server with.
 
 use gradhive_core::{Applied, Plan, ServerId, ShardRange};
-use serde::{Deserialize, Serialize};
 
 use super::ModelSpec;
 
 /// What a server needs to know of a job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ShardConfig {
     /// Whom the master takes this server for. A worker's copy of the model is server 0.
     pub server: ServerId,

@@ -4,6 +4,6 @@ mod reshaping;
 mod schema;
 mod weights;
 
-pub use reshaping::{AxisPlaces, Places, Reshaping, Unshared};
+pub use reshaping::{Axis, AxisPlaces, Places, Reshaping, Unshared};
 pub use schema::inherit_schema;
 pub use weights::{Heir, Inheritance, list_mismatches};

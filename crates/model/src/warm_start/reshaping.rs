@@ -5,8 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
 use crate::spec::{ModelSpec, TensorSpec};
 use crate::{DenseFeature, Schema, SparseFeature};
 
@@ -61,14 +59,16 @@ pub struct AxisPlaces {
 /// By the tensor's name, for each of its axes.
 pub type Places = BTreeMap<String, Vec<AxisPlaces>>;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Axis {
-    saved_size: usize,
-    size: usize,
+/// What changes along one axis of a tensor.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[allow(missing_docs)]
+pub struct Axis {
+    pub saved_size: usize,
+    pub size: usize,
     /// Indices in the saved tensor.
-    dropped: BTreeSet<usize>,
+    pub dropped: BTreeSet<usize>,
     /// Indices in the new one.
-    added: BTreeSet<usize>,
+    pub added: BTreeSet<usize>,
 }
 
 impl Axis {
@@ -105,11 +105,12 @@ impl Axis {
 }
 
 /// Where the values of one saved tensor go.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
 pub struct Reshaping {
     /// The tensor's name.
     pub tensor: String,
-    axes: Vec<Axis>,
+    pub axes: Vec<Axis>,
     /// What the weights of new features start as.
     pub new_weight: f32,
 }

@@ -21,11 +21,12 @@ const USAGE_VALUES: usize = 2;
 
 /// What the manifest says of one server's file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
 pub struct ShardFile {
-    pub(super) name: String,
-    pub(super) bytes: u64,
-    index_offset: u64,
-    index_xxh3: String,
+    pub name: String,
+    pub bytes: u64,
+    pub index_offset: u64,
+    pub index_xxh3: String,
 }
 
 /// What a block holds. Tensors and tables are numbered as in the checkpoint's own model.

@@ -29,6 +29,7 @@ use gradhive_core::Result;
 use gradhive_core::paths::is_remote;
 pub use location::Location;
 pub use reader::{Reader, Stream};
+pub(crate) use s3::lasting_secret;
 pub use s3::{client, objects_under};
 pub use writer::Writer;
 
@@ -172,7 +173,7 @@ pub fn of(path: &Path) -> Arc<dyn Store> {
 /// What tells `path` from any other on this machine. One URL may name objects in two stores.
 pub fn identity(path: &Path) -> OsString {
     let mut text = OsString::from(path);
-    if let Some(endpoint) = s3::endpoint().filter(|_| is_remote(path)) {
+    if let Some(endpoint) = is_remote(path).then(s3::endpoint).flatten() {
         let store = crate::checksum::checksum(endpoint.trim_end_matches('/').as_bytes());
         text.push(format!("@{store}"));
     }

@@ -151,7 +151,7 @@ fn an_export_that_fails_at_any_write_leaves_a_whole_model() {
             && left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_err();
         is_refused.then_some((403, "AccessDenied"))
     });
-    let flags = format!("{CLICKS} --sparse-features user --dense-features x1");
+    let flags = "--training-data train.csv --sparse-features user --dense-features x1";
     let train = |epochs| sandbox.run(&format!("{variables} {JOB} {flags} --num-epochs {epochs}"));
     train(1).expect(0, "");
     // An export of two files replaces another in six writes. The third is the one that switches.

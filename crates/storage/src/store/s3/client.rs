@@ -10,6 +10,7 @@ use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::{ClientOptions, RetryConfig};
 use parking_lot::Mutex;
 
+use super::credentials::{self, NoKeys, endpoint, variable};
 use crate::store::Fault;
 
 const RETRY_TIME: Duration = Duration::from_secs(60);
@@ -74,6 +75,14 @@ impl Bucket {
         outcome
     }
 
+    /// Keys that worked at first ran out during the job, and the next run gets new ones.
+    fn without_keys(&self, why: &str) -> io::Error {
+        match self.has_answered.load(Relaxed) {
+            true => Fault::transient(why),
+            false => io::Error::other(why),
+        }
+    }
+
     fn as_file_error(&self, error: &object_store::Error) -> io::Error {
         use object_store::Error::*;
         let text = error.to_string();
@@ -85,11 +94,10 @@ impl Bucket {
             }
             (_, Some("ExpiredToken" | "TokenRefreshRequired")) => {
                 let why = "the S3 credentials have expired; renew them, and run the same command";
-                // Keys that worked at first ran out during the job, and the next run gets new ones.
-                match self.has_answered.load(Relaxed) {
-                    true => Fault::transient(why),
-                    false => io::Error::other(why),
-                }
+                self.without_keys(why)
+            }
+            (Generic { source, .. }, _) if source.is::<NoKeys>() => {
+                self.without_keys(&source.to_string())
             }
             (NotFound { .. }, _) => io::Error::new(ErrorKind::NotFound, "there is no such object"),
             (AlreadyExists { .. }, _) => {
@@ -123,40 +131,7 @@ impl Bucket {
     }
 }
 
-/// An empty variable counts as unset, since that is what a template leaves of a missing value.
-fn variable(name: &str) -> Option<String> {
-    std::env::var(format!("AWS_{name}")).ok().filter(|value| !value.is_empty())
-}
-
-/// The endpoint that the environment names, if any.
-pub(in crate::store) fn endpoint() -> Option<String> {
-    ["ENDPOINT_URL_S3", "ENDPOINT_URL", "ENDPOINT"].into_iter().find_map(variable)
-}
-
-fn has_credentials() -> bool {
-    let is = |name: &str, value: &str| {
-        variable(name).is_some_and(|found| found.eq_ignore_ascii_case(value))
-    };
-    let has_all = |names: &&[&str]| names.iter().all(|name| variable(name).is_some());
-    let sources: [&[&str]; 4] = [
-        &["ACCESS_KEY_ID"],
-        &["WEB_IDENTITY_TOKEN_FILE", "ROLE_ARN"],
-        &["CONTAINER_CREDENTIALS_RELATIVE_URI"],
-        &["CONTAINER_CREDENTIALS_FULL_URI", "CONTAINER_AUTHORIZATION_TOKEN_FILE"],
-    ];
-    sources.iter().any(has_all)
-        || is("SKIP_SIGNATURE", "true")
-        || is("EC2_METADATA_DISABLED", "false")
-}
-
 fn connect(bucket: &str, purpose: Purpose) -> io::Result<AmazonS3> {
-    // The library would ask EC2's metadata address, which elsewhere is a long wait for an obscure error.
-    if !has_credentials() {
-        return Err(io::Error::other(
-            "there are no S3 credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, \
-             or AWS_EC2_METADATA_DISABLED=false for an EC2 instance's role",
-        ));
-    }
     let options = match purpose {
         Purpose::Uploads => ClientOptions::new().with_timeout(UPLOAD_TIME),
         _ => ClientOptions::new().with_timeout_disabled().with_read_timeout(STALL_TIME),
@@ -186,5 +161,5 @@ fn connect(bucket: &str, purpose: Purpose) -> io::Result<AmazonS3> {
         }
         builder = builder.with_endpoint(endpoint);
     }
-    builder.with_bucket_name(bucket).build().map_err(io::Error::other)
+    credentials::complete(builder)?.with_bucket_name(bucket).build().map_err(io::Error::other)
 }

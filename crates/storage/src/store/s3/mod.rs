@@ -2,6 +2,7 @@
 
 mod claim;
 mod client;
+mod credentials;
 mod object;
 
 use std::io::{self, ErrorKind};
@@ -9,7 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(super) use client::endpoint;
+pub(super) use credentials::endpoint;
+pub(crate) use credentials::lasting_secret;
 use gradhive_core::paths::{bucket_and_key, is_remote};
 use object::{Head, Object};
 use object_store::{ObjectStore, PutMode};

@@ -1,4 +1,4 @@
-//! Between wire messages and the types that the roles work with.
+//! Leases, steps and placements, and the stored records that a worker is handed.
 
 use std::ops::Range;
 
@@ -36,8 +36,7 @@ impl From<Lease> for proto::Lease {
             }
             Task::Conclude { sums } => {
                 let values = |bits: Vec<u64>| bits.into_iter().map(f64::from_bits).collect();
-                let sums =
-                    sums.into_iter().map(|bits| lease::conclude::Sums { values: values(bits) });
+                let sums = sums.into_iter().map(|bits| proto::Numbers { values: values(bits) });
                 lease::Task::Conclude(lease::Conclude { sums: sums.collect() })
             }
             Task::Compare { saved_json } => {
@@ -61,8 +60,7 @@ impl TryFrom<proto::Lease> for Lease {
                 Task::Evaluate { version, epochs, minibatches: start..end }
             }
             lease::Task::Conclude(lease::Conclude { sums }) => {
-                let bits =
-                    |own: lease::conclude::Sums| own.values.into_iter().map(f64::to_bits).collect();
+                let bits = |own: proto::Numbers| own.values.into_iter().map(f64::to_bits).collect();
                 Task::Conclude { sums: sums.into_iter().map(bits).collect() }
             }
             lease::Task::Compare(lease::Compare { saved_json }) => {

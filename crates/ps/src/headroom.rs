@@ -1,0 +1,71 @@
+//! Notices that the tables are about to outgrow memory, while the server can still say so.
+//!
+//! Left alone, it would be killed, be started again, and grow to the same size.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use gradhive_core::quoted;
+use gradhive_params::TableShard;
+use parking_lot::Mutex;
+use tonic::Status;
+
+use crate::shard::Shard;
+
+/// Memory is measured each time the tables have grown by this much.
+const STEP_BYTES: u64 = 4 << 20;
+/// Left for calls, and for the rows that a checkpoint copies.
+const RESERVE_BYTES: u64 = 64 << 20;
+
+/// Follows the size of one shard's tables.
+#[derive(Default)]
+pub(crate) struct Headroom {
+    /// The most that they can have grown since they were last added up, which takes every lock.
+    uncounted_bytes: AtomicU64,
+    /// Their size when memory was last found to be enough.
+    measured_at_bytes: Mutex<u64>,
+}
+
+impl Headroom {
+    /// Call before storing up to so many `rows` of each table. Fails if they may not fit.
+    pub(crate) fn admit(&self, shard: &Shard, rows: &[u32]) -> Result<(), Status> {
+        let each = shard.tables().iter().zip(rows);
+        let coming: u64 = each.map(|(table, &rows)| table.row_bytes() * u64::from(rows)).sum();
+        if self.uncounted_bytes.fetch_add(coming, Relaxed) + coming < STEP_BYTES {
+            return Ok(());
+        }
+        self.check(shard)?;
+        self.uncounted_bytes.store(0, Relaxed);
+        Ok(())
+    }
+
+    /// Fails if the tables have grown, and there is no room for them to do so twice more.
+    pub(crate) fn check(&self, shard: &Shard) -> Result<(), Status> {
+        let mut measured_at = self.measured_at_bytes.lock();
+        let bytes: u64 = shard.tables().iter().map(TableShard::bytes).sum();
+        let growth = bytes.saturating_sub(*measured_at);
+        if growth < STEP_BYTES {
+            return Ok(());
+        }
+        match gradhive_process::bytes_until_killed() {
+            Some(free) if free < RESERVE_BYTES + 2 * growth => Err(out_of_memory(shard, free)),
+            _ => {
+                *measured_at = bytes;
+                Ok(())
+            }
+        }
+    }
+}
+
+fn out_of_memory(shard: &Shard, free: u64) -> Status {
+    let tables = shard.config().spec.tables.iter().zip(shard.tables());
+    let (declared, largest) = tables.max_by_key(|(_, own)| own.bytes()).expect("one has grown");
+    Status::resource_exhausted(format!(
+        "it is out of memory, with {} MB left: its part of table {} has {} rows, in about {} MB. \
+         Give the servers more memory, spread more of them over more machines with --num-ps-pods, \
+         or bound the table with max_rows or min_count",
+        free / 1_000_000,
+        quoted(&declared.name),
+        largest.rows(),
+        largest.bytes() / 1_000_000,
+    ))
+}
