@@ -102,7 +102,7 @@ impl Sandbox {
             self.await_no_process();
             ended
         };
-        intercept(watched, judge, || self.spawn(line), follow)
+        intercept((watched, &[]), judge, || self.spawn(line), follow)
     }
 }
 
@@ -119,9 +119,9 @@ pub enum Verdict {
 
 /// Gives what `start` returns to `follow`. Until that returns, `judge` decides on each call that the
 /// threads and processes of `start` make in the `watched` folders. It is told the thread that made
-/// the call, and how long that has waited.
+/// the call, and how long that has waited. Calls whose verb is `unseen` run at full speed.
 pub fn intercept<Started: Send, T>(
-    watched: &[PathBuf],
+    (watched, unseen): (&[PathBuf], &[&str]),
     mut judge: impl FnMut(&FileCall, u32, Duration) -> Verdict + Send,
     start: impl FnOnce() -> Started + Send,
     follow: impl FnOnce(Started) -> T,
@@ -132,7 +132,7 @@ pub fn intercept<Started: Send, T>(
         let (sender, listener) = mpsc::channel();
         // The filter binds the thread that sets it and that thread's children, and no others.
         let starter = scope.spawn(move || {
-            sender.send(set_filter().expect("the kernel has seccomp's listeners")).unwrap();
+            sender.send(set_filter(unseen).expect("the kernel has seccomp's listeners")).unwrap();
             start()
         });
         let listener = listener.recv().unwrap();
@@ -166,13 +166,14 @@ pub fn intercept<Started: Send, T>(
 }
 
 /// Has each of this thread's [`CALLS`] wait for an answer on the descriptor that is returned.
-fn set_filter() -> io::Result<OwnedFd> {
+fn set_filter(unseen: &[&str]) -> io::Result<OwnedFd> {
+    let calls = Vec::from_iter(CALLS.iter().filter(|(_, verb, _)| !unseen.contains(verb)));
     let step =
         |code: u32, k: u32, jt: usize| sock_filter { code: code as u16, jt: jt as u8, jf: 0, k };
     // It loads the call's number, and each match jumps to the last step.
     let mut steps = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
-    for (place, &(number, ..)) in CALLS.iter().enumerate() {
-        steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, number as u32, CALLS.len() - place));
+    for (place, &&(number, ..)) in calls.iter().enumerate() {
+        steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, number as u32, calls.len() - place));
     }
     steps.push(step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0));
     steps.push(step(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0));

@@ -28,6 +28,16 @@ impl Failure {
     /// Prints it, unless that has been done, and gives the exit status.
     pub fn tell(self) -> u8 {
         match self {
+            // Whoever sent the signal wants an end, even if nobody is reading the output.
+            Self::Own(error) if matches!(error.kind, gradhive_core::ErrorKind::Signal(_)) => {
+                let (code, (said, has_said)) = (error.exit_code(), std::sync::mpsc::channel());
+                std::thread::spawn(move || {
+                    say(&format!("error: {error}"));
+                    said.send(())
+                });
+                let _ = has_said.recv_timeout(Duration::from_secs(2));
+                code
+            }
             Self::Own(error) => {
                 say(&format!("error: {error}"));
                 error.exit_code()

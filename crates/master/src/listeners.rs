@@ -105,7 +105,7 @@ pub(crate) async fn silent_master(
         Ok(None)
     };
     tokio::select! {
-        // One that refuses this token has answered.
+        // A master that rejects this token is alive, so it must not be superseded.
         answer = master.call(Duration::from_secs(1), attempt) => {
             Ok(answer.is_err_and(|error| error.code().is_none()).then_some(held))
         }

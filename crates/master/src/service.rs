@@ -40,8 +40,11 @@ fn identity(worker: Option<proto::Worker>) -> Result<Identity, Status> {
 
 /// The caller's address, unless it is on this machine.
 fn other_machine<T>(request: &Request<T>) -> Option<IpAddr> {
-    let own = request.local_addr().map(|addr| addr.ip());
-    request.remote_addr().map(|addr| addr.ip()).filter(|&ip| !ip.is_loopback() && Some(ip) != own)
+    let own = request.local_addr().map(|addr| addr.ip().to_canonical());
+    request
+        .remote_addr()
+        .map(|addr| addr.ip().to_canonical())
+        .filter(|&ip| !ip.is_loopback() && Some(ip) != own)
 }
 
 /// A process on this machine keeps its unspecified host, for which workers use the master's.

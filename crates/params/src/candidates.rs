@@ -1,5 +1,7 @@
 //! The ids that a table has seen too seldom to give them a row.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use gradhive_model::partition::{PARTITIONS, partition_of};
 use parking_lot::Mutex;
 
@@ -12,12 +14,14 @@ use crate::slab::Slab;
 pub struct Candidates {
     min_count: u32,
     partitions: Vec<Mutex<Slab>>,
+    /// Leaves out the entries of ids that have got their rows, which stay with a count of 0.
+    waiting: AtomicU64,
 }
 
 impl Candidates {
     pub(crate) fn new(min_count: u32) -> Self {
         let partitions = (0..PARTITIONS).map(|number| Mutex::new(Slab::new(USAGE_VALUES, number)));
-        Self { min_count, partitions: partitions.collect() }
+        Self { min_count, partitions: partitions.collect(), waiting: AtomicU64::new(0) }
     }
 
     /// Counts a step that has `id`. True if that earns it a row.
@@ -36,12 +40,17 @@ impl Candidates {
     pub(crate) fn evict(&self, partition: usize, cull: Cull) {
         let slab = &mut self.partitions[partition].lock();
         if cull.has_work(slab) {
+            let count = |slab: &Slab| {
+                slab.index().iter().map(|(_, slot)| waits(slab.row(slot))).sum::<u64>()
+            };
+            let before = count(slab);
             cull.apply(slab);
+            self.waiting.fetch_sub(before - count(slab), Relaxed);
         }
     }
 
     pub(crate) fn count(&self) -> u64 {
-        self.partitions.iter().map(|slab| slab.lock().index().len() as u64).sum()
+        self.waiting.load(Relaxed)
     }
 
     pub(crate) fn each(&self, act: impl Fn(&mut Slab)) {
@@ -64,6 +73,16 @@ impl Candidates {
         let mut slab = self.partitions[partition_of(id)].lock();
         let slot = slab.index().find(id).unwrap_or_else(|| slab.insert(id));
         slab.copy_on_write([slot]);
-        edit(slab.row_mut(slot))
+        let row = slab.row_mut(slot);
+        let (before, outcome) = (waits(row), edit(row));
+        if waits(row) != before {
+            self.waiting.fetch_add(waits(row).wrapping_sub(before), Relaxed);
+        }
+        outcome
     }
+}
+
+/// 1 if an entry's id has been seen since it last had a row, and else 0.
+fn waits(entry: &[f32]) -> u64 {
+    u64::from(usage(entry).0 > 0)
 }

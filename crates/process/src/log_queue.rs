@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 
 /// While so many lines wait for the disk, further ones are dropped.
 const MOST_LINES: usize = 10_000;
-/// A disk that hangs doesn't keep a process from ending for longer than this.
+/// How long a flush waits for a disk that hangs.
 const FLUSH_WAIT: Duration = Duration::from_secs(10);
 
 /// Lines that have been logged, and not yet written.
 static WAITING: AtomicUsize = AtomicUsize::new(0);
+/// Lines that were dropped, and that the log has yet to tell of.
+static DROPPED: AtomicUsize = AtomicUsize::new(0);
 
 /// Takes whole lines.
 #[derive(Clone)]
@@ -29,6 +31,11 @@ impl LogQueue {
             for line in lines {
                 // No job fails for want of its log.
                 let _ = file.write_all(&line);
+                if let dropped @ 1.. = DROPPED.swap(0, SeqCst) {
+                    tracing::warn!(
+                        "{dropped} lines of this log were dropped, since its disk was slow"
+                    );
+                }
                 WAITING.fetch_sub(1, SeqCst);
             }
         });
@@ -42,6 +49,7 @@ impl Write for LogQueue {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         WAITING.fetch_add(1, SeqCst);
         if self.0.try_send(line.to_vec()).is_err() {
+            DROPPED.fetch_add(1, SeqCst);
             WAITING.fetch_sub(1, SeqCst);
         }
         Ok(line.len())

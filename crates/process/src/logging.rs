@@ -103,7 +103,10 @@ pub fn start_logging(level: LogLevel, file: Option<File>) {
         .with_targets(libraries)
         .with_target("aws", level.min(Level::WARN));
     let layer = |writer, filter| {
-        let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
+        let layer = tracing_subscriber::fmt::layer()
+            .with_ansi(false)
+            .with_target(false)
+            .with_writer(writer);
         if logs_json() {
             let flat =
                 layer.json().flatten_event(true).with_current_span(false).with_span_list(false);

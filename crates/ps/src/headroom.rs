@@ -13,7 +13,7 @@ use crate::shard::Shard;
 
 /// Memory is measured each time the tables have grown by this much.
 const STEP_BYTES: u64 = 4 << 20;
-/// Left for calls, and for the rows that a checkpoint copies.
+/// Left for calls in flight.
 const RESERVE_BYTES: u64 = 64 << 20;
 
 /// Follows the size of one shard's tables.
@@ -26,7 +26,7 @@ pub(crate) struct Headroom {
 }
 
 impl Headroom {
-    /// Call before storing up to so many `rows` of each table. Fails if they may not fit.
+    /// Counts a push with so many `rows` for each table, and runs [`Self::check`] when enough have come.
     pub(crate) fn admit(&self, shard: &Shard, rows: &[u32]) -> Result<(), Status> {
         let each = shard.tables().iter().zip(rows);
         let coming: u64 = each.map(|(table, &rows)| table.row_bytes() * u64::from(rows)).sum();
@@ -38,16 +38,22 @@ impl Headroom {
         Ok(())
     }
 
-    /// Fails if the tables have grown, and there is no room for them to do so twice more.
+    /// Fails if free memory is under the reserve plus twice the growth since the last check.
+    /// The rows that are copied for a checkpoint count as growth.
     pub(crate) fn check(&self, shard: &Shard) -> Result<(), Status> {
         let mut measured_at = self.measured_at_bytes.lock();
         let bytes: u64 = shard.tables().iter().map(TableShard::bytes).sum();
-        let growth = bytes.saturating_sub(*measured_at);
+        *measured_at = bytes.min(*measured_at);
+        let growth = bytes - *measured_at;
         if growth < STEP_BYTES {
             return Ok(());
         }
+        let needed = RESERVE_BYTES + 2 * growth;
         match gradhive_process::bytes_until_killed() {
-            Some(free) if free < RESERVE_BYTES + 2 * growth => Err(out_of_memory(shard, free)),
+            // Smaller tables are not to blame for a machine that other programs have filled.
+            Some(free) if free < needed && bytes >= RESERVE_BYTES => {
+                Err(out_of_memory(shard, free))
+            }
             _ => {
                 *measured_at = bytes;
                 Ok(())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -149,9 +150,19 @@ def _context_for_barriers(session: SparkSession) -> SparkContext:
     return session.sparkContext
 
 
+def _token_variable(plan: _slot.Plan) -> dict[str, str]:
+    """What gives all tasks one token, unless the job's folder does that."""
+    token = os.environ.get("GRADHIVE_TOKEN")
+    # In S3 the folder gives it only to processes with the same static keys.
+    has_keys = os.environ.get("AWS_SECRET_ACCESS_KEY") and not os.environ.get("AWS_SESSION_TOKEN")
+    if not token and "://" in plan.job_dir and not has_keys:
+        token = secrets.token_hex(32)
+    return {"GRADHIVE_TOKEN": token} if token else {}
+
+
 def _run_stage(context: SparkContext, plan: _slot.Plan) -> list[tuple[int, str]]:
     """Each slot's exit status and error, by rank."""
-    token = {name: os.environ[name] for name in ["GRADHIVE_TOKEN"] if name in os.environ}
+    token = _token_variable(plan)
     slots = context.parallelize(range(plan.num_workers), plan.num_workers).barrier()
     outcomes = slots.mapPartitions(partial(_run_slot, plan, plan.certificates(), token))
     try:

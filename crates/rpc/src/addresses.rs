@@ -19,10 +19,17 @@ pub fn reachable_address(bound: SocketAddr) -> io::Result<SocketAddr> {
     if !bound.ip().is_unspecified() {
         return Ok(bound);
     }
-    let (usual, mut all) = (default_interface()?, if_addrs::get_if_addrs()?);
-    all.retain(|own| !own.is_link_local() && own.ip().is_ipv4() == bound.is_ipv4());
+    // The route is only a preference, so a system that hides its routes gets any network.
+    let (usual, mut all) = (default_interface().unwrap_or(None), if_addrs::get_if_addrs()?);
+    // A socket on `::` takes IPv4 too.
+    all.retain(|own| !own.is_link_local() && (own.ip().is_ipv4() || bound.is_ipv6()));
     let best = all.iter().min_by_key(|own| {
-        (usual.as_ref() != Some(&own.name), own.is_loopback(), !own.is_oper_up())
+        (
+            usual.as_ref() != Some(&own.name),
+            own.is_loopback(),
+            !own.is_oper_up(),
+            own.ip().is_ipv4(),
+        )
     });
     Ok(best.map_or(bound, |own| SocketAddr::new(own.ip(), bound.port())))
 }

@@ -296,7 +296,7 @@ impl JobFolder {
     }
 
     fn token_from(&self, stored: String) -> Result<String> {
-        if is_remote(self.path()) { token::from_salt(&stored) } else { Ok(stored) }
+        if is_remote(self.path()) { token::from_salt(self.path(), &stored) } else { Ok(stored) }
     }
 
     /// Says where the master listens.

@@ -31,14 +31,16 @@ pub fn state_folder() -> Option<PathBuf> {
     Some(state.join("gradhive"))
 }
 
-/// The token of a job in S3 whose folder has `salt`.
+/// The token of the job in S3 whose `folder` has `salt`. The same salt in another folder gives another.
 ///
-/// The key is the S3 secret key, since whoever has the master's can already change the job. Keys
-/// that expire differ from one process to the next, so with those it is a key of this user's.
-pub(crate) fn from_salt(salt: &str) -> Result<String> {
+/// The key is the S3 secret key, since anyone with the master's secret key can already change the job.
+/// Keys that expire differ from one process to the next, so with those it is a key of this user's.
+pub(crate) fn from_salt(folder: &Path, salt: &str) -> Result<String> {
+    let place = gradhive_core::paths::bucket_and_key(folder);
+    let message = serde_json::to_vec(&("gradhive token", place, salt)).expect("it is plain text");
     let key = store::lasting_secret().map_or_else(users_key, Ok)?;
     let key = hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes());
-    Ok(hex(hmac::sign(&key, format!("gradhive token {salt}").as_bytes()).as_ref()))
+    Ok(hex(hmac::sign(&key, &message).as_ref()))
 }
 
 fn users_key() -> Result<String> {

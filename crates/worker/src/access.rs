@@ -62,7 +62,7 @@ impl ServerAccess {
     /// How long after `error` the master may take to begin a generation.
     pub(crate) fn grace(&self, error: &CallError) -> Duration {
         match error.code() {
-            None | Some(Code::InvalidArgument | Code::ResourceExhausted) => Duration::from_secs(1),
+            None | Some(Code::InvalidArgument) => Duration::from_secs(1),
             Some(Code::OutOfRange) if !self.addrs.is_empty() => Duration::from_secs(1),
             Some(_) => 2 * self.silence,
         }

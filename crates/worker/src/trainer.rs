@@ -107,6 +107,10 @@ impl<'a> Trainer<'a> {
                     self.lap(Phase::Wait);
                 }
                 Err(Halt::Superseded) => session = None,
+                // A server is out of memory, which no other worker would fare better with.
+                Err(Halt::Call(error)) if error.code() == Some(tonic::Code::ResourceExhausted) => {
+                    return Err(Halt::Fault(error.into()));
+                }
                 Err(Halt::Call(error)) => {
                     // A server may have been lost, and then the master will begin a generation.
                     tracing::warn!("{error}");

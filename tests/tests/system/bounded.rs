@@ -52,7 +52,7 @@ fn a_table_that_outgrows_memory_fails_the_job_once_and_is_named() {
     let (sandbox, token) = (with_clicks(200_000), "GRADHIVE_TOKEN=secret");
     let model = "--model-def deepfm --model-params dim=1000,hidden=[4] --optimizer adam";
     let master = sandbox.spawn(&format!(
-        "{token} gradhive-master --job-dir job {model} --training-data train.csv --sparse-features row_id"
+        "{token} gradhive-master --job-dir job {model} --training-data train.csv --sparse-features row_id,user"
     ));
     let role = |name| format!("gradhive-{name} --{name}-id 0 --master-addr {}", master.addr());
     let _worker = sandbox.spawn(&format!("{token} {}", role("worker")));

@@ -32,10 +32,10 @@ fn the_master_may_start_last_and_the_token_may_come_from_its_folder() {
         .wait()
         .expect(0, "");
     roles.into_iter().for_each(|role| drop(role.wait().expect(0, "")));
-    assert!(
-        sandbox.path("job/logs/ps-1.log").exists()
-            && sandbox.path("job/logs/worker-1.log").exists()
-    );
+    for role in ["master", "ps-1", "worker-1"] {
+        let log = std::fs::read_to_string(sandbox.path(&format!("job/logs/{role}.log"))).unwrap();
+        assert!(log.contains("Z  INFO ") && !log.contains('\x1b'), "{log}");
+    }
     assert_same_as_launched(&sandbox);
 }
 

@@ -1,7 +1,7 @@
 //! Seeded runs of random faults, at random moments, on every role.
 //!
-//! `GRADHIVE_CHAOS_SEEDS=0..200` chooses the seeds. A seed fixes the faults and when they are due;
-//! the machine's timing still varies.
+//! `GRADHIVE_CHAOS_SEEDS=0..200` chooses the seeds. A seed fixes which faults are drawn and when they
+//! are due. The machine's timing still varies, and decides which of them hit.
 
 mod faults;
 mod storage;

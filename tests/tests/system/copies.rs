@@ -263,8 +263,7 @@ fn the_summary_is_written_when_the_host_at_an_address_is_lost() {
 fn a_signal_ends_a_run_whose_output_nobody_reads() {
     let sandbox = with_script("exec yes");
     // The pipe stays open, and is never read.
-    let start =
-        "mkfifo pipe; exec 3<> pipe; exec gradhive run --job-dir job -- sh script > pipe 2>&1";
+    let start = "mkfifo pipe; exec 3<> pipe; exec gradhive run --num-workers 1 --job-dir job -- sh script > pipe 2>&1";
     sandbox.write("start", start);
     let run = sandbox.spawn("/bin/sh start");
     let logged = || fs::metadata(sandbox.path("job/logs/worker-0.log")).map_or(0, |log| log.len());

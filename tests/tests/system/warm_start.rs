@@ -34,11 +34,15 @@ fn a_warm_start_keeps_the_fitted_transforms_on_other_data() {
             .train(job, &format!("{flags} {MODEL} --checkpoint-dir-for-init {source} --seed 1"));
         let [before, mut after] = ["monday", job]
             .map(|job| Export::open(&sandbox.path(job)).unwrap().manifest().inputs.clone());
-        // Only the range that values are clamped to may differ: it grows to cover both days.
+        // The range that values are clamped to grows to cover both days.
         for (old, new) in before.dense.iter().zip(&mut after.dense) {
             let (old, new) = (old.scalers[0], &mut new.scalers[0]);
             assert!(new.low <= old.low && new.high >= old.high);
             (new.low, new.high) = (old.low, old.high);
+        }
+        // The share of new ids to expect is no transform, and goes by the latest data.
+        for (old, new) in before.sparse.iter().zip(&mut after.sparse) {
+            new.expected_unseen = old.expected_unseen;
         }
         assert_eq!(before, after);
         // A few rows are new, and start near zero where they had read as zero.

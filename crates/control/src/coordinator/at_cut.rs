@@ -17,11 +17,11 @@ use crate::wording;
 #[derive(Debug)]
 pub(super) struct AtCut {
     position: Position,
-    step: Step,
+    state: State,
 }
 
 #[derive(Debug)]
-enum Step {
+enum State {
     Evaluating(Evaluating),
     /// Begins a checkpoint if one is called for, once the last has got far enough.
     BeginningCheckpoint,
@@ -41,25 +41,25 @@ impl AtCut {
         let is_scheduled =
             plan.cut_after(version - 1).is_some_and(|cut| cut.step == version && cut.evaluates);
         let is_judged = job.journal.decisions.judged_version() >= version;
-        let step = match is_scheduled && !is_judged && run.data.validation.is_some() {
+        let state = match is_scheduled && !is_judged && run.data.validation.is_some() {
             true => {
-                Step::Evaluating(Evaluating::validation(job, run, version, plan.epoch_of(version)))
+                State::Evaluating(Evaluating::validation(job, run, version, plan.epoch_of(version)))
             }
-            false => Step::BeginningCheckpoint,
+            false => State::BeginningCheckpoint,
         };
-        Self { position, step }
+        Self { position, state }
     }
 
     pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<(Position, Verdict)> {
         let version = self.position.floor();
-        if let Step::Evaluating(evaluating) = &mut self.step {
+        if let State::Evaluating(evaluating) = &mut self.state {
             let evaluation = evaluating.advance(job, run)?;
             run.findings.warn_of_skew(job, &evaluation.skew);
             judge(job, run, evaluation);
-            self.step = Step::BeginningCheckpoint;
+            self.state = State::BeginningCheckpoint;
         }
         let is_needed = needs_checkpoint(job, run, version);
-        if let Step::BeginningCheckpoint = self.step {
+        if let State::BeginningCheckpoint = self.state {
             wait_until(if is_needed {
                 run.checkpoints.is_idle()
             } else {
@@ -71,7 +71,7 @@ impl AtCut {
                 let placement = run.placement().clone();
                 run.checkpoints.begin(job, &placement, AfterSave::Resume);
             }
-            self.step = Step::AwaitingCheckpoint;
+            self.state = State::AwaitingCheckpoint;
         }
         // If a server is lost while it writes, the job goes back and comes to this version again. A
         // worker's copy can be lost with no rollback, so its checkpoint must be complete now.

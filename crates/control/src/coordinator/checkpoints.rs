@@ -33,7 +33,7 @@ pub(super) enum AfterSave {
 }
 
 #[derive(Debug)]
-enum Step {
+enum State {
     Idle,
     Pausing(Pending<Applied>),
     /// Waits for each to have these steps.
@@ -50,7 +50,7 @@ enum Step {
 
 #[derive(Debug)]
 pub(super) struct Checkpoints {
-    step: Step,
+    state: State,
     /// Numbers the pauses, so that a server can tell a late copy of a call from a new one.
     serial: u64,
     after_save: AfterSave,
@@ -67,7 +67,7 @@ pub(super) struct Checkpoints {
 impl Checkpoints {
     pub(super) fn new(now: Instant) -> Self {
         Self {
-            step: Step::Idle,
+            state: State::Idle,
             serial: 0,
             after_save: AfterSave::Resume,
             began_at: now,
@@ -80,12 +80,15 @@ impl Checkpoints {
 
     /// Whether every checkpoint that was begun is complete.
     pub(super) fn is_idle(&self) -> bool {
-        matches!(self.step, Step::Idle)
+        matches!(self.state, State::Idle)
     }
 
     /// Whether the servers have yet to take their snapshot of the one that was begun.
     pub(super) fn is_pausing(&self) -> bool {
-        !matches!(self.step, Step::Idle | Step::Writing(_) | Step::Committing(_) | Step::Pruning(_))
+        !matches!(
+            self.state,
+            State::Idle | State::Writing(_) | State::Committing(_) | State::Pruning(_)
+        )
     }
 
     pub(super) fn is_due(&self, job: &Job) -> bool {
@@ -107,13 +110,13 @@ impl Checkpoints {
         (self.serial, self.after_save, self.began_at) =
             (self.serial + 1, after_save, job.clock.real);
         let pause = Call::Pause { serial: self.serial };
-        self.step = Step::Pausing(job.outbox.call_all(&placement.primaries(), pause));
+        self.state = State::Pausing(job.outbox.call_all(&placement.primaries(), pause));
     }
 
     /// Drops the calls under way, since their generation is ending. The journal has any checkpoint that
     /// the servers had begun to write, and [`Self::resume`] finds it there.
     pub(super) fn interrupt(&mut self) {
-        self.step = Step::Idle;
+        self.state = State::Idle;
     }
 
     /// The servers have been loaded with this checkpoint, or else with first weights.
@@ -138,8 +141,8 @@ impl Checkpoints {
         if !keeps_timer {
             self.due_at = job.clock.real + job.config.settings.checkpoint_interval.0;
         }
-        self.step = match job.journal.unfinished.as_ref().map(|unfinished| unfinished.id) {
-            None => Step::Idle,
+        self.state = match job.journal.unfinished.as_ref().map(|unfinished| unfinished.id) {
+            None => State::Idle,
             // An earlier master got as far as the manifest.
             Some(id) if complete.contains(&id) => prune(job),
             Some(id) => ask_for_files(job, placement, id),
@@ -154,28 +157,28 @@ impl Checkpoints {
         describe: impl Fn(&Job, u64) -> Manifest,
     ) -> Attempt<()> {
         loop {
-            self.step = match &self.step {
-                Step::Idle => return Err(Halt::Waiting),
-                Step::Pausing(pausing) => {
+            self.state = match &self.state {
+                State::Idle => return Err(Halt::Waiting),
+                State::Pausing(pausing) => {
                     let position = Position::of(job.outbox.answers(pausing)?);
                     // The wait for pushes starts now, however long the pause took.
                     self.paused_at = job.clock.real;
                     self.align(job, placement, position.anywhere.clone(), position)
                 }
-                Step::Aligning(steps, aligning) => {
+                State::Aligning(steps, aligning) => {
                     let position = Position::of(job.outbox.answers(aligning)?);
                     self.align(job, placement, steps.clone(), position)
                 }
-                Step::Skipping(resuming) => {
+                State::Skipping(resuming) => {
                     job.outbox.answers(resuming)?;
-                    Step::Idle
+                    State::Idle
                 }
-                Step::MakingFolder(checkpoint, making) => {
+                State::MakingFolder(checkpoint, making) => {
                     job.outbox.answer(making)?;
                     let folder = Some(job.config.checkpoint_path(checkpoint.id));
-                    Step::Snapshotting(checkpoint.clone(), self.save(job, placement, folder))
+                    State::Snapshotting(checkpoint.clone(), self.save(job, placement, folder))
                 }
-                Step::Snapshotting(checkpoint, saving) => {
+                State::Snapshotting(checkpoint, saving) => {
                     job.outbox.answers(saving)?;
                     let paused_ms = (job.clock.real - self.began_at).as_secs_f64() * 1e3;
                     tracing::info!(paused_ms, "began checkpoint {}", checkpoint.id);
@@ -184,27 +187,27 @@ impl Checkpoints {
                     job.write_journal();
                     ask_for_files(job, placement, checkpoint.id)
                 }
-                Step::Writing(asking) => {
+                State::Writing(asking) => {
                     let files = job.outbox.answers(asking)?.into_iter().collect::<Option<_>>();
                     let UnfinishedCheckpoint { id, applied, decisions } = unfinished(job).clone();
                     let Some(files) = files else {
-                        self.step = ask_for_files(job, placement, id);
+                        self.state = ask_for_files(job, placement, id);
                         continue;
                     };
                     let (model, prior_steps) = (describe(job, id.version), job.journal.prior_steps);
                     let contents = Box::new(Contents { model, applied, prior_steps, decisions });
-                    Step::Committing(job.outbox.store(StoreOp::CommitCheckpoint {
+                    State::Committing(job.outbox.store(StoreOp::CommitCheckpoint {
                         id,
                         contents,
                         files,
                     }))
                 }
-                Step::Committing(committing) => {
+                State::Committing(committing) => {
                     job.outbox.answer(committing)?;
                     tracing::info!("completed checkpoint {}", unfinished(job).id);
                     prune(job)
                 }
-                Step::Pruning(pruning) => {
+                State::Pruning(pruning) => {
                     let (kept, before) =
                         (job.outbox.answer(pruning)?, job.progress.checkpoint_version);
                     job.journal.unfinished = None;
@@ -216,7 +219,7 @@ impl Checkpoints {
                             |role| !matches!(role, Role::Worker(id) if !workers.has(WorkerId(id))),
                         );
                     }
-                    Step::Idle
+                    State::Idle
                 }
             };
         }
@@ -229,31 +232,31 @@ impl Checkpoints {
         placement: &Placement,
         steps: StepSet,
         position: Position,
-    ) -> Step {
+    ) -> State {
         let (now, serial) = (job.clock.real, self.serial);
         if !position.is_aligned() {
             // A synchronous server catches up at once. An asynchronous one waits for the pushes that it
             // lacks, which never come if their worker has died.
             if now - self.paused_at <= ALIGN_TIMEOUT * (1 << self.failed_tries.min(MAX_DOUBLINGS)) {
                 let align = Call::Align { serial, steps: steps.clone() };
-                return Step::Aligning(steps, job.outbox.call_all(&placement.primaries(), align));
+                return State::Aligning(steps, job.outbox.call_all(&placement.primaries(), align));
             }
             tracing::warn!("a push had reached only some servers, so the checkpoint is put off");
             (self.failed_tries, self.due_at) = (self.failed_tries + 1, now + RETRY);
             self.after_save = AfterSave::Resume;
-            return Step::Skipping(self.save(job, placement, None));
+            return State::Skipping(self.save(job, placement, None));
         }
         self.failed_tries = 0;
         self.due_at = self.began_at + job.config.settings.checkpoint_interval.0;
         let state = (position.least, job.journal.decisions.clone());
         if self.latest.as_ref() == Some(&state) {
-            return Step::Skipping(self.save(job, placement, None));
+            return State::Skipping(self.save(job, placement, None));
         }
         let (applied, decisions) = state;
         let id =
             CheckpointId { version: applied.version(), generation: placement.generation, serial };
         let making = job.outbox.store(StoreOp::BeginCheckpoint(id));
-        Step::MakingFolder(UnfinishedCheckpoint { id, applied, decisions }, making)
+        State::MakingFolder(UnfinishedCheckpoint { id, applied, decisions }, making)
     }
 
     fn save(
@@ -274,16 +277,16 @@ fn unfinished(job: &Job) -> &UnfinishedCheckpoint {
     job.journal.unfinished.as_ref().expect("it is in the journal from its snapshot to its pruning")
 }
 
-fn ask_for_files(job: &mut Job, placement: &Placement, id: CheckpointId) -> Step {
+fn ask_for_files(job: &mut Job, placement: &Placement, id: CheckpointId) -> State {
     let folder = job.config.checkpoint_path(id);
-    Step::Writing(job.outbox.call_all(&placement.primaries(), Call::Saved { folder }))
+    State::Writing(job.outbox.call_all(&placement.primaries(), Call::Saved { folder }))
 }
 
-fn prune(job: &mut Job) -> Step {
+fn prune(job: &mut Job) -> State {
     // The best model is the one that the new checkpoint knows of, since a rollback would go by that.
     let best = best_version(job, &unfinished(job).decisions);
     let retention = Retention { latest: job.config.settings.keep_checkpoint_max, best };
-    Step::Pruning(job.outbox.store(StoreOp::Prune(retention)))
+    State::Pruning(job.outbox.store(StoreOp::Prune(retention)))
 }
 
 fn publish(job: &mut Job, complete: &[CheckpointId]) {

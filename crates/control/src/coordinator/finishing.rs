@@ -21,11 +21,11 @@ pub(super) struct Finishing {
     last_version: u64,
     /// The model to export, with its scores.
     chosen: Evaluation,
-    step: Step,
+    state: State,
 }
 
 #[derive(Debug)]
-enum Step {
+enum State {
     /// A job with no validation data scores the records of its last steps, to compare its model with a
     /// constant. It has the sums of the loss that those steps had before they were trained on.
     ScoringLateSteps((f64, f64)),
@@ -51,7 +51,7 @@ impl Finishing {
         let latest = job.journal.decisions.latest.clone().filter(|_| run.data.validation.is_some());
         let chosen =
             latest.unwrap_or(Evaluation { model_version: last_version, ..Evaluation::default() });
-        let mut step = Step::AwaitingCheckpoint;
+        let mut state = State::AwaitingCheckpoint;
         if let (Some(split), None) = (&run.data.training, &run.data.validation)
             && Wanted::for_metrics(&run.spec.metrics).predictions
         {
@@ -62,39 +62,39 @@ impl Finishing {
                 (last_version, plan.epoch_of(last_version)),
                 (split, minibatches),
             );
-            step = Step::ScoringLateSteps(position.least.late_sums);
+            state = State::ScoringLateSteps(position.least.late_sums);
         }
-        Self { reason, last_version, chosen, step }
+        Self { reason, last_version, chosen, state }
     }
 
     pub(super) fn is_publishing(&self) -> bool {
-        matches!(self.step, Step::Publishing(_))
+        matches!(self.state, State::Publishing(_))
     }
 
     /// Gives the reason why the job is over, once its export is stored.
     pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<String> {
         while let Some(next) = self.next_step(job, run)? {
-            self.step = next;
+            self.state = next;
         }
         job.summary.exported_version = Some(self.chosen.model_version);
         report_scores(job, &run.data, self.chosen.clone());
         Ok(self.reason.clone())
     }
 
-    fn next_step(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Option<Step>> {
+    fn next_step(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Option<State>> {
         let version = self.chosen.model_version;
         let find_export =
-            |job: &mut Job| Step::FindingExport(job.outbox.store(StoreOp::VerifyExport(version)));
-        Ok(Some(match &mut self.step {
-            Step::ScoringLateSteps(late_sums) => {
+            |job: &mut Job| State::FindingExport(job.outbox.store(StoreOp::VerifyExport(version)));
+        Ok(Some(match &mut self.state {
+            State::ScoringLateSteps(late_sums) => {
                 // The first step's loss is that of a model which has learnt nothing yet.
                 let loss_before_training =
                     (run.data.plan.late_steps().start > 0).then_some(*late_sums);
                 self.chosen.baselines =
                     await_scores(job, run)?.baselines(&run.data.schema, loss_before_training);
-                Step::AwaitingCheckpoint
+                State::AwaitingCheckpoint
             }
-            Step::AwaitingCheckpoint => {
+            State::AwaitingCheckpoint => {
                 job.set_activity(Activity::Exporting);
                 wait_until(run.checkpoints.is_idle())?;
                 let decisions = &job.journal.decisions;
@@ -105,30 +105,30 @@ impl Finishing {
                 };
                 (self.chosen, job.journal.loaded) = (best, None);
                 run.suspend(job);
-                Step::Journaling
+                State::Journaling
             }
 
-            Step::Journaling => {
+            State::Journaling => {
                 job.sync_journal()?;
                 let claiming = job.outbox.store(StoreOp::ClaimGeneration);
-                Step::Listing(claiming, job.outbox.store(StoreOp::ListCheckpoints))
+                State::Listing(claiming, job.outbox.store(StoreOp::ListCheckpoints))
             }
-            Step::Listing(claiming, listing) => {
+            State::Listing(claiming, listing) => {
                 let (generation, mut all) =
                     (job.outbox.answer(claiming)?, job.outbox.answer(listing)?);
                 run.place(generation);
                 all.retain(|id| id.version <= version);
                 let has_best = all.last().is_some_and(|id| id.version == version);
                 match has_best.then(|| LoadingCheckpoint::begin(job, &all)).flatten() {
-                    Some(loading) => Step::LoadingBest(loading),
+                    Some(loading) => State::LoadingBest(loading),
                     None => find_export(job),
                 }
             }
-            Step::LoadingBest(loading) => match loading.advance(job, run)? {
+            State::LoadingBest(loading) => match loading.advance(job, run)? {
                 Some(_) => count_rows(job, run),
                 None => find_export(job),
             },
-            Step::FindingExport(finding) => {
+            State::FindingExport(finding) => {
                 if job.outbox.answer(finding)? {
                     return Ok(None);
                 }
@@ -142,7 +142,7 @@ impl Finishing {
                 .into());
             }
 
-            Step::CountingRows(counting) => {
+            State::CountingRows(counting) => {
                 let Position { rows: table_rows, waiting_ids, .. } =
                     Position::observed(job.outbox.answers(counting)?);
                 let names = run.spec.tables.iter().map(|table| table.name.clone());
@@ -150,19 +150,19 @@ impl Finishing {
                 job.summary.table_waiting_ids =
                     names.zip(waiting_ids).filter(|(_, ids)| *ids > 0).collect();
                 let (from, spec) = (run.placement().primaries(), run.spec.clone());
-                Step::Exporting(job.outbox.bulk(Bulk::Export { from, spec, version, table_rows }))
+                State::Exporting(job.outbox.bulk(Bulk::Export { from, spec, version, table_rows }))
             }
-            Step::Exporting(exporting) => {
+            State::Exporting(exporting) => {
                 job.outbox.answer(exporting)?;
                 let manifest = run.manifest(job, version).into();
-                Step::Publishing(job.outbox.store(StoreOp::PublishExport(manifest)))
+                State::Publishing(job.outbox.store(StoreOp::PublishExport(manifest)))
             }
-            Step::Publishing(publishing) => return job.outbox.answer(publishing).map(|()| None),
+            State::Publishing(publishing) => return job.outbox.answer(publishing).map(|()| None),
         }))
     }
 }
 
-fn count_rows(job: &mut Job, run: &Run) -> Step {
+fn count_rows(job: &mut Job, run: &Run) -> State {
     let observe = Call::Observe { await_version: 0 };
-    Step::CountingRows(job.outbox.call_all(&run.placement().primaries(), observe))
+    State::CountingRows(job.outbox.call_all(&run.placement().primaries(), observe))
 }

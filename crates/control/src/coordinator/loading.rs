@@ -106,11 +106,11 @@ pub(super) struct LoadingCheckpoint {
     id: CheckpointId,
     /// The checkpoint before it, to tell the user of if this one is damaged.
     previous: Option<CheckpointId>,
-    step: Step,
+    state: State,
 }
 
 #[derive(Debug)]
-enum Step {
+enum State {
     Opening(Pending<Opened>),
     Emptying(Box<Contents>, Pending<()>),
     Restoring(Box<Contents>, Restoring),
@@ -126,42 +126,42 @@ impl LoadingCheckpoint {
     /// Begins on the last of `checkpoints`, if there are any.
     pub(super) fn begin(job: &mut Job, checkpoints: &[CheckpointId]) -> Option<Self> {
         let (&id, earlier) = checkpoints.split_last()?;
-        let step = Step::Opening(job.outbox.store(StoreOp::OpenCheckpoint(id)));
-        Some(Self { id, previous: earlier.last().copied(), step })
+        let state = State::Opening(job.outbox.store(StoreOp::OpenCheckpoint(id)));
+        Some(Self { id, previous: earlier.last().copied(), state })
     }
 
     /// Gives the checkpoint's manifest, or `None` if it is damaged.
     pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Option<Contents>> {
         let id = self.id;
-        let set_aside = |job: &mut Job, why| Step::SettingAside {
+        let set_aside = |job: &mut Job, why| State::SettingAside {
             why,
             claiming: job.outbox.store(StoreOp::ClaimGeneration),
             moving: job.outbox.store(StoreOp::SetAside(id)),
         };
         loop {
-            self.step = match &mut self.step {
-                Step::Opening(opening) => match job.outbox.answer(opening)? {
+            self.state = match &mut self.state {
+                State::Opening(opening) => match job.outbox.answer(opening)? {
                     Opened::Damaged(why) => set_aside(job, why),
                     Opened::Sound(contents) => {
                         check_same_model(job, run, id, &contents)?;
                         let emptying =
                             load_empty(job, run, &contents.applied, contents.prior_steps);
-                        Step::Emptying(contents, emptying)
+                        State::Emptying(contents, emptying)
                     }
                 },
-                Step::Emptying(contents, emptying) => {
+                State::Emptying(contents, emptying) => {
                     job.outbox.answers(emptying)?;
                     let folder = job.config.checkpoint_path(id);
-                    Step::Restoring(
+                    State::Restoring(
                         contents.clone(),
                         Restoring::begin(job, run, folder, Vec::new()),
                     )
                 }
-                Step::Restoring(contents, restoring) => match restoring.advance(job, run)? {
+                State::Restoring(contents, restoring) => match restoring.advance(job, run)? {
                     Some(why) => set_aside(job, why),
                     None => return Ok(Some((**contents).clone())),
                 },
-                Step::SettingAside { why, claiming, moving } => {
+                State::SettingAside { why, claiming, moving } => {
                     let (generation, aside) =
                         (job.outbox.answer(claiming)?, job.outbox.answer(moving)?);
                     run.place(generation);

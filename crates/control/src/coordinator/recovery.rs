@@ -27,12 +27,12 @@ use crate::wording::count;
 
 #[derive(Debug)]
 pub(super) struct Recovering {
-    step: Step,
+    state: State,
     found: Found,
 }
 
 #[derive(Debug)]
-enum Step {
+enum State {
     ClaimingGeneration(Pending<Generation>),
     /// Moves the holders to that generation, and asks what they have.
     Adopting(Pending<Holding>),
@@ -82,13 +82,13 @@ impl Recovering {
             true => Activity::SharingModel,
             false => Activity::LoadingServers,
         });
-        let step = Step::ClaimingGeneration(job.outbox.store(StoreOp::ClaimGeneration));
-        Self { step, found: Found::default() }
+        let state = State::ClaimingGeneration(job.outbox.store(StoreOp::ClaimGeneration));
+        Self { state, found: Found::default() }
     }
 
     pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<()> {
         while let Some(next) = self.next_step(job, run)? {
-            self.step = next;
+            self.state = next;
         }
         job.members.serve(run.placement().clone());
         job.progress.started = true;
@@ -96,58 +96,58 @@ impl Recovering {
     }
 
     /// `None` once recovery is complete.
-    fn next_step(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Option<Step>> {
+    fn next_step(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Option<State>> {
         let found = &mut self.found;
-        Ok(Some(match &mut self.step {
-            Step::ClaimingGeneration(claiming) => {
+        Ok(Some(match &mut self.state {
+            State::ClaimingGeneration(claiming) => {
                 run.place(job.outbox.answer(claiming)?);
                 match job.config.model_to_score() {
-                    None => Step::Adopting(job.outbox.call_all(run.placement(), Call::Adopt)),
+                    None => State::Adopting(job.outbox.call_all(run.placement(), Call::Adopt)),
                     Some(path) => {
                         let open = StoreOp::OpenSource { path: path.to_owned(), to_train: false };
-                        Step::OpeningModel(job.outbox.store(open))
+                        State::OpeningModel(job.outbox.store(open))
                     }
                 }
             }
-            Step::Adopting(adopting) => {
+            State::Adopting(adopting) => {
                 let holdings = job.outbox.answers(adopting)?;
                 *found = take_stock(job, run, holdings);
-                Step::Choosing
+                State::Choosing
             }
-            Step::Choosing => {
+            State::Choosing => {
                 if found.is_adopted {
                     job.sync_journal()?;
                     return Ok(Some(regroup(job, run, found)));
                 }
                 job.journal.loaded = None;
-                Step::Reloading(Reloading::begin(job))
+                State::Reloading(Reloading::begin(job))
             }
-            Step::Reloading(reloading) => {
+            State::Reloading(reloading) => {
                 found.loaded_in = reloading.advance(job, run)?.0;
                 if run.placement().primaries() == *run.placement() {
                     return Ok(Some(regroup(job, run, found)));
                 }
                 job.members.suspend(job.clock.awake);
-                Step::ClaimingAgain(job.outbox.store(StoreOp::ClaimGeneration))
+                State::ClaimingAgain(job.outbox.store(StoreOp::ClaimGeneration))
             }
-            Step::ClaimingAgain(claiming) => {
+            State::ClaimingAgain(claiming) => {
                 run.place(job.outbox.answer(claiming)?);
-                Step::AdoptingAgain(job.outbox.call_all(run.placement(), Call::Adopt))
+                State::AdoptingAgain(job.outbox.call_all(run.placement(), Call::Adopt))
             }
-            Step::AdoptingAgain(adopting) => {
+            State::AdoptingAgain(adopting) => {
                 job.outbox.answers(adopting)?;
                 regroup(job, run, found)
             }
-            Step::Regrouping(regrouping) => {
+            State::Regrouping(regrouping) => {
                 job.outbox.answers(regrouping)?;
                 record_holders(job, run, found)
             }
-            Step::Journaling => {
+            State::Journaling => {
                 job.sync_journal()?;
                 let observe = Call::Observe { await_version: 0 };
-                Step::Observing(job.outbox.call_all(run.placement(), observe))
+                State::Observing(job.outbox.call_all(run.placement(), observe))
             }
-            Step::Observing(observing) => {
+            State::Observing(observing) => {
                 let position = Position::observed(job.outbox.answers(observing)?);
                 if run.placement().is_on_workers() {
                     account_for_lost_copies(job, run, found, &position)?;
@@ -157,9 +157,9 @@ impl Recovering {
                     judged_version: job.journal.decisions.judged_version(),
                     in_progress: job.journal.unfinished.as_ref().map(|unfinished| unfinished.id),
                 });
-                Step::Rewinding(position, rewinding)
+                State::Rewinding(position, rewinding)
             }
-            Step::Rewinding(position, rewinding) => {
+            State::Rewinding(position, rewinding) => {
                 let Rewound { reported_version, checkpoints } = job.outbox.answer(rewinding)?;
                 found.reached = found.reached.max(reported_version);
                 // Workers that keep coming and going must not put the checkpoints off for ever.
@@ -173,25 +173,25 @@ impl Recovering {
                 if checkpoints.is_empty() && job.journal.unfinished.is_none() {
                     run.checkpoints.begin(job, &placement, AfterSave::Resume);
                 }
-                Step::SavingFirstWeights
+                State::SavingFirstWeights
             }
-            Step::SavingFirstWeights => {
+            State::SavingFirstWeights => {
                 wait_until(!run.checkpoints.is_pausing())?;
                 return Ok(None);
             }
 
-            Step::OpeningModel(opening) => {
+            State::OpeningModel(opening) => {
                 let source = job.outbox.answer(opening)?;
                 check_model_to_score(run, &source)?;
-                Step::Emptying(source, load_empty(job, run, &Applied::default(), 0))
+                State::Emptying(source, load_empty(job, run, &Applied::default(), 0))
             }
-            Step::Emptying(source, emptying) => {
+            State::Emptying(source, emptying) => {
                 job.outbox.answers(emptying)?;
                 job.progress.epoch = source.manifest.epochs;
                 job.summary.model_version = source.manifest.model_version;
-                Step::Filling(Filling::begin(job, run, source, Vec::new()))
+                State::Filling(Filling::begin(job, run, source, Vec::new()))
             }
-            Step::Filling(filling) => return filling.advance(job, run).map(|()| None),
+            State::Filling(filling) => return filling.advance(job, run).map(|()| None),
         }))
     }
 }
@@ -244,26 +244,26 @@ fn take_stock(job: &mut Job, run: &mut Run, holdings: Vec<Holding>) -> Found {
 }
 
 /// Has workers that hold copies form a group, in which any that is behind first copies the primary.
-fn regroup(job: &mut Job, run: &Run, found: &Found) -> Step {
+fn regroup(job: &mut Job, run: &Run, found: &Found) -> State {
     let (placement, versions) = (run.placement(), &found.versions);
     if !placement.is_on_workers() {
         return record_holders(job, run, found);
     }
-    Step::Regrouping(job.outbox.call_each(placement, |rank, _| Call::Regroup {
+    State::Regrouping(job.outbox.call_each(placement, |rank, _| Call::Regroup {
         placement: placement.clone(),
         rank: rank as u32,
         copy: rank > 0 && (versions[rank].is_none() || versions[rank] < versions[0]),
     }))
 }
 
-fn record_holders(job: &mut Job, run: &Run, found: &Found) -> Step {
+fn record_holders(job: &mut Job, run: &Run, found: &Found) -> State {
     job.journal.loaded = Some(LoadedModel {
         instances: run.holders.iter().map(|(_, instance)| instance.clone()).collect(),
         loaded_in: Generation(found.loaded_in),
         digest: model_digest(job, run),
         are_replicas: run.placement().is_on_workers(),
     });
-    Step::Journaling
+    State::Journaling
 }
 
 /// Counts the deaths that led to an all-reduce job's new group against the work that they were on. After

@@ -16,7 +16,7 @@ use crate::requests::{Call, Holding, Source, StoreOp};
 
 #[derive(Debug)]
 pub(super) struct Reloading {
-    step: Step,
+    state: State,
     /// The model that a warm start takes its weights from.
     source: Option<Arc<Source>>,
     /// What to tell of the warm start, once it has been made.
@@ -25,7 +25,7 @@ pub(super) struct Reloading {
 }
 
 #[derive(Debug)]
-enum Step {
+enum State {
     Listing(Pending<Vec<CheckpointId>>),
     /// Tries the last of these. If it is damaged, the one before it is next.
     Loading(Vec<CheckpointId>, LoadingCheckpoint),
@@ -47,25 +47,25 @@ enum Step {
 
 impl Reloading {
     pub(super) fn begin(job: &mut Job) -> Self {
-        let step = Step::Listing(job.outbox.store(StoreOp::ListCheckpoints));
-        Self { step, source: None, remarks: Vec::new(), loaded_in: Generation(0) }
+        let state = State::Listing(job.outbox.store(StoreOp::ListCheckpoints));
+        Self { state, source: None, remarks: Vec::new(), loaded_in: Generation(0) }
     }
 
     /// Gives the generation in which the primaries were loaded.
     pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Generation> {
         while let Some(next) = self.next_step(job, run)? {
-            self.step = next;
+            self.state = next;
         }
         Ok(self.loaded_in)
     }
 
-    fn next_step(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Option<Step>> {
-        Ok(Some(match &mut self.step {
-            Step::Listing(listing) => {
+    fn next_step(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Option<State>> {
+        Ok(Some(match &mut self.state {
+            State::Listing(listing) => {
                 let checkpoints = job.outbox.answer(listing)?;
                 self.try_latest(job, run, checkpoints)
             }
-            Step::Loading(checkpoints, loading) => {
+            State::Loading(checkpoints, loading) => {
                 let Some(contents) = loading.advance(job, run)? else {
                     let earlier = checkpoints[..checkpoints.len() - 1].to_vec();
                     return Ok(Some(self.try_latest(job, run, earlier)));
@@ -77,43 +77,43 @@ impl Reloading {
                 return Ok(None);
             }
 
-            Step::OpeningSource(opening) => {
+            State::OpeningSource(opening) => {
                 self.source = Some(job.outbox.answer(opening).map_err(of_warm_start)?);
                 self.start_from_nothing(job, run)
             }
-            Step::Emptying(emptying) => {
+            State::Emptying(emptying) => {
                 job.outbox.answers(emptying)?;
                 job.members.serve(run.placement().primaries());
                 job.assign([Task::Initialize], Policy::Queue);
-                Step::Initializing
+                State::Initializing
             }
-            Step::Initializing => {
+            State::Initializing => {
                 run.await_tasks(job)?;
                 let Some(source) = &self.source else { return Ok(None) };
                 job.assign(warm_start::comparison(run, source), Policy::Queue);
-                Step::Comparing
+                State::Comparing
             }
 
-            Step::Comparing => {
+            State::Comparing => {
                 run.await_tasks(job)?;
                 let reshapings = std::mem::take(&mut job.results.reshapings);
                 self.remarks = warm_start::check(job, run, self.source(), &reshapings)?;
                 job.members.suspend(job.clock.awake);
-                Step::ClaimingGeneration(reshapings, job.outbox.store(StoreOp::ClaimGeneration))
+                State::ClaimingGeneration(reshapings, job.outbox.store(StoreOp::ClaimGeneration))
             }
-            Step::ClaimingGeneration(reshapings, claiming) => {
+            State::ClaimingGeneration(reshapings, claiming) => {
                 run.place(job.outbox.answer(claiming)?);
-                Step::Adopting(
+                State::Adopting(
                     std::mem::take(reshapings),
                     job.outbox.call_all(run.placement(), Call::Adopt),
                 )
             }
-            Step::Adopting(reshapings, adopting) => {
+            State::Adopting(reshapings, adopting) => {
                 job.outbox.answers(adopting)?;
                 let reshapings = std::mem::take(reshapings);
-                Step::Filling(Filling::begin(job, run, self.source(), reshapings))
+                State::Filling(Filling::begin(job, run, self.source(), reshapings))
             }
-            Step::Filling(filling) => {
+            State::Filling(filling) => {
                 filling.advance(job, run).map_err(of_warm_start)?;
                 self.remarks.iter().for_each(|remark| job.outbox.tell(remark));
                 return Ok(None);
@@ -125,25 +125,30 @@ impl Reloading {
         self.source.as_ref().expect("only a warm start gets this far")
     }
 
-    fn try_latest(&mut self, job: &mut Job, run: &mut Run, checkpoints: Vec<CheckpointId>) -> Step {
+    fn try_latest(
+        &mut self,
+        job: &mut Job,
+        run: &mut Run,
+        checkpoints: Vec<CheckpointId>,
+    ) -> State {
         if let Some(loading) = LoadingCheckpoint::begin(job, &checkpoints) {
-            return Step::Loading(checkpoints, loading);
+            return State::Loading(checkpoints, loading);
         }
         match job.config.settings.checkpoint_dir_for_init.clone() {
             Some(path) => {
-                Step::OpeningSource(job.outbox.store(StoreOp::OpenSource { path, to_train: true }))
+                State::OpeningSource(job.outbox.store(StoreOp::OpenSource { path, to_train: true }))
             }
             None => self.start_from_nothing(job, run),
         }
     }
 
-    fn start_from_nothing(&mut self, job: &mut Job, run: &mut Run) -> Step {
+    fn start_from_nothing(&mut self, job: &mut Job, run: &mut Run) -> State {
         let prior_steps =
             self.source.as_ref().and_then(|source| source.checkpoint_steps).unwrap_or(0);
         (job.journal.decisions, job.journal.prior_steps) = (Decisions::default(), prior_steps);
         run.checkpoints.note_loaded(None);
         self.loaded_in = run.placement().generation;
-        Step::Emptying(load_empty(job, run, &Applied::default(), prior_steps))
+        State::Emptying(load_empty(job, run, &Applied::default(), prior_steps))
     }
 }
 

@@ -22,11 +22,11 @@ use crate::requests::{Call, Observation};
 pub(super) struct Training {
     cut: u64,
     period: Period,
-    step: Step,
+    state: State,
 }
 
 #[derive(Debug)]
-enum Step {
+enum State {
     /// Lets the servers, which are at this position, take pushes up to the cut.
     Advancing(Position, Pending<()>),
     /// Watches them. These deaths came before the call, so its answer shows what the workers died on.
@@ -43,23 +43,23 @@ impl Training {
         let advancing =
             job.outbox.call_all(run.placement(), Call::Advance { limit: cut, rate_scale });
         let period = Period::new(run.meter.latest(), &position, job.clock.real);
-        Self { cut, period, step: Step::Advancing(position, advancing) }
+        Self { cut, period, state: State::Advancing(position, advancing) }
     }
 
     /// Gives the servers' position once they are all at the cut.
     pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Position> {
         loop {
-            match &mut self.step {
-                Step::Advancing(position, advancing) => {
+            match &mut self.state {
+                State::Advancing(position, advancing) => {
                     job.outbox.answers(advancing)?;
                     let (tasks, policy) = tasks(job, run, position, self.cut);
                     job.assign(tasks, policy);
                 }
                 // The servers show what a worker died on only until another has gone past it, so a
                 // death cuts the wait short.
-                Step::Watching(deaths, _)
+                State::Watching(deaths, _)
                     if deaths.is_empty() && !job.open_losses.workers.is_empty() => {}
-                Step::Watching(deaths, watching) => {
+                State::Watching(deaths, watching) => {
                     let position = Position::observed(job.outbox.answers(watching)?);
                     run.observe(job, &position);
                     run.assign_blame(job, std::mem::take(deaths), Some(&position))?;
@@ -75,11 +75,11 @@ impl Training {
                     }
                 }
             }
-            self.step = self.watch(job, run);
+            self.state = self.watch(job, run);
         }
     }
 
-    fn watch(&self, job: &mut Job, run: &Run) -> Step {
+    fn watch(&self, job: &mut Job, run: &Run) -> State {
         let deaths = std::mem::take(&mut job.open_losses.workers);
         let await_version = match () {
             () if !deaths.is_empty() => 0,
@@ -87,7 +87,7 @@ impl Training {
             () if !run.meter.is_warm() => self.cut.min(run.meter.latest().version() + 1),
             () => self.cut,
         };
-        Step::Watching(
+        State::Watching(
             deaths,
             job.outbox.call_all(run.placement(), Call::Observe { await_version }),
         )

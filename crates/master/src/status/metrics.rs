@@ -39,10 +39,13 @@ fn targets(master: &Master, own_host: &str) -> Value {
         details: details(master, false),
         ..Default::default()
     };
+    let own_ip = master.addr.parse::<SocketAddr>().ok().map(|addr| addr.ip());
     let target = |(Process { role, id, addr, .. }, vitals): (&Process, Option<&Vitals>)| {
         let (port, ip) = (vitals?.metrics_port?, addr.parse::<SocketAddr>().map(|addr| addr.ip()));
         let target = match ip {
-            Ok(ip) if ip.is_loopback() || ip.is_unspecified() => format!("{own_host}:{port}"),
+            Ok(ip) if ip.is_loopback() || ip.is_unspecified() || Some(ip) == own_ip => {
+                format!("{own_host}:{port}")
+            }
             Ok(ip) => SocketAddr::new(ip, port).to_string(),
             // A name from --ps-addrs.
             Err(_) => format!("{}:{port}", addr.rsplit_once(':')?.0),

@@ -125,7 +125,9 @@ fn to_argument(value: &Value) -> Argument {
         Value::Array(items) => {
             Some(List(argument::List { items: items.iter().map(to_argument).collect() }))
         }
-        number => number.as_u64().map(Whole).or(number.as_f64().map(Number)),
+        Value::Number(number) => number.as_u64().map(Whole).or(number.as_f64().map(Number)),
+        Value::Null => None,
+        Value::String(_) | Value::Object(_) => unreachable!("no call takes text or a table"),
     };
     Argument { value }
 }

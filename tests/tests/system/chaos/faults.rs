@@ -16,6 +16,8 @@ const FAULTS: usize = 7;
 const AIM: Duration = Duration::from_millis(300);
 /// On a busy machine a job may reach its export before its faults. It is then run again.
 const ATTEMPTS: usize = 4;
+/// Only turns a hang into a failure.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Moment {
@@ -47,7 +49,11 @@ pub type Delivered = Vec<(Moment, Fault, Role)>;
 struct Run<'a> {
     cluster: &'a Cluster,
     disk: &'a Disk,
+    seed: u64,
     rng: Rng,
+    began: Instant,
+    /// The faults that have yet to be undone, each with its process and its end.
+    lasting: Vec<(Role, Instant)>,
     launcher: Launcher,
     /// Of workers and of servers.
     counts: (u32, u32),
@@ -65,10 +71,19 @@ impl<'a> Run<'a> {
 
     /// After a failure of the disk, runs the same command again, as a user or a scheduler would.
     fn has_ended(&mut self) -> bool {
+        assert!(
+            self.began.elapsed() < PATIENCE,
+            "seed {} hangs after {:?}",
+            self.seed,
+            self.delivered
+        );
         if !self.cluster.has_ended() {
             return false;
         }
-        if !self.may_fail || self.cluster.wait().unwrap().exit_code != Some(1) {
+        let outcome = self.cluster.wait().unwrap();
+        // With its logs and summary on the failing disk, the job may have left no cause.
+        let is_disks = outcome.cause.is_empty() || outcome.cause.contains("Input/output error");
+        if !(self.may_fail && is_disks && outcome.exit_code == Some(1)) {
             return true;
         }
         while *self.disk.health.lock().unwrap() == Health::Failing {
@@ -148,6 +163,12 @@ impl<'a> Run<'a> {
         };
         let (role, other) =
             self.pick(&[(Role::Master, worker), (holder, Role::Master), (worker, holder)]);
+        // A second fault on one process would be undone with the first.
+        self.lasting.retain(|&(_, end)| Instant::now() < end + AIM);
+        let lasts = matches!(fault, Freeze | Cut | Drop | Delay | CutLink);
+        if lasts && self.lasting.iter().any(|&(own, _)| own == role) {
+            return None;
+        }
         // Some end before anyone gives up, and some after.
         let length = self.pick(&[SILENCE / 20, SILENCE / 4, SILENCE * 3 / 2]);
         let set_health = move |health| *disk.health.lock().unwrap() = health;
@@ -168,10 +189,14 @@ impl<'a> Run<'a> {
             Kill => Some(cluster.kill(role)),
             Terminate => Some(cluster.terminate(role)),
             Freeze => Some(cluster.freeze(role)),
+            Scale if disk.is_exporting.load(SeqCst) => Some(false),
             Scale => {
+                // The master answers once it has stored the new size, so no write may be held up.
+                disk.may_export.store(true, SeqCst);
                 let counts = (self.pick(&[1, 2, 3]), self.pick(&[1, 2, 3]) * servers.min(1));
                 let is_new = counts != self.counts && cluster.scale(counts.0, counts.1).is_ok();
                 self.counts = if is_new { counts } else { self.counts };
+                disk.may_export.store(false, SeqCst);
                 Some(is_new)
             }
             KillAll => Some(cluster.restart_all().is_ok()),
@@ -185,7 +210,7 @@ impl<'a> Run<'a> {
             Delay => cluster.delay(role, Duration::from_millis(30)).map(|()| None).unwrap(),
             CutLink => cluster.cut_link(role, other).map(|()| None).unwrap(),
         };
-        // A harm to connections or files hits nothing until there is one.
+        // Wait until a connection or a file call meets the fault.
         while is_known.is_none() && !has_hit() && start.elapsed() < AIM {
             sleep(Duration::from_millis(1));
         }
@@ -193,6 +218,7 @@ impl<'a> Run<'a> {
             undo();
             return None;
         }
+        self.lasting.extend(lasts.then(|| (role, Instant::now() + length)));
         scope.spawn(move || {
             sleep(length);
             undo();
@@ -204,6 +230,8 @@ impl<'a> Run<'a> {
     fn deliver_all<'scope>(&mut self, scope: &'scope Scope<'scope, 'a>) {
         use Moment::*;
         for number in 0..FAULTS {
+            // Its own generator, so that draws which missed don't change the later faults.
+            self.rng = Rng::new(self.seed, Purpose::Minibatch, &[number as u64]);
             let wanted = match number {
                 0 => StartUp,
                 _ if number == FAULTS - 1 => Export,
@@ -259,6 +287,9 @@ fn attempt(
         let mut run = Run {
             cluster: &cluster,
             disk: &disk,
+            seed,
+            began: Instant::now(),
+            lasting: Vec::new(),
             rng: Rng::new(seed, Purpose::Minibatch, &[]),
             launcher,
             counts: (2, servers),
@@ -286,5 +317,11 @@ fn attempt(
         }
         run.delivered
     };
-    intercept(&folder, |call, _, waited| disk.judge(call, waited), || job.start().unwrap(), follow)
+    // Every wake-up of a thread is a read and a write, so seeing those would slow a job severalfold.
+    intercept(
+        (&folder, &["read", "write"]),
+        |call, _, waited| disk.judge(call, waited),
+        || job.start().unwrap(),
+        follow,
+    )
 }

@@ -34,7 +34,7 @@ impl Disk {
         if call.program.starts_with("system-") {
             return Verdict::Pass;
         }
-        let is_export = call.verb == "write" && call.path.contains("partial-model");
+        let is_export = call.verb == "sync" && call.path.contains("partial-model");
         self.is_exporting.fetch_or(is_export, SeqCst);
         let verdict = match *self.health.lock().unwrap() {
             Health::Failing => Verdict::Fail,

@@ -9,14 +9,16 @@ use async_trait::async_trait;
 use aws_config::Region;
 use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::provider_config::ProviderConfig;
+use aws_credential_types::Credentials;
 use aws_credential_types::provider::ProvideCredentials;
 use futures_util::FutureExt;
 use gradhive_core::{printable, quoted};
 use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AwsCredential};
 
-/// Keys are renewed this long before they expire.
+/// Keys are renewed from this long before they expire, with a pause between attempts.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(300);
+const RENEWAL_PAUSE: Duration = Duration::from_secs(30);
 /// The keys of a profile that say where its credentials come from.
 const SOURCES: [&str; 5] =
     ["aws_access_key_id", "credential_process", "role_arn", "sso_session", "sso_start_url"];
@@ -135,7 +137,8 @@ pub(super) struct NoKeys(String);
 #[derive(Debug)]
 struct ProfileKeys {
     source: ProfileFileCredentialsProvider,
-    last: tokio::sync::Mutex<Option<aws_credential_types::Credentials>>,
+    /// With when they were last asked for.
+    last: tokio::sync::Mutex<Option<(Credentials, SystemTime)>>,
 }
 
 #[async_trait]
@@ -143,15 +146,23 @@ impl CredentialProvider for ProfileKeys {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        let mut last = self.last.lock().await;
-        let soon = SystemTime::now() + RENEWAL_MARGIN;
-        let keys = match last.take().filter(|keys| keys.expiry().is_none_or(|end| end > soon)) {
-            Some(keys) => keys,
-            None => self.source.provide_credentials().await.map_err(|error| {
-                object_store::Error::Generic { store: "S3", source: NoKeys(causes(&error)).into() }
-            })?,
+        let (mut last, now) = (self.last.lock().await, SystemTime::now());
+        let lasts = |keys: &Credentials, time| keys.expiry().is_none_or(|end| end > now + time);
+        let (keys, _) = match last.clone().filter(|(keys, _)| lasts(keys, Duration::ZERO)) {
+            Some((keys, asked)) if lasts(&keys, RENEWAL_MARGIN) || now < asked + RENEWAL_PAUSE => {
+                last.insert((keys, asked))
+            }
+            valid => {
+                // If no new keys can be had, the old ones serve until they expire.
+                let renewed = self.source.provide_credentials().await;
+                let keys = renewed.or_else(|error| valid.map(|(keys, _)| keys).ok_or(error));
+                let keys = keys.map_err(|error| object_store::Error::Generic {
+                    store: "S3",
+                    source: NoKeys(causes(&error)).into(),
+                })?;
+                last.insert((keys, now))
+            }
         };
-        let keys = last.insert(keys);
         Ok(Arc::new(AwsCredential {
             key_id: keys.access_key_id().to_owned(),
             secret_key: keys.secret_access_key().to_owned(),
