@@ -45,7 +45,7 @@ fn check_silence(folder: &JobFolder, heard: Instant) -> Result<()> {
         .contact()?
         .map_or(String::new(), |contact| format!(" (pid {} at {})", contact.pid, contact.addr));
     Err(Error::failed(format!(
-        "the master{master} didn't answer for {longest:?}; see {}, and run this as the job's user, with its S3 keys or GRADHIVE_TOKEN if it had any",
+        "the master{master} didn't answer for {longest:?}; see {}",
         folder.logs().path(Role::Master).display()
     )))
 }

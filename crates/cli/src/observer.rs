@@ -34,6 +34,9 @@ impl Observer {
     }
 }
 
+/// Stands for the activity of a job that another user runs.
+pub const NO_TOKEN: &str = "you lack its token, so this is as of its last checkpoint";
+
 fn of_folder(
     folder: &JobFolder,
     live: Option<(ProgressResponse, Details)>,
@@ -65,7 +68,7 @@ async fn ask(
     with_history: bool,
 ) -> Result<Option<(ProgressResponse, Details)>> {
     // A new master holds the folder for a moment before it listens.
-    for _ in 0..3 {
+    for attempts_left in (0..3).rev() {
         if !remote::has_master(folder).await? {
             break;
         }
@@ -74,6 +77,11 @@ async fn ask(
             // The job may end between the two calls.
             let details = remote.call(|client| ask_details(client, with_history)).await?;
             return Ok(Some((progress, details.and_then(Result::ok).unwrap_or_default())));
+        }
+        if attempts_left == 0 && remote.was_refused() {
+            let activity = NO_TOKEN.to_owned();
+            let progress = ProgressResponse { activity, ..from_folder(folder, true)? };
+            return Ok(Some((progress, details_from_folder(folder, with_history)?)));
         }
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
     }

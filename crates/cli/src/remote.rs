@@ -1,13 +1,14 @@
 //! Calls whichever master a job folder has now.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_monitor::Details;
 use gradhive_rpc::proto::{DetailsRequest, ProgressRequest, ProgressResponse, StopRequest};
 use gradhive_rpc::{CallError, MasterClient, Peer, Tls, Token, Wire};
 use gradhive_storage::{JobFolder, MasterContact, store};
+use tonic::Code;
 
 pub const DEADLINE: Duration = Duration::from_secs(1);
 /// `--detach` waits this long for a job to get through its start, where most mistakes show.
@@ -88,15 +89,17 @@ pub struct Remote {
     folder: JobFolder,
     /// Kept while it answers.
     master: Option<Peer<MasterClient>>,
+    /// Since when the token has been missing or wrong.
+    refused_since: Option<Instant>,
 }
 
 impl Remote {
     pub fn new(folder: &JobFolder) -> Self {
-        Self { folder: folder.clone(), master: None }
+        Self { folder: folder.clone(), master: None, refused_since: None }
     }
 
     /// Makes one attempt. `None` if no master of this job answered. A folder that can't be read is
-    /// an error, so that a healthy master doesn't pass for silent.
+    /// an error, and so is a lasting lack of the token, so that a healthy master doesn't pass for silent.
     pub async fn call<T, F>(
         &mut self,
         attempt: impl FnMut(MasterClient) -> F,
@@ -108,18 +111,41 @@ impl Remote {
             Some(master) => master,
             None => match self.connect()? {
                 Some(master) => master,
-                None => return Ok(None),
+                None => {
+                    let is_local =
+                        self.folder.contact()?.is_some_and(|own| own.kubernetes.is_none());
+                    let lacks_token = is_local && secret(&self.folder)?.is_none();
+                    return self.note_refusal(lacks_token).map(|()| None);
+                }
             },
         };
         let answer = master.call(DEADLINE, attempt).await.map(tonic::Response::into_inner);
-        if answer
-            .as_ref()
-            .is_err_and(|error| matches!(error.code(), None | Some(tonic::Code::Unauthenticated)))
-        {
+        let code = answer.as_ref().err().map(CallError::code);
+        self.note_refusal(code == Some(Some(Code::Unauthenticated)))?;
+        if matches!(code, Some(None | Some(Code::Unauthenticated))) {
             return Ok(None);
         }
         self.master = Some(master);
         Ok(Some(answer))
+    }
+
+    /// Whether the last call failed for want of the token.
+    pub fn was_refused(&self) -> bool {
+        self.refused_since.is_some()
+    }
+
+    /// While one master follows another, the folder's address and token may not match for a moment.
+    fn note_refusal(&mut self, is_refused: bool) -> Result<()> {
+        let is_refused = is_refused && self.folder.is_running()?;
+        self.refused_since = is_refused.then(|| self.refused_since.unwrap_or_else(Instant::now));
+        if self.refused_since.is_some_and(|since| since.elapsed() >= RELAUNCH_WAIT) {
+            return Err(Error::input(format!(
+                "you can read {}, but lack the token to control its running job; \
+                 run this as the job's user, with its GRADHIVE_TOKEN or its S3 keys if it had any",
+                self.folder.path().display()
+            )));
+        }
+        Ok(())
     }
 
     fn connect(&self) -> Result<Option<Peer<MasterClient>>> {

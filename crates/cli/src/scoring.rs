@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use gradhive_core::Result;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{Device, JobFlags, Launcher, NameList, PathList, Settings};
+use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_launch::{Consent, JobSpec, change_on_disk, zoo_to_score};
 use gradhive_model::metrics::Metric;
 use gradhive_process::working_dir;
@@ -157,6 +157,18 @@ impl Scoring {
 
     pub fn run(&mut self) -> Result<Summary, Failure> {
         let outcome = supervise::run(self.job_spec.clone());
+        let model = self.job_spec.evaluate_model.as_deref().expect("`new` has set it");
+        if matches!(
+            outcome,
+            Err(Failure::Told(1 | 2) | Failure::Own(Error { kind: ErrorKind::Input, .. }))
+        ) && Saved::to_score(model).is_err_and(|error| error.kind == ErrorKind::Input)
+        {
+            return Err(Failure::Own(Error::failed(format!(
+                "{} was removed before it was loaded, as a running job does with its older checkpoints; \
+                 try again, stop the job first, or train with a higher --keep-checkpoint-max",
+                model.display()
+            ))));
+        }
         // The error may point at the logs.
         self.scratch.disable_cleanup(matches!(outcome, Err(Failure::Told(1) | Failure::Own(_))));
         outcome

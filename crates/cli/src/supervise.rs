@@ -291,6 +291,7 @@ impl Supervisor {
                         self.display.progress(&progress);
                         silence = Duration::ZERO;
                     }
+                    None if self.remote.was_refused() => {}
                     None => silence += asked.elapsed().min(2 * remote::DEADLINE + POLL),
                 },
             }

@@ -73,6 +73,12 @@ impl CallError {
         }
     }
 
+    /// Whether a server said that it is out of memory. HTTP/2's own refusals have that code too.
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::Refused { status, .. }
+            if status.code() == Code::ResourceExhausted && std::error::Error::source(status).is_none())
+    }
+
     /// The status code, if the peer answered.
     pub fn code(&self) -> Option<Code> {
         match self {

@@ -107,8 +107,8 @@ impl<'a> Trainer<'a> {
                     self.lap(Phase::Wait);
                 }
                 Err(Halt::Superseded) => session = None,
-                // A server is out of memory, which no other worker would fare better with.
-                Err(Halt::Call(error)) if error.code() == Some(tonic::Code::ResourceExhausted) => {
+                // No other worker would fare better, so the job fails.
+                Err(Halt::Call(error)) if error.is_out_of_memory() => {
                     return Err(Halt::Fault(error.into()));
                 }
                 Err(Halt::Call(error)) => {

@@ -89,7 +89,7 @@ pub(super) fn report_scores(job: &mut Job, data: &DataInfo, evaluation: Evaluati
     };
     let remedy = match data.training {
         Some(_) => {
-            "check the features and the label, or try more --num-epochs or another --learning-rate"
+            "check the features and the label, or try more or fewer --num-epochs, or another --learning-rate"
         }
         None => "check that the data is like the training data",
     };

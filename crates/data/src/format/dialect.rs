@@ -98,8 +98,8 @@ pub(super) fn open(
         let why = match head.1 || rows.len() == SAMPLE_ROWS {
             true => "found no columns; separate them with commas, tabs, semicolons, | or ::",
             false => {
-                "the first row must end within the file's first 1 MiB; remove any blank lines above it, \
-                 or keep so many columns as lists in Parquet"
+                "the first row must end within the file's first 1 MiB; keep so many columns as lists \
+                 in Parquet, or remove any run of blank lines above it"
             }
         };
         return Err(file.malformed(start, why));

@@ -81,6 +81,20 @@ fn the_folder_gives_control_only_with_the_masters_keys() {
         });
         assert_eq!(refusal.code(), Some(tonic::Code::Unauthenticated));
 
+        if !has_lasting_keys {
+            write_profiles(&elsewhere, &s3);
+            let pid = || json(&s3, "job/master.json")["pid"].clone();
+            let (before, run) =
+                (pid(), |line: &str| elsewhere.spawn(&format!("{keys} {line}")).wait());
+            let said = run("gradhive status s3://bucket/job").expect(0, "").stdout;
+            assert!(said.contains("you lack its token") && !said.contains("http://"), "{said}");
+            run("gradhive stop s3://bucket/job").expect(2, "lack the token");
+            // A refusal is no silence, for which it would replace the master.
+            let follow = "gradhive train s3://bucket/job/job.toml --silence-timeout 2s";
+            run(follow).expect(2, "lack the token");
+            assert_eq!(pid(), before);
+        }
+
         // Lasting keys work from any machine, and others from the user's own home.
         let place = if has_lasting_keys { &elsewhere } else { &home };
         place.spawn(&format!("{keys} gradhive stop s3://bucket/job")).wait().expect(0, "");

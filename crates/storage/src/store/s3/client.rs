@@ -114,7 +114,7 @@ impl Bucket {
             | (_, Some("AccessDenied" | "InvalidAccessKeyId" | "SignatureDoesNotMatch")) => {
                 io::Error::new(
                     ErrorKind::PermissionDenied,
-                    "S3 denies access; check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and the bucket's policy",
+                    "S3 denies access; check the keys, in AWS_ACCESS_KEY_ID or your profile, and the bucket's policy",
                 )
             }
             (_, Some("PermanentRedirect" | "AuthorizationHeaderMalformed")) => {
