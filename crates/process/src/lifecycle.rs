@@ -48,6 +48,8 @@ pub async fn timeout_awake<T>(longest: Duration, future: impl Future<Output = T>
 pub fn exit_with(outcome: Result<()>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     tracing::error!("{error}");
+    // Standard error may be the log too, and a launcher looks for the cause in its last line.
+    crate::flush_log();
     crate::say(&format!("error: {error}"));
     ExitCode::from(error.exit_code())
 }
