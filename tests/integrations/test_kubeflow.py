@@ -89,7 +89,10 @@ def test_the_outputs_are_those_of_the_exported_step(train, tmp_path):
     }
     outputs = train(**given).outputs
 
-    summary = json.loads((job / "summary.json").read_text())
+    summary = json.loads(
+        (job / "summary.json").read_text(),
+        object_hook=lambda table: {key: own for key, own in table.items() if own is not None},
+    )
     assert (summary["exported_version"], summary["model_version"]) == (20, 30)
     assert outputs["summary"] == summary
     assert outputs["metrics"].metadata == summary["metrics"]

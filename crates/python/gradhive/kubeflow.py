@@ -123,4 +123,9 @@ def gradhive_train(
     for name, value in job.metrics.items():
         metrics.log_metric(name, value)
     Path(metrics.path).write_text(json.dumps(job.metrics))
-    Path(summary).write_text(json.dumps(job.summary))
+    # The SDK refuses a parameter that holds a null.
+    without_nulls = json.loads(
+        json.dumps(job.summary),
+        object_hook=lambda table: {key: own for key, own in table.items() if own is not None},
+    )
+    Path(summary).write_text(json.dumps(without_nulls))

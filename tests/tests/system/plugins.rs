@@ -90,9 +90,10 @@ fn a_fault_in_a_model_fails_the_job_with_its_cause() {
             "step 1 (minibatch 0): the model: it panicked: mat1 and mat2 shapes cannot be multiplied",
         ),
         ("infinite_gradient", "the update of `root` is NaN or infinite"),
-        ("clamping --num-epochs 2", "changed `weight` in place"),
         ("crash", "3 workers died on minibatch 0"),
         ("verbose", "the model: blah blah"),
+        // Last, since it trains for an epoch, after which the folder is that job's.
+        ("clamping --num-epochs 2", "changed `weight` in place"),
     ] {
         sandbox
             .run(&format!("gradhive train --job-dir job {FLAGS} --model-def {model}"))

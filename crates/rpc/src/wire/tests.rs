@@ -17,7 +17,7 @@ fn sent<M: Message + Default, T: Wire<M>>(value: &T) -> T {
 const OPTIMIZERS: [&str; 7] = ["sgd", "adam", "adamw", "amsgrad", "adagrad", "rmsprop", "ftrl"];
 const SCHEDULES: [&str; 5] = [
     "constant",
-    "warmup(warmup_steps=7)",
+    "warmup(steps=7)",
     "piecewise(steps=[3,9],factors=[1,0.25])",
     "cosine(steps=40,min_factor=0.1)",
     "plateau(factor=0.7,patience=2)",
