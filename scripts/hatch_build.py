@@ -20,7 +20,8 @@ finder = runpy.run_path(str(FINDER))
 
 class Dependencies(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
-        metadata["dependencies"] = [f"torch=={finder['wanted_version']()}", "numpy", "pyarrow"]
+        others = ["cloudpickle>=3", "numpy", "pyarrow", "tqdm"]
+        metadata["dependencies"] = [f"torch=={finder['wanted_version']()}", *others]
 
 
 class Programs(BuildHookInterface):

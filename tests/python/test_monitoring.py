@@ -22,6 +22,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 # Only turns a hang into a failure.
 PATIENCE_S = 600
 CENSUS = [ROOT / "examples/census.toml", "--job-dir=job", "--num-epochs=1000000"]
+HPARAMS = "_hparams_/session_start_info"
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
@@ -120,7 +121,8 @@ def test_tensorboard_has_each_step_once_through_a_lost_server_and_a_resume():
 
     def followed():
         follower.Reload()
-        tensors = {tag: follower.Tensors(tag) for tag in follower.Tags()["tensors"]}
+        tags = set(follower.Tags()["tensors"]) - {HPARAMS}
+        tensors = {tag: follower.Tensors(tag) for tag in tags}
         return {
             tag: [(event.step, event.tensor_proto.float_val[0]) for event in events]
             for tag, events in tensors.items()
@@ -156,6 +158,12 @@ def test_tensorboard_has_each_step_once_through_a_lost_server_and_a_resume():
         expected = curves()
         assert resumed.returncode == 143 and followed() == expected
         until(lambda: all(served(tag) == points for tag, points in expected.items()))
+        request = json.dumps({"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 9})
+        groups = url.replace("scalars/scalars", "hparams/session_groups")
+        (group,) = until(lambda: json.loads(get(groups, request=request) or "{}").get("sessionGroups"))
+        hparams = group["hparams"]
+        assert (hparams["model_def"], hparams["minibatch_size"], hparams["use_async"]) == ("lr", 8, True)
+        assert "validation/auc" in [value["name"]["tag"] for value in group["metricValues"]]
     assert command.returncode == 3 and not get(url, run=".", tag="train/loss")
 
     assert {"train/loss", "validation/auc"} < set(expected) and len(expected) >= 9
@@ -164,7 +172,7 @@ def test_tensorboard_has_each_step_once_through_a_lost_server_and_a_resume():
     files = Path("job/tensorboard").iterdir()
     events = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
     points = [(value.tag, event.step) for event in events for value in event.summary.value]
-    assert len(points) == len(set(points)) == sum(map(len, expected.values()))
+    assert len(points) == len(set(points)) == 1 + sum(map(len, expected.values()))
 
 
 def test_prometheus_finds_and_scrapes_every_role_and_a_replaced_worker():
@@ -267,3 +275,114 @@ def test_the_page_follows_a_job_shows_a_killed_worker_and_keeps_text_as_text(pag
             colour = page.evaluate("() => getComputedStyle(document.body).backgroundColor")
             brightness.append(int(re.search(r"\d+", colour)[0]))
         assert brightness[0] > 200 and brightness[1] < 50
+
+
+SMALL = "--model-def=lr --training-data=data.csv --job-dir=job --num-epochs=1000000".split()
+
+
+def write_small_data(rows=20_000):
+    lines = (f"{n % 7},u{n % 50},{n * n % 11 % 2}" for n in range(rows))
+    Path("data.csv").write_text("\n".join(["x,user,label", *lines]))
+
+
+def figure(page, name):
+    return page.locator("#figures > div", has=page.locator("dt", has_text=name))
+
+
+def test_the_page_shows_the_monitored_metric_and_marks_only_a_best_checkpoint_that_is_kept(page):
+    write_small_data()
+    job = [*SMALL, "--validation-split=0.2", "--monitor=accuracy"]
+    with started("gradhive", "train", *job) as (_, printed):
+        page.goto(printed(r"live page: (\S+)\n"))
+        expect(figure(page, "Validation accuracy")).to_contain_text(re.compile("; best at step \\d"))
+        expect(page.locator("#checkpoints")).to_contain_text("best")
+    shutil.rmtree("job")
+
+    with started("gradhive", "train", *job, "--export=last") as (_, printed):
+        page.goto(printed(r"live page: (\S+)\n"))
+        expect(figure(page, "Validation accuracy")).to_contain_text("at step")
+        expect(page.locator("#checkpoints .pill")).to_have_count(3)
+        assert "best" not in str(page.locator("#checkpoints, #figures").all_inner_texts())
+    with started("gradhive", "dashboard", "job") as (_, printed):
+        page.goto(printed(r"(http\S+)\n"))
+        expect(figure(page, "Validation accuracy")).to_be_visible()
+        steps = sorted(int(one.name.split("-")[1]) for one in Path("job/checkpoints").iterdir())
+        words = [f"step {steps[-1]:,} · latest", *(f"step {step:,}" for step in steps[-2::-1])]
+        expect(page.locator("#checkpoints .pill")).to_have_text(words)
+
+
+def test_the_page_shows_a_stall_and_drops_a_lost_worker_that_is_scaled_away(page):
+    # One long epoch, so that a lost server takes the job back to step 0.
+    write_small_data(400_000)
+    flags = "--num-workers=3 --min-workers=3 --minibatch-size=2 --silence-timeout=30m".split()
+    with started("gradhive", "train", *SMALL, *flags) as (_, printed):
+        page.goto(printed(r"live page: (\S+)\n"))
+        until(lambda: status()["model_version"] > 500)
+        server = process("ps")["pid"]
+        os.kill(server, signal.SIGSTOP)
+        expect(page.locator("#status")).to_have_text("stalled")
+        expect(page.locator("#headline")).to_contain_text("ps 0 isn't answering")
+        expect(figure(page, "Samples a second").locator("dd")).to_have_text(re.compile("^0mean"))
+        assert status()["stall"] == "ps 0 isn't answering"
+        os.kill(server, signal.SIGCONT)
+        expect(page.locator("#status")).to_have_text("running")
+
+        os.kill(process("worker", 2)["pid"], signal.SIGKILL)
+        row = page.locator("#processes tr", has_text="worker 2")
+        expect(row).to_contain_text("lost 1")
+        os.kill(server, signal.SIGKILL)
+        printed("(loaded the checkpoint)")
+        run("gradhive", "scale", "job", "--num-workers=2")
+        expect(row).to_have_count(0)
+        expect(page.locator("#processes tr")).to_have_count(4)
+
+
+def test_the_time_left_includes_evaluations(page):
+    write_small_data()
+    # Each evaluation scores all the data, and comes after two steps.
+    flags = ["--validation-data=data.csv", "--evaluation-steps=2", "--export=last"]
+    with started("gradhive", "train", *SMALL, *flags) as (_, printed):
+        page.goto(printed(r"live page: (\S+)\n"))
+        printed(r"step (20):")
+        now = status()
+        training_alone = (now["records_total"] - now["records_trained"]) / now["samples_per_s"]
+        assert now["seconds_left"] > 1.5 * training_alone
+        expect(figure(page, "Time left")).to_contain_text(re.compile(r"\d+ d \d+ h"))
+
+
+def test_zoom_and_theme_last_and_the_page_works_by_keyboard_and_on_a_phone(page):
+    write_small_data()
+    flags = ["--validation-data=data.csv", "--minibatch-size=1", "--silence-timeout=30m"]
+    with started("gradhive", "train", *SMALL, *flags, "--evaluation-steps=19000") as (_, printed):
+        url = printed(r"live page: (\S+)\n")
+        page.goto(url)
+        until(lines)
+        worker = process("worker")["pid"]
+        os.kill(worker, signal.SIGSTOP)
+        plot = page.locator("#loss .u-over")
+        box = until(plot.bounding_box)
+        page.mouse.move(box["x"] + box["width"] / 4, box["y"] + 50)
+        page.mouse.down()
+        page.mouse.move(box["x"] + box["width"] / 2, box["y"] + 50, steps=3)
+        page.mouse.up()
+        expect(page.locator("#span")).to_have_text(re.compile(r"Steps [1-9].* to "))
+        span = page.locator("#span").inner_text()
+        os.kill(worker, signal.SIGCONT)
+        expect(page.locator("#metrics canvas")).to_have_count(1)
+        page.locator("#theme").press("Enter")
+        assert page.locator("#span").inner_text() == span
+        page.locator("#later").press("Enter")
+        expect(page.locator("#span")).not_to_have_text(span)
+        page.locator("#zoom-reset").press("Enter")
+        expect(page.locator("#span")).to_have_text("All steps")
+        page.locator("#metrics [role=button]", has_text="auc").press("Enter")
+        expect(page.locator("#metrics .u-off", has_text="auc")).to_have_count(1)
+
+        page.set_viewport_size({"width": 375, "height": 700})
+        page.reload()
+        assert page.evaluate("() => document.documentElement.dataset.theme") == "dark"
+        expect(page.locator("#processes tr")).to_have_count(3)
+        page.locator("#zoom-in").click()
+        expect(page.locator("#span")).to_contain_text("Steps")
+        edges = "(cells) => cells.map((cell) => cell.getBoundingClientRect().right)"
+        assert max(page.locator("#processes td, #zoom button").evaluate_all(edges)) <= 375

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use gradhive_launch::JobSpec;
 use gradhive_model::metrics::Skew;
 use gradhive_monitor::{clock, seconds_left};
 use gradhive_process::{logs_json, say};
@@ -16,13 +17,23 @@ const PLAIN_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Display {
     bar: ProgressBar,
     last_plain: Option<Instant>,
+    /// Whether a program runs this command, and shows the progress itself.
+    has_caller: bool,
 }
 
 impl Display {
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("{bar:20.cyan/blue} {percent:>3}% {wide_msg}");
         let bar = if logs_json() { ProgressBar::hidden() } else { ProgressBar::new(1) };
-        Self { bar: bar.with_style(style.expect("the template is valid")), last_plain: None }
+        let bar = bar.with_style(style.expect("the template is valid"));
+        Self { bar, last_plain: None, has_caller: false }
+    }
+
+    /// For the command that runs `job_spec`.
+    pub fn of(job_spec: &JobSpec) -> Self {
+        let mut display = Self::new();
+        display.has_caller = job_spec.caller.is_some();
+        display
     }
 
     pub fn line(&self, text: &str) {
@@ -34,7 +45,9 @@ impl Display {
     }
 
     pub fn progress(&mut self, progress: &ProgressResponse) {
-        if !self.bar.is_hidden() {
+        if self.has_caller {
+            crate::caller::show_progress(progress, &status(progress));
+        } else if !self.bar.is_hidden() {
             self.bar.set_length(progress.records_total.max(1));
             self.bar.set_position(progress.records_trained);
             self.bar.set_message(status(progress));

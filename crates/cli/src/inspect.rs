@@ -90,6 +90,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut settings = gradhive_launch::resolve_settings(job_file.as_deref(), flags)?;
     settings.check_ranges()?;
     settings.validation_data.0.clear();
+    settings.validation_split = None;
     if let Some(file) = job_file.filter(|_| settings.data_reader().is_some()) {
         gradhive_launch::check_job_file(&file, &settings, false)?;
     }

@@ -1,5 +1,6 @@
 //! `gradhive`: runs jobs, and shows and changes those that run.
 
+mod caller;
 mod child;
 mod cluster;
 mod control;

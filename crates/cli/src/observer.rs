@@ -1,10 +1,12 @@
 //! Finds out how a job stands: from its master, or else from what it has left.
 
+use gradhive_core::settings::Export;
 use gradhive_core::{Applied, Result};
 use gradhive_launch::records_total;
+use gradhive_model::metrics::Metric;
 use gradhive_monitor::{Checkup, Details, History, Report};
 use gradhive_rpc::proto::{Process, ProgressResponse};
-use gradhive_storage::{JobFolder, Recovery};
+use gradhive_storage::{Contents, JobFolder, Recovery};
 
 use crate::cluster::{self, Link};
 use crate::remote::{self, Remote, ask_details};
@@ -128,11 +130,18 @@ fn details_from_folder(folder: &JobFolder, with_history: bool) -> Result<Details
         return Ok(Details::default());
     }
     let (settings, checkpoints) = (folder.settings()?.unwrap_or_default(), folder.checkpoints());
-    let best =
-        checkpoints.latest_sound()?.and_then(|latest| latest.contents().decisions.best.clone());
+    let latest = checkpoints.latest_sound()?;
+    let saved = latest.as_ref().map(|latest| latest.contents());
+    let best = saved.and_then(|saved| saved.decisions.best.as_ref());
+    let best = best.filter(|_| settings.export != Some(Export::Last));
+    let first_metric = saved.and_then(|Contents { model, .. }| {
+        let reported = Metric::reported(&model.spec.metrics, &model.inputs);
+        reported.into_iter().next().map(|(name, ..)| name)
+    });
     Ok(Details {
         job_name: settings.job_name,
         model_def: settings.model_def,
+        monitor: settings.monitor.or(first_metric),
         checkpoints: checkpoints.list()?.iter().map(|id| id.version).collect(),
         best_version: best.map(|best| best.model_version),
         recoveries: recoveries(folder)?,

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_monitor::Details;
-use gradhive_rpc::proto::{DetailsRequest, ProgressRequest, ProgressResponse, StopRequest};
+use gradhive_rpc::proto::{
+    DetailsRequest, Evaluation, ProgressRequest, ProgressResponse, ReviewRequest, StopRequest,
+};
 use gradhive_rpc::{CallError, MasterClient, Peer, Tls, Token, Wire};
 use gradhive_storage::{JobFolder, MasterContact, store};
 use tonic::Code;
@@ -38,7 +40,11 @@ pub fn job_folder(path: &Path) -> Result<JobFolder> {
 
 /// Fails if a running master's certificates can't be read, so that it doesn't pass for silent.
 pub fn check_certificates(folder: &JobFolder) -> Result<()> {
-    match folder.contact()?.and_then(|contact| contact.tls_dir) {
+    check_certificates_of(folder, folder.contact()?)
+}
+
+fn check_certificates_of(folder: &JobFolder, contact: Option<MasterContact>) -> Result<()> {
+    match contact.and_then(|contact| contact.tls_dir) {
         Some(tls_dir) if folder.is_running()? => Tls::read(&tls_dir).map(drop),
         _ => Ok(()),
     }
@@ -46,8 +52,9 @@ pub fn check_certificates(folder: &JobFolder) -> Result<()> {
 
 /// Also refuses a folder whose master is in a pod, which only Kubernetes can reach or replace.
 pub fn check_reach(folder: &JobFolder) -> Result<()> {
-    check_certificates(folder)?;
-    match folder.contact()?.and_then(|contact| contact.kubernetes) {
+    let contact = folder.contact()?;
+    check_certificates_of(folder, contact.clone())?;
+    match contact.and_then(|contact| contact.kubernetes) {
         Some(job) if folder.is_running()? => Err(Error::input(format!(
             "{} is running on Kubernetes; with its cluster's kubeconfig, name it as `{} --namespace {}`",
             folder.path().display(),
@@ -162,6 +169,12 @@ impl Remote {
         let answer =
             self.call(|mut client| async move { client.progress(ProgressRequest {}).await });
         Ok(answer.await?.and_then(Result::ok))
+    }
+
+    /// Gives the evaluation that the job is held at, if there is one.
+    pub async fn review(&mut self, request: ReviewRequest) -> Result<Option<Evaluation>> {
+        let answer = self.call(|mut client| async move { client.review(request).await });
+        Ok(answer.await?.and_then(|answer| answer.ok()?.awaited))
     }
 
     /// True if a master has taken the request.

@@ -73,8 +73,10 @@ pub fn run(args: Args) -> Result<()> {
 
 fn in_words(report: &Report, page: Option<String>) -> String {
     let (Report { progress, details, summary, .. }, (status, cause)) = (report, report.status());
-    let mut text =
-        format!("{status}: {}\n", cause.map_or_else(|| display::status(progress), printable));
+    let mut text = match &details.stall {
+        Some(why) if cause.is_none() => format!("{status}, but stalled: {why}\n"),
+        _ => format!("{status}: {}\n", cause.map_or_else(|| display::status(progress), printable)),
+    };
     let (steps, records) = report.trained();
     // Otherwise no master has said how far the job is, and its folder is out of reach or has no index yet.
     if progress.records_total > 0 || steps > 0 {

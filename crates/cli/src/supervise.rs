@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Span;
 use gradhive_core::{Error, ErrorKind, Result, Role};
-use gradhive_launch::{JobSpec, ResumeState, describe_exit};
+use gradhive_launch::{Caller, JobSpec, ResumeState, describe_exit};
 use gradhive_process::{Signals, find_marked, kill_orphans, say, timeout_awake};
 use gradhive_storage::{JobFolder, JobStatus, Summary};
 use tokio::time::sleep;
 
+use crate::caller::Reviews;
 use crate::child::MasterChild;
 use crate::display::Display;
 use crate::remote::{self, Remote};
@@ -61,7 +62,8 @@ pub fn run(mut job_spec: JobSpec) -> Result<Summary, Failure> {
         let mut supervisor = Supervisor {
             remote: Remote::new(&folder),
             signals: Signals::new()?,
-            display: Display::new(),
+            display: Display::of(&job_spec),
+            reviews: (job_spec.caller == Some(Caller::Reviews)).then(Reviews::start),
             stopping: None,
             events: None,
             page: None,
@@ -103,6 +105,7 @@ struct Supervisor {
     remote: Remote,
     signals: Signals,
     display: Display,
+    reviews: Option<Reviews>,
     /// The first signal.
     stopping: Option<Error>,
     /// How much of `events.jsonl` has been shown, once it is this job's.
@@ -120,12 +123,11 @@ impl Supervisor {
     async fn turn(&mut self) -> Result<Option<Summary>, Failure> {
         let start = Instant::now();
         let resume_state = self.job_spec.clone().examine()?;
-        remote::check_reach(&self.folder)?;
+        let folder = &self.folder;
+        let ((), summary) = folder.both(|| remote::check_reach(folder), || folder.summary())?;
         // `gradhive stop` came while there was no master.
-        if let Some(summary) = self
-            .folder
-            .summary()?
-            .filter(|summary| summary.status == JobStatus::Stopped && self.events.is_some())
+        if let Some(summary) =
+            summary.filter(|summary| summary.status == JobStatus::Stopped && self.events.is_some())
         {
             return Ok(Some(self.outcome(summary)?));
         }
@@ -274,6 +276,10 @@ impl Supervisor {
                     self.remote.stop(number).await?;
                 }
                 let progress = self.remote.progress().await;
+                if let (Some(reviews), Ok(Some(_))) = (&mut self.reviews, &progress) {
+                    let awaited = self.remote.review(reviews.request()).await?;
+                    awaited.into_iter().for_each(|evaluation| reviews.show(evaluation));
+                }
                 sleep(self.folder.poll_interval(POLL)).await;
                 progress
             };
@@ -320,7 +326,7 @@ impl Supervisor {
         Err(error)
     }
 
-    /// Ends a job that this command ran, and that no master has ended.
+    /// Ends a job that this command ran, and that no master has ended. One that was refused leaves no folder.
     fn leave_nothing(&self, failure: &Failure) {
         let error = match failure {
             Failure::Own(error) => error.clone(),
@@ -329,6 +335,16 @@ impl Supervisor {
         if self.events.is_some() && self.folder.is_running() == Ok(false) {
             // The first error is the one to report.
             let _ = end_without_master(&self.folder, &error);
+        }
+        // The error says all there is to say, and each try would otherwise leave one more folder.
+        let was_refused = |end: Summary| end.had_bad_input && end.startup_s.is_none();
+        if self.job_spec.has_default_folder
+            && self.folder.summary().is_ok_and(|end| end.is_some_and(was_refused))
+            && self.folder.has_progress() == Ok(false)
+            && std::fs::remove_dir_all(self.folder.path()).is_ok()
+        {
+            // It stays if it holds other jobs.
+            let _ = self.folder.path().parent().map(std::fs::remove_dir);
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Launcher;
 use gradhive_core::{Error, Result, sanitize};
-use gradhive_launch::{JobArgs, JobSpec, ResumeState};
+use gradhive_launch::{Caller, JobArgs, JobSpec, ResumeState};
 use gradhive_process::say;
 use gradhive_storage::{Breakdown, JobFolder, JobStatus, Summary};
 use indicatif::HumanCount;
@@ -28,6 +28,9 @@ pub struct Args {
     /// Write the manifests to FILE or to standard output, and submit nothing
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-", help_heading = "Kubernetes")]
     yaml: Option<PathBuf>,
+    /// How the Python package runs this command: see `caller.rs`.
+    #[arg(long, hide = true, requires = "json")]
+    caller: Option<Caller>,
     #[command(flatten)]
     job: JobArgs,
 }
@@ -39,11 +42,13 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
     }) {
         args.job.file.get_or_insert(std::mem::replace(file, "-".into()));
     }
-    let job_spec = args.job.into_job_spec(if args.yaml.is_some() {
+    let mut job_spec = args.job.into_job_spec(if args.yaml.is_some() {
         Launcher::Kubernetes
     } else {
         Launcher::Local
     })?;
+    job_spec.caller = args.caller;
+    check_callback(&job_spec)?;
     match (job_spec.settings.launcher, &args.yaml) {
         (Some(Launcher::Kubernetes), Some(file)) => Ok(write_manifests(&job_spec, file)?),
         (Some(Launcher::Kubernetes), None) if args.detach => {
@@ -63,6 +68,20 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
         (_, Some(_)) => Err(Error::input("--yaml needs --launcher kubernetes").into()),
         (_, None) if args.detach => gradhive_process::runtime(0)?.block_on(detach(job_spec)),
         (_, None) => beside_tensorboard(job_spec, |job_spec| train_here(job_spec, args.json)),
+    }
+}
+
+fn check_callback(JobSpec { settings, caller, .. }: &JobSpec) -> Result<()> {
+    match caller {
+        Some(Caller::Reviews) if !settings.has_validation() => Err(Error::input(
+            "a callback is called at each evaluation; give `validation_data` or `validation_split`",
+        )),
+        Some(Caller::Reviews) if settings.launcher == Some(Launcher::Kubernetes) => {
+            Err(Error::input(
+                "a callback needs a master on this machine; on Kubernetes, use `early_stop_patience`",
+            ))
+        }
+        _ => Ok(()),
     }
 }
 

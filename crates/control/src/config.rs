@@ -26,6 +26,8 @@ pub struct JobConfig {
     pub purpose: Purpose,
     /// The metrics in the settings are a saved model's own, and not ones that the user named.
     pub inherits_metrics: bool,
+    /// A callback is to see each evaluation before the job goes on.
+    pub is_reviewed: bool,
     /// `--ps-addrs`: servers that were started by hand, and are known by these addresses.
     pub server_addrs: Vec<String>,
     /// How long a process may take to appear.

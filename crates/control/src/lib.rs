@@ -22,7 +22,7 @@ pub use coordinator::{Activity, Assignment, Coordinator, Progress};
 pub use journal::{Instance, Journal, digest};
 pub use messages::{
     Action, Applicant, Event, Heartbeat, Identity, Ping, PingAnswer, ProcessCommand, Refusal,
-    TaskResult,
+    Review, TaskResult,
 };
 pub use requests::{
     Answer, Bulk, Call, DataInfo, Holding, Observation, Opened, Request, RequestId, RestoreStatus,

@@ -43,10 +43,21 @@ pub enum Event {
     Exited(Exit),
     /// The user asks for other counts of processes.
     Scale { workers: Option<u32>, servers: Option<u32> },
+    /// The program that runs the job says which evaluations it has seen. It repeats this while it lives.
+    Reviewed(Review),
     /// End the job for this reason, after a checkpoint.
     Stop(Error),
     /// End the job for this reason at once.
     Fail(Error),
+}
+
+/// What a user's callback has made of the evaluations so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Review {
+    /// The job may go on from the evaluations up to this step.
+    pub seen_until: u64,
+    /// It is to finish after the evaluation at this step.
+    pub stop_at: Option<u64>,
 }
 
 /// Something for the master's program to do.

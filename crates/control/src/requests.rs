@@ -77,7 +77,7 @@ pub enum StoreOp {
     /// Write `code.json`.
     WriteCode(Box<CodeRecord>),
     /// Add a line to `metrics.jsonl`.
-    AddMetrics(MetricsLine),
+    AddMetrics(Vec<MetricsLine>),
     /// Make the folder agree with servers that are at `version`: drop later lines of `metrics.jsonl`,
     /// and unfinished checkpoints but the one `in_progress`. Gives [`Answer::Rewound`].
     Rewind { version: u64, judged_version: u64, in_progress: Option<CheckpointId> },

@@ -26,6 +26,8 @@ pub enum Purpose {
     Weights = 5,
     /// Draws of a model's transform hook.
     Transform = 6,
+    /// Which records `--validation-split` holds out.
+    Holdout = 7,
 }
 
 /// A seeded stream of random numbers.

@@ -7,6 +7,7 @@ use gradhive_core::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 use crate::format::{DataFile, Format, Position};
+use crate::holdout::Subset;
 use crate::stamp::Stamp;
 
 /// Blocks are the unit of reading and of the first shuffle: small ones mix sorted data well.
@@ -37,9 +38,20 @@ pub(crate) struct IndexedFile {
     pub bounds: Vec<Position>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<Skipped>,
+    /// In one side of a split, the number of the row that each block starts with, among all the file's rows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub first_rows: Vec<u64>,
 }
 
 impl IndexedFile {
+    /// Joins each `factor` blocks into one.
+    fn coarsen(&mut self, factor: u64) {
+        let end = self.bounds.pop();
+        self.bounds = one_in(factor, &self.bounds);
+        self.bounds.extend(end);
+        self.first_rows = one_in(factor, &self.first_rows);
+    }
+
     pub(crate) fn skips(&self, at: Position) -> bool {
         self.skipped.binary_search_by_key(&at.lines, |skipped| skipped.lines).is_ok()
     }
@@ -50,29 +62,31 @@ pub(crate) struct FileIndex {
     block_records: u64,
     pub records: u64,
     starts: Vec<Position>,
+    first_rows: Vec<u64>,
 }
 
 impl FileIndex {
     pub(crate) fn new(block_records: u64) -> Self {
-        Self { block_records, records: 0, starts: Vec::new() }
+        Self { block_records, records: 0, starts: Vec::new(), first_rows: Vec::new() }
     }
 
-    pub(crate) fn add_record(&mut self, start: Position) {
+    /// Only in one side of a split is the `row` given, since it is then not the record's own number.
+    pub(crate) fn add_record(&mut self, start: Position, row: Option<u64>) {
         if self.records == self.block_records * MAX_BLOCKS {
-            self.starts = self.starts.iter().step_by(2).copied().collect();
+            self.starts = one_in(2, &self.starts);
+            self.first_rows = one_in(2, &self.first_rows);
             self.block_records *= 2;
         }
         if self.records.is_multiple_of(self.block_records) {
             self.starts.push(start);
+            self.first_rows.extend(row);
         }
         self.records += 1;
     }
 }
 
-/// Joins each `factor` blocks into one.
-fn coarsen(bounds: &mut Vec<Position>, factor: u64) {
-    let end = bounds.pop();
-    *bounds = bounds.iter().step_by(factor as usize).copied().chain(end).collect();
+fn one_in<T: Copy>(period: u64, items: &[T]) -> Vec<T> {
+    items.iter().step_by(period as usize).copied().collect()
 }
 
 /// A pinned list of files, indexed.
@@ -90,6 +104,9 @@ pub struct Dataset {
     pub(crate) is_unlabelled: bool,
     #[serde(default)]
     pub(crate) out_of_range: BTreeMap<String, f64>,
+    /// Present if it is one side of a `--validation-split`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) subset: Option<Subset>,
 }
 
 impl Dataset {
@@ -103,7 +120,18 @@ impl Dataset {
             is_streamed: given.is_some(),
             is_unlabelled,
             out_of_range: BTreeMap::new(),
+            subset: None,
         }
+    }
+
+    /// The same, for only the records of `subset`.
+    pub(crate) fn of_subset(self, subset: Option<Subset>) -> Self {
+        Self { subset, ..self }
+    }
+
+    /// Whether it was held out of the training files.
+    pub fn is_held_out(&self) -> bool {
+        self.subset.as_ref().is_some_and(|subset| subset.is_held_out)
     }
 
     /// The number of records.
@@ -143,16 +171,12 @@ impl Dataset {
         while self.records > self.block_records * MAX_BLOCKS {
             self.grow_blocks(2);
         }
-        let mut bounds = index.starts;
+        let FileIndex { block_records, records, starts: mut bounds, first_rows } = index;
         bounds.push(end);
-        coarsen(&mut bounds, self.block_records / index.block_records);
-        self.files.push(IndexedFile {
-            file: file.clone(),
-            stamps,
-            records: index.records,
-            bounds,
-            skipped,
-        });
+        let mut indexed =
+            IndexedFile { file: file.clone(), stamps, records, bounds, skipped, first_rows };
+        indexed.coarsen(self.block_records / block_records);
+        self.files.push(indexed);
     }
 
     /// Chooses how it is read, once it has all its files. Blocks don't grow past `most_block_records` for streaming.
@@ -173,7 +197,7 @@ impl Dataset {
     }
 
     fn grow_blocks(&mut self, factor: u64) {
-        self.files.iter_mut().for_each(|file| coarsen(&mut file.bounds, factor));
+        self.files.iter_mut().for_each(|file| file.coarsen(factor));
         self.block_records *= factor;
     }
 }
@@ -207,13 +231,14 @@ mod tests {
             );
             for records in [97, 0, 9_000_001, 130] {
                 let mut index = FileIndex::new(MIN_BLOCK_RECORDS);
-                (0..records).for_each(|record| index.add_record(at(record)));
+                (0..records).for_each(|record| index.add_record(at(record), Some(record)));
                 dataset.add_file(&file, vec![], (index, at(records)), vec![]);
             }
             let dataset = dataset.finished(most);
             assert_eq!((dataset.block_records, dataset.is_streamed), (block_records, is_streamed));
             for file in &dataset.files {
                 let starts = (0..file.records).step_by(block_records as usize);
+                assert_eq!(file.first_rows, Vec::from_iter(starts.clone()));
                 assert_eq!(file.bounds, starts.chain([file.records]).map(at).collect::<Vec<_>>());
             }
         }

@@ -13,11 +13,12 @@ use crate::decode::{Decoder, Observed};
 use crate::format::{
     ColumnNames, DataFile, Format, Opening, Position, Row, libsvm, open_all, position_of,
 };
+use crate::holdout::Subset;
 use crate::label::{LabelCensus, LabelCoder, Unfit};
 use crate::needs::Needs;
 use crate::pass::{self, BadRecords, Visitor};
 use crate::roles::Draft;
-use crate::scan::{finished, project};
+use crate::scan::{finished, needed, project};
 use crate::sniff;
 use crate::statistics::Statistics;
 use crate::{Dataset, Notes, label, roles};
@@ -68,8 +69,9 @@ pub(crate) fn fit_draft(
     notes: &mut Notes,
 ) -> Result<(Schema, Dataset)> {
     let asked = label_settings(&draft.schema, settings)?;
-    project(&mut files, &Needs::of(&draft.schema, false).all)?;
+    project(&mut files, &needed(Needs::of(&draft.schema, false), settings))?;
     sniff::settle(&mut files, (&draft.schema, false), settings, notes)?;
+    let subset = Subset::to_train_on(&mut files, (settings, bad), notes)?;
     draft.schema.date_order = files.iter().find_map(|file| file.conventions.date_order);
     let mut schema = draft.schema.clone();
     let mut fitting = Fitting {
@@ -80,8 +82,8 @@ pub(crate) fn fit_draft(
     // A stray label shows only at the end. If its rows may be skipped, the data is read again without them.
     loop {
         let (mut own_bad, mut is_clean) = (bad.clone(), true);
-        let (dataset, statistics) =
-            pass::run(&files, Dataset::new(settings, false), &fitting, &mut own_bad)?;
+        let dataset = Dataset::new(settings, false).of_subset(subset.clone());
+        let (dataset, statistics) = pass::run(&files, dataset, &fitting, &mut own_bad)?;
         let dataset = finished((dataset, statistics.has_weight), (&files, &schema), &own_bad)?;
         let mut room = own_bad.room();
         for (number, census) in statistics.labels.iter().enumerate() {
@@ -202,22 +204,45 @@ struct Fitting {
     strays: Vec<HashMap<String, String>>,
 }
 
+/// What a run of rows shows.
+struct Seen {
+    decoder: Decoder,
+    own: Observed,
+    /// The rows that are held out, and where they begin. Only their labels are used: a rare class may
+    /// have all its records there, and the model must still know it.
+    held_out: (Observed, Vec<Position>),
+}
+
+impl Fitting {
+    fn observe(&self, decoder: &mut Decoder, row: &Row, out: &mut Observed) -> Result<(), String> {
+        decoder.observe(row, out, |number, text| {
+            label::check(text, &self.schema.labels[number].name, &self.strays[number])
+        })
+    }
+}
+
 impl Visitor for Fitting {
-    type Part = (Decoder, Observed);
+    type Part = Seen;
     type Total = Statistics;
 
     fn row_values(&self) -> usize {
         self.schema.dense_width()
     }
 
-    fn part(&self, file: &DataFile) -> Result<Self::Part> {
-        Ok((Decoder::new(&self.schema, file, false)?, Observed::default()))
+    fn part(&self, file: &DataFile) -> Result<Seen> {
+        let (own, held_out) = Default::default();
+        Ok(Seen { decoder: Decoder::new(&self.schema, file, false)?, own, held_out })
     }
 
-    fn visit(&self, (decoder, observed): &mut Self::Part, row: &Row) -> Result<(), String> {
-        decoder.observe(row, observed, |number, text| {
-            label::check(text, &self.schema.labels[number].name, &self.strays[number])
-        })
+    fn visit(&self, seen: &mut Seen, row: &Row) -> Result<(), String> {
+        self.observe(&mut seen.decoder, row, &mut seen.own)
+    }
+
+    fn pass_over(&self, Seen { decoder, held_out: (rows, starts), .. }: &mut Seen, row: &Row) {
+        let has_weight = decoder.has_weight;
+        // The pass over the validation data reports a bad row.
+        starts.extend(self.observe(decoder, row, rows).ok().map(|()| row.start));
+        decoder.has_weight = has_weight;
     }
 
     fn total(&self) -> Statistics {
@@ -227,11 +252,12 @@ impl Visitor for Fitting {
     fn add(
         &self,
         total: &mut Statistics,
-        (decoder, observed): Self::Part,
-        place: (usize, &[Position]),
+        Seen { decoder, own, held_out }: Seen,
+        (file, starts): (usize, &[Position]),
     ) -> Result<(), (Position, String)> {
         total.has_weight |= decoder.has_weight;
-        total.add(&self.schema, &observed, place)
+        total.add(&self.schema, &own, (file, starts))?;
+        total.add_labels(&self.schema, &held_out.0, (file, &held_out.1))
     }
 
     fn merge(&self, total: &mut Statistics, later: Statistics) {

@@ -61,7 +61,7 @@ pub struct JobData {
     pub schema: Arc<Schema>,
     /// Absent when a saved model is being scored.
     pub training: Option<Split>,
-    /// Absent without `--validation-data`.
+    /// Absent without `--validation-data` or `--validation-split`.
     pub validation: Option<Split>,
     /// Whether the saved model that is being scored was trained in standard units.
     #[serde(default)]
@@ -69,22 +69,24 @@ pub struct JobData {
 }
 
 impl JobData {
+    /// The splits that have files of their own, by name. One that was held out has the training files.
+    fn with_own_files(&self) -> impl Iterator<Item = (&'static str, &Dataset)> {
+        let splits = [("training", &self.training), ("validation", &self.validation)].into_iter();
+        let datasets = splits.filter_map(|(name, split)| Some((name, &*split.as_ref()?.dataset)));
+        datasets.filter(|(_, dataset)| !dataset.is_held_out())
+    }
+
     /// Its files, as they were when they were indexed.
     pub fn pinned(&self) -> Pinned {
-        let files =
-            self.training.iter().chain(&self.validation).flat_map(|split| &split.dataset.files);
+        let files = self.with_own_files().flat_map(|(_, dataset)| &dataset.files);
         Pinned { files: files.flat_map(|file| file.stamps.clone()).collect(), ..Pinned::default() }
     }
 
     /// A warning if a file is read more than once.
     pub fn repetition(&self) -> Option<String> {
         let mut seen = std::collections::HashMap::new();
-        let splits = [("training", &self.training), ("validation", &self.validation)];
-        let mut files = splits.iter().flat_map(|(use_, split)| {
-            split
-                .iter()
-                .flat_map(|split| &split.dataset.files)
-                .map(move |file| (*use_, &file.file.path))
+        let mut files = self.with_own_files().flat_map(|(name, dataset)| {
+            dataset.files.iter().map(move |indexed| (name, &indexed.file.path))
         });
         files.find_map(|(now, path)| {
             let before = seen.insert(path, now)?;

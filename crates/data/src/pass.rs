@@ -12,6 +12,7 @@ use rayon::prelude::*;
 use crate::Dataset;
 use crate::dataset::{FileIndex, Skipped};
 use crate::format::{DataFile, Fault, Parsing, Position, Row};
+use crate::holdout::{Filter, Subset};
 use crate::stamp::Stamp;
 
 const RUN_RECORDS: usize = 2048;
@@ -33,6 +34,8 @@ pub(crate) trait Visitor: Sync {
     fn part(&self, file: &DataFile) -> Result<Self::Part>;
     /// Fails with what is wrong with the row.
     fn visit(&self, part: &mut Self::Part, row: &Row) -> Result<(), String>;
+    /// Sees a row that is on the other side of a split.
+    fn pass_over(&self, _part: &mut Self::Part, _row: &Row) {}
     fn total(&self) -> Self::Total;
     /// Adds the next part of file number `file`, whose sound rows begin at `starts`.
     fn add(
@@ -92,12 +95,15 @@ pub(crate) fn run<V: Visitor>(
         (0..files.len()).step_by(threads).map(|first| first..files.len().min(first + threads))
     {
         let (block_records, room) = (dataset.block_records, bad.room());
+        let subset = dataset.subset.clone();
         let read = |number: usize| {
             let file = &files[number];
             let mut pass = FilePass {
                 number,
                 file,
                 visitor,
+                subset: subset.as_ref(),
+                rows: 0,
                 index: FileIndex::new(block_records),
                 total: visitor.total(),
                 bad: Vec::new(),
@@ -132,6 +138,8 @@ struct Run {
 struct Parsed<P> {
     part: P,
     starts: Vec<Position>,
+    /// In one side of a split, the number of each of those rows in the file.
+    rows: Vec<u64>,
     /// Counted within the run.
     bad: Vec<(Skipped, String)>,
 }
@@ -140,6 +148,9 @@ struct FilePass<'a, V: Visitor> {
     number: usize,
     file: &'a DataFile,
     visitor: &'a V,
+    subset: Option<&'a Subset>,
+    /// Rows so far, on either side. They are counted only if there is a `subset`.
+    rows: u64,
     index: FileIndex,
     total: V::Total,
     bad: Vec<(Skipped, String)>,
@@ -158,14 +169,16 @@ impl<V: Visitor> FilePass<'_, V> {
             at: file.start,
             ending: None,
         };
-        let mut runs = Vec::new();
+        let mut runs: Vec<Run> = Vec::new();
         loop {
+            let filters = self.filters(&runs)?;
+            let parse_run = |(run, filter)| parse(file, visitor, run, filter);
             let (parsed, next) = rayon::join(
-                || runs.par_iter().map(|run| parse(file, visitor, run)).collect::<Vec<_>>(),
+                || runs.par_iter().zip(filters).map(parse_run).collect::<Vec<_>>(),
                 || std::iter::from_fn(|| cutter.next(file, most)).take(runs_at_once).collect(),
             );
             for parsed in parsed {
-                let Parsed { part, starts, bad } = parsed?;
+                let Parsed { part, starts, rows, bad } = parsed?;
                 let before = self.index.records;
                 self.bad.extend(
                     bad.into_iter()
@@ -174,7 +187,9 @@ impl<V: Visitor> FilePass<'_, V> {
                 if self.bad.len() as u64 > room {
                     return Ok(cutter.at);
                 }
-                starts.iter().for_each(|&start| self.index.add_record(start));
+                for (record, &start) in starts.iter().enumerate() {
+                    self.index.add_record(start, rows.get(record).copied());
+                }
                 visitor
                     .add(&mut self.total, part, (self.number, &starts))
                     .map_err(|(at, why)| file.malformed(at, why))?;
@@ -185,14 +200,56 @@ impl<V: Visitor> FilePass<'_, V> {
             }
         }
     }
+
+    /// For each of the next `runs`, if the data is split: its filter, and the number of its first row.
+    fn filters(&mut self, runs: &[Run]) -> Result<Vec<Option<(Filter, u64)>>> {
+        let Some(subset) = self.subset else { return Ok(runs.iter().map(|_| None).collect()) };
+        let file = self.file;
+        let counts: Vec<_> = runs.par_iter().map(|run| count_rows(file, run)).collect();
+        let filter = |count: Result<u64>| {
+            let first = self.rows;
+            self.rows += count?;
+            Ok(Some((subset.filter(self.number, file)?, first)))
+        };
+        counts.into_iter().map(filter).collect()
+    }
 }
 
-fn parse<V: Visitor>(file: &DataFile, visitor: &V, run: &Run) -> Result<Parsed<V::Part>> {
+/// Blank lines and repeated headers are no rows, so only parsing can count them.
+fn count_rows(file: &DataFile, run: &Run) -> Result<u64> {
+    let mut count = 0;
+    file.parse(&mut file.parser()?, (&mut run.bytes.as_slice(), run.start), |_, _| {
+        count += 1;
+        Ok(ControlFlow::Continue(()))
+    })?;
+    Ok(count)
+}
+
+fn parse<V: Visitor>(
+    file: &DataFile,
+    visitor: &V,
+    run: &Run,
+    filter: Option<(Filter, u64)>,
+) -> Result<Parsed<V::Part>> {
     file.check_utf8(&run.bytes, run.start)?;
-    let mut parsed = Parsed { part: visitor.part(file)?, starts: Vec::new(), bad: Vec::new() };
+    let (starts, rows, bad) = Default::default();
+    let mut parsed = Parsed { part: visitor.part(file)?, starts, rows, bad };
+    let mut filter = filter.map(|(filter, first)| (filter, first..));
     file.parse(&mut file.parser()?, (&mut run.bytes.as_slice(), run.start), |at, row| {
-        match row.and_then(|row| visitor.visit(&mut parsed.part, row)) {
-            Ok(()) => parsed.starts.push(at),
+        let (mut number, mut is_own) = (None, Ok(true));
+        if let Some((filter, numbers)) = &mut filter {
+            number = numbers.next();
+            is_own = filter.has(number.unwrap_or_default(), row.as_ref().ok().copied());
+        }
+        if is_own == Ok(false) {
+            row.into_iter().for_each(|row| visitor.pass_over(&mut parsed.part, row));
+            return Ok(ControlFlow::Continue(()));
+        }
+        match is_own.and(row).and_then(|row| visitor.visit(&mut parsed.part, row)) {
+            Ok(()) => {
+                parsed.starts.push(at);
+                parsed.rows.extend(number);
+            }
             Err(why) => parsed
                 .bad
                 .push((Skipped { lines: at.lines, after: parsed.starts.len() as u64 }, why)),

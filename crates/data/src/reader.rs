@@ -89,11 +89,13 @@ impl BatchReader {
     /// Rows count from 1, after any header.
     pub fn describe(&mut self, id: MinibatchId, most: usize) -> String {
         let (window, part) = self.order.locate(id);
-        let size = self.dataset.block_records;
-        let rows = |(block, part): (Block, Range<u64>)| {
-            part.map(move |row| (block.file, block.number as u64 * size + row + 1))
-        };
-        let in_window: Vec<(usize, u64)> = self.parts(window).into_iter().flat_map(rows).collect();
+        let mut in_window: Vec<(usize, u64)> = Vec::new();
+        for (block, part) in self.parts(window) {
+            match self.row_numbers(block, part) {
+                Ok(rows) => in_window.extend(rows.into_iter().map(|row| (block.file, row + 1))),
+                Err(error) => return format!("rows that can't be named ({error})"),
+            }
+        }
         let chosen = &self.order.record_order(window, in_window.len())[part];
         let mut chosen: Vec<_> = chosen.iter().map(|&at| in_window[at as usize]).collect();
         chosen.sort_unstable();
@@ -115,13 +117,30 @@ impl BatchReader {
         files.chain((rest > 0).then(|| format!("and {rest} more"))).collect::<Vec<_>>().join(", ")
     }
 
+    /// The numbers in their file of `part` of a block's records.
+    fn row_numbers(&mut self, block: Block, part: Range<u64>) -> Result<Vec<u64>> {
+        if self.dataset.subset.is_none() {
+            let first = block.number as u64 * self.dataset.block_records;
+            return Ok(part.map(|record| first + record).collect());
+        }
+        let mut rows = Vec::new();
+        self.fetch(&[(block, part.clone())])?;
+        self.visit((&block, 0), part, |_, _, number| {
+            rows.push(number);
+            Ok(())
+        })?;
+        Ok(rows)
+    }
+
     fn load(&mut self, id: WindowId, mut decoded: Decoded) -> Result<Window> {
         decoded.clear();
         let parts = self.parts(id);
         let outcome = parts.chunks(FETCHES_AT_ONCE).try_for_each(|parts| {
             self.fetch(parts)?;
             parts.iter().enumerate().try_for_each(|(slot, (block, part))| {
-                self.decode((block, slot), part.clone(), &mut decoded)
+                self.visit((block, slot), part.clone(), |decoder, row, _| {
+                    decoder.decode(row, &mut decoded)
+                })
             })
         });
         // Afterwards, so that a change while they were being read is seen too.
@@ -190,12 +209,13 @@ impl BatchReader {
         })
     }
 
-    /// Appends `part` of the records of a block to `out`. A small one was fetched into `slot`.
-    fn decode(
+    /// Gives `part` of the records of a block to `take`, each with its file's decoder. In one side of a
+    /// split, the number is the row's in its file. A small block was fetched into `slot`.
+    fn visit(
         &mut self,
         (block, slot): (&Block, usize),
         part: Range<u64>,
-        out: &mut Decoded,
+        mut take: impl FnMut(&mut Decoder, &Row, u64) -> Result<(), String>,
     ) -> Result<()> {
         let indexed = &self.dataset.files[block.file];
         let (file, start) = (&indexed.file, indexed.bounds[block.number]);
@@ -214,18 +234,26 @@ impl BatchReader {
             ErrorKind::Input => error.within("the data changed after the job indexed it"),
             _ => error,
         };
-        let mut seen = 0;
-        let visit =
-            |at, row: Result<&Row, String>| {
-                if !indexed.skips(at) {
-                    let decoded = row.and_then(|row| {
-                        if seen < part.start { Ok(()) } else { decoder.decode(row, out) }
-                    });
-                    decoded.map_err(|why| file.malformed(at, why))?;
-                    seen += 1;
-                }
-                Ok(if seen < part.end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        let subset = self.dataset.subset.as_ref();
+        let mut filter = subset.map(|subset| subset.filter(block.file, file)).transpose()?;
+        let (mut seen, mut next) = (0, indexed.first_rows.get(block.number).copied().unwrap_or(0));
+        let visit = |at, row: Result<&Row, String>| {
+            let number = next;
+            next += 1;
+            let is_own = match &mut filter {
+                _ if indexed.skips(at) => Ok(false),
+                Some(filter) => filter.has(number, row.as_ref().ok().copied()),
+                None => Ok(true),
             };
+            if is_own != Ok(false) {
+                let taken = is_own.and(row).and_then(|row| {
+                    if seen < part.start { Ok(()) } else { take(decoder, row, number) }
+                });
+                taken.map_err(|why| file.malformed(at, why))?;
+                seen += 1;
+            }
+            Ok(if seen < part.end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        };
         let mut bytes: Box<dyn BufRead> = match is_fetched(indexed, block.number) {
             true => Box::new(self.fetched[slot].as_slice()),
             false => {

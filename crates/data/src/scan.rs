@@ -13,6 +13,7 @@ use crate::decode::{Decoded, Decoder};
 use crate::format::{
     ColumnNames, DataFile, Format, Opening, Position, Row, find_keys, libsvm, open_all, position_of,
 };
+use crate::holdout::Subset;
 use crate::needs::Needs;
 use crate::pass::{self, BadRecords, Visitor};
 use crate::sniff;
@@ -95,24 +96,51 @@ pub(crate) fn project(files: &mut [DataFile], names: &[&str]) -> Result<()> {
     files.iter_mut().try_for_each(|file| file.keep(names))
 }
 
+/// The columns that a job reads: those of its schema, and any that it splits its data by.
+pub(crate) fn needed<'a>(needs: Needs<'a>, settings: &'a Settings) -> Vec<&'a str> {
+    needs.all.into_iter().chain(settings.split_by.as_deref()).collect()
+}
+
+/// Indexes the records that `--validation-split` has held out of the `training` data, if any.
+pub fn index_held_out(
+    training: &Dataset,
+    schema: &Schema,
+    (settings, bad): (&Settings, &mut BadRecords),
+) -> Result<Option<Dataset>> {
+    let Some(subset) = &training.subset else { return Ok(None) };
+    let files = Vec::from_iter(training.files.iter().map(|indexed| indexed.file.clone()));
+    let dataset = Dataset::new(settings, false).of_subset(Some(subset.held_out()));
+    fill(dataset, &files, schema, bad).map(Some)
+}
+
 pub(crate) fn check(
     mut files: Vec<DataFile>,
     (schema, is_unlabelled): (&Schema, bool),
     (settings, bad): (&Settings, &mut BadRecords),
     notes: &mut Notes,
 ) -> Result<Dataset> {
-    project(&mut files, &Needs::of(schema, is_unlabelled).all)?;
+    project(&mut files, &needed(Needs::of(schema, is_unlabelled), settings))?;
     sniff::settle(&mut files, (schema, is_unlabelled), settings, notes)?;
-    let checking = Checking { schema: schema.clone().into(), is_unlabelled };
-    let (mut dataset, found) =
-        pass::run(&files, Dataset::new(settings, is_unlabelled), &checking, bad)?;
+    let subset = Subset::to_train_on(&mut files, (settings, bad), notes)?;
+    fill(Dataset::new(settings, is_unlabelled).of_subset(subset), &files, schema, bad)
+}
+
+/// Adds `files` to an empty dataset, and checks that each of its rows decodes under `schema`.
+fn fill(
+    dataset: Dataset,
+    files: &[DataFile],
+    schema: &Schema,
+    bad: &mut BadRecords,
+) -> Result<Dataset> {
+    let checking = Checking { schema: schema.clone().into(), is_unlabelled: dataset.is_unlabelled };
+    let (mut dataset, found) = pass::run(files, dataset, &checking, bad)?;
     for (feature, outside) in schema.dense.iter().zip(found.out_of_range) {
         let values = dataset.records().max(1) as f64 * feature.width() as f64;
         if !feature.scalers.is_empty() {
             dataset.out_of_range.insert(feature.name.clone(), (outside as f64 / values).min(1.0));
         }
     }
-    finished((dataset, found.has_weight), (&files, schema), bad)
+    finished((dataset, found.has_weight), (files, schema), bad)
 }
 
 pub(crate) fn finished(
@@ -122,9 +150,10 @@ pub(crate) fn finished(
 ) -> Result<Dataset> {
     match (dataset.records(), bad.found.last()) {
         (0, Some(last)) if dataset.skipped() > 0 => Err(last.clone().within("every record is bad")),
-        (0, _) => {
-            Err(Error::input(format!("{} has a header and no rows", files[0].path.display())))
-        }
+        (0, _) => Err(match &dataset.subset {
+            Some(subset) => subset.has_no_records(),
+            None => Error::input(format!("{} has a header and no rows", files[0].path.display())),
+        }),
         _ if !has_weight => Err(Error::input("every record has weight 0; check --weight")
             .within(files[0].path.display())),
         _ => Ok(dataset.finished(crate::order::most_streamed_block_records(schema))),

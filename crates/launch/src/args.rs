@@ -39,6 +39,15 @@ pub struct JobArgs {
     timeouts: TimeoutArgs,
 }
 
+/// What a program that runs `gradhive train` for its user wants to hear.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Caller {
+    /// The job's progress.
+    Watches,
+    /// That, and each evaluation, at which the job waits for its answer.
+    Reviews,
+}
+
 /// Everything that a master is told to do.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobSpec {
@@ -73,6 +82,12 @@ pub struct JobSpec {
     /// then on, which matters only if a worker loads them.
     #[serde(default)]
     pub has_checked_code: bool,
+    /// Present if a program runs the command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub caller: Option<Caller>,
+    /// Whether the command made up the folder's name, so that nothing in it can be the user's.
+    #[serde(default)]
+    pub has_default_folder: bool,
 }
 
 impl JobSpec {
@@ -94,6 +109,8 @@ impl JobSpec {
             supersedes,
             plugin: None,
             has_checked_code: false,
+            caller: None,
+            has_default_folder: false,
         }
     }
 
@@ -191,6 +208,7 @@ impl JobArgs {
                 "--launcher kubernetes needs a --job-dir that all pods share: a folder in a --volume, or an s3:// URL",
             ));
         }
+        let has_default_folder = settings.job_dir.is_none();
         settings.job_dir.get_or_insert_with(|| here.join(default_job_dir(&settings.job_name)));
         if !self.ps_addrs.is_empty() {
             let (given, count) = (self.ps_addrs.len() as u32, settings.num_ps_pods);
@@ -219,6 +237,7 @@ impl JobArgs {
             ps_addrs: self.ps_addrs,
             listen: ListenArgs { tls_dir, ..self.listen },
             timeouts: self.timeouts,
+            has_default_folder,
             ..JobSpec::new(settings)
         })
     }

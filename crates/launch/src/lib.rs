@@ -16,7 +16,7 @@ mod program;
 mod resume;
 mod trust;
 
-pub use args::{JOB_SPEC_FLAG, JobArgs, JobSpec, default_job_dir, resolve_settings};
+pub use args::{Caller, JOB_SPEC_FLAG, JobArgs, JobSpec, default_job_dir, resolve_settings};
 pub use code::{LoadedCode, change_on_disk};
 pub use convert::convert;
 pub use launcher::{Launcher, LocalBoxFuture};

@@ -118,10 +118,10 @@ impl Launcher for LocalProcesses {
     fn start(&mut self, role: Role) -> Result<()> {
         let mut command = self.command(role)?;
         // Both streams, so that a panic or a message from libtorch is in the log too.
-        command
-            .stdin(Stdio::null())
-            .stdout(self.folder.logs().open(role)?)
-            .stderr(self.folder.logs().open(role)?);
+        let log = self.folder.logs().open(role)?;
+        let same =
+            log.try_clone().map_err(|e| Error::failed(format!("can't start {role}: {e}")))?;
+        command.stdin(Stdio::null()).stdout(log).stderr(same);
         let program = command.get_program().to_owned();
         let spawned = tokio::process::Command::from(command).spawn();
         let mut child =

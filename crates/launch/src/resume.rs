@@ -25,7 +25,11 @@ impl JobSpec {
     /// Refuses a folder that holds another job, and otherwise fixes the size of a step.
     pub fn examine(&mut self) -> Result<ResumeState> {
         let folder = self.folder();
-        let earlier = if folder.is_job()? { folder.settings()? } else { None };
+        if !folder.is_job()? {
+            self.settings.pin_step(None);
+            return Ok(ResumeState::New);
+        }
+        let earlier = folder.settings()?;
         // In this order, so that a job that ends meanwhile is seen as one or the other.
         let (is_running, has_progress) = (folder.is_running()?, folder.has_progress()?);
         let is_binding = is_running || has_progress || self.predecessor.is_some();

@@ -125,10 +125,19 @@ pub fn zoo_to_score(weights: &Saved, consent: Consent) -> Result<Option<PathBuf>
         data_reader: plugin.data_reader.clone(),
         code: plugin.code.clone(),
     };
-    let own_zoo = match run.model_zoo.as_deref().filter(|_| consent.model_zoo.is_none()) {
+    let stored_zoo = match run.model_zoo.as_deref().filter(|_| consent.model_zoo.is_none()) {
         Some(zoo) if store::exists(zoo)? => Some(zoo),
         _ => None,
     };
+    // A notebook's class has a copy in the job's folder, which anyone may have put other code beside.
+    let copy = match job.as_ref().map(JobFolder::notebook) {
+        Some(copy) if stored_zoo.is_none() && run.is_from_notebook() && store::is_dir(&copy)? => {
+            Some(copy)
+        }
+        _ => None,
+    };
+    let own_zoo = stored_zoo.or(copy.as_deref());
+    let is_trusted = || copy.is_none() && is_users_own(&run, job.as_ref());
     let reader = plugin.data_reader.as_ref().filter(|_| !consent.names_reader);
     let mut imported = [&plugin.model_def].into_iter().chain(reader).filter(|name| is_python(name));
     let unasked = match (consent.model_zoo, own_zoo) {
@@ -138,7 +147,7 @@ pub fn zoo_to_score(weights: &Saved, consent: Consent) -> Result<Option<PathBuf>
         (None, Some(zoo)) => Some(format!("the code in {}", zoo.display())),
         (None, None) => imported.next().map(|name| quoted(name)),
     };
-    match unasked.filter(|_| !consent.trusts_code && !is_users_own(&run, job.as_ref())) {
+    match unasked.filter(|_| !consent.trusts_code && !is_trusted()) {
         Some(code) => Err(Error::input(format!(
             "scoring {} would run {code}, and gradhive has no record that you trained with that; \
              name the plugin with --model-zoo, or add --trust-code if you trust the model's folder",

@@ -39,14 +39,18 @@ pub(crate) fn write_summary(
         return folder.write_settings(&settings).and(folder.finish(summary));
     }
 
-    monitor.event_files.flush();
-    monitor.event_files.take_warning().into_iter().for_each(|warning| master.tell(warning));
-    master.events.flush().unwrap_or_else(|error| tracing::warn!("{error}"));
+    // Before the summary, since on a full disk it makes room for that.
+    let clean = || {
+        let cleaned = folder.checkpoints().clean(master.lease.generation(), None, None);
+        cleaned.map_err(|error| error.within("unfinished checkpoints stay"))
+    };
+    let flush = || {
+        monitor.event_files.flush();
+        monitor.event_files.take_warning().into_iter().for_each(|warning| master.tell(warning));
+        master.events.flush()
+    };
+    folder.both(clean, flush).map(drop).unwrap_or_else(|error| tracing::warn!("{error}"));
     tracing::info!(?status, "the job has ended");
-    // First, since on a full disk it makes room for the rest.
-    if let Err(error) = folder.checkpoints().clean(master.lease.generation(), None, None) {
-        tracing::warn!("unfinished checkpoints stay: {error}");
-    }
     let elapsed_s = master.elapsed().as_secs_f64();
     let written = folder.finish(Summary { elapsed_s, ..summary });
     let journaled = master.lease.write_journal(&journal.closed());

@@ -26,11 +26,11 @@ pub(crate) fn data(data: &JobData) -> Vec<String> {
     let sizes = splits.into_iter().filter_map(|(name, split)| {
         let dataset = &split.as_ref()?.dataset;
         let name = if dataset.is_unlabelled() { "prediction" } else { name };
-        Some(format!(
-            "{name} data: {} in {}",
-            count(dataset.records(), "record"),
-            count(dataset.files() as u64, "file")
-        ))
+        let place = match dataset.is_held_out() {
+            true => "that are held out".to_owned(),
+            false => format!("in {}", count(dataset.files() as u64, "file")),
+        };
+        Some(format!("{name} data: {} {place}", count(dataset.records(), "record")))
     });
     sizes.chain(data.training.iter().flat_map(|_| roles(&data.schema))).collect()
 }

@@ -186,13 +186,18 @@ fn read_through(
             (own, Some(dataset))
         }
     };
+    let held_out = training
+        .as_ref()
+        .map(|dataset| gradhive_data::index_held_out(dataset, &schema, (settings, &mut bad)));
+    let held_out = held_out.transpose()?.flatten();
     let training = training.map(|dataset| Split::training(dataset, settings));
     let paths = &settings.validation_data.0;
     let validation = (!paths.is_empty()).then(|| match is_resumed {
         true => gradhive_data::index_again(paths, &schema, (settings, &mut bad), &mut notes),
         false => gradhive_data::index(paths, (&schema, predicts), (settings, &mut bad), &mut notes),
     });
-    let validation = validation.transpose()?.map(|dataset| Split::validation(dataset, settings));
+    let validation = validation.transpose()?.or(held_out);
+    let validation = validation.map(|dataset| Split::validation(dataset, settings));
     let lines =
         notes.into_lines().into_iter().chain(describe::skipped(&bad.found)).chain(remark).collect();
     bad.found.iter().for_each(|record| tracing::warn!("skipped {record}"));

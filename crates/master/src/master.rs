@@ -12,7 +12,7 @@ use dashmap::DashMap;
 use gradhive_control::{Action, Coordinator, Event, JobConfig, Progress, Purpose, Refusal};
 use gradhive_core::settings::{Launcher, Settings};
 use gradhive_core::{Error, Result, WorkerId};
-use gradhive_launch::JobSpec;
+use gradhive_launch::{Caller, JobSpec};
 use gradhive_process::EVENT_TARGET;
 use gradhive_rpc::Token;
 use gradhive_storage::{Contents, EventKind, JobFolder, LeaderLease, time_now};
@@ -83,7 +83,14 @@ impl Master {
         (token, addr): (Token, String),
     ) -> Result<(Arc<Self>, mpsc::UnboundedReceiver<Queued>)> {
         let folder = job_spec.folder().fenced(lease.clone());
-        let resumed_from = folder.checkpoints().latest_sound()?.map(|own| own.contents().clone());
+        let ((latest, journal), monitor) = folder.both(
+            || {
+                folder
+                    .both(|| folder.checkpoints().latest_sound(), || folder.generations().journal())
+            },
+            || Monitor::new(&job_spec, &folder, lease.clone()).map(Arc::new),
+        )?;
+        let resumed_from = latest.map(|own| own.contents().clone());
         let saved = resumed_from.as_ref().map(|contents| &contents.applied);
         let so_far = Progress {
             model_version: saved.map_or(0, |applied| applied.version()),
@@ -91,8 +98,6 @@ impl Master {
             checkpoint_version: saved.map(|applied| applied.version()),
             ..Progress::default()
         };
-        let journal = folder.generations().journal()?;
-        let monitor = Arc::new(Monitor::new(&job_spec, &folder, lease.clone())?);
         let coordinator = Coordinator::new(config_of(&job_spec), journal, so_far, Instant::now());
         let (queue, queued) = mpsc::unbounded_channel();
         let master = Arc::new_cyclic(|own: &std::sync::Weak<Self>| {
@@ -250,6 +255,7 @@ fn config_of(job_spec: &JobSpec) -> JobConfig {
             Some(path) => Purpose::Evaluate(path),
         },
         inherits_metrics: job_spec.inherits_metrics,
+        is_reviewed: job_spec.caller == Some(Caller::Reviews),
         server_addrs: job_spec.ps_addrs.clone(),
         connect_timeout: job_spec.timeouts.connect_timeout,
         silence_timeout: job_spec.timeouts.silence_timeout,

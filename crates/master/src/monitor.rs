@@ -30,12 +30,11 @@ impl Monitor {
         folder: &JobFolder,
         lease: Arc<LeaderLease>,
     ) -> Result<Self> {
-        let elsewhere = job_spec.settings.tensorboard_dir.as_deref();
         Ok(Self {
             tracker: Mutex::default(),
             probe: Probe::default(),
             records: Records { history: History::read(folder)?, latest: None }.into(),
-            event_files: EventFiles::new(folder, elsewhere, move || lease.check().is_ok()),
+            event_files: EventFiles::new(folder, &job_spec.settings, move || lease.check().is_ok()),
         })
     }
 }

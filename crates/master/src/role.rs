@@ -151,10 +151,10 @@ fn lead(
         say(format!("{}; the model is in {}", summary.cause, folder.model().display()));
         return Ok(());
     }
-    let earlier = folder
-        .summary()?
-        .zip(folder.settings()?)
-        .filter(|_| resume_state == ResumeState::Unfinished);
+    let earlier = match resume_state {
+        ResumeState::Unfinished => folder.summary()?.zip(folder.settings()?),
+        _ => None,
+    };
     // `gradhive stop` came between the last master and this one.
     if job_spec.predecessor.is_some()
         && earlier.as_ref().is_some_and(|(summary, _)| summary.status == JobStatus::Stopped)
@@ -167,15 +167,16 @@ fn lead(
         listeners::listen(&job_spec, &folder, overseer.pod())?;
     let lease = claim(&job_spec, &folder, latest, &resume_state)?;
     let folder = folder.fenced(lease.clone());
-    let (token, secret) = match overseer.pod() {
-        Some(pod) => (pod.token(), String::new()),
-        None => listeners::share_token(&job_spec, &folder)?,
+    let start_log = || {
+        let log = folder.logs().open(Role::Master)?;
+        gradhive_process::start_logging(job_spec.settings.log_level, Some(log));
+        folder.write_settings(&job_spec.settings)
     };
-    gradhive_process::start_logging(
-        job_spec.settings.log_level,
-        Some(folder.logs().open(Role::Master)?),
-    );
-    folder.write_settings(&job_spec.settings)?;
+    let find_token = || match overseer.pod() {
+        Some(pod) => Ok((pod.token(), String::new())),
+        None => listeners::share_token(&job_spec, &folder),
+    };
+    let ((), (token, secret)) = folder.both(start_log, find_token)?;
     gradhive_process::keep_shipping(&folder);
     folder.write_contact(&contact)?;
     tracing::info!(generation = %lease.generation(), "the master listens on {}", contact.addr);
@@ -255,8 +256,12 @@ fn claim(
     if folder.generations().held()?.is_some_and(|held| Some(held) != job_spec.supersedes) {
         return Err(running());
     }
-    folder.create()?;
+    let is_made = folder.create()?;
     let lease = Arc::new(folder.generations().claim_after(latest)?.ok_or_else(running)?);
+    // No master has had it before, so it holds nothing to clear away.
+    if is_made && latest == Generation(0) {
+        return Ok(lease);
+    }
     let folder = folder.fenced(lease.clone());
     if *resume_state == ResumeState::New {
         folder.reset(lease.generation())?;

@@ -204,6 +204,16 @@ impl master_server::Master for Service {
         Ok(Response::new(proto::DetailsResponse { details: details.to_wire() }))
     }
 
+    async fn review(
+        &self,
+        request: Request<proto::ReviewRequest>,
+    ) -> Answer<proto::ReviewResponse> {
+        let proto::ReviewRequest { seen_until, stop_at } = request.into_inner();
+        self.master.notify(Event::Reviewed(gradhive_control::Review { seen_until, stop_at }));
+        let awaited = self.master.read(|coordinator| coordinator.awaited_evaluation().cloned());
+        Ok(Response::new(proto::ReviewResponse { awaited: awaited.to_wire() }))
+    }
+
     async fn scale(&self, request: Request<proto::ScaleRequest>) -> Answer<proto::ScaleResponse> {
         let (proto::ScaleRequest { workers, servers }, mut notes) =
             (request.into_inner(), Vec::new());

@@ -56,16 +56,23 @@ impl JobStore {
                 if let Err(error) = gradhive_launch::remember_trained(&record.run) {
                     tracing::info!("can't record that this user trained with the plugin: {error}");
                 }
-                in_background(folder.write_code(&record))
+                in_background(
+                    folder.keep_notebook(&record.run).and_then(|()| folder.write_code(&record)),
+                )
             }
-            StoreOp::AddMetrics(line) => {
-                let added = folder.add_metrics(std::slice::from_ref(&line));
-                in_background(added.map(|()| self.curves.add(line)))
+            StoreOp::AddMetrics(lines) => {
+                let added = folder.add_metrics(&lines);
+                in_background(
+                    added.map(|()| lines.into_iter().for_each(|line| self.curves.add(line))),
+                )
             }
             StoreOp::ClaimGeneration => self.lease.renew().map(Answer::Generation),
             StoreOp::Rewind { version, judged_version, in_progress } => {
-                let checkpoints = checkpoints.clean(self.lease.generation(), None, in_progress)?;
-                let (reported_version, lines) = folder.rewind_metrics(version, judged_version)?;
+                let own = self.lease.generation();
+                let (checkpoints, (reported_version, lines)) = folder.both(
+                    || checkpoints.clean(own, None, in_progress),
+                    || folder.rewind_metrics(version, judged_version),
+                )?;
                 self.curves.redraw(self.lease.generation(), lines);
                 Ok(Answer::Rewound(Rewound { reported_version, checkpoints }))
             }

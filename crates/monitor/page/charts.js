@@ -17,6 +17,7 @@ import { compact, count, element } from "./text.js";
 
 const HEIGHT = 200;
 const COLOURS = 4;
+const FEWEST_STEPS = 4;
 const FONT = "system-ui, sans-serif";
 
 /**
@@ -66,14 +67,56 @@ function drawMarks({ ctx, bbox, valToPos }, marks) {
   ctx.restore();
 }
 
+/** The steps that all the charts show. It outlasts their plots, which are often built anew. */
+export class Zoom {
+  /** @param {() => void} onChange */
+  constructor(onChange) {
+    this.onChange = onChange;
+    this.lastStep = 1;
+    /** @type {[number, number] | undefined} Absent while they show every step. */
+    this.chosen = undefined;
+  }
+
+  /** @returns {[number, number]} */
+  get range() {
+    return this.chosen ?? [0, this.lastStep];
+  }
+
+  /**
+   * @param {number} from
+   * @param {number} width
+   */
+  choose(from, width) {
+    const span = Math.max(Math.round(width), FEWEST_STEPS);
+    const start = Math.round(Math.max(0, Math.min(from, this.lastStep - span)));
+    this.chosen = span < this.lastStep ? [start, start + span] : undefined;
+    this.onChange();
+  }
+
+  /**
+   * @param {number} factor Of the width, about its middle.
+   * @param {number} shift In widths.
+   */
+  move(factor, shift = 0) {
+    const [from, to] = this.range;
+    this.choose(from + (to - from) * (shift + (1 - factor) / 2), (to - from) * factor);
+  }
+
+  reset() {
+    this.choose(0, Infinity);
+  }
+}
+
 export class Chart {
   /**
    * @param {HTMLElement} holder
+   * @param {Zoom} zoom
    * @param {(value: number | null | undefined) => string} format
    * @param {boolean} fromZero
    */
-  constructor(holder, format, fromZero = false) {
+  constructor(holder, zoom, format, fromZero = false) {
     this.holder = holder;
+    this.zoom = zoom;
     this.format = format;
     this.fromZero = fromZero;
     /** @type {uPlot | undefined} */
@@ -82,18 +125,19 @@ export class Chart {
     this.marks = [];
     /** What the plot was built for: it can't change its curves or its colours. */
     this.layout = "";
-    this.isZoomed = false;
+    /** @type {Map<string, boolean>} The curves that the user has shown or hidden. */
+    this.toggled = new Map();
     holder.title = "Drag to zoom, and double-click to go back";
+    holder.addEventListener("dblclick", () => zoom.reset());
     new ResizeObserver(() => this.plot?.setSize({ width: holder.clientWidth, height: HEIGHT })).observe(holder);
   }
 
   /**
    * @param {Curve[]} all
    * @param {Mark[]} marks
-   * @param {number} lastStep
    * @param {string} excuse Shown while there is no point.
    */
-  show(all, marks, lastStep, excuse) {
+  show(all, marks, excuse) {
     const curves = all.filter((curve) => curve.points.length > 0);
     const layout = JSON.stringify([curves.map((curve) => curve.label), colour("faint"), curves.length || excuse]);
     if (layout !== this.layout) {
@@ -101,14 +145,39 @@ export class Chart {
       this.holder.replaceChildren(...(curves.length ? [] : [element("p", "faint", excuse)]));
       this.plot = curves.length ? new uPlot(this.options(curves), undefined, this.holder) : undefined;
       this.layout = layout;
-      this.isZoomed = false;
+      this.letKeysToggleCurves();
     }
     this.marks = marks;
     const tables = curves.map(({ points }) => [points.map(([step]) => step), points.map(([, value]) => value)]);
-    // So that all charts span the same steps.
-    const span = [[0, Math.max(lastStep, 1)]];
-    this.plot?.setData(uPlot.join(/** @type {uPlot.AlignedData[]} */ ([...tables, span])), !this.isZoomed);
-    this.plot?.redraw(this.isZoomed);
+    // So that the legend's step is the job's, in every chart.
+    const span = [[0, this.zoom.lastStep]];
+    const [min, max] = this.zoom.range;
+    this.plot?.batch(() => {
+      this.plot?.setData(uPlot.join(/** @type {uPlot.AlignedData[]} */ ([...tables, span])), false);
+      this.plot?.setScale("x", { min, max });
+    });
+  }
+
+  /** @param {uPlot} plot */
+  zoomToSelection(plot) {
+    const { left, width } = plot.select;
+    if (width <= 0) return;
+    const [from, to] = [plot.posToVal(left, "x"), plot.posToVal(left + width, "x")];
+    plot.setSelect({ left: 0, top: 0, width: 0, height: 0 }, false);
+    this.zoom.choose(from, to - from);
+  }
+
+  letKeysToggleCurves() {
+    // The first name in the legend is the step's.
+    [...this.holder.querySelectorAll(".u-series th")].slice(1).forEach((name, place) => {
+      name.setAttribute("tabindex", "0");
+      name.setAttribute("role", "button");
+      name.addEventListener("keydown", (event) => {
+        if (!["Enter", " "].includes(/** @type {KeyboardEvent} */ (event).key)) return;
+        event.preventDefault();
+        this.plot?.setSeries(place + 1, { show: !this.plot.series[place + 1]?.show });
+      });
+    });
   }
 
   /**
@@ -127,7 +196,7 @@ export class Chart {
     /** @type {(curve: Curve, place: number) => uPlot.Series} */
     const series = ({ label, hidden }, place) => ({
       label,
-      show: !hidden,
+      show: this.toggled.get(label) ?? !hidden,
       stroke: colour(`series-${place % COLOURS}`),
       dash: place < COLOURS ? [] : [6, 2 + place],
       width: 1.75,
@@ -137,7 +206,6 @@ export class Chart {
       value: (plot, value, index, at) =>
         this.format(at == null ? Array.from(plot.data[index] ?? []).findLast((one) => one != null) : value),
     });
-    this.holder.ondblclick = () => (this.isZoomed = false);
     return {
       width: this.holder.clientWidth,
       height: HEIGHT,
@@ -157,12 +225,17 @@ export class Chart {
       legend: { markers: { width: 0, fill: (_, index) => colour(`series-${(index - 1) % COLOURS}`) } },
       cursor: {
         y: false,
+        drag: { setScale: false },
         // Curves have points at different steps, so each shows its nearest.
         hover: { prox: 40, skip: [undefined, null] },
       },
       hooks: {
         draw: [(plot) => drawMarks(plot, this.marks)],
-        setSelect: [(plot) => (this.isZoomed ||= plot.select.width > 0)],
+        setSelect: [(plot) => this.zoomToSelection(plot)],
+        setSeries: [(_, index, { show }) => {
+          const label = curves[(index ?? 0) - 1]?.label;
+          if (label != null && show != null) this.toggled.set(label, show);
+        }],
       },
     };
   }

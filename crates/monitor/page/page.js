@@ -1,7 +1,7 @@
 // @ts-check
 // Asks for the job's state again and again, and shows it.
 
-import { Chart } from "./charts.js";
+import { Chart, Zoom } from "./charts.js";
 import { bytes, compact, count, duration, element, milliseconds, moment, prose, score } from "./text.js";
 
 /**
@@ -15,7 +15,8 @@ import { bytes, compact, count, duration, element, milliseconds, moment, prose, 
  * @typedef {{training: {points: [number, number, number | null][]}, evaluations: {points: [number, Scores][]},
  *   events: JobEvent[], scalings: JobEvent[]}} JobHistory
  * @typedef {{job_name: string, model_def: string, elapsed_s?: number, checkup: {processes: Vitals[]},
- *   checkpoints: number[], best_version?: number, recoveries: Recovery[], history: JobHistory}} Details
+ *   checkpoints: number[], best_version?: number, monitor?: string, stall?: string, recoveries: Recovery[],
+ *   history: JobHistory}} Details
  * @typedef {{samples_per_s?: number, step_ms?: Breakdown, metrics: Scores, exported_version?: number}} Summary
  * @typedef {{status: string, cause?: string, activity?: string, model_version: number, records_trained: number,
  *   records_total: number, epoch: number, epochs: number, loss?: number, samples_per_s?: number,
@@ -28,7 +29,7 @@ const MOST_PROCESSES = 200;
 const RETRY_MS = 1000;
 /** @type {Record<string, string>} */
 const TONES = {
-  running: "good", succeeded: "good", stopped: "warn", failed: "bad", interrupted: "bad",
+  running: "good", succeeded: "good", stopped: "warn", stalled: "bad", failed: "bad", interrupted: "bad",
   leading: "good", serving: "good", training: "good", evaluating: "good",
   starting: "warn", pending: "warn", loading: "warn", leaving: "warn", silent: "bad", missing: "bad", lost: "bad",
 };
@@ -41,11 +42,14 @@ const nameOf = ({ role, id }) => (role === "master" ? role : `${role} ${id}`);
 const total = (step) => PHASES.reduce((sum, phase) => sum + (step?.[phase] ?? 0), 0);
 /** @type {(name: string) => boolean} */
 const isLoss = (name) => /(^|\/)(log)?loss$/.test(name);
+/** @type {(job: Job) => boolean} */
+const isStalled = (job) => job.status === "running" && job.details.stall != null;
 
+const zoom = new Zoom(show);
 const charts = {
-  loss: new Chart(byId("loss"), score),
-  metrics: new Chart(byId("metrics"), score),
-  speed: new Chart(byId("speed"), count, true),
+  loss: new Chart(byId("loss"), zoom, score),
+  metrics: new Chart(byId("metrics"), zoom, score),
+  speed: new Chart(byId("speed"), zoom, count, true),
 };
 
 /**
@@ -60,12 +64,14 @@ function fill(id, children) {
 }
 
 /** @param {Job} job */
-function showHeader({ status, cause, activity, details }) {
+function showHeader(job) {
+  const { cause, activity, details } = job;
+  const status = isStalled(job) ? "stalled" : job.status;
   document.title = `${details.job_name} · ${status} · gradhive`;
   fill("name", [details.job_name]);
   fill("status", [status]);
   byId("status").className = `pill ${TONES[status]}`;
-  const words = [details.model_def, status === "failed" ? "" : (cause ?? activity)];
+  const words = [details.model_def, status === "failed" ? "" : (cause ?? details.stall ?? activity)];
   fill("headline", prose(words.filter(Boolean).join(" · ")));
 }
 
@@ -77,19 +83,20 @@ function showFigures(job) {
   const exported = summary?.exported_version;
   const [step, scores] = exported == null ? (details.history.evaluations.points.at(-1) ?? []) : [exported, summary?.metrics];
   const names = Object.keys(scores ?? {});
-  const metric = names.find((name) => /auc$/.test(name)) ?? names.find((name) => !isLoss(name)) ?? names[0];
+  // The loss decides where the monitored metric is undefined.
+  const metric = names.find((name) => name === details.monitor) ?? names.find((name) => name === "loss");
   const latest = details.history.training.points.at(-1);
   const lost = details.recoveries.at(-1);
   const epoch = job.epochs ? `epoch ${count(job.epoch)} of ${count(job.epochs)}` : `${compact(job.records_trained)} records`;
   const isRunning = job.status === "running";
   const best = details.best_version;
   const scored = exported != null ? `exported, of step ${count(step)}`
-    : `step ${count(step)}${best == null ? "" : best === step ? ", the best" : `; the best was ${count(best)}`}`;
+    : `at step ${count(step)}${best == null ? "" : best === step ? ", the best" : `; best at step ${count(best)}`}`;
   const speed = details.checkup.processes.reduce((sum, process) => sum + (process.samples_per_s ?? 0), 0);
   const figures = [
     ["Progress", `${Math.floor(100 * done)}%`, epoch],
     isRunning
-      ? ["Time left", duration(job.seconds_left), `${duration(details.elapsed_s)} so far`]
+      ? ["Time left", duration(isStalled(job) ? null : job.seconds_left), `${duration(details.elapsed_s)} so far`]
       : ["Time", duration(details.elapsed_s), "of its last run"],
     isRunning && job.loss != null
       ? ["Training loss", score(job.loss), "just now"]
@@ -98,7 +105,7 @@ function showFigures(job) {
       ? [`Validation ${metric}`, score(scores?.[metric]), scored]
       : ["Validation", score(null), isRunning ? "none yet" : "none"],
     isRunning
-      ? ["Samples a second", count(speed), `mean ${count(job.samples_per_s)}`]
+      ? ["Samples a second", count(isStalled(job) ? 0 : speed), `mean ${count(job.samples_per_s)}`]
       : ["Samples a second", count(summary?.samples_per_s), "mean while training"],
     ["Recoveries", count(job.recoveries), lost ? `last: ${nameOf(lost)}` : ""],
   ];
@@ -119,8 +126,15 @@ function showAdvice({ status, cause, advice, notes }) {
   ]);
 }
 
+function showZoom() {
+  const [from, to] = zoom.range;
+  fill("span", [zoom.chosen ? `Steps ${count(from)} to ${count(to)}` : "All steps"]);
+}
+
 /** @param {Job} job */
 function showCharts({ status, model_version, details: { history, recoveries } }) {
+  zoom.lastStep = Math.max(model_version, 1);
+  showZoom();
   /** @type {import("./charts.js").Mark[]} */
   const marks = [];
   recoveries.forEach((lost) => marks.push({ step: lost.model_version, label: `${nameOf(lost)} lost`, tone: "bad" }));
@@ -134,7 +148,7 @@ function showCharts({ status, model_version, details: { history, recoveries } })
   const metrics = names.map((label) => ({ label, points: scored(label), hidden: isLoss(label) && !names.every(isLoss) }));
   const yet = status === "running" ? " yet" : "";
   /** @type {(chart: Chart, curves: import("./charts.js").Curve[], excuse: string) => void} */
-  const draw = (chart, curves, excuse) => chart.show(curves, marks, model_version, excuse + yet);
+  const draw = (chart, curves, excuse) => chart.show(curves, marks, excuse + yet);
   draw(charts.loss, [
     { label: "training", points: training.map(([step, loss]) => [step, loss]) },
     { label: "validation", points: scored("loss") },
@@ -157,13 +171,9 @@ function stack(step, full) {
 }
 
 /** @param {Job} job */
-function showProcesses({ details: { checkup, recoveries, history } }) {
-  const known = new Map(checkup.processes.map((process) => [nameOf(process), process]));
-  // One that was started by hand is not replaced, and has only its loss to show.
-  const scaledAt = history.scalings.at(-1)?.model_version ?? -1;
-  recoveries.filter((lost) => !known.has(nameOf(lost)) && lost.model_version > scaledAt)
-    .forEach(({ role, id }) => known.set(nameOf({ role, id }), { role, id, state: "lost" }));
-  const all = [...known.values()];
+function showProcesses(job) {
+  const { checkup, recoveries } = job.details;
+  const all = [...checkup.processes];
   if (all.length > MOST_PROCESSES) {
     /** @type {(process: Vitals) => number} */
     const rank = ({ role, state }) => Number(role === "worker" && TONES[state] === "good");
@@ -171,7 +181,9 @@ function showProcesses({ details: { checkup, recoveries, history } }) {
   }
   const longest = Math.max(...all.map((process) => total(process.step_ms)));
   const rows = all.slice(0, MOST_PROCESSES).map((process) => {
-    const { state, samples_per_s: speed, step_ms: step, call_ms, rows, cpu_cores, memory_bytes, free_bytes } = process;
+    const { state, samples_per_s, step_ms: step, call_ms, rows, cpu_cores, memory_bytes, free_bytes } = process;
+    // A mean takes many seconds to fade.
+    const speed = isStalled(job) && samples_per_s != null ? 0 : samples_per_s;
     const losses = recoveries.filter((lost) => nameOf(lost) === nameOf(process));
     const lost = element("td", "number", losses.length ? element("span", "pill bad", `lost ${losses.length}×`) : "");
     lost.title = losses.at(-1)?.cause ?? "";
@@ -186,7 +198,7 @@ function showProcesses({ details: { checkup, recoveries, history } }) {
       element("td", "number", speed == null ? "" : `${count(speed)} samples/s`),
       element("td", "number", cpu_cores == null ? "" : `${Math.round(100 * cpu_cores)}%`),
       memory,
-      element("td", "wide", element("div", "timing", ...timing)),
+      element("td", "wide", timing.length ? element("div", "timing", ...timing) : ""),
       lost);
   });
   const rest = all.length ? `and ${count(all.length - rows.length)} more` : "None is known";
@@ -266,12 +278,22 @@ async function follow() {
   }
 }
 
+byId("zoom-in").addEventListener("click", () => zoom.move(0.5));
+byId("zoom-out").addEventListener("click", () => zoom.move(2));
+byId("earlier").addEventListener("click", () => zoom.move(1, -0.5));
+byId("later").addEventListener("click", () => zoom.move(1, 0.5));
+byId("zoom-reset").addEventListener("click", () => zoom.reset());
+
+// In a cookie, since each job's page has another port, and only cookies are shared between ports.
+const { dataset } = document.documentElement;
+const remembered = document.cookie.match(/\bgradhive-theme=(light|dark)\b/)?.[1];
+if (remembered) dataset.theme = remembered;
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 prefersDark.addEventListener("change", show);
 byId("theme").addEventListener("click", () => {
-  const { dataset } = document.documentElement;
   const isDark = dataset.theme ? dataset.theme === "dark" : prefersDark.matches;
   dataset.theme = isDark ? "light" : "dark";
+  document.cookie = `gradhive-theme=${dataset.theme}; path=/; max-age=31536000; samesite=strict`;
   show();
 });
 follow();

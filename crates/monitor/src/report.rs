@@ -20,7 +20,12 @@ pub struct Details {
     pub checkup: Checkup,
     /// The steps of those that are kept, the latest last.
     pub checkpoints: Vec<u64>,
+    /// Absent if the job exports its last weights, since it then keeps no best checkpoint.
     pub best_version: Option<u64>,
+    /// The metric that picks the best model.
+    pub monitor: Option<String>,
+    /// Why training has come to a halt, if it has.
+    pub stall: Option<String>,
     pub evaluation: Option<Evaluation>,
     /// These two are only for the page.
     pub recoveries: Vec<Recovery>,
@@ -29,6 +34,7 @@ pub struct Details {
 
 wire_struct!(Details as proto::Details {
     job_name, model_def, elapsed_s, checkup, checkpoints, best_version, evaluation, recoveries, history,
+    monitor, stall,
 });
 
 /// A job at one moment.
@@ -46,10 +52,10 @@ pub struct Report {
     pub pods: BTreeMap<(String, u32), String>,
 }
 
-/// At the job's mean speed. Evaluations come on top.
+/// At the job's mean speed, with as much time for evaluations as they have taken so far.
 pub fn seconds_left(progress: &ProgressResponse) -> Option<f64> {
     let records = progress.records_total.saturating_sub(progress.records_trained);
-    progress.samples_per_s.map(|rate| records as f64 / rate)
+    progress.samples_per_s.map(|rate| records as f64 * (1.0 / rate + progress.pause_s_per_record))
 }
 
 fn merged(mut object: Value, more: Value) -> Value {
@@ -108,6 +114,7 @@ impl Report {
             "status": status,
             "cause": cause,
             "activity": self.is_running.then_some(&progress.activity),
+            "stall": self.details.stall,
             "model_version": steps,
             "records_trained": records,
             "records_total": progress.records_total,

@@ -4,10 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._export import Evaluation, Model, load
+from ._job import Job
 from ._native import VERSION as __version__
 from ._native import Error
 from ._schema import DenseFeature, Label, Schema, SparseFeature
-from ._train import Job, train
+from ._train import train
 
 # PyTorch takes seconds to import, so what needs it is imported when it is first asked for.
 _NEED_TORCH = {

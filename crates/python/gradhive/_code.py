@@ -35,7 +35,7 @@ def files(zoo: Zoo, names: Sequence[str]) -> list[tuple[str, Path]]:
             continue
         seen.add(module)
         top = module.partition(".")[0]
-        if top not in packages and not _is_own(top, zoo):
+        if top not in packages and not is_own(top, zoo):
             continue
         waiting.append(module.rpartition(".")[0])
         spec = _spec(module)
@@ -71,7 +71,7 @@ def _spec(module: str) -> ModuleSpec | None:
 
 
 @cache
-def _is_own(top: str, zoo: Zoo) -> bool:
+def is_own(top: str, zoo: Zoo) -> bool:
     """Whether a top-level module is the user's, and not one that was installed."""
     if top in _NEVER_OWN or (spec := _spec(top)) is None:
         return False

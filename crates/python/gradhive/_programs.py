@@ -2,12 +2,14 @@
 
 import importlib.util
 import os
+import queue
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import IO, NoReturn
 
 from ._native import Error
@@ -77,26 +79,74 @@ def start(
     )
 
 
+class Listener:
+    """Takes what `gradhive` prints while it runs."""
+
+    def __init__(self, *, quiet: bool) -> None:
+        self.quiet, self.output = quiet, ""
+
+    def hear(self, line: str) -> str | None:
+        """Take a line of its standard output, and perhaps give one for its standard input."""
+        self.output += line
+        return None
+
+    def show(self, line: str) -> None:
+        """Show the user a line of its standard error."""
+        print(line, end="", file=sys.stderr, flush=True)
+
+
 def run(args: Sequence[str], *, quiet: bool) -> str:
     """Run `gradhive`, and return its output. Raise its error, and show the rest unless `quiet`."""
+    return run_with(args, Listener(quiet=quiet))
+
+
+def run_with(args: Sequence[str], listener: Listener) -> str:
+    """The same with any `listener`. If that raises, or Ctrl-C comes, the job is stopped first."""
     said: list[str] = []
-    with TemporaryFile("w+", encoding="utf-8") as output, start(args, stdout=output) as process:
-        interruption = None
+    interruption: BaseException | None = None
+    with start(args, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        lines, open_streams = _lines_of(process), 2
         while process.returncode is None:
             try:
-                for line in process.stderr or ():
-                    if said or line.startswith("error"):
+                while open_streams:
+                    stream, line = lines.get()
+                    if not line:
+                        open_streams -= 1
+                    elif stream is process.stdout:
+                        answer = listener.hear(line) if interruption is None else None
+                        _tell(process, answer)
+                    elif said or line.startswith("error"):
                         said.append(line)
-                    elif not quiet or line.startswith(("warning", "skipped")):
-                        print(line, end="", file=sys.stderr, flush=True)
+                    elif not listener.quiet or line.startswith(("warning", "skipped")):
+                        listener.show(line)
                 process.wait()
             except BaseException as error:
                 interruption = error
                 process.send_signal(signal.SIGINT)
-        if interruption is not None:
-            raise interruption
-        if process.returncode:
-            message = "".join(said).removeprefix("error: ").strip()
-            raise Error(message or f"gradhive ended with status {process.returncode}")
-        output.seek(0)
-        return output.read()
+    if interruption is not None:
+        raise interruption
+    if process.returncode:
+        message = "".join(said).removeprefix("error: ").strip()
+        raise Error(message or f"gradhive ended with status {process.returncode}")
+    return listener.output
+
+
+def _lines_of(process: subprocess.Popen[str]) -> queue.SimpleQueue[tuple[IO[str], str]]:
+    """Each line of both streams, and then an empty one. The process never waits for a reader."""
+    lines: queue.SimpleQueue[tuple[IO[str], str]] = queue.SimpleQueue()
+
+    def read(stream: IO[str]) -> None:
+        for line in stream:
+            lines.put((stream, line))
+        lines.put((stream, ""))
+
+    for stream in (process.stdout, process.stderr):
+        threading.Thread(target=read, args=[stream], daemon=True).start()
+    return lines
+
+
+def _tell(process: subprocess.Popen[str], answer: str | None) -> None:
+    if answer is not None and process.stdin:
+        # It may have ended while the answer was being made.
+        with suppress(BrokenPipeError):
+            os.write(process.stdin.fileno(), f"{answer}\n".encode())

@@ -5,38 +5,13 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from . import _programs, _tables
-from ._export import Model, load
+from ._follow import Callback, Follower
+from ._job import Job
 from ._native import Error
 from ._tables import Data, StrPath
-
-
-@dataclass(frozen=True)
-class Job:
-    """A job that succeeded."""
-
-    job_dir: str
-    """Its folder, or the folder's s3:// URL."""
-    summary: Mapping[str, Any]
-    """What its `summary.json` says."""
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        """Of the exported model, on the validation data."""
-        return dict(self.summary["metrics"])
-
-    @property
-    def skew(self) -> dict[str, Any]:
-        """Each feature's share of `unseen_ids` and of values `out_of_range` in that data."""
-        return dict(self.summary.get("skew", {}))
-
-    def load(self) -> Model:
-        """Open the exported model."""
-        return load(self.job_dir)
 
 
 def train(
@@ -45,6 +20,7 @@ def train(
     training_data: Data | None = None,
     validation_data: Data | None = None,
     model_def: str | type | None = None,
+    callback: Callback | None = None,
     flags: Sequence[str] = (),
     quiet: bool = False,
     **settings: object,
@@ -53,10 +29,19 @@ def train(
 
     Each keyword is a key of the job file, and beats the file. The data is paths or a table.
     `model_def` may be a model's class. `flags` are for what is not a key, such as `--tls-dir`.
+
+    At each evaluation the job waits for `callback(step, metrics)`. If that returns True, the job
+    exports its model and ends. If it raises, the job stops after a checkpoint, and so does `train`.
     """
     if job_file is not None and not isinstance(job_file, str | os.PathLike):
         raise Error("the first argument is a job file; give data as `training_data=`")
-    keys = {**_model_keys(model_def), **{k: v for k, v in settings.items() if v is not None}}
+    if callback is not None and not callable(callback):
+        raise Error("`callback` must be a function of the step and the metrics")
+    keys = {key: value for key, value in settings.items() if value is not None}
+    if isinstance(model_def, type) and _file_of(model_def) is None:
+        keys = {**keys, **_notebook_keys(model_def, keys)}
+    else:
+        keys = {**_model_keys(model_def), **keys}
     with ExitStack() as files:
         for key, data in [("training_data", training_data), ("validation_data", validation_data)]:
             if data is None:
@@ -67,7 +52,12 @@ def train(
                     raise Error(f"pods can't read a table here; save `{key}` where they can")
                 keys[key] = [kept := files.enter_context(_tables.kept(data))]
                 files.enter_context(_tables.called("the table", kept))
-        summary = json.loads(_programs.run(arguments(job_file, keys, flags), quiet=quiet))
+        follower, summary = Follower(callback, quiet=quiet), {}
+        try:
+            args = arguments(job_file, keys, [*follower.flags(), *flags])
+            summary = json.loads(_programs.run_with(args, follower))
+        finally:
+            follower.close(has_finished=bool(summary))
     return Job(summary.pop("job_dir"), summary)
 
 
@@ -93,15 +83,27 @@ def _plain(value: object) -> object:
     )
 
 
+def _file_of(model: type) -> Path | None:
+    """The file that workers can import the class from, if there is one."""
+    file = Path(getattr(sys.modules.get(model.__module__), "__file__", None) or "").absolute()
+    return file if file.suffix == ".py" and "." not in model.__qualname__ else None
+
+
+def _notebook_keys(model: type, keys: Mapping[str, object]) -> dict[str, object]:
+    from . import _notebook
+
+    if keys.get("launcher") == "kubernetes":
+        raise Error(f"pods import {model.__name__} from their image, so define it in a .py file")
+    return _notebook.keys(model)
+
+
 def _model_keys(model: str | type | None) -> dict[str, object]:
     if not isinstance(model, type):
         return {} if model is None else {"model_def": model}
-    module = sys.modules.get(model.__module__)
-    file = Path(getattr(module, "__file__", None) or "").absolute()
-    if file.suffix != ".py" or "." in model.__qualname__:
+    if (file := _file_of(model)) is None:
         raise Error(f"workers import {model.__name__}, so define it at the top level of a .py file")
     # A script has no spec, and is imported by its file's name.
-    spec = getattr(module, "__spec__", None)
+    spec = getattr(sys.modules[model.__module__], "__spec__", None)
     name = spec.name if spec else file.stem
     depth = name.count(".") + (file.name == "__init__.py")
     return {"model_zoo": file.parents[depth], "model_def": f"{name}.{model.__name__}"}

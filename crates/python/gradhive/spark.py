@@ -16,7 +16,7 @@ from ._export import Model, load
 from ._native import Error, unknown_name
 from ._schema import Schema
 from ._tables import StrPath
-from ._train import Job
+from ._job import Job
 
 try:
     from py4j.protocol import Py4JJavaError

@@ -49,6 +49,19 @@ mod _native {
         gradhive_core::unknown_name(what, name, known).message
     }
 
+    /// The lines of a job's `metrics.jsonl`, as one JSON array.
+    #[pyfunction]
+    fn job_metrics(py: Python<'_>, job_dir: std::path::PathBuf) -> PyResult<String> {
+        let lines = py.detach(|| gradhive_storage::JobFolder::new(&job_dir).metrics());
+        Ok(serde_json::json!(lines.map_err(crate::errors::raised)?).to_string())
+    }
+
+    /// Where gradhive keeps what it knows of this user, if they have a home.
+    #[pyfunction]
+    fn state_folder() -> Option<std::path::PathBuf> {
+        gradhive_storage::state_folder()
+    }
+
     #[pyfunction]
     fn check_torch(version: &str, place: std::path::PathBuf) -> PyResult<()> {
         gradhive_launch::libtorch::check_version(version, &place).map_err(crate::errors::raised)

@@ -30,7 +30,7 @@ pub(crate) fn prepare(job_dir: &Path) -> Result<JobFolder> {
         () if is_there(SUMMARY)? && !folder.is_job()? => {
             "has a summary.json that a run would overwrite"
         }
-        () => return folder.create().map(|()| folder),
+        () => return folder.create().map(|_| folder),
     };
     Err(Error::input(format!("{} {why}; choose another --job-dir", job_dir.display())))
 }

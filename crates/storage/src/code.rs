@@ -65,6 +65,16 @@ pub struct PluginRun {
     pub code: Code,
 }
 
+/// The one file of the zoo that the Python package makes for a class that was defined in a notebook.
+pub(crate) const NOTEBOOK_MODULE: &str = "gradhive_notebook.py";
+
+impl PluginRun {
+    /// Whether its model was defined in a notebook, and so has no file that the user keeps.
+    pub fn is_from_notebook(&self) -> bool {
+        self.code.files.contains_key(NOTEBOOK_MODULE)
+    }
+}
+
 /// `code.json`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CodeRecord {

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::CheckpointStore;
-use crate::code::CodeRecord;
+use crate::code::{CodeRecord, NOTEBOOK_MODULE, PluginRun};
 use crate::export::MANIFEST;
 use crate::generations::Generations;
 use crate::logs::Logs;
@@ -32,6 +32,7 @@ const MODEL: &str = "model";
 const CHECKPOINTS: &str = "checkpoints";
 const GENERATIONS: &str = "generations";
 const LOGS: &str = "logs";
+const NOTEBOOK: &str = "notebook";
 const SETTINGS: &str = "job.toml";
 const CODE: &str = "code.json";
 const DATA: &str = "data.json";
@@ -69,6 +70,16 @@ impl JobFolder {
     /// The folder.
     pub fn path(&self) -> &Path {
         self.0.path()
+    }
+
+    /// Runs two pieces of work on it that don't depend on each other, side by side if it is remote.
+    pub fn both<A: Send, B>(
+        &self,
+        first: impl FnOnce() -> Result<A> + Send,
+        second: impl FnOnce() -> Result<B>,
+    ) -> Result<(A, B)> {
+        let (first, second) = self.0.both(first, second);
+        Ok((first?, second?))
     }
 
     /// Where the export goes.
@@ -124,8 +135,11 @@ impl JobFolder {
         let present = self.0.names()?;
         let taken =
             RECORDS.into_iter().chain(others).find(|name| present.iter().any(|p| p == name));
-        if marker.exists()? {
-            return match marker.read_json()? {
+        if taken.is_none() && !present.iter().any(|name| name == MARKER) {
+            return Ok(false);
+        }
+        if let Some(bytes) = marker.read()? {
+            return match serde_json::from_slice(&bytes).ok() {
                 Some(Marker { format_version: FORMAT_VERSION }) => Ok(true),
                 Some(Marker { format_version }) => Err(Error::input(format!(
                     "{} has format version {format_version}, but this gradhive reads {FORMAT_VERSION}; upgrade it",
@@ -139,16 +153,15 @@ impl JobFolder {
         })
     }
 
-    /// Makes it a job's folder, unless it is one.
-    pub fn create(&self) -> Result<()> {
-        let is_job = self.is_job()?;
-        let store = self.0.store();
+    /// Makes it a job's folder, unless it is one. True if it has made it one.
+    pub fn create(&self) -> Result<bool> {
+        let (is_job, store) = (self.is_job()?, self.0.store());
         store.check_claims(self.path()).map_err(|error| match Fault::of(&error) {
             Fault::Transient => unwritable(self.path(), error),
             _ => Error::input(unwritable(self.path(), error)),
         })?;
         if is_job {
-            return Ok(());
+            return Ok(false);
         }
         let marker = serde_json::json!(Marker { format_version: FORMAT_VERSION });
         let made = store.change_folder(self.path(), FolderChange::Make).and_then(|()| {
@@ -158,7 +171,7 @@ impl JobFolder {
                 Readers::Anyone,
             )
         });
-        made.map_err(|error| match error.kind() {
+        made.map(|()| true).map_err(|error| match error.kind() {
             PermissionDenied | ReadOnlyFilesystem | NotFound | NotADirectory | AlreadyExists => {
                 self.refuse(format!("can't be made or written to ({error})"))
             }
@@ -200,7 +213,7 @@ impl JobFolder {
     }
 
     fn remove(&self, names: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
-        names.into_iter().try_for_each(|name| self.0.join(name).remove())
+        self.0.remove_all(names)
     }
 
     /// What `job.toml` says, once it has been written.
@@ -238,6 +251,24 @@ impl JobFolder {
     /// Writes `code.json`.
     pub fn write_code(&self, record: &CodeRecord) -> Result<()> {
         self.0.join(CODE).write_json(record)
+    }
+
+    /// The zoo in it that holds the class of a model that was defined in a notebook.
+    pub fn notebook(&self) -> PathBuf {
+        self.path().join(NOTEBOOK)
+    }
+
+    /// Copies the class of `run` there, if it was defined in a notebook.
+    pub fn keep_notebook(&self, run: &PluginRun) -> Result<()> {
+        let Some(zoo) = run.model_zoo.as_ref().filter(|_| run.is_from_notebook()) else {
+            return Ok(());
+        };
+        // A master that was started by hand may not have the workers' files.
+        let Some(module) = Location::from(&zoo.join(NOTEBOOK_MODULE)).read()? else {
+            return Ok(());
+        };
+        self.0.join(NOTEBOOK).change_folder(FolderChange::Make)?;
+        self.0.join(NOTEBOOK).join(NOTEBOOK_MODULE).write(&module, Readers::Anyone)
     }
 
     /// Reads the file `name`, which ties the job to its `subject`.

@@ -103,7 +103,10 @@ impl Logs {
             io::copy(&mut file, &mut copy).and_then(|_| copy.finish())
         };
         match is_remote(&self.0).then(|| roles_in(&self.local())) {
-            Some(Ok(roles)) => roles.into_iter().filter(|&role| ship(role).is_ok()).collect(),
+            Some(Ok(roles)) => {
+                let shipped = |&role: &Role| ship(role).is_ok().then_some(role);
+                Location::from(&self.0).each(&roles, &shipped).into_iter().flatten().collect()
+            }
             Some(Err(_)) | None => Vec::new(),
         }
     }

@@ -18,6 +18,7 @@ mod file_errors;
 mod findings;
 mod formats;
 mod help;
+mod holdout;
 mod layout;
 mod manifests;
 mod monitoring;

@@ -30,7 +30,7 @@ pub async fn train(job_spec: &JobSpec, detach: bool) -> Result<Option<Summary>> 
         job: &job,
         job_spec,
         uid: submission.uid,
-        display: Display::new(),
+        display: Display::of(job_spec),
         link: Some(Link::default()),
         logs: Logs::default(),
         // One line, whose time says where to go on from if the log is opened again.

@@ -23,6 +23,7 @@ pub(super) struct AtCut {
 #[derive(Debug)]
 enum State {
     Evaluating(Evaluating),
+    AwaitingReview,
     /// Begins a checkpoint if one is called for, once the last has got far enough.
     BeginningCheckpoint,
     AwaitingCheckpoint,
@@ -45,8 +46,13 @@ impl AtCut {
             true => {
                 State::Evaluating(Evaluating::validation(job, run, version, plan.epoch_of(version)))
             }
-            false => State::BeginningCheckpoint,
+            false => State::AwaitingReview,
         };
+        // The last master may have been lost before the reviewer had answered it.
+        let latest = job.journal.decisions.latest.clone();
+        if let Some(latest) = latest.filter(|_| is_judged && job.config.predecessor.is_some()) {
+            job.reviewer.submit(latest);
+        }
         Self { position, state }
     }
 
@@ -55,7 +61,13 @@ impl AtCut {
         if let State::Evaluating(evaluating) = &mut self.state {
             let evaluation = evaluating.advance(job, run)?;
             run.findings.warn_of_skew(job, &evaluation.skew);
+            job.reviewer.submit(evaluation.clone());
             judge(job, run, evaluation);
+            self.state = State::AwaitingReview;
+        }
+        if let State::AwaitingReview = self.state {
+            let now = job.now();
+            wait_until(job.reviewer.lets_pass(version, now))?;
             self.state = State::BeginningCheckpoint;
         }
         let is_needed = needs_checkpoint(job, run, version);
@@ -91,6 +103,9 @@ fn reason_to_finish(job: &Job, run: &Run, version: u64) -> Option<String> {
     if version >= run.data.plan.steps() {
         return Some(format!("finished {version} steps"));
     }
+    if job.reviewer.stops_at(version) {
+        return Some("stopped early, as its callback asked".to_owned());
+    }
     let metric = run.judge.stops(&job.journal.decisions)?;
     Some(format!("stopped early, as {metric} no longer improved"))
 }
@@ -114,7 +129,7 @@ fn judge(job: &mut Job, run: &Run, evaluation: Evaluation) {
         records: evaluation.records,
         metrics: evaluation.metrics.clone(),
     };
-    job.outbox.store_in_background(StoreOp::AddMetrics(line));
+    job.outbox.store_in_background(StoreOp::AddMetrics(vec![line]));
     if let Some(name) = run.judge.undefined(&evaluation) {
         job.outbox
             .tell(format!("warning: `{name}` is undefined on this data, so the loss decides"));

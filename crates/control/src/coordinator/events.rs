@@ -86,6 +86,7 @@ impl Coordinator {
             Event::Scale { workers, servers } => {
                 scale(job, workers, servers).map_err(Refusal::Invalid)?;
             }
+            Event::Reviewed(review) => job.reviewer.hear(review, now),
             Event::Stop(why) => job.request_stop(why),
             Event::Fail(error) => outcome = Err(error),
         }

@@ -9,6 +9,7 @@ use gradhive_storage::{Recovery, Summary};
 use super::admission::Admission;
 use super::blame::Death;
 use super::judge::Scores;
+use super::review::Reviewer;
 use super::status::{Activity, Progress};
 use crate::cluster::{Counts, Loss, Membership, Policy, Reconciler};
 use crate::config::JobConfig;
@@ -62,6 +63,7 @@ pub(super) struct Job {
     pub members: Membership,
     pub reconciler: Reconciler,
     pub admission: Admission,
+    pub reviewer: Reviewer,
     pub results: TaskResults,
     pub open_losses: OpenLosses,
     pub progress: Progress,
@@ -93,6 +95,7 @@ impl Job {
             members: Membership::new(wanted, inherited, config.silence_timeout, now),
             reconciler: Reconciler::default(),
             admission: Admission::default(),
+            reviewer: Reviewer::new(config.is_reviewed, config.silence_timeout.0, now),
             results: TaskResults::default(),
             open_losses: OpenLosses::default(),
             progress,

@@ -62,9 +62,9 @@ impl Judge {
             }
         };
         let plateau = spec.schedule.plateau();
-        if plateau.is_some() && settings.validation_data.0.is_empty() {
+        if plateau.is_some() && !settings.has_validation() {
             return Err(Error::input(
-                "the plateau schedule needs evaluations; give --validation-data, \
+                "the plateau schedule needs evaluations; give --validation-data or --validation-split, \
                  or another --learning-rate-scheduler",
             ));
         }
@@ -76,10 +76,14 @@ impl Judge {
         // AUC is undefined on data of one class.
         let monitor =
             self.monitor.as_ref().filter(|(name, _)| evaluation.metrics.contains_key(name));
-        let (name, sign) = monitor.map_or((Metric::LOSS, -1.0), |(name, metric)| {
-            (name, if metric.rises() { 1.0 } else { -1.0 })
-        });
-        (name, evaluation.metrics.get(name).map_or(f64::NEG_INFINITY, |value| sign * value))
+        let name = monitor.map_or(Metric::LOSS, |(name, _)| name);
+        let merit = |&value: &f64| monitor.map_or(-value, |(_, metric)| metric.merit(value));
+        (name, evaluation.metrics.get(name).map_or(f64::NEG_INFINITY, merit))
+    }
+
+    /// The name of the metric that picks the best model.
+    pub(crate) fn monitored(&self) -> &str {
+        self.monitor.as_ref().map_or(Metric::LOSS, |(name, _)| name)
     }
 
     /// Whether the metric called `name` is the monitored one.
@@ -167,6 +171,11 @@ mod tests {
     fn patience_lets_evaluations_pass_and_lower_errors_are_better() {
         let scores = [3.0, 2.0, 4.0, 4.0, 4.0, 1.0];
         assert_eq!(verdicts(Metric::Rmse, "plateau(patience=1)", &scores), ("bb-l-b".into(), 0.1));
+    }
+
+    #[test]
+    fn the_best_calibration_is_the_one_nearest_to_1() {
+        assert_eq!(verdicts(Metric::Calibration, "constant", &[0.5, 1.2, 1.4, 0.9]).0, "bb-b");
     }
 
     #[test]

@@ -36,6 +36,8 @@ pub(crate) struct Meter {
     /// Leaves out the wait for that step.
     steady: Duration,
     steady_records: u64,
+    /// The time at cuts, and the steady records up to the last of those.
+    paused: (Duration, u64),
     window: Mark,
     loss: Option<f64>,
 }
@@ -50,6 +52,7 @@ impl Meter {
             is_warm: false,
             steady: Duration::ZERO,
             steady_records: 0,
+            paused: (Duration::ZERO, 0),
             window,
             loss: None,
         }
@@ -66,6 +69,9 @@ impl Meter {
 
     /// Training goes on from a cut.
     pub(crate) fn resume(&mut self, now: Instant) {
+        if self.is_warm {
+            self.paused = (self.paused.0 + (now - self.last_tick), self.steady_records);
+        }
         self.last_tick = now;
     }
 
@@ -89,6 +95,12 @@ impl Meter {
 
     pub(crate) fn loss(&self) -> Option<f64> {
         self.loss
+    }
+
+    /// What evaluations and the other work at cuts add to the time of each record.
+    pub(crate) fn pause_s_per_record(&self) -> f64 {
+        let (time, records) = self.paused;
+        if records > 0 { time.as_secs_f64() / records as f64 } else { 0.0 }
     }
 
     /// Absent until steps have followed the first.
@@ -117,5 +129,6 @@ mod tests {
         meter.resume(at(50));
         meter.observe(applied(7), at(52));
         assert_eq!(meter.samples_per_s(), Some(200.0));
+        assert_eq!(meter.pause_s_per_record(), 19.0 / 200.0);
     }
 }

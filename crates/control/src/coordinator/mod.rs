@@ -23,6 +23,7 @@ mod position;
 mod recovery;
 mod reload;
 mod reports;
+mod review;
 mod run;
 mod runs;
 mod starting;
@@ -124,7 +125,10 @@ impl Coordinator {
     /// What `worker` is to do now.
     pub fn assignment(&self, worker: Identity) -> Result<Assignment<'_>, Refusal> {
         let (revision, leases) = self.job.members.scheduler.leases(worker)?;
-        Ok(Assignment { revision, placement: self.job.members.serving(), leases })
+        let own = Assignment { revision, placement: self.job.members.serving(), leases };
+        // Every master counts from 0. A late copy of a worker's call to join may reach the next master,
+        // which must not then take the revision that the worker has from the last one for its own.
+        Ok(Assignment { revision: revision + (own.generation().0 << 40), ..own })
     }
 
     /// The journal as it stands in memory.

@@ -15,31 +15,66 @@ use crate::requests::StoreOp;
 const SHORTEST_PERIOD: Duration = Duration::from_secs(5);
 /// A period is at least this part of the time so far, so that a year takes some 10,000 lines.
 const PERIODS: u32 = 1000;
+/// A job gets about this many lines or more, however short it is, so that its loss makes a curve.
+const FEWEST_LINES: u64 = 50;
+const STORE_EVERY: Duration = Duration::from_secs(1);
 
 /// The time since the last line, or the last cut, and where the servers stood then.
 #[derive(Debug)]
-pub(super) struct Period {
+struct Period {
     start: Mark,
+    version: u64,
     records: u64,
     pushes: u64,
     stale_steps: u64,
 }
 
 impl Period {
-    pub(super) fn new(applied: &Applied, position: &Position, now: Instant) -> Self {
+    fn new(applied: &Applied, position: &Position, now: Instant) -> Self {
         let Position { pushes, stale_steps, .. } = *position;
-        Self { start: Mark::new(applied, now), records: applied.records, pushes, stale_steps }
+        let (version, records) = (applied.version(), applied.records);
+        Self { start: Mark::new(applied, now), version, records, pushes, stale_steps }
+    }
+}
+
+/// Makes the lines for the training up to one cut.
+#[derive(Debug)]
+pub(super) struct Reports {
+    period: Period,
+    /// In S3 each write is a round trip, so lines that come quickly are stored together.
+    unstored: Vec<MetricsLine>,
+    stored_at: Instant,
+}
+
+impl Reports {
+    pub(super) fn new(applied: &Applied, position: &Position, now: Instant) -> Self {
+        Self { period: Period::new(applied, position, now), unstored: Vec::new(), stored_at: now }
     }
 
-    pub(super) fn is_over(&self, job: &Job) -> bool {
-        job.clock.real - self.start.at >= SHORTEST_PERIOD.max(job.elapsed() / PERIODS)
+    /// The step at which the next line is due, unless time calls for it sooner.
+    pub(super) fn due_at(&self, run: &Run) -> u64 {
+        self.period.version.saturating_add(run.data.plan.steps().div_ceil(FEWEST_LINES))
+    }
+
+    /// Adds a line if one is due at the servers' `position`, as it is when they have reached the cut.
+    pub(super) fn note(&mut self, job: &mut Job, run: &Run, position: &Position, is_at_cut: bool) {
+        let (now, longest) = (job.clock.real, SHORTEST_PERIOD.max(job.elapsed() / PERIODS));
+        let is_due = position.least.version() >= self.due_at(run);
+        if is_at_cut || is_due || now - self.period.start.at >= longest {
+            self.add_line(job, run, position);
+        }
+        if !self.unstored.is_empty() && (is_at_cut || now - self.stored_at >= STORE_EVERY) {
+            let lines = std::mem::take(&mut self.unstored);
+            job.outbox.store_in_background(StoreOp::AddMetrics(lines));
+            self.stored_at = now;
+        }
     }
 
     /// Ends the period with a line and begins the next, unless nothing was trained in it.
-    pub(super) fn report(&mut self, job: &mut Job, run: &Run, position: &Position) {
+    fn add_line(&mut self, job: &Job, run: &Run, position: &Position) {
         let (applied, now) = (&position.least, job.clock.real);
-        let Some(loss) = self.start.loss_until(applied) else { return };
-        let ended = std::mem::replace(self, Self::new(applied, position, now));
+        let Some(loss) = self.period.start.loss_until(applied) else { return };
+        let ended = std::mem::replace(&mut self.period, Period::new(applied, position, now));
         let records = applied.records.saturating_sub(ended.records);
         let pushes = position.pushes.saturating_sub(ended.pushes);
         let stale_steps = position.stale_steps.saturating_sub(ended.stale_steps);
@@ -59,7 +94,7 @@ impl Period {
             staleness: (pushes > 0).then(|| stale_steps as f64 / pushes as f64),
             table_rows: tables.zip(position.rows.iter().copied()).collect(),
         };
-        job.outbox.store_in_background(StoreOp::AddMetrics(MetricsLine::Train(line)));
+        self.unstored.push(MetricsLine::Train(line));
     }
 }
 

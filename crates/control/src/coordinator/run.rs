@@ -162,6 +162,7 @@ impl Run {
         (progress.model_version, progress.records_trained) = (applied.version(), applied.records);
         progress.epoch = self.data.plan.epoch_of(applied.version().saturating_sub(1)) + 1;
         (progress.loss, progress.samples_per_s) = (self.meter.loss(), self.meter.samples_per_s());
+        progress.pause_s_per_record = self.meter.pause_s_per_record();
         if self.meter.is_warm() {
             job.journal.startup_s.get_or_insert(elapsed_s);
         }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gradhive_core::{Holder, Role, Stage, WorkerId};
-use gradhive_storage::Summary;
+use gradhive_storage::{Evaluation, Summary};
 
 use super::Coordinator;
+use super::run::best_version;
 use crate::wording;
 
 /// What a job is doing.
@@ -45,6 +46,8 @@ pub struct Progress {
     pub loss: Option<f64>,
     /// The mean speed while training.
     pub samples_per_s: Option<f64>,
+    /// What evaluations and other pauses have added to the time of each record.
+    pub pause_s_per_record: f64,
     /// The step of the latest complete checkpoint.
     pub checkpoint_version: Option<u64>,
     /// The steps of the latest few.
@@ -57,6 +60,43 @@ impl Coordinator {
     /// How far the job is.
     pub fn progress(&self) -> &Progress {
         &self.job.progress
+    }
+
+    /// The evaluation that the job is held at until its reviewer has seen it.
+    pub fn awaited_evaluation(&self) -> Option<&Evaluation> {
+        self.job.reviewer.awaited()
+    }
+
+    /// The metric that picks the best model, once the model is known.
+    pub fn monitored_metric(&self) -> Option<&str> {
+        self.run.as_ref().map(|run| run.judge.monitored())
+    }
+
+    /// The step whose weights would be exported in place of the last.
+    pub fn best_version(&self) -> Option<u64> {
+        best_version(&self.job, &self.job.journal.decisions)
+    }
+
+    /// Why a job that has begun can take no step just now. `is_silent` is as for [`Self::process_states`].
+    pub fn stall(&self, is_silent: impl Fn(Role) -> bool) -> Option<String> {
+        let (job, members) = (&self.job, &self.job.members);
+        if !job.progress.started || self.outcome().is_some() {
+            return None;
+        }
+        let is_away = |&id: &u32| !members.servers.answers(id) || is_silent(Role::Server(id));
+        if let Some(id) = (0..members.servers_in_use).find(is_away) {
+            return Some(format!("ps {id} isn't answering"));
+        }
+        let (silent, heard): (Vec<_>, Vec<_>) =
+            self.workers().partition(|id| is_silent(Role::Worker(id.0)));
+        // A synchronous step needs every lane, and so waits for the silent worker that has one.
+        let is_awaited = |id: &&WorkerId| {
+            heard.is_empty() || (!job.config.settings.use_async && members.scheduler.is_busy(**id))
+        };
+        match silent.iter().find(is_awaited) {
+            Some(id) => Some(format!("worker {id} isn't answering")),
+            None => heard.is_empty().then(|| "it has no worker".to_owned()),
+        }
     }
 
     /// Whether the job is on its way to its end, or there.
@@ -108,10 +148,18 @@ impl Coordinator {
         let wanted = (0..members.wanted.workers).filter(|_| job.config.launches());
         let workers = wanted.chain(self.workers().map(|id| id.0)).map(Role::Worker);
         let servers = (0..members.server_places()).map(Role::Server);
-        let roles = BTreeSet::from_iter(servers.chain(workers).chain([Role::Master]));
+        // Nothing replaces a worker that was started by hand, so its loss stays on show.
+        let lost = job.journal.recoveries.iter().filter(|_| !job.config.launches());
+        let lost = lost.filter_map(|own| Role::from_name(&format!("{}-{}", own.role, own.id)));
+        let lost = BTreeSet::from_iter(lost.filter(|role| matches!(role, Role::Worker(_))));
+        let roles = servers.chain(workers).chain(lost.clone()).chain([Role::Master]);
+        let roles = BTreeSet::from_iter(roles);
         let has_spares = activity == Activity::Training
             && wording::spares(settings, self.working_workers()).is_some();
         let word = |role: Role| match role {
+            Role::Worker(id) if lost.contains(&role) && !members.scheduler.has(WorkerId(id)) => {
+                "lost"
+            }
             _ if self.outcome().is_some() => "ended",
             Role::Master => "leading",
             Role::Server(id) if members.servers.get(id).is_some() => match () {

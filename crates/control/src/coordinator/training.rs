@@ -10,7 +10,7 @@ use super::blame::Death;
 use super::checkpoints::AfterSave;
 use super::job::Job;
 use super::position::Position;
-use super::reports::Period;
+use super::reports::Reports;
 use super::run::Run;
 use super::runs::{runs, tapered};
 use super::status::Activity;
@@ -21,7 +21,7 @@ use crate::requests::{Call, Observation};
 #[derive(Debug)]
 pub(super) struct Training {
     cut: u64,
-    period: Period,
+    reports: Reports,
     state: State,
 }
 
@@ -42,8 +42,8 @@ impl Training {
         run.meter.resume(job.clock.real);
         let advancing =
             job.outbox.call_all(run.placement(), Call::Advance { limit: cut, rate_scale });
-        let period = Period::new(run.meter.latest(), &position, job.clock.real);
-        Self { cut, period, state: State::Advancing(position, advancing) }
+        let reports = Reports::new(run.meter.latest(), &position, job.clock.real);
+        Self { cut, reports, state: State::Advancing(position, advancing) }
     }
 
     /// Gives the servers' position once they are all at the cut.
@@ -63,9 +63,7 @@ impl Training {
                     let position = Position::observed(job.outbox.answers(watching)?);
                     run.observe(job, &position);
                     run.assign_blame(job, std::mem::take(deaths), Some(&position))?;
-                    if position.least.version() == self.cut || self.period.is_over(job) {
-                        self.period.report(job, run, &position);
-                    }
+                    self.reports.note(job, run, &position, position.least.version() == self.cut);
                     if position.floor() >= self.cut {
                         return Ok(position);
                     }
@@ -85,7 +83,7 @@ impl Training {
             () if !deaths.is_empty() => 0,
             // The meter starts from the first step, so that start-up isn't counted as slowness.
             () if !run.meter.is_warm() => self.cut.min(run.meter.latest().version() + 1),
-            () => self.cut,
+            () => self.cut.min(self.reports.due_at(run).max(run.meter.latest().version() + 1)),
         };
         State::Watching(
             deaths,

@@ -47,6 +47,11 @@ impl Settings {
         self.check_evaluation()
     }
 
+    /// Whether the job has data to evaluate on.
+    pub fn has_validation(&self) -> bool {
+        !self.validation_data.0.is_empty() || self.validation_split.is_some()
+    }
+
     /// Refuses numbers that are out of range.
     pub fn check_ranges(&self) -> Result<()> {
         // TOML integers are signed, and `job.toml` must hold every setting.
@@ -94,6 +99,10 @@ impl Settings {
             let wrong = rate.is_some_and(|rate| !(rate >= 0.0 && (rate as f32).is_finite()));
             refuse_if(wrong, &format!("{name} must be a finite number, 0 or more"))?;
         }
+        refuse_if(
+            self.validation_split.is_some_and(|share| !(1e-6..=1.0 - 1e-6).contains(&share)),
+            "--validation-split must be a share between 0 and 1, as in 0.2 for a fifth",
+        )?;
         refuse_if(
             self.clip_norm.is_some_and(|norm| !(norm > 0.0 && norm.is_finite())),
             "--clip-norm must be a finite number above 0",
@@ -145,14 +154,25 @@ impl Settings {
     }
 
     fn check_evaluation(&self) -> Result<()> {
+        refuse_if(
+            self.validation_split.is_some() && !self.validation_data.0.is_empty(),
+            "--validation-split and --validation-data both give data to evaluate on; drop one, \
+             from the flags or the job file",
+        )?;
+        refuse_if(
+            self.split_by.is_some() && self.validation_split.is_none(),
+            "--split-by needs the share to hold out; add it, as in --validation-split 0.2",
+        )?;
         for (given, flag) in [
             (self.evaluation_steps.is_some(), "--evaluation-steps"),
             (self.early_stop_patience.is_some(), "--early-stop-patience"),
             (self.monitor.is_some(), "--monitor"),
             (self.export == Some(Export::Best), "--export best"),
         ] {
-            let message = format!("{flag} needs data to evaluate on; give --validation-data");
-            refuse_if(given && self.validation_data.0.is_empty(), &message)?;
+            let message = format!(
+                "{flag} needs data to evaluate on; give --validation-data or --validation-split"
+            );
+            refuse_if(given && !self.has_validation(), &message)?;
         }
         Ok(())
     }

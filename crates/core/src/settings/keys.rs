@@ -178,6 +178,10 @@ settings! {
         training_data: PathList, flag(PathList, value_name = "PATHS");
         /// The same, to evaluate on
         validation_data: PathList, flag(PathList, value_name = "PATHS");
+        /// Hold out this share of the training data to evaluate on, as in 0.2
+        validation_split: Option<f64>, flag(f64, value_name = "SHARE");
+        /// A column of times: hold out the latest records [default: records drawn at random]
+        split_by: Option<String>, flag(String, value_name = "COLUMN");
         /// A plugin's reader for those files: NAME in Rust, module.function in Python
         data_reader: Option<String>, flag(String, value_name = "NAME");
         /// The columns of files that have no header; C1..C26 is a range
@@ -300,7 +304,7 @@ settings! {
     "Evaluation" {
         /// Evaluate every N steps [default: every epoch]
         evaluation_steps: Option<u64>, flag(u64, value_name = "N");
-        /// The metrics to report: auc, logloss, accuracy, mae, rmse, gauc, recall@K, or a plugin's [default: the model's]
+        /// The metrics to report: auc, logloss, accuracy, calibration, mae, rmse, gauc, recall@K, or a plugin's [default: the model's]
         metrics: NameList, flag(NameList, value_name = "NAMES");
         /// One of the model's named sets of metrics; --metrics adds to it
         eval_metrics_fn: Option<String>, flag(String, value_name = "NAME");

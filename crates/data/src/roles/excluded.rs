@@ -28,6 +28,8 @@ pub(super) enum Reason {
     DatePartition,
     OnePartition,
     NotInAllFiles,
+    /// Every time that is held out, or is to be predicted, is later than any that was trained on.
+    SplitBy,
 }
 
 impl Reason {
@@ -43,6 +45,7 @@ impl Reason {
             Self::DatePartition => "a partition by date",
             Self::OnePartition => "a partition with one value",
             Self::NotInAllFiles => "missing from some files",
+            Self::SplitBy => "the time that --split-by names",
         }
         .to_owned()
     }

@@ -113,6 +113,7 @@ fn flagged(
         }
     }
     require(files, "--group", settings.group.as_slice())?;
+    require(files, "--split-by", settings.split_by.as_slice())?;
     let sources = sections.columns();
     require(files, "[features]", &sources)?;
     if let Some(leak) = sources.iter().find(|name| position_of(labels.iter(), name).is_some()) {
@@ -218,6 +219,9 @@ impl Assigning<'_> {
             let reason = match is_partition {
                 _ if !are_inferred(self.settings) => Some(Reason::NotNamed),
                 _ if self.saved_role(name).is_some() || self.sections.get(name).is_some() => None,
+                _ if position_of(self.settings.split_by.iter(), name).is_some() => {
+                    Some(Reason::SplitBy)
+                }
                 true if self.saved.is_some() => Some(Reason::NotSaved),
                 true => excluded::partition(files, name),
                 false => excluded::column(file, name),

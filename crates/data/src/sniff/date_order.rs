@@ -2,15 +2,13 @@
 
 use gradhive_core::settings::DateOrder;
 use gradhive_core::{Result, quoted};
-use gradhive_model::Schema;
-use gradhive_model::values::{DateText, Holds};
+use gradhive_model::values::DateText;
 use rayon::prelude::*;
 
 use super::{SAMPLE_ROWS, unanimous};
 use crate::decode::number;
 use crate::decode::speller::{date_in, two_dates};
 use crate::format::{DataFile, Position};
-use crate::needs::sparse_column;
 use crate::value::is_missing_number;
 
 /// What a file's columns of dates show.
@@ -79,21 +77,22 @@ fn gather_evidence(file: &DataFile, names: &[&str]) -> Result<Evidence> {
     Ok(shown)
 }
 
+/// Goes by the columns `names`. The order that is `given` beats what they show, and that of `training`
+/// counts where they show none.
 pub(super) fn settle(
     files: &mut [DataFile],
-    schema: &Schema,
-    given: Option<DateOrder>,
+    names: &[&str],
+    (given, training): (Option<DateOrder>, Option<DateOrder>),
 ) -> Result<()> {
-    let dates = schema.sparse.iter().filter(|feature| feature.recipe.holds == Some(Holds::Dates));
-    let names: Vec<&str> = dates.map(sparse_column).collect();
     if names.is_empty() {
         return Ok(());
     }
-    let looks: Vec<_> = files.par_iter().map(|file| gather_evidence(file, &names)).collect();
+    let looks: Vec<_> = files.par_iter().map(|file| gather_evidence(file, names)).collect();
     let looks = looks.into_iter().collect::<Result<Vec<_>>>()?;
     let of_all = unanimous(looks.iter().map(|shown| shown.order));
     for (file, shown) in files.iter_mut().zip(looks) {
-        file.conventions.date_order = given.or(shown.order).or(of_all).or(schema.date_order);
+        let own = file.conventions.date_order.or(shown.order);
+        file.conventions.date_order = given.or(own).or(of_all).or(training);
         if let (None, Some((at, why))) = (file.conventions.date_order, shown.ambiguous) {
             return Err(file.malformed(at, why));
         }

@@ -6,9 +6,11 @@ mod decimal_mark;
 use gradhive_core::Result;
 use gradhive_core::settings::Settings;
 use gradhive_model::Schema;
+use gradhive_model::values::{Holds, read_date};
 
 use crate::Notes;
 use crate::format::DataFile;
+use crate::needs::sparse_column;
 
 /// A file's conventions are first judged after this many rows, and again after each as many more.
 const SAMPLE_ROWS: u64 = 1000;
@@ -21,7 +23,30 @@ pub(crate) fn settle(
     notes: &mut Notes,
 ) -> Result<()> {
     decimal_mark::settle(files, (schema, is_unlabelled), settings.decimal_mark, notes)?;
-    date_order::settle(files, schema, settings.date_order)
+    let dates = schema.sparse.iter().filter(|feature| feature.recipe.holds == Some(Holds::Dates));
+    let names = Vec::from_iter(dates.map(sparse_column));
+    date_order::settle(files, &names, (settings.date_order, schema.date_order))
+}
+
+/// Settles the order of dates in the files that [`settle`] has left with none, from the column of
+/// `--split-by`. That may hold plain numbers instead.
+pub(crate) fn settle_time_column(
+    files: &mut [DataFile],
+    name: &str,
+    settings: &Settings,
+) -> Result<()> {
+    let (mut has_dates, mut rows, mut scratch) = (false, 0, Vec::new());
+    for file in files.iter().filter(|file| file.conventions.date_order.is_none()) {
+        let place = file.column(name)?;
+        file.sample(|row| {
+            let text = row.value(place).token(&mut scratch).unwrap_or_default();
+            has_dates |= str::from_utf8(text).ok().and_then(read_date).is_some();
+            rows += 1;
+            !has_dates && rows < SAMPLE_ROWS
+        })?;
+    }
+    let names = Vec::from_iter(has_dates.then_some(name));
+    date_order::settle(files, &names, (settings.date_order, None))
 }
 
 /// What all the files that show anything agree on. Parts of one table share their conventions.

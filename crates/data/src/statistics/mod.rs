@@ -129,6 +129,23 @@ impl Statistics {
         Ok(())
     }
 
+    /// The same for rows that are held out, which count only towards the labels' classes.
+    pub(crate) fn add_labels(
+        &mut self,
+        schema: &Schema,
+        rows: &Observed,
+        (file, starts): (usize, &[Position]),
+    ) -> Result<(), (Position, String)> {
+        let (labels, mut label_start) = (self.labels.len(), 0);
+        for (place, &end) in rows.label_ends.iter().enumerate() {
+            let (start, number) = (starts[place / labels], place % labels);
+            let text = &rows.labels[std::mem::replace(&mut label_start, end)..end];
+            let name = &schema.labels[number].name;
+            self.labels[number].add(text, name, (file, start)).map_err(|why| (start, why))?;
+        }
+        Ok(())
+    }
+
     /// Adds one row's part of [`Observed::numbers`], and returns the rest.
     fn add_numbers<'a>(&mut self, mut numbers: &'a [f32]) -> &'a [f32] {
         for (width, moments) in &mut self.arrays {

@@ -68,7 +68,7 @@ fn fill(snapshot: &mut MetricsSnapshot, master: &Master) {
         ("gradhive_records_trained", "Records in those steps.", count(progress.records_trained)),
         ("gradhive_records_planned", "Records in all epochs.", count(progress.records_total)),
         ("gradhive_epoch", "The epoch under way, from 1.", count(progress.epoch)),
-        ("gradhive_remaining_seconds", "Training time left.", seconds_left(&progress)),
+        ("gradhive_remaining_seconds", "Time left, with evaluations.", seconds_left(&progress)),
         ("gradhive_loss", "The training loss, just now.", progress.loss),
         ("gradhive_samples_per_second", "Speed at the last report.", latest.recent_samples_per_s),
         ("gradhive_learning_rate", "The rate at the last report.", latest.learning_rate),

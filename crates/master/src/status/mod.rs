@@ -60,6 +60,7 @@ fn figures(coordinator: &Coordinator) -> ProgressResponse {
         epochs: own.epochs,
         loss: own.loss,
         samples_per_s: own.samples_per_s,
+        pause_s_per_record: own.pause_s_per_record,
         started: own.started,
         ending: coordinator.is_ending(),
         checkpoint_version: own.checkpoint_version,

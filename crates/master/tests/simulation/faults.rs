@@ -5,7 +5,7 @@ use std::time::Duration;
 use gradhive_control::Event;
 use gradhive_core::{Error, Role};
 
-use crate::network::Pid;
+use crate::network::{MASTER, Pid};
 use crate::scenario::{JOB_DIR, SILENCE, pick};
 use crate::world::World;
 
@@ -103,6 +103,15 @@ impl World {
     fn replace_master(&mut self) {
         self.predecessor = Some("the master was lost".into());
         self.spawn(Role::Master);
+        // The new master then knows workers that have yet to learn of it.
+        if self.net.rng.below(4) == 0 {
+            for (&pid, process) in &self.processes {
+                process
+                    .worker
+                    .iter()
+                    .for_each(|own| self.net.replay(pid, MASTER, own.application()));
+            }
+        }
     }
 
     fn damage_latest_checkpoint(&mut self) {

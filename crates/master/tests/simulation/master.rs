@@ -60,6 +60,7 @@ impl Master {
             settings: scenario.settings(),
             purpose: Purpose::Train,
             inherits_metrics: false,
+            is_reviewed: false,
             server_addrs: Vec::new(),
             connect_timeout: Span(Duration::from_secs(60)),
             silence_timeout: Span(SILENCE),

@@ -143,6 +143,12 @@ impl Network {
         id
     }
 
+    /// Delivers a late copy of a call that was answered long ago.
+    pub fn replay(&mut self, from: Pid, to: Pid, body: Body) {
+        let (id, delay) = (self.next_number(), self.up_to(200));
+        self.after(delay, to, Input::Request(Rc::new(Rpc { id, from, to, body })));
+    }
+
     /// False if it was answered or cancelled before.
     pub fn close(&mut self, id: u64) -> bool {
         self.open.remove(&id)

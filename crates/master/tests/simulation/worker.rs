@@ -8,7 +8,7 @@ use gradhive_control::{
     WorkerProtocol,
 };
 use gradhive_core::settings::Precision;
-use gradhive_core::{LeaseId, Placement, WorkerId};
+use gradhive_core::{Generation, LeaseId, Placement, WorkerId};
 use gradhive_model::engine::{Engine, Wanted};
 use gradhive_model::metrics::MetricState;
 use gradhive_model::spec::ModelSpec;
@@ -48,6 +48,8 @@ pub struct Worker {
     /// The latest from the master, until the worker gets round to it.
     news: Option<Assignment>,
     revision: u64,
+    /// That of the assignment of that revision.
+    generation: Option<Generation>,
     progress: u64,
     session: Option<Session>,
     is_leaving: bool,
@@ -65,6 +67,7 @@ impl Worker {
             model: Model::new(spec),
             news,
             revision,
+            generation: None,
             progress,
             session,
             is_leaving,
@@ -76,6 +79,11 @@ impl Worker {
     }
 
     pub fn join(&mut self, net: &mut Network) {
+        self.revision = 0;
+        net.call(self.pid(), MASTER, self.application());
+    }
+
+    pub fn application(&self) -> Body {
         let applicant = Applicant {
             identity: self.identity,
             addr: self.pid().to_string(),
@@ -86,8 +94,7 @@ impl Worker {
             code: Default::default(),
             code_places: BTreeMap::new(),
         };
-        self.revision = 0;
-        net.call(self.pid(), MASTER, Body::Join(applicant.into()));
+        Body::Join(applicant.into())
     }
 
     pub fn leave(&mut self, net: &mut Network) {
@@ -116,15 +123,20 @@ impl Worker {
         );
     }
 
-    /// Fails if a server says that this worker has broken the protocol.
+    /// Fails if the master has broken the protocol, or a server says that this worker has.
     pub fn take_reply(&mut self, rpc: &Rpc, reply: Reply, net: &mut Network) -> Result<(), String> {
         match (&rpc.body, reply) {
             (Body::Done { .. } | Body::Leave(_), _) => {}
             _ if self.is_leaving => {}
             (_, Reply::FromMaster(Ok(assignment))) => {
-                if let Some(assignment) = assignment.filter(|own| own.revision != self.revision) {
-                    self.revision = assignment.revision;
-                    self.news = Some(assignment);
+                if let Some(assignment) = assignment {
+                    let generation = assignment.placement.as_ref().map(|own| own.generation);
+                    if assignment.revision != self.revision {
+                        (self.revision, self.generation) = (assignment.revision, generation);
+                        self.news = Some(assignment);
+                    } else if self.revision != 0 && generation != self.generation {
+                        return Err("one revision stood for two generations".into());
+                    }
                 }
                 self.send_heartbeat(net);
             }

@@ -18,6 +18,8 @@ pub enum Metric {
     LogLoss,
     Rmse,
     Mae,
+    /// The sum of the predictions over that of the labels, so 1 is best.
+    Calibration,
     GroupAuc,
     Recall(u32),
     /// It is stored as `max:NAME` if it rises, and else as `min:NAME`.
@@ -84,7 +86,7 @@ impl Metric {
             Self::Auc => label.kind == LabelKind::Binary,
             Self::Accuracy | Self::LogLoss => label.kind != LabelKind::Regression,
             // A binary model's errors are those of its probability.
-            Self::Rmse | Self::Mae => label.kind != LabelKind::Multiclass,
+            Self::Rmse | Self::Mae | Self::Calibration => label.kind != LabelKind::Multiclass,
             Self::GroupAuc => is_grouped && label.kind != LabelKind::Multiclass,
             Self::Recall(_) => is_grouped || label.kind == LabelKind::Multiclass,
             Self::Own { .. } => false,
@@ -92,9 +94,9 @@ impl Metric {
     }
 
     /// All that gradhive computes itself, with the recall at `k`.
-    pub fn built_in(k: u32) -> [Self; 7] {
+    pub fn built_in(k: u32) -> [Self; 8] {
         use Metric::*;
-        [Auc, Accuracy, LogLoss, Rmse, Mae, GroupAuc, Recall(k)]
+        [Auc, Accuracy, LogLoss, Rmse, Mae, Calibration, GroupAuc, Recall(k)]
     }
 
     /// Whether the model computes it.
@@ -102,9 +104,13 @@ impl Metric {
         matches!(self, Self::Own { .. })
     }
 
-    /// Whether higher is better.
-    pub fn rises(&self) -> bool {
-        !matches!(self, Self::LogLoss | Self::Rmse | Self::Mae | Self::Own { rises: false, .. })
+    /// A number that is higher for a better `value` of this metric.
+    pub fn merit(&self, value: f64) -> f64 {
+        match self {
+            Self::LogLoss | Self::Rmse | Self::Mae | Self::Own { rises: false, .. } => -value,
+            Self::Calibration => -(value - 1.0).abs(),
+            _ => value,
+        }
     }
 }
 

@@ -50,6 +50,9 @@ pub struct Head {
     pub log_loss: f64,
     pub squared_error: f64,
     pub absolute_error: f64,
+    /// Of the probabilities or the predicted numbers, and of the labels that they stand for.
+    pub predicted: f64,
+    pub observed: f64,
     pub labels: LabelSums,
     pub auc: Auc,
     pub ranked: Vec<Ranked>,
@@ -105,7 +108,7 @@ impl MetricState {
                         head.add_multiclass(outputs, value as usize, weight, metrics)
                     }
                     LabelKind::Regression => {
-                        head.add_error(f64::from(outputs[0]) - f64::from(value), weight)
+                        head.add_number(f64::from(outputs[0]), f64::from(value), weight)
                     }
                 }
                 if let (Some(group), &[score], true) =
@@ -188,7 +191,7 @@ impl Head {
         let (logit, truth) = (f64::from(logit), f64::from(truth));
         self.correct += weight * f64::from((logit > 0.0) == (truth == 1.0));
         self.log_loss += weight * (logit.max(0.0) - logit * truth + (-logit.abs()).exp().ln_1p());
-        self.add_error(1.0 / (1.0 + (-logit).exp()) - truth, weight);
+        self.add_number(1.0 / (1.0 + (-logit).exp()), truth, weight);
     }
 
     fn add_multiclass(&mut self, logits: &[f32], class: usize, weight: f64, metrics: &[Metric]) {
@@ -214,7 +217,10 @@ impl Head {
         }
     }
 
-    fn add_error(&mut self, error: f64, weight: f64) {
+    fn add_number(&mut self, prediction: f64, truth: f64, weight: f64) {
+        let error = prediction - truth;
+        self.predicted += weight * prediction;
+        self.observed += weight * truth;
         self.squared_error += weight * error * error;
         self.absolute_error += weight * error.abs();
     }
@@ -225,6 +231,8 @@ impl Head {
         self.log_loss += other.log_loss;
         self.squared_error += other.squared_error;
         self.absolute_error += other.absolute_error;
+        self.predicted += other.predicted;
+        self.observed += other.observed;
         self.labels.merge(&other.labels);
         self.auc.merge(&other.auc);
         self.ranked.extend(&other.ranked);
@@ -244,6 +252,7 @@ impl Head {
             Metric::LogLoss => self.log_loss / self.weight,
             Metric::Rmse => (self.squared_error / self.weight).sqrt(),
             Metric::Mae => self.absolute_error / self.weight,
+            Metric::Calibration => self.predicted / self.observed,
             Metric::GroupAuc => grouped::auc(&self.ranked),
             Metric::Recall(k) => match self.in_top.iter().find(|(own, _)| *own == k) {
                 Some((_, weight)) => weight / self.weight,

@@ -69,7 +69,10 @@ impl Declaration {
             )));
         }
         let bare = name.rsplit('/').next().unwrap_or(name);
-        if name == Metric::LOSS || bare.parse::<Metric>().is_ok() || self.metric(name).is_ok() {
+        // The word has several definitions, so a model may give its own, which then replaces gradhive's.
+        let is_reserved = bare.parse().is_ok_and(|metric: Metric| metric != Metric::Calibration);
+        let is_repeat = self.own_metrics.iter().any(|metric| metric.to_string() == name);
+        if name == Metric::LOSS || is_reserved || is_repeat {
             return Err(taken("metric", name));
         }
         self.own_metrics.push(Metric::Own { name: name.to_owned(), rises });

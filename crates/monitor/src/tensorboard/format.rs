@@ -1,4 +1,5 @@
-//! TensorBoard's event files: TFRecords of `tensorflow.Event`, with the few fields that scalars need.
+//! TensorBoard's event files: TFRecords of `tensorflow.Event`, with the few fields that scalars and
+//! hyper-parameters need.
 
 use gradhive_storage::{MetricsLine, time_now};
 use prost::Message;
@@ -20,15 +21,31 @@ struct Event {
 #[derive(Clone, PartialEq, Message)]
 struct Summary {
     #[prost(message, repeated, tag = "1")]
-    values: Vec<Scalar>,
+    values: Vec<Value>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-struct Scalar {
+struct Value {
     #[prost(string, tag = "1")]
     tag: String,
     #[prost(float, optional, tag = "2")]
     simple_value: Option<f32>,
+    #[prost(message, optional, tag = "9")]
+    metadata: Option<Metadata>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Metadata {
+    #[prost(message, optional, tag = "1")]
+    plugin_data: Option<PluginData>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct PluginData {
+    #[prost(string, tag = "1")]
+    plugin_name: String,
+    #[prost(bytes = "vec", tag = "2")]
+    content: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -47,7 +64,7 @@ fn append(event: &Event, out: &mut Vec<u8>) {
 }
 
 /// A whole file. Its start tells a TensorBoard that has read earlier ones to drop them.
-pub(super) fn file(lines: &[MetricsLine]) -> Vec<u8> {
+pub(super) fn file(hparams: &[u8], lines: &[MetricsLine]) -> Vec<u8> {
     const START: SessionLog = SessionLog { status: 1 };
     let (mut out, blank) = (Vec::new(), Event { wall_time: time_now(), ..Default::default() });
     append(&Event { file_version: Some("brain.Event:2".into()), ..blank.clone() }, &mut out);
@@ -55,6 +72,10 @@ pub(super) fn file(lines: &[MetricsLine]) -> Vec<u8> {
     for _ in 0..2 {
         append(&Event { session_log: Some(START), ..blank.clone() }, &mut out);
     }
+    let plugin_data = Some(PluginData { plugin_name: "hparams".into(), content: hparams.to_vec() });
+    let (tag, metadata) = ("_hparams_/session_start_info".into(), Some(Metadata { plugin_data }));
+    let values = vec![Value { tag, metadata, simple_value: None }];
+    append(&Event { summary: Some(Summary { values }), ..blank }, &mut out);
     lines.iter().for_each(|line| add(line, &mut out));
     out
 }
@@ -82,7 +103,11 @@ pub(super) fn add(line: &MetricsLine, out: &mut Vec<u8>) {
             (*time, *model_version, all.collect())
         }
     };
-    let scalar = |(tag, value): (String, f64)| Scalar { tag, simple_value: Some(value as f32) };
+    let scalar = |(tag, value): (String, f64)| Value {
+        tag,
+        simple_value: Some(value as f32),
+        metadata: None,
+    };
     let summary = Some(Summary { values: scalars.into_iter().map(scalar).collect() });
     append(
         &Event { wall_time: time.unwrap_or_else(time_now), step, summary, ..Default::default() },

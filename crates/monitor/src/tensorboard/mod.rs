@@ -4,6 +4,7 @@
 //! are emptied. So no reader finds a step twice, whether or not it knows of restarts.
 
 mod format;
+mod hparams;
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use gradhive_core::Generation;
 use gradhive_core::paths::{has_other_scheme, is_remote};
+use gradhive_core::settings::Settings;
 use gradhive_storage::store::{self, Writer};
 use gradhive_storage::{JobFolder, MetricsLine};
 use parking_lot::Mutex;
@@ -53,14 +55,14 @@ pub struct EventFiles {
 }
 
 impl EventFiles {
-    /// For the `job`'s own folder, unless there is one `elsewhere`. Writes nothing yet, and replaces
+    /// For the `job`'s own folder, unless its `settings` name another. Writes nothing yet, and replaces
     /// no file once `is_leading` says that another master has taken over.
     pub fn new(
         job: &JobFolder,
-        elsewhere: Option<&Path>,
+        settings: &Settings,
         is_leading: impl Fn() -> bool + Send + 'static,
     ) -> Self {
-        let folder = elsewhere.map_or(job.tensorboard(), Path::to_owned);
+        let folder = settings.tensorboard_dir.clone().unwrap_or(job.tensorboard());
         // A job's own folder may be moved, and any other may hold the files of other jobs.
         let owner = xxhash_rust::xxh3::xxh3_64(job.path().as_os_str().as_encoded_bytes());
         let suffix = match folder == job.tensorboard() {
@@ -71,6 +73,7 @@ impl EventFiles {
         let scribe = Scribe {
             folder: folder.clone(),
             suffix,
+            hparams: hparams::of(settings),
             is_leading: Box::new(is_leading),
             target: None,
         };
@@ -120,6 +123,7 @@ struct Scribe {
     folder: PathBuf,
     /// Ends the names of this job's files.
     suffix: String,
+    hparams: Vec<u8>,
     is_leading: Box<dyn Fn() -> bool + Send>,
     /// Absent after a write that failed, since nothing that follows half a record can be read.
     target: Option<Target>,
@@ -155,7 +159,7 @@ impl Scribe {
         }
         // TensorBoard reads files in the order of their names.
         let name = format!("{PREFIX}{:010}{}", generation.0, self.suffix);
-        let (path, bytes) = (self.folder.join(&name), format::file(lines));
+        let (path, bytes) = (self.folder.join(&name), format::file(&self.hparams, lines));
         store::make_folder(&self.folder)?;
         replace(&path, &bytes)?;
         self.target = Some(match is_remote(&path) {
@@ -213,9 +217,9 @@ mod tests {
     #[test]
     fn restarts_leave_few_files_one_with_contents_and_other_jobs_files_alone() {
         let dir = tempfile::tempdir().unwrap();
-        let writer = |job: &str, leads| {
-            EventFiles::new(&JobFolder::new(job), Some(dir.path()), move || leads)
-        };
+        let settings = Settings { tensorboard_dir: Some(dir.path().into()), ..Settings::default() };
+        let writer =
+            |job: &str, leads| EventFiles::new(&JobFolder::new(job), &settings, move || leads);
         let (own, other, superseded) =
             (writer("/a", true), writer("/b", true), writer("/c", false));
         superseded.begin(Generation(1), Vec::new());

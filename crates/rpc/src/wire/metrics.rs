@@ -15,6 +15,7 @@ wire_struct!(MetricState as proto::MetricState {
 });
 wire_struct!(Head as proto::HeadSums {
     weight, correct, log_loss, squared_error, absolute_error, labels, auc, ranked, in_top,
+    predicted, observed,
 });
 wire_struct!(LabelSums as head_sums::Labels { classes, powers });
 wire_struct!(Auc as head_sums::Auc { bins, dropped_bits });

@@ -125,21 +125,22 @@ impl CheckpointStore {
     ) -> Result<Vec<CheckpointId>> {
         let Listing { complete, incomplete } = self.listing()?;
         let retention = retention.filter(|_| complete.iter().all(|id| id.generation <= own));
-        let mut kept = Vec::<CheckpointId>::new();
+        let (mut kept, mut needless) = (Vec::<CheckpointId>::new(), Vec::new());
         for id in complete.into_iter().rev() {
             let is_needless = |Retention { latest, best }| {
                 let is_repeat = kept.last().is_some_and(|later| later.version == id.version);
                 let is_old = latest != 0 && kept.len() >= latest as usize;
                 is_repeat || (is_old && best != Some(id.version))
             };
-            if retention.is_some_and(is_needless) { self.remove(id)? } else { kept.push(id) }
+            if retention.is_some_and(is_needless) { needless.push(id) } else { kept.push(id) }
         }
-        for id in incomplete {
-            if id.generation <= own && in_progress != Some(id) {
-                // A server may still be writing there. The next call tries again.
-                let _ = self.remove(id);
-            }
-        }
+        let abandoned = Vec::from_iter(
+            incomplete.into_iter().filter(|&id| id.generation <= own && in_progress != Some(id)),
+        );
+        let remove_each = |ids: &[CheckpointId]| self.0.each(ids, &|&id| self.remove(id));
+        // A server may still be writing to an abandoned one. The next call tries that one again.
+        let (removals, _) = self.0.both(|| remove_each(&needless), || remove_each(&abandoned));
+        removals.into_iter().collect::<Result<()>>()?;
         kept.reverse();
         Ok(kept)
     }
@@ -167,10 +168,9 @@ impl CheckpointStore {
             number.is_some_and(|number| number.parse::<u32>().is_ok())
                 || name.starts_with(TEMPORARY)
         };
-        let shards = folder.names()?.into_iter().filter(|name| is_ours(name));
-        for name in [MANIFEST.to_owned()].into_iter().chain(shards) {
-            folder.join(name).remove()?;
-        }
+        let (names, removal) = folder.both(|| folder.names(), || folder.join(MANIFEST).remove());
+        removal?;
+        folder.remove_all(names?.into_iter().filter(|name| is_ours(name)))?;
         // It stays if someone put a file of their own in it.
         let _ = folder.change_folder(FolderChange::Remove);
         Ok(())

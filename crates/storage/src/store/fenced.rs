@@ -70,6 +70,13 @@ impl Store for Fenced {
         self.to_change()?.remove(path)
     }
 
+    fn remove_all(&self, paths: &[PathBuf]) -> Vec<io::Result<()>> {
+        match self.fence.check() {
+            Ok(()) => self.store.remove_all(paths),
+            Err(refusal) => paths.iter().map(|_| Err(io::Error::other(refusal.clone()))).collect(),
+        }
+    }
+
     fn claim(&self, path: &Path) -> io::Result<Claim> {
         self.to_change()?.claim(path)
     }

@@ -118,6 +118,46 @@ impl Location {
         removed(&self.path, self.store.remove(&self.path))
     }
 
+    /// The same for each of `names` inside it, in no particular order.
+    pub fn remove_all(&self, names: impl IntoIterator<Item: AsRef<Path>>) -> Result<()> {
+        let paths = Vec::from_iter(names.into_iter().map(|name| self.path.join(name)));
+        if paths.is_empty() {
+            return Ok(());
+        }
+        let mut outcomes = paths.iter().zip(self.store.remove_all(&paths));
+        outcomes.try_for_each(|(path, outcome)| removed(path, outcome))
+    }
+
+    /// Runs two pieces of work that don't depend on each other. Where each request takes a while,
+    /// they run side by side.
+    pub fn both<A: Send, B>(
+        &self,
+        first: impl FnOnce() -> A + Send,
+        second: impl FnOnce() -> B,
+    ) -> (A, B) {
+        if self.store.poll_interval().is_zero() {
+            return (first(), second());
+        }
+        std::thread::scope(|scope| {
+            let (first, second) = (scope.spawn(first), second());
+            (first.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), second)
+        })
+    }
+
+    /// The same for any number of `items`.
+    pub fn each<T: Sync, R: Send>(&self, items: &[T], work: &(impl Fn(&T) -> R + Sync)) -> Vec<R> {
+        const AT_ONCE: usize = 16;
+        let (earlier, later) = match items.len() {
+            0 | 1 => return items.iter().map(work).collect(),
+            2..=AT_ONCE => {
+                let (earlier, later) = items.split_at(items.len() / 2);
+                self.both(|| self.each(earlier, work), || self.each(later, work))
+            }
+            _ => return items.chunks(AT_ONCE).flat_map(|few| self.each(few, work)).collect(),
+        };
+        earlier.into_iter().chain(later).collect()
+    }
+
     /// Does `change` to the folder, if the store has folders.
     pub fn change_folder(&self, change: FolderChange) -> Result<()> {
         self.store.change_folder(&self.path, change).map_err(|e| unwritable(&self.path, e))

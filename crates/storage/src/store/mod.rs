@@ -85,6 +85,11 @@ pub trait Store: Debug + Send + Sync {
     /// Removes a file.
     fn remove(&self, path: &Path) -> io::Result<()>;
 
+    /// Removes each of `paths`, which a remote store does side by side.
+    fn remove_all(&self, paths: &[PathBuf]) -> Vec<io::Result<()>> {
+        paths.iter().map(|path| self.remove(path)).collect()
+    }
+
     /// Creates `path`, and marks it as this process's for as long as the claim and the process last.
     /// Of all who try, exactly one succeeds. The others get [`io::ErrorKind::AlreadyExists`].
     fn claim(&self, path: &Path) -> io::Result<Claim>;

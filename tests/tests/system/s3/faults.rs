@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use gradhive_tests::{CLICKS, S3Server, Sandbox, clicks, signal, wait_until, with_clicks};
+use gradhive_tests::{CLICKS, S3Server, Sandbox, clicks, in_repo, signal, wait_until, with_clicks};
 use rustix::process::Signal;
 
 use super::json;
@@ -168,5 +168,46 @@ fn an_export_that_fails_at_any_write_leaves_a_whole_model() {
     sandbox.train("local", &format!("--model-def lr {flags} --num-epochs 8"));
     for (name, bytes) in sandbox.export_files("local") {
         assert!(s3.get(&format!("job/model/{name}")) == Some(bytes), "{name}");
+    }
+}
+
+#[test]
+fn an_upload_may_take_longer_than_a_download_may_stall() {
+    let Some(s3) = S3Server::start() else { return };
+    let (sandbox, uploads) = (with_clicks(200), Arc::new(AtomicU32::new(0)));
+    let counted = uploads.clone();
+    let variables = s3.behind_proxy(move |request| {
+        let is_shard = request.starts_with("PUT") && request.contains("/shard-");
+        if is_shard && counted.fetch_add(1, SeqCst) == 0 {
+            sleep(Duration::from_secs(35));
+        }
+        None
+    });
+    // Its one shard is of a few megabytes.
+    let job =
+        "gradhive train --job-dir s3://bucket/job --model-def dnn --model-params hidden=[600,600]";
+    sandbox.run(&format!("{variables} {job} {CLICKS} --num-ps-pods 1")).expect(0, "");
+    // The first weights and the last, and neither was sent again.
+    assert_eq!(uploads.load(SeqCst), 2);
+}
+
+/// Run alone with `--nocapture`, it prints the times that docs/performance.md gives.
+#[test]
+fn a_job_asks_a_distant_store_a_few_times_for_each_epoch_and_each_second() {
+    let Some(s3) = S3Server::start() else { return };
+    let (sandbox, census) = (Sandbox::default(), in_repo("examples/census.toml"));
+    for delay_ms in [0, 50] {
+        let (requests, start) = (Arc::new(AtomicU32::new(0)), Instant::now());
+        let counted = requests.clone();
+        let variables = s3.behind_proxy(move |_| {
+            counted.fetch_add(1, SeqCst);
+            sleep(Duration::from_millis(delay_ms));
+            None
+        });
+        let train = format!("train {} --job-dir s3://bucket/{delay_ms}", census.display());
+        sandbox.run(&format!("{variables} gradhive {train}")).expect(0, "");
+        let (requests, seconds) = (requests.load(SeqCst), start.elapsed().as_secs_f64());
+        eprintln!("with {delay_ms} ms for each request: {seconds:.1} s, {requests} requests");
+        assert!(f64::from(requests) < 220.0 + 12.0 * seconds, "{requests} in {seconds} s");
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 pub(super) use credentials::endpoint;
 pub(crate) use credentials::lasting_secret;
 use gradhive_core::paths::{bucket_and_key, is_remote};
-use object::{Head, Object};
+use object::Object;
 use object_store::{ObjectStore, PutMode};
 use parking_lot::Mutex;
 
@@ -23,20 +23,28 @@ use super::{Claim, NewFile, OpenFile, Readers, Store, TEMPORARY, found};
 #[derive(Debug)]
 pub(super) struct S3;
 
+/// Sends a request for each of `paths`, several at a time, so that they share the wait for the network.
+fn side_by_side<R, T>(
+    paths: &[PathBuf],
+    ask: impl Fn(Object) -> R,
+    answer: impl Fn(R) -> io::Result<T>,
+) -> Vec<io::Result<T>> {
+    const AT_ONCE: usize = 16;
+    let mut answers = Vec::new();
+    for group in paths.chunks(AT_ONCE) {
+        let asked = Vec::from_iter(group.iter().map(|path| Object::at(path).map(&ask)));
+        answers.extend(asked.into_iter().map(|request| answer(request?)));
+    }
+    answers
+}
+
 impl Store for S3 {
     fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
         Ok(Object::at(path)?.get()?.into())
     }
 
     fn sizes(&self, paths: &[PathBuf]) -> Vec<io::Result<u64>> {
-        const AT_ONCE: usize = 16;
-        let mut sizes = Vec::new();
-        for group in paths.chunks(AT_ONCE) {
-            let asked = Vec::from_iter(group.iter().map(|path| Ok(Object::at(path)?.ask_head())));
-
-            sizes.extend(asked.into_iter().map(|head: io::Result<Head>| Ok(head?.answer()?.size)));
-        }
-        sizes
+        side_by_side(paths, Object::ask_head, |head| Ok(head.answer()?.size))
     }
 
     fn names(&self, folder: &Path) -> io::Result<Vec<String>> {
@@ -78,7 +86,11 @@ impl Store for S3 {
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        Object::at(path)?.delete()
+        Object::at(path)?.ask_delete().answer()
+    }
+
+    fn remove_all(&self, paths: &[PathBuf]) -> Vec<io::Result<()>> {
+        side_by_side(paths, |object| object.ask_delete(), |request| request.answer())
     }
 
     fn claim(&self, path: &Path) -> io::Result<Claim> {
@@ -95,7 +107,7 @@ impl Store for S3 {
         let probe = Object::at(&folder.join(name))?;
         probe.put(b"1", PutMode::Overwrite)?;
         let second = probe.put(b"2", PutMode::Create);
-        probe.delete()?;
+        probe.ask_delete().answer()?;
         match second {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
             Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),

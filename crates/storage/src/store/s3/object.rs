@@ -29,7 +29,7 @@ static RUNTIME: LazyLock<io::Result<Runtime>> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(2).enable_all().build());
 
 /// A request that is on its way.
-struct Request<T> {
+pub(super) struct Request<T> {
     bucket: Arc<Bucket>,
     outcome: io::Result<mpsc::Receiver<object_store::Result<T>>>,
 }
@@ -45,7 +45,7 @@ impl<T: Send + 'static> Request<T> {
         Self { bucket: bucket.clone(), outcome: task.map(|_| outcome) }
     }
 
-    fn answer(self) -> io::Result<T> {
+    pub(super) fn answer(self) -> io::Result<T> {
         self.bucket.interpret(self.outcome?.recv().map_err(io::Error::other)?)
     }
 }
@@ -125,8 +125,8 @@ impl Object {
         object.start(put).answer().map(drop)
     }
 
-    pub(super) fn delete(&self) -> io::Result<()> {
-        self.start(|client, key| async move { client.delete(&key).await }).answer()
+    pub(super) fn ask_delete(&self) -> Request<()> {
+        self.start(|client, key| async move { client.delete(&key).await })
     }
 
     pub(super) fn copy(&self, to: Self) -> io::Result<()> {

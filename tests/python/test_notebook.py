@@ -1,0 +1,167 @@
+"""Notebooks under a real Jupyter kernel, callbacks, and what a `Job` shows."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import ROOT, export, run
+from nbclient import NotebookClient
+from torch import nn
+
+import gradhive
+
+MODEL = """
+import gradhive, helpers, torch
+WIDTH = 4
+def scaled(x):
+    return helpers.halved(x) * WIDTH
+class Base(torch.nn.Module):
+    def __init__(self, setup: gradhive.Setup):
+        super().__init__()
+        setup.table("rows", WIDTH, setup.schema.sparse_names)
+class Net(Base):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.head = torch.nn.Linear(2 * WIDTH, 1)
+    def forward(self, batch, cx):
+        return self.head(scaled(cx.table("rows").flatten(1)))
+"""
+
+
+def executed(notebook):
+    # The timeout only turns a hang into a failure.
+    return NotebookClient(notebook, timeout=1800, startup_timeout=600).execute()
+
+
+def in_new_kernel(*cells):
+    return executed(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells))))
+
+
+@pytest.fixture
+def settings(template):
+    data = str(template / "data/train.csv")
+    return dict(training_data=data, label="clicked", sparse_features="user_id,item_id")
+
+
+def test_the_example_notebook_runs_from_top_to_bottom():
+    shutil.copy(ROOT / "examples/tutorial/make_log.py", ".")
+    notebook = executed(nbformat.read(ROOT / "examples/tutorial/notebook.ipynb", 4))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    said = "".join(output.get("text", "") for output in outputs)
+    shown = [text for output in outputs for text in output.get("data", {}).values()]
+    assert "100%|" in said and "Warning" not in said
+    assert any("<polyline" in text and "<th>auc</th>" in text for text in shown)
+    assert any("'COMPLETE'" in text and "'PRUNED'" in text for text in shown)
+    summaries = [json.loads(file.read_text()) for file in sorted(Path("jobs").glob("*/summary.json"))]
+    assert [summary["status"] for summary in summaries] == ["succeeded", "succeeded", "stopped"]
+    assert summaries[0]["metrics"]["auc"] > 0.7
+    assert summaries[2]["model_version"] == summaries[0]["model_version"] // 3
+
+
+def test_a_cells_class_resumes_in_a_new_kernel_and_predicts_wherever_its_job_goes(settings):
+    Path("helpers.py").write_text("def halved(x):\n    return x / 2\n")
+    train = f"gradhive.train(**{settings!r}, model_def=Net, job_dir='job', num_epochs=epochs)"
+    in_new_kernel(MODEL, "epochs = 1", train)
+    refused = f"with pytest.raises(gradhive.Error, match='other code'): {train}"
+    in_new_kernel(MODEL, "epochs = 2", train, "import pytest; epochs, WIDTH = 3, 5", refused)
+    Path("helpers.py").unlink()
+
+    table = pd.read_csv(settings["training_data"])[:50]
+    model = gradhive.load("job")
+    rows = np.hstack([model.rows(name, table[name]) for name in ("user_id", "item_id")])
+    weight, bias = (model.state_dict()[f"head.{name}"].numpy() for name in ("weight", "bias"))
+    expected = 1 / (1 + np.exp(-(2 * rows @ weight[0] + bias)))
+    np.testing.assert_allclose(model.predict(table)["probability"], expected, atol=1e-6)
+
+    # On another machine, the job's own copy of the class runs only if the user says so.
+    shutil.rmtree(".state")
+    moved = gradhive.load(shutil.move("job", "moved"))
+    with pytest.raises(gradhive.Error, match="moved/notebook.*--trust-code"):
+        moved.predict(table)
+    found = moved.predict(table, trust_code=True)
+    np.testing.assert_allclose(found["probability"], expected, atol=1e-6)
+
+
+def test_a_class_that_cannot_be_sent_names_the_object_at_fault(settings):
+    turn, huge = threading.Lock(), np.zeros(9 << 20)
+
+    class Locking(nn.Module):
+        def forward(self, batch, cx):
+            with turn:
+                return super().forward(batch, cx)
+
+    class Heavy(nn.Module):
+        weights = huge
+
+    for model, told in [(Locking, "`turn`, which is a lock"), (Heavy, "`Heavy.weights`.*64 MiB")]:
+        with pytest.raises(gradhive.Error, match=told):
+            gradhive.train(**settings, model_def=model)
+    assert not Path("jobs").exists()
+
+
+def test_a_callback_sees_each_evaluation_once_and_stops_the_job_there_through_a_lost_master(settings):
+    settings |= dict(model_def="deepfm", validation_split=0.2, export="last", quiet=True)
+    seen = []
+
+    def callback(step, metrics):
+        seen.append((step, metrics["auc"]))
+        if len(seen) in (2, 3):
+            os.kill(json.loads(Path("job/master.json").read_text())["pid"], signal.SIGKILL)
+        return np.True_ if len(seen) == 3 else seen
+
+    job = gradhive.train(**settings, num_epochs=1000, job_dir="job", callback=callback)
+    plain = gradhive.train(**settings, num_epochs=3)
+    assert "its callback asked" in job.summary["cause"]
+    assert list(plain.history["validation/auc"].dropna().items()) == seen
+    assert job.history["validation/auc"].dropna().equals(plain.history["validation/auc"].dropna())
+    weights = [{**export(one.job_dir), "model.json": None} for one in (job, plain)]
+    assert weights[0] == weights[1]
+
+    with pytest.raises(gradhive.Error, match="called at each evaluation; give `validation_data`"):
+        gradhive.train(**{**settings, "validation_split": None}, callback=callback)
+
+
+def test_calibration_is_the_weighted_sum_of_the_predictions_over_that_of_the_labels(settings):
+    table = pd.read_csv(settings["training_data"])
+    table["w"] = table.index % 3
+    for label, output in [("clicked", "probability"), ("price", "prediction")]:
+        own = dict(training_data=table, validation_data=table[:900], label=label, weight="w")
+        job = gradhive.train(**settings | own, model_def="lr", metrics=["mae", "calibration"])
+        some = table[:900].assign(predicted=job.load().predict(table[:900])[output])
+        expected = (some["w"] * some["predicted"]).sum() / (some["w"] * some[label]).sum()
+        assert job.metrics["calibration"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_job_shows_its_names_as_text(settings):
+    job = gradhive.train(**settings, model_def="lr", job_dir="<b>job")
+    assert "&lt;b&gt;job" in job._repr_html_() and "<b>" not in job._repr_html_()
+    assert job.history.index.name == "step" and job.history["train/loss"].notna().all()
+
+
+def test_the_mlflow_example_logs_the_jobs_settings_curves_and_model(monkeypatch):
+    # It has a network of its own with no way out, in case MLflow should try to report its use.
+    apart = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    example = [ROOT / "examples/mlflow/log_job.py", ROOT / "examples/census.toml"]
+    run_id = run(*apart, sys.executable, *example).stdout.split()[-1]
+    read = f"""
+import json, mlflow
+client = mlflow.MlflowClient("sqlite:///mlflow.db")
+curve = [one.value for one in client.get_metric_history({run_id!r}, "validation/auc")]
+files = [one.path for one in client.list_artifacts({run_id!r}, "model")]
+data = client.get_run({run_id!r}).data
+print(json.dumps([data.params, data.metrics, curve, files]))
+"""
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    params, metrics, curve, files = json.loads(run(*apart, sys.executable, "-c", read).stdout)
+    summary = json.loads(next(Path("jobs").glob("*/summary.json")).read_text())
+    assert (params["model_def"], params["model_params.dim"]) == ("wide_deep", "8")
+    assert len(curve) == 5 and curve[-1] == metrics["exported/auc"] == summary["metrics"]["auc"]
+    assert "train/loss" in metrics and "model/model.json" in files
