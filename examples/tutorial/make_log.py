@@ -57,7 +57,9 @@ def main() -> None:
     for name, days in [("clicks.csv", range(14)), ("next_day.csv", range(14, 15))]:
         numbers = range(days.start * ROWS_A_DAY, days.stop * ROWS_A_DAY)
         with open(name, "w", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows([COLUMNS.split(), *map(shop.row, numbers)])
+            csv.writer(file, lineterminator="\n").writerows(
+                [COLUMNS.split(), *map(shop.row, numbers)]
+            )
         print(f"wrote {len(numbers):,} rows to {name}")
 
 

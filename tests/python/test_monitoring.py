@@ -158,12 +158,6 @@ def test_tensorboard_has_each_step_once_through_a_lost_server_and_a_resume():
         expected = curves()
         assert resumed.returncode == 143 and followed() == expected
         until(lambda: all(served(tag) == points for tag, points in expected.items()))
-        request = json.dumps({"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 9})
-        groups = url.replace("scalars/scalars", "hparams/session_groups")
-        (group,) = until(lambda: json.loads(get(groups, request=request) or "{}").get("sessionGroups"))
-        hparams = group["hparams"]
-        assert (hparams["model_def"], hparams["minibatch_size"], hparams["use_async"]) == ("lr", 8, True)
-        assert "validation/auc" in [value["name"]["tag"] for value in group["metricValues"]]
     assert command.returncode == 3 and not get(url, run=".", tag="train/loss")
 
     assert {"train/loss", "validation/auc"} < set(expected) and len(expected) >= 9
@@ -173,6 +167,28 @@ def test_tensorboard_has_each_step_once_through_a_lost_server_and_a_resume():
     events = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
     points = [(value.tag, event.step) for event in events for value in event.summary.value]
     assert len(points) == len(set(points)) == 1 + sum(map(len, expected.values()))
+
+
+def test_tensorboard_sets_each_jobs_hyper_parameters_beside_its_metrics():
+    write_small_data(2000)
+    job = "--model-def=dnn --training-data=data.csv --validation-split=0.2 --json".split()
+    expected = {}
+    for dim in (2, 4):
+        summary = json.loads(run("gradhive", "train", *job, f"--model-params=dim={dim}").stdout)
+        expected["dnn", dim] = float(np.float32(summary["metrics"]["auc"]))
+    with started("tensorboard", "--logdir=jobs", "--port=0") as (_, printed):
+        url = printed(r" at (http\S+)") + "data/plugin/hparams/session_groups"
+        request = json.dumps({"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 9})
+
+        def served():
+            return {
+                (group["hparams"]["model_def"], group["hparams"]["model_params.dim"]): one["value"]
+                for group in json.loads(get(url, request=request) or "{}").get("sessionGroups", [])
+                for one in group["metricValues"]
+                if one["name"]["tag"] == "validation/auc"
+            }
+
+        assert until(lambda: len(served()) == 2) and served() == expected
 
 
 def test_prometheus_finds_and_scrapes_every_role_and_a_replaced_worker():
@@ -294,7 +310,9 @@ def test_the_page_shows_the_monitored_metric_and_marks_only_a_best_checkpoint_th
     job = [*SMALL, "--validation-split=0.2", "--monitor=accuracy"]
     with started("gradhive", "train", *job) as (_, printed):
         page.goto(printed(r"live page: (\S+)\n"))
-        expect(figure(page, "Validation accuracy")).to_contain_text(re.compile("; best at step \\d"))
+        expect(figure(page, "Validation accuracy")).to_contain_text(
+            re.compile("; best at step \\d")
+        )
         expect(page.locator("#checkpoints")).to_contain_text("best")
     shutil.rmtree("job")
 

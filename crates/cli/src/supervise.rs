@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Span;
-use gradhive_core::{Error, ErrorKind, Result, Role};
+use gradhive_core::{Error, ErrorKind, Result, Role, printable};
 use gradhive_launch::{Caller, JobSpec, ResumeState, describe_exit};
 use gradhive_process::{Signals, find_marked, kill_orphans, say, timeout_awake};
 use gradhive_storage::{JobFolder, JobStatus, Summary};
@@ -68,6 +68,7 @@ pub fn run(mut job_spec: JobSpec) -> Result<Summary, Failure> {
             events: None,
             page: None,
             warned_of: None,
+            last_words: String::new(),
             deaths: (0, None),
             folder,
             job_spec,
@@ -114,6 +115,8 @@ struct Supervisor {
     page: Option<String>,
     /// The last failed look that was shown, since the next may fail in the same way.
     warned_of: Option<Error>,
+    /// What a master that failed wrote to standard error. It is the cause, if that master couldn't write a summary.
+    last_words: String,
     /// Masters lost since the checkpoint of this version.
     deaths: (u32, Option<u64>),
 }
@@ -190,6 +193,7 @@ impl Supervisor {
             (Some(code @ (1..=3)), _) | (Some(code @ (130 | 143)), Some(_)) => {
                 self.display.clear();
                 let _ = std::io::stderr().write_all(&complaints);
+                self.last_words = printable(String::from_utf8_lossy(&complaints).trim());
                 Err(Failure::Told(code as u8))
             }
             (_, Some(summary)) => {
@@ -330,7 +334,9 @@ impl Supervisor {
     fn leave_nothing(&self, failure: &Failure) {
         let error = match failure {
             Failure::Own(error) => error.clone(),
-            Failure::Told(code) => Error::failed(format!("the master exited with status {code}")),
+            Failure::Told(code) => {
+                Error::failed(format!("the master exited with status {code}: {}", self.last_words))
+            }
         };
         if self.events.is_some() && self.folder.is_running() == Ok(false) {
             // The first error is the one to report.

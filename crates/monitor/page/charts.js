@@ -151,11 +151,7 @@ export class Chart {
     const tables = curves.map(({ points }) => [points.map(([step]) => step), points.map(([, value]) => value)]);
     // So that the legend's step is the job's, in every chart.
     const span = [[0, this.zoom.lastStep]];
-    const [min, max] = this.zoom.range;
-    this.plot?.batch(() => {
-      this.plot?.setData(uPlot.join(/** @type {uPlot.AlignedData[]} */ ([...tables, span])), false);
-      this.plot?.setScale("x", { min, max });
-    });
+    this.plot?.setData(uPlot.join(/** @type {uPlot.AlignedData[]} */ ([...tables, span])));
   }
 
   /** @param {uPlot} plot */
@@ -211,7 +207,7 @@ export class Chart {
       height: HEIGHT,
       padding: [26, 14, 0, 0],
       scales: {
-        x: { time: false },
+        x: { time: false, range: () => this.zoom.range },
         y: this.fromZero ? { range: (_, __, most) => [0, 1.1 * most || 1] } : {},
       },
       axes: [

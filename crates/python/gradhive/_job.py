@@ -66,7 +66,9 @@ class Job:
 
     def _repr_html_(self) -> str:
         curves, summary = self._curves(), self.summary
-        losses = {name: curves[name] for name in ("train/loss", "validation/loss") if name in curves}
+        losses = {
+            name: curves[name] for name in ("train/loss", "validation/loss") if name in curves
+        }
         scores = [name for name in curves if name.startswith("validation/") and name not in losses]
         # One point is no curve, and the table has its value.
         charts = [losses, *({name: curves[name]} for name in scores if len(curves[name]) > 1)]
@@ -74,7 +76,9 @@ class Job:
             f"<tr><th>{escape(name)}</th><td>{value:.4f}</td></tr>"
             for name, value in self.metrics.items()
         )
-        scored = f" On the validation data, at step {summary['exported_version']:,}:" if rows else ""
+        scored = (
+            f" On the validation data, at step {summary['exported_version']:,}:" if rows else ""
+        )
         return (
             f"<div><p>The job in <code>{escape(self.job_dir)}</code> {escape(summary['cause'])}."
             f"{scored}</p><table>{rows}</table>"
@@ -93,7 +97,9 @@ def _chart(curves: Mapping[str, Curve]) -> str:
         return f"{left + (right - left) * step / last:.1f},{bottom - (bottom - top) * height:.1f}"
 
     def text(x: float, y: float, words: str, anchor: str, colour: str = "currentColor") -> str:
-        return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
+        return (
+            f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
+        )
 
     parts = [
         f'<path d="M{left},{top}V{bottom}H{right}" fill="none" stroke="#888"/>',

@@ -36,6 +36,8 @@ fn with_data() -> Sandbox {
 
 fn job(sandbox: &Sandbox, flags: &str) -> Builder {
     let always = format!("--num-epochs {EPOCHS} --checkpoint-interval 0.15 --max-relaunches 100");
+    // Each file that PyTorch opens as it is imported passes through this test, which on a busy machine takes minutes.
+    let always = format!("{always} --connect-timeout 15m");
     harnessed(sandbox, &format!("{flags} {always}")).workers(2).servers(2).silence_timeout(SILENCE)
 }
 

@@ -196,7 +196,8 @@ fn an_upload_may_take_longer_than_a_download_may_stall() {
 fn a_job_asks_a_distant_store_a_few_times_for_each_epoch_and_each_second() {
     let Some(s3) = S3Server::start() else { return };
     let (sandbox, census) = (Sandbox::default(), in_repo("examples/census.toml"));
-    for delay_ms in [0, 50] {
+    // The server's own first writes take seconds, so the first job's time says nothing.
+    for (number, delay_ms) in [0, 0, 50].into_iter().enumerate() {
         let (requests, start) = (Arc::new(AtomicU32::new(0)), Instant::now());
         let counted = requests.clone();
         let variables = s3.behind_proxy(move |_| {
@@ -204,7 +205,7 @@ fn a_job_asks_a_distant_store_a_few_times_for_each_epoch_and_each_second() {
             sleep(Duration::from_millis(delay_ms));
             None
         });
-        let train = format!("train {} --job-dir s3://bucket/{delay_ms}", census.display());
+        let train = format!("train {} --job-dir s3://bucket/{number}", census.display());
         sandbox.run(&format!("{variables} gradhive {train}")).expect(0, "");
         let (requests, seconds) = (requests.load(SeqCst), start.elapsed().as_secs_f64());
         eprintln!("with {delay_ms} ms for each request: {seconds:.1} s, {requests} requests");
