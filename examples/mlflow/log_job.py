@@ -9,9 +9,10 @@ The store is `mlflow.db` in the working folder, unless MLFLOW_TRACKING_URI names
 
 import argparse
 import os
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+
+import tomllib
 
 import gradhive
 

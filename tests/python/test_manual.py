@@ -1,8 +1,8 @@
 """The manual's pages, run as a reader would run them, and their links.
 
-A comment before a block says what to do with it: `<!-- file: NAME -->` saves it, `<!-- append: NAME -->`
-adds it to a file, and `<!-- not run -->` passes over it. A `text` block holds lines that the
-block before it must print.
+A comment before a block says what to do with it: `<!-- file: NAME -->` saves it,
+`<!-- append: NAME -->` adds it to a file, and `<!-- not run -->` passes over it. A `text` block
+holds lines that the block before it must print.
 """
 
 import os
@@ -14,7 +14,9 @@ import pytest
 from conftest import ROOT, run
 
 # In order, since later pages use the files and the jobs of earlier ones.
-PAGES = "tutorial training evaluation data models predicting recovery allreduce cluster python notebooks"
+PAGES = """
+    tutorial training evaluation data models predicting recovery allreduce cluster python notebooks
+"""
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*?) -->\n)?```(\w*)\n(.*?)^```", re.M | re.S)
 SCORE = re.compile(r"(.*\s)(\d\.\d{4})")
 

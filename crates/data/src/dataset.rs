@@ -7,8 +7,8 @@ use gradhive_core::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 use crate::format::{DataFile, Format, Position};
-use crate::holdout::Subset;
 use crate::stamp::Stamp;
+use crate::subset::Subset;
 
 /// Blocks are the unit of reading and of the first shuffle: small ones mix sorted data well.
 const MIN_BLOCK_RECORDS: u64 = 32;

@@ -13,7 +13,7 @@ use crate::decode::{Decoder, Observed};
 use crate::format::{
     ColumnNames, DataFile, Format, Opening, Position, Row, libsvm, open_all, position_of,
 };
-use crate::holdout::Subset;
+use crate::holdout;
 use crate::label::{LabelCensus, LabelCoder, Unfit};
 use crate::needs::Needs;
 use crate::pass::{self, BadRecords, Visitor};
@@ -71,7 +71,7 @@ pub(crate) fn fit_draft(
     let asked = label_settings(&draft.schema, settings)?;
     project(&mut files, &needed(Needs::of(&draft.schema, false), settings))?;
     sniff::settle(&mut files, (&draft.schema, false), settings, notes)?;
-    let subset = Subset::to_train_on(&mut files, (settings, bad), notes)?;
+    let subset = holdout::training_side(&mut files, (settings, bad), notes)?;
     draft.schema.date_order = files.iter().find_map(|file| file.conventions.date_order);
     let mut schema = draft.schema.clone();
     let mut fitting = Fitting {

@@ -33,6 +33,7 @@ mod sniff;
 mod source;
 mod stamp;
 mod statistics;
+mod subset;
 mod survey;
 mod table_markers;
 mod tables;

@@ -12,8 +12,8 @@ use rayon::prelude::*;
 use crate::Dataset;
 use crate::dataset::{FileIndex, Skipped};
 use crate::format::{DataFile, Fault, Parsing, Position, Row};
-use crate::holdout::{Filter, Subset};
 use crate::stamp::Stamp;
+use crate::subset::{Filter, Subset};
 
 const RUN_RECORDS: usize = 2048;
 /// Also bounds the numbers that a run of compressed images unpacks to.

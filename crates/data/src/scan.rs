@@ -13,7 +13,7 @@ use crate::decode::{Decoded, Decoder};
 use crate::format::{
     ColumnNames, DataFile, Format, Opening, Position, Row, find_keys, libsvm, open_all, position_of,
 };
-use crate::holdout::Subset;
+use crate::holdout;
 use crate::needs::Needs;
 use crate::pass::{self, BadRecords, Visitor};
 use crate::sniff;
@@ -121,7 +121,7 @@ pub(crate) fn check(
 ) -> Result<Dataset> {
     project(&mut files, &needed(Needs::of(schema, is_unlabelled), settings))?;
     sniff::settle(&mut files, (schema, is_unlabelled), settings, notes)?;
-    let subset = Subset::to_train_on(&mut files, (settings, bad), notes)?;
+    let subset = holdout::training_side(&mut files, (settings, bad), notes)?;
     fill(Dataset::new(settings, is_unlabelled).of_subset(subset), &files, schema, bad)
 }
 

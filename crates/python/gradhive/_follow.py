@@ -68,7 +68,7 @@ class Follower(_programs.Listener):
 
 
 def _is_true(answer: object) -> bool:
-    """Only True stops a job, so that a callback which happens to return a plot or a list doesn't."""
+    """Only True stops a job. A callback may well happen to return a plot or a list."""
     import numpy
 
     return isinstance(answer, bool | numpy.bool_) and bool(answer)

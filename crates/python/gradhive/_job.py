@@ -71,7 +71,7 @@ class Job:
         }
         scores = [name for name in curves if name.startswith("validation/") and name not in losses]
         # One point is no curve, and the table has its value.
-        charts = [losses, *({name: curves[name]} for name in scores if len(curves[name]) > 1)]
+        charts = [losses] + [{name: curves[name]} for name in scores if len(curves[name]) > 1]
         rows = "".join(
             f"<tr><th>{escape(name)}</th><td>{value:.4f}</td></tr>"
             for name, value in self.metrics.items()

@@ -76,7 +76,7 @@ class _Bounded(io.BytesIO):
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Gives the same bytes for the same cells in another kernel, so that their job can be resumed."""
+    """Gives the same bytes for the same cells in another kernel, so that a job can resume."""
 
     def reducer_override(self, obj: Any) -> Any:
         # Only the public names are sure to be there in a later gradhive.
@@ -88,7 +88,7 @@ class _Pickler(cloudpickle.Pickler):
             return self.dispatch_table[CodeType](obj.replace(co_filename="<notebook>"))
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented:
-            # cloudpickle gives each class a random id, which only merges copies from several pickles.
+            # cloudpickle gives each class a random id, which is of use only with several pickles.
             make, arguments, *rest = reduced
             return make, tuple(None if _is_random_id(own) else own for own in arguments), *rest
         return reduced
@@ -113,9 +113,9 @@ def _checked_pickle(model: type) -> bytes:
             _pickle(value)
         except Exception as error:
             raise Error(
-                f"{model.__name__} can't be sent to the workers, because it uses `{name}`, which is "
-                f"a {type(value).__name__} ({error}); make that inside the model, or pass it only "
-                "the plain values that it needs"
+                f"{model.__name__} can't be sent to the workers, because it uses `{name}`, which "
+                f"is a {type(value).__name__} ({error}); make that inside the model, or give the "
+                "model only the plain values that it needs"
             ) from None
     raise Error(f"{model.__name__} can't be sent to the workers ({fault}); put it in a .py file")
 
@@ -158,7 +158,7 @@ def _is_own(module: str | None) -> bool:
 
 @contextmanager
 def _own_modules_by_value() -> Iterator[None]:
-    """What a class uses from the files beside its notebook goes with it, since a job outlasts those."""
+    """What a class uses from the user's own files goes with it, since a job outlasts those."""
     already = cloudpickle.list_registry_pickle_by_value()
     own = [module for name, module in list(sys.modules.items()) if _is_own(name)]
     added = {module for module in own if module.__name__ not in already}

@@ -13,10 +13,10 @@ import pyarrow
 
 from . import _slot
 from ._export import Model, load
+from ._job import Job
 from ._native import Error, unknown_name
 from ._schema import Schema
 from ._tables import StrPath
-from ._job import Job
 
 try:
     from py4j.protocol import Py4JJavaError

@@ -163,7 +163,7 @@ async fn a_worker_of_another_release_is_told_to_be_rebuilt() {
     let refusal = MasterClient::new(channel).describe(request).await.unwrap_err();
     assert!(refusal.message().contains("rebuild your plugin"), "{refusal}");
 
-    sandbox.write("chore.json", r#"["3", "a later kind of chore", {}]"#);
+    sandbox.write("chore.json", r#"["999", "a later kind of chore", {}]"#);
     sandbox.spawn("test-zoo --chore chore.json").wait().expect(2, "rebuild your plugin");
 }
 

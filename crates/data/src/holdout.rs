@@ -1,99 +1,30 @@
-//! `--split-by`: finds the time from which records are held out.
+//! Decides which records `--validation-split` holds out. For `--split-by`, that takes a pass over the times.
 
 use std::collections::BTreeMap;
 
-use gradhive_core::settings::{DateOrder, Settings};
+use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::values::{Moment, read_date};
-use serde::{Deserialize, Serialize};
 
-use crate::decode::number::{Numbers, in_column};
-use crate::decode::speller::two_dates;
 use crate::format::{DataFile, Position, Row};
 use crate::pass::{self, BadRecords, Visitor};
-use crate::{Dataset, sniff};
+use crate::subset::{Subset, Time, TimeColumn};
+use crate::{Dataset, Notes, sniff};
 
 /// Up to this many distinct times, the share that is held out is as near as their ties allow.
 const MAX_BINS: usize = 1 << 18;
 
-/// A value of the column. A date counts as its seconds since 1970.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Time {
-    number: f64,
-    is_date: bool,
-}
-
-impl Time {
-    /// An integer that sorts as the time does.
-    fn key(self) -> u64 {
-        let bits = (self.number + 0.0).to_bits();
-        if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }
-    }
-
-    fn in_words(self) -> String {
-        let date = chrono::DateTime::from_timestamp_micros((self.number * 1e6).round() as i64);
-        match date.filter(|_| self.is_date) {
-            Some(date) => Moment::Dated(date.naive_utc()).to_string(),
-            None => self.number.to_string(),
-        }
-    }
-}
-
-/// The key of the earliest time that is held out.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Threshold(u64);
-
-impl Threshold {
-    pub(super) fn is_reached_by(self, time: Time) -> bool {
-        time.key() >= self.0
-    }
-}
-
-/// Reads the column in one file.
-#[derive(Debug)]
-pub(super) struct TimeColumn {
-    name: String,
-    place: usize,
-    numbers: Numbers,
-    date_order: Option<DateOrder>,
-    scratch: Vec<u8>,
-}
-
-impl TimeColumn {
-    pub(super) fn new(name: &str, file: &DataFile) -> Result<Self> {
-        Ok(Self {
-            name: name.to_owned(),
-            place: file.column(name)?,
-            numbers: Numbers::of(&file.conventions),
-            date_order: file.conventions.date_order,
-            scratch: Vec::new(),
-        })
-    }
-
-    pub(super) fn read(&mut self, row: &Row) -> Result<Time, String> {
-        let (value, name) = (row.value(self.place), self.name.as_str());
-        let text = value.token(&mut self.scratch).map_err(|why| in_column(name, &why))?;
-        let date = str::from_utf8(text).ok().and_then(read_date);
-        match date.map(|date| (date.in_order(self.date_order), date)) {
-            Some((Some(Moment::Dated(moment)), _)) => {
-                let number = moment.and_utc().timestamp_micros() as f64 / 1e6;
-                return Ok(Time { number, is_date: true });
-            }
-            Some((None, date)) if self.date_order.is_none() => {
-                return Err(in_column(name, &two_dates(text, date)));
-            }
-            _ => {}
-        }
-        let number = self.numbers.read(value, name).ok().filter(|number| number.is_finite());
-        number.map(|number| Time { number, is_date: false }).ok_or_else(|| {
-            format!(
-                "--split-by {} holds {}, which is neither a date nor a number; give each record a \
-                 time, as in 2026-01-31 12:00",
-                quoted(name),
-                quoted(&String::from_utf8_lossy(text))
-            )
-        })
-    }
+/// The training side, if the job splits its data.
+pub(crate) fn training_side(
+    files: &mut [DataFile],
+    (settings, bad): (&Settings, &BadRecords),
+    notes: &mut Notes,
+) -> Result<Option<Subset>> {
+    let Some(share) = settings.validation_split else { return Ok(None) };
+    let Some(column) = &settings.split_by else { return Ok(Some(Subset::all_but(share))) };
+    let first = first_held_out(files, (column, share), settings, bad)?;
+    let (name, time) = (quoted(column), first.in_words());
+    notes.add_always(format!("held out: the records whose {name} is {time} or later"));
+    Ok(Some(Subset::before(column, first)))
 }
 
 /// Counts of times, of which neighbours are joined to keep them few. Their order changes nothing.
@@ -175,13 +106,13 @@ impl Visitor for Counting<'_> {
     }
 }
 
-/// Where the latest `share` of the records begins, and that time in words. Records of one time stay together.
-pub(super) fn threshold(
+/// The time at which the latest `share` of the records begins. Records of one time stay together.
+fn first_held_out(
     files: &mut [DataFile],
     (column, share): (&str, f64),
     settings: &Settings,
     bad: &BadRecords,
-) -> Result<(Threshold, String)> {
+) -> Result<Time> {
     sniff::settle_time_column(files, column, settings)?;
     let mut narrow = files.to_vec();
     narrow.iter_mut().try_for_each(|file| file.keep(&[column]))?;
@@ -194,10 +125,9 @@ pub(super) fn threshold(
             "holds both dates, such as {date}, and numbers, such as {number}; write them all one way"
         )));
     }
-    let first = counts.start_of_last(share).ok_or_else(|| {
+    counts.start_of_last(share).ok_or_else(|| {
         refuse("has fewer than two different times; name another column, or drop the flag".into())
-    })?;
-    Ok((Threshold(first.key()), first.in_words()))
+    })
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! `--validation-split`: which records of the training files are held out for evaluation.
+//! One side of a `--validation-split`: the records that are trained on, or those that are held out.
 //!
 //! No file is copied. The training data and the validation data are two indexes of the same files,
 //! and a reader of either one passes over the rows of the other.
@@ -6,14 +6,11 @@
 mod time;
 
 use gradhive_core::random::{Purpose, Rng};
-use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Result, quoted};
+use gradhive_core::{Error, Result};
 use serde::{Deserialize, Serialize};
-use time::{Threshold, TimeColumn};
+pub(crate) use time::{Time, TimeColumn};
 
-use crate::Notes;
 use crate::format::{DataFile, Row};
-use crate::pass::BadRecords;
 
 const MILLION: u64 = 1_000_000;
 
@@ -21,8 +18,8 @@ const MILLION: u64 = 1_000_000;
 enum Rule {
     /// So many in a million, drawn by their places in their files.
     Random { per_million: u64 },
-    /// Those whose time is at or past the threshold.
-    Latest { column: String, from: Threshold },
+    /// Those whose time has this [`Time::key`] or a later one.
+    Latest { column: String, from: u64 },
 }
 
 /// One side of a split.
@@ -33,23 +30,16 @@ pub(crate) struct Subset {
 }
 
 impl Subset {
-    /// The training side, if the job splits its data. A split by time reads the files once for that.
-    pub(crate) fn to_train_on(
-        files: &mut [DataFile],
-        (settings, bad): (&Settings, &BadRecords),
-        notes: &mut Notes,
-    ) -> Result<Option<Self>> {
-        let Some(share) = settings.validation_split else { return Ok(None) };
-        let rule = match settings.split_by.clone() {
-            None => Rule::Random { per_million: (share * MILLION as f64).round() as u64 },
-            Some(column) => {
-                let (from, first) = time::threshold(files, (&column, share), settings, bad)?;
-                let name = quoted(&column);
-                notes.add_always(format!("held out: the records whose {name} is {first} or later"));
-                Rule::Latest { column, from }
-            }
-        };
-        Ok(Some(Self { rule, is_held_out: false }))
+    /// The training side, when `share` of the records are held out at random.
+    pub(crate) fn all_but(share: f64) -> Self {
+        let per_million = (share * MILLION as f64).round() as u64;
+        Self { rule: Rule::Random { per_million }, is_held_out: false }
+    }
+
+    /// The training side, when the records are held out from the time `first` on.
+    pub(crate) fn before(column: &str, first: Time) -> Self {
+        let rule = Rule::Latest { column: column.to_owned(), from: first.key() };
+        Self { rule, is_held_out: false }
     }
 
     /// The side that is held out.
@@ -79,7 +69,7 @@ impl Subset {
 #[derive(Debug)]
 enum Test {
     Random { per_million: u64, file: u64 },
-    Latest(TimeColumn, Threshold),
+    Latest(TimeColumn, u64),
 }
 
 /// A [`Subset`] for one file.
@@ -96,7 +86,7 @@ impl Filter {
         let is_held_out = match &mut self.test {
             &mut Test::Random { per_million, file } => is_drawn(per_million, file, number),
             Test::Latest(column, from) => match row.map(|row| column.read(row)) {
-                Some(Ok(time)) => from.is_reached_by(time),
+                Some(Ok(time)) => time.key() >= *from,
                 Some(Err(why)) if !self.is_held_out => return Err(why),
                 _ => false,
             },
