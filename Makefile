@@ -21,9 +21,12 @@ TEST_TOOLS := $(CACHE)/test-$(shell cksum < scripts/test-requirements.txt | cut 
 DIST := $(BIN)/dist
 PYTHON_ENV := $(abspath $(BIN))/python
 INTEGRATIONS_ENV := $(abspath $(BIN))/integrations
+PYTEST := "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
+# The Rust tests that train on real data for minutes. `make test-scores` runs them.
+SCORES := examples::frappe examples::fashion_mnist
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build libtorch demo wheel python-env test-tools test test-python integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
+.PHONY: build libtorch demo wheel python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
 
 build: libtorch
 	cargo build $(CARGO_FLAGS)
@@ -45,14 +48,26 @@ wheel: build
 python-env: wheel
 	scripts/install_python.sh $(TORCH_PYTHON) "$(PYTHON_ENV)" "$(DIST)" scripts/python-requirements.txt
 
+# Many tests spend their time waiting for a timeout, so more of them run at once than there are cores.
 test: build test-tools test-python
-	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" $(WITH_PYTHON) cargo test $(CARGO_FLAGS) --no-fail-fast
+	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" $(WITH_PYTHON) cargo test $(CARGO_FLAGS) --no-fail-fast -- \
+		--test-threads $$(($$(nproc) + 2)) $(addprefix --skip ,$(SCORES))
 
 # The package's types are checked here, where it is installed beside PyTorch's.
 test-python: python-env
-	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" crates/python/gradhive crates/cli/templates/python/model.py benches/zoo examples/finetune
+	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" crates/python/gradhive crates/cli/templates/python/model.py benches/zoo examples/finetune examples/mlflow
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" examples/two_tower
-	"$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider -n 2 --dist worksteal tests/python $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m 'not scores and not template' $(ARGS)
+
+# ONLY picks Rust tests by a part of their names, and leaves out the Python one.
+test-scores: python-env
+	cargo test $(CARGO_FLAGS) --test system -- $(or $(ONLY),$(SCORES))
+	$(if $(ONLY),,$(PYTEST) -m scores)
+
+test-template: python-env
+	$(PYTEST) -m template
+
+test-all: lint test test-scores test-template test-integrations test-cluster
 
 integrations-env: wheel
 	scripts/install_python.sh $(TORCH_PYTHON) "$(INTEGRATIONS_ENV)" "$(DIST)" scripts/integration-requirements.txt
@@ -83,7 +98,7 @@ lint: libtorch
 	cargo clippy $(CARGO_FLAGS) --all-targets --all-features -- -D warnings
 	"$(LINT_ENV)/bin/ruff" format --check .
 	"$(LINT_ENV)/bin/ruff" check .
-	"$(LINT_ENV)/bin/mypy" scripts benches/peers examples/daily
+	"$(LINT_ENV)/bin/mypy" scripts benches/peers examples/daily examples/tutorial
 	"$(LINT_ENV)/bin/mypy" benches/*.py
 
 chaos: python-env

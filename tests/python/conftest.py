@@ -12,6 +12,11 @@ BUILT = Path(sys.prefix).parent
 ZOO = Path(__file__).parent / "zoo"
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "scores: trains on real data; `make test-scores` runs it")
+    config.addinivalue_line("markers", "template: compiles a crate; `make test-template` runs it")
+
+
 @pytest.fixture(autouse=True)
 def apart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -34,6 +34,7 @@ def test_the_python_template_trains_predicts_and_passes_its_test(template):
     assert "not empty" in run("gradhive", "zoo", "init", template, code=2).stderr
 
 
+@pytest.mark.template
 def test_the_rust_template_builds_outside_the_workspace_and_passes_its_test(monkeypatch):
     run("gradhive", "zoo", "init", "clicks", "--lang=rust")
     # Kept from run to run, and unoptimised: from nothing, a build takes many minutes.
@@ -92,6 +93,7 @@ def test_the_guides_two_models_are_one(template):
     assert picked["loss"] == pytest.approx(picked["logloss"])
 
 
+@pytest.mark.scores
 def test_a_fine_tuned_timm_model_scores_the_same_in_plain_pytorch():
     import timm
 

@@ -169,7 +169,9 @@ async fn check_credentials(channel: Channel) {
     older.metadata_mut().insert("authorization", "Bearer secret".parse().unwrap());
     older.metadata_mut().insert("gradhive-protocol", "1".parse().unwrap());
     let message = plain.ping(older).await.unwrap_err().message().to_owned();
-    assert!(message.contains("speaks protocol 1, but this process speaks 2"), "{message}");
+    let own = gradhive_rpc::PROTOCOL_VERSION;
+    let expected = format!("speaks protocol 1, but this process speaks {own}");
+    assert!(message.contains(&expected), "{message}");
 }
 
 async fn check_reads_and_writes(client: &mut ServerClient) {
