@@ -20,13 +20,13 @@ import gradhive
 
 MODEL = """
 import gradhive, helpers, torch
-WIDTH = 4
+WIDTH, KNOWN = 4, {"user_id", "item_id", "price", "history", "shop"}
 def scaled(x):
     return helpers.halved(x) * WIDTH
 class Base(torch.nn.Module):
     def __init__(self, setup: gradhive.Setup):
         super().__init__()
-        setup.table("rows", WIDTH, setup.schema.sparse_names)
+        setup.table("rows", WIDTH, [name for name in setup.schema.sparse_names if name in KNOWN])
 class Net(Base):
     def __init__(self, setup):
         super().__init__(setup)
@@ -131,6 +131,17 @@ def test_a_callback_sees_each_evaluation_once_and_stops_the_job_there_through_a_
 
     with pytest.raises(gradhive.Error, match="called at each evaluation; give `validation_data`"):
         gradhive.train(**{**settings, "validation_split": None}, callback=callback)
+
+
+def test_a_job_outlives_a_python_that_is_killed_in_its_callback_and_obeys_the_next(settings):
+    settings |= dict(model_def="lr", validation_split=0.2, num_epochs=1000, job_dir="job")
+    settings["flags"] = ["--silence-timeout=30m"]
+    dies = "lambda step, metrics: os.kill(os.getpid(), 9)"
+    code = f"import gradhive, os; gradhive.train(**{settings!r}, callback={dies})"
+    run(sys.executable, "-c", code, code=-9)
+    steps = []
+    job = gradhive.train(**settings, callback=lambda step, _: steps.append(step) or len(steps) == 3)
+    assert steps == [steps[0], 2 * steps[0], job.summary["model_version"]]
 
 
 def test_calibration_is_the_weighted_sum_of_the_predictions_over_that_of_the_labels(settings):

@@ -39,17 +39,18 @@ impl Reviews {
         Self { answers, asked: None, so_far: ReviewRequest::default() }
     }
 
-    /// What to tell the master now.
-    pub fn request(&mut self) -> ReviewRequest {
+    /// What to tell the master now. `None` once the program has gone, so that the job stops waiting for
+    /// it, and another program may take its place.
+    pub fn request(&mut self) -> Option<ReviewRequest> {
         match self.answers.try_recv() {
             Ok(stops) => {
                 self.so_far.seen_until = self.asked.take().unwrap_or(self.so_far.seen_until);
                 self.so_far.stop_at = stops.then_some(self.so_far.seen_until);
             }
-            Err(TryRecvError::Disconnected) => self.so_far.seen_until = u64::MAX,
+            Err(TryRecvError::Disconnected) => return None,
             Err(TryRecvError::Empty) => {}
         }
-        self.so_far
+        Some(self.so_far)
     }
 
     /// Takes the evaluation that the master is held at.

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use gradhive_core::settings::{JobFlags, LabelNames, LabelType, NameList, PathList};
+use gradhive_core::settings::{JobFlags, LabelNames, LabelType, NameList, PathList, Settings};
 use gradhive_core::{Error, Result};
-use gradhive_data::Inspection;
+use gradhive_data::{BadRecords, Inspection, Notes};
 use indicatif::HumanCount;
 
 use crate::display::print;
@@ -90,12 +90,21 @@ pub fn run(args: Args) -> Result<()> {
     let mut settings = gradhive_launch::resolve_settings(job_file.as_deref(), flags)?;
     settings.check_ranges()?;
     settings.validation_data.0.clear();
-    settings.validation_split = None;
     if let Some(file) = job_file.filter(|_| settings.data_reader().is_some()) {
         gradhive_launch::check_job_file(&file, &settings, false)?;
     }
     let _converted = crate::plugin::apply_reader(&mut settings, None)?;
-    let found = gradhive_data::inspect(&settings, head)?;
+    // It describes all the rows, and then tries any split of them.
+    let whole = Settings { validation_split: None, ..settings.clone() };
+    let mut found = gradhive_data::inspect(&whole, head)?;
+    if found.error.is_none() && settings.validation_split.is_some() {
+        let bad = &mut BadRecords::new(settings.max_bad_records);
+        let tried =
+            gradhive_data::fit(&settings, bad, &mut Notes::default()).and_then(|(schema, own)| {
+                gradhive_data::index_held_out(&own, &schema, (&settings, bad))
+            });
+        found.error = tried.err().map(|error| error.message);
+    }
     print(&if json {
         serde_json::to_string(&found).map_err(Error::failed)? + "\n"
     } else {

@@ -18,6 +18,7 @@ mod plugin;
 mod predict;
 mod remote;
 mod scoring;
+mod scratch;
 mod spelling;
 mod status;
 mod supervise;

@@ -280,8 +280,10 @@ impl Supervisor {
                     self.remote.stop(number).await?;
                 }
                 let progress = self.remote.progress().await;
-                if let (Some(reviews), Ok(Some(_))) = (&mut self.reviews, &progress) {
-                    let awaited = self.remote.review(reviews.request()).await?;
+                if let (Some(reviews), Ok(Some(_))) = (&mut self.reviews, &progress)
+                    && let Some(request) = reviews.request()
+                {
+                    let awaited = self.remote.review(request).await?;
                     awaited.into_iter().for_each(|evaluation| reviews.show(evaluation));
                 }
                 sleep(self.folder.poll_interval(POLL)).await;
@@ -330,7 +332,7 @@ impl Supervisor {
         Err(error)
     }
 
-    /// Ends a job that this command ran, and that no master has ended. One that was refused leaves no folder.
+    /// Ends a job that this command ran, and that no master has ended.
     fn leave_nothing(&self, failure: &Failure) {
         let error = match failure {
             Failure::Own(error) => error.clone(),
@@ -341,16 +343,6 @@ impl Supervisor {
         if self.events.is_some() && self.folder.is_running() == Ok(false) {
             // The first error is the one to report.
             let _ = end_without_master(&self.folder, &error);
-        }
-        // The error says all there is to say, and each try would otherwise leave one more folder.
-        let was_refused = |end: Summary| end.had_bad_input && end.startup_s.is_none();
-        if self.job_spec.has_default_folder
-            && self.folder.summary().is_ok_and(|end| end.is_some_and(was_refused))
-            && self.folder.has_progress() == Ok(false)
-            && std::fs::remove_dir_all(self.folder.path()).is_ok()
-        {
-            // It stays if it holds other jobs.
-            let _ = self.folder.path().parent().map(std::fs::remove_dir);
         }
     }
 

@@ -14,6 +14,7 @@ use indicatif::HumanCount;
 use crate::child::spawn_with;
 use crate::display::{metrics_table, print, skew_lines};
 use crate::remote::{Remote, START_WAIT};
+use crate::scratch::Scratch;
 use crate::supervise::{self, Failure};
 use crate::tensorboard::TensorBoard;
 
@@ -105,7 +106,9 @@ fn beside_tensorboard(
     job: impl FnOnce(JobSpec) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
     let (board, folder) = (TensorBoard::start(&job_spec), job_spec.folder());
+    let scratch = Scratch::of(&job_spec)?;
     let code = job(job_spec).map_or_else(Failure::tell, |()| 0);
+    scratch.into_iter().filter(|_| code == 2).for_each(Scratch::remove_if_refused);
     let has_trained = || matches!(folder.summary(), Ok(Some(Summary { startup_s: Some(_), .. })));
     board
         .into_iter()
@@ -162,6 +165,8 @@ pub fn run_detached() -> Result<(), Failure> {
     let job_spec: JobSpec =
         serde_json::from_reader(std::io::stdin().lock()).map_err(Error::input)?;
     gradhive_process::set_log_format(job_spec.settings.log_format);
+    // Nobody may be there to read an error, so the folder must keep it.
+    let job_spec = JobSpec { has_default_folder: false, ..job_spec };
     beside_tensorboard(job_spec, |job_spec| supervise::run(job_spec).map(drop))
 }
 
@@ -175,7 +180,7 @@ async fn detach(mut job_spec: JobSpec) -> Result<(), Failure> {
     }
     let mut command = Command::new(gradhive_launch::sibling_program("gradhive")?);
     command.arg("supervise");
-    let earlier = folder.summary()?;
+    let (earlier, scratch) = (folder.summary()?, Scratch::of(&job_spec)?);
     let mut child = spawn_with(command, &job_spec).await?;
     let mut stderr = child.stderr.take().expect("it is piped");
     let relay = async {
@@ -213,7 +218,10 @@ async fn detach(mut job_spec: JobSpec) -> Result<(), Failure> {
     tokio::select! {
         status = relay => match status.ok().and_then(|status| status.code()) {
             Some(0) => done(),
-            Some(code) => Err(Failure::Told(code as u8)),
+            Some(code) => {
+                scratch.into_iter().filter(|_| code == 2).for_each(Scratch::remove_if_refused);
+                Err(Failure::Told(code as u8))
+            }
             None => Err(Error::failed("the detached gradhive was killed; run the same command again").into()),
         },
         outcome = started => outcome.map_err(Failure::Own).and_then(|()| done()),

@@ -51,10 +51,11 @@ def keys(model: type) -> dict[str, object]:
     name = model.__name__
     with _own_modules_by_value():
         pickled = base64.b64encode(_checked_pickle(model)).decode()
+        _Fingerprinter(fingerprint := io.BytesIO()).dump((sys.version_info[:2], model))
     source = SOURCE.format(version=tuple(sys.version_info[:2]), name=name, pickled=pickled).encode()
     if (state := _native.state_folder()) is None:
         raise Error(f"there is no folder to keep {name} in; set HOME or XDG_STATE_HOME")
-    zoo = Path(state, "notebooks", hashlib.sha256(source).hexdigest()[:32])
+    zoo = Path(state, "notebooks", hashlib.sha256(fingerprint.getvalue()).hexdigest()[:32])
     if not _files.exists(file := zoo / f"{MODULE}.py"):
         zoo.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=zoo, delete=False) as partial:
@@ -92,6 +93,15 @@ class _Pickler(cloudpickle.Pickler):
             make, arguments, *rest = reduced
             return make, tuple(None if _is_random_id(own) else own for own in arguments), *rest
         return reduced
+
+
+class _Fingerprinter(_Pickler):
+    """The same with its sets in order, since each kernel goes through a set of texts in another."""
+
+    def persistent_id(self, obj: Any) -> str | None:
+        if type(obj) in (set, frozenset) and all(type(item) in (str, bytes, int) for item in obj):
+            return f"{type(obj).__name__}{sorted(map(repr, obj))}"
+        return None
 
 
 def _is_random_id(value: object) -> bool:

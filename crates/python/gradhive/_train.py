@@ -94,6 +94,8 @@ def _notebook_keys(model: type, keys: Mapping[str, object]) -> dict[str, object]
 
     if keys.get("launcher") == "kubernetes":
         raise Error(f"pods import {model.__name__} from their image, so define it in a .py file")
+    if "model_zoo" in keys:
+        raise Error(f"{model.__name__} has no file, so drop `model_zoo`, or define the class there")
     return _notebook.keys(model)
 
 

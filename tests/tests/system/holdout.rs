@@ -101,6 +101,13 @@ fn a_split_that_cannot_be_made_is_refused_and_leaves_no_folder() {
         sandbox.run(&format!("gradhive train --model-def lr {flags}")).expect(2, told);
         assert!(!sandbox.path("jobs").exists(), "{flags}");
     }
+    std::fs::create_dir(sandbox.path("jobs")).unwrap();
+    sandbox.run(&format!("gradhive train --detach --model-def lr {days} same")).expect(2, "fewer");
+    assert_eq!(std::fs::read_dir(sandbox.path("jobs")).unwrap().count(), 0);
+
+    let job = "training_data = 'days.csv'\ndense_features = 'x'\nvalidation_split = 0.5\nsplit_by = 'same'";
+    sandbox.write("job.toml", job);
+    sandbox.run("gradhive inspect job.toml").expect(2, "fewer than two different times");
 }
 
 #[test]
