@@ -1,6 +1,6 @@
 //! Which servers and workers are part of the job, and when one counts as lost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use gradhive_core::settings::Span;
@@ -71,9 +71,9 @@ pub(crate) struct Membership {
     /// How many servers hold the model, or are being given it.
     pub servers_in_use: u32,
     workers: BTreeMap<WorkerId, WorkerInfo>,
-    /// The incarnation of each worker that has said that it is ending. Its heartbeat may go on for a
-    /// moment, and must not bring it back.
-    departed: BTreeMap<WorkerId, u64>,
+    /// The workers that have ended, or have said that they are ending, with their incarnations. A call of
+    /// theirs may still be on its way, and must not bring them back.
+    departed: BTreeSet<(WorkerId, u64)>,
     /// The placement that workers may call. `None` while the servers are being loaded.
     serving: Option<Placement>,
     silence: Span,
@@ -164,19 +164,20 @@ impl Membership {
         Ok(())
     }
 
-    /// Adds a worker, in place of any other process with its id.
+    /// Adds a worker, in place of any other process with its id. That one counts as having gone by `departure`.
     pub(crate) fn join(
         &mut self,
         worker: Identity,
         info: WorkerInfo,
+        departure: Departure,
         now: Instant,
     ) -> Result<(), Refusal> {
-        if self.departed.get(&worker.id) == Some(&worker.incarnation) {
+        if self.departed.contains(&(worker.id, worker.incarnation)) {
             return Err(Refusal::Dismissed);
         }
         if self.scheduler.leases(worker) == Err(Refusal::ReplacedWorker) {
             let role = Role::Worker(worker.id.0);
-            self.lose(Loss::new(role, Departure::Crashed, format!("{role} was restarted")), now);
+            self.lose(Loss::new(role, departure, format!("{role} was restarted")), now);
         }
         self.scheduler.join(worker, now);
         self.workers.insert(worker.id, info);
@@ -215,9 +216,18 @@ impl Membership {
         if is_member {
             self.scheduler.leave(worker.id, now);
             self.workers.remove(&worker.id);
-            self.departed.insert(worker.id, worker.incarnation);
+            self.departed.insert((worker.id, worker.incarnation));
         }
         is_member
+    }
+
+    /// As [`Self::lose`], for a process that is known to have ended.
+    pub(crate) fn lose_for_good(&mut self, loss: Loss, now: Instant) -> bool {
+        if let Role::Worker(id) = loss.role {
+            let id = WorkerId(id);
+            self.departed.extend(self.scheduler.incarnation(id).map(|own| (id, own)));
+        }
+        self.lose(loss, now)
     }
 
     /// Removes a process, and gives its tasks to others. False if this master didn't know it, or had
@@ -262,5 +272,38 @@ impl Membership {
             }
         }
         unknown
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_late_call_of_a_worker_that_has_ended_neither_joins_nor_displaces_its_successor() {
+        let (now, wanted) = (Instant::now(), Counts { workers: 1, servers: 1 });
+        let mut members = Membership::new(wanted, &[], Span(Duration::from_secs(25)), now);
+        let join = |members: &mut Membership, incarnation| {
+            let info = WorkerInfo { addr: String::new(), pid: 0, replica: None };
+            members.join(Identity { id: WorkerId(0), incarnation }, info, Departure::Crashed, now)
+        };
+        for incarnation in [1, 2] {
+            join(&mut members, incarnation).unwrap();
+            members.lose_for_good(
+                Loss::new(Role::Worker(0), Departure::Vanished, "killed".into()),
+                now,
+            );
+        }
+        join(&mut members, 3).unwrap();
+        assert_eq!(
+            [1, 2].map(|ended| join(&mut members, ended)),
+            [(); 2].map(|()| Err(Refusal::Dismissed))
+        );
+        assert_eq!(
+            (members.take_losses().len(), members.scheduler.incarnation(WorkerId(0))),
+            (2, Some(3))
+        );
     }
 }

@@ -108,7 +108,10 @@ impl Coordinator {
         let replica =
             replica_addr.map(|addr| Instance { addr, incarnation: identity.incarnation, pid });
         let now = self.job.now();
-        self.job.members.join(identity, WorkerInfo { addr, pid, replica }, now)?;
+        // A launcher reports each real death, so there a newcomer says nothing against the last one's work.
+        let departure =
+            if self.job.config.launches() { Departure::Preempted } else { Departure::Crashed };
+        self.job.members.join(identity, WorkerInfo { addr, pid, replica }, departure, now)?;
         // Any process that it replaces is accounted for first, so that its loss isn't taken for this one's.
         self.record_losses();
         self.job.reconciler.note_joined(Role::Worker(identity.id.0));
@@ -118,7 +121,7 @@ impl Coordinator {
 
     fn note_exit(&mut self, exit: &Exit) {
         let (loss, now) = (self.job.reconciler.loss_of(exit), self.job.now());
-        let was_member = self.job.members.lose(loss, now);
+        let was_member = self.job.members.lose_for_good(loss, now);
         self.record_losses();
         let job = &mut self.job;
         match job.reconciler.note_exit((exit, was_member), view!(job), &mut job.outbox) {

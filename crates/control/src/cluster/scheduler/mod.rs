@@ -96,6 +96,11 @@ impl Scheduler {
         std::mem::take(&mut self.changed)
     }
 
+    /// Which process has joined under this id, if any.
+    pub(crate) fn incarnation(&self, id: WorkerId) -> Option<u64> {
+        self.members.get(&id).map(|member| member.incarnation)
+    }
+
     /// A worker's leases, with a number that changes whenever they do.
     pub(crate) fn leases(&self, worker: Identity) -> Result<(u64, &[Lease]), Refusal> {
         match self.members.get(&worker.id) {
