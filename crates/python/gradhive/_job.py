@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # The steps and the values of a curve.
 Curve = Mapping[int, float]
+LOSSES: Sequence[str] = ("train/loss", "validation/loss")
 COLOURS = ("#1f6fd6", "#d9730d")
 MOST_POINTS = 600
 
@@ -66,9 +67,7 @@ class Job:
 
     def _repr_html_(self) -> str:
         curves, summary = self._curves(), self.summary
-        losses = {
-            name: curves[name] for name in ("train/loss", "validation/loss") if name in curves
-        }
+        losses = {name: curve for name, curve in curves.items() if name in LOSSES}
         scores = [name for name in curves if name.startswith("validation/") and name not in losses]
         # One point is no curve, and the table has its value.
         charts = [losses] + [{name: curves[name]} for name in scores if len(curves[name]) > 1]
