@@ -65,7 +65,8 @@ def test_another_torch_is_refused_with_both_versions_and_the_fix(job):
     parts = {"MAJOR": 2, "MINOR": 9, "PATCH": 1}.items()
     header.write_text("".join(f"#define TORCH_VERSION_{part} {n}\n" for part, n in parts))
     Path("torch/__init__.py").touch()
-    args = ["train", "--model-def=lr", f"--training-data={Path(job('')[0]).parent}/data"]
+    data = f"--training-data={Path(job('')[0]).parent}/data"
+    args = ["train", "--model-def=lr", data, "--label=clicked"]
     done = run("gradhive", *args, code=2, env={**os.environ, "PYTHONPATH": os.getcwd()})
     assert "is torch 2.9.1, but this gradhive needs" in done.stderr
 
