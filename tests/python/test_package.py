@@ -142,3 +142,20 @@ def test_ctrl_c_stops_the_job_with_a_checkpoint(template):
     os.killpg(process.pid, signal.SIGINT)
     said = process.communicate()[1]
     assert "saved a checkpoint" in said and "KeyboardInterrupt" in said
+
+
+@pytest.mark.parametrize("split_by", [None, "day"])
+def test_a_split_holds_out_the_same_records_in_any_format(clicks, split_by):
+    table = clicks[["user_id", "item_id", "clicked"]].copy()
+    table["day"] = pd.Timestamp("2026-03-01") + pd.to_timedelta(table.index * 7 % 10, "D")
+    table.to_csv("rows.csv", index=False)
+    table.to_json("rows.jsonl.gz", orient="records", lines=True, date_format="iso")
+    table.to_parquet("rows.parquet", row_group_size=1000, write_page_index=True)
+    settings = dict(model_def="lr", label="clicked", validation_split=0.3, split_by=split_by)
+    # Blocks of a given size are streamed, and not copied.
+    settings |= dict(sparse_features="user_id,item_id", shuffle_block_records=50, quiet=True)
+    files = ("rows.csv", "rows.jsonl.gz", "rows.parquet")
+    jobs = [gradhive.train(training_data=file, **settings) for file in files]
+    assert jobs[0].summary["records_evaluated"] == 0.3 * len(table)
+    assert all(export(job.job_dir) == export(jobs[0].job_dir) for job in jobs)
+    assert all(job.metrics == jobs[0].metrics for job in jobs)
