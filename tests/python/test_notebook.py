@@ -129,6 +129,12 @@ def test_a_callback_sees_each_evaluation_once_and_stops_the_job_there_through_a_
     weights = [{**export(one.job_dir), "model.json": None} for one in (job, plain)]
     assert weights[0] == weights[1]
 
+    # An export that is lost is made again, of the same step.
+    shutil.rmtree("job/model")
+    again = gradhive.train(**settings, num_epochs=1000, job_dir="job", callback=lambda *_: True)
+    assert again.summary["model_version"] == seen[-1][0]
+    assert {**export("job"), "model.json": None} == weights[0]
+
     with pytest.raises(gradhive.Error, match="called at each evaluation; give `validation_data`"):
         gradhive.train(**{**settings, "validation_split": None}, callback=callback)
 

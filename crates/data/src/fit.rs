@@ -257,7 +257,7 @@ impl Visitor for Fitting {
     ) -> Result<(), (Position, String)> {
         total.has_weight |= decoder.has_weight;
         total.add(&self.schema, &own, (file, starts))?;
-        total.add_labels(&self.schema, &held_out.0, (file, &held_out.1))
+        total.add_classes(&self.schema, &held_out.0, (file, &held_out.1))
     }
 
     fn merge(&self, total: &mut Statistics, later: Statistics) {

@@ -1,17 +1,15 @@
 //! Decides which records `--validation-split` holds out. For `--split-by`, that takes a pass over the times.
 
-use std::collections::BTreeMap;
-
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, quoted};
 
 use crate::format::{DataFile, Position, Row};
+use crate::histogram::Histogram;
 use crate::pass::{self, BadRecords, Visitor};
 use crate::subset::{Subset, Time, TimeColumn};
 use crate::{Dataset, Notes, sniff};
 
-/// Up to this many distinct times, the share that is held out is as near as their ties allow.
-const MAX_BINS: usize = 1 << 18;
+type Counts = Histogram<Time>;
 
 /// The training side, if the job splits its data.
 pub(crate) fn training_side(
@@ -27,42 +25,16 @@ pub(crate) fn training_side(
     Ok(Some(Subset::before(column, first)))
 }
 
-/// Counts of times, of which neighbours are joined to keep them few. Their order changes nothing.
-#[derive(Debug, Default)]
-struct Counts {
-    /// By the leading bits of the key: how many, and the earliest of them.
-    bins: BTreeMap<u64, (u64, Time)>,
-    dropped_bits: u32,
-    /// One number and one date, if there was any.
-    examples: [Option<Time>; 2],
-}
-
-impl Counts {
-    fn add(&mut self, (count, time): (u64, Time)) {
-        self.examples[usize::from(time.is_date)].get_or_insert(time);
-        let bin = self.bins.entry(time.key() >> self.dropped_bits).or_insert((0, time));
-        *bin = (bin.0 + count, std::cmp::min_by_key(bin.1, time, |time| time.key()));
-        if self.bins.len() > MAX_BINS {
-            self.coarsen(self.dropped_bits + 1);
-        }
-    }
-
-    fn coarsen(&mut self, dropped_bits: u32) {
-        self.dropped_bits = dropped_bits;
-        std::mem::take(&mut self.bins).into_values().for_each(|bin| self.add(bin));
-    }
-
-    /// The time from which on the records come nearest to `share` of all, with some on each side.
-    fn start_of_last(&self, share: f64) -> Option<Time> {
-        let mut later: u64 = self.bins.values().map(|(count, _)| count).sum();
-        let wanted = share * later as f64;
-        let misses = self.bins.values().map(|&(count, earliest)| {
-            let miss = (later as f64 - wanted).abs();
-            later -= count;
-            (miss, earliest)
-        });
-        misses.skip(1).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, earliest)| earliest)
-    }
+/// The time from which on the records come nearest to `share` of all, with some on each side.
+fn start_of_last(counts: &Counts, share: f64) -> Option<Time> {
+    let mut later: u64 = counts.bins().map(|(count, _)| count).sum();
+    let wanted = share * later as f64;
+    let misses = counts.bins().map(|(count, earliest)| {
+        let miss = (later as f64 - wanted).abs();
+        later -= count;
+        (miss, earliest)
+    });
+    misses.skip(1).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, earliest)| earliest)
 }
 
 /// A pass that counts the times of the column with this name.
@@ -94,15 +66,12 @@ impl Visitor for Counting<'_> {
         (_, times): Self::Part,
         _: (usize, &[Position]),
     ) -> Result<(), (Position, String)> {
-        times.into_iter().for_each(|time| total.add((1, time)));
+        times.into_iter().for_each(|time| total.put((1, time)));
         Ok(())
     }
 
     fn merge(&self, total: &mut Counts, later: Counts) {
-        if later.dropped_bits > total.dropped_bits {
-            total.coarsen(later.dropped_bits);
-        }
-        later.bins.into_values().for_each(|bin| total.add(bin));
+        total.merge(later);
     }
 }
 
@@ -120,12 +89,15 @@ fn first_held_out(
     let (dataset, bad) = (Dataset::new(settings, false), &mut bad.clone());
     let (_, counts) = pass::run(&narrow, dataset, &Counting(column), bad)?;
     let refuse = |why: String| Error::input(format!("--split-by {} {why}", quoted(column)));
-    if let [Some(number), Some(date)] = counts.examples.map(|time| time.map(Time::in_words)) {
+    let example =
+        |is_date| counts.bins().map(|(_, time)| time).find(|time| time.is_date == is_date);
+    if let [Some(number), Some(date)] = [false, true].map(|kind| example(kind).map(Time::in_words))
+    {
         return Err(refuse(format!(
             "holds both dates, such as {date}, and numbers, such as {number}; write them all one way"
         )));
     }
-    counts.start_of_last(share).ok_or_else(|| {
+    start_of_last(&counts, share).ok_or_else(|| {
         refuse("has fewer than two different times; name another column, or drop the flag".into())
     })
 }
@@ -139,13 +111,13 @@ mod tests {
         let of = |seconds: &mut dyn Iterator<Item = i32>| {
             let mut counts = Counts::default();
             let time = |second| Time { number: 1.7e9 + f64::from(second), is_date: true };
-            seconds.for_each(|second| counts.add((1, time(second))));
+            seconds.for_each(|second| counts.put((1, time(second))));
             counts
         };
         let (whole, mut merged) = (of(&mut (0..1_000_000)), of(&mut (990_000..1_000_000)));
         Counting("").merge(&mut merged, of(&mut (0..990_000).rev()));
-        let [first, second] = [&whole, &merged].map(|all| all.start_of_last(0.2).unwrap().number);
-        assert!(whole.bins.len() <= MAX_BINS && first == second, "{first} {second}");
+        let [first, second] = [&whole, &merged].map(|all| start_of_last(all, 0.2).unwrap().number);
+        assert!(whole.bins().count() <= 1 << 18 && first == second, "{first} {second}");
         assert!((first - 1.7e9 - 8e5).abs() <= 4.0, "{first}");
     }
 }

@@ -14,6 +14,7 @@ mod features;
 mod files;
 mod fit;
 mod format;
+mod histogram;
 mod holdout;
 mod inspect;
 mod job;

@@ -48,9 +48,9 @@ impl AtCut {
             }
             false => State::AwaitingReview,
         };
-        // The last master may have been lost before the reviewer had answered it.
+        // A callback's answer isn't stored, so a job that goes on from here asks for it again.
         let latest = job.journal.decisions.latest.clone();
-        if let Some(latest) = latest.filter(|_| is_judged && job.config.predecessor.is_some()) {
+        if let Some(latest) = latest.filter(|_| is_judged) {
             job.reviewer.submit(latest);
         }
         Self { position, state }

@@ -43,6 +43,14 @@ pub(crate) struct Observed {
 }
 
 impl Observed {
+    /// The text of each label of each row, in that order.
+    pub(crate) fn label_texts(&self) -> impl Iterator<Item = &[u8]> {
+        let mut start = 0;
+        self.label_ends
+            .iter()
+            .map(move |&end| &self.labels[std::mem::replace(&mut start, end)..end])
+    }
+
     /// Runs `add`, and takes back what it added if it fails.
     fn add_whole(
         &mut self,

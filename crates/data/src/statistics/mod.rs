@@ -3,7 +3,6 @@
 
 mod codes;
 mod distinct;
-mod histogram;
 mod moments;
 mod scaling;
 
@@ -14,12 +13,12 @@ use distinct::Distinct;
 use gradhive_core::settings::Scaling;
 use gradhive_model::values::{Holds, IdHash};
 use gradhive_model::{DenseFeature, Schema, SparseFeature};
-use histogram::Histogram;
 use moments::Moments;
 use scaling::{Extent, RowSample};
 
 use crate::decode::{MAX_WEIGHT, Observed, is_scaled_per_element};
 use crate::format::Position;
+use crate::histogram::Histogram;
 use crate::label::{self, LabelCensus};
 use crate::roles::{DenseOptions, Draft};
 
@@ -100,17 +99,15 @@ impl Statistics {
         (file, starts): (usize, &[Position]),
     ) -> Result<(), (Position, String)> {
         let (mut numbers, width) = (rows.numbers.as_slice(), self.places.len());
-        let (mut label_ends, mut label_start) = (rows.label_ends.iter(), 0);
-        for (row, &start) in starts.iter().enumerate() {
+        self.add_classes(schema, rows, (file, starts))?;
+        let mut labels = rows.label_texts();
+        for row in 0..starts.len() {
             let values = &rows.places[row * width..][..width];
             self.places.iter_mut().zip(values).for_each(|(extent, &value)| extent.add(value));
             self.sample.add((file, self.rows), values);
             self.rows += 1;
             numbers = self.add_numbers(numbers);
-            for (number, &end) in label_ends.by_ref().take(self.labels.len()).enumerate() {
-                let text = &rows.labels[std::mem::replace(&mut label_start, end)..end];
-                let name = &schema.labels[number].name;
-                self.labels[number].add(text, name, (file, start)).map_err(|why| (start, why))?;
+            for (number, text) in labels.by_ref().take(self.labels.len()).enumerate() {
                 self.label_moments[number].add(label::number(text).map_or(f64::NAN, f64::from));
                 if number == 0 {
                     self.add_codes(values, text);
@@ -129,17 +126,16 @@ impl Statistics {
         Ok(())
     }
 
-    /// The same for rows that are held out, which count only towards the labels' classes.
-    pub(crate) fn add_labels(
+    /// The part of [`Self::add`] that counts the labels' values. It is all that held-out rows add.
+    pub(crate) fn add_classes(
         &mut self,
         schema: &Schema,
         rows: &Observed,
         (file, starts): (usize, &[Position]),
     ) -> Result<(), (Position, String)> {
-        let (labels, mut label_start) = (self.labels.len(), 0);
-        for (place, &end) in rows.label_ends.iter().enumerate() {
+        let labels = self.labels.len();
+        for (place, text) in rows.label_texts().enumerate() {
             let (start, number) = (starts[place / labels], place % labels);
-            let text = &rows.labels[std::mem::replace(&mut label_start, end)..end];
             let name = &schema.labels[number].name;
             self.labels[number].add(text, name, (file, start)).map_err(|why| (start, why))?;
         }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use time::{Time, TimeColumn};
 
 use crate::format::{DataFile, Row};
+use crate::histogram::Sortable;
 
 const MILLION: u64 = 1_000_000;
 
@@ -18,7 +19,7 @@ const MILLION: u64 = 1_000_000;
 enum Rule {
     /// So many in a million, drawn by their places in their files.
     Random { per_million: u64 },
-    /// Those whose time has this [`Time::key`] or a later one.
+    /// Those whose time has this [`Sortable::key`] or a later one.
     Latest { column: String, from: u64 },
 }
 

@@ -7,6 +7,7 @@ use gradhive_model::values::{Moment, read_date};
 use crate::decode::number::{Numbers, in_column};
 use crate::decode::speller::two_dates;
 use crate::format::{DataFile, Row};
+use crate::histogram::Sortable;
 
 /// A value of the column. A date counts as its seconds since 1970.
 #[derive(Clone, Copy, Debug)]
@@ -15,13 +16,16 @@ pub(crate) struct Time {
     pub is_date: bool,
 }
 
-impl Time {
-    /// An integer that sorts as the time does.
-    pub(crate) fn key(self) -> u64 {
+impl Sortable for Time {
+    const MAX_BINS: usize = 1 << 18;
+
+    fn key(self) -> u64 {
         let bits = (self.number + 0.0).to_bits();
         if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }
     }
+}
 
+impl Time {
     pub(crate) fn in_words(self) -> String {
         let date = chrono::DateTime::from_timestamp_micros((self.number * 1e6).round() as i64);
         match date.filter(|_| self.is_date) {
