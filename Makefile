@@ -104,8 +104,10 @@ lint: libtorch
 chaos: python-env
 	$(WITH_PYTHON) GRADHIVE_CHAOS_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test system chaos -- --nocapture
 
+# The simulation is in the master's package, which is otherwise optimized only lightly.
 simulate: libtorch
-	GRADHIVE_SIMULATION_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test simulation no_faults -- --nocapture
+	GRADHIVE_SIMULATION_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --config profile.release.package.gradhive-master.opt-level=3 \
+		--test simulation no_faults -- --nocapture
 
 # CALLS picks those whose name holds it, as in CALLS='gradhive-master rename'.
 file-errors: build

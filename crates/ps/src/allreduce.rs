@@ -1,6 +1,6 @@
 //! The steps of an all-reduce, as each worker's copy of the model takes them.
 //!
-//! Of N copies, each takes every lane's push for one Nth of the model, its *slice*, and adds them in lane
+//! The N copies are numbered by their *rank*. Each takes every lane's push for one Nth of the model, its *slice*, and adds them in lane
 //! order. Each then gathers the other slices' sums, and applies the whole. So a worker sends under two
 //! models a step.
 //!
@@ -9,6 +9,7 @@
 //! more than one step behind, and only the last two sums can be asked for.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use gradhive_core::settings::Precision;
 use gradhive_core::{ServerId, ShardRange};
@@ -36,7 +37,7 @@ pub struct Slice {
     lanes: Mutex<Lanes<Push>>,
     pub(crate) pushed: Notify,
     /// Of an even step and an odd one.
-    pub(crate) sums: watch::Sender<[Option<(u64, Chunk)>; 2]>,
+    sums: watch::Sender<[Option<(u64, Chunk)>; 2]>,
 }
 
 impl Slice {
@@ -49,13 +50,8 @@ impl Slice {
         Self { config, ranges, lanes, pushed: Notify::new(), sums: Default::default() }
     }
 
-    /// What a push to it must fit.
-    pub fn config(&self) -> &ShardConfig {
-        &self.config
-    }
-
     /// Holds a push until its step has all its lanes.
-    pub fn accept(&self, header: Header, received: Received) -> Result<(), Refusal> {
+    pub(crate) fn accept(&self, header: Header, received: Received) -> Result<(), Refusal> {
         let push = Exchange::new(header, received, &self.config)?.push;
         let push = push.ok_or(Refusal::Malformed("a replica takes only pushes and gathers"))?;
         let confirmation = Confirmation { lane: push.lane, until: push.step + 1 };
@@ -65,9 +61,15 @@ impl Slice {
     }
 
     /// Its sum of `step`, once it has one.
-    pub fn sum(&self, step: u64) -> Option<Chunk> {
+    pub(crate) fn sum(&self, step: u64) -> Option<Chunk> {
         let (own, sum) = self.sums.borrow()[step as usize % 2].clone()?;
         (own == step).then_some(sum)
+    }
+
+    pub(crate) async fn await_sum(&self, step: u64, longest: Duration) {
+        let mut sums = self.sums.subscribe();
+        let has_sum = sums.wait_for(|sums| sums.iter().flatten().any(|(own, _)| *own == step));
+        let _ = tokio::time::timeout(longest, has_sum).await;
     }
 
     pub(crate) fn held_lanes(&self) -> Vec<u32> {

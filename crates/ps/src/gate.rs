@@ -9,7 +9,7 @@ pub(crate) struct Gate {
     /// Steps below this may be pushed.
     pub limit: u64,
     pub rate_scale: f64,
-    /// Of the last pause to begin or be called off.
+    /// The number of the latest pause for a checkpoint. Calls with older numbers are ignored.
     serial: u64,
     /// During that pause, the only steps that may be applied.
     allowed: Option<StepSet>,

@@ -58,7 +58,7 @@ impl<P> Lanes<P> {
         Ok(())
     }
 
-    /// Takes it as confirmed that another server has reached `version`.
+    /// Another server has applied every step below `version`, so those count as confirmed.
     pub(crate) fn confirm_all(&mut self, version: u64) -> Result<(), Refusal> {
         let all: Vec<_> =
             (0..self.plan.lanes).map(|lane| Confirmation { lane, until: version }).collect();

@@ -27,6 +27,7 @@ mod threads;
 pub use allreduce::{Round, Slice};
 pub use background::{BackgroundTask, Storage};
 pub use copy::{CopyReceiver, send_copy};
+pub use exchange::Accepted;
 pub use loaded::Loaded;
 pub use received::Received;
 pub use refusal::Refusal;

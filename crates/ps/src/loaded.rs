@@ -69,7 +69,7 @@ impl Loaded {
     }
 
     /// Takes an exchange's push and confirmations, and gives its pull.
-    pub fn accept(
+    pub(crate) fn accept(
         &self,
         header: exchange_request::Header,
         received: Received,
@@ -82,7 +82,7 @@ impl Loaded {
     }
 
     /// The reply to an exchange with `pull`, as the shard stands now.
-    pub fn reply(
+    pub(crate) fn reply(
         self: &Arc<Self>,
         pull: Option<Pull>,
     ) -> (exchange_response::Header, impl Iterator<Item = Result<Chunk, Status>> + use<>) {

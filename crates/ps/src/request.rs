@@ -31,7 +31,8 @@ pub struct Push {
 }
 
 impl Push {
-    /// Its weight in a step whose denominators come to `total`.
+    /// This push's share of its step. Its *denominator* is the number of records that its loss is a
+    /// mean over, and `total` is the sum of that over the step's lanes.
     pub(crate) fn weight(&self, total: f64) -> f32 {
         (self.loss.denominator / total) as f32
     }

@@ -11,7 +11,6 @@ use tokio::time::{sleep, timeout};
 use tonic::Code;
 
 use crate::background::RealStorage;
-use crate::exchange::exchange;
 use crate::presence::{Contact, Presence};
 use crate::server::Server;
 use crate::service::Service;
@@ -69,10 +68,8 @@ fn run_role(mut args: Args) -> Result<()> {
     args.role.serve_metrics((Role::Server(id.0), &presence.probe), move |snapshot| {
         server.held().inspect(|(_, loaded)| crate::metrics::fill(snapshot, &loaded.shard));
     });
-    let serving = crate::threads::deal(incoming, |connections| {
-        service
-            .serve((connections, &token), |server, messages| Box::pin(exchange(server, messages)))
-    });
+    let serving =
+        crate::threads::spread(incoming, |connections| service.serve(connections, &token));
     let (mut signals, mut signalled) = (Signals::new()?, None);
     let request = RegisterServerRequest {
         id: id.0,

@@ -47,7 +47,7 @@ impl Snapshot {
     ) -> Result<ShardWriter> {
         let config = shard.config();
         let mut writer = ShardWriter::new(folder, config.server)?;
-        // These first, since every step copies those that are still held.
+        // The dense pieces go first, since a step has to copy any that is still to be written.
         for DensePiece { tensor, range, updates, cell } in self.dense {
             go_on(called_off)?;
             writer.add(Part::Dense { tensor, range, updates }, &[], &cell)?;

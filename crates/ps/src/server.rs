@@ -27,6 +27,7 @@ use crate::shard::Shard;
 /// A parameter server, or the copy of the model in an all-reduce job's worker.
 pub struct Server {
     id: ServerId,
+    is_replica: bool,
     /// With the generation that calls must carry.
     loaded: RwLock<Option<(Generation, Arc<Loaded>)>>,
     storage: Arc<dyn Storage>,
@@ -39,7 +40,16 @@ fn other_generation(generation: Generation, current: Generation) -> Status {
 impl Server {
     /// One that holds nothing yet.
     pub fn new(id: ServerId, storage: Arc<dyn Storage>) -> Self {
-        Self { id, loaded: RwLock::new(None), storage }
+        Self { id, is_replica: false, loaded: RwLock::new(None), storage }
+    }
+
+    /// The same, in a worker. To the master it is a lone server.
+    pub fn replica(storage: Arc<dyn Storage>) -> Self {
+        Self { is_replica: true, ..Self::new(ServerId(0), storage) }
+    }
+
+    pub(crate) fn is_replica(&self) -> bool {
+        self.is_replica
     }
 
     /// Fails if the caller takes this for another server. Equal shares of the dense vector could be

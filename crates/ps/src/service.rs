@@ -12,8 +12,7 @@ use gradhive_core::{Applied, Generation};
 use gradhive_rpc::proto::parameter_server_server::{ParameterServer, ParameterServerServer};
 use gradhive_rpc::proto::{self, read_request, write_request};
 use gradhive_rpc::{
-    Answering, Guard, Inbound, MAX_MESSAGE_BYTES, Payload, Token, Wire, route_exchanges,
-    steps_from_wire,
+    Guard, MAX_MESSAGE_BYTES, Payload, Token, Wire, route_exchanges, steps_from_wire,
 };
 use tokio::net::TcpStream;
 use tokio::task::block_in_place;
@@ -21,6 +20,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::copy::send_copy;
+use crate::exchange::exchange;
 use crate::presence::Presence;
 use crate::refusal::Refusal;
 use crate::server::Server;
@@ -44,17 +44,20 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    /// Answers on `incoming`, and gives each exchange to `exchange`.
+    /// Answers on `incoming`.
     pub(crate) fn serve<I: Stream<Item = std::io::Result<TcpStream>>>(
         self: &Arc<Self>,
-        (incoming, token): (I, &Token),
-        exchange: fn(Arc<Server>, &mut Inbound) -> Answering,
+        incoming: I,
+        token: &Token,
     ) -> gradhive_core::Result<impl Future<Output = Result<(), tonic::transport::Error>> + use<I>>
     {
         let generated = ParameterServerServer::from_arc(self.clone())
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
         let server = self.server.clone();
-        let routed = route_exchanges(move |messages| exchange(server.clone(), messages), generated);
+        let routed = route_exchanges(
+            move |messages| Box::pin(exchange(server.clone(), messages)),
+            generated,
+        );
         let guarded = InterceptedService::new(routed, Guard(token.clone()));
         Ok(gradhive_rpc::server(token)?.serve_with_incoming(guarded, incoming))
     }

@@ -188,7 +188,7 @@ impl Shard {
         self.apply_confirmed(&self.gate.read());
     }
 
-    /// Ends any pause, for a new generation, which numbers its own from 1.
+    /// Ends any pause, for a new generation. That may be a new master's, which numbers its pauses from 1.
     pub fn forget_pauses(&self) {
         self.gate.write().forget_pauses();
         self.apply_confirmed(&self.gate.read());

@@ -57,7 +57,7 @@ impl Drop for Thread {
 
 /// Gives each of `incoming` to the thread with the least load. Each thread runs what `serve` makes
 /// of its connections.
-pub(crate) async fn deal<F>(
+pub(crate) async fn spread<F>(
     mut incoming: impl Stream<Item = io::Result<TcpStream>> + Unpin,
     serve: impl Fn(Connections) -> Result<F>,
 ) -> Result<Infallible>
@@ -109,7 +109,7 @@ mod tests {
         let runtime = gradhive_process::runtime(1).unwrap();
         let listening = async { gradhive_rpc::listen("127.0.0.1:0".parse().unwrap()) };
         let (incoming, addr) = runtime.block_on(listening).unwrap();
-        runtime.spawn(deal(incoming, |connections| {
+        runtime.spawn(spread(incoming, |connections| {
             Ok(connections
                 .for_each(|connection| async { _ = tokio::spawn(hold(connection.unwrap())) }))
         }));

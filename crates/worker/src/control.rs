@@ -25,7 +25,7 @@ use crate::link::LinkStatus;
 /// The master answers a waiting call within a second.
 const DEADLINE: Duration = Duration::from_secs(10);
 /// How long a worker that is ending tries to say why.
-const LAST_WORD: Duration = Duration::from_secs(3);
+const TERMINATION_LOG: Duration = Duration::from_secs(3);
 /// The description holds the index of the data.
 const DESCRIBE_DEADLINE: Duration = Duration::from_secs(60);
 
@@ -257,7 +257,8 @@ impl Master {
     }
 
     async fn report_briefly(&self, generation: Generation, outcome: Outcome) {
-        let reported = tokio::time::timeout(LAST_WORD, self.report(generation, outcome)).await;
+        let reported =
+            tokio::time::timeout(TERMINATION_LOG, self.report(generation, outcome)).await;
         if !matches!(reported, Ok(Ok(()))) {
             tracing::warn!("the master didn't hear why this worker ends");
         }

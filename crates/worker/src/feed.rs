@@ -107,7 +107,7 @@ pub(crate) struct Preparer {
     transform: Option<Transform>,
     seed: u64,
     epoch_minibatches: u64,
-    /// What a job with no validation data scores in its place, just as they were trained on.
+    /// The last training minibatches, which a job with no validation data scores instead.
     late_minibatches: Vec<MinibatchId>,
 }
 

@@ -190,8 +190,7 @@ impl<'a> Trainer<'a> {
             tokio::select! {
                 biased;
                 replies = replies => replies.map(Some),
-                // A pull may be waiting on the servers for a lane that this worker has just been given.
-                () = self.control.assignment_changes(), if !exchange.pushes => Ok(None),
+                () = self.control.assignment_changes(), if exchange.may_be_dropped() => Ok(None),
             }
         })?;
         let Some(replies) = replies else {

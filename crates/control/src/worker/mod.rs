@@ -14,16 +14,24 @@ pub use agenda::Work;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Lease, LeaseId, Plan, Task};
 
-/// One call to every server. When all have answered, tell [`WorkerProtocol::exchanged`].
+/// One call to every server. When all have answered, call [`WorkerProtocol::exchanged`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Exchange {
-    /// Send the gradient that was computed last. An exchange that does must not be given up, except
-    /// with the generation, since the gradient can't be computed again from the same weights.
+    /// Send the gradient that was computed last.
     pub pushes: bool,
     /// Each lane, with the step below which all of its pushes are on every server.
     pub confirmations: Vec<(u32, u64)>,
     /// Pull the weights that this work needs.
     pub pull: Option<Work>,
+}
+
+impl Exchange {
+    /// Whether it may be given up when the leases change, as it should be: its pull may be waiting for
+    /// a lane that this worker has just been given. A push ends only with its generation, since the
+    /// gradient can't be computed again from the same weights.
+    pub fn may_be_dropped(&self) -> bool {
+        !self.pushes
+    }
 }
 
 /// What a worker does next.
@@ -33,11 +41,11 @@ pub enum Next {
     Wait,
     /// Call the servers.
     Exchange(Exchange),
-    /// Do `work`, whose weights have been pulled if it needs any. Then tell [`WorkerProtocol::computed`].
+    /// Do `work`, whose weights have been pulled if it needs any. Then call [`WorkerProtocol::computed`].
     Compute {
         /// What to do.
         work: Work,
-        /// With `--prefetch`, an exchange to run meanwhile. Its end is told before the work's.
+        /// With `--prefetch`, an exchange to run meanwhile. Call `exchanged` for it before `computed`.
         overlap: Option<Exchange>,
     },
 }

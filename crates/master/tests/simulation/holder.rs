@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradhive_control::{Answer, Call, RestoreStatus};
-use gradhive_core::{Generation, Placement, ServerId};
+use gradhive_core::{Generation, Placement, Role, ServerId};
 use gradhive_master::{holding, observation};
 use gradhive_params::Contribution;
-use gradhive_ps::{CopyReceiver, Received, Round, Server, Storage, send_copy};
+use gradhive_ps::{Accepted, CopyReceiver, Round, Server, Storage, send_copy};
 use gradhive_rpc::Values;
 use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::{Confirmation, Header};
-use gradhive_rpc::proto::exchange_response::{self, Outcome};
+use gradhive_rpc::proto::exchange_response::Outcome;
 use gradhive_storage::store::Location;
 use parking_lot::Mutex;
 use tonic::{Code, Status};
@@ -61,10 +61,13 @@ pub struct Holder {
 pub type Peers<'a> = &'a dyn Fn(Pid) -> Option<Arc<Server>>;
 
 impl Holder {
-    pub fn new(pid: Pid, id: ServerId, store: &MemoryStore, sabotage: Option<Sabotage>) -> Self {
+    pub fn new(pid: Pid, role: Role, store: &MemoryStore, sabotage: Option<Sabotage>) -> Self {
         let backlog = Arc::new(Backlog(store.clone(), Mutex::default()));
-        let server = Server::new(id, backlog.clone()).into();
-        Self { pid, server, backlog, held: Vec::new(), group: None, sabotage }
+        let server = match role {
+            Role::Server(id) => Server::new(ServerId(id), backlog.clone()),
+            _ => Server::replica(backlog.clone()),
+        };
+        Self { pid, server: server.into(), backlog, held: Vec::new(), group: None, sabotage }
     }
 
     pub fn take_request(&mut self, rpc: Rc<Rpc>, net: &mut Network, peers: Peers) {
@@ -118,7 +121,7 @@ impl Holder {
             && self.server.apply_round(generation, round).unwrap()
         {}
         for (rank, _) in round.missing(&slice) {
-            if round.step() < slice.config().plan.steps()
+            if round.step() < loaded.shard.config().plan.steps()
                 && !gathers.values().any(|&other| other == rank)
             {
                 let gather = Some(round.step());
@@ -147,6 +150,14 @@ impl Holder {
             (Some(Sabotage::NoFencing), Some(current)) => given.max(current),
             _ => given,
         };
+        // As in the real service, the counters are added up only once the wait is over.
+        if let Body::Control(generation, Call::Observe { await_version }) = &rpc.body
+            && let Ok(loaded) = self.server.loaded(believed(*generation))
+            && loaded.shard.version() < *await_version
+            && !must_answer
+        {
+            return false;
+        }
         let (reply, is_final) = match &rpc.body {
             Body::Control(generation, call) => {
                 let answer = self.control(believed(*generation), call, peers);
@@ -253,23 +264,8 @@ impl Holder {
         mut header: Header,
         chunks: &[Chunk],
     ) -> Result<gradhive_rpc::Reply, Status> {
-        let (loaded, mut values) = (self.server.loaded(generation)?, Values::default());
-        let is_for_slice =
-            header.gather.is_some() || (header.push.is_some() && self.group.is_some());
-        if is_for_slice {
-            let (slice, mut outcome) = (self.server.slice(generation)?, Outcome::Done);
-            match header.gather.map(|step| slice.sum(step)) {
-                Some(Some(sum)) => values.add(sum)?,
-                Some(None) => outcome = Outcome::NotYet,
-                None => slice.accept(
-                    header.clone(),
-                    Received::of_chunks(&header, slice.config(), chunks.to_vec())?,
-                )?,
-            }
-            let header =
-                exchange_response::Header { outcome: outcome.into(), ..Default::default() };
-            return Ok(gradhive_rpc::Reply { header, values });
-        }
+        let loaded = self.server.loaded(generation)?;
+        header.generation = generation.0;
         match (self.sabotage, &header.push) {
             (Some(Sabotage::NoConfirmation), Some(push)) => {
                 header.confirmations.push(Confirmation { lane: push.lane, until: push.step + 1 });
@@ -286,19 +282,13 @@ impl Holder {
             }
             _ => {}
         }
-        let received = Received::of_chunks(&header, loaded.shard.config(), chunks.to_vec())?;
-        let (header, mut chunks) = loaded.reply(loaded.accept(header, received)?);
-        chunks.try_for_each(|chunk| values.add(chunk?))?;
-        Ok(gradhive_rpc::Reply { header, values })
+        Accepted::whole(&self.server, header, chunks.to_vec())?.whole_reply()
     }
 }
 
 /// Whether `answer` is what `call` was waiting for.
 fn satisfies(call: &Call, answer: &Answer) -> bool {
     match (call, answer) {
-        (Call::Observe { await_version }, Answer::Observation(seen)) => {
-            seen.applied.version() >= *await_version
-        }
         (Call::Align { steps, .. }, Answer::Applied(applied)) => applied.steps == *steps,
         (_, Answer::Restore(RestoreStatus::Reading) | Answer::Saved(None)) => false,
         _ => true,

@@ -138,6 +138,11 @@ fn jobs_go_wrong_without_fencing() {
 }
 
 #[test]
+fn jobs_go_wrong_without_the_fence_on_their_folder() {
+    assert_needed(Sabotage::NoStoreFence, Mode::Synchronous);
+}
+
+#[test]
 fn jobs_go_wrong_without_the_journal() {
     assert_needed(Sabotage::NoJournal, Mode::Synchronous);
 }

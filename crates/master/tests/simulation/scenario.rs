@@ -32,6 +32,8 @@ pub enum Sabotage {
     NoLedger,
     /// Servers take calls of any generation.
     NoFencing,
+    /// A master never sees its successor's claim on the job's folder.
+    NoStoreFence,
     /// The journal is written when the servers are loaded, and is not kept up from then on.
     NoJournal,
 }

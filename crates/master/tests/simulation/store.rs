@@ -18,9 +18,10 @@ pub struct Contents {
     pub failures: u32,
     /// Counts every write and removal.
     pub changes: u64,
+    hides_claims: bool,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct MemoryStore(pub Arc<Mutex<Contents>>);
 
 fn key(path: &Path) -> &str {
@@ -28,6 +29,10 @@ fn key(path: &Path) -> &str {
 }
 
 impl MemoryStore {
+    pub fn new(hides_claims: bool) -> Self {
+        Self(Arc::new(Mutex::new(Contents { hides_claims, ..Contents::default() })))
+    }
+
     pub fn at(&self, path: &Path) -> Location {
         Location::new(Arc::new(self.clone()), path)
     }
@@ -69,7 +74,14 @@ impl Store for MemoryStore {
     }
 
     fn sizes(&self, paths: &[PathBuf]) -> Vec<io::Result<u64>> {
-        paths.iter().map(|path| Ok(self.get(path)?.len() as u64)).collect()
+        let size = |path: &PathBuf| {
+            let is_hidden = |own: &Contents| own.hides_claims && own.claims.contains_key(path);
+            if is_hidden(&self.0.lock()) {
+                return Err(ErrorKind::NotFound.into());
+            }
+            Ok(self.get(path)?.len() as u64)
+        };
+        paths.iter().map(size).collect()
     }
 
     fn names(&self, folder: &Path) -> io::Result<Vec<String>> {

@@ -193,10 +193,10 @@ impl Worker {
         let generation = news.placement.as_ref().map(|placement| placement.generation);
         if let Some(session) = &mut self.session {
             let is_over = Some(session.placement.generation) != generation;
-            let pushes =
-                |calls: &Calls| calls.exchange.as_ref().is_none_or(|exchange| exchange.pushes);
+            let must_end =
+                |calls: &Calls| !calls.exchange.as_ref().is_some_and(Exchange::may_be_dropped);
             if !is_over
-                && (session.computing.is_some() || session.calls.as_ref().is_some_and(pushes))
+                && (session.computing.is_some() || session.calls.as_ref().is_some_and(must_end))
             {
                 return;
             }

@@ -8,9 +8,7 @@ use std::time::{Duration, Instant};
 use gradhive_control::{
     Action, Answer, Bulk, Event, Instance, Ping, PingAnswer, ProcessCommand, Refusal, Request,
 };
-use gradhive_core::{
-    Error, ErrorKind, Exit, Member, Placement, Result, Role, ServerId, Stage, WorkerId,
-};
+use gradhive_core::{Error, ErrorKind, Exit, Member, Placement, Result, Role, Stage, WorkerId};
 use gradhive_ps::Server;
 use gradhive_storage::store::Fence;
 use gradhive_storage::{JobFolder, MetricsLine};
@@ -19,7 +17,7 @@ use crate::holder::Holder;
 use crate::master::Master;
 use crate::model::Export;
 use crate::network::{Body, Input, MASTER, Network, Pid, Reply, pid_of};
-use crate::scenario::{JOB_DIR, SILENCE, Scenario};
+use crate::scenario::{JOB_DIR, SILENCE, Sabotage, Scenario};
 use crate::store::MemoryStore;
 use crate::worker::Worker;
 
@@ -98,7 +96,7 @@ impl World {
         Self {
             scenario,
             net: Network::new(seed, scenario.lossiness),
-            store: MemoryStore::default(),
+            store: MemoryStore::new(scenario.sabotage == Some(Sabotage::NoStoreFence)),
             processes,
             servers,
             master: MASTER,
@@ -292,8 +290,7 @@ impl World {
         let id = process.role.parts().1;
         let is_worker = matches!(process.role, Role::Worker(_));
         if !is_worker || self.scenario.servers == 0 {
-            let id = ServerId(if is_worker { 0 } else { id });
-            let holder = Holder::new(pid, id, &self.store, self.scenario.sabotage);
+            let holder = Holder::new(pid, process.role, &self.store, self.scenario.sabotage);
             self.servers.insert(pid, holder.server.clone());
             process.holder = Some(holder.into());
         }

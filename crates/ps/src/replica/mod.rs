@@ -7,26 +7,22 @@ mod rounds;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gradhive_core::{Error, Generation, Placement, Result, ServerId};
 use gradhive_rpc::proto::exchange_request::Header;
-use gradhive_rpc::proto::exchange_response::{self, Outcome};
 use gradhive_rpc::proto::{Chunk, CopyRequest, RegroupRequest};
-use gradhive_rpc::{CallError, Inbound, Outbound, Reply, ServerClient, Servers, Token, Values};
+use gradhive_rpc::{CallError, Reply, ServerClient, Servers, Token};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
 use tonic::Status;
 
 use crate::background::RealStorage;
 use crate::copy::CopyReceiver;
-use crate::exchange::{PULL_WAIT, answer, begin, receive};
+use crate::exchange::exchange_locally;
 use crate::loaded::Loaded;
 use crate::presence::Presence;
-use crate::received::Received;
-use crate::refusal::require;
 use crate::server::Server;
 use crate::service::{Regroup, Service};
 
@@ -74,32 +70,6 @@ async fn fetch_copy(peers: &Servers, trouble: &Trouble) -> Result<Loaded, Status
     }
 }
 
-/// The reply to a push that began to arrive at `start`.
-fn acknowledgement(start: Instant) -> exchange_response::Header {
-    let push_us = start.elapsed().as_micros() as u64;
-    exchange_response::Header { outcome: Outcome::Done.into(), push_us, ..Default::default() }
-}
-
-/// Another worker's push or gather.
-async fn exchange(server: Arc<Server>, messages: &mut Inbound) -> Result<Outbound, Status> {
-    let start = Instant::now();
-    let (header, chunk) = begin(messages).await?;
-    let slice = server.slice(Generation(header.generation))?;
-    require(header.server == slice.config.server.0, "it has another rank")?;
-    if let Some(step) = header.gather {
-        let mut sums = slice.sums.subscribe();
-        let has_sum = sums.wait_for(|sums| sums.iter().flatten().any(|(own, _)| *own == step));
-        let _ = timeout(PULL_WAIT, has_sum).await;
-        let sum = slice.sum(step);
-        let outcome = if sum.is_some() { Outcome::Done } else { Outcome::NotYet };
-        let header = exchange_response::Header { outcome: outcome.into(), ..Default::default() };
-        return Ok(Outbound::new(&header, sum.into_iter().map(Ok)));
-    }
-    let received = receive(&slice.config, &header, chunk, messages).await?;
-    slice.accept(header, received)?;
-    Ok(Outbound::new(&acknowledgement(start), std::iter::empty()))
-}
-
 /// A worker's own replica. Its threads end with the [`Runtime`] that [`Replica::start`] gives.
 #[derive(Clone)]
 pub struct Replica {
@@ -119,17 +89,13 @@ impl Replica {
         let runtime = gradhive_process::runtime(THREADS)?;
         let context = runtime.enter();
         let (incoming, addr) = gradhive_rpc::listen(addr)?;
-        let server = Arc::new(Server::new(ServerId(0), Arc::new(RealStorage)));
+        let server = Arc::new(Server::replica(Arc::new(RealStorage)));
         let replica = Self { server: server.clone(), reach, trouble: Trouble::new(None) };
         let own = replica.clone();
         let regroup: Regroup = Box::new(move |request| Box::pin(own.clone().regroup(request)));
         let presence = Arc::new(Presence::new(incarnation));
         let service = Arc::new(Service { server, presence, regroup: Some(regroup) });
-        runtime.spawn(
-            service.serve((incoming, token), |server, messages| {
-                Box::pin(exchange(server, messages))
-            })?,
-        );
+        runtime.spawn(service.serve(incoming, token)?);
         drop(context);
         Ok((replica, addr, runtime))
     }
@@ -165,28 +131,11 @@ impl Replica {
 
     /// A push of its own slice, or a pull of the whole model, with no socket between.
     pub async fn exchange(self, header: Header, chunks: Vec<Chunk>) -> Result<Reply, CallError> {
-        let attempt = async {
-            let (start, mut values) = (Instant::now(), Values::default());
-            let generation = Generation(header.generation);
-            if header.push.is_some() {
-                let slice = self.server.slice(generation)?;
-                let received = Received::of_chunks(&header, &slice.config, chunks)?;
-                slice.accept(header, received)?;
-                return Ok(Reply { header: acknowledgement(start), values });
-            }
-            let loaded = self.server.loaded(generation)?;
-            let received = Received::new(&header, loaded.shard.config())?;
-            let pull = loaded.accept(header, received)?;
-            let (header, mut chunks) =
-                answer(&loaded, pull, (Duration::ZERO, Duration::ZERO)).await;
-            chunks.try_for_each(|chunk| values.add(chunk?))?;
-            Ok(Reply { header, values })
-        };
         let refused = |status: Status| CallError::Refused {
             peer: "its own replica".into(),
             status: status.into(),
         };
-        attempt.await.map_err(refused)
+        exchange_locally(&self.server, header, chunks).await.map_err(refused)
     }
 
     /// Shows why it can't get another worker's sum or model, until it gets it or joins another group.
