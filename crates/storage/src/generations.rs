@@ -157,6 +157,9 @@ impl LeaderLease {
         self.check()?;
         let own = self.generation();
         self.generations.journal_file(own).write_json(journal)?;
+        // A successor that came during the write may have read the journal before this one. Then this
+        // master must not act on what it has written.
+        self.check()?;
         if self.journal_in.lock().replace(own) == Some(own) {
             return Ok(());
         }
@@ -211,6 +214,23 @@ mod tests {
         assert_eq!(generations.journal(), Ok(Some("second".to_owned())));
         drop(second);
         assert_eq!(generations.held(), Ok(None));
+    }
+
+    #[test]
+    fn a_journal_does_not_count_as_stored_if_a_successor_came_while_it_was_written() {
+        struct Overtaken(Generations);
+
+        impl Serialize for Overtaken {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                self.0.claim_after(Generation(1)).unwrap();
+                to.serialize_unit()
+            }
+        }
+
+        let dir = tempfile::tempdir().unwrap();
+        let generations = Generations::new(dir.path().into());
+        let lease = generations.claim_after(Generation(0)).unwrap().unwrap();
+        assert_eq!(lease.write_journal(&Overtaken(generations)), Err(superseded()));
     }
 
     #[test]

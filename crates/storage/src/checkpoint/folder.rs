@@ -19,7 +19,7 @@ pub struct CheckpointId {
     pub version: u64,
     /// The generation that took it.
     pub generation: Generation,
-    /// Counts that generation's attempts.
+    /// Counts the attempts of the master that took it.
     pub serial: u64,
 }
 

@@ -1,5 +1,6 @@
 //! Amazon S3, and the stores that speak its protocol, as a [`Store`].
 
+mod appended;
 mod claim;
 mod client;
 mod credentials;
@@ -10,14 +11,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use appended::to_replace;
 pub(super) use credentials::endpoint;
 pub(crate) use credentials::lasting_secret;
 use gradhive_core::paths::{bucket_and_key, is_remote};
 use object::Object;
 use object_store::{ObjectStore, PutMode};
-use parking_lot::Mutex;
 
-use super::{Claim, NewFile, OpenFile, Readers, Store, TEMPORARY, found};
+use super::{Claim, NewFile, OpenFile, Readers, Store, TEMPORARY};
 
 /// Each path names its own bucket, and the environment has the keys.
 #[derive(Debug)]
@@ -26,13 +27,13 @@ pub(super) struct S3;
 /// Sends a request for each of `paths`, several at a time, so that they share the wait for the network.
 fn side_by_side<R, T>(
     paths: &[PathBuf],
-    ask: impl Fn(Object) -> R,
+    ask: impl Fn(&Path) -> io::Result<R>,
     answer: impl Fn(R) -> io::Result<T>,
 ) -> Vec<io::Result<T>> {
     const AT_ONCE: usize = 16;
     let mut answers = Vec::new();
     for group in paths.chunks(AT_ONCE) {
-        let asked = Vec::from_iter(group.iter().map(|path| Object::at(path).map(&ask)));
+        let asked = Vec::from_iter(group.iter().map(|path| ask(path)));
         answers.extend(asked.into_iter().map(|request| answer(request?)));
     }
     answers
@@ -44,7 +45,8 @@ impl Store for S3 {
     }
 
     fn sizes(&self, paths: &[PathBuf]) -> Vec<io::Result<u64>> {
-        side_by_side(paths, Object::ask_head, |head| Ok(head.answer()?.size))
+        let ask = |path: &Path| Object::at(path).map(Object::ask_head);
+        side_by_side(paths, ask, |head| Ok(head.answer()?.size))
     }
 
     fn names(&self, folder: &Path) -> io::Result<Vec<String>> {
@@ -56,41 +58,28 @@ impl Store for S3 {
     }
 
     fn write(&self, path: &Path, contents: &[u8], _: Readers) -> io::Result<()> {
-        Object::at(path)?.put(contents, PutMode::Overwrite)
+        to_replace(path)?.put(contents, PutMode::Overwrite)
     }
 
-    /// An object can't grow, so it is written again.
     fn append(&self, path: &Path, contents: &[u8]) -> io::Result<()> {
-        static LOCKS: Mutex<Vec<(PathBuf, Arc<Mutex<()>>)>> = Mutex::new(Vec::new());
-        let lock = {
-            let mut locks = LOCKS.lock();
-            let known = locks.iter().position(|(other, _)| other == path);
-            let place = known.unwrap_or_else(|| {
-                locks.push((path.to_owned(), Arc::default()));
-                locks.len() - 1
-            });
-            locks[place].1.clone()
-        };
-        // Otherwise one thread's line could replace another's.
-        let (_turn, object) = (lock.lock(), Object::at(path)?);
-        let before = found(object.get())?.unwrap_or_default();
-        object.put(&[&before, contents].concat(), PutMode::Overwrite)
+        appended::append(path, contents)
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn NewFile>> {
-        Ok(Box::new(Object::at(path)?.upload()))
+        Ok(Box::new(to_replace(path)?.upload()))
     }
 
     fn copy(&self, from: &Path, to: &Path) -> io::Result<()> {
-        Object::at(from)?.copy(Object::at(to)?)
+        Object::at(from)?.copy(to_replace(to)?)
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        Object::at(path)?.ask_delete().answer()
+        to_replace(path)?.ask_delete().answer()
     }
 
     fn remove_all(&self, paths: &[PathBuf]) -> Vec<io::Result<()>> {
-        side_by_side(paths, |object| object.ask_delete(), |request| request.answer())
+        let ask = |path: &Path| Ok(to_replace(path)?.ask_delete());
+        side_by_side(paths, ask, |request| request.answer())
     }
 
     fn claim(&self, path: &Path) -> io::Result<Claim> {
