@@ -1,9 +1,11 @@
 //! A master as this process's child.
 
 use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
 
 use gradhive_core::{Error, Result, Role};
 use gradhive_launch::{JOB_SPEC_FLAG, JobSpec, sibling_program};
+use gradhive_process::timeout_awake;
 use rustix::process::Signal;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout};
@@ -23,6 +25,15 @@ pub async fn spawn_with(command: Command, job_spec: &JobSpec) -> Result<Child> {
         let _ = stdin.write_all(&json).await;
     }
     Ok(child)
+}
+
+/// How a master's start went.
+pub enum Start {
+    /// With the offset of its first event in `events.jsonl`.
+    Serving(u64),
+    /// It has closed its output without taking the job.
+    Ending,
+    Silent,
 }
 
 pub struct MasterChild {
@@ -53,9 +64,17 @@ impl MasterChild {
         Ok(Self { child, stdout: BufReader::new(stdout).lines(), complaints })
     }
 
-    /// Waits until the folder is its own, and returns where its events begin. `None` if it ends first.
-    pub async fn claimed(&mut self) -> Option<u64> {
-        self.stdout.next_line().await.ok()??.parse().ok()
+    /// Waits until the folder is its own and it answers calls, and returns where its events begin. That
+    /// may take long on slow storage, so meanwhile it writes empty lines to show that it lives.
+    pub async fn started(&mut self, silence: Duration) -> Start {
+        loop {
+            match timeout_awake(silence, self.stdout.next_line()).await {
+                None => return Start::Silent,
+                Some(Ok(Some(line))) if line.is_empty() => {}
+                Some(Ok(Some(line))) => return line.parse().map_or(Start::Ending, Start::Serving),
+                Some(_) => return Start::Ending,
+            }
+        }
     }
 
     pub async fn ended(&mut self) -> Result<()> {

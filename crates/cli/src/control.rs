@@ -62,10 +62,8 @@ pub fn scale(args: ScaleArgs) -> Result<()> {
     runtime.block_on(async {
         let (mut remote, start) = (Remote::new(&folder), Instant::now());
         while remote::has_master(&folder).await? && folder.summary()?.is_none() {
-            match remote
-                .call(|mut client: MasterClient| async move { client.scale(request).await })
-                .await?
-            {
+            let attempt = |mut client: MasterClient| async move { client.scale(request).await };
+            match remote.call_within(remote::SCALE_DEADLINE, attempt).await? {
                 Some(answer) => return report_scaling(answer),
                 None => check_silence(&folder, start)?,
             }

@@ -37,19 +37,27 @@ impl Observer {
 }
 
 /// Stands for the activity of a job that another user runs.
-pub const NO_TOKEN: &str = "you lack its token, so this is as of its last checkpoint";
+const NO_TOKEN: &str = "you lack its token, so this is as of its last checkpoint";
 
-fn of_folder(
-    folder: &JobFolder,
-    live: Option<(ProgressResponse, Details)>,
-    with_history: bool,
-) -> Result<Report> {
+/// What came of asking a folder's master.
+enum Asked {
+    Answered(Box<(ProgressResponse, Details)>),
+    Refused,
+    NoAnswer,
+}
+
+fn of_folder(folder: &JobFolder, asked: Asked, with_history: bool) -> Result<Report> {
     let summary = folder.summary()?;
-    let is_running = summary.is_none() && (live.is_some() || folder.is_running()?);
-    let (mut progress, mut details) = match live.filter(|_| is_running) {
-        Some(live) => live,
-        None => (from_folder(folder, is_running)?, details_from_folder(folder, with_history)?),
+    let is_running =
+        summary.is_none() && (!matches!(asked, Asked::NoAnswer) || folder.is_running()?);
+    let lacks_token = is_running && matches!(asked, Asked::Refused);
+    let (mut progress, mut details) = match asked {
+        Asked::Answered(live) if is_running => *live,
+        _ => (from_folder(folder, is_running)?, details_from_folder(folder, with_history)?),
     };
+    if lacks_token {
+        progress.activity = NO_TOKEN.to_owned();
+    }
     // A new master answers for a moment before it has read the index.
     if progress.records_total == 0 {
         progress.records_total = records_total(folder)?;
@@ -62,13 +70,10 @@ fn of_folder(
         let is_of_this_end = |checkup: &Checkup| checkup.elapsed_s == details.elapsed_s;
         details.checkup = folder.checkup()?.filter(is_of_this_end).unwrap_or_default();
     }
-    Ok(Report { summary, is_running, progress, details, ..Default::default() })
+    Ok(Report { summary, is_running, lacks_token, progress, details, ..Default::default() })
 }
 
-async fn ask(
-    folder: &JobFolder,
-    with_history: bool,
-) -> Result<Option<(ProgressResponse, Details)>> {
+async fn ask(folder: &JobFolder, with_history: bool) -> Result<Asked> {
     // A new master holds the folder for a moment before it listens.
     for attempts_left in (0..3).rev() {
         if !remote::has_master(folder).await? {
@@ -78,16 +83,15 @@ async fn ask(
         if let Some(progress) = remote.progress().await? {
             // The job may end between the two calls.
             let details = remote.call(|client| ask_details(client, with_history)).await?;
-            return Ok(Some((progress, details.and_then(Result::ok).unwrap_or_default())));
+            let details = details.and_then(Result::ok).unwrap_or_default();
+            return Ok(Asked::Answered((progress, details).into()));
         }
         if attempts_left == 0 && remote.was_refused() {
-            let activity = NO_TOKEN.to_owned();
-            let progress = ProgressResponse { activity, ..from_folder(folder, true)? };
-            return Ok(Some((progress, details_from_folder(folder, with_history)?)));
+            return Ok(Asked::Refused);
         }
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
     }
-    Ok(None)
+    Ok(Asked::NoAnswer)
 }
 
 /// How far the latest sound checkpoint is.
@@ -96,11 +100,11 @@ pub fn last_saved(folder: &JobFolder) -> Result<Applied> {
     Ok(latest.map(|checkpoint| checkpoint.contents().applied.clone()).unwrap_or_default())
 }
 
-/// Those in the last master's notes.
+/// Those in the last master's journal.
 pub fn recoveries(folder: &JobFolder) -> Result<Vec<Recovery>> {
-    let notes = folder.generations().journal::<serde_json::Value>()?;
-    Ok(notes
-        .and_then(|mut notes| serde_json::from_value(notes.get_mut("recoveries")?.take()).ok())
+    let journal = folder.generations().journal::<serde_json::Value>()?;
+    Ok(journal
+        .and_then(|mut journal| serde_json::from_value(journal.get_mut("recoveries")?.take()).ok())
         .unwrap_or_default())
 }
 

@@ -13,6 +13,8 @@ use gradhive_storage::{JobFolder, MasterContact, store};
 use tonic::Code;
 
 pub const DEADLINE: Duration = Duration::from_secs(1);
+/// A master answers `scale` only once the new counts are in the job's folder, which may be slow.
+pub const SCALE_DEADLINE: Duration = Duration::from_secs(30);
 /// `--detach` waits this long for a job to get through its start, where most mistakes show.
 pub const START_WAIT: Duration = Duration::from_secs(15);
 /// A master that has died may be missing for this long before another is started.
@@ -114,6 +116,18 @@ impl Remote {
     where
         F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
     {
+        self.call_within(DEADLINE, attempt).await
+    }
+
+    /// The same, for a call that may take until `deadline`.
+    pub async fn call_within<T, F>(
+        &mut self,
+        deadline: Duration,
+        attempt: impl FnMut(MasterClient) -> F,
+    ) -> Result<Option<Result<T, CallError>>>
+    where
+        F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+    {
         let master = match self.master.take() {
             Some(master) => master,
             None => match self.connect()? {
@@ -126,7 +140,7 @@ impl Remote {
                 }
             },
         };
-        let answer = master.call(DEADLINE, attempt).await.map(tonic::Response::into_inner);
+        let answer = master.call(deadline, attempt).await.map(tonic::Response::into_inner);
         let code = answer.as_ref().err().map(CallError::code);
         self.note_refusal(code == Some(Some(Code::Unauthenticated)))?;
         if matches!(code, Some(None | Some(Code::Unauthenticated))) {

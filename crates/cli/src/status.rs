@@ -57,9 +57,7 @@ pub fn run(args: Args) -> Result<()> {
         } else {
             let page = folder
                 .as_ref()
-                .filter(|_| {
-                    report.is_running && report.progress.activity != crate::observer::NO_TOKEN
-                })
+                .filter(|_| report.is_running && !report.lacks_token)
                 .map_or(Ok(None), remote::page_address)?;
             let (start, end) = (if redraws { CLEAR } else { "" }, if goes_on { "\n" } else { "" });
             format!("{start}{}{end}", sanitize(&in_words(&report, page)))

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use gradhive_core::settings::Span;
 use gradhive_core::{Error, ErrorKind, Result, Role, printable};
 use gradhive_launch::{Caller, JobSpec, ResumeState, describe_exit};
-use gradhive_process::{Signals, find_marked, kill_orphans, say, timeout_awake};
+use gradhive_process::{Signals, find_marked, kill_orphans, say};
 use gradhive_storage::{JobFolder, JobStatus, Summary};
 use tokio::time::sleep;
 
 use crate::caller::Reviews;
-use crate::child::MasterChild;
+use crate::child::{MasterChild, Start};
 use crate::display::Display;
 use crate::remote::{self, Remote};
 
@@ -124,17 +124,20 @@ struct Supervisor {
 impl Supervisor {
     /// Follows one master. `None` if another is needed.
     async fn turn(&mut self) -> Result<Option<Summary>, Failure> {
-        let start = Instant::now();
-        let resume_state = self.job_spec.clone().examine()?;
-        let folder = &self.folder;
-        let ((), summary) = folder.both(|| remote::check_reach(folder), || folder.summary())?;
+        let (folder, mut job_spec) = (&self.folder, self.job_spec.clone());
+        let look_for_master = || {
+            let reach = || folder.both(|| remote::check_reach(folder), || folder.summary());
+            folder.both(reach, || folder.generations().held())
+        };
+        let (resume_state, (((), summary), held)) =
+            folder.both(|| job_spec.examine(), look_for_master)?;
         // `gradhive stop` came while there was no master.
         if let Some(summary) =
             summary.filter(|summary| summary.status == JobStatus::Stopped && self.events.is_some())
         {
             return Ok(Some(self.outcome(summary)?));
         }
-        match (self.folder.generations().held()?, resume_state) {
+        match (held, resume_state) {
             (_, ResumeState::Succeeded(summary)) => {
                 if self.events.is_none() {
                     self.display.line("this job has already succeeded");
@@ -148,26 +151,26 @@ impl Supervisor {
                 self.job_spec.has_checked_code = true;
                 self.attach().await.map(|()| None)
             }
-            // The master examines the folder too, which takes long if the data must be hashed.
-            _ => self.launch(self.job_spec.timeouts.silence_timeout.0 + 4 * start.elapsed()).await,
+            _ => self.launch().await,
         }
     }
 
-    async fn launch(&mut self, timeout: Duration) -> Result<Option<Summary>, Failure> {
+    async fn launch(&mut self) -> Result<Option<Summary>, Failure> {
+        let timeout = self.job_spec.timeouts.silence_timeout.0;
         self.job_spec.prepare_plugin()?;
         let mut child = MasterChild::spawn(&self.job_spec).await?;
         self.job_spec.has_checked_code = true;
-        let claimed = tokio::select! {
-            claimed = timeout_awake(timeout, child.claimed()) => claimed,
+        let start = tokio::select! {
+            start = child.started(timeout) => start,
             signal = self.signals.next() => {
                 self.stopping = Some(signal);
-                None
+                Start::Silent
             }
         };
-        let interruption = match claimed {
-            None => Ok(Some(Interruption::Silent)),
-            Some(None) => self.follow(child.ended(), timeout).await,
-            Some(Some(offset)) => {
+        let interruption = match start {
+            Start::Silent => Ok(Some(Interruption::Silent)),
+            Start::Ending => self.follow(child.ended(), timeout).await,
+            Start::Serving(offset) => {
                 self.events.get_or_insert(offset);
                 self.show_page();
                 self.follow(child.ended(), self.master_timeout().0).await
@@ -176,16 +179,14 @@ impl Supervisor {
         let (status, complaints) = child.reap().await?;
         self.show_events();
         let interruption = interruption?;
-        if self
-            .folder
-            .generations()
-            .held()?
-            .is_some_and(|held| Some(held) != self.job_spec.supersedes)
+        let folder = &self.folder;
+        let (held, summary) = folder.both(|| folder.generations().held(), || folder.summary())?;
+        if held.is_some_and(|held| Some(held) != self.job_spec.supersedes)
             && self.stopping.is_none()
         {
             return Ok(None);
         }
-        let summary = self.folder.summary()?.filter(|_| self.events.is_some());
+        let summary = summary.filter(|_| self.events.is_some());
         match (status.code(), summary) {
             (Some(0), _) if self.job_spec.evaluate_model.is_none() && self.events.is_none() => {
                 Ok(None)

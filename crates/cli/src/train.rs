@@ -87,9 +87,12 @@ fn check_callback(JobSpec { settings, caller, .. }: &JobSpec) -> Result<()> {
 }
 
 fn train_here(job_spec: JobSpec, as_json: bool) -> Result<(), Failure> {
-    let folder = job_spec.folder();
+    let (folder, timeout) = (job_spec.folder(), job_spec.settings.timeout);
+    let can_go_on = |end: Summary| {
+        end.status == JobStatus::Stopped
+            || timeout.is_some_and(|limit| end.elapsed_s >= limit.0.as_secs_f64())
+    };
     let summary = supervise::run(job_spec).inspect_err(|_| {
-        let can_go_on = |end: Summary| end.status == JobStatus::Stopped || end.cause.contains("--timeout");
         if folder.has_progress() == Ok(true) && folder.summary().is_ok_and(|end| end.is_some_and(can_go_on)) {
             say(&format!(
                 "The job is unfinished, and has exported nothing new. To resume it, run this again with --job-dir {}",

@@ -97,19 +97,29 @@ pub fn unknown_name(
     name: &str,
     known: impl IntoIterator<Item = impl AsRef<str>>,
 ) -> Error {
+    unknown_name_with_hint(what, name, known, "")
+}
+
+/// The same, ending with `hint` unless `name` looks like a misspelling.
+pub fn unknown_name_with_hint(
+    what: &str,
+    name: &str,
+    known: impl IntoIterator<Item = impl AsRef<str>>,
+    hint: &str,
+) -> Error {
     const MAX_LISTED: usize = 50;
     let known: Vec<String> = known.into_iter().map(|k| k.as_ref().to_owned()).collect();
     let distance = |k: &str| strsim::damerau_levenshtein(&k.to_lowercase(), &name.to_lowercase());
     let nearest = known.iter().min_by_key(|k| distance(k));
     let remedy = match nearest {
-        None => "there are none".to_owned(),
+        None => format!("there are none{hint}"),
         Some(k) if distance(k) <= (name.chars().count() / 3).max(1) => {
             format!("did you mean {}?", quoted(k))
         }
         Some(_) => {
             let listed: Vec<String> = known.iter().take(MAX_LISTED).map(|k| quoted(k)).collect();
             let more = if known.len() > MAX_LISTED { ", …" } else { "" };
-            format!("choose from {}{more}", listed.join(", "))
+            format!("choose from {}{more}{hint}", listed.join(", "))
         }
     };
     Error::input(format!("unknown {what} {}; {remedy}", quoted(name)))

@@ -52,6 +52,12 @@ impl Role {
         }
     }
 
+    /// The inverse of [`Self::parts`].
+    pub fn from_parts(kind: &str, id: u32) -> Option<Self> {
+        let all = [Self::Master, Self::Server(id), Self::Worker(id)];
+        all.into_iter().find(|role| role.parts() == (kind, id))
+    }
+
     /// The name of its log, which is one word.
     #[doc(hidden)]
     pub fn name(self) -> String {

@@ -19,7 +19,9 @@ pub mod settings;
 mod task;
 
 pub use applied::{Applied, StepSet};
-pub use error::{Error, ErrorKind, Result, printable, quoted, sanitize, unknown_name};
+pub use error::{
+    Error, ErrorKind, Result, printable, quoted, sanitize, unknown_name, unknown_name_with_hint,
+};
 pub use ids::{Generation, LeaseId, MinibatchId, Role, ServerId, WorkerId};
 pub use initializer::Initializer;
 pub use launched::{BROKEN_TIMEOUT, Exit, Member, Stage};

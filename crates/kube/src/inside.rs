@@ -17,10 +17,10 @@ use tonic::transport::server::TcpIncoming;
 
 use crate::api::{self, Refusal};
 use crate::manifests::{BRIEF, Brief};
-use crate::names::{JobName, LAST_WORD, MASTER_PORT, is_owned_by, uid_selector};
+use crate::names::{JobName, MASTER_PORT, TERMINATION_LOG, is_owned_by, uid_selector};
 use crate::{secret, spec};
 
-/// Kubernetes keeps only so many bytes of [`LAST_WORD`].
+/// Kubernetes keeps only so many bytes of [`TERMINATION_LOG`].
 const LAST_WORD_BYTES: usize = 4096;
 const EVENT_PREFIX: &str = "event: ";
 /// Rights take a moment to reach every API server, and an earlier Job's Secret to be collected.
@@ -158,7 +158,7 @@ pub fn event_of(line: &str) -> Option<String> {
 /// How a job ended, for those who can't read its folder.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct LastWord {
+pub struct TerminationMessage {
     /// Without its recoveries.
     pub summary: Summary,
     /// How many there were.
@@ -169,7 +169,7 @@ pub struct LastWord {
     pub checkpoint_version: Option<u64>,
 }
 
-impl LastWord {
+impl TerminationMessage {
     fn to_json(&self) -> Vec<u8> {
         let mut word = self.clone();
         if serde_json::to_vec(&word).unwrap_or_default().len() > LAST_WORD_BYTES {
@@ -187,9 +187,9 @@ impl LastWord {
     }
 }
 
-/// Leaves the [`LastWord`] of a master that ends with `error`, or with none. If the folder can't
+/// Leaves the [`TerminationMessage`] of a master that ends with `error`, or with none. If the folder can't
 /// be read, the word has only the status and the cause, and that error is returned.
-pub fn leave_word(error: Option<&Error>, folder: Option<&JobFolder>) -> Result<()> {
+pub fn write_termination_message(error: Option<&Error>, folder: Option<&JobFolder>) -> Result<()> {
     let read = |folder: &JobFolder| {
         let (summary, total) = (folder.summary()?, gradhive_launch::records_total(folder)?);
         Ok((summary.unwrap_or_default(), total, folder.checkpoints().latest_version()?))
@@ -203,14 +203,14 @@ pub fn leave_word(error: Option<&Error>, folder: Option<&JobFolder>) -> Result<(
     summary.status = error.map_or(JobStatus::Succeeded, JobStatus::of);
     summary.table_rows.clear();
     summary.table_waiting_ids.clear();
-    let word = LastWord {
+    let word = TerminationMessage {
         recoveries: std::mem::take(&mut summary.recoveries).len() as u64,
         records_total,
         checkpoint_version,
         summary,
     };
     // Without it, the exit status and the end of the log remain.
-    let _ = std::fs::write(LAST_WORD, word.to_json());
+    let _ = std::fs::write(TERMINATION_LOG, word.to_json());
     found.map(drop)
 }
 
@@ -222,8 +222,10 @@ mod tests {
     fn a_last_word_is_cut_to_fit_and_stays_json() {
         let metrics = (0..300).map(|n| (format!("label{n}/auc"), 0.5)).collect();
         let summary = Summary { cause: "é".repeat(2000), metrics, ..Summary::default() };
-        let json = LastWord { summary, ..LastWord::default() }.to_json();
+        let json = TerminationMessage { summary, ..TerminationMessage::default() }.to_json();
         assert!(json.len() <= LAST_WORD_BYTES);
-        assert!(serde_json::from_slice::<LastWord>(&json).unwrap().summary.cause.len() > 3000);
+        assert!(
+            serde_json::from_slice::<TerminationMessage>(&json).unwrap().summary.cause.len() > 3000
+        );
     }
 }

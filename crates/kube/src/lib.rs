@@ -19,7 +19,7 @@ mod template;
 mod tunnel;
 
 pub use copies::{Copies, CopiesState, CopyPod};
-pub use inside::{LastWord, MasterPod, event_of, leave_word, print_event};
+pub use inside::{MasterPod, TerminationMessage, event_of, print_event, write_termination_message};
 pub use manifests::Manifests;
 pub use names::JobName;
 pub use outside::{ClusterJob, JobPod, Phase, Snapshot};

@@ -17,7 +17,7 @@ pub(crate) const SUBMITTING: &str = "gradhive/submitting";
 /// The container that runs the role.
 pub(crate) const CONTAINER: &str = "gradhive";
 /// Kubernetes keeps this file in the pod's status when the container ends.
-pub(crate) const LAST_WORD: &str = "/dev/termination-log";
+pub(crate) const TERMINATION_LOG: &str = "/dev/termination-log";
 pub(crate) const MASTER_PORT: u16 = 7000;
 pub(crate) const SERVER_PORT: u16 = 7001;
 /// A pod's name is its host's, which may have 63 characters with `-worker-4095`.

@@ -12,7 +12,7 @@ use kube::api::{DeleteParams, ListParams, LogParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 
 use crate::names::{CONTAINER, SUBMITTING, is_owned_by, role_of};
-use crate::{JobName, LastWord, api, condition};
+use crate::{JobName, TerminationMessage, api, condition};
 
 /// A pod may take its grace period to go.
 const REMOVAL_WAIT: Duration = Duration::from_secs(120);
@@ -55,7 +55,7 @@ pub enum Phase {
     /// A master runs in this pod.
     Running(JobPod),
     /// With the error that `gradhive train` ends with, unless it succeeded.
-    Ended(Box<LastWord>, Option<Error>),
+    Ended(Box<TerminationMessage>, Option<Error>),
 }
 
 /// A Job and its pods at one time.
@@ -268,10 +268,10 @@ pub(crate) fn verdict(job: &Job) -> Option<&JobCondition> {
 }
 
 /// How the job ended, if it has. `master` is its latest pod, which goes when its node does.
-fn ending(job: &Job, master: Option<&Pod>) -> Option<(LastWord, Option<Error>)> {
+fn ending(job: &Job, master: Option<&Pod>) -> Option<(TerminationMessage, Option<Error>)> {
     let verdict = verdict(job);
     let end = master.and_then(condition::termination);
-    let word: Option<LastWord> = end
+    let word: Option<TerminationMessage> = end
         .filter(|end| end.exit_code <= 3)
         .and_then(|end| serde_json::from_str(end.message.as_deref()?).ok());
     // A sidecar that a mesh has added keeps the pod running, and so the Job.
@@ -293,9 +293,9 @@ fn ending(job: &Job, master: Option<&Pod>) -> Option<(LastWord, Option<Error>)> 
                 ),
                 _ => (JobStatus::Failed, why),
             };
-            LastWord {
+            TerminationMessage {
                 summary: Summary { status, cause, ..Summary::default() },
-                ..LastWord::default()
+                ..TerminationMessage::default()
             }
         }
     };

@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::names::{CONTAINER, JobName, LAST_WORD, MASTER_PORT, SERVER_PORT, UID_LABEL};
+use crate::names::{CONTAINER, JobName, MASTER_PORT, SERVER_PORT, TERMINATION_LOG, UID_LABEL};
 use crate::secret::TOKEN_KEY;
 use crate::{flags, template};
 
@@ -223,7 +223,7 @@ fn essentials(job_spec: &JobSpec, name: &JobName, role: Role) -> PodTemplateSpec
                 "env": env,
                 "ports": ports,
                 "volumeMounts": [{"name": CONTAINER, "mountPath": MOUNT, "readOnly": true}],
-                "terminationMessagePath": LAST_WORD,
+                "terminationMessagePath": TERMINATION_LOG,
                 "terminationMessagePolicy": "FallbackToLogsOnError",
             }],
         },

@@ -35,14 +35,18 @@ enum Fitting {
 pub(crate) fn index(master: &Master) -> Result<(JobData, DataInfo)> {
     let scored = master.job_spec.evaluate_model.as_deref().map(Saved::to_score).transpose()?;
     let scored = scored.as_ref().map(Saved::model);
-    let code = match scored {
-        _ if master.settings().allow_changed_code => Code::default(),
-        Some(model) => model.plugin.code.clone(),
-        None => master.folder.code()?.unwrap_or_default().run.code,
+    let find_code = || {
+        Ok(match scored {
+            _ if master.settings().allow_changed_code => Code::default(),
+            Some(model) => model.plugin.code.clone(),
+            None => master.folder.code()?.unwrap_or_default().run.code,
+        })
     };
-    let data = match cached(master)? {
+    let (code, earlier) =
+        master.folder.both(find_code, || master.folder.pinned_data::<Pinned>())?;
+    let data = match cached(master, earlier.as_ref())? {
         Some(data) => data,
-        None => read(master, fitting(master, scored)?)?,
+        None => read(master, earlier, fitting(master, scored)?)?,
     };
     if master.job_spec.predicts {
         let file =
@@ -90,9 +94,9 @@ pub(crate) fn fixed_metrics(data: &JobData, metrics: &[Metric]) -> Result<Vec<Fi
 }
 
 /// The index that an earlier master left. The data was checked against `data.json` before this one began.
-fn cached(master: &Master) -> Result<Option<JobData>> {
-    let Some(pinned) = master.folder.pinned_data::<Pinned>()? else { return Ok(None) };
-    let has_moved = || pinned.clone().moved_to(master.folder.path()) != pinned;
+fn cached(master: &Master, pinned: Option<&Pinned>) -> Result<Option<JobData>> {
+    let Some(pinned) = pinned else { return Ok(None) };
+    let has_moved = || pinned.clone().moved_to(master.folder.path()) != *pinned;
     if master.settings().data_reader().is_some() && has_moved() {
         return Ok(None);
     }
@@ -105,10 +109,9 @@ fn cached(master: &Master) -> Result<Option<JobData>> {
     Ok(Some(data))
 }
 
-fn read(master: &Master, fitting: Fitting) -> Result<JobData> {
+fn read(master: &Master, earlier: Option<Pinned>, fitting: Fitting) -> Result<JobData> {
     let mut job_spec = master.job_spec.clone();
     // A job whose index is made again reads the versions that it began with.
-    let earlier = master.folder.pinned_data::<Pinned>()?;
     job_spec.settings.table_versions = earlier.map(|pinned| pinned.tables).unwrap_or_default();
     gradhive_data::pin_tables(&mut job_spec.settings)?;
     let (converted, sources) = convert(&job_spec)?.unzip();

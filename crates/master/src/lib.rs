@@ -18,8 +18,8 @@ mod predictions;
 mod role;
 mod service;
 mod status;
+mod step_times;
 mod store;
-mod timesheet;
 
 pub use calls::{holding, observation};
 pub use role::{Args, run};

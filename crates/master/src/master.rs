@@ -22,8 +22,8 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 use crate::events::EventLog;
 use crate::monitor::Monitor;
 use crate::predictions::Predictions;
+use crate::step_times::StepTimeTotals;
 use crate::store::{JobStore, StoreThread};
-use crate::timesheet::Timesheet;
 
 /// What [`crate::actions`] is given to do, in order.
 pub(crate) enum Queued {
@@ -62,7 +62,7 @@ pub(crate) struct Master {
     pub events: EventLog,
     /// Its locks are taken after the coordinator's, never before.
     pub monitor: Arc<Monitor>,
-    pub timesheet: Mutex<Timesheet>,
+    pub step_times: Mutex<StepTimeTotals>,
     pub description: watch::Sender<Option<Description>>,
     /// Where the outputs go, if the job predicts.
     pub predictions: OnceLock<Predictions>,
@@ -112,7 +112,7 @@ impl Master {
                     monitor.clone(),
                 )),
                 events: EventLog::start(folder.clone(), fail),
-                timesheet: Mutex::default(),
+                step_times: Mutex::default(),
                 description: watch::Sender::new(None),
                 predictions: OnceLock::new(),
                 ending: watch::Sender::new(None),
@@ -232,7 +232,7 @@ impl Master {
         if self.settings().launcher == Some(Launcher::Kubernetes) {
             gradhive_kube::print_event(&message);
         } else if self.job_spec.is_by_hand {
-            gradhive_process::say(&message);
+            gradhive_process::say_without_waiting(&message);
         }
         let event = gradhive_storage::Event {
             elapsed_s: self.elapsed().as_secs_f64(),

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
 use gradhive_control::{Event, wording};
 use gradhive_core::settings;
@@ -22,6 +23,9 @@ use crate::master::Master;
 use crate::service::Service;
 use crate::{actions, conclusion, launching, status};
 
+/// Between the empty lines by which a master that is starting shows `gradhive` that it lives.
+const SIGN_OF_LIFE: Duration = Duration::from_millis(250);
+
 /// Runs a job. It takes the flags of `gradhive train`, but starts no other process unless
 /// given --launcher local.
 #[derive(Debug, clap::Parser)]
@@ -29,10 +33,10 @@ use crate::{actions, conclusion, launching, status};
 pub struct Args {
     #[command(flatten)]
     job: JobArgs,
-    /// How `gradhive` starts a master: the job spec comes on standard input, and the master's
-    /// address goes to standard output.
+    /// How `gradhive` starts a master: the job spec comes on standard input, and the offset of the
+    /// master's first event goes to standard output.
     #[arg(long = JOB_SPEC_FLAG, hide = true)]
-    order_on_stdin: bool,
+    job_spec_on_stdin: bool,
 }
 
 /// Runs a master until its job ends.
@@ -43,12 +47,12 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(own) = OwnPod::find() {
         return run_in_pod(own, &runtime);
     }
-    if args.order_on_stdin {
+    if args.job_spec_on_stdin {
         let parent = std::os::unix::process::parent_id();
         let job_spec = serde_json::from_reader(std::io::stdin().lock()).map_err(|e| {
             Error::failed(format!("gradhive and gradhive-master differ in version: {e}"))
         })?;
-        return lead(job_spec, (Overseer::Command(parent), &mut false), &runtime);
+        return lead(job_spec, (Supervisor::Command(parent), &mut false), &runtime);
     }
     let mut job_spec =
         JobSpec { is_by_hand: true, ..args.job.into_job_spec(settings::Launcher::None)? };
@@ -63,7 +67,7 @@ pub fn run(args: Args) -> Result<()> {
         );
     }
     job_spec.prepare_plugin()?;
-    lead(job_spec, (Overseer::Nobody, &mut false), &runtime)
+    lead(job_spec, (Supervisor::Nobody, &mut false), &runtime)
 }
 
 fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
@@ -82,7 +86,7 @@ fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
                     runtime.block_on(pod.adopt().end());
                     summary.outcome().map(drop)
                 }
-                None => lead(job_spec, (Overseer::Kubernetes(&pod), &mut has_concluded), runtime),
+                None => lead(job_spec, (Supervisor::Kubernetes(&pod), &mut has_concluded), runtime),
             });
             (outcome, Some(folder))
         }
@@ -92,7 +96,9 @@ fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
         let _ = gradhive_process::exit_with(outcome);
         std::process::exit(TRY_AGAIN);
     }
-    if let Err(unread) = gradhive_kube::leave_word(outcome.as_ref().err(), folder.as_ref()) {
+    if let Err(unread) =
+        gradhive_kube::write_termination_message(outcome.as_ref().err(), folder.as_ref())
+    {
         // The next master finds the job's summary, and writes the termination message that this one couldn't.
         tracing::warn!("{unread}");
         if outcome.is_ok() {
@@ -104,14 +110,14 @@ fn run_in_pod(own: OwnPod, runtime: &Runtime) -> Result<()> {
 
 /// Who starts another master if this one is lost.
 #[derive(Clone, Copy)]
-enum Overseer<'a> {
+enum Supervisor<'a> {
     Nobody,
     /// The `gradhive` with this process id.
     Command(u32),
     Kubernetes(&'a MasterPod),
 }
 
-impl<'a> Overseer<'a> {
+impl<'a> Supervisor<'a> {
     fn is_there(self) -> bool {
         match self {
             Self::Nobody => false,
@@ -127,22 +133,23 @@ impl<'a> Overseer<'a> {
 
 fn lead(
     mut job_spec: JobSpec,
-    (overseer, has_concluded): (Overseer, &mut bool),
+    (supervisor, has_concluded): (Supervisor, &mut bool),
     runtime: &Runtime,
 ) -> Result<()> {
     gradhive_process::set_log_format(job_spec.settings.log_format);
-    let (folder, is_supervised) = (job_spec.folder(), matches!(overseer, Overseer::Command(_)));
+    let (folder, has_command) = (job_spec.folder(), matches!(supervisor, Supervisor::Command(_)));
     let say = |line: String| match () {
-        () if is_supervised => {}
+        () if has_command => {}
         () if gradhive_process::logs_json() => gradhive_process::say(&line),
         () => drop(writeln!(std::io::stdout(), "{}", sanitize(&line))),
     };
-    match overseer {
-        Overseer::Nobody if folder.is_running()? => {
+    let signs_of_life = has_command.then(|| runtime.spawn(show_signs_of_life()));
+    match supervisor {
+        Supervisor::Nobody if folder.is_running()? => {
             job_spec.examine()?;
             job_spec.supersedes = runtime.block_on(listeners::silent_master(&folder, &job_spec))?;
         }
-        Overseer::Kubernetes(pod) => pod.succeed(&mut job_spec)?,
+        Supervisor::Kubernetes(pod) => pod.succeed(&mut job_spec)?,
         _ => {}
     }
     let latest = folder.generations().latest()?;
@@ -164,7 +171,7 @@ fn lead(
     let mut signals = Signals::new()?;
     // Before the folder is claimed, so that a busy port leaves it untouched.
     let Listeners { incoming, contact, dashboard, warning } =
-        listeners::listen(&job_spec, &folder, overseer.pod())?;
+        listeners::listen(&job_spec, &folder, supervisor.pod())?;
     let lease = claim(&job_spec, &folder, latest, &resume_state)?;
     let folder = folder.fenced(lease.clone());
     let start_log = || {
@@ -172,30 +179,34 @@ fn lead(
         gradhive_process::start_logging(job_spec.settings.log_level, Some(log));
         folder.write_settings(&job_spec.settings)
     };
-    let find_token = || match overseer.pod() {
+    let find_token = || match supervisor.pod() {
         Some(pod) => Ok((pod.token(), String::new())),
         None => listeners::share_token(&job_spec, &folder),
     };
     let ((), (token, secret)) = folder.both(start_log, find_token)?;
     gradhive_process::keep_shipping(&folder);
-    folder.write_contact(&contact)?;
-    tracing::info!(generation = %lease.generation(), "the master listens on {}", contact.addr);
+    // It listens already, so calls that come before it serves only wait.
+    let announce = || folder.both(|| folder.write_contact(&contact), || folder.events_end());
+    let (((), first_event), (master, queue)) = folder
+        .both(announce, || Master::new(job_spec, lease, (token.clone(), contact.addr.clone())))?;
+    let generation = master.lease.generation();
+    tracing::info!(%generation, "the master listens on {}", contact.addr);
     say(format!("listening on {}; the job is in {}", contact.addr, folder.path().display()));
     // A pod's output is a log, which holds no secret.
-    if let Some(addr) = contact.dashboard.filter(|_| overseer.pod().is_none()) {
+    if let Some(addr) = contact.dashboard.filter(|_| supervisor.pod().is_none()) {
         say(format!("live page: {}", gradhive_monitor::page::address(addr, &token)));
     }
-    if is_supervised {
-        let _ = writeln!(std::io::stdout(), "{}", folder.events_end()?);
-    }
 
-    let (master, queue) = Master::new(job_spec, lease, (token.clone(), contact.addr))?;
     let service = Arc::new(Service::new(master.clone()));
     let routes =
         MasterServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let server = gradhive_rpc::server(&token)?;
     runtime
         .spawn(server.serve_with_incoming(InterceptedService::new(routes, Guard(token)), incoming));
+    if let Some(signs_of_life) = signs_of_life {
+        signs_of_life.abort();
+        let _ = writeln!(std::io::stdout(), "{first_event}");
+    }
     warning.into_iter().for_each(|warning| master.tell(warning));
     status::serve(&master, dashboard);
     if let Some(cause) = &master.job_spec.predecessor {
@@ -205,23 +216,25 @@ fn lead(
     runtime.spawn(actions::keep_ticking(master.clone()));
     actions::keep_checking_lease(master.clone());
     let outcome = runtime.block_on(async {
-        let mut launcher: Option<Box<dyn Launcher>> = match overseer.pod() {
+        let mut launcher: Option<Box<dyn Launcher>> = match supervisor.pod() {
             Some(pod) => Some(Box::new(pod.adopt())),
             None if master.settings().launcher == Some(settings::Launcher::None) => None,
             None => Some(Box::new(LocalProcesses::adopt(&master.job_spec, &secret)?)),
         };
         let (outcome, was_signalled) = run_job(&master, launcher.as_mut(), &mut signals).await;
+        let watchdog = conclusion::exit_if_it_hangs(&master, &outcome);
         let written = master.flush_store().await.and(master.events.flush());
         let outcome = outcome.and_then(|cause| written.map(|()| cause));
         master.lease.check()?;
         // A signal meant for this process alone: another is started, which adopts the rest.
-        if was_signalled && overseer.is_there() {
+        if was_signalled && supervisor.is_there() {
             conclusion::hand_over(&master, launcher).await;
             return outcome;
         }
         *has_concluded = true;
-        let uid = overseer.pod().map(|pod| pod.job_uid().into());
+        let uid = supervisor.pod().map(|pod| pod.job_uid().into());
         let written = conclusion::write_summary(&master, (&outcome, uid), earlier);
+        watchdog.abort();
         conclusion::dismiss_all(&master, &service).await;
         if let Some(mut launcher) = launcher {
             launcher.end().await;
@@ -232,6 +245,12 @@ fn lead(
     });
     master.lease.release();
     outcome.map(|cause| say(format!("{cause}; the model is in {}", folder.model().display())))
+}
+
+async fn show_signs_of_life() {
+    while writeln!(std::io::stdout()).is_ok() {
+        tokio::time::sleep(SIGN_OF_LIFE).await;
+    }
 }
 
 /// Makes the folder this master's, unless another has had it since generation `latest`.
@@ -253,7 +272,9 @@ fn claim(
             "{folder} holds a running job; follow it with `gradhive train`, or end it with `gradhive stop`"
         ))
     };
-    if folder.generations().held()?.is_some_and(|held| Some(held) != job_spec.supersedes) {
+    // If there was no claim at all, one that has been made since makes the claim below fail.
+    let held = if latest == Generation(0) { None } else { folder.generations().held()? };
+    if held.is_some_and(|held| Some(held) != job_spec.supersedes) {
         return Err(running());
     }
     let is_made = folder.create()?;

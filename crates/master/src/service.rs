@@ -138,7 +138,7 @@ impl master_server::Master for Service {
             unreachable: request.unreachable_servers.clone(),
         };
         master.handle(Event::Heartbeat(worker, beat)).map_err(refused)?;
-        master.timesheet.lock().note(worker, request.times);
+        master.step_times.lock().note(worker, request.times);
         let is_up_to_date = master.read(|coordinator| {
             let Ok(assignment) = coordinator.assignment(worker) else { return false };
             let is_training = coordinator.progress().activity == Activity::Training;
@@ -283,7 +283,7 @@ impl Service {
         let task = self.master.read(|coordinator| {
             let assignment =
                 coordinator.assignment(worker).ok().filter(|own| own.generation() == generation)?;
-            self.master.timesheet.lock().note(worker, done.times);
+            self.master.step_times.lock().note(worker, done.times);
             assignment.leases.iter().find(|held| held.id == lease).map(|held| held.task.clone())
         });
         if let (Some(predictions), Some(Task::Evaluate { minibatches, .. })) =

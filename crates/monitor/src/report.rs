@@ -44,6 +44,8 @@ pub struct Report {
     pub summary: Option<Summary>,
     /// Whether it has a master, or waits for one.
     pub is_running: bool,
+    /// It is running, but its master refuses this user.
+    pub lacks_token: bool,
     /// From its master, or else from its folder.
     pub progress: ProgressResponse,
     /// Likewise.

@@ -27,7 +27,9 @@ pub use help::{parse_args, parse_args_as};
 pub use http::HttpPort;
 pub use lifecycle::{exit_with, incarnation, keep_shipping, runtime, timeout_awake};
 pub use log_queue::flush_log;
-pub use logging::{EVENT_TARGET, JsonLine, logs_json, say, set_log_format, start_logging};
+pub use logging::{
+    EVENT_TARGET, JsonLine, logs_json, say, say_without_waiting, set_log_format, start_logging,
+};
 pub use marked::{Marked, find_marked, is_live_leader, kill_orphans, mark};
 pub use probe::{MetricsSnapshot, Probe, bytes_until_killed};
 pub use signals::Signals;

@@ -1,6 +1,5 @@
 //! Writes a log file on a thread of its own, so that a slow disk holds up no heartbeat or reply.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{self, SyncSender};
@@ -22,7 +21,7 @@ pub(crate) struct LogQueue(SyncSender<Vec<u8>>);
 
 impl LogQueue {
     /// What is waiting is written as the process exits.
-    pub(crate) fn new(mut file: File) -> Self {
+    pub(crate) fn new(mut file: impl Write + Send + 'static) -> Self {
         extern "C" fn flush_at_exit() {
             flush_log();
         }

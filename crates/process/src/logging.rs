@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
@@ -55,6 +56,17 @@ pub fn logs_json() -> bool {
 
 /// Tells the user `text` on standard error. It may begin with `warning: ` or `error: `.
 pub fn say(text: &str) {
+    // Not `eprintln!`, which panics if the reader has gone.
+    let _ = std::io::stderr().write_all(line_for(text).as_bytes());
+}
+
+/// The same, for a caller that must not wait for a slow reader. [`crate::flush_log`] does.
+pub fn say_without_waiting(text: &str) {
+    static QUEUE: LazyLock<LogQueue> = LazyLock::new(|| LogQueue::new(std::io::stderr()));
+    let _ = QUEUE.clone().write_all(line_for(text).as_bytes());
+}
+
+fn line_for(text: &str) -> String {
     let line = if logs_json() {
         let level = match text.split_once(": ") {
             Some(("error", _)) => Level::ERROR,
@@ -71,8 +83,7 @@ pub fn say(text: &str) {
     } else {
         sanitize(text)
     };
-    // Not `eprintln!`, which panics if the reader has gone.
-    let _ = std::io::stderr().write_all((line + "\n").as_bytes());
+    line + "\n"
 }
 
 /// Sends `tracing` to `file`, or else to standard error. In a pod, it goes to both.

@@ -94,7 +94,7 @@ fn place_of(slot: &Application) -> (&str, &str) {
     (&slot.machine, &slot.host)
 }
 
-/// Numbers the copies of a full house.
+/// Numbers the copies, once all have come.
 pub(crate) fn lay_out(terms: &Terms, slots: &[(u64, &Application)]) -> Result<Vec<Copy>, String> {
     // Those of a machine side by side, so that its ranks are.
     let mut slots = slots.to_vec();

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, WorkerId, unknown_name};
+use gradhive_core::{Error, WorkerId, unknown_name, unknown_name_with_hint};
 use gradhive_model::engine::{Engine, ModelRequest, guarded};
 use gradhive_worker::Framework;
 use tch::{Device, Tensor, nn};
@@ -76,11 +76,8 @@ impl Zoo {
         let found =
             self.models.iter().find(|(known, _)| known == name).map(|(_, constructor)| constructor);
         found.ok_or_else(|| {
-            let mut error = unknown_name("model", name, self.models.iter().map(|(name, _)| name));
-            if !error.message.ends_with('?') {
-                error.message += ", or give the --model-zoo that has it";
-            }
-            error
+            let known = self.models.iter().map(|(name, _)| name);
+            unknown_name_with_hint("model", name, known, ", or give the --model-zoo that has it")
         })
     }
 }

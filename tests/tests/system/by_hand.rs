@@ -4,7 +4,8 @@ use std::net::TcpListener;
 
 use gradhive_rpc::proto::DescribeRequest;
 use gradhive_rpc::proto::master_client::MasterClient;
-use gradhive_tests::{CLICKS, Sandbox, with_clicks};
+use gradhive_tests::{CLICKS, Sandbox, signal, wait_until, with_clicks};
+use rustix::process::Signal;
 use tonic::transport::Channel;
 
 const JOB: &str = "--model-def wide_deep --grads-to-wait 2 --num-epochs 2 --num-workers 2 --min-workers 2 --num-ps-pods 2";
@@ -185,6 +186,7 @@ far gradhive-ps $everywhere --ps-id 1 &
 far gradhive-worker --job-dir job --worker-id 0 &
 until [ -s job/metrics.jsonl ]; do kill -0 $!; sleep 0.05; done
 cp job/master.json .
+until far gradhive status job | grep -q 10.9.0.2; do sleep 0.05; done
 far gradhive scale job --num-ps-pods 1
 far gradhive stop job
 kill $other
@@ -201,4 +203,56 @@ fn another_machine_finds_a_master_that_listens_on_every_address() {
         assert!(contact.contains("10.9.0.1:"), "{contact}");
         assert_eq!(sandbox.summary("job").status, gradhive_storage::JobStatus::Stopped);
     }
+}
+
+#[test]
+fn a_master_goes_on_while_nobody_reads_what_it_says() {
+    let sandbox = with_clicks(500);
+    // The pipe is filled first. It stays open, and is never read.
+    let fill = "mkfifo pipe; exec 3<> pipe; head -c 65536 /dev/zero >&3";
+    let master = "gradhive-master --job-dir job --launcher local --model-def lr";
+    sandbox.write("start", format!("{fill}; exec {master} {CLICKS} 2> pipe"));
+    sandbox.spawn("/bin/sh start").wait().expect(0, "");
+    assert_eq!(sandbox.summary("job").records_trained, 500);
+}
+
+#[test]
+fn a_master_whose_disk_hangs_still_ends() {
+    let sandbox = with_clicks(500);
+    let flags = "--model-def lr --num-epochs 4000000000 --connect-timeout 30s";
+    let master = sandbox.spawn(&format!("gradhive-master --job-dir job {CLICKS} {flags}"));
+    let _roles = ["ps --ps-id", "worker --worker-id"]
+        .map(|role| sandbox.spawn(&format!("gradhive-{role} 0 --job-dir job")));
+    sandbox.await_training("job");
+    // Opening a pipe that has no reader never returns.
+    sandbox.write("hang", "mkfifo pipe; mv pipe job/metrics.jsonl");
+    sandbox.spawn("/bin/sh hang").wait().expect(0, "");
+    wait_until("the master's next write hangs", || {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", master.pid())).unwrap();
+        let waits = |own: std::fs::DirEntry| std::fs::read_to_string(own.path().join("syscall"));
+        let opening = format!("{} ", libc::SYS_openat);
+        threads.flatten().flat_map(waits).find(|call| call.starts_with(&opening))
+    });
+    // The second doesn't wait for a checkpoint.
+    [Signal::TERM, Signal::INT].into_iter().for_each(|own| signal(master.pid(), own));
+    master.wait().expect(1, "didn't end in 30s; check that storage");
+}
+
+#[test]
+fn a_worker_reads_past_blank_lines_without_holding_them() {
+    const BLANK_KB: u64 = 400_000;
+    let (sandbox, spaces) = (Sandbox::default(), " ".repeat(1023));
+    let rows =
+        format!("printf 'label,x\\n1,0.5\\n'; yes '{spaces}' | head -{BLANK_KB}; echo 0,1.5");
+    sandbox.write("make", format!("({rows}) | gzip -1 > train.csv.gz"));
+    sandbox.run("/bin/sh make").expect(0, "");
+    let flags = "--model-def lr --training-data train.csv.gz --num-epochs 4000000000";
+    let _job = sandbox.spawn(&format!("gradhive train --job-dir job {flags}"));
+    sandbox.await_training("job");
+    let status =
+        std::fs::read_to_string(format!("/proc/{}/status", sandbox.pid_of("--worker-id=0")));
+    let status = status.unwrap();
+    let peak = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap();
+    // About 160 MB of it are libtorch's.
+    assert!(peak.parse::<u64>().unwrap() < BLANK_KB * 3 / 4, "{peak} KB");
 }

@@ -284,3 +284,20 @@ fn the_lanes_of_a_worker_that_cannot_reach_a_server_move_and_the_link_is_named()
     sandbox.train("calm", &flags);
     assert!(sandbox.export_files("job") == sandbox.export_files("calm"));
 }
+
+#[test]
+fn a_job_whose_workers_are_all_cut_off_blames_the_network() {
+    let sandbox = with_clicks(2000);
+    let flags = "--model-def lr --connect-timeout 20s";
+    let _server = sandbox.spawn("gradhive-ps --ps-id 0 --job-dir job");
+    let wall = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let addr = wall.local_addr().unwrap();
+    std::thread::spawn(move || wall.incoming().for_each(drop));
+    let _cut_off =
+        sandbox.spawn(&format!("gradhive-worker --worker-id 0 --job-dir job --ps-addrs {addr}"));
+    let master = sandbox.spawn(&format!("gradhive-master --job-dir job {CLICKS} {flags}"));
+    master
+        .wait()
+        .expect(1, "worker 0 can't reach ps 0 at")
+        .expect(1, "none can reach all the servers");
+}

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, Result, Role};
-use gradhive_kube::{ClusterJob, JobPod, LastWord, Phase};
+use gradhive_kube::{ClusterJob, JobPod, Phase, TerminationMessage};
 use gradhive_monitor::{Details, Report};
 use gradhive_rpc::proto::{Process, ProgressResponse, ScaleRequest, ScaleResponse, StopRequest};
 use gradhive_rpc::{CallError, MasterClient};
@@ -24,7 +24,8 @@ pub async fn report(job: &ClusterJob, link: &mut Link, with_history: bool) -> Re
         |activity: &str| ProgressResponse { activity: activity.to_owned(), ..Default::default() };
     let (summary, mut progress) = match snapshot.phase {
         Phase::Ended(word, _) => {
-            let LastWord { summary, recoveries, records_total, checkpoint_version } = *word;
+            let TerminationMessage { summary, recoveries, records_total, checkpoint_version } =
+                *word;
             (
                 Some(summary),
                 ProgressResponse {
@@ -63,7 +64,14 @@ pub async fn report(job: &ClusterJob, link: &mut Link, with_history: bool) -> Re
     };
     progress.processes = pods.iter().map(key).map(process).collect();
     let pods = pods.iter().map(|pod| (key(pod), pod.name.clone())).collect();
-    Ok(Report { is_running: summary.is_none(), summary, progress, details, pods })
+    Ok(Report {
+        lacks_token: false,
+        is_running: summary.is_none(),
+        summary,
+        progress,
+        details,
+        pods,
+    })
 }
 
 fn no_answer(job: &ClusterJob) -> Error {
@@ -87,9 +95,8 @@ pub async fn scale(
             )));
         }
         link.open(job, &snapshot).await?;
-        if let Some(answer) =
-            link.call(|mut client: MasterClient| async move { client.scale(request).await }).await
-        {
+        let attempt = |mut client: MasterClient| async move { client.scale(request).await };
+        if let Some(answer) = link.call_within(crate::remote::SCALE_DEADLINE, attempt).await {
             return Ok(answer);
         }
         sleep(POLL).await;
@@ -99,8 +106,8 @@ pub async fn scale(
 
 /// How a job that was told to stop has ended.
 pub enum Stopped {
-    Already(Box<LastWord>),
-    Now(Box<LastWord>),
+    Already(Box<TerminationMessage>),
+    Now(Box<TerminationMessage>),
     /// There was no master to tell.
     Deleted,
 }

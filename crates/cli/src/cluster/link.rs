@@ -44,8 +44,20 @@ impl Link {
     where
         F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
     {
+        self.call_within(DEADLINE, attempt).await
+    }
+
+    /// The same, for a call that may take until `deadline`.
+    pub async fn call_within<T, F>(
+        &mut self,
+        deadline: Duration,
+        attempt: impl FnMut(MasterClient) -> F,
+    ) -> Option<Result<T, CallError>>
+    where
+        F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+    {
         let tunnel = self.0.take()?;
-        let answer = tunnel.master.call(DEADLINE, attempt).await.map(tonic::Response::into_inner);
+        let answer = tunnel.master.call(deadline, attempt).await.map(tonic::Response::into_inner);
         answer.as_ref().map_or_else(CallError::code, |_| Some(tonic::Code::Ok))?;
         self.0 = Some(tunnel);
         Some(answer)

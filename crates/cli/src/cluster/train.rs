@@ -152,10 +152,8 @@ impl Follower<'_> {
                     self.display.line(&format!("warning: some pods may be left. {error}"));
                 }
                 match error.clone() {
-                    Some(error)
-                        if error.kind == ErrorKind::Input && error.message.contains('/') =>
-                    {
-                        self.display.line("note: paths are those inside the pods, whose user is 65532 unless a template names another");
+                    Some(error) if error.kind == ErrorKind::Input => {
+                        self.display.line("note: any paths are those inside the pods, whose user is 65532 unless a template names another");
                         Err(error)
                     }
                     Some(error) => Err(error),

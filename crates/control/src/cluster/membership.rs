@@ -24,7 +24,7 @@ pub(crate) struct Counts {
     pub servers: u32,
 }
 
-/// How a process went, which says how much its going tells about its work.
+/// Why a process left, which decides whether its tasks are suspected of killing it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Departure {
     /// It was asked to end.
@@ -212,13 +212,12 @@ impl Membership {
     /// Removes a worker that has said why it is ending, so none of its tasks is under suspicion.
     /// False if it was no member.
     pub(crate) fn withdraw(&mut self, worker: Identity, now: Instant) -> bool {
-        let is_member = self.scheduler.leases(worker).is_ok();
-        if is_member {
-            self.scheduler.leave(worker.id, now);
-            self.workers.remove(&worker.id);
-            self.departed.insert((worker.id, worker.incarnation));
+        if self.scheduler.leases(worker).is_err() {
+            return false;
         }
-        is_member
+        self.scheduler.leave(worker.id, now);
+        self.departed.insert((worker.id, worker.incarnation));
+        self.workers.remove(&worker.id).is_some()
     }
 
     /// As [`Self::lose`], for a process that is known to have ended.
@@ -236,9 +235,8 @@ impl Membership {
         let was_member = match loss.role {
             Role::Server(id) => self.servers.remove(id),
             Role::Worker(id) => {
-                self.workers.remove(&WorkerId(id));
-                let tasks = self.scheduler.leave(WorkerId(id), now);
-                tasks.map(|tasks| loss.tasks = tasks).is_some()
+                loss.tasks = self.scheduler.leave(WorkerId(id), now).unwrap_or_default();
+                self.workers.remove(&WorkerId(id)).is_some()
             }
             Role::Master => false,
         };
@@ -258,8 +256,10 @@ impl Membership {
                     (Departure::Crashed, format!("{role} spent {STALL:?} on one minibatch"))
                 }
             };
-            self.workers.remove(&id);
-            self.losses.push(Loss { role, departure, cause, tasks, may_linger: true });
+            // One that stalled and then fell silent has been counted already.
+            if self.workers.remove(&id).is_some() {
+                self.losses.push(Loss { role, departure, cause, tasks, may_linger: true });
+            }
         }
         self.scheduler.speculate(now);
         self.servers.truncate(self.server_places());
@@ -280,6 +280,34 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+
+    #[test]
+    fn a_stalled_worker_is_lost_once_however_it_ends() {
+        const WORKER: Identity = Identity { id: WorkerId(0), incarnation: 1 };
+        let endings: [fn(&mut Membership, Instant) -> bool; 3] = [
+            |members, now| {
+                let kill = Loss::new(Role::Worker(0), Departure::Vanished, "killed".into());
+                members.lose_for_good(kill, now)
+            },
+            |members, now| members.withdraw(WORKER, now),
+            |members, now| members.expire(now + STALL).contains(&Role::Worker(0)),
+        ];
+        for end in endings {
+            let (start, wanted) = (Instant::now(), Counts { workers: 1, servers: 1 });
+            let mut members = Membership::new(wanted, &[], Span(Duration::from_secs(25)), start);
+            let info = WorkerInfo { addr: String::new(), pid: 0, replica: None };
+            members.join(WORKER, info, Departure::Crashed, start).unwrap();
+            members.scheduler.begin([Task::Initialize], Policy::Queue, start);
+            let stuck =
+                Heartbeat { progress: 0, waiting: false, pace: STALL, unreachable: Vec::new() };
+            members.hear(WORKER, &stuck, start + STALL).unwrap();
+            members.expire(start + STALL);
+
+            assert!(!end(&mut members, start + STALL));
+            let causes = Vec::from_iter(members.take_losses().into_iter().map(|loss| loss.cause));
+            assert_eq!(causes, ["worker 0 spent 600s on one minibatch"]);
+        }
+    }
 
     #[test]
     fn a_late_call_of_a_worker_that_has_ended_neither_joins_nor_displaces_its_successor() {

@@ -9,5 +9,5 @@ mod servers;
 
 pub(crate) use membership::{Counts, Departure, Loss, Membership, WorkerInfo};
 pub(crate) use pings::Pinger;
-pub(crate) use reconciler::{Reconciler, Verdict, View};
+pub(crate) use reconciler::{ExitEffect, Reconciler, View};
 pub(crate) use scheduler::Policy;

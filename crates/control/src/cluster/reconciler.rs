@@ -31,7 +31,7 @@ pub(crate) struct View<'a> {
 
 /// What the end of a process means for the job.
 #[derive(Debug)]
-pub(crate) enum Verdict {
+pub(crate) enum ExitEffect {
     GoOn,
     /// End it after a checkpoint.
     Stop(Error),
@@ -103,9 +103,9 @@ impl Reconciler {
         self.to_kill.insert(role);
     }
 
-    /// Gives all their relaunches back to the processes that `deserve` them.
-    pub(crate) fn forgive(&mut self, deserve: impl Fn(Role) -> bool) {
-        self.deaths.retain(|&role, _| !deserve(role));
+    /// Gives all their relaunches back to the processes for which `is_reset` holds.
+    pub(crate) fn reset_relaunches(&mut self, is_reset: impl Fn(Role) -> bool) {
+        self.deaths.retain(|&role, _| !is_reset(role));
     }
 
     fn has_relaunches(&self, role: Role, config: &JobConfig) -> bool {
@@ -250,7 +250,7 @@ impl Reconciler {
         (exit, was_member): (&Exit, bool),
         job: &View,
         outbox: &mut Outbox,
-    ) -> Verdict {
+    ) -> ExitEffect {
         let (role, config) = (exit.role, job.config);
         // A loss that was reported before the exit has the truer cause.
         let reported = self.reported_lost.remove(&role);
@@ -261,19 +261,19 @@ impl Reconciler {
         self.to_kill.remove(&role);
         self.absent_since.remove(&role);
         if is_surplus(job.members, role) || job.is_stopping || departure == Departure::Preempted {
-            return Verdict::GoOn;
+            return ExitEffect::GoOn;
         }
         self.last_crash = Some(cause.clone());
         if !is_told {
             // It chose to exit before the job had begun, and would do so again.
             if !job.has_started && exit.code.is_some() && config.predecessor.is_none() {
-                return Verdict::Fail(Error::failed(cause));
+                return ExitEffect::Fail(Error::failed(cause));
             }
             outbox.tell_as(EventKind::Lost, &cause);
         }
         *self.deaths.entry(role).or_default() += 1;
         if self.has_relaunches(role, config) {
-            return Verdict::GoOn;
+            return ExitEffect::GoOn;
         }
         let spent =
             format!("{role} has used up --max-relaunches {}", config.settings.max_relaunches);
@@ -284,10 +284,10 @@ impl Reconciler {
         match role {
             Role::Worker(_) if others_remain => {
                 outbox.tell(format!("{spent}; the job goes on without it"));
-                Verdict::GoOn
+                ExitEffect::GoOn
             }
-            Role::Worker(_) => Verdict::Stop(failure),
-            _ => Verdict::Fail(failure),
+            Role::Worker(_) => ExitEffect::Stop(failure),
+            _ => ExitEffect::Fail(failure),
         }
     }
 }

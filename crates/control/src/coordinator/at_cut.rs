@@ -30,7 +30,7 @@ enum State {
 }
 
 /// Whether training goes on after a cut.
-pub(super) enum Verdict {
+pub(super) enum AfterCut {
     GoOn,
     /// It is over, for this reason.
     Finish(String),
@@ -56,7 +56,11 @@ impl AtCut {
         Self { position, state }
     }
 
-    pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<(Position, Verdict)> {
+    pub(super) fn advance(
+        &mut self,
+        job: &mut Job,
+        run: &mut Run,
+    ) -> Attempt<(Position, AfterCut)> {
         let version = self.position.floor();
         if let State::Evaluating(evaluating) = &mut self.state {
             let evaluation = evaluating.advance(job, run)?;
@@ -94,7 +98,7 @@ impl AtCut {
             !run.checkpoints.is_pausing()
         })?;
         job.sync_journal()?;
-        let verdict = reason_to_finish(job, run, version).map_or(Verdict::GoOn, Verdict::Finish);
+        let verdict = reason_to_finish(job, run, version).map_or(AfterCut::GoOn, AfterCut::Finish);
         Ok((std::mem::take(&mut self.position), verdict))
     }
 }

@@ -213,9 +213,10 @@ impl Checkpoints {
                     job.journal.unfinished = None;
                     publish(job, &kept);
                     if job.progress.checkpoint_version > before {
-                        // A worker that never gets as far as joining has had no part in that progress.
+                        // A new checkpoint resets the relaunch counts. A worker that is no member keeps
+                        // its count, or one that can never join would be relaunched for ever.
                         let workers = &job.members.scheduler;
-                        job.reconciler.forgive(
+                        job.reconciler.reset_relaunches(
                             |role| !matches!(role, Role::Worker(id) if !workers.has(WorkerId(id))),
                         );
                     }

@@ -7,7 +7,7 @@ use gradhive_storage::EventKind;
 use super::Coordinator;
 use super::blame::Death;
 use super::job::Job;
-use crate::cluster::{Counts, Departure, Loss, Verdict, View, WorkerInfo};
+use crate::cluster::{Counts, Departure, ExitEffect, Loss, View, WorkerInfo};
 use crate::journal::Instance;
 use crate::messages::{Action, Applicant, Event, Identity, Refusal, TaskResult};
 use crate::requests::StoreOp;
@@ -108,11 +108,12 @@ impl Coordinator {
         let replica =
             replica_addr.map(|addr| Instance { addr, incarnation: identity.incarnation, pid });
         let now = self.job.now();
-        // A launcher reports each real death, so there a newcomer says nothing against the last one's work.
+        // With a launcher, real deaths are reported separately. So a new process under an old id doesn't
+        // count against the old one's tasks.
         let departure =
             if self.job.config.launches() { Departure::Preempted } else { Departure::Crashed };
         self.job.members.join(identity, WorkerInfo { addr, pid, replica }, departure, now)?;
-        // Any process that it replaces is accounted for first, so that its loss isn't taken for this one's.
+        // The loss of any process that it replaces is recorded first, so that `note_joined` clears it.
         self.record_losses();
         self.job.reconciler.note_joined(Role::Worker(identity.id.0));
         tracing::info!("worker {} joined", identity.id);
@@ -125,9 +126,9 @@ impl Coordinator {
         self.record_losses();
         let job = &mut self.job;
         match job.reconciler.note_exit((exit, was_member), view!(job), &mut job.outbox) {
-            Verdict::GoOn => {}
-            Verdict::Stop(why) => job.request_stop(why),
-            Verdict::Fail(error) => self.end(Err(error)),
+            ExitEffect::GoOn => {}
+            ExitEffect::Stop(why) => job.request_stop(why),
+            ExitEffect::Fail(error) => self.end(Err(error)),
         }
     }
 
@@ -239,9 +240,10 @@ fn note_failure(
     }
     job.members.withdraw(worker, job.clock.awake);
     let message = printable(&error.message);
+    let has_taken_over = job.config.predecessor.is_some() && job.journal.loaded.is_some();
     match error.kind {
         // Others have built the model, so the fault is this worker's alone.
-        _ if while_starting && job.progress.started => {
+        _ if while_starting && (job.progress.started || has_taken_over) => {
             job.outbox.tell(format!("worker {} could not start: {message}", worker.id));
             Ok(())
         }
@@ -273,10 +275,16 @@ fn scale(job: &mut Job, workers: Option<u32>, servers: Option<u32>) -> Result<()
         ..job.config.settings.clone()
     };
     settings.check_ranges()?;
-    // A master that takes over reads the counts from there.
-    job.outbox.store_in_background(StoreOp::WriteSettings(settings.into()));
+    if workers.is_some() {
+        job.config.settings.min_workers = settings.min_workers;
+    }
+    // A master that takes over reads the counts from there. A call that is repeated, because the store
+    // is slow, must not make the store's queue longer.
+    if wanted != before {
+        job.outbox.store_in_background(StoreOp::WriteSettings(settings.into()));
+    }
     job.members.wanted = wanted;
-    job.reconciler.forgive(|role| workers.is_some() && matches!(role, Role::Worker(_)));
+    job.reconciler.reset_relaunches(|role| workers.is_some() && matches!(role, Role::Worker(_)));
 
     let team = crate::wording::team(wanted.workers, wanted.servers);
     job.outbox.tell_as(EventKind::Scaling, format!("scaling to {team}"));
@@ -288,4 +296,50 @@ fn scale(job: &mut Job, workers: Option<u32>, servers: Option<u32>) -> Result<()
             .tell(format!("start servers up to --ps-id {last}; the job moves once they are there"));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use gradhive_core::WorkerId;
+    use gradhive_core::settings::Span;
+
+    use super::*;
+    use crate::journal::{Journal, LoadedModel};
+    use crate::{JobConfig, Progress, Purpose};
+
+    #[test]
+    fn a_worker_that_cannot_start_fails_a_new_job_but_not_one_that_a_new_master_takes_over() {
+        for predecessor in [None, Some("the master was killed".to_owned())] {
+            let (now, is_new) = (Instant::now(), predecessor.is_none());
+            let config = JobConfig {
+                settings: Settings::default(),
+                purpose: Purpose::Train,
+                inherits_metrics: false,
+                is_reviewed: false,
+                server_addrs: Vec::new(),
+                connect_timeout: Span(Duration::from_secs(120)),
+                silence_timeout: Span(Duration::from_secs(25)),
+                predecessor,
+                began_s: 0.0,
+                elapsed_at_start: Duration::ZERO,
+            };
+            let loaded = LoadedModel {
+                instances: Vec::new(),
+                loaded_in: Generation(2),
+                digest: 0,
+                are_replicas: false,
+            };
+            let journal = Journal { loaded: Some(loaded), ..Journal::default() };
+            let mut coordinator = Coordinator::new(config, Some(journal), Progress::default(), now);
+            let failure = Event::WorkerFailed {
+                worker: Identity { id: WorkerId(0), incarnation: 1 },
+                generation: Generation(0),
+                error: Error::failed("its GPU is gone"),
+            };
+            coordinator.handle(now, failure).unwrap();
+            assert_eq!(coordinator.outcome().is_some(), is_new);
+        }
+    }
 }

@@ -126,8 +126,8 @@ impl Coordinator {
     pub fn assignment(&self, worker: Identity) -> Result<Assignment<'_>, Refusal> {
         let (revision, leases) = self.job.members.scheduler.leases(worker)?;
         let own = Assignment { revision, placement: self.job.members.serving(), leases };
-        // Every master counts from 0. A late copy of a worker's call to join may reach the next master,
-        // which must not then take the revision that the worker has from the last one for its own.
+        // Revisions restart at 0 with each master. The generation goes in the high bits, so that a
+        // revision which a worker still has from the last master never matches.
         Ok(Assignment { revision: revision + (own.generation().0 << 40), ..own })
     }
 

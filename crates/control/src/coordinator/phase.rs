@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::{Error, ErrorKind, Result, Role};
 
 use super::Coordinator;
-use super::at_cut::{AtCut, Verdict};
+use super::at_cut::{AfterCut, AtCut};
 use super::blame::MAX_ATTEMPTS;
 use super::draining::{Drained, Draining};
 use super::evaluation::Evaluating;
@@ -77,7 +77,7 @@ impl Phase {
 
     /// What servers at `position` need next.
     fn from_position(job: &mut Job, run: &mut Run, position: Position) -> Self {
-        match position.cut() {
+        match position.common_step() {
             Some(_) => Self::AtCut(AtCut::begin(job, run, position)),
             None => Self::Training(Training::begin(job, run, position)),
         }
@@ -109,8 +109,8 @@ impl Phase {
                 Self::from_position(job, run, position)
             }
             Self::AtCut(at_cut) => match at_cut.advance(job, run)? {
-                (position, Verdict::GoOn) => Self::Training(Training::begin(job, run, position)),
-                (position, Verdict::Finish(why)) => {
+                (position, AfterCut::GoOn) => Self::Training(Training::begin(job, run, position)),
+                (position, AfterCut::Finish(why)) => {
                     Self::Finishing(Finishing::begin(job, run, &position, why))
                 }
             },

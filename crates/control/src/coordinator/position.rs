@@ -59,8 +59,8 @@ impl Position {
         self.each.iter().map(StepSet::floor).min().unwrap_or(0)
     }
 
-    /// The step that they are at, if it is a cut: all have every step before it, and none has any after.
-    pub(super) fn cut(&self) -> Option<u64> {
+    /// The step that they are at, if they agree: all have every step before it, and none has any after.
+    pub(super) fn common_step(&self) -> Option<u64> {
         Some(self.floor()).filter(|&floor| floor > 0 && floor == self.anywhere.end())
     }
 

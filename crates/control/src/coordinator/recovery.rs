@@ -40,7 +40,8 @@ enum State {
     /// lost with its writer, the journal must say so first.
     Choosing,
     Reloading(Reloading),
-    /// During a reload workers are given only the primaries. They get all the copies in a new generation.
+    /// Only for shards with several copies. A reload gave workers a placement with just the primaries, so
+    /// the full one needs another generation.
     ClaimingAgain(Pending<Generation>),
     AdoptingAgain(Pending<Holding>),
     /// Brings the copies of an all-reduce job level with the primary, and has them train together.
@@ -111,7 +112,7 @@ impl Recovering {
             }
             State::Adopting(adopting) => {
                 let holdings = job.outbox.answers(adopting)?;
-                *found = take_stock(job, run, holdings);
+                *found = find_model(job, run, holdings);
                 State::Choosing
             }
             State::Choosing => {
@@ -203,7 +204,7 @@ fn model_digest(job: &Job, run: &Run) -> u64 {
 
 /// Works out from their `holdings` which holders have the job's model, and makes the furthest copy of a
 /// shard its primary.
-fn take_stock(job: &mut Job, run: &mut Run, holdings: Vec<Holding>) -> Found {
+fn find_model(job: &mut Job, run: &mut Run, holdings: Vec<Holding>) -> Found {
     let (earlier, digest) = (job.journal.loaded.as_ref(), model_digest(job, run));
     let was_loaded = |own: &Holding| earlier.is_some_and(|all| all.loaded_in == own.loaded_in);
     let reached = holdings.iter().filter(|own| was_loaded(own)).map(|own| own.version).max();

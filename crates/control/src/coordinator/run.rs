@@ -35,7 +35,7 @@ pub(super) struct Run {
     placement: Option<Placement>,
     /// Whether the holders have the job's present model, and so are worth a checkpoint.
     pub is_live: bool,
-    /// Whether they have had it since they were gathered.
+    /// Whether a recovery has completed since the last `Gathering`.
     pub was_live: bool,
     pub rollbacks: Rollbacks,
     /// After a last checkpoint couldn't be taken, training goes on until this time before another try.

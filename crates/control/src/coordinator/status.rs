@@ -150,7 +150,7 @@ impl Coordinator {
         let servers = (0..members.server_places()).map(Role::Server);
         // Nothing replaces a worker that was started by hand, so its loss stays on show.
         let lost = job.journal.recoveries.iter().filter(|_| !job.config.launches());
-        let lost = lost.filter_map(|own| Role::from_name(&format!("{}-{}", own.role, own.id)));
+        let lost = lost.filter_map(|own| Role::from_parts(&own.role, own.id));
         let lost = BTreeSet::from_iter(lost.filter(|role| matches!(role, Role::Worker(_))));
         let roles = servers.chain(workers).chain(lost.clone()).chain([Role::Master]);
         let roles = BTreeSet::from_iter(roles);

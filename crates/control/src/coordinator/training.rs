@@ -29,7 +29,8 @@ pub(super) struct Training {
 enum State {
     /// Lets the servers, which are at this position, take pushes up to the cut.
     Advancing(Position, Pending<()>),
-    /// Watches them. These deaths came before the call, so its answer shows what the workers died on.
+    /// Polls the servers. It holds the deaths of workers that were noticed before this poll, whose
+    /// answer shows which minibatch each was on.
     Watching(Vec<Death>, Pending<Observation>),
 }
 
@@ -55,8 +56,8 @@ impl Training {
                     let (tasks, policy) = tasks(job, run, position, self.cut);
                     job.assign(tasks, policy);
                 }
-                // The servers show what a worker died on only until another has gone past it, so a
-                // death cuts the wait short.
+                // After a death the servers are polled again at once. When another worker has applied
+                // that minibatch, they no longer show which one the dead worker was on.
                 State::Watching(deaths, _)
                     if deaths.is_empty() && !job.open_losses.workers.is_empty() => {}
                 State::Watching(deaths, watching) => {

@@ -143,9 +143,7 @@ impl DataFile {
     /// The column called `name`, in that letter case or else in any.
     pub(crate) fn column(&self, name: &str) -> Result<usize> {
         position_of(self.names(), name).ok_or_else(|| {
-            let mut error = gradhive_core::unknown_name("column", name, self.names());
             let hint = match self.format {
-                _ if error.message.ends_with('?') => "",
                 Format::Delimited { .. } => ". If the file has no header, give --column-names",
                 Format::Libsvm(_) => {
                     ". This file is libsvm; give all of a job's data in one format"
@@ -155,8 +153,8 @@ impl DataFile {
                 }
                 _ => "",
             };
-            error.message += hint;
-            error.within(self.path.display())
+            gradhive_core::unknown_name_with_hint("column", name, self.names(), hint)
+                .within(self.path.display())
         })
     }
 

@@ -85,6 +85,7 @@ async fn report(master: Arc<Master>, waits: bool) -> Report {
     let summary = master.ending.borrow().clone();
     Report {
         is_running: summary.is_none(),
+        lacks_token: false,
         summary,
         progress: progress(&master),
         details: details(&master, true),

@@ -1,6 +1,6 @@
 //! Keeps TensorBoard's event files equal to `metrics.jsonl`, on a thread that training never waits for.
 //!
-//! Whenever the servers are taken up, a new file gets every line that stands, and the earlier files
+//! After each recovery, a new file gets every line that stands, and the earlier files
 //! are emptied. So no reader finds a step twice, whether or not it knows of restarts.
 
 mod format;
@@ -37,9 +37,9 @@ enum Command {
 type Trouble = Arc<Mutex<(Option<String>, bool)>>;
 
 fn complain(trouble: &Trouble, folder: &Path, why: impl std::fmt::Display) {
-    let (untold, has_had) = &mut *trouble.lock();
+    let (unreported, has_had) = &mut *trouble.lock();
     if !std::mem::replace(has_had, true) {
-        *untold = Some(format!(
+        *unreported = Some(format!(
             "warning: can't write TensorBoard's events in {}: {why}; check --tensorboard-dir. \
              Training goes on, and metrics.jsonl has the same figures",
             folder.display()

@@ -1,5 +1,7 @@
 //! Where the keys for S3 come from, and what a mere reader of a job's folder can do.
 
+use std::io::{BufRead, BufReader, Write};
+
 use gradhive_rpc::proto::ProgressRequest;
 use gradhive_rpc::{MasterClient, Peer, Token};
 use gradhive_tests::{CLICKS, S3Server, clicks, wait_until, with_clicks};
@@ -100,4 +102,32 @@ fn the_folder_gives_control_only_with_the_masters_keys() {
         place.spawn(&format!("{keys} gradhive stop s3://bucket/job")).wait().expect(0, "");
         job.wait().expect(3, "");
     }
+}
+
+#[test]
+fn empty_keys_do_not_override_a_pods_role() {
+    let Some(s3) = S3Server::start() else { return };
+    let keys = serde_json::json!({
+        "AccessKeyId": variable(&s3, "AWS_ACCESS_KEY_ID"),
+        "SecretAccessKey": variable(&s3, "AWS_SECRET_ACCESS_KEY"),
+        "Token": "",
+        "Expiration": "2100-01-01T00:00:00Z",
+    });
+    // It stands for the agent that hands a pod its role's keys.
+    let agent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let role = format!(
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI=http://{}/ AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE=token",
+        agent.local_addr().unwrap()
+    );
+    std::thread::spawn(move || {
+        for mut client in agent.incoming().flatten() {
+            BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
+            write!(client, "HTTP/1.0 200 OK\r\n\r\n{keys}").unwrap();
+        }
+    });
+    let sandbox = gradhive_tests::Sandbox::default();
+    sandbox.write("token", "of the pod");
+    s3.put("train.csv", clicks(100, 1));
+    let variables = format!("{} AWS_ACCESS_KEY_ID= AWS_SECRET_ACCESS_KEY= {role}", s3.variables());
+    sandbox.run(&format!("{variables} gradhive inspect s3://bucket/train.csv")).expect(0, "");
 }

@@ -1,7 +1,8 @@
 //! A real S3 server behind a proxy that is slow, refuses, or fails.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -80,6 +81,60 @@ fn a_master_whose_requests_hang_goes_on_answering() {
 }
 
 #[test]
+fn a_master_is_not_replaced_while_a_request_hangs_at_its_start() {
+    let Some(s3) = S3Server::start() else { return };
+    let (sandbox, (hangs, seen)) = (with_clicks(200), switch());
+    hangs.store(true, SeqCst);
+    let variables = s3.behind_proxy(move |request| {
+        if request.starts_with("PUT /bucket/job/master.json") && seen.swap(false, SeqCst) {
+            sleep(Duration::from_secs(15));
+        }
+        None
+    });
+    let flags = "--silence-timeout 12s --max-relaunches 0";
+    sandbox.run(&format!("{variables} {JOB} {CLICKS} {flags}")).expect(0, "");
+    assert!(!hangs.load(SeqCst));
+}
+
+#[test]
+fn scale_waits_for_a_slow_store_and_is_carried_out_once() {
+    let Some(s3) = S3Server::start() else { return };
+    let (sandbox, (is_slow, seen)) = (with_clicks(2000), switch());
+    let variables = s3.behind_proxy(move |request| {
+        if request.starts_with("PUT /bucket/job/job.toml") && seen.load(SeqCst) {
+            sleep(Duration::from_secs(3));
+        }
+        None
+    });
+    let job = sandbox.spawn(&format!("{variables} {JOB} {CLICKS} {FOR_EVER}"));
+    await_training(&s3);
+    is_slow.store(true, SeqCst);
+    let scale = format!("{variables} gradhive scale s3://bucket/job --num-workers 2");
+    sandbox.spawn(&scale).wait().expect(0, "");
+    stop(&sandbox, &s3);
+    job.wait().expect(3, "");
+    assert_eq!(events(&s3).matches("scaling to").count(), 1);
+}
+
+#[test]
+fn a_job_that_is_scaled_below_its_min_workers_while_it_reads_its_data_starts() {
+    let Some(s3) = S3Server::start() else { return };
+    let (sandbox, (has_scaled, seen)) = (with_clicks(200), switch());
+    let variables = s3.behind_proxy(move |request| {
+        if request.starts_with("PUT /bucket/job/index.json") {
+            wait_until("it has been scaled", || seen.load(SeqCst).then_some(()));
+        }
+        None
+    });
+    let job = sandbox.spawn(&format!("{variables} {JOB} {CLICKS} --num-workers 2 --min-workers 2"));
+    job.await_output("live page");
+    let scale = format!("{variables} gradhive scale s3://bucket/job --num-workers 1");
+    sandbox.spawn(&scale).wait().expect(0, "");
+    has_scaled.store(true, SeqCst);
+    job.wait().expect(0, "");
+}
+
+#[test]
 fn workers_wait_for_servers_that_are_paused_for_a_slow_checkpoint() {
     let Some(s3) = S3Server::start() else { return };
     let (sandbox, (is_slow, seen)) = (with_clicks(400_000), switch());
@@ -118,6 +173,7 @@ fn an_outage_gives_status_1_and_expired_keys_are_named() {
     };
     let is_data = |request: &str| request.starts_with("GET /bucket/data/train.csv");
     train(s3.behind_proxy(move |request| is_data(request).then_some((503, "SlowDown"))))
+        .expect(1, "503")
         .expect(1, "run the same command again once the store answers");
     train(s3.behind_proxy(|_| Some((400, "ExpiredToken"))))
         .expect(2, "the S3 credentials have expired");
@@ -136,6 +192,9 @@ fn an_object_is_read_with_no_right_to_list_its_bucket_and_empty_variables_are_un
             sandbox.run(&format!("{variables} {empty} gradhive inspect s3://bucket/{key}"));
         assert!(inspected.expect(0, "").stdout.contains("rows: 100\n"));
     }
+    let moved = variables.replace("AWS_ENDPOINT_URL=", "AWS_ENDPOINT_URL= AWS_ENDPOINT=");
+    assert_ne!(moved, variables);
+    sandbox.run(&format!("{moved} gradhive inspect s3://bucket/data/train.csv")).expect(0, "");
     sandbox
         .run(&format!("{variables} gradhive inspect s3://bucket/data"))
         .expect(2, "S3 denies access");
@@ -171,27 +230,43 @@ fn an_export_that_fails_at_any_write_leaves_a_whole_model() {
     }
 }
 
-#[test]
-fn an_upload_may_take_longer_than_a_download_may_stall() {
-    let Some(s3) = S3Server::start() else { return };
-    let (sandbox, uploads) = (with_clicks(200), Arc::new(AtomicU32::new(0)));
-    let counted = uploads.clone();
+/// Trains a model whose one shard has layers of `width`, and holds up the first of its uploads.
+fn uploads_with_one_slow(width: u32) -> Option<Vec<String>> {
+    let s3 = S3Server::start()?;
+    let (sandbox, uploads) = (with_clicks(200), Arc::<Mutex<Vec<String>>>::default());
+    let noted = uploads.clone();
     let variables = s3.behind_proxy(move |request| {
-        let is_shard = request.starts_with("PUT") && request.contains("/shard-");
-        if is_shard && counted.fetch_add(1, SeqCst) == 0 {
-            sleep(Duration::from_secs(35));
+        if request.starts_with("PUT") && request.contains("/shard-") {
+            let mut noted = noted.lock().unwrap();
+            noted.push(request.to_owned());
+            let is_first = noted.len() == 1;
+            drop(noted);
+            sleep(Duration::from_secs(if is_first { 35 } else { 0 }));
         }
         None
     });
-    // Its one shard is of a few megabytes.
-    let job =
-        "gradhive train --job-dir s3://bucket/job --model-def dnn --model-params hidden=[600,600]";
-    sandbox.run(&format!("{variables} {job} {CLICKS} --num-ps-pods 1")).expect(0, "");
-    // The first weights and the last, and neither was sent again.
-    assert_eq!(uploads.load(SeqCst), 2);
+    let job = "gradhive train --job-dir s3://bucket/job --model-def dnn --num-ps-pods 1";
+    sandbox
+        .run(&format!("{variables} {job} {CLICKS} --model-params hidden=[{width},{width}]"))
+        .expect(0, "");
+    Some(uploads.lock().unwrap().clone())
 }
 
-/// Run alone with `--nocapture`, it prints the times that docs/performance.md gives.
+#[test]
+fn an_upload_may_take_longer_than_a_download_may_stall() {
+    let Some(uploads) = uploads_with_one_slow(600) else { return };
+    // The first weights and the last, and neither was sent again.
+    assert_eq!(uploads.len(), 2);
+}
+
+#[test]
+fn a_part_of_an_upload_may_take_longer_than_a_download_may_stall() {
+    let Some(uploads) = uploads_with_one_slow(2200) else { return };
+    assert!(uploads.iter().all(|request| request.contains("partNumber")), "{uploads:?}");
+    assert_eq!(BTreeSet::from_iter(&uploads).len(), uploads.len(), "{uploads:?}");
+}
+
+/// Run alone with `--nocapture`, it prints each request, and the times that docs/performance.md gives.
 #[test]
 fn a_job_asks_a_distant_store_a_few_times_for_each_epoch_and_each_second() {
     let Some(s3) = S3Server::start() else { return };
@@ -200,7 +275,10 @@ fn a_job_asks_a_distant_store_a_few_times_for_each_epoch_and_each_second() {
     for (number, delay_ms) in [0, 0, 50].into_iter().enumerate() {
         let (requests, start) = (Arc::new(AtomicU32::new(0)), Instant::now());
         let counted = requests.clone();
-        let variables = s3.behind_proxy(move |_| {
+        let variables = s3.behind_proxy(move |request| {
+            if delay_ms > 0 {
+                eprintln!("{:5} ms: {request}", start.elapsed().as_millis());
+            }
             counted.fetch_add(1, SeqCst);
             sleep(Duration::from_millis(delay_ms));
             None

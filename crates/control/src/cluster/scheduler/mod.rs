@@ -34,10 +34,10 @@ struct Member {
     progress: u64,
     pace: Duration,
     /// When its leases last changed.
-    dealt: Instant,
+    assigned: Instant,
     /// When it last moved, waited, or was handed work.
     moved: Instant,
-    /// It answers but doesn't compute, and gets nothing until it does.
+    /// It answers but doesn't compute. It is kept here only so that it doesn't join again while it is stuck.
     stalled: bool,
     /// It can't reach some server, and gets nothing until it can.
     cut_off: bool,
@@ -120,10 +120,10 @@ impl Scheduler {
         now: Instant,
     ) {
         for id in self.members.keys().copied().collect::<Vec<_>>() {
-            self.edit(id, |member| (member.leases, member.dealt) = (Vec::new(), now));
+            self.edit(id, |member| (member.leases, member.assigned) = (Vec::new(), now));
         }
         (self.waiting, self.policy) = (tasks.into_iter().collect(), policy);
-        self.deal(now);
+        self.assign_waiting(now);
     }
 
     /// Adds a worker, in place of any other process with its id.
@@ -138,7 +138,7 @@ impl Scheduler {
             heard: now,
             progress: 0,
             pace: Duration::ZERO,
-            dealt: now,
+            assigned: now,
             moved: now,
             stalled: false,
             cut_off: false,
@@ -147,7 +147,7 @@ impl Scheduler {
         };
         self.members.insert(id, member);
         self.edit(id, |_| ());
-        self.deal(now);
+        self.assign_waiting(now);
         self.share_lanes(now);
     }
 
@@ -156,11 +156,12 @@ impl Scheduler {
         let held = self.members.get(&id)?.leases.iter().map(|lease| lease.task.clone()).collect();
         self.take_back(id);
         self.members.remove(&id);
-        self.deal(now);
+        self.assign_waiting(now);
         Some(held)
     }
 
-    /// A heartbeat. Progress keeps leases alive, and so does waiting on servers.
+    /// A heartbeat. Progress keeps leases alive, and so does waiting on servers. A stalled worker that
+    /// moves again is told to join anew.
     pub(crate) fn hear(
         &mut self,
         worker: Identity,
@@ -172,9 +173,9 @@ impl Scheduler {
         (member.heard, member.pace) = (now, beat.pace);
         if std::mem::replace(&mut member.progress, beat.progress) != beat.progress || beat.waiting {
             member.moved = now;
-            if std::mem::take(&mut member.stalled) {
-                self.deal(now);
-                self.share_lanes(now);
+            if member.stalled {
+                self.members.remove(&worker.id);
+                return Err(Refusal::UnknownWorker);
             }
         }
         Ok(())
@@ -188,10 +189,10 @@ impl Scheduler {
         now: Instant,
     ) -> Option<Task> {
         let task = self.leases(worker).ok()?.1.iter().find(|held| held.id == lease)?.task.clone();
-        for holder in self.holders(&task) {
+        for holder in self.lessees(&task) {
             self.revoke(holder, &task, now);
         }
-        self.deal(now);
+        self.assign_waiting(now);
         Some(task)
     }
 
@@ -218,7 +219,7 @@ impl Scheduler {
                 Expiry::Stalled => drop(self.edit(id, |member| member.stalled = true)),
             }
         }
-        self.deal(now);
+        self.assign_waiting(now);
         lost
     }
 
@@ -229,7 +230,7 @@ impl Scheduler {
         };
         member.cut_off = cut_off;
         self.take_back(id);
-        self.deal(now);
+        self.assign_waiting(now);
         self.share_lanes(now);
         true
     }
@@ -239,7 +240,7 @@ impl Scheduler {
         Some(now.saturating_duration_since(self.members.get(&id)?.heard))
     }
 
-    fn deal(&mut self, now: Instant) {
+    fn assign_waiting(&mut self, now: Instant) {
         while let Some((held, id)) = self.loads().min() {
             // A second task lets a worker read ahead, but not while another might go without.
             let room = match self.policy {
@@ -289,7 +290,7 @@ impl Scheduler {
         let leases = self.edit(id, |member| std::mem::take(&mut member.leases));
         // To the front, so that a lost task doesn't hold up the next cut.
         for Lease { task, .. } in leases.into_iter().flatten().rev() {
-            if self.holders(&task).is_empty() {
+            if self.lessees(&task).is_empty() {
                 self.waiting.push_front(task);
             }
         }
@@ -298,12 +299,12 @@ impl Scheduler {
     fn revoke(&mut self, id: WorkerId, task: &Task, now: Instant) {
         self.edit(id, |member| {
             member.leases.retain(|lease| lease.task != *task);
-            member.dealt = now;
+            member.assigned = now;
         });
     }
 
     /// One worker, or two if the task is being run speculatively.
-    fn holders(&self, task: &Task) -> Vec<WorkerId> {
+    fn lessees(&self, task: &Task) -> Vec<WorkerId> {
         let holds = |member: &Member| member.leases.iter().any(|lease| lease.task == *task);
         self.members.iter().filter(|(_, member)| holds(member)).map(|(&id, _)| id).collect()
     }

@@ -41,7 +41,7 @@ impl Scheduler {
         let is_idle = |member: &Member| {
             member.leases.is_empty()
                 && member.is_responsive(now)
-                && now.saturating_duration_since(member.dealt) >= IDLE
+                && now.saturating_duration_since(member.assigned) >= IDLE
         };
         let idle: Vec<_> =
             self.members.iter().filter(|(_, member)| is_idle(member)).map(|(&id, _)| id).collect();
@@ -89,8 +89,8 @@ impl Scheduler {
         if self.policy != Policy::Lanes {
             return;
         }
-        for (task, holders) in self.holdings() {
-            if let [holder, helper] = holders[..]
+        for (task, lessees) in self.holdings() {
+            if let [holder, helper] = lessees[..]
                 && is_needless(&self.members[&holder], &self.members[&helper])
             {
                 self.revoke(helper, &task, now);
@@ -99,11 +99,11 @@ impl Scheduler {
     }
 
     fn unshared(&self) -> Vec<(WorkerId, Task)> {
-        let alone = self.holdings().into_iter().filter(|(_, holders)| holders.len() == 1);
-        alone.map(|(task, holders)| (holders[0], task)).collect()
+        let alone = self.holdings().into_iter().filter(|(_, lessees)| lessees.len() == 1);
+        alone.map(|(task, lessees)| (lessees[0], task)).collect()
     }
 
-    /// Each leased task with its holders, all in the order of their leases.
+    /// Each leased task with its lessees, all in the order of their leases.
     fn holdings(&self) -> Vec<(Task, Vec<WorkerId>)> {
         let all = self
             .members

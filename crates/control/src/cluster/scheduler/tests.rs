@@ -52,7 +52,9 @@ fn waiting_on_servers_keeps_a_lease_but_being_stuck_does_not() {
     assert_eq!(scheduler.expire(start + STALL), [(WorkerId(1), Expiry::Stalled, vec![lane(1)])]);
     assert_eq!((held(&scheduler, 0).len(), scheduler.workers()), (2, 1));
 
-    scheduler.hear(worker(1), &beat(1, false), start + STALL).unwrap();
+    let awake = scheduler.hear(worker(1), &beat(1, false), start + STALL);
+    assert_eq!(awake, Err(Refusal::UnknownWorker));
+    scheduler.join(worker(1), start + STALL);
     assert_eq!(held(&scheduler, 1).len(), 1);
 }
 
@@ -151,7 +153,7 @@ proptest! {
                 }
             }
             let leased: std::collections::HashSet<Task> = (0..4).flat_map(|id| held(&scheduler, id)).map(|lease| lease.task).collect();
-            prop_assert!(leased.iter().all(|task| scheduler.holders(task).len() <= 2));
+            prop_assert!(leased.iter().all(|task| scheduler.lessees(task).len() <= 2));
             let all: Vec<Task> = leased.into_iter().chain(scheduler.waiting.clone()).chain(done.clone()).collect();
             prop_assert!(all.len() == 9 && (0..9).all(|n| all.contains(&lane(n))), "{all:?}");
             let idle = scheduler.loads().any(|(held, _)| held == 0 || policy == Policy::Lanes);

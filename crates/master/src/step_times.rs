@@ -8,7 +8,7 @@ use gradhive_rpc::proto::StepTimes;
 use gradhive_storage::Breakdown;
 
 #[derive(Debug, Default)]
-pub(crate) struct Timesheet {
+pub(crate) struct StepTimeTotals {
     /// The incarnation that has each id, with its latest totals.
     present: BTreeMap<WorkerId, (u64, StepTimes)>,
     /// Of those that were replaced.
@@ -26,7 +26,7 @@ fn sum(a: StepTimes, b: StepTimes) -> StepTimes {
     }
 }
 
-impl Timesheet {
+impl StepTimeTotals {
     /// Takes a member's totals. Heartbeats and reports may overtake each other.
     pub(crate) fn note(&mut self, worker: Identity, totals: Option<StepTimes>) {
         let (incarnation, known) = self.present.entry(worker.id).or_default();
@@ -58,14 +58,14 @@ mod tests {
 
     #[test]
     fn late_totals_are_dropped_and_a_replaced_workers_still_count() {
-        let mut sheet = Timesheet::default();
-        assert_eq!(sheet.breakdown(), None);
+        let mut all = StepTimeTotals::default();
+        assert_eq!(all.breakdown(), None);
         for (id, incarnation, minibatches, compute_s) in
             [(0, 1, 2, 1.0), (0, 1, 1, 9.0), (0, 2, 1, 2.0), (1, 1, 5, 1.0)]
         {
             let totals = StepTimes { minibatches, compute_s, ..Default::default() };
-            sheet.note(Identity { id: WorkerId(id), incarnation }, Some(totals));
+            all.note(Identity { id: WorkerId(id), incarnation }, Some(totals));
         }
-        assert_eq!(sheet.breakdown().unwrap().compute, 500.0);
+        assert_eq!(all.breakdown().unwrap().compute, 500.0);
     }
 }
