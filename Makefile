@@ -26,15 +26,21 @@ PYTEST := "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
 SCORES := examples::frappe examples::fashion_mnist
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build libtorch demo wheel python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
+.PHONY: build check-machine libtorch demo wheel python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
 
-build: libtorch
+build: check-machine libtorch
 	cargo build $(CARGO_FLAGS)
+
+check-machine:
+	@$(PYTHON) scripts/check_machine.py
 
 libtorch:
 	@$(PYTHON) scripts/find_libtorch.py > /dev/null
 
-demo: build
+# Only the programs that a job runs. With --workspace a later `make build` reuses all of this.
+demo: check-machine
+	@$(PYTHON) scripts/find_libtorch.py --to-run-here > /dev/null
+	cargo build $(CARGO_FLAGS) $(addprefix --bin=gradhive,-master -ps -worker) --bin=gradhive
 	"$(BIN)/gradhive" train examples/census.toml
 
 test-tools:

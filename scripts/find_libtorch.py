@@ -5,11 +5,13 @@ Looks at $LIBTORCH, then this Python's torch, then gradhive's cache.
 """
 
 import argparse
+import ctypes.util
 import fcntl
 import importlib.util
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 CARGO_CONFIG = ROOT / ".cargo" / "config.toml"
 MARK = "# Written by scripts/find_libtorch.py.\n"
+CPU_GB, WHOLE_GB = 1.3, 5
 VERSION_HEADERS = ("torch/headeronly/version.h", "torch/csrc/api/include/torch/version.h")
 
 
@@ -67,27 +70,46 @@ def from_this_python(wanted: str) -> Path | None:
     return None
 
 
-def from_cache(wanted: str) -> Path:
+def run_or_exit(*command: str | Path) -> None:
+    if subprocess.run(command, stdout=sys.stderr).returncode:
+        sys.exit(
+            f"error: `{' '.join(map(str, command))}` failed. On Debian and Ubuntu it needs "
+            f"python3-venv. Or set LIBTORCH to a copy of libtorch {wanted_version()}."
+        )
+
+
+def install(venv: Path, wanted: str, *, only_cpu: bool) -> None:
+    """With `only_cpu` Rust workers can run, but Python can't import torch."""
+    needed_gb = CPU_GB if only_cpu else WHOLE_GB
+    if (free := shutil.disk_usage(venv.parent).free / 1e9) < needed_gb:
+        sys.exit(
+            f"error: torch needs {needed_gb} GB in {venv.parent}, which has {free:.1f} GB free; "
+            "make room, or point XDG_CACHE_HOME at another disk"
+        )
+    print(f"Installing torch {wanted} into {venv} (about {needed_gb} GB, once)", file=sys.stderr)
+    run_or_exit(sys.executable, "-m", "venv", venv)
+    pip: list[str | Path] = [venv / "bin" / "pip", "install", "--quiet", "--no-cache-dir"]
+    if not only_cpu:
+        return run_or_exit(*pip, f"torch=={wanted}", "numpy")
+    run_or_exit(*pip, "--no-deps", "--no-compile", f"torch=={wanted}")
+    # Even its CPU half is linked to two small CUDA libraries, if it was built for CUDA.
+    metadata = next(venv.glob("lib/python*/site-packages/torch-*.dist-info/METADATA")).read_text()
+    if toolkit := re.search(r"^Requires-Dist: cuda-toolkit\[.*\](==[\d.]+)", metadata, re.M):
+        run_or_exit(*pip, "--no-warn-conflicts", f"cuda-toolkit[cudart,cupti]{toolkit[1]}")
+
+
+def from_cache(wanted: str, *, only_cpu: bool) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradhive"
     cache.mkdir(parents=True, exist_ok=True)
     venv = cache / f"torch-{wanted}"
-    # Written last, so that an interrupted install is finished rather than used.
-    complete = venv / "complete"
+    # One is written last, so that an interrupted install is finished rather than used.
+    whole = venv / "complete"
+    enough = venv / "complete-for-cpu" if only_cpu else whole
     with open(cache / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not complete.exists():
-            print(f"Installing torch {wanted} into {venv} (about 5 GB, once)", file=sys.stderr)
-            pip = [str(venv / "bin" / "pip"), "install", "--quiet", "--no-cache-dir"]
-            for command in (
-                [sys.executable, "-m", "venv", str(venv)],
-                [*pip, f"torch=={wanted}", "numpy"],
-            ):
-                if subprocess.run(command, stdout=sys.stderr).returncode:
-                    sys.exit(
-                        f"error: `{' '.join(command)}` failed. On Debian and Ubuntu it needs "
-                        f"python3-venv. Or set LIBTORCH to a copy of libtorch {wanted}."
-                    )
-            complete.touch()
+        if not (whole.exists() or enough.exists()):
+            install(venv, wanted, only_cpu=only_cpu)
+            enough.touch()
     return next(venv.glob("lib/python*/site-packages/torch"))
 
 
@@ -119,15 +141,19 @@ def tell_cargo(libtorch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", action="store_true", help="print the Python that has torch")
-    wants_python = parser.parse_args().python
+    parser.add_argument(
+        "--to-run-here", action="store_true", help="leave out CUDA if there is no driver for it"
+    )
+    args = parser.parse_args()
+    only_cpu = args.to_run_here and not ctypes.util.find_library("cuda")
     wanted = wanted_version()
     if os.environ.get("LIBTORCH"):
         libtorch = from_variable(Path(os.environ["LIBTORCH"]), wanted)
     else:
-        libtorch = from_this_python(wanted) or from_cache(wanted)
+        libtorch = from_this_python(wanted) or from_cache(wanted, only_cpu=only_cpu)
     libtorch = libtorch.resolve()
     tell_cargo(libtorch)
-    print(python_with_torch(libtorch) if wants_python else libtorch)
+    print(python_with_torch(libtorch) if args.python else libtorch)
 
 
 if __name__ == "__main__":

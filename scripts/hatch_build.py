@@ -3,7 +3,6 @@
 import json
 import os
 import runpy
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -28,8 +27,6 @@ class Programs(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
             sys.exit("error: gradhive has no editable install; leave out -e")
-        if not shutil.which("cargo"):
-            sys.exit("error: building gradhive needs Rust, and cargo is not on PATH")
         variables = dict(os.environ)
         # pip hides the environment's own packages from a build.
         own = Path(sysconfig.get_path("platlib"), "torch")
@@ -43,6 +40,7 @@ class Programs(BuildHookInterface):
                 sys.exit(f"error: `{' '.join(map(str, command))}` failed")
             return done.stdout
 
+        run(sys.executable, FINDER.with_name("check_machine.py"))
         run(sys.executable, FINDER)
         run("cargo", "build", "--release", "--workspace", "--locked")
         workspace = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1"))
