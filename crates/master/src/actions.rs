@@ -108,9 +108,7 @@ impl Executor {
 
     fn start(&mut self, request: Request) -> BoxFuture<'static, Result<Answer>> {
         match request {
-            Request::Store(operation) => {
-                self.master.store.run(|store| store.run(operation)).boxed()
-            }
+            Request::Store(operation) => self.master.store.carry_out(operation),
             Request::Bulk(work) => bulk(self.master.clone(), self.data.clone(), work).boxed(),
             Request::Call(generation, to, call) => {
                 let peer = self.connect(generation, to);

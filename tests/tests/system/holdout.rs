@@ -118,3 +118,20 @@ fn a_job_of_a_moment_has_a_loss_curve() {
     assert!((5..=51).contains(&lines.len()), "{}", lines.len());
     assert_eq!(lines.last().unwrap()["model_version"], 2500);
 }
+
+#[test]
+fn a_stop_leaves_no_hole_in_the_curve() {
+    let sandbox = with_clicks(50_000);
+    let job = sandbox.spawn(&format!(
+        "gradhive train --job-dir job --model-def dnn {CLICKS} --minibatch-size 1"
+    ));
+    sandbox.await_training("job");
+    let version = || sandbox.live_status("job")["model_version"].as_u64();
+    let seen =
+        gradhive_tests::wait_until("it is under way", || version().filter(|&step| step > 2500));
+    sandbox.spawn("gradhive stop job").wait().expect(0, "");
+    job.wait().expect(3, "");
+    // A line is due every 1,000 steps.
+    let last = sandbox.metrics("job", "train").pop().unwrap()["model_version"].as_u64().unwrap();
+    assert!(last + 1000 > seen, "{last} and {seen}");
+}

@@ -298,8 +298,12 @@ fn report(job: &mut Job, run: &mut Run, found: &Found) -> Result<(), Error> {
     let redone = if found.is_adopted { 0 } else { found.reached.saturating_sub(version) };
     let is_first = !std::mem::replace(&mut run.rollbacks.has_recovered, true);
     let holders = count(run.holders.len() as u64, if on_workers { "worker" } else { "server" });
+    // If the master was lost together with the holders, nothing shows how far they had got.
+    let is_least = is_first && found.was_running;
     let cost = match redone {
+        0 if is_least => "any later steps will be redone".to_owned(),
         0 => "no step is redone".to_owned(),
+        _ if is_least => format!("at least {} will be redone", count(redone, "step")),
         _ => format!("{} will be redone", count(redone, "step")),
     };
     let news = match (found.is_adopted, is_first) {

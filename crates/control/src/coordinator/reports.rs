@@ -17,7 +17,6 @@ const SHORTEST_PERIOD: Duration = Duration::from_secs(5);
 const PERIODS: u32 = 1000;
 /// A job gets about this many lines or more, however short it is, so that its loss makes a curve.
 const FEWEST_LINES: u64 = 50;
-const STORE_EVERY: Duration = Duration::from_secs(1);
 
 /// The time since the last line, or the last cut, and where the servers stood then.
 #[derive(Debug)]
@@ -41,14 +40,11 @@ impl Period {
 #[derive(Debug)]
 pub(super) struct Reports {
     period: Period,
-    /// In S3 each write is a round trip, so lines that come quickly are stored together.
-    unstored: Vec<MetricsLine>,
-    stored_at: Instant,
 }
 
 impl Reports {
     pub(super) fn new(applied: &Applied, position: &Position, now: Instant) -> Self {
-        Self { period: Period::new(applied, position, now), unstored: Vec::new(), stored_at: now }
+        Self { period: Period::new(applied, position, now) }
     }
 
     /// The step at which the next line is due, unless time calls for it sooner.
@@ -63,15 +59,10 @@ impl Reports {
         if is_at_cut || is_due || now - self.period.start.at >= longest {
             self.add_line(job, run, position);
         }
-        if !self.unstored.is_empty() && (is_at_cut || now - self.stored_at >= STORE_EVERY) {
-            let lines = std::mem::take(&mut self.unstored);
-            job.outbox.store_in_background(StoreOp::AddMetrics(lines));
-            self.stored_at = now;
-        }
     }
 
     /// Ends the period with a line and begins the next, unless nothing was trained in it.
-    fn add_line(&mut self, job: &Job, run: &Run, position: &Position) {
+    fn add_line(&mut self, job: &mut Job, run: &Run, position: &Position) {
         let (applied, now) = (&position.least, job.clock.real);
         let Some(loss) = self.period.start.loss_until(applied) else { return };
         let ended = std::mem::replace(&mut self.period, Period::new(applied, position, now));
@@ -94,7 +85,7 @@ impl Reports {
             staleness: (pushes > 0).then(|| stale_steps as f64 / pushes as f64),
             table_rows: tables.zip(position.rows.iter().copied()).collect(),
         };
-        self.unstored.push(MetricsLine::Train(line));
+        job.outbox.store_in_background(StoreOp::AddMetrics(vec![MetricsLine::Train(line)]));
     }
 }
 
