@@ -13,7 +13,7 @@ use gradhive_rpc::Servers;
 use gradhive_storage::{Export, ExportWriter, TablePart};
 use tokio::sync::mpsc;
 
-use crate::store::StoreThread;
+use crate::store_thread::StoreThread;
 
 /// The master holds a little more than this in memory. A single dense tensor may be larger.
 const FILE_BYTES: usize = 256 << 20;

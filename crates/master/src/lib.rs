@@ -20,6 +20,7 @@ mod service;
 mod status;
 mod step_times;
 mod store;
+mod store_thread;
 
 pub use calls::{holding, observation};
 pub use role::{Args, run};

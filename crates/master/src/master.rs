@@ -23,7 +23,8 @@ use crate::events::EventLog;
 use crate::monitor::Monitor;
 use crate::predictions::Predictions;
 use crate::step_times::StepTimeTotals;
-use crate::store::{JobStore, StoreThread};
+use crate::store::JobStore;
+use crate::store_thread::StoreThread;
 
 /// What [`crate::actions`] is given to do, in order.
 pub(crate) enum Queued {

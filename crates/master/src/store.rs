@@ -1,16 +1,12 @@
 //! Carries out the coordinator's operations on the job's folder, one at a time and in order.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use gradhive_control::{Answer, Opened, Rewound, Source, StoreOp};
 use gradhive_core::{Error, Generation, Result};
 use gradhive_storage::{
     Checkpoint, Export, ExportWriter, JobFolder, LeaderLease, MetricsLine, Saved, Unusable,
 };
-use parking_lot::Mutex;
-use tokio::sync::oneshot;
 
 /// Whatever follows `metrics.jsonl`: the live page and TensorBoard's files.
 pub trait Curves: Send + Sync {
@@ -121,50 +117,4 @@ fn source_of(saved: &Saved) -> Source {
         }
     };
     Source { folder: saved.folder().to_owned(), manifest: saved.model().clone(), checkpoint_steps }
-}
-
-type Work = Box<dyn FnOnce(&mut JobStore) + Send>;
-
-/// A [`JobStore`] on a thread of its own, which is free to block.
-pub(crate) struct StoreThread {
-    queue: mpsc::Sender<Work>,
-    /// Lines of `metrics.jsonl` that are waiting for their turn.
-    lines: Arc<Mutex<Vec<MetricsLine>>>,
-}
-
-impl StoreThread {
-    pub(crate) fn start(mut store: JobStore) -> Self {
-        let (sender, inbox) = mpsc::channel::<Work>();
-        std::thread::spawn(move || inbox.into_iter().for_each(|work| work(&mut store)));
-        Self { queue: sender, lines: Arc::default() }
-    }
-
-    /// Puts `operation` in the queue. Lines of metrics that come faster than the store takes them are
-    /// written together, so that they don't hold up the journal.
-    pub(crate) fn carry_out(&self, operation: StoreOp) -> BoxFuture<'static, Result<Answer>> {
-        let StoreOp::AddMetrics(lines) = operation else {
-            return self.run(|store| store.run(operation)).boxed();
-        };
-        let waiting = self.lines.clone();
-        waiting.lock().extend(lines);
-        let write_waiting = move |store: &mut JobStore| {
-            let lines = std::mem::take(&mut *waiting.lock());
-            match lines.is_empty() {
-                true => store.check().map(|()| Answer::Done),
-                false => store.run(StoreOp::AddMetrics(lines)),
-            }
-        };
-        self.run(write_waiting).boxed()
-    }
-
-    /// Puts `work` in the queue now. It runs whether or not the future is awaited.
-    pub(crate) fn run<T, F>(&self, work: F) -> impl Future<Output = Result<T>> + use<T, F>
-    where
-        T: Send + 'static,
-        F: FnOnce(&mut JobStore) -> Result<T> + Send + 'static,
-    {
-        let (sender, outcome) = oneshot::channel();
-        let _ = self.queue.send(Box::new(|store| drop(sender.send(work(store)))));
-        async { outcome.await.map_err(|_| Error::failed("work on the job's folder panicked"))? }
-    }
 }
