@@ -91,7 +91,7 @@ def install(venv: Path, wanted: str, *, only_cpu: bool) -> None:
     pip: list[str | Path] = [venv / "bin" / "pip", "install", "--quiet", "--no-cache-dir"]
     if not only_cpu:
         return run_or_exit(*pip, f"torch=={wanted}", "numpy")
-    run_or_exit(*pip, "--no-deps", "--no-compile", f"torch=={wanted}")
+    run_or_exit(*pip, "--no-deps", f"torch=={wanted}")
     # Even its CPU half is linked to two small CUDA libraries, if it was built for CUDA.
     metadata = next(venv.glob("lib/python*/site-packages/torch-*.dist-info/METADATA")).read_text()
     if toolkit := re.search(r"^Requires-Dist: cuda-toolkit\[.*\](==[\d.]+)", metadata, re.M):
