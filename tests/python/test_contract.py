@@ -135,6 +135,39 @@ def test_a_plugin_keeps_its_weights_wherever_it_puts_a_new_feature(template):
     assert after["norm.bias"].tolist() == [before["norm.bias"].item(), 0]
 
 
+@pytest.mark.parametrize(
+    ("through", "dense", "sparse", "sources"),
+    [
+        ("norm", "age,price,day", "user_id,item_id", [0, 1, None, 2, 3, 4, 5, None, None, None, None]),
+        ("sigmoid", "age,price,day", "item_id", [0, 1, None, 2, 3, 4, 5]),
+        ("norm+gelu", "price,day", "item_id", [0, None, 2, 3, 4, 5]),
+    ],
+)
+def test_weights_behind_a_layer_norm_or_an_activation_are_kept(
+    template, through, dense, sparse, sources
+):
+    table = pd.read_csv(template / "data/train.csv")
+    table = table.assign(age=table.index % 50 / 7, day=table.index % 31 / 3)
+    common = dict(training_data=table, label="clicked", model_zoo=ZOO, model_def="models.Behind")
+    common["model_params"] = {"through": through}
+    first = gradhive.train(dense_features="price,age", sparse_features="item_id", **common)
+    second = gradhive.train(
+        dense_features=dense,
+        sparse_features=sparse,
+        checkpoint_dir_for_init=first.job_dir,
+        allow_partial_init=True,
+        optimizer="sgd(lr=0)",
+        max_steps=1,
+        **common,
+    )
+    before, after = first.load().state_dict(), second.load().state_dict()
+    for name, kept in [("deep.0.weight", []), ("head.weight", range(6, 306))]:
+        old = before[name].T
+        columns = [0 * old[0] if at is None else old[at] for at in [*sources, *kept]]
+        assert torch.equal(after[name].T, torch.stack(columns)), name
+    assert torch.equal(after["deep.0.bias"], before["deep.0.bias"])
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_large_label_is_scaled_once_and_an_export_says_how(by_hand):
     sizes = np.random.default_rng(0).uniform(-1, 1, 2000)

@@ -32,6 +32,10 @@ impl<'a> Probe<'a> {
         Self { spec: engine.spec().clone(), first: engine.dense_mut().to_vec(), engine }
     }
 
+    pub(crate) fn spec(&self) -> &ModelSpec {
+        &self.spec
+    }
+
     /// A random minibatch, in which each dense feature is within ± its `size`. No two sparse
     /// features have an id in common: see [`sparse_feature_of`].
     pub(crate) fn make_up(

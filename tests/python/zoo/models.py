@@ -251,6 +251,24 @@ class Mixed(nn.Module):
         return self.layers(torch.cat([self.norm(cx.dense()), cx.table("embedding").flatten(1)], 1))
 
 
+class Behind(nn.Module):
+    """Its inputs pass through something that doesn't leave a zero as it is."""
+
+    def __init__(self, setup, through, dim=4):
+        super().__init__()
+        setup.table("embedding", dim, setup.schema.sparse_names)
+        setup.optimizer("adam(lr=0.01)")
+        inputs = setup.schema.dense_width + dim * len(setup.schema.sparse)
+        kinds = {"norm": nn.LayerNorm(inputs), "sigmoid": nn.Sigmoid(), "gelu": nn.GELU()}
+        self.before = nn.Sequential(*(kinds[name] for name in through.split("+")))
+        self.deep = nn.Sequential(nn.Linear(inputs, 300), nn.ReLU())
+        self.head = nn.Linear(inputs + 300, 1)
+
+    def forward(self, batch, cx):
+        inputs = self.before(torch.cat([cx.dense(), cx.table("embedding").flatten(1)], 1))
+        return self.head(torch.cat([inputs, self.deep(inputs)], 1))
+
+
 class Prices(nn.Module):
     def __init__(self, setup, by_hand=False):
         super().__init__()

@@ -61,7 +61,7 @@ pub(super) fn check(
         lines.push(format!(
             "warning: the changed features don't account for the new shape of {}, so what was \
              learnt there is lost; to keep it, change nothing but the features, and have the \
-             model pass them to a linear layer before any activation or LayerNorm",
+             model pass them to a linear layer before any dropout",
             list_mismatches(&lost)
         ));
     }
