@@ -11,8 +11,11 @@ use tonic::Status;
 
 use crate::shard::Shard;
 
-/// Memory is measured each time the tables have grown by this much.
+/// The least that the tables grow by between two measurements of free memory.
 const STEP_BYTES: u64 = 4 << 20;
+/// A measurement holds up the server for milliseconds. So the next waits until the tables have taken
+/// one in this many of the free bytes, which is soon enough with dozens of servers on one machine.
+const PARTS_OF_FREE: u64 = 64;
 /// Left for calls in flight.
 const RESERVE_BYTES: u64 = 64 << 20;
 
@@ -21,8 +24,14 @@ const RESERVE_BYTES: u64 = 64 << 20;
 pub(crate) struct Headroom {
     /// The most that they can have grown since they were last added up, which takes every lock.
     uncounted_bytes: AtomicU64,
-    /// Their size when memory was last found to be enough.
-    measured_at_bytes: Mutex<u64>,
+    last: Mutex<Measurement>,
+}
+
+/// The last time that memory was found to be enough.
+#[derive(Default)]
+struct Measurement {
+    table_bytes: u64,
+    free_bytes: u64,
 }
 
 impl Headroom {
@@ -41,11 +50,11 @@ impl Headroom {
     /// Fails if free memory is under the reserve plus twice the growth since the last check.
     /// The rows that are copied for a checkpoint count as growth.
     pub(crate) fn check(&self, shard: &Shard) -> Result<(), Status> {
-        let mut measured_at = self.measured_at_bytes.lock();
+        let mut last = self.last.lock();
         let bytes: u64 = shard.tables().iter().map(TableShard::bytes).sum();
-        *measured_at = bytes.min(*measured_at);
-        let growth = bytes - *measured_at;
-        if growth < STEP_BYTES {
+        last.table_bytes = bytes.min(last.table_bytes);
+        let growth = bytes - last.table_bytes;
+        if growth < STEP_BYTES.max(last.free_bytes / PARTS_OF_FREE) {
             return Ok(());
         }
         let needed = RESERVE_BYTES + 2 * growth;
@@ -54,8 +63,8 @@ impl Headroom {
             Some(free) if free < needed && bytes >= RESERVE_BYTES => {
                 Err(out_of_memory(shard, free))
             }
-            _ => {
-                *measured_at = bytes;
+            free => {
+                *last = Measurement { table_bytes: bytes, free_bytes: free.unwrap_or(0) };
                 Ok(())
             }
         }

@@ -23,6 +23,7 @@ mod server;
 mod service;
 mod shard;
 mod threads;
+mod waiters;
 
 pub use allreduce::{Round, Slice};
 pub use background::{BackgroundTask, Storage};

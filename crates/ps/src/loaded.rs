@@ -12,7 +12,6 @@ use gradhive_rpc::proto::exchange_response::{self, Outcome};
 use gradhive_rpc::proto::{Chunk, exchange_request};
 use gradhive_storage::{ShardFile, Unusable};
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tonic::Status;
 
@@ -25,6 +24,7 @@ use crate::reply::ReplyChunks;
 use crate::request::{Exchange, Pull};
 use crate::saving::{self, Snapshot};
 use crate::shard::{Readiness, Shard};
+use crate::waiters::Waiters;
 
 /// Rows kept for a checkpoint may take this part of the tables' memory, or this many bytes.
 const KEPT_SHARE: usize = 8;
@@ -35,8 +35,7 @@ pub struct Loaded {
     pub(crate) loaded_in: Generation,
     /// Its part of the model.
     pub shard: Shard,
-    /// Follows the shard's, for those who wait.
-    version: watch::Sender<u64>,
+    waiters: Waiters,
     restoring: Mutex<Option<BackgroundTask<()>>>,
     saving: Mutex<Option<BackgroundTask<ShardFile>>>,
     /// The most that rows kept for a checkpoint may take.
@@ -52,7 +51,7 @@ impl Loaded {
         let (restoring, saving, room_bytes, headroom, retired, group) = Default::default();
         Self {
             loaded_in,
-            version: watch::Sender::new(shard.version()),
+            waiters: Waiters::new(shard.version()),
             shard,
             restoring,
             saving,
@@ -116,16 +115,13 @@ impl Loaded {
 
     /// Wakes those who wait for the steps that were just applied.
     pub(crate) fn announce(&self) {
-        self.version.send_if_modified(|told| {
-            let version = self.shard.version();
-            version > *told && std::mem::replace(told, version) != version
-        });
+        self.waiters.reach(self.shard.version());
     }
 
     /// Makes all that hold it let go, so that its memory is free for the next.
     pub(crate) fn retire(&self) {
         self.retired.store(true, Relaxed);
-        self.version.send_replace(u64::MAX);
+        self.waiters.reach(u64::MAX);
         self.leave_group();
     }
 
@@ -135,9 +131,7 @@ impl Loaded {
     }
 
     pub(crate) async fn await_version(&self, wanted: u64, longest: Duration) {
-        let mut versions = self.version.subscribe();
-        let _ =
-            tokio::time::timeout(longest, versions.wait_for(|&version| version >= wanted)).await;
+        let _ = tokio::time::timeout(longest, self.waiters.wait_for(wanted)).await;
     }
 
     /// Slows training to the pace of the disk, when a checkpoint would otherwise outgrow memory.
