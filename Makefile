@@ -26,7 +26,7 @@ PYTEST := "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
 SCORES := examples::frappe examples::fashion_mnist
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build check-machine libtorch demo wheel python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
+.PHONY: build check-machine libtorch demo wheel python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
 
 build: check-machine libtorch
 	cargo build $(CARGO_FLAGS)
@@ -126,6 +126,10 @@ fuzz: libtorch
 
 bench: python-env
 	$(WITH_PYTHON) $(TORCH_PYTHON) benches/compare.py "$(BIN)" $(ARGS)
+
+# OTHER is a folder with the programs of another commit.
+bench-against: build
+	$(TORCH_PYTHON) benches/two_builds.py "$(BIN)" "$(OTHER)" $(ARGS)
 
 bench-parts: build
 	cargo bench --workspace --locked --bench parts -- $(ARGS)
