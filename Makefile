@@ -12,6 +12,7 @@ TAG ?= dev
 BASE ?= debian:bookworm-slim
 VARIANT ?= cpu
 BUILDER ?= docker build
+TORCHES ?= 2.6.0 newest
 LIBTORCH_DIR = "$$($(PYTHON) scripts/find_libtorch.py)"
 TORCH_PYTHON = "$$($(PYTHON) scripts/find_libtorch.py --python)"
 CARGO_FLAGS := --release --workspace --locked
@@ -19,6 +20,7 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradhive
 LINT_ENV := $(CACHE)/lint-$(shell cksum < scripts/lint-requirements.txt | cut -d' ' -f1)
 TEST_TOOLS := $(CACHE)/test-$(shell cksum < scripts/test-requirements.txt | cut -d' ' -f1)
 DIST := $(BIN)/dist
+TEST_DIST := $(BIN)/test-dist
 PYTHON_ENV := $(abspath $(BIN))/python
 INTEGRATIONS_ENV := $(abspath $(BIN))/integrations
 PYTEST := "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
@@ -26,7 +28,7 @@ PYTEST := "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
 SCORES := examples::frappe examples::fashion_mnist
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build check-machine libtorch demo wheel python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
+.PHONY: build check-machine libtorch demo wheel test-wheel test-torches python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
 
 build: check-machine libtorch
 	cargo build $(CARGO_FLAGS)
@@ -51,8 +53,13 @@ wheel: build
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(DIST)" .
 	@echo "Built $$(ls "$(DIST)"/*.whl)"
 
-python-env: wheel
-	scripts/install_python.sh $(TORCH_PYTHON) "$(PYTHON_ENV)" "$(DIST)" scripts/python-requirements.txt
+# The same without libtorch, which the tests' environments have.
+test-wheel: build
+	rm -rf "$(TEST_DIST)"
+	GRADHIVE_WHEEL_FOR_TESTS=1 $(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(TEST_DIST)" .
+
+python-env: test-wheel
+	scripts/install_python.sh $(TORCH_PYTHON) "$(PYTHON_ENV)" "$(TEST_DIST)" scripts/python-requirements.txt
 
 # Many tests spend their time waiting for a timeout, so more of them run at once than there are cores.
 test: build test-tools test-python
@@ -63,7 +70,7 @@ test: build test-tools test-python
 test-python: python-env
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" crates/python/gradhive crates/cli/templates/python/model.py benches/zoo examples/finetune examples/mlflow
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" examples/two_tower
-	$(PYTEST) -n 2 --dist worksteal -m 'not scores and not template' $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m 'not scores and not template and not other_torch' $(ARGS)
 
 # ONLY picks Rust tests by a part of their names, and leaves out the Python one.
 test-scores: python-env
@@ -73,10 +80,14 @@ test-scores: python-env
 test-template: python-env
 	$(PYTEST) -m template
 
-test-all: lint test test-scores test-template test-integrations test-cluster
+test-all: lint test test-scores test-template test-torches test-integrations test-cluster
 
-integrations-env: wheel
-	scripts/install_python.sh $(TORCH_PYTHON) "$(INTEGRATIONS_ENV)" "$(DIST)" scripts/integration-requirements.txt
+# Each version of torch gets an environment of several gigabytes, which is kept.
+test-torches: wheel
+	$(foreach torch,$(TORCHES),scripts/test_beside_torch.sh "$(PYTHON)" $(torch) "$(abspath $(BIN))" "$(DIST)" &&) true
+
+integrations-env: test-wheel
+	scripts/install_python.sh $(TORCH_PYTHON) "$(INTEGRATIONS_ENV)" "$(TEST_DIST)" scripts/integration-requirements.txt
 
 # ONLY picks tests as pytest's -k does. Horovod takes minutes to compile, so it is left alone unless it may be picked.
 test-integrations: integrations-env test-tools

@@ -15,6 +15,7 @@ ZOO = Path(__file__).parent / "zoo"
 def pytest_configure(config):
     config.addinivalue_line("markers", "scores: trains on real data; `make test-scores` runs it")
     config.addinivalue_line("markers", "template: compiles a crate; `make test-template` runs it")
+    config.addinivalue_line("markers", "other_torch: needs one; `make test-torches` runs it")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """A plugin's mistakes, as its author sees them."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -8,7 +9,6 @@ import pytest
 from conftest import ZOO, run
 
 import gradhive
-from gradhive import _native
 
 
 @pytest.mark.parametrize(
@@ -56,19 +56,28 @@ def test_zoo_list_names_models_without_running_their_modules():
     assert "models.Raises" in listed and "models.explode" not in listed
 
 
-def test_another_torch_is_refused_with_both_versions_and_the_fix(job):
-    both = r"is torch 2\.9\.1, but this gradhive needs (\S+); run `pip install torch==\1`"
-    with pytest.raises(gradhive.Error, match=both):
-        _native.check_torch("2.9.1", Path("torch"))
+def test_a_torch_that_is_too_old_is_refused(job):
+    Path("sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'gradhive.worker' in sys.orig_argv:\n"
+        "    import torch\n"
+        "    torch.__version__ = type(torch.__version__)('2.5.1')\n"
+    )
+    env = {**os.environ, "PYTHONPATH": os.getcwd()}
+    said = run("gradhive", "train", *job("models.Base"), code=2, env=env).stderr
+    assert "is torch 2.5.1, but Python models need 2.6 or later; run `pip install" in said
+
+
+def test_a_libtorch_of_another_version_is_refused_with_both_and_the_fix(job):
     header = Path("torch/include/torch/headeronly/version.h")
     header.parent.mkdir(parents=True)
     parts = {"MAJOR": 2, "MINOR": 9, "PATCH": 1}.items()
     header.write_text("".join(f"#define TORCH_VERSION_{part} {n}\n" for part, n in parts))
-    Path("torch/__init__.py").touch()
     data = f"--training-data={Path(job('')[0]).parent}/data"
     args = ["train", "--model-def=lr", data, "--label=clicked"]
-    done = run("gradhive", *args, code=2, env={**os.environ, "PYTHONPATH": os.getcwd()})
-    assert "is torch 2.9.1, but this gradhive needs" in done.stderr
+    done = run("gradhive", *args, code=2, env={**os.environ, "GRADHIVE_LIBTORCH": "torch"})
+    both = r"is torch 2\.9\.1, but built-in and Rust models need (\S+); run `pip .* torch==\1`"
+    assert re.search(both, done.stderr), done.stderr
 
 
 def test_a_script_that_workers_would_run_again_is_refused(template):

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use gradhive_core::settings::{JobFile, JobFlags, Launcher, LogFormat, Settings, normalize_args};
+use gradhive_core::settings::{Device, JobFile, JobFlags, Launcher, LogFormat, Settings, normalize_args};
 use gradhive_core::{Error, Generation, Result, Role};
 use gradhive_process::{ListenArgs, TimeoutArgs, working_dir};
 use gradhive_rpc::Tls;
@@ -128,6 +128,12 @@ impl JobSpec {
             let start = std::time::Instant::now();
             self.plugin = Some(self.plugin()?);
             self.began += start.elapsed();
+            if self.plugin != Some(Plugin::Python)
+                && self.settings.device != Device::Cpu
+                && let Some(warning) = crate::libtorch::idle_gpu_warning()?
+            {
+                gradhive_process::say(&warning);
+            }
         }
         Ok(())
     }

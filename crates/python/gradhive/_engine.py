@@ -60,13 +60,19 @@ def _construct(model_class: type[nn.Module], setup: Setup, params: Mapping[str, 
 
 def _ready_for_compiling() -> None:
     """Done only for a model that uses `torch.compile`, whose import takes seconds."""
-    if "torch._dynamo" not in sys.modules or torch._dynamo.config.fail_on_recompile_limit_hit:
+    if "torch._dynamo" not in sys.modules:
+        return
+    config = torch._dynamo.config
+    limit, fails_at_limit = "recompile_limit", "fail_on_recompile_limit_hit"
+    if torch.__version__ < "2.7":
+        limit, fails_at_limit = "cache_size_limit", "fail_on_cache_limit_hit"
+    if getattr(config, fails_at_limit):
         return
     # Else the kernels for a minibatch, and so its bits, depend on what this worker ran before.
-    torch._dynamo.config.automatic_dynamic_shapes = False
-    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    config.automatic_dynamic_shapes = False
+    setattr(config, fails_at_limit, True)
     # All compiled `nn.Sequential`s share one limit, and each needs four entries.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
+    setattr(config, limit, max(getattr(config, limit), 256))
     disable: Callable[[Any], Any] = torch.compiler.disable
     for owner in (Batch, Context):
         for name, member in list(vars(owner).items()):

@@ -14,12 +14,19 @@ if TYPE_CHECKING:
     from torch import nn
 
 Zoo = Path | str | None
+# pyproject.toml asks for the same.
+OLDEST_TORCH = "2.6"
 
 
 def prepare(zoo: Zoo, model_def: str, threads: int) -> None:
     import torch
 
-    _native.check_torch(torch.__version__, Path(torch.__file__).parent)
+    # This attribute compares as a version, not as text.
+    if torch.__version__ < OLDEST_TORCH:
+        raise Error(
+            f"{Path(torch.__file__).parent} is torch {torch.__version__}, but Python models need "
+            f"{OLDEST_TORCH} or later; run `pip install --upgrade torch`"
+        )
     torch.set_num_threads(threads)
     find_model(zoo, model_def)
 

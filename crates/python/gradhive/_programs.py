@@ -12,17 +12,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NoReturn
 
-from ._native import Error
+from ._native import Error, choose_libtorch
 
 FOLDER = Path(__file__).parent / "bin"
+PACKAGED_LIBTORCH = Path(__file__).parent / "lib/gradhive/torch"
 is_worker = False
 
 
 def variables() -> dict[str, str]:
     """What tells the programs of this environment. The user's own values stand."""
     found = {"GRADHIVE_PYTHON": sys.executable}
-    if (torch := importlib.util.find_spec("torch")) and torch.origin:
-        found["GRADHIVE_LIBTORCH"] = str(Path(torch.origin).parent)
+    torch = importlib.util.find_spec("torch")
+    own = Path(torch.origin).parent if torch and torch.origin else None
+    if libtorch := choose_libtorch(own, PACKAGED_LIBTORCH):
+        found["GRADHIVE_LIBTORCH"] = str(libtorch)
     return {name: os.environ.get(name) or value for name, value in found.items()}
 
 

@@ -62,8 +62,12 @@ mod _native {
         gradhive_storage::state_folder()
     }
 
+    /// The libtorch for Rust workers, given the environment's torch and the package's.
     #[pyfunction]
-    fn check_torch(version: &str, place: std::path::PathBuf) -> PyResult<()> {
-        gradhive_launch::libtorch::check_version(version, &place).map_err(crate::errors::raised)
+    fn choose_libtorch(
+        own: Option<std::path::PathBuf>,
+        packaged: std::path::PathBuf,
+    ) -> PyResult<Option<std::path::PathBuf>> {
+        gradhive_launch::libtorch::choose(own, packaged).map_err(crate::errors::raised)
     }
 }
