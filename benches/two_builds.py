@@ -36,21 +36,22 @@ def tell(job: subprocess.Popen[bytes], what: signal.Signals) -> None:
 def take_turns(commands: Sequence[Sequence[str]]) -> None:
     """A job that has ended keeps its turn, so that the other's share of the time stays the same."""
     jobs: list[subprocess.Popen[bytes]] = []
-    try:
-        while not jobs or any(job.poll() is None for job in jobs):
-            for number, command in enumerate(commands):
-                if number == len(jobs):
-                    quiet = subprocess.DEVNULL
-                    jobs.append(subprocess.Popen(command, stdout=quiet, stderr=quiet))
-                tell(jobs[number], signal.SIGCONT)
-                time.sleep(TURN_S)
-                tell(jobs[number], signal.SIGSTOP)
-    finally:
-        for job in jobs:
-            tell(job, signal.SIGKILL)
-    for command, job in zip(commands, jobs, strict=True):
-        if job.returncode:
-            sys.exit(f"error: `{' '.join(command)}` failed")
+    with tempfile.TemporaryFile("w+") as output:
+        try:
+            while not jobs or any(job.poll() is None for job in jobs):
+                for number, command in enumerate(commands):
+                    if number == len(jobs):
+                        jobs.append(subprocess.Popen(command, stdout=output, stderr=output))
+                    tell(jobs[number], signal.SIGCONT)
+                    time.sleep(TURN_S)
+                    tell(jobs[number], signal.SIGSTOP)
+        finally:
+            for job in jobs:
+                tell(job, signal.SIGKILL)
+        output.seek(0)
+        for command, job in zip(commands, jobs, strict=True):
+            if job.returncode:
+                sys.exit(f"{output.read()}\nerror: `{' '.join(command)}` failed")
 
 
 def measure(builds: Sequence[Path], flags: Sequence[str]) -> dict[Path, tuple[float, float]]:
@@ -72,6 +73,9 @@ def main() -> None:
     own, other = args.own.resolve(), args.other.resolve()
     if own == other or args.rounds < 2:
         parser.error("give two different folders, and two rounds or more")
+    for build in (own, other):
+        if not (build / "gradhive").is_file():
+            parser.error(f"{build} has no `gradhive`; name a build's target/release folder")
     print(header("Mode", "Speed against the other's", "Start-up, s", "The other's start-up, s"))
     with tempfile.TemporaryDirectory() as data:
         files = write_ctr(Path(data))

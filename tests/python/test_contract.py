@@ -168,6 +168,24 @@ def test_weights_behind_a_layer_norm_or_an_activation_are_kept(
     assert torch.equal(after["deep.0.bias"], before["deep.0.bias"])
 
 
+def test_hidden_units_behind_a_new_feature_keep_their_weights(template):
+    table = pd.read_csv(template / "data/train.csv")
+    table = table.assign(shop=table.index % 7, day=table.index % 31)
+    common = dict(training_data=table, label="clicked", model_zoo=ZOO, model_def="models.Towers")
+    first = gradhive.train(sparse_features="user_id,shop,item_id", **common)
+    second = gradhive.train(
+        sparse_features="user_id,shop,item_id,day",
+        checkpoint_dir_for_init=first.job_dir,
+        allow_partial_init=True,
+        optimizer="sgd(lr=0)",
+        max_steps=1,
+        **common,
+    )
+    expected, after = first.load().state_dict(), second.load().state_dict()
+    expected["towers.2.weight"] = torch.cat([expected["towers.2.weight"], torch.zeros(8, 4)], 1)
+    torch.testing.assert_close(after, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_large_label_is_scaled_once_and_an_export_says_how(by_hand):
     sizes = np.random.default_rng(0).uniform(-1, 1, 2000)

@@ -22,5 +22,9 @@ pub(crate) struct Conventions {
     /// If nothing shows it, a point is a decimal point, and a number with a comma is refused.
     pub decimal_mark: Option<DecimalMark>,
     pub date_order: Option<DateOrder>,
+    /// Whether a count that is a whole number of days in milliseconds is that, however short. pandas
+    /// writes dates so in JSON, and near 1970 they look like seconds.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_days_in_milliseconds: bool,
     pub rules: Rules,
 }

@@ -90,7 +90,14 @@ pub(crate) fn fit_draft(
             let (name, strays) = (&fitting.schema.labels[number].name, &mut fitting.strays[number]);
             let before = saved.and_then(|saved| saved_label(saved, name, asked.len()));
             let mut label = loop {
-                match fit_label((name, census), (&asked[number], before), strays, &files) {
+                let fitted = fit_label((name, census), (&asked[number], before), strays, &files);
+                let checked = fitted.and_then(|label| {
+                    if label.kind == LabelKind::Regression && asked[number].label_type.is_none() {
+                        census.classes(name, strays, &files).refuse_outlier()?;
+                    }
+                    Ok(label)
+                });
+                match checked {
                     Ok(label) => break label,
                     Err(Unfit { stray: Some((value, rows, why)), .. }) if rows <= room => {
                         (room, is_clean) = (room - rows, false);

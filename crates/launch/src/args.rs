@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use gradhive_core::settings::{Device, JobFile, JobFlags, Launcher, LogFormat, Settings, normalize_args};
+use gradhive_core::settings::{
+    Device, JobFile, JobFlags, Launcher, LogFormat, Settings, normalize_args,
+};
 use gradhive_core::{Error, Generation, Result, Role};
 use gradhive_process::{ListenArgs, TimeoutArgs, working_dir};
 use gradhive_rpc::Tls;
@@ -126,9 +128,10 @@ impl JobSpec {
     pub fn prepare_plugin(&mut self) -> Result<()> {
         if self.settings.launcher == Some(Launcher::Local) {
             let start = std::time::Instant::now();
-            self.plugin = Some(self.plugin()?);
+            let is_first = self.plugin.replace(self.plugin()?).is_none();
             self.began += start.elapsed();
-            if self.plugin != Some(Plugin::Python)
+            if is_first
+                && self.plugin != Some(Plugin::Python)
                 && self.settings.device != Device::Cpu
                 && let Some(warning) = crate::libtorch::idle_gpu_warning()?
             {

@@ -28,7 +28,8 @@ fn side_folder() -> Option<PathBuf> {
 
 /// The command that fills [`side_folder`].
 fn remedy() -> String {
-    let cache = if named_by("XDG_CACHE_HOME").is_some() { "$XDG_CACHE_HOME" } else { "$HOME/.cache" };
+    let cache =
+        if named_by("XDG_CACHE_HOME").is_some() { "$XDG_CACHE_HOME" } else { "$HOME/.cache" };
     format!(
         "run `pip install --target \"{cache}/gradhive/libtorch-{VERSION}\" torch=={VERSION}`, \
          which leaves your own torch alone"
@@ -97,7 +98,10 @@ fn is_whole(folder: &Path) -> Result<bool> {
 pub fn idle_gpu_warning() -> Result<Option<String>> {
     let Some(folder) = named_by(VARIABLE) else { return Ok(None) };
     Ok((store::exists(Path::new(DRIVER))? && !is_whole(&folder)?).then(|| {
-        format!("warning: built-in and Rust models need torch {VERSION} to use the GPU; {}", remedy())
+        format!(
+            "warning: built-in and Rust models need torch {VERSION} to use the GPU; {}",
+            remedy()
+        )
     }))
 }
 

@@ -16,6 +16,8 @@ const STEP_BYTES: u64 = 4 << 20;
 /// A measurement holds up the server for milliseconds. So the next waits until the tables have taken
 /// one in this many of the free bytes, which is soon enough with dozens of servers on one machine.
 const PARTS_OF_FREE: u64 = 64;
+/// It never waits for more growth than this, since other programs take memory too.
+const LONGEST_STEP_BYTES: u64 = 128 << 20;
 /// Left for calls in flight.
 const RESERVE_BYTES: u64 = 64 << 20;
 
@@ -47,14 +49,14 @@ impl Headroom {
         Ok(())
     }
 
-    /// Fails if free memory is under the reserve plus twice the growth since the last check.
+    /// Fails if free memory is under the reserve plus twice the growth since it was last measured.
     /// The rows that are copied for a checkpoint count as growth.
     pub(crate) fn check(&self, shard: &Shard) -> Result<(), Status> {
         let mut last = self.last.lock();
         let bytes: u64 = shard.tables().iter().map(TableShard::bytes).sum();
         last.table_bytes = bytes.min(last.table_bytes);
         let growth = bytes - last.table_bytes;
-        if growth < STEP_BYTES.max(last.free_bytes / PARTS_OF_FREE) {
+        if growth < (last.free_bytes / PARTS_OF_FREE).clamp(STEP_BYTES, LONGEST_STEP_BYTES) {
             return Ok(());
         }
         let needed = RESERVE_BYTES + 2 * growth;

@@ -6,9 +6,10 @@
 //!
 //! A sigmoid or a LayerNorm turns zero into something else, but it treats all zeros alike. Behind
 //! one, the weights of features that are zero have equal gradients. So a weight also belongs to a
-//! changed feature if it has such a twin while that feature is zero, and none while it varies.
+//! changed feature if it is the twin of a kept feature's weight, except while that feature varies.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::slice::from_ref;
 
 use gradhive_core::Result;
 use gradhive_core::random::{Purpose, Rng};
@@ -33,11 +34,14 @@ type Gradients = Vec<Vec<f32>>;
 /// The parts of a gradient, by their index along one of its axes.
 type Slices = BTreeMap<usize, Vec<f32>>;
 
-/// What the model's matrices hold during a pass.
-#[derive(Clone, Copy, PartialEq)]
-enum Weights {
-    First,
-    Random,
+/// One minibatch, in which some `chosen` features are within ± one size and the rest within another.
+#[derive(Clone, Copy)]
+struct Pass<'a> {
+    chosen: &'a Unshared,
+    size_of_chosen: f32,
+    size_of_rest: f32,
+    /// Whether the linear layers get random weights and biases in place of their first ones.
+    is_redrawn: bool,
 }
 
 /// How to carry `saved`'s tensors over to the job's model. A tensor is left out if that can't be told.
@@ -70,36 +74,32 @@ pub(crate) fn compare(
 
 fn places(engine: &mut dyn Engine, schema: &Schema, changed: &Unshared) -> Result<Places> {
     let tensors = engine.spec().tensors.clone();
-    // While the changed features are zero another has to vary, or a LayerNorm would give only zeros.
-    let others = first_kept(schema, changed);
     let mut probe = Probe::new(engine);
-    let mut run =
-        |features, sizes, weights| gradients(&mut probe, schema, features, sizes, weights);
-    let silent = run(changed, (0.0, 1.0), Weights::First)?;
-    let faint = run(changed, (FAINT, 1.0), Weights::First)?;
+    let mut run = |pass| gradients(&mut probe, schema, pass);
+    let pass = Pass { chosen: changed, size_of_chosen: 0.0, size_of_rest: 1.0, is_redrawn: false };
+    let (silent, faint) = (run(pass)?, run(Pass { size_of_chosen: FAINT, ..pass })?);
+    // While the changed features are zero another has to vary, or a LayerNorm would give only zeros.
+    let kept = first_kept(schema, changed);
     // Twins must be equal under two sets of weights, since single numbers may be equal by chance.
-    let mut vary_only = |features| -> Result<_> {
-        Ok([
-            run(features, (1.0, 0.0), Weights::First)?,
-            run(features, (1.0, 0.0), Weights::Random)?,
-        ])
+    let mut vary_only = |chosen| -> Result<_> {
+        let pass = Pass { chosen, size_of_chosen: 1.0, size_of_rest: 0.0, is_redrawn: false };
+        Ok([run(pass)?, run(Pass { is_redrawn: true, ..pass })?])
     };
-    let (varied, still) = (vary_only(changed)?, vary_only(&others)?);
+    let (changed_vary, kept_vary) = (vary_only(changed)?, vary_only(&kept)?);
 
     let trained = tensors.iter().enumerate().filter(|&(at, _)| !silent[at].is_empty());
     let found = trained.map(|(at, tensor)| {
         let axes = (0..tensor.shape.len()).map(|axis| {
-            let slices_of = |passes: &[&Gradients]| {
+            let slices_of = |passes: &[Gradients]| {
                 slices(&tensor.shape, axis, passes.iter().map(|pass| &pass[at][..]))
             };
-            let (silent, faint) = (slices_of(&[&silent]), slices_of(&[&faint]));
-            let (varied, still) = (slices_of(&varied.each_ref()), slices_of(&still.each_ref()));
-            // Units that are always active may have twins in a bias, which reads no feature.
-            let candidates = varied.keys().copied().filter(|_| tensor.shape.len() > 1);
-            let is_changed = |&index: &usize| !has_twin(&varied, index) && has_twin(&still, index);
-            let mut certain = BTreeSet::from_iter(candidates.filter(is_changed));
+            let [silent, faint] = [&silent, &faint].map(|pass| slices_of(from_ref(pass)));
             let idle = (0..tensor.shape[axis]).filter(|index| !silent.contains_key(index));
-            certain.extend(idle.clone().filter(|index| faint.contains_key(index)));
+            let mut certain = BTreeSet::from_iter(idle.clone().filter(|at| faint.contains_key(at)));
+            // Units that are always active may have twins in a bias, which reads no feature.
+            if tensor.shape.len() > 1 {
+                certain.extend(parted_twins(&slices_of(&kept_vary), &slices_of(&changed_vary)));
+            }
             AxisPlaces { possible: idle.chain(certain.iter().copied()).collect(), certain }
         });
         (tensor.name.clone(), axes.collect())
@@ -122,22 +122,20 @@ fn first_kept(schema: &Schema, changed: &Unshared) -> Unshared {
     }
 }
 
-/// Trains on a minibatch in which the `chosen` features have one size, and the rest another.
-fn gradients(
-    probe: &mut Probe,
-    schema: &Schema,
-    chosen: &Unshared,
-    (size, size_of_rest): (f32, f32),
-    weights: Weights,
-) -> Result<Gradients> {
-    let size_if = |is_chosen| if is_chosen { size } else { size_of_rest };
+fn gradients(probe: &mut Probe, schema: &Schema, pass: Pass) -> Result<Gradients> {
+    let chosen = pass.chosen;
+    let size_if = |is_chosen| if is_chosen { pass.size_of_chosen } else { pass.size_of_rest };
     let dense = |feature: &DenseFeature| size_if(chosen.dense.contains(&feature.name));
     let sample = probe.make_up((schema, RECORDS), dense, true)?;
+    let layer_of = |name: &str| name.rsplit_once('.').map_or("", |(layer, _)| layer).to_owned();
+    let matrices = probe.spec().tensors.iter().filter(|tensor| tensor.shape.len() > 1);
+    let linear_layers = BTreeSet::from_iter(matrices.map(|tensor| layer_of(&tensor.name)));
     let mut rng = Rng::new(0, Purpose::Weights, &[]);
-    // A layer that starts as zeros would keep every gradient from the layers before it.
     let open = |tensor: &TensorSpec, values: &mut [f32]| {
-        let is_drawn = weights == Weights::Random || values.iter().all(|&value| value == 0.0);
-        if tensor.shape.len() > 1 && is_drawn {
+        // A layer that starts as zeros would keep every gradient from the layers before it.
+        let is_shut = tensor.shape.len() > 1 && values.iter().all(|&value| value == 0.0);
+        // With equal biases, the hidden units behind features that are zero would be twins too.
+        if is_shut || (pass.is_redrawn && linear_layers.contains(&layer_of(&tensor.name))) {
             randomize(tensor, values, 1.0, &mut rng);
         }
     };
@@ -163,10 +161,25 @@ fn slices<'a>(shape: &[usize], axis: usize, gradients: impl Iterator<Item = &'a 
     slices.into_iter().enumerate().filter(used).collect()
 }
 
-/// Whether the slice at `index` is used, and another one equals it.
-fn has_twin(slices: &Slices, index: usize) -> bool {
-    let Some(own) = slices.get(&index) else { return false };
-    let slack = ROUNDING * own.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
-    let is_equal = |other: &[f32]| own.iter().zip(other).all(|(a, b)| (a - b).abs() <= slack);
-    slices.iter().any(|(&at, other)| at != index && is_equal(other))
+/// The indices that have no twin `after`, but `before` were twins of one that still has some.
+fn parted_twins(before: &Slices, after: &Slices) -> Vec<usize> {
+    let (alone, with_twins): (Vec<_>, Vec<_>) =
+        equal_groups(after).into_iter().partition(|group| group.len() == 1);
+    let [alone, with_twins] =
+        [alone, with_twins].map(|groups| BTreeSet::from_iter(groups.concat()));
+    let groups = equal_groups(before).into_iter();
+    let with_kept = groups.filter(|group| group.iter().any(|index| with_twins.contains(index)));
+    with_kept.flatten().filter(|index| alone.contains(index)).collect()
+}
+
+/// Groups the indices whose slices are equal. Sorting by size puts those side by side.
+fn equal_groups(slices: &Slices) -> Vec<Vec<usize>> {
+    let size = |slice: &[f32]| slice.iter().map(|&value| f64::from(value.abs())).sum::<f64>();
+    let mut sorted = Vec::from_iter(slices.iter().map(|(&at, slice)| (size(slice), at, slice)));
+    sorted.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let groups = sorted.chunk_by(|(_, _, one), (_, _, next)| {
+        let slack = ROUNDING * one.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
+        one.iter().zip(*next).all(|(a, b)| (a - b).abs() <= slack)
+    });
+    groups.map(|group| group.iter().map(|&(_, at, _)| at).collect()).collect()
 }

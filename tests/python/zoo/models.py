@@ -269,6 +269,25 @@ class Behind(nn.Module):
         return self.head(torch.cat([inputs, self.deep(inputs)], 1))
 
 
+class Towers(nn.Module):
+    """A tower for each feature but the last ones, whose units are all equal while it is zero."""
+
+    def __init__(self, setup):
+        super().__init__()
+        setup.table("embedding", 4, setup.schema.sparse_names)
+        setup.optimizer("adam(lr=0.01)")
+        self.widths = [4, 4, 4 * (len(setup.schema.sparse) - 2)]
+        self.towers = nn.ModuleList(nn.Linear(width, 8) for width in self.widths)
+        for tower in self.towers:
+            nn.init.zeros_(tower.bias)
+        self.head = nn.Linear(24, 1)
+
+    def forward(self, batch, cx):
+        parts = cx.table("embedding").flatten(1).split(self.widths, 1)
+        units = [tower(part).sigmoid() for tower, part in zip(self.towers, parts, strict=True)]
+        return self.head(torch.cat(units, 1))
+
+
 class Prices(nn.Module):
     def __init__(self, setup, by_hand=False):
         super().__init__()

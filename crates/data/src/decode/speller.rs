@@ -26,6 +26,7 @@ pub(super) struct Speller {
     last_plain_initial: u8,
     numbers: Numbers,
     date_order: Option<DateOrder>,
+    has_days_in_milliseconds: bool,
     /// The column is a number too, so a huge float in it is a measurement, and no damaged id.
     pub is_also_dense: bool,
 }
@@ -38,7 +39,15 @@ impl Speller {
             Some(Holds::Numbers) => b'9',
             Some(_) => 0,
         };
-        Self { id_hash, holds, last_plain_initial, numbers, date_order, is_also_dense: false }
+        Self {
+            id_hash,
+            holds,
+            last_plain_initial,
+            numbers,
+            date_order,
+            has_days_in_milliseconds: conventions.has_days_in_milliseconds,
+            is_also_dense: false,
+        }
     }
 
     /// Whether `text` is surely its own spelling.
@@ -62,7 +71,7 @@ impl Speller {
             _ if self.is_canonical(text) => Ok(text.into()),
             Some(_) if is_missing_number(text) => Ok(Cow::default()),
             Some(Holds::Numbers) => self.spell_number(value, text),
-            Some(Holds::Dates) => match date_in(text) {
+            Some(Holds::Dates) => match self.date_in(text) {
                 Some(date) => return self.spell_date(text, date).map(Cow::Owned),
                 None => spell_category(text),
             },
@@ -95,6 +104,11 @@ impl Speller {
             Ok(number) if !is_whole => spell_float(number)?.into_bytes().into(),
             _ => plain.to_owned().into(),
         })
+    }
+
+    fn date_in(&self, text: &[u8]) -> Option<DateText> {
+        let day = self.has_days_in_milliseconds.then(|| day_in_milliseconds(text));
+        day.flatten().or_else(|| date_in(text))
     }
 
     fn spell_date(&self, text: &[u8], date: DateText) -> Result<Vec<u8>, String> {
@@ -137,6 +151,13 @@ pub(crate) fn date_in(text: &[u8]) -> Option<DateText> {
         _ => return None,
     };
     Some(moment.into())
+}
+
+/// The date, if `text` counts the milliseconds from 1970 to a midnight.
+pub(crate) fn day_in_milliseconds(text: &[u8]) -> Option<DateText> {
+    let count: i64 = str::from_utf8(text).ok()?.parse().ok()?;
+    let moment = DateTime::from_timestamp_millis(count).filter(|_| count % 86_400_000 == 0)?;
+    Some(moment.naive_utc().into())
 }
 
 /// What is wrong with a date that has two readings. It ends a sentence about the column.

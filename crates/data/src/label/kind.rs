@@ -4,12 +4,17 @@ use gradhive_core::settings::{LabelSettings, LabelType};
 use gradhive_core::{Error, quoted, unknown_name};
 use gradhive_model::{Label, LabelKind};
 
-use super::{MAX_CLASSES, Unfit, canonical, number, pairs};
+use super::{LARGEST_KEPT, MAX_CLASSES, Unfit, canonical, number, pairs};
 use crate::format::{DataFile, Position};
 use crate::value::is_missing_number;
 
 /// Whole numbers are taken for classes only up to this many.
 const MAX_INFERRED_CLASSES: usize = 1000;
+/// Up to this many whole numbers may be classes, wherever they lie, if they recur.
+const FEW_VALUES: usize = 20;
+/// Among a regression's labels, a rare one that is this many times further out than all the others
+/// would be all that the model learns.
+const OUTLIER_GAP: f64 = 100.0;
 
 /// One value of a label, in all its spellings.
 pub(super) struct Class {
@@ -20,6 +25,8 @@ pub(super) struct Class {
     pub rows: u64,
     /// A file's number, and a place in it.
     pub first: (usize, Position),
+    /// Two ways in which one file writes it, if it is a number with a fraction.
+    pub twins: Option<(String, String)>,
 }
 
 impl Class {
@@ -29,9 +36,9 @@ impl Class {
 }
 
 /// The distinct values of a label, numbers first and ascending.
-pub(super) struct Classes<'a> {
+pub(crate) struct Classes<'a> {
     pub label: &'a str,
-    pub all: Vec<Class>,
+    pub(super) all: Vec<Class>,
     pub files: &'a [DataFile],
     /// Whether numbers were dropped for being too many.
     pub overflowed: bool,
@@ -51,6 +58,9 @@ impl Classes<'_> {
         if settings.positive_label.is_some() && kind != LabelKind::Binary {
             let why = "--positive-label needs a binary label; drop it or --label-type";
             return Err(Error::input(why).into());
+        }
+        if kind != LabelKind::Regression {
+            self.refuse_twins()?;
         }
         let classes = match kind {
             LabelKind::Binary => self.two_classes(settings.positive_label.as_deref())?,
@@ -119,21 +129,56 @@ impl Classes<'_> {
         let [least, .., most] = values[..] else { return Ok(LabelKind::Multiclass) };
         let may_be_classes =
             values.len() <= MAX_INFERRED_CLASSES && values.iter().all(|value| value.fract() == 0.0);
-        if may_be_classes
-            && least == 1.0
-            && (values.len() <= 20 || most <= 2.0 * values.len() as f32)
-        {
+        if may_be_classes && least == 0.0 && most + 1.0 == values.len() as f32 {
+            return Ok(LabelKind::Multiclass);
+        }
+        let are_few = values.len() <= FEW_VALUES;
+        let are_from_one = least == 1.0 && (are_few || most <= 2.0 * values.len() as f32);
+        if may_be_classes && (are_from_one || (are_few && total >= 10 * values.len() as u64)) {
             return Err(self.column_error(&format!(
-                "has whole numbers from 1 to {most}, which may be classes or a rating; \
+                "has whole numbers from {least} to {most}, which may be classes or a rating; \
                  give --label-type multiclass or --label-type regression"
             )));
         }
-        let counts_from_zero = least == 0.0 && most + 1.0 == values.len() as f32;
-        Ok(if may_be_classes && counts_from_zero {
-            LabelKind::Multiclass
-        } else {
-            LabelKind::Regression
-        })
+        Ok(LabelKind::Regression)
+    }
+
+    /// Refuses a rare number that lies far beyond all the others, such as a code for "unknown".
+    pub(crate) fn refuse_outlier(&self) -> Result<(), Unfit> {
+        let numbers = self.all.iter().filter_map(|class| Some((f64::from(class.number()?), class)));
+        let mut numbers = Vec::from_iter(numbers);
+        let Some(&(middle, _)) = numbers.get(numbers.len() / 2) else { return Ok(()) };
+        numbers.iter_mut().for_each(|(number, _)| *number = (*number - middle).abs());
+        numbers.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let (total, mut far_rows) = (numbers.iter().map(|(_, class)| class.rows).sum::<u64>(), 0);
+        // The census keeps only so many of the largest, so a gap beyond those may not be real.
+        for pair in numbers.windows(2).take((LARGEST_KEPT - 1).min(numbers.len() / 2)) {
+            far_rows += pair[0].1.rows;
+            if far_rows <= (total / 100).max(1)
+                && pair[0].0 > OUTLIER_GAP * pair[1].0
+                && pair[1].0 > 0.0
+            {
+                let why = format!(
+                    "is over {OUTLIER_GAP} times further out than the usual values; \
+                     mend the row, or if it is right, give --label-type regression"
+                );
+                return Err(self.row_error(numbers[0].1, &why));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses classes such as `1.1` and `1.10`, which would be taken for one.
+    fn refuse_twins(&self) -> Result<(), Unfit> {
+        let Some((one, other)) = self.all.iter().find_map(|class| class.twins.as_ref()) else {
+            return Ok(());
+        };
+        Err(self.column_error(&format!(
+            "has the classes {} and {}, which are one number; spell them alike if they are one \
+             class, and otherwise put a letter before each class",
+            quoted(one),
+            quoted(other)
+        )))
     }
 
     /// The negative class, and then the positive one.

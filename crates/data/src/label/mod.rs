@@ -12,6 +12,8 @@ use gradhive_model::values::spell_category;
 use gradhive_model::{Label, LabelKind};
 
 const MAX_CLASSES: usize = 100_000;
+/// Of a label with more values than that, this many of the largest are counted as well.
+const LARGEST_KEPT: usize = 100;
 
 pub(crate) fn number(text: &[u8]) -> Option<f32> {
     fast_float2::parse(text).ok().filter(|value: &f32| value.is_finite())

@@ -280,6 +280,14 @@ impl Assigning<'_> {
                 self.left_out.add(name, Reason::Empty);
                 return Ok(());
             }
+            None if is_guessed && tally.has_padded_fractions() => {
+                let why = format!(
+                    "column {} has fractions, as measurements do, and leading zeros, as codes do; \
+                     list the features with --dense-features and --sparse-features",
+                    quoted(column)
+                );
+                return Err(Error::input(why).within(file.path.display()));
+            }
             None if is_guessed && tally.has_numbers_as_text() => notes.add(format!(
                 "warning: the type of {} is text, so its numbers are categories; name it in --dense-features if they are measurements",
                 quoted(name)

@@ -7,14 +7,16 @@ use rayon::prelude::*;
 
 use super::{SAMPLE_ROWS, unanimous};
 use crate::decode::number;
-use crate::decode::speller::{date_in, two_dates};
-use crate::format::{DataFile, Position};
+use crate::decode::speller::{date_in, day_in_milliseconds, two_dates};
+use crate::format::{DataFile, Format, Position};
 use crate::value::is_missing_number;
 
 /// What a file's columns of dates show.
 #[derive(Debug, Default)]
 struct Evidence {
     order: Option<DateOrder>,
+    /// Whether some date can only be a count of seconds.
+    has_seconds: bool,
     /// The first date with two readings, and the message for it.
     ambiguous: Option<(Position, String)>,
 }
@@ -37,7 +39,10 @@ fn gather_evidence(file: &DataFile, names: &[&str]) -> Result<Evidence> {
     file.sample(|row| {
         for ((name, &place), others) in names.iter().zip(&places).zip(&mut others) {
             let text = row.value(place).token(&mut scratch).unwrap_or_default();
-            let date = date_in(text);
+            let day = day_in_milliseconds(text).filter(|_| file.format == Format::Jsonl);
+            let is_count = matches!(text.len(), 9..=10) && text.iter().all(u8::is_ascii_digit);
+            shown.has_seconds |= is_count && day.is_none();
+            let date = day.or_else(|| date_in(text));
             others.lead -= i64::from(date.is_some());
             match date {
                 Some(DateText::Ordered { month_first: None, .. }) => {
@@ -91,6 +96,8 @@ pub(super) fn settle(
     let looks = looks.into_iter().collect::<Result<Vec<_>>>()?;
     let of_all = unanimous(looks.iter().map(|shown| shown.order));
     for (file, shown) in files.iter_mut().zip(looks) {
+        file.conventions.has_days_in_milliseconds =
+            file.format == Format::Jsonl && !shown.has_seconds;
         let own = file.conventions.date_order.or(shown.order);
         file.conventions.date_order = given.or(own).or(of_all).or(training);
         if let (None, Some((at, why))) = (file.conventions.date_order, shown.ambiguous) {

@@ -121,7 +121,7 @@ pub(super) fn fit(extent: &Extent, mut sample: Vec<f64>, may_squash: bool) -> Sc
         all.iter_mut().chain(&mut sample).for_each(|value| *value = narrowed(*value));
     }
     let (median, distances) = distances_from_median(&mut all);
-    let (spread, reach) = (spread(&distances), reach_of_ordinary_values(&distances));
+    let (spread, reach) = (spread(&distances), reach_of_ordinary_values(&all, median, &distances));
     if !(spread as f32).is_normal() {
         return constant;
     }
@@ -163,13 +163,19 @@ fn spread(distances: &[f64]) -> f64 {
 }
 
 /// The distance beyond which there are only outliers: a rare few, or a code such as -999 that
-/// stands for a missing value, however often that comes.
-fn reach_of_ordinary_values(distances: &[f64]) -> f64 {
+/// stands for a missing value, however often that comes. There may be one such code on each side,
+/// since two on one side would be clamped to the same number.
+fn reach_of_ordinary_values(sorted: &[f64], median: f64, distances: &[f64]) -> f64 {
     const FEWEST_TO_TELL: usize = 50;
     let spread = spread(distances);
+    let are_codes = |nearest: f64| {
+        let below = &sorted[..sorted.partition_point(|value| median - value >= nearest)];
+        let above = &sorted[sorted.partition_point(|value| value - median < nearest)..];
+        below.first() == below.last() && above.first() == above.last()
+    };
     let are_outliers = |far: &[f64]| {
         100 * far.len() <= distances.len()
-            || (distances.len() >= FEWEST_TO_TELL && far.chunk_by(|a, b| a == b).nth(2).is_none())
+            || (distances.len() >= FEWEST_TO_TELL && are_codes(far[0]))
     };
     let gap = (1..distances.len()).find(|&at| {
         let near = distances[at - 1];
@@ -210,10 +216,21 @@ mod tests {
         for others in [
             vec![2147483647.0],
             vec![-999.0; 30_000],
+            [-999.0, 999.0].repeat(10_000),
+            [-999.0, -9999.0].repeat(10_000),
             Vec::from_iter(even(5000).map(|value| 1e6 * value)),
         ] {
             let scaler = fitted(even(100_000).chain(others));
             assert!(apart(&scaler, 0.25, 0.75) > 0.4, "{scaler:?}");
+        }
+    }
+
+    #[test]
+    fn common_values_stay_apart_however_far_out_they_are() {
+        let prices = [(0.0, 400), (4.99, 300), (99.99, 150), (499.99, 150)];
+        let scaler = fitted(prices.into_iter().flat_map(|(price, rows)| vec![price; rows]));
+        for pair in prices.windows(2) {
+            assert!(apart(&scaler, pair[0].0, pair[1].0) > 0.3, "{pair:?}: {scaler:?}");
         }
     }
 

@@ -140,6 +140,11 @@ impl Tally {
         (self.numbers > 2 * self.words || has_placeholder) && !self.texts.is_padded
     }
 
+    /// Whether it has both fractions and leading zeros, as `05.25` may be a measurement or a code.
+    pub(crate) fn has_padded_fractions(&self) -> bool {
+        self.texts.is_padded && self.has_fractions && self.numbers > 2 * self.words
+    }
+
     pub(crate) fn is_joined_by_commas(&self) -> bool {
         4 * self.joined > self.values()
     }

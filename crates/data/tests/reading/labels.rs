@@ -82,3 +82,40 @@ fn a_regression_label_has_its_scale_unless_the_job_declines() {
     assert_eq!(scale("label_type = 'regression'"), Some((300_000.0, 200_000.0)));
     assert_eq!(scale("labels.y = { label_type = 'regression', transform = 'none' }"), None);
 }
+
+#[test]
+fn a_few_whole_numbers_that_recur_may_be_classes_wherever_they_lie() {
+    for values in ["0/1/2/4", "200/404/500", "-1/0/1"] {
+        let rows = [values; 10].join("/");
+        assert_refused(labelled(&rows, ""), &["may be classes", "--label-type"]);
+        let label = labelled(&rows, "label_type = 'multiclass'").unwrap().schema.label().clone();
+        assert_eq!(label.classes.join("/"), values);
+    }
+}
+
+#[test]
+fn two_classes_that_are_one_number_are_refused_unless_two_files_spell_it_so() {
+    let job = "label_type = 'multiclass'";
+    assert_refused(labelled("1.1/1.10/1.2/2.1", job), &["a.csv", "`1.1` and `1.10`"]);
+    let files = [("a.csv", &b"x,y\na,0.5\na,1.5\n"[..]), ("b.csv", b"x,y\na,0.50\na,2.50\n")];
+    assert_eq!(open(&files, job).unwrap().schema.label().classes, ["0.5", "1.5", "2.5"]);
+}
+
+#[test]
+fn a_regressions_outlier_is_refused_by_its_line_but_a_long_tail_is_not() {
+    let joined = |rows: u32, value: fn(f64) -> f64| {
+        Vec::from_iter((0..rows).map(|row| value(row.into()).to_string())).join("/")
+    };
+    // The second has more values than are counted one by one.
+    for rows in [400, 120_000] {
+        let values = joined(rows, |row| row / 8.0) + "/2147483647";
+        let line = format!("{}", rows + 2);
+        assert_refused(labelled(&values, ""), &[&line, "2147483647", "--label-type regression"]);
+        let (mean, _) =
+            labelled(&values, "max_bad_records = 1").unwrap().schema.label().scale.unwrap();
+        assert!((mean - rows as f32 / 16.0).abs() < 0.1, "{mean}");
+        labelled(&values, "label_type = 'regression'").unwrap();
+        labelled(&joined(rows, |row| (row / 8.0).powi(if row < 1e5 { 1 } else { 2 })), "").unwrap();
+    }
+    labelled(&("0/".repeat(500) + "19.99/45.5/250/7.25/0.5/80/12.5"), "").unwrap();
+}

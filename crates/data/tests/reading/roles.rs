@@ -146,3 +146,11 @@ fn a_category_that_never_recurs_is_pointed_out() {
         matches!(&data.notes[..], [only] if only.contains("`at` is a category whose values hardly"))
     );
 }
+
+#[test]
+fn fractions_with_a_leading_zero_are_refused_until_their_role_is_named() {
+    let text = "t,zip,y\n63.28,01234,0\n05.50,99501,1\n12.75,10001,0\n";
+    assert_refused(try_read(text, ""), &["a.csv", "`t`", "--dense-features", "--sparse-features"]);
+    let named = read(text, "dense_features = 't'\nsparse_features = 'zip'");
+    assert_eq!(named.features(), ["t", "zip"]);
+}

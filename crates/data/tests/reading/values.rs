@@ -102,3 +102,23 @@ fn a_numpy_date_is_the_category_that_its_text_is() {
     let data = open(&[("x.npy", &days), ("y.npy", &labels)], "").unwrap();
     assert_eq!(data.scored("x,y\n2026-02-01,0\n,0\n", "").unwrap(), data.batch(0));
 }
+
+#[test]
+fn dates_near_1970_in_pandas_json_are_not_taken_for_seconds() {
+    let dates = "1970-02-01|1969-12-31|1970-01-01|2024-10-04|2024-10-05";
+    let json = |counts: &[i64]| {
+        String::from_iter(counts.iter().map(|count| format!("{{\"v\":{count},\"y\":0}}\n")))
+    };
+    let (data, dir) = (trained(dates), tempfile::tempdir().unwrap());
+    let ids = |batch: Batch| batch.ids("v").unwrap().values().to_vec();
+    let known = ids(data.batch(0));
+    for (counts, expected) in [
+        (&[2_678_400_000, -86_400_000, 0, 1_728_000_000_000][..], &known[..4]),
+        (&[1_728_000_000, 1_728_086_400], &known[3..]),
+    ] {
+        std::fs::write(dir.path().join("new.jsonl"), json(counts)).unwrap();
+        let dataset = index_to_evaluate(dir.path(), &data.schema).unwrap();
+        let split = Split::validation(dataset, &Settings::default());
+        assert_eq!(ids(split.reader(&data.schema).read(MinibatchId(0), 1).unwrap()), expected);
+    }
+}
