@@ -138,7 +138,12 @@ def test_a_plugin_keeps_its_weights_wherever_it_puts_a_new_feature(template):
 @pytest.mark.parametrize(
     ("through", "dense", "sparse", "sources"),
     [
-        ("norm", "age,price,day", "user_id,item_id", [0, 1, None, 2, 3, 4, 5, None, None, None, None]),
+        (
+            "norm",
+            "age,price,day",
+            "user_id,item_id",
+            [0, 1, None, 2, 3, 4, 5, None, None, None, None],
+        ),
         ("sigmoid", "age,price,day", "item_id", [0, 1, None, 2, 3, 4, 5]),
         ("norm+gelu", "price,day", "item_id", [0, None, 2, 3, 4, 5]),
     ],

@@ -137,7 +137,8 @@ pub(crate) fn plan(
                 _ => {
                     let has_commas =
                         list_key.is_some() && tally.is_joined_by_commas() && !tally.is_list;
-                    (tally.is_list, tally.holds(), has_commas.then(|| ",".to_owned()))
+                    let separator = tally.separator.or(has_commas.then_some(',')).map(String::from);
+                    (tally.is_list || tally.separator.is_some(), tally.holds(), separator)
                 }
             };
             let is_list = list_key.is_some() || (is_list && making_key.is_none());

@@ -92,8 +92,12 @@ pub(crate) fn fit_draft(
             let mut label = loop {
                 let fitted = fit_label((name, census), (&asked[number], before), strays, &files);
                 let checked = fitted.and_then(|label| {
-                    if label.kind == LabelKind::Regression && asked[number].label_type.is_none() {
-                        census.classes(name, strays, &files).refuse_outlier()?;
+                    if label.kind == LabelKind::Regression {
+                        let values = census.classes(name, strays, &files);
+                        values.refuse_offset()?;
+                        if asked[number].label_type.is_none() {
+                            values.refuse_outlier()?;
+                        }
                     }
                     Ok(label)
                 });
@@ -113,6 +117,8 @@ pub(crate) fn fit_draft(
         }
         if is_clean {
             statistics.fit_features(&mut schema, &fitting.draft.options);
+            refuse_inexact_codes(&schema, &fitting.draft)
+                .map_err(|e| e.within(files[0].path.display()))?;
             warn_of_dull_columns(&statistics, &schema, notes);
             if roles::are_inferred(settings) && saved.is_none() {
                 warn_of_unique_values(&schema, dataset.records(), notes);
@@ -121,6 +127,20 @@ pub(crate) fn fit_draft(
             return Ok((schema, dataset));
         }
     }
+}
+
+/// Refuses a column that has turned out to hold codes, if those have been through floats.
+fn refuse_inexact_codes(schema: &Schema, draft: &Draft) -> Result<()> {
+    let inexact = schema.dense.iter().zip(&draft.options).filter(|(_, own)| own.is_inexact);
+    let mut names = inexact.map(|(feature, _)| &feature.name);
+    let Some(name) = names.find(|name| schema.sparse.iter().any(|code| code.name == **name)) else {
+        return Ok(());
+    };
+    Err(Error::input(format!(
+        "column {} seems to hold ids, as floats too large to have kept all their digits; save them \
+         again as integers or text, or if they are measurements, name it in --dense-features",
+        quoted(name)
+    )))
 }
 
 /// A lone label may have another name than it had.

@@ -114,10 +114,14 @@ fn role(column: &str, schema: &Schema, is_fitted: bool) -> (&'static str, String
         let is_known =
             is_fitted && feature.scales.is_empty() && (feature.mean, feature.std) != (0.0, 1.0);
         let scaler = feature.scalers.first().filter(|_| feature.shape.is_empty());
+        let is_squashed = scaler.is_some_and(|scaler| scaler.squash.is_some());
+        let then = if is_squashed { "then " } else { "" };
+        let missing = scaler.and_then(|scaler| scaler.missing);
         let remarks = [
             (feature.log, "log".to_owned()),
-            (scaler.is_some_and(|scaler| scaler.squash.is_some()), "long tail squashed".to_owned()),
-            (is_known, format!("mean {}, std {}", feature.mean, feature.std)),
+            (is_squashed, "long tail squashed".to_owned()),
+            (is_known, format!("{then}mean {}, std {}", feature.mean, feature.std)),
+            (missing.is_some(), format!("{} is missing", missing.unwrap_or_default())),
             (scaler.is_some_and(|scaler| scaler.is_constant()), "constant".to_owned()),
             (
                 schema.sparse.iter().any(|other| other.name == feature.name),

@@ -17,9 +17,12 @@ pub(crate) enum NoList {
 pub(crate) const SHORTENED: &str = "holds an array that NumPy shortened with `...`, so values are lost; \
                                     save it again as Parquet, or call .tolist() on each array first";
 
-/// Reads a list as Python, NumPy, JSON or Spark writes it, such as `[1, 'a']`, `[1 2]` or
-/// `[np.int64(1)]`. It is packed into `out`, which is emptied first.
+/// Reads a list as Python, NumPy, JSON, Spark or PostgreSQL writes it, such as `[1, 'a']`, `[1 2]`,
+/// `[np.int64(1)]`, `(1, 2)` or `{1,2}`. It is packed into `out`, which is emptied first.
 pub(crate) fn bracketed<'a>(text: &[u8], out: &'a mut Vec<u8>) -> Result<Value<'a>, NoList> {
+    if let Some(items) = inside_other_brackets(text) {
+        return bracketed(&[b"[", items, b"]"].concat(), out);
+    }
     if !text.starts_with(b"[") && !text.starts_with(b"array([") {
         return Err(NoList::Other);
     }
@@ -27,6 +30,17 @@ pub(crate) fn bracketed<'a>(text: &[u8], out: &'a mut Vec<u8>) -> Result<Value<'
     let mut reader = ListReader { rest: text, has_commas: text.contains(&b',') };
     reader.item(0, b']', out)?;
     if reader.rest.is_empty() { Ok(Value::unpack(out)) } else { Err(NoList::Other) }
+}
+
+/// The items of a tuple, a set or an array of PostgreSQL's. A remark such as `(none)`, an object of
+/// JSON's and a vector of Spark's are none of those.
+fn inside_other_brackets(text: &[u8]) -> Option<&[u8]> {
+    let items = match text {
+        [b'(', items @ .., b')'] if items.is_empty() || items.contains(&b',') => items,
+        [b'{', items @ .., b'}'] if !items.contains(&b':') => items,
+        _ => return None,
+    };
+    (!items.iter().any(|byte| b"[{|".contains(byte))).then_some(items)
 }
 
 /// Reads `a|b|c` as [`bracketed`] reads `[a, b, c]`.

@@ -22,6 +22,9 @@ pub struct Scaler {
     /// so that it is the same from a file of floats as from one of doubles or of text.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_float64: bool,
+    /// A code such as -999 that stands for a missing value, and so reads as 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub missing: Option<f64>,
 }
 
 impl Scaler {
@@ -29,6 +32,9 @@ impl Scaler {
     #[inline]
     pub fn apply(&self, value: f64) -> (f32, bool) {
         let value = if self.needs_float64 { value } else { f64::from(value as f32) };
+        if self.missing == Some(value) {
+            return (0.0, false);
+        }
         let clamped = value.max(self.low).min(self.high);
         (((self.squashed(clamped) - self.mean) / self.std) as f32, clamped != value)
     }

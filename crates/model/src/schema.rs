@@ -135,6 +135,7 @@ pub struct Recipe {
 pub enum Holds {
     Numbers,
     Dates,
+    Booleans,
     /// Spark's sparse vectors, whose indices are the ids and whose numbers are the weights.
     Vectors,
 }

@@ -22,7 +22,7 @@ pub(super) struct Speller {
     id_hash: IdHash,
     holds: Option<Holds>,
     /// A plain text that begins with a later byte may need respelling: any word among numbers,
-    /// and anything at all among dates.
+    /// and anything at all among dates or booleans.
     last_plain_initial: u8,
     numbers: Numbers,
     date_order: Option<DateOrder>,
@@ -74,6 +74,11 @@ impl Speller {
             Some(Holds::Dates) => match self.date_in(text) {
                 Some(date) => return self.spell_date(text, date).map(Cow::Owned),
                 None => spell_category(text),
+            },
+            Some(Holds::Booleans) => match &text.to_ascii_lowercase()[..] {
+                b"t" | b"y" | b"yes" => Ok(b"1".into()),
+                b"f" | b"n" | b"no" => Ok(b"0".into()),
+                _ => spell_category(text),
             },
             _ => spell_category(text),
         };

@@ -5,7 +5,7 @@ use std::io::BufRead;
 use csv_core::ReadRecordResult;
 use wide::u8x16;
 
-use super::quotes::{has_backslash_escapes, swallows_rows};
+use super::quotes::{are_whole_rows, has_backslash_escapes, swallows_rows};
 use super::row::{MAX_RECORD_BYTES, read_line};
 use super::{BYTE_ORDER_MARK, Fault, Parser, Position, Row};
 
@@ -25,9 +25,10 @@ pub(super) struct Delimited {
     initials: [bool; 256],
     /// Whether a row like `,,` is a record.
     pub keeps_empty_rows: bool,
-    /// Whether a backslash escapes a quote. If not, a row in which one seems to may be refused.
+    /// Whether a backslash escapes a quote.
     has_backslashes: bool,
-    pub refuses_backslashes: bool,
+    /// Whether a row is refused if its quotes have a second reading.
+    pub refuses_doubtful_quotes: bool,
 }
 
 impl Delimited {
@@ -48,7 +49,7 @@ impl Delimited {
             initials,
             has_backslashes,
             keeps_empty_rows: false,
-            refuses_backslashes: false,
+            refuses_doubtful_quotes: false,
         }
     }
 
@@ -130,11 +131,23 @@ impl Delimited {
         if self.separator == DOUBLE_COLON {
             return Self::read_double_colons(input, at, row);
         }
+        let blank = *at;
         // The library skips line ends too, but then a record's first line would be unknown.
         while let Some(&byte @ (b'\r' | b'\n')) = input.fill_buf()?.first() {
             input.consume(1);
             at.offset += 1;
             at.lines += u64::from(byte == b'\n');
+        }
+        // In a file of one column, that is also how a missing value is written.
+        if self.keeps_empty_rows
+            && self.columns.len() == 1
+            && at.offset > blank.offset
+            && !input.fill_buf()?.is_empty()
+        {
+            let why = "a blank line here may be a record with no value, or nothing; write \"\" on it to \
+                       have it scored, or remove it";
+            row.start = blank;
+            return Err(Fault::Broken(why.into()));
         }
         row.start = *at;
         if let Some(len) = self.read_plain(input.fill_buf()?, row) {
@@ -176,22 +189,28 @@ impl Delimited {
         }
         let has_quotes = self.raw.len() > written + fields && !self.has_backslashes;
         if has_quotes
-            && self.refuses_backslashes
+            && self.refuses_doubtful_quotes
             && has_backslash_escapes(&self.raw, self.separator)
         {
             let why = "this row escapes a quote with a backslash, as the file's first rows don't; \
                        write the file with its quotes doubled, which in Spark is .option(\"escape\", '\"')";
             return Err(Fault::Broken(why.into()));
         }
-        if has_quotes && swallows_rows(&self.raw, self.separator) {
+        let may_be_rows = self.separator == b'\t'
+            && self.refuses_doubtful_quotes
+            && are_whole_rows(&self.raw, self.columns.len());
+        if has_quotes && (may_be_rows || swallows_rows(&self.raw, self.separator)) {
             let why =
                 "a stray quote in this row joins it to later ones; double it, and quote its field";
             return Err(Fault::Broken(why.into()));
         }
         at.lines += self.reader.line() - first_line;
-        // A carriage return alone ends a line too. With a line feed, that is counted next time.
-        at.lines +=
-            u64::from(self.raw.last() == Some(&b'\r') && input.fill_buf()?.first() != Some(&b'\n'));
+        // A carriage return ends a line, with or without the line feed that the library leaves unread.
+        if self.raw.last() == Some(&b'\r') {
+            let has_feed = input.fill_buf()?.first() == Some(&b'\n');
+            input.consume(usize::from(has_feed));
+            (at.offset, at.lines) = (at.offset + u64::from(has_feed), at.lines + 1);
+        }
         row.cells.clear();
         let mut start = 0;
         row.cells

@@ -274,7 +274,7 @@ impl DataFile {
             Format::Delimited { separator, keeps_empty_rows, has_backslashes } => {
                 let mut parser =
                     delimited::Delimited::new(*separator, *has_backslashes, &self.columns);
-                parser.refuses_backslashes = self.conventions.rules == Rules::Current;
+                parser.refuses_doubtful_quotes = self.conventions.rules == Rules::Current;
                 if self.conventions.rules == Rules::StoredJob {
                     parser.keep_headers();
                 }

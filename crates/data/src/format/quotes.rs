@@ -53,3 +53,11 @@ pub(super) fn swallows_rows(mut record: &[u8], separator: u8) -> bool {
     }
     false
 }
+
+/// Whether a record of a TSV file runs over several lines that each have a field for every column.
+/// Many programs write TSV with no quoting, and hardly any text has tabs in just those numbers.
+pub(super) fn are_whole_rows(record: &[u8], columns: usize) -> bool {
+    let lines = || record.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.is_empty());
+    let is_whole = |line: &[u8]| line.split(|&byte| byte == b'\t').count() == columns;
+    columns > 1 && lines().count() > 1 && lines().all(is_whole)
+}

@@ -168,6 +168,22 @@ impl Classes<'_> {
         Ok(())
     }
 
+    /// Refuses numbers that differ too little for their size. Labels are float32, which would round
+    /// them to a few steps, and the metrics wouldn't show that.
+    pub(crate) fn refuse_offset(&self) -> Result<(), Unfit> {
+        const FEWEST_STEPS: f64 = 256.0;
+        let exact = |class: &Class| class.key.parse::<f64>().ok();
+        let [first, _, .., last] = &self.all[..] else { return Ok(()) };
+        let Some((least, most)) = exact(first).zip(exact(last)) else { return Ok(()) };
+        if most - least >= FEWEST_STEPS * f64::from(f32::EPSILON) * least.abs().max(most.abs()) {
+            return Ok(());
+        }
+        Err(self.column_error(&format!(
+            "runs from {least} to {most}, and its float32 numbers would lose those differences; \
+             subtract {least} from it, and add that to the predictions"
+        )))
+    }
+
     /// Refuses classes such as `1.1` and `1.10`, which would be taken for one.
     fn refuse_twins(&self) -> Result<(), Unfit> {
         let Some((one, other)) = self.all.iter().find_map(|class| class.twins.as_ref()) else {

@@ -36,6 +36,8 @@ pub(crate) struct DenseOptions {
     pub transform: Option<Scaling>,
     /// Whether it may become a category as well, if all its numbers turn out to be whole.
     pub may_be_codes: bool,
+    /// Whether as codes its values would have lost digits.
+    pub is_inexact: bool,
 }
 
 /// The names of the labels, as the job gives them.
@@ -301,7 +303,11 @@ impl Assigning<'_> {
         match planned {
             Planned::Dense(feature) => {
                 let may_be_codes = may_be_codes && is_guessed && feature.shape.is_empty();
-                self.draft.options.push(DenseOptions { transform: own.transform, may_be_codes });
+                self.draft.options.push(DenseOptions {
+                    transform: own.transform,
+                    may_be_codes,
+                    is_inexact: may_be_codes && tally.is_inexact(),
+                });
                 self.draft.schema.dense.push(feature);
                 // The saved model may have it as a category as well.
                 let category = self.saved_sparse(name).filter(|_| is_unnamed).cloned();

@@ -19,6 +19,9 @@ const OUTLIER_GAP: f64 = 10.0;
 /// A deviation of this many spreads means that a long tail would squeeze ordinary values together.
 const LONG_TAIL: f64 = 10.0;
 
+/// What people write for "unknown". A positive one may be a price or a cap, and so is left as it is.
+const MISSING_CODES: [f64; 5] = [-99.0, -999.0, -9999.0, -99_999.0, -999_999.0];
+
 /// What is known exactly of a column.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Extent {
@@ -97,7 +100,21 @@ impl RowSample {
 }
 
 /// Fits a column's transform from its `extent` and a `sample` of its values.
-pub(super) fn fit(extent: &Extent, mut sample: Vec<f64>, may_squash: bool) -> Scaler {
+pub(super) fn fit(extent: &Extent, sample: Vec<f64>, may_squash: bool) -> Scaler {
+    let code = extent.least;
+    if MISSING_CODES.contains(&code) {
+        let (mut rest, others) = (Extent::default(), sample.iter().filter(|&&value| value != code));
+        others.clone().chain([&extent.most]).for_each(|&value| rest.add(value));
+        // A real value of that size would have neighbours.
+        if rest.least > code / OUTLIER_GAP && rest.least < rest.most {
+            let scaler = fit_values(&rest, others.copied().collect(), may_squash);
+            return Scaler { missing: Some(code), ..scaler };
+        }
+    }
+    fit_values(extent, sample, may_squash)
+}
+
+fn fit_values(extent: &Extent, mut sample: Vec<f64>, may_squash: bool) -> Scaler {
     let Extent { least, most, moments } = *extent;
     let only = if moments.count == 0.0 { 0.0 } else { narrowed(least) };
     let constant = Scaler {
@@ -108,6 +125,7 @@ pub(super) fn fit(extent: &Extent, mut sample: Vec<f64>, may_squash: bool) -> Sc
         mean: only,
         std: 1.0,
         needs_float64: false,
+        missing: None,
     };
     if moments.count == 0.0 || most - least <= ROUNDING * most.abs() {
         return constant;
@@ -138,6 +156,7 @@ pub(super) fn fit(extent: &Extent, mut sample: Vec<f64>, may_squash: bool) -> Sc
         mean,
         std,
         needs_float64,
+        missing: None,
     };
     if !is_usual || scaler.squash.is_some() {
         let seen = all.iter().map(|value| scaler.squashed(value.clamp(scaler.low, scaler.high)));
@@ -162,9 +181,9 @@ fn spread(distances: &[f64]) -> f64 {
     differing.get(differing.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
 }
 
-/// The distance beyond which there are only outliers: a rare few, or a code such as -999 that
-/// stands for a missing value, however often that comes. There may be one such code on each side,
-/// since two on one side would be clamped to the same number.
+/// The distance beyond which there are only outliers: a rare few, or a code such as 9999,
+/// however often that comes. There may be one such code on each side, since two on one side would
+/// be clamped to the same number.
 fn reach_of_ordinary_values(sorted: &[f64], median: f64, distances: &[f64]) -> f64 {
     const FEWEST_TO_TELL: usize = 50;
     let spread = spread(distances);
@@ -232,6 +251,17 @@ mod tests {
         for pair in prices.windows(2) {
             assert!(apart(&scaler, pair[0].0, pair[1].0) > 0.3, "{pair:?}: {scaler:?}");
         }
+    }
+
+    #[test]
+    fn minus_999_is_a_missing_value_unless_real_values_come_near_it() {
+        let clean = fitted(even(1000));
+        for codes in [1, 100, 5000] {
+            let scaler = fitted(even(1000).chain(vec![-999.0; codes]));
+            assert_eq!(scaler.apply(-999.0), (0.0, false));
+            assert!((scaler.apply(0.9).0 - clean.apply(0.9).0).abs() < 0.01, "{scaler:?}");
+        }
+        assert!(fitted((-999..0).map(f64::from)).apply(-999.0).0 < -1.5);
     }
 
     #[test]

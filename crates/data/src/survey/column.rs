@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Tally;
+use super::joined::Joined;
 use crate::lists::{self, NoList, SparseVector};
 use crate::value::{Value, is_missing_number};
 
@@ -18,6 +19,7 @@ pub(super) struct ColumnSurvey {
     /// The texts like `[1, 2]`, or like one of Spark's sparse vectors.
     bracketed: u64,
     piped: Piped,
+    joined: Joined,
     scratch: Vec<u8>,
 }
 
@@ -61,7 +63,7 @@ impl ColumnSurvey {
                 self.piped.add(text);
                 self.as_lists.add(lists::piped(text, &mut self.scratch));
             }
-            Err(NoList::Other) => {}
+            Err(NoList::Other) => self.joined.add(text),
         }
     }
 
@@ -79,7 +81,11 @@ impl ColumnSurvey {
             // The other texts would be lists of one.
             self.as_lists.is_ragged = true;
         }
-        if is_bracketed || self.is_piped() { self.as_lists } else { self.as_values }
+        if is_bracketed || self.is_piped() {
+            return self.as_lists;
+        }
+        self.as_values.separator = self.joined.separator(self.texts);
+        self.as_values
     }
 
     /// Whether `a|b` is plainly a list, and not a title with a bar in it, or a key of two parts.

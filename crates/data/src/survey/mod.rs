@@ -1,6 +1,7 @@
 //! What the data's first rows say of each column.
 
 mod column;
+mod joined;
 mod tally;
 mod text_kinds;
 

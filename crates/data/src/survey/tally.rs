@@ -1,6 +1,6 @@
 //! The kinds of value that a column has.
 
-use gradhive_model::values::Holds;
+use gradhive_model::values::{Holds, spell_float};
 
 use super::text_kinds::TextKinds;
 use crate::decode::array::image_shape;
@@ -25,7 +25,11 @@ pub(crate) struct Tally {
     /// Whether a number is written or typed as a float, and whether one isn't whole.
     has_floats: bool,
     pub has_fractions: bool,
+    /// The floats that are too large to have kept all the digits of an id.
+    inexact_floats: u64,
     pub is_list: bool,
+    /// What joins the items, if its texts are lists with neither brackets nor bars.
+    pub separator: Option<char>,
     pub is_image: bool,
     has_colour: bool,
     /// Spark's sparse vectors, and the numbers in them that aren't zero.
@@ -125,6 +129,7 @@ impl Tally {
         if !number.is_nan() {
             self.numbers += 1;
             self.has_floats |= is_float;
+            self.inexact_floats += u64::from(is_float && spell_float(number).is_err());
             self.has_fractions |= number.fract() != 0.0;
         }
     }
@@ -137,12 +142,22 @@ impl Tally {
     /// word such as `-` among measurements, however often it comes.
     fn is_numeric(&self) -> bool {
         let has_placeholder = self.has_fractions && self.first_word.is_some() && !self.words_differ;
-        (self.numbers > 2 * self.words || has_placeholder) && !self.texts.is_padded
+        (self.numbers > 2 * self.words || has_placeholder)
+            && !self.texts.is_padded
+            && self.separator.is_none()
     }
 
     /// Whether it has both fractions and leading zeros, as `05.25` may be a measurement or a code.
     pub(crate) fn has_padded_fractions(&self) -> bool {
-        self.texts.is_padded && self.has_fractions && self.numbers > 2 * self.words
+        self.texts.is_padded
+            && self.has_fractions
+            && self.numbers > 2 * self.words
+            && self.separator.is_none()
+    }
+
+    /// Whether most of its values, were they ids, would have lost digits as floats.
+    pub(crate) fn is_inexact(&self) -> bool {
+        2 * self.inexact_floats > self.values()
     }
 
     pub(crate) fn is_joined_by_commas(&self) -> bool {
@@ -202,7 +217,7 @@ impl Tally {
             (_, shape) if !shape.is_empty() && !self.is_ragged && self.is_numeric() => {
                 format!("{item} {shape:?}")
             }
-            _ if self.is_list => format!("list of {item}"),
+            _ if self.is_list || self.separator.is_some() => format!("list of {item}"),
             _ => item.to_owned(),
         }
     }

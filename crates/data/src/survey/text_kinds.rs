@@ -1,4 +1,4 @@
-//! Whether a column's texts are all numbers or all dates, whatever type the file gives them.
+//! Whether a column's texts are all numbers, all dates or all booleans, whatever type the file gives them.
 
 use gradhive_core::settings::DecimalMark;
 use gradhive_model::values::{Holds, read_date};
@@ -12,6 +12,8 @@ pub(super) struct TextKinds {
     has_numbers: bool,
     has_dates: bool,
     has_words: bool,
+    /// Whether a word is neither `true` nor `false`.
+    has_other_words: bool,
     /// Some value, such as `007`, is a code however much it looks like a number.
     pub is_padded: bool,
     /// How many digits follow the point in the first number that has a fraction.
@@ -32,7 +34,10 @@ impl TextKinds {
         let is_date = number.is_none() && !self.has_words && read_date(text).is_some();
         self.has_numbers |= number.is_some();
         self.has_dates |= is_date;
-        self.has_words |= number.is_none() && !is_date;
+        let is_word = number.is_none() && !is_date;
+        let is_boolean = ["true", "false"].iter().any(|word| text.eq_ignore_ascii_case(word));
+        self.has_words |= is_word;
+        self.has_other_words |= is_word && !is_boolean;
         number
     }
 
@@ -55,6 +60,7 @@ impl TextKinds {
         match (self.has_numbers || typed_numbers > 0, self.has_dates, self.has_words) {
             (true, false, false) if !are_codes => Some(Holds::Numbers),
             (false, true, false) => Some(Holds::Dates),
+            (false, false, true) if !self.has_other_words => Some(Holds::Booleans),
             _ => None,
         }
     }
@@ -62,7 +68,7 @@ impl TextKinds {
 
 /// A number with either decimal mark. `$5` and `5%` count too, so that they are refused as numbers
 /// with units, and not hashed.
-fn marked(text: &str) -> Option<f64> {
+pub(super) fn marked(text: &str) -> Option<f64> {
     if text.contains(|c: char| c.is_ascii_alphabetic() && c != 'e' && c != 'E') {
         return None;
     }

@@ -119,3 +119,17 @@ fn a_regressions_outlier_is_refused_by_its_line_but_a_long_tail_is_not() {
     }
     labelled(&("0/".repeat(500) + "19.99/45.5/250/7.25/0.5/80/12.5"), "").unwrap();
 }
+
+#[test]
+fn a_regression_whose_differences_float32_would_lose_is_refused() {
+    let times = |step: u64| {
+        Vec::from_iter((0..100).map(|row| (1_700_000_000 + step * row).to_string())).join("/")
+    };
+    for job in ["", "label_type = 'regression'"] {
+        assert_refused(labelled(&times(3), job), &["a.csv", "subtract 1700000000"]);
+        assert_eq!(
+            labelled(&times(86_400), job).unwrap().schema.label().kind,
+            LabelKind::Regression
+        );
+    }
+}

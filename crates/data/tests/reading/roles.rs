@@ -154,3 +154,37 @@ fn fractions_with_a_leading_zero_are_refused_until_their_role_is_named() {
     let named = read(text, "dense_features = 't'\nsparse_features = 'zip'");
     assert_eq!(named.features(), ["t", "zip"]);
 }
+
+#[test]
+fn a_list_is_one_feature_however_its_items_are_joined_but_a_number_or_a_phrase_is_not() {
+    let table = |write: &dyn Fn(Vec<String>) -> String, first: u64| {
+        let row = |row: u64| {
+            let items = (0..=row % 4).map(|at| (first + (7 * row + at) % 40).to_string());
+            format!("{}\t{}\n", write(items.collect()), row % 2)
+        };
+        read(&String::from_iter(["v\ty\n".to_owned()].into_iter().chain((0..200).map(row))), "")
+    };
+    // Ids of three digits look like groups of thousands.
+    for first in [1, 100] {
+        let expected = table(&|items| format!("[{}]", items.join(", ")), first).batch(0);
+        for (start, separator, end) in
+            [("", ",", ""), ("", "; ", ""), ("", " ", ""), ("{", ",", "}"), ("(", ", ", ",)")]
+        {
+            let data = table(&|items| format!("{start}{}{end}", items.join(separator)), first);
+            assert_eq!(data.features(), ["", "v"], "{start}{separator}");
+            assert_eq!(data.batch(0).ids("v").unwrap(), expected.ids("v").unwrap());
+        }
+    }
+    let amounts = table(&|items| format!("{},{}.50", items.len(), items.join(",")), 100);
+    assert_eq!(amounts.features(), ["v", ""]);
+    let phrases = table(&|items| format!("flat {}", items.join(", floor ")), 1);
+    assert!(!phrases.schema.sparse[0].multi_valued);
+}
+
+#[test]
+fn codes_that_have_been_through_floats_are_refused_with_no_flag_too() {
+    let rows = (0..1200).map(|row| format!("{:e},{}\n", 1e17 + 64.0 * f64::from(row % 4), row % 2));
+    let text = String::from_iter(["sku,y\n".to_owned()].into_iter().chain(rows));
+    assert_refused(try_read(&text, ""), &["a.csv", "`sku`", "integers or text"]);
+    assert_eq!(read(&text, "dense_features = 'sku'").features(), ["sku", ""]);
+}

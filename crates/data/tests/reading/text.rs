@@ -307,3 +307,10 @@ fn a_header_that_is_too_long_is_refused_with_the_limit() {
     let text = format!("label{header}\n1{}\n", ",0".repeat(300_000));
     assert_refused(try_read(&text, ""), &["a.csv:1", "1 MiB"]);
 }
+
+#[test]
+fn quotes_that_join_whole_rows_of_a_tsv_file_are_refused() {
+    let table = |rows: &str| open(&[("a.tsv", format!("name\ty\nd\t1\n{rows}").as_bytes())], "");
+    assert_refused(table("\"Big\t1\nb\t0\n12\"\t0\n"), &["a.tsv:3:", "stray quote"]);
+    assert_eq!(table("\"two\nlines\"\t0\n").unwrap().batch(0).records(), 2);
+}

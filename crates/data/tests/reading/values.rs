@@ -16,7 +16,7 @@ fn each_spelling_of_a_value_has_the_id_that_training_gave_it() {
     for (known, spellings) in [
         ("36|4.5|", &["36.0|4.50|NA", "3.6e1|+4.5|nan", "36,0|4,5|\\N"][..]),
         ("36|x|", &["36.0|x|NULL"]),
-        ("true|false", &["True|FALSE", "1|0", "1.0|0.0"]),
+        ("true|false", &["True|FALSE", "1|0", "1.0|0.0", "t|f", "Yes|No"]),
         ("caf\u{e9}|tea", &["cafe\u{301}|\u{a0}tea"]),
         (
             "2026-02-01|2026-02-13",

@@ -82,6 +82,13 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
             if label.scale.is_some() && is_same_quantity(label, old) {
                 label.scale = old.scale;
             }
+        } else if label.kind == LabelKind::Binary && label.classes.iter().rev().eq(&old.classes) {
+            mismatches.push(format!(
+                "label {} has {} as positive, but the saved one has {}, so check --positive-label",
+                quoted(&label.name),
+                quoted(&label.classes[1]),
+                quoted(&old.classes[1])
+            ));
         } else {
             mismatches.push(format!(
                 "label {} has other classes ({}) than the saved one ({})",
@@ -106,7 +113,7 @@ fn inherit_scaling(feature: &mut DenseFeature, old: &DenseFeature) {
             (false, false) if is_far_outside(new, kept) => *kept = *new,
             (false, false) => {
                 (kept.low, kept.high) = (kept.low.min(new.low), kept.high.max(new.high));
-                kept.outside = new.outside;
+                (kept.outside, kept.missing) = (new.outside, new.missing.or(kept.missing));
             }
         }
     }
@@ -153,12 +160,13 @@ fn respell(schema: &mut Schema, saved: &Schema) {
     }
 }
 
-/// A label of another name may be another quantity, which can't be learnt on the old one's scale.
+/// A label that has moved far, as to other units, would take too long to learn on the old scale.
 fn is_same_quantity(label: &Label, old: &Label) -> bool {
-    let is_alike = |((mean, std), (old_mean, old_std)): ((f32, f32), (f32, f32))| {
-        (mean - old_mean).abs() < 3.0 * old_std && (1.0 / 3.0..3.0).contains(&(std / old_std))
-    };
-    label.name.eq_ignore_ascii_case(&old.name) || label.scale.zip(old.scale).is_none_or(is_alike)
+    // One day's values may lie close together, so under the same name they may narrow further.
+    let narrowest = if label.name.eq_ignore_ascii_case(&old.name) { 1.0 / 30.0 } else { 1.0 / 3.0 };
+    label.scale.zip(old.scale).is_none_or(|((mean, std), (old_mean, old_std))| {
+        (mean - old_mean).abs() < 3.0 * old_std && (narrowest..3.0).contains(&(std / old_std))
+    })
 }
 
 /// One day's data may lack a class.
@@ -189,6 +197,7 @@ mod tests {
                 mean,
                 std,
                 needs_float64: false,
+                missing: None,
             }]);
             feature
         };
@@ -208,7 +217,9 @@ mod tests {
         };
         let (prices, ratings) = ((3e5, 1e5), (3.5, 1.0));
         for (mut today, expected) in [
-            (schema("price", ratings), prices),
+            (schema("price", (2e5, 1e4)), prices),
+            (schema("price", (7e5, 2e5)), (7e5, 2e5)),
+            (schema("price", (300.0, 100.0)), (300.0, 100.0)),
             (schema("cost", (4e5, 2e5)), prices),
             (schema("rating", ratings), ratings),
         ] {
