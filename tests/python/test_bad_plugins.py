@@ -8,15 +8,13 @@ from pathlib import Path
 import pytest
 from conftest import ZOO, run
 
-import gradhive
-
 
 @pytest.mark.parametrize(
     ("model", "flag", "code", "told"),
     [
         ("models.Raises", "", 1, ["ValueError: no such luck", "in explode", "return explode()"]),
         ("broken.Model", "", 2, ["No module named 'no_such_package'", 'broken.py", line 1']),
-        ("nothing.Here", "", 2, ["choose from `models.Base`, `models.C"]),
+        ("nothing.Here", "", 2, ["choose from `models.Base`, `models.Behind`"]),
         ("models.Base", "--model-params=dimm=3", 2, ["did you mean `dim`?"]),
         ("models.Viewing", "", 2, ["`last.flipped` is a view of `head.weight`"]),
         ("models.Crashes", "", 1, ["SIGABRT", 'models.py", line']),

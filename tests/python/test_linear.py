@@ -7,6 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 from gradhive import linear_relu
 
+NEEDS_JIT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has dropped it")
+
 
 @pytest.fixture(autouse=True)
 def one_thread():
@@ -84,8 +86,8 @@ def test_the_bias_is_optional():
     "record",
     [
         lambda tensors: make_fx(linear_relu)(*tensors),
-        lambda tensors: torch.jit.trace(linear_relu, tensors),
-        lambda _: torch.jit.script(linear_relu),
+        pytest.param(lambda tensors: torch.jit.trace(linear_relu, tensors), marks=NEEDS_JIT),
+        pytest.param(lambda _: torch.jit.script(linear_relu), marks=NEEDS_JIT),
         lambda _: torch.compile(linear_relu, backend="eager", fullgraph=True),
         lambda _: lambda *tensors: checkpoint(linear_relu, *tensors, use_reentrant=False),
     ],

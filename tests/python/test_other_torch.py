@@ -3,10 +3,10 @@
 import os
 import re
 import subprocess
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomllib
 import torch
 from conftest import ROOT, export, run
 
