@@ -21,6 +21,7 @@ LINT_ENV := $(CACHE)/lint-$(shell cksum < scripts/lint-requirements.txt | cut -d
 TEST_TOOLS := $(CACHE)/test-$(shell cksum < scripts/test-requirements.txt | cut -d' ' -f1)
 DIST := $(BIN)/dist
 TEST_DIST := $(BIN)/test-dist
+MANYLINUX_DIST := $(BIN)/manylinux-dist
 PYTHON_ENV := $(abspath $(BIN))/python
 INTEGRATIONS_ENV := $(abspath $(BIN))/integrations
 PYTEST := "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
@@ -28,7 +29,7 @@ PYTEST := "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
 SCORES := examples::frappe examples::fashion_mnist
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build check-machine libtorch demo wheel test-wheel test-torches python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
+.PHONY: build check-machine libtorch demo wheel manylinux-wheel test-wheel test-torches test-git-install python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
 
 build: check-machine libtorch
 	cargo build $(CARGO_FLAGS)
@@ -53,7 +54,11 @@ wheel: build
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(DIST)" .
 	@echo "Built $$(ls "$(DIST)"/*.whl)"
 
-# The same without libtorch, which the tests' environments have.
+# A second whole build, with compilers that ask little of the machine which installs it.
+manylinux-wheel:
+	scripts/build_manylinux_wheel.sh "$(PYTHON)" "$(abspath $(BIN))/manylinux" "$(abspath $(MANYLINUX_DIST))"
+
+# As `wheel`, but without libtorch, which the tests' environments have.
 test-wheel: build
 	rm -rf "$(TEST_DIST)"
 	GRADHIVE_WHEEL_FOR_TESTS=1 $(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(TEST_DIST)" .
@@ -80,11 +85,15 @@ test-scores: python-env
 test-template: python-env
 	$(PYTEST) -m template
 
-test-all: lint test test-scores test-template test-torches test-integrations test-cluster
+test-all: lint test test-scores test-template test-torches test-git-install test-integrations test-cluster
 
 # Each version of torch gets an environment of several gigabytes, which is kept.
-test-torches: wheel
-	$(foreach torch,$(TORCHES),scripts/test_beside_torch.sh "$(PYTHON)" $(torch) "$(abspath $(BIN))" "$(DIST)" &&) true
+test-torches: manylinux-wheel
+	$(foreach torch,$(TORCHES),scripts/test_beside_torch.sh "$(PYTHON)" $(torch) "$(abspath $(BIN))" "$(MANYLINUX_DIST)"/*.whl &&) true
+
+# pip builds the last commit in a clone of its own, so changes that aren't committed are left out.
+test-git-install: libtorch
+	scripts/test_beside_torch.sh "$(PYTHON)" newest "$(abspath $(BIN))" "git+file://$(CURDIR)"
 
 integrations-env: test-wheel
 	scripts/install_python.sh $(TORCH_PYTHON) "$(INTEGRATIONS_ENV)" "$(TEST_DIST)" scripts/integration-requirements.txt
