@@ -82,9 +82,16 @@ fn rust(folder: &Path) -> Result<Vec<(&'static str, String)>> {
         ("build.rs", include_str!("../../../../model_zoo/build.rs").to_owned()),
         ("src/main.rs", template!("rust/main.rs")),
         ("tests/faults.rs", named(template!("rust/faults.rs"))),
-        (".cargo/config.toml", format!("[env]\nLIBTORCH = {libtorch}\n")),
-        (".gitignore", "/.cargo\n/jobs\n/target\n".to_owned()),
+        (".cargo/config.toml", format!("[env]\nLIBTORCH = {libtorch}\n\n{}", profile())),
+        (".gitignore", "/.cargo\n/.target*\n/jobs\n/target\n".to_owned()),
     ])
+}
+
+/// The end of gradhive's own manifest, which says what isn't worth the time to optimize. Cargo reads
+/// no profile from `sdk/`, and in the plugin's manifest it would warn of each crate that isn't used.
+fn profile() -> &'static str {
+    let (_, manifest) = SDK.iter().find(|(name, _)| *name == "Cargo.toml").expect("it is listed");
+    &manifest[manifest.find("[profile.").expect("it has a profile")..]
 }
 
 /// The ending keeps it from being the name of a dependency, or one that Cargo forbids.
