@@ -7,6 +7,7 @@ mod args;
 mod cargo;
 mod code;
 mod convert;
+mod last_build;
 mod launcher;
 pub mod libtorch;
 mod local;

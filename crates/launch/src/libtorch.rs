@@ -20,10 +20,15 @@ fn named_by(variable: &str) -> Option<PathBuf> {
     std::env::var_os(variable).filter(|given| !given.is_empty()).map(PathBuf::from)
 }
 
+/// gradhive's folder in the user's cache.
+pub(crate) fn cache() -> Option<PathBuf> {
+    let cache = named_by("XDG_CACHE_HOME").or_else(|| Some(named_by("HOME")?.join(".cache")))?;
+    Some(cache.join("gradhive"))
+}
+
 /// The folder for a whole copy that is in no Python environment.
 fn side_folder() -> Option<PathBuf> {
-    let cache = named_by("XDG_CACHE_HOME").or_else(|| Some(named_by("HOME")?.join(".cache")))?;
-    Some(cache.join(format!("gradhive/libtorch-{VERSION}")))
+    Some(cache()?.join(format!("libtorch-{VERSION}")))
 }
 
 /// The command that fills [`side_folder`].
