@@ -153,9 +153,15 @@ pub(crate) fn plan(
             let mut feature =
                 SparseFeature::new(name, namespace, is_list || file.has_pairs(column));
             let is_plain = making_key.is_none() && !matches!(file.format, Format::Libsvm(_));
+            let holds = holds.filter(|holds| is_plain && is_list == (*holds == Holds::Vectors));
+            let booleans = match saved {
+                Some(Planned::Sparse(saved)) => saved.recipe.booleans.clone(),
+                _ => tally.booleans(),
+            };
             feature.recipe = Recipe {
                 column: own_column,
-                holds: holds.filter(|holds| is_plain && is_list == (*holds == Holds::Vectors)),
+                holds,
+                booleans: booleans.filter(|_| holds == Some(Holds::Booleans)),
                 separator: own.separator.clone().or(separator.filter(|_| is_list)),
                 ..recipe(own, is_list)?
             };

@@ -12,6 +12,14 @@ pub(crate) fn is_missing_number(text: &[u8]) -> bool {
     MISSING_NUMBERS.iter().any(|missing| text.eq_ignore_ascii_case(missing.as_bytes()))
 }
 
+/// What a word means if its column holds booleans.
+pub(crate) fn boolean_word(text: &[u8]) -> Option<bool> {
+    let is_among =
+        |words: [&str; 4]| words.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()));
+    let is_true = is_among(["true", "t", "yes", "y"]);
+    (is_true || is_among(["false", "f", "no", "n"])).then_some(is_true)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Value<'a> {
     Missing,

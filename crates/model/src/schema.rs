@@ -119,6 +119,9 @@ pub struct Recipe {
     pub weights: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub holds: Option<Holds>,
+    /// How the training data wrote false and true, if it had words such as `No` and `Yes` for them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub booleans: Option<[String; 2]>,
     /// The only id that it had in training. Every record then gets that one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub constant: Option<u64>,

@@ -92,7 +92,7 @@ impl Source {
             _ if recipe.squashes_weights => squashed,
             _ => |weight| weight.clamp(-MAX_WEIGHT, MAX_WEIGHT),
         };
-        let mut speller = Speller::new(schema.id_hash, recipe.holds, &file.conventions);
+        let mut speller = Speller::new(schema.id_hash, recipe, &file.conventions);
         speller.is_also_dense = schema.dense.iter().any(|other| dense_column(other) == name);
         let (namespace, max_length) = (
             Namespace::new(&feature.namespace),
@@ -266,7 +266,9 @@ fn each_item(
     (separator, id_hash): (Option<&[u8]>, IdHash),
     mut visit: impl FnMut(Value) -> Result<(), String>,
 ) -> Result<(), String> {
-    if let (Value::Untyped(text), None, IdHash::V2) = (value, separator, id_hash) {
+    if let (Value::Untyped(text), IdHash::V2) = (value, id_hash)
+        && (separator.is_none() || !may_be_an_item(text))
+    {
         match lists::bracketed(text, &mut Vec::new()) {
             Ok(Value::List(items)) => return items.iter().try_for_each(visit),
             Err(NoList::Shortened) => return Err(in_column(column, lists::SHORTENED)),
@@ -310,5 +312,14 @@ fn each_item(
             bytes.iter().try_for_each(|&byte| visit(Value::Single(byte.into())))
         }
         (single, _) => visit(single),
+    }
+}
+
+/// Whether brackets may belong to the items of a list that has a separator, as those of `[UNK]` do.
+fn may_be_an_item(text: &[u8]) -> bool {
+    match text {
+        [b'[', initial, ..] => initial.is_ascii_alphabetic() && !text.contains(&b','),
+        [initial, ..] => b"({".contains(initial),
+        [] => false,
     }
 }

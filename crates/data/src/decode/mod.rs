@@ -107,7 +107,7 @@ impl Decoder {
             let features = schema.sparse.iter().filter(|f| f.multi_valued == multi_valued);
             features.map(|feature| Source::new(feature, schema, file)).collect::<Result<_>>()
         };
-        let group_speller = Speller::new(schema.id_hash, None, &file.conventions);
+        let group_speller = Speller::new(schema.id_hash, &Default::default(), &file.conventions);
         Ok(Self {
             schema: schema.clone(),
             numbers: Numbers::of(&file.conventions),

@@ -6,21 +6,24 @@ use chrono::{DateTime, NaiveDate};
 use gradhive_core::quoted;
 use gradhive_core::settings::DateOrder;
 use gradhive_model::values::{
-    DateText, Holds, IdHash, InexactFloat, is_plain, read_date, spell_category, spell_float,
+    DateText, Holds, IdHash, InexactFloat, Recipe, is_plain, read_date, spell_category, spell_float,
 };
 
 use super::number::Numbers;
 use crate::conventions::Conventions;
-use crate::value::{Value, is_missing_number};
+use crate::value::{Value, boolean_word, is_missing_number};
 
 /// From here on, a 32-bit float can't hold every whole number.
 const FIRST_INEXACT_SINGLE: f32 = (1 << 24) as f32;
 
 /// Spells the values of one feature in one file.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) struct Speller {
     id_hash: IdHash,
     holds: Option<Holds>,
+    /// The spellings of false and true. They are the training data's own, so that a plugin's
+    /// `value_id` of the word gives the feature's id.
+    booleans: [Vec<u8>; 2],
     /// A plain text that begins with a later byte may need respelling: any word among numbers,
     /// and anything at all among dates or booleans.
     last_plain_initial: u8,
@@ -32,7 +35,10 @@ pub(super) struct Speller {
 }
 
 impl Speller {
-    pub(super) fn new(id_hash: IdHash, holds: Option<Holds>, conventions: &Conventions) -> Self {
+    pub(super) fn new(id_hash: IdHash, recipe: &Recipe, conventions: &Conventions) -> Self {
+        let holds = recipe.holds;
+        let words = recipe.booleans.clone().unwrap_or(["0", "1"].map(String::from));
+        let booleans = words.map(|word| spell_category(word.as_bytes()).unwrap_or_default().into());
         let (numbers, date_order) = (Numbers::of(conventions), conventions.date_order);
         let last_plain_initial = match holds {
             None => u8::MAX,
@@ -42,6 +48,7 @@ impl Speller {
         Self {
             id_hash,
             holds,
+            booleans,
             last_plain_initial,
             numbers,
             date_order,
@@ -58,7 +65,7 @@ impl Speller {
 
     /// Empty if the value is missing. An error ends a sentence about the column.
     pub(super) fn spell<'a>(
-        &self,
+        &'a self,
         value: Value<'a>,
         scratch: &'a mut Vec<u8>,
     ) -> Result<Cow<'a, [u8]>, String> {
@@ -75,11 +82,7 @@ impl Speller {
                 Some(date) => return self.spell_date(text, date).map(Cow::Owned),
                 None => spell_category(text),
             },
-            Some(Holds::Booleans) => match &text.to_ascii_lowercase()[..] {
-                b"t" | b"y" | b"yes" => Ok(b"1".into()),
-                b"f" | b"n" | b"no" => Ok(b"0".into()),
-                _ => spell_category(text),
-            },
+            Some(Holds::Booleans) => self.spell_boolean(text),
             _ => spell_category(text),
         };
         match spelt {
@@ -91,6 +94,16 @@ impl Speller {
                 quoted(&String::from_utf8_lossy(text))
             )),
         }
+    }
+
+    fn spell_boolean<'a>(&'a self, text: &'a [u8]) -> Result<Cow<'a, [u8]>, InexactFloat> {
+        let spelt = spell_category(text)?;
+        let truth = match &*spelt {
+            b"0" => Some(false),
+            b"1" => Some(true),
+            word => boolean_word(word),
+        };
+        Ok(truth.map_or(spelt, |truth| Cow::from(&self.booleans[usize::from(truth)])))
     }
 
     fn spell_number<'a>(

@@ -317,7 +317,9 @@ impl Assigning<'_> {
                 }));
             }
             Planned::Sparse(mut feature) => {
-                feature.recipe.holds.take_if(|_| self.draft.schema.id_hash == IdHash::V1);
+                if self.draft.schema.id_hash == IdHash::V1 {
+                    (feature.recipe.holds, feature.recipe.booleans) = (None, None);
+                }
                 self.draft.schema.sparse.push(feature);
             }
         }

@@ -196,6 +196,11 @@ impl Tally {
         if self.spark_vectors.0 > 0 { Some(Holds::Vectors) } else { self.texts.holds(self.numbers) }
     }
 
+    /// Its own words for false and true, if it holds booleans.
+    pub(crate) fn booleans(&self) -> Option<[String; 2]> {
+        self.texts.booleans()
+    }
+
     /// As a dense feature.
     pub(crate) fn shape(&self) -> Vec<usize> {
         let shape = self.shape.iter().flatten().copied().chain(self.has_colour.then_some(3));

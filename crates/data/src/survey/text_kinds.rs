@@ -5,7 +5,7 @@ use gradhive_model::values::{Holds, read_date};
 
 use crate::durations;
 use crate::marks::plain_number;
-use crate::value::is_missing_number;
+use crate::value::{boolean_word, is_missing_number};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct TextKinds {
@@ -14,6 +14,10 @@ pub(super) struct TextKinds {
     has_words: bool,
     /// Whether a word is neither `true` nor `false`.
     has_other_words: bool,
+    /// The first word for false and the first for true, such as `No` and `Yes`.
+    boolean_words: [Option<String>; 2],
+    /// Whether a word can't mean either.
+    has_names: bool,
     /// Some value, such as `007`, is a code however much it looks like a number.
     pub is_padded: bool,
     /// How many digits follow the point in the first number that has a fraction.
@@ -38,7 +42,21 @@ impl TextKinds {
         let is_boolean = ["true", "false"].iter().any(|word| text.eq_ignore_ascii_case(word));
         self.has_words |= is_word;
         self.has_other_words |= is_word && !is_boolean;
+        match boolean_word(text.as_bytes()) {
+            Some(truth) => {
+                self.boolean_words[usize::from(truth)].get_or_insert_with(|| text.to_owned());
+            }
+            None => self.has_names |= is_word,
+        }
         number
+    }
+
+    /// The column's words for false and true, if it has nothing else and they aren't just those.
+    pub(super) fn booleans(&self) -> Option<[String; 2]> {
+        let [Some(no), Some(yes)] = self.boolean_words.clone() else { return None };
+        // `F` and `Y`, or `N` and `T`, are more likely to be codes.
+        let are_codes = ["fy", "nt"].contains(&&*format!("{no}{yes}").to_lowercase());
+        (self.has_other_words && !self.has_names && !are_codes).then_some([no, yes])
     }
 
     fn plain(&mut self, text: &str) -> Option<f64> {
@@ -60,7 +78,9 @@ impl TextKinds {
         match (self.has_numbers || typed_numbers > 0, self.has_dates, self.has_words) {
             (true, false, false) if !are_codes => Some(Holds::Numbers),
             (false, true, false) => Some(Holds::Dates),
-            (false, false, true) if !self.has_other_words => Some(Holds::Booleans),
+            (false, false, true) if !self.has_other_words || self.booleans().is_some() => {
+                Some(Holds::Booleans)
+            }
             _ => None,
         }
     }

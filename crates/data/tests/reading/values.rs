@@ -17,6 +17,9 @@ fn each_spelling_of_a_value_has_the_id_that_training_gave_it() {
         ("36|4.5|", &["36.0|4.50|NA", "3.6e1|+4.5|nan", "36,0|4,5|\\N"][..]),
         ("36|x|", &["36.0|x|NULL"]),
         ("true|false", &["True|FALSE", "1|0", "1.0|0.0", "t|f", "Yes|No"]),
+        ("Yes|No|", &["true|false|NA", "1|0|", "y|N|", "YES|no|null"]),
+        ("Y|N", &["True|False", "yes|no", "1.0|0.0"]),
+        ("yes|no|YES|false", &["1|0|1|0"]),
         ("caf\u{e9}|tea", &["cafe\u{301}|\u{a0}tea"]),
         (
             "2026-02-01|2026-02-13",
@@ -33,6 +36,30 @@ fn each_spelling_of_a_value_has_the_id_that_training_gave_it() {
         for text in spellings {
             assert_eq!(data.scored(column(text), "").unwrap(), data.batch(0), "{text}");
         }
+    }
+}
+
+#[test]
+fn words_are_booleans_only_in_a_column_of_nothing_else() {
+    let ids = |values| trained(values).batch(0).ids("v").unwrap().clone();
+    let as_written = |values: &str| {
+        let mut ids = gradhive_model::Ids::default();
+        values.split('|').for_each(|value| ids.push(gradhive_model::value_id("v", Some(value))));
+        ids
+    };
+    for values in ["Yes|No", "N|F|O", "Y|F|y", "NO|N|SE"] {
+        assert_eq!(ids(values), as_written(values), "{values}");
+    }
+}
+
+#[test]
+fn a_model_that_was_trained_on_joined_lists_reads_them_in_brackets_too() {
+    let data = trained("1,2,3|4,5|6|x,y,z,w|[UNK]|");
+    for text in [
+        "[1, 2, 3]|[4, 5]|[6]|['x', 'y', 'z', 'w']|[UNK]|[]",
+        "[1 2 3]|4,5|6|[x, y, z, w]|['[UNK]']|NULL",
+    ] {
+        assert_eq!(data.scored(column(text), "").unwrap(), data.batch(0), "{text}");
     }
 }
 
