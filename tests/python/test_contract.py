@@ -145,6 +145,7 @@ def test_a_plugin_keeps_its_weights_wherever_it_puts_a_new_feature(template):
             [0, 1, None, 2, 3, 4, 5, None, None, None, None],
         ),
         ("sigmoid", "age,price,day", "item_id", [0, 1, None, 2, 3, 4, 5]),
+        ("norm+dropout", "age,price,day", "item_id", [0, 1, None, 2, 3, 4, 5]),
         ("norm+gelu", "price,day", "item_id", [0, None, 2, 3, 4, 5]),
     ],
 )

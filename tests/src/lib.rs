@@ -26,7 +26,9 @@ const MARK: &str = "GRADHIVE_TEST_SANDBOX";
 
 /// A path in the checkout.
 pub fn in_repo(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+    // Not `env!`: checkouts that share a target folder also share this program.
+    let package = std::env::var_os("CARGO_MANIFEST_DIR").expect("Cargo runs the tests");
+    Path::new(&package).join("..").join(path)
 }
 
 /// `path`, if it exists. If not, the test is skipped aloud, or fails where all data must be there.
@@ -54,11 +56,14 @@ pub fn test_tool(name: &str) -> Option<PathBuf> {
 pub fn wait_until<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
+        let asked = Instant::now();
         if let Some(found) = look() {
             return found;
         }
         assert!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(5));
+        // A look that starts a program would otherwise take a core from what it waits for.
+        let pause = 6 * asked.elapsed();
+        std::thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(250)));
     }
 }
 

@@ -29,6 +29,30 @@ pub fn tune_process() {
     ADVISED.store(heap_end(), Relaxed);
 }
 
+/// Makes the process end without running the destructors of the libraries that it has loaded so far.
+///
+/// libtorch's take a tenth of a second to unregister its operators, which another thread may still
+/// be using. Exit handlers that are added later still run.
+pub fn skip_library_destructors() {
+    #[cfg(target_env = "gnu")]
+    {
+        use std::ffi::{c_int, c_void};
+
+        unsafe extern "C" {
+            fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+        }
+        extern "C" fn end_now(status: c_int, _: *mut c_void) {
+            // SAFETY: a null pointer asks for every stream to be flushed.
+            unsafe {
+                libc::fflush(std::ptr::null_mut());
+                libc::_exit(status)
+            }
+        }
+        // SAFETY: the handler has glibc's signature, and ignores its argument.
+        unsafe { on_exit(end_now, std::ptr::null_mut()) };
+    }
+}
+
 /// Asks for huge pages where the heap has grown since the last call, which costs nothing if it
 /// hasn't. A table's rows are far too scattered for the TLB otherwise.
 ///

@@ -83,6 +83,8 @@ def _ready_for_compiling() -> None:
 
 
 class Engine:
+    _has_frozen = False
+
     def __init__(self, job_json: str, declaration: _native.Declaration) -> None:
         job = json.loads(job_json)
         self._schema = schema_of(job["schema"])
@@ -114,10 +116,13 @@ class Engine:
         self.dense = self._vector.values
         self.transform = self._transform if self._hook("transform") else None
         _ready_for_compiling()
-        # Or every full collection would walk all that PyTorch has imported.
-        gc.unfreeze()
+        # Or every full collection would walk all that the model has made. An earlier model's
+        # objects were frozen too, and are garbage by now.
+        if Engine._has_frozen:
+            gc.unfreeze()
         gc.collect()
         gc.freeze()
+        Engine._has_frozen = True
 
     def _hook(self, name: str) -> Callable[..., Any] | None:
         """A method of the model's class. A layer or a tensor of the same name is not one."""
@@ -177,9 +182,9 @@ class Engine:
         return loss
 
     def train(
-        self, minibatch: Minibatch, seed: int, epoch: int, standard_units: bool
+        self, minibatch: Minibatch, seed: int, epoch: int, standard_units: bool, training: bool
     ) -> tuple[_LossValue, list[Floats | None], list[list[Floats | None]]]:
-        cx = self._begin(minibatch, seed, epoch, training=True)
+        cx = self._begin(minibatch, seed, epoch, training)
         precision: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._autocasts:
             precision = torch.autocast(self._device.type, torch.bfloat16)

@@ -1,6 +1,7 @@
 """Finds a plugin's models and readers by name."""
 
 import ast
+import gc
 import importlib
 import sys
 from collections.abc import Iterator
@@ -19,7 +20,13 @@ OLDEST_TORCH = "2.6"
 
 
 def prepare(zoo: Zoo, model_def: str, threads: int) -> None:
-    import torch
+    # The import makes many objects that last, and the collector would walk them again and again.
+    gc.disable()
+    try:
+        import torch
+    finally:
+        gc.freeze()
+        gc.enable()
 
     # This attribute compares as a version, not as text.
     if torch.__version__ < OLDEST_TORCH:

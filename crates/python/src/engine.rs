@@ -50,6 +50,7 @@ pub(crate) struct PythonEngine {
     dense: Shared,
     /// Copied only if the model has kept the last minibatch.
     rows: Arc<Vec<f32>>,
+    is_in_evaluation_mode: bool,
 }
 
 fn in_model<T>(code: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
@@ -73,6 +74,7 @@ impl PythonEngine {
             dense: Shared::new(engine.getattr("dense")?.extract()?)?,
             tables: spec.tables.clone().into(),
             rows: Arc::default(),
+            is_in_evaluation_mode: false,
             engine: engine.unbind(),
             transform,
             spec,
@@ -97,6 +99,10 @@ impl Engine for PythonEngine {
         self.spec.standard_units = true;
     }
 
+    fn set_evaluation_mode(&mut self, is_on: bool) {
+        self.is_in_evaluation_mode = is_on;
+    }
+
     fn dense_mut(&mut self) -> &mut [f32] {
         // SAFETY: the model computes with it only in the calls below, which need `self` too.
         unsafe { self.dense.values.as_mut() }
@@ -115,7 +121,8 @@ impl Engine for PythonEngine {
     fn train(&mut self, inputs: Inputs) -> Result<PendingUpdate> {
         let update = in_model(|py| {
             let minibatch = self.minibatch(py, inputs)?;
-            let arguments = (&minibatch, inputs.seed >> 1, inputs.epoch, self.spec.standard_units);
+            let (units, training) = (self.spec.standard_units, !self.is_in_evaluation_mode);
+            let arguments = (&minibatch, inputs.seed >> 1, inputs.epoch, units, training);
             let ((mean, denominator), dense, taken): (_, Vec<Option<Array>>, Vec<_>) =
                 self.engine.bind(py).call_method1("train", arguments)?.extract()?;
             let floats = |array| Shared::new(array).map(Floats::new);

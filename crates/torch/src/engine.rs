@@ -23,6 +23,7 @@ pub(crate) struct TorchEngine {
     device: Device,
     precision: Precision,
     epochs_ended: u64,
+    is_in_evaluation_mode: bool,
 }
 
 impl TorchEngine {
@@ -44,7 +45,17 @@ impl TorchEngine {
             weights.dense_mut()[range].copy_from_slice(HostTensor::of(&first.detach()).values());
             variable.set_data(&view.view(&*variable.size()));
         }
-        Ok(Self { model, spec, hooks, variables, weights, device, precision, epochs_ended: 0 })
+        Ok(Self {
+            model,
+            spec,
+            hooks,
+            variables,
+            weights,
+            device,
+            precision,
+            epochs_ended: 0,
+            is_in_evaluation_mode: false,
+        })
     }
 
     /// Runs the model forward, and hands that to `finish`.
@@ -63,7 +74,8 @@ impl TorchEngine {
             }
             tch::manual_seed((inputs.seed >> 1) as i64);
             let _no_gradients = (!training).then(tch::no_grad_guard);
-            let mut cx = Context::new(inputs, &self.spec.tables, self.device, training, rows);
+            let has_dropout = training && !self.is_in_evaluation_mode;
+            let mut cx = Context::new(inputs, &self.spec.tables, self.device, has_dropout, rows);
             // Not in evaluation, so that a job's scores are those of its export.
             let autocast = training.then(|| Autocast::new(self.precision, self.device)).flatten();
             let outputs = self.model.forward(inputs.batch, &mut cx)?;
@@ -174,6 +186,10 @@ impl Engine for TorchEngine {
 
     fn use_standard_units(&mut self) {
         self.spec.standard_units = true;
+    }
+
+    fn set_evaluation_mode(&mut self, is_on: bool) {
+        self.is_in_evaluation_mode = is_on;
     }
 
     fn dense_mut(&mut self) -> &mut [f32] {

@@ -42,6 +42,7 @@ struct Pass<'a> {
     size_of_rest: f32,
     /// Whether the linear layers get random weights and biases in place of their first ones.
     is_redrawn: bool,
+    has_dropout: bool,
 }
 
 /// How to carry `saved`'s tensors over to the job's model. A tensor is left out if that can't be told.
@@ -76,13 +77,21 @@ fn places(engine: &mut dyn Engine, schema: &Schema, changed: &Unshared) -> Resul
     let tensors = engine.spec().tensors.clone();
     let mut probe = Probe::new(engine);
     let mut run = |pass| gradients(&mut probe, schema, pass);
-    let pass = Pass { chosen: changed, size_of_chosen: 0.0, size_of_rest: 1.0, is_redrawn: false };
+    let pass = Pass {
+        chosen: changed,
+        size_of_chosen: 0.0,
+        size_of_rest: 1.0,
+        is_redrawn: false,
+        has_dropout: true,
+    };
     let (silent, faint) = (run(pass)?, run(Pass { size_of_chosen: FAINT, ..pass })?);
     // While the changed features are zero another has to vary, or a LayerNorm would give only zeros.
     let kept = first_kept(schema, changed);
     // Twins must be equal under two sets of weights, since single numbers may be equal by chance.
     let mut vary_only = |chosen| -> Result<_> {
-        let pass = Pass { chosen, size_of_chosen: 1.0, size_of_rest: 0.0, is_redrawn: false };
+        // Dropout would part all twins.
+        let pass =
+            Pass { chosen, size_of_chosen: 1.0, size_of_rest: 0.0, has_dropout: false, ..pass };
         Ok([run(pass)?, run(Pass { is_redrawn: true, ..pass })?])
     };
     let (changed_vary, kept_vary) = (vary_only(changed)?, vary_only(&kept)?);
@@ -143,7 +152,8 @@ fn gradients(probe: &mut Probe, schema: &Schema, pass: Pass) -> Result<Gradients
         let feature = sparse_feature_of(id).and_then(|at| schema.sparse.get(at));
         0.2 * size_if(feature.is_some_and(|feature| chosen.sparse.contains(&feature.name)))
     })?;
-    let gradients = probe.train(&sample)?.dense.into_iter().zip(&probe.spec().tensors);
+    let train = if pass.has_dropout { Probe::train } else { Probe::train_without_dropout };
+    let gradients = train(probe, &sample)?.dense.into_iter().zip(&probe.spec().tensors);
     let trained =
         gradients.map(|(gradient, tensor)| gradient.filter(|_| tensor.optimizer.is_some()));
     Ok(trained.map(|gradient| gradient.map_or_else(Vec::new, |values| values.to_vec())).collect())

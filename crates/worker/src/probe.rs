@@ -102,6 +102,14 @@ impl<'a> Probe<'a> {
         self.engine.train(inputs(prepared))?()
     }
 
+    /// As [`Self::train`], but with the model in evaluation mode.
+    pub(crate) fn train_without_dropout(&mut self, prepared: &Prepared) -> Result<Update> {
+        self.engine.set_evaluation_mode(true);
+        let update = self.train(prepared);
+        self.engine.set_evaluation_mode(false);
+        update
+    }
+
     pub(crate) fn evaluate(&mut self, prepared: &Prepared, wanted: Wanted) -> Result<Scored> {
         self.engine.evaluate(inputs(prepared), wanted)
     }

@@ -44,6 +44,7 @@ struct Args {
 
 /// The whole of a worker program.
 pub fn main(framework: impl Framework) -> ExitCode {
+    gradhive_process::skip_library_destructors();
     ExitCode::from(main_with(framework, std::env::args_os()))
 }
 

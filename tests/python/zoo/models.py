@@ -260,6 +260,7 @@ class Behind(nn.Module):
         setup.optimizer("adam(lr=0.01)")
         inputs = setup.schema.dense_width + dim * len(setup.schema.sparse)
         kinds = {"norm": nn.LayerNorm(inputs), "sigmoid": nn.Sigmoid(), "gelu": nn.GELU()}
+        kinds["dropout"] = nn.Dropout(0.3)
         self.before = nn.Sequential(*(kinds[name] for name in through.split("+")))
         self.deep = nn.Sequential(nn.Linear(inputs, 300), nn.ReLU())
         self.head = nn.Linear(inputs + 300, 1)

@@ -117,6 +117,9 @@ pub trait Engine {
     /// mean. Losses, metrics and predictions all get that in the label's own units.
     fn use_standard_units(&mut self) {}
 
+    /// Makes [`Self::train`] run the model as evaluation does, with no dropout, or as usual again.
+    fn set_evaluation_mode(&mut self, _is_on: bool) {}
+
     /// The flat vector of dense values that the next call computes with.
     fn dense_mut(&mut self) -> &mut [f32];
 
