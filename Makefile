@@ -3,7 +3,8 @@
 
 PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
-BIN := $(or $(CARGO_TARGET_DIR),target)/release
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BIN := $(TARGET)/release
 SEEDS ?= 0..200
 SECONDS ?= 300
 DEVICE ?= cuda
@@ -40,11 +41,16 @@ check-machine:
 libtorch:
 	@$(PYTHON) scripts/find_libtorch.py > /dev/null
 
-# Only the programs that a job runs. With --workspace a later `make build` reuses all of this.
-demo: check-machine
+# Only the programs that a job runs, and mostly unoptimized, so they get a folder of their own.
+# With --workspace and the same build folder, a later `make build` reuses most of the libraries.
+# Cargo knows that variable from 1.91 on. An older one keeps the whole build in the demo's folder.
+demo:
+	@$(PYTHON) scripts/check_machine.py --demo
 	@$(PYTHON) scripts/find_libtorch.py --to-run-here > /dev/null
-	cargo build $(CARGO_FLAGS) $(addprefix --bin=gradhive,-master -ps -worker) --bin=gradhive
-	"$(BIN)/gradhive" train examples/census.toml
+	CARGO_BUILD_BUILD_DIR="$(abspath $(TARGET))" cargo build $(CARGO_FLAGS) --config scripts/demo.toml \
+		--target-dir "$(TARGET)/demo" $(addprefix --bin=gradhive,-master -ps -worker) --bin=gradhive
+	"$(TARGET)/demo/release/gradhive" train examples/census.toml
+	@echo "That was a quick build, which trains slowly. \`make install\` builds gradhive for real work."
 
 test-tools:
 	PYTHON="$(PYTHON)" scripts/install_test_tools.sh "$(TEST_TOOLS)"
@@ -69,7 +75,7 @@ python-env: test-wheel
 # Many tests spend their time waiting for a timeout, so more of them run at once than there are cores.
 test: build test-tools test-python
 	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" $(WITH_PYTHON) cargo test $(CARGO_FLAGS) --no-fail-fast -- \
-		--test-threads $$(($$(nproc) + 2)) $(addprefix --skip ,$(SCORES))
+		--test-threads $$(($$(nproc) + 3)) $(addprefix --skip ,$(SCORES))
 
 # The package's types are checked here, where it is installed beside PyTorch's.
 test-python: python-env

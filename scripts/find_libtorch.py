@@ -11,7 +11,6 @@ import importlib.util
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -80,11 +79,15 @@ def run_or_exit(*command: str | Path) -> None:
 
 def install(venv: Path, wanted: str, *, only_cpu: bool) -> None:
     """With `only_cpu` Rust workers can run, but Python can't import torch."""
-    needed_gb = CPU_GB if only_cpu else WHOLE_GB
-    if (free := shutil.disk_usage(venv.parent).free / 1e9) < needed_gb:
+    # Not at the top, since the wheel's build reads this file from outside its folder.
+    from check_machine import first_build_gb, free_gb
+
+    needed_gb, build_gb = CPU_GB if only_cpu else WHOLE_GB, first_build_gb(venv.parent)
+    if (free := free_gb(venv.parent)) < needed_gb + build_gb:
+        too = f", and the build {build_gb} GB more on that disk" if build_gb else ""
         sys.exit(
-            f"error: torch needs {needed_gb} GB in {venv.parent}, which has {free:.1f} GB free; "
-            "make room, or point XDG_CACHE_HOME at another disk"
+            f"error: torch needs {needed_gb} GB in {venv.parent}{too}, which has {free:.1f} GB "
+            "free; make room, or point XDG_CACHE_HOME at another disk"
         )
     print(f"Installing torch {wanted} into {venv} (about {needed_gb} GB, once)", file=sys.stderr)
     run_or_exit(sys.executable, "-m", "venv", venv)

@@ -22,3 +22,4 @@ if [[ ! $libtorch/lib -ef $libs/torch/lib ]]; then
 fi
 install -m 755 "$built"/gradhive{,-master,-ps,-worker} "$prefix/bin"
 echo "Installed gradhive in $prefix/bin"
+[[ :$PATH: == *:$prefix/bin:* ]] || printf 'To run it by name: export PATH=%q:"$PATH"\n' "$prefix/bin"

@@ -33,6 +33,13 @@ def run(*args, code=0, **options):
     return done
 
 
+@pytest.fixture
+def namespaces():
+    if subprocess.run("unshare -rmn true", shell=True).returncode:
+        assert "GRADHIVE_REQUIRE_DATA" not in os.environ, "`unshare -rmn` must work"
+        pytest.skip("`unshare -rmn` doesn't work here")
+
+
 @pytest.fixture(scope="session")
 def template(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins") / "my model"

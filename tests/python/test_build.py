@@ -21,10 +21,18 @@ def test_a_missing_compiler_is_named(absent, told):
     assert f"it needs {told}, and `{absent}` is not on PATH" in said and said.count("error") == 1
 
 
+def test_an_old_rust_is_named(monkeypatch):
+    Path("cargo").write_text("#!/bin/sh\necho cargo 1.65.0")
+    Path("cargo").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{os.getcwd()}:{os.environ['PATH']}")
+    assert "or later, and this is 1.65" in run(*CHECK, code=1).stderr
+
+
 def test_another_platform_is_named():
     assert "this is Linux on i686" in run("setarch", "i686", *CHECK, code=1).stderr
 
 
+@pytest.mark.usefixtures("namespaces")
 def test_a_small_disk_is_named_and_nothing_is_fetched(monkeypatch):
     Path("small").mkdir()
     monkeypatch.setenv("CARGO_TARGET_DIR", f"{os.getcwd()}/small/target")
@@ -34,7 +42,8 @@ def test_a_small_disk_is_named_and_nothing_is_fetched(monkeypatch):
     assert "point CARGO_TARGET_DIR at another disk" in run(*on_small, *CHECK, code=1).stderr
     # With -S this Python has no torch of its own.
     find = [sys.executable, "-S", ROOT / "scripts/find_libtorch.py"]
-    assert "point XDG_CACHE_HOME at another disk" in run(*on_small, *find, code=1).stderr
+    said = run(*on_small, *find, code=1).stderr
+    assert "point XDG_CACHE_HOME at another disk" in said and "the build 4 GB more" in said
 
 
 def test_only_a_first_build_says_how_long_it_takes(monkeypatch):
