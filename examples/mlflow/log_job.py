@@ -42,7 +42,7 @@ def log_evaluation(step: int, metrics: dict[str, float]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job_file", type=Path, help="a job with validation data")
+    parser.add_argument("job_file", type=Path, help="a job with validation data and a local folder")
     job_file = parser.parse_args().job_file
     mlflow.set_tracking_uri(os.environ.get("MLFLOW_TRACKING_URI", "sqlite:///mlflow.db"))
     mlflow.set_experiment(job_file.stem)

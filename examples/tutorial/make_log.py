@@ -5,9 +5,11 @@ was shown to one user.
 """
 
 import csv
+import io
 import math
 import random
 from datetime import datetime, timedelta
+from pathlib import Path
 
 USERS, ITEMS, ROWS_A_DAY = 1500, 300, 10_000
 CATEGORIES = ["books", "games", "garden", "kitchen", "music", "sport"]
@@ -56,10 +58,14 @@ def main() -> None:
     shop = Shop()
     for name, days in [("clicks.csv", range(14)), ("next_day.csv", range(14, 15))]:
         numbers = range(days.start * ROWS_A_DAY, days.stop * ROWS_A_DAY)
-        with open(name, "w", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(
-                [COLUMNS.split(), *map(shop.row, numbers)]
+        rows: list[list[object]] = [[*COLUMNS.split()], *map(shop.row, numbers)]
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+        file, contents = Path(name), text.getvalue().encode()
+        if file.exists() and file.read_bytes() != contents:
+            raise SystemExit(
+                f"error: {name} is here already, with other data; work in another folder"
             )
+        file.write_bytes(contents)
         print(f"wrote {len(numbers):,} rows to {name}")
 
 

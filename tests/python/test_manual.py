@@ -17,6 +17,7 @@ from conftest import ROOT, run
 PAGES = """
     tutorial training evaluation data models predicting recovery allreduce cluster python notebooks
 """
+MAKE_LOG = ROOT / "examples/tutorial/make_log.py"
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*?) -->\n)?```(\w*)\n(.*?)^```", re.M | re.S)
 SCORE = re.compile(r"(.*\s)(\d\.\d{4})")
 
@@ -33,26 +34,43 @@ def assert_prints(expected, printed):
             assert float(found[len(start) :]) == pytest.approx(float(score[2]), abs=0.002)
 
 
+def follow(page):
+    printed, program = "", ""
+    for note, language, code in BLOCK.findall(page.read_text()):
+        verb, _, name = note.partition(": ")
+        if verb in ("file", "append"):
+            with open(name, "w" if verb == "file" else "a") as file:
+                file.write(code)
+        elif note == "not run":
+            continue
+        elif language == "sh":
+            printed = run("bash", "-ec", f"exec 2>&1\n{code}").stdout
+        elif language == "text":
+            assert_prints(code, printed)
+        elif language == "python":
+            program += code
+    # As in a notebook, a page's blocks share their variables and have no file.
+    if program:
+        run(sys.executable, "-c", program)
+
+
+def test_the_readme_and_the_page_on_scripts_work_as_written():
+    os.symlink(ROOT / "examples", "examples")
+    Path("clicks.csv").write_text("mine")
+    assert "with other data" in run(sys.executable, MAKE_LOG, code=1).stderr
+    assert Path("clicks.csv").read_text() == "mine"
+    Path("clicks.csv").unlink()
+    run(sys.executable, MAKE_LOG)
+    os.symlink("next_day.csv", "new.csv")
+    follow(ROOT / "README.md")
+    follow(ROOT / "docs/run.md")
+    assert Path("scores.csv").exists() and Path("jobs/census/model").exists()
+
+
 def test_the_tutorial_and_the_pages_that_build_on_it_work_as_written():
     os.symlink(ROOT / "examples", "examples")
     for page in PAGES.split():
-        printed, program = "", ""
-        for note, language, code in BLOCK.findall((ROOT / f"docs/{page}.md").read_text()):
-            verb, _, name = note.partition(": ")
-            if verb in ("file", "append"):
-                with open(name, "w" if verb == "file" else "a") as file:
-                    file.write(code)
-            elif note == "not run":
-                continue
-            elif language == "sh":
-                printed = run("bash", "-ec", f"exec 2>&1\n{code}").stdout
-            elif language == "text":
-                assert_prints(code, printed)
-            elif language == "python":
-                program += code
-        # As in a notebook, a page's blocks share their variables and have no file.
-        if program:
-            run(sys.executable, "-c", program)
+        follow(ROOT / f"docs/{page}.md")
     assert Path("scores.parquet").exists() and Path("jobs/next-day/model").exists()
 
 

@@ -1,5 +1,6 @@
 """Notebooks under a real Jupyter kernel, callbacks, and what a `Job` shows."""
 
+import base64
 import json
 import os
 import shutil
@@ -21,8 +22,9 @@ import gradhive
 MODEL = """
 import gradhive, helpers, torch
 WIDTH, KNOWN = 4, {"user_id", "item_id", "price", "history", "shop"}
+ONE = torch.tensor(1.0)
 def scaled(x):
-    return helpers.halved(x) * WIDTH
+    return helpers.halved(x) * WIDTH * ONE
 class Base(torch.nn.Module):
     def __init__(self, setup: gradhive.Setup):
         super().__init__()
@@ -69,12 +71,15 @@ def test_the_example_notebook_runs_from_top_to_bottom():
 
 
 def test_a_cells_class_resumes_in_a_new_kernel_and_predicts_wherever_its_job_goes(settings):
-    Path("helpers.py").write_text("def halved(x):\n    return x / 2\n")
+    Path("helpers.py").write_text("PASSWORD = 'hunter2'\ndef halved(x):\n    return x / 2\n")
     train = f"gradhive.train(**{settings!r}, model_def=Net, job_dir='job', num_epochs=epochs)"
-    in_new_kernel(MODEL, "epochs = 1", train)
+    # An editor that runs the cells of a file names that file.
+    in_new_kernel(MODEL, "epochs, __file__ = 1, 'cells.py'", train)
     refused = f"with pytest.raises(gradhive.Error, match='other code'): {train}"
     in_new_kernel(MODEL, "epochs = 2", train, "import pytest; epochs, WIDTH = 3, 5", refused)
     Path("helpers.py").unlink()
+    stored = Path("job/notebook/gradhive_notebook.py").read_text().split("'")[-2]
+    assert b"halved" in base64.b64decode(stored) and b"hunter2" not in base64.b64decode(stored)
 
     table = pd.read_csv(settings["training_data"])[:50]
     model = gradhive.load("job")
@@ -92,7 +97,7 @@ def test_a_cells_class_resumes_in_a_new_kernel_and_predicts_wherever_its_job_goe
     np.testing.assert_allclose(found["probability"], expected, atol=1e-6)
 
 
-def test_a_class_that_cannot_be_sent_names_the_object_at_fault(settings):
+def test_a_class_that_cannot_be_sent_names_the_object_at_fault(settings, monkeypatch):
     turn, huge = threading.Lock(), np.zeros(9 << 20)
 
     class Locking(nn.Module):
@@ -103,7 +108,18 @@ def test_a_class_that_cannot_be_sent_names_the_object_at_fault(settings):
     class Heavy(nn.Module):
         weights = huge
 
-    for model, told in [(Locking, "`turn`, which is a lock"), (Heavy, "`Heavy.weights`.*64 MiB")]:
+    Path("shared.py").write_text(
+        "import threading\nUNUSED, TURN = threading.Lock(), threading.Lock()"
+    )
+    monkeypatch.syspath_prepend(".")
+    cells = {"__name__": "__main__", "data": huge, "shared": __import__("shared")}
+    exec("class Sharing:\n def forward(self, x): return x.data, shared.TURN", cells)
+
+    for model, told in [
+        (Locking, "`turn`, which is a lock"),
+        (Heavy, "`Heavy.weights`.*64 MiB"),
+        (cells["Sharing"], "`shared.TURN`, which is a lock"),
+    ]:
         with pytest.raises(gradhive.Error, match=told):
             gradhive.train(**settings, model_def=model)
     assert not Path("jobs").exists()
@@ -161,12 +177,21 @@ def test_calibration_is_the_weighted_sum_of_the_predictions_over_that_of_the_lab
         assert job.metrics["calibration"] == pytest.approx(expected, abs=1e-5)
 
 
+def test_calibration_with_no_positive_record_is_refused_and_leaves_no_folder(settings):
+    negatives = pd.read_csv(settings["training_data"]).query("clicked == 0")
+    own = dict(validation_data=negatives, metrics=["calibration"], job_dir="jobs/named")
+    with pytest.raises(gradhive.Error, match="no record is positive"):
+        gradhive.train(**settings, **own, model_def="lr")
+    assert not Path("jobs").exists()
+
+
 def test_a_job_shows_its_names_as_text(settings):
     job = gradhive.train(**settings, model_def="lr", job_dir="<b>job")
     assert "&lt;b&gt;job" in job._repr_html_() and "<b>" not in job._repr_html_()
     assert job.history.index.name == "step" and job.history["train/loss"].notna().all()
 
 
+@pytest.mark.usefixtures("namespaces")
 def test_the_mlflow_example_logs_the_jobs_settings_curves_and_model(monkeypatch):
     # It has a network of its own with no way out, in case MLflow should try to report its use.
     apart = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && "$@"', "sh"]

@@ -1,10 +1,11 @@
-//! Removes the folder that was made up for a job which is then refused, so that mistakes leave no litter.
+//! Removes the folder that was made for a job which is then refused, so that mistakes leave no litter.
 
 use gradhive_core::Result;
+use gradhive_core::paths::is_remote;
 use gradhive_launch::JobSpec;
 use gradhive_storage::{JobFolder, Summary, store};
 
-/// The folder of a job that was given no `--job-dir`.
+/// A job's new folder in `jobs/`. One that was named elsewhere stays, since a scheduler may look there.
 pub struct Scratch {
     folder: JobFolder,
     /// Whether `jobs/` is made for this job too.
@@ -17,9 +18,12 @@ impl Scratch {
     /// Must be called before the job starts.
     pub fn of(job_spec: &JobSpec) -> Result<Option<Self>> {
         let folder = job_spec.folder();
-        let Some(jobs) = folder.path().parent().filter(|_| job_spec.has_default_folder) else {
+        let Some(jobs) = folder.path().parent() else { return Ok(None) };
+        let is_in_jobs = jobs.ends_with("jobs") && !is_remote(jobs);
+        let is_new = job_spec.has_default_folder || (is_in_jobs && !store::exists(folder.path())?);
+        if !is_new {
             return Ok(None);
-        };
+        }
         let (is_first, parent) = (!store::exists(jobs)?, std::os::unix::process::parent_id());
         Ok(Some(Self { folder, is_first, parent }))
     }

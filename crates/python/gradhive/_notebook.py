@@ -5,6 +5,7 @@ plugin like any other: workers import it, and the job records its digest and kee
 """
 
 import base64
+import dis
 import hashlib
 import inspect
 import io
@@ -15,7 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -51,11 +52,11 @@ def keys(model: type) -> dict[str, object]:
     name = model.__name__
     with _own_modules_by_value():
         pickled = base64.b64encode(_checked_pickle(model)).decode()
-        _Fingerprinter(fingerprint := io.BytesIO()).dump((sys.version_info[:2], model))
+        fingerprint = _pickle((sys.version_info[:2], model), _Fingerprinter)
     source = SOURCE.format(version=tuple(sys.version_info[:2]), name=name, pickled=pickled).encode()
     if (state := _native.state_folder()) is None:
         raise Error(f"there is no folder to keep {name} in; set HOME or XDG_STATE_HOME")
-    zoo = Path(state, "notebooks", hashlib.sha256(fingerprint.getvalue()).hexdigest()[:32])
+    zoo = Path(state, "notebooks", hashlib.sha256(fingerprint).hexdigest()[:32])
     if not _files.exists(file := zoo / f"{MODULE}.py"):
         zoo.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=zoo, delete=False) as partial:
@@ -79,13 +80,23 @@ class _Bounded(io.BytesIO):
 class _Pickler(cloudpickle.Pickler):
     """Gives the same bytes for the same cells in another kernel, so that a job can resume."""
 
+    def __init__(self, names: frozenset[str]) -> None:
+        self.out = _Bounded()
+        super().__init__(self.out)
+        self.names, self.names_seen = names, set(names)
+
     def reducer_override(self, obj: Any) -> Any:
+        # Only what the code names goes along, since a `config` may hold passwords too.
+        if isinstance(obj, ModuleType) and _is_own(obj.__name__):
+            named = {key: value for key, value in vars(obj).items() if key in self.names}
+            return ModuleType, (obj.__name__,), named
         # Only the public names are sure to be there in a later gradhive.
         if isinstance(obj, type | FunctionType) and obj.__name__ in gradhive.__all__:
             if getattr(gradhive, obj.__name__) is obj:
                 return getattr, (gradhive, obj.__name__)
         # A cell's file name holds the id of the kernel's process.
         if isinstance(obj, CodeType):
+            self.names_seen |= _names(obj)
             return self.dispatch_table[CodeType](obj.replace(co_filename="<notebook>"))
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented:
@@ -96,11 +107,14 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Fingerprinter(_Pickler):
-    """The same with its sets in order, since each kernel goes through a set of texts in another."""
+    """The same without what differs between kernels: a set's order, and a tensor's address."""
 
     def persistent_id(self, obj: Any) -> str | None:
         if type(obj) in (set, frozenset) and all(type(item) in (str, bytes, int) for item in obj):
             return f"{type(obj).__name__}{sorted(map(repr, obj))}"
+        if (torch := sys.modules.get("torch")) and isinstance(obj, torch.Tensor):
+            values = obj.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
+            return f"{obj.dtype} {obj.shape} {hashlib.sha256(values.numpy()).hexdigest()}"
         return None
 
 
@@ -108,9 +122,14 @@ def _is_random_id(value: object) -> bool:
     return isinstance(value, str) and re.fullmatch("[0-9a-f]{32}", value) is not None
 
 
-def _pickle(value: object) -> bytes:
-    _Pickler(out := _Bounded()).dump(value)
-    return out.getvalue()
+def _pickle(value: object, kind: type[_Pickler] = _Pickler) -> bytes:
+    """Repeats until the code that it has taken from modules names nothing more in them."""
+    names = frozenset[str]()
+    while True:
+        (pickler := kind(names)).dump(value)
+        if pickler.names_seen == names:
+            return pickler.out.getvalue()
+        names = frozenset(pickler.names_seen)
 
 
 def _checked_pickle(model: type) -> bytes:
@@ -150,15 +169,27 @@ def _parts(code: type | FunctionType) -> Iterator[tuple[str, Any]]:
         own = (item for item in vars(code).items() if not inspect.isgetsetdescriptor(item[1]))
         yield from ((f"{code.__name__}.{key}", value) for key, value in own if key != "_abc_impl")
         return
-    used = _names(code.__code__)
-    yield from ((key, value) for key, value in code.__globals__.items() if key in used)
-    yield from inspect.getclosurevars(code).nonlocals.items()
+    used = _globals_read(code.__code__)
+    outer = {key: value for key, value in code.__globals__.items() if key in used}
+    for key, value in {**outer, **inspect.getclosurevars(code).nonlocals}.items():
+        if isinstance(value, ModuleType) and _is_own(value.__name__):
+            named = sorted(_names(code.__code__) & vars(value).keys())
+            yield from ((f"{key}.{name}", vars(value)[name]) for name in named)
+        else:
+            yield key, value
     yield from ((own.name, own.default) for own in inspect.signature(code).parameters.values())
 
 
+def _globals_read(code: CodeType) -> set[str]:
+    inner = (_globals_read(own) for own in code.co_consts if isinstance(own, CodeType))
+    loads = (step for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    return {step.argval for step in loads}.union(*inner)
+
+
 def _names(code: CodeType) -> set[str]:
+    """All that `code` may ask a module for, by an attribute or with `getattr`."""
     inner = (_names(own) for own in code.co_consts if isinstance(own, CodeType))
-    return set(code.co_names).union(*inner)
+    return {*code.co_names, *(own for own in code.co_consts if isinstance(own, str))}.union(*inner)
 
 
 def _is_own(module: str | None) -> bool:

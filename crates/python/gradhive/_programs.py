@@ -124,8 +124,13 @@ def run_with(args: Sequence[str], listener: Listener) -> str:
                         listener.show(line)
                 process.wait()
             except BaseException as error:
-                interruption = error
-                process.send_signal(signal.SIGINT)
+                # A second signal stops the job unsaved, which only the user may ask for.
+                is_ctrl_c = isinstance(error, KeyboardInterrupt)
+                if interruption is None or is_ctrl_c:
+                    process.send_signal(signal.SIGINT)
+                # Once the result has come, Ctrl-C only ends a TensorBoard that lingers.
+                if not (is_ctrl_c and listener.output.endswith("}\n")):
+                    interruption = error if is_ctrl_c else interruption or error
     if interruption is not None:
         raise interruption
     if process.returncode:

@@ -1,5 +1,6 @@
 """`gradhive.train`."""
 
+import builtins
 import json
 import os
 import sys
@@ -85,6 +86,9 @@ def _plain(value: object) -> object:
 
 def _file_of(model: type) -> Path | None:
     """The file that workers can import the class from, if there is one."""
+    # An editor that runs a file's `# %%` cells in IPython gives them that file's name.
+    if model.__module__ == "__main__" and hasattr(builtins, "get_ipython"):
+        return None
     file = Path(getattr(sys.modules.get(model.__module__), "__file__", None) or "").absolute()
     return file if file.suffix == ".py" and "." not in model.__qualname__ else None
 

@@ -54,6 +54,9 @@ impl Variety {
                     continue;
                 }
                 Metric::Auc => (2, "every record is of one class".to_owned()),
+                Metric::Calibration if kind == LabelKind::Binary => {
+                    (1, "no record is positive".to_owned())
+                }
                 Metric::GroupAuc => (2, format!("{no_group} {both}")),
                 Metric::Recall(k) => {
                     (u64::from(k) + 1, format!("{no_group} more than {k} records and {both}"))
@@ -91,14 +94,17 @@ impl Search {
     fn finds_in(&mut self, records: &Columns) -> bool {
         records.labels[self.label].iter().enumerate().any(|(record, &value)| {
             let group = match self.fixed.metric {
-                Metric::Auc => Some(0),
+                Metric::Auc | Metric::Calibration => Some(0),
                 _ => grouped::group_of(records, record),
             };
             let has_weight = records.weights.get(record).is_none_or(|&weight| weight > 0.0);
             let Some(group) = group.filter(|_| has_weight) else { return false };
             let counts = self.groups.entry(group).or_default();
             counts[usize::from(value > 0.0)] += 1;
-            !counts.contains(&0) && counts[0] + counts[1] >= self.least_records
+            let needs_no_negative = self.fixed.metric == Metric::Calibration;
+            (counts[0] > 0 || needs_no_negative)
+                && counts[1] > 0
+                && counts[0] + counts[1] >= self.least_records
         })
     }
 }
