@@ -7,6 +7,12 @@ python=$1 version=$2 venv=$3/torch-$2 package=$4
 pip=("$venv/bin/pip" install --quiet --no-cache-dir)
 torch_version() { "$venv/bin/python" -c 'from importlib.metadata import version; print(version("torch"))'; }
 
+if [[ $version == newest && $package == *.whl ]]; then
+    # First in a new environment, where the package must bring all that a built-in model needs.
+    "$python" -m venv --clear "$venv"
+    "${pip[@]}" "$package"
+    env -i -C "$venv" bin/gradhive train "$PWD/examples/census.toml" --job-dir job
+fi
 "$python" -m venv "$venv"
 "$venv/bin/pip" uninstall --quiet --yes gradhive 2> /dev/null
 if [[ $version == newest ]]; then
