@@ -74,9 +74,10 @@ def test_a_cells_class_resumes_in_a_new_kernel_and_predicts_wherever_its_job_goe
     Path("helpers.py").write_text("PASSWORD = 'hunter2'\ndef halved(x):\n    return x / 2\n")
     train = f"gradhive.train(**{settings!r}, model_def=Net, job_dir='job', num_epochs=epochs)"
     # An editor that runs the cells of a file names that file.
-    in_new_kernel(MODEL, "epochs, __file__ = 1, 'cells.py'", train)
+    cells = ["__file__ = 'cells.py'", MODEL]
+    in_new_kernel(*cells, "epochs = 1", train)
     refused = f"with pytest.raises(gradhive.Error, match='other code'): {train}"
-    in_new_kernel(MODEL, "epochs = 2", train, "import pytest; epochs, WIDTH = 3, 5", refused)
+    in_new_kernel(*cells, "epochs = 2", train, "import pytest; epochs, WIDTH = 3, 5", refused)
     Path("helpers.py").unlink()
     stored = Path("job/notebook/gradhive_notebook.py").read_text().split("'")[-2]
     assert b"halved" in base64.b64decode(stored) and b"hunter2" not in base64.b64decode(stored)
@@ -123,6 +124,17 @@ def test_a_class_that_cannot_be_sent_names_the_object_at_fault(settings, monkeyp
         with pytest.raises(gradhive.Error, match=told):
             gradhive.train(**settings, model_def=model)
     assert not Path("jobs").exists()
+
+
+def test_a_fault_in_a_cells_class_is_told_in_a_notebooks_words(settings):
+    class Late(nn.Module):
+        def __init__(self, setup):
+            import beside_the_notebook  # noqa: F401
+
+    with pytest.raises(gradhive.Error, match=r"(?s)a notebook's cell.*at the top of a cell"):
+        gradhive.train(**settings, model_def=Late)
+    with pytest.raises(gradhive.Error, match="`model_def` is a Linear"):
+        gradhive.train(**settings, model_def=nn.Linear(2, 1))
 
 
 def test_a_callback_sees_each_evaluation_once_and_stops_the_job_there_through_a_lost_master(

@@ -128,6 +128,6 @@ fn table(Inspection { format, files, rows, columns, head, notes, .. }: &Inspecti
     text.extend(lines.iter().map(|[a, b, c, d]| format!("{a:name$}  {b:kind$}  {c:role$}  {d}")));
     text.extend((!head.is_empty() || !notes.is_empty()).then(String::new));
     text.extend(head.iter().map(|row| serde_json::Value::from(row.as_slice()).to_string()));
-    text.extend(notes.iter().map(|note| format!("note: {note}")));
+    text.extend(notes.iter().cloned());
     text.iter().map(|line| line.trim_end().replace(char::is_control, " ") + "\n").collect()
 }

@@ -111,12 +111,12 @@ pub fn unknown_name_with_hint(
     let known: Vec<String> = known.into_iter().map(|k| k.as_ref().to_owned()).collect();
     let distance = |k: &str| strsim::damerau_levenshtein(&k.to_lowercase(), &name.to_lowercase());
     let nearest = known.iter().min_by_key(|k| distance(k));
-    let remedy = match nearest {
-        None => format!("there are none{hint}"),
-        Some(k) if distance(k) <= (name.chars().count() / 3).max(1) => {
-            format!("did you mean {}?", quoted(k))
-        }
-        Some(_) => {
+    let misspelt = nearest.filter(|k| distance(k) <= (name.chars().count() / 3).max(1));
+    let counted = known.iter().find(|k| k.strip_prefix("num_") == Some(name));
+    let remedy = match counted.or(misspelt) {
+        _ if known.is_empty() => format!("there are none{hint}"),
+        Some(k) => format!("did you mean {}?", quoted(k)),
+        None => {
             let listed: Vec<String> = known.iter().take(MAX_LISTED).map(|k| quoted(k)).collect();
             let more = if known.len() > MAX_LISTED { ", …" } else { "" };
             format!("choose from {}{more}{hint}", listed.join(", "))
@@ -134,6 +134,7 @@ mod tests {
         let message = |name| unknown_name("model", name, ["deepfm", "cnn"]).message;
         assert_eq!(message("DeepMF"), "unknown model `DeepMF`; did you mean `deepfm`?");
         assert_eq!(message("bert"), "unknown model `bert`; choose from `deepfm`, `cnn`");
+        assert!(unknown_name("key", "epochs", ["num_epochs"]).message.ends_with("`num_epochs`?"));
     }
 
     #[test]

@@ -38,6 +38,9 @@ def train(
         raise Error("the first argument is a job file; give data as `training_data=`")
     if callback is not None and not callable(callback):
         raise Error("`callback` must be a function of the step and the metrics")
+    if not isinstance(model_def, str | type | None):
+        kind = type(model_def).__name__
+        raise Error(f"`model_def` is a {kind}; give a model's name, or its class with no ()")
     keys = {key: value for key, value in settings.items() if value is not None}
     if isinstance(model_def, type) and _file_of(model_def) is None:
         keys = {**keys, **_notebook_keys(model_def, keys)}

@@ -77,7 +77,7 @@ fn a_class_that_is_only_held_out_is_known_and_a_bad_record_counts_once() {
     assert_eq!(sandbox.metrics("job", "evaluation")[0]["records"], 9);
     sandbox
         .run(&format!("gradhive train {flags} --split-by time"))
-        .expect(2, "data.csv:2: --split-by `time` holds ``, which is neither a date nor a number");
+        .expect(2, "data.csv:2: --split-by `time` is missing; give each record a time");
 }
 
 #[test]

@@ -113,9 +113,11 @@ impl Numbers {
                 "has a thousands mark or a decimal comma; give --decimal-mark point or --decimal-mark comma"
             }
             _ if text.iter().any(u8::is_ascii_digit) => {
-                "is not a finite number; write numbers with no units, or name the column in --sparse-features"
+                "is not a finite number; write numbers with no units, or train with the column in --sparse-features"
             }
-            _ => "is not a finite number; mend the row, or name the column in --sparse-features",
+            _ => {
+                "is not a finite number; mend the row, or train with the column in --sparse-features"
+            }
         };
         format!("{shown} in column {column} {problem}")
     }

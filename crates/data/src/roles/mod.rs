@@ -106,7 +106,10 @@ fn flagged(
             let spelt = position_of(files[0].names(), name)
                 .and_then(|at| files[0].names().nth(at))
                 .unwrap_or(name);
-            if let Some(earlier) = flags.insert(spelt.clone(), flag) {
+            let earlier = flags.insert(spelt.clone(), flag);
+            // A column may be both a number and a category, as one that is inferred may.
+            let is_both = (earlier, flag) == (Some("--dense-features"), "--sparse-features");
+            if let Some(earlier) = earlier.filter(|_| !is_both) {
                 return Err(Error::input(format!(
                     "{} is in {earlier} and again in {flag}; keep one",
                     quoted(name)

@@ -72,12 +72,12 @@ impl TimeColumn {
         }
         let number = self.numbers.read(value, name).ok().filter(|number| number.is_finite());
         number.map(|number| Time { number, is_date: false }).ok_or_else(|| {
-            format!(
-                "--split-by {} holds {}, which is neither a date nor a number; give each record a \
-                 time, as in 2026-01-31 12:00",
-                quoted(name),
-                quoted(&String::from_utf8_lossy(text))
-            )
+            let problem = match &*String::from_utf8_lossy(text) {
+                "" => "is missing".to_owned(),
+                text => format!("holds {}, which is neither a date nor a number", quoted(text)),
+            };
+            let name = quoted(name);
+            format!("--split-by {name} {problem}; give each record a time, as in 2026-01-31 12:00")
         })
     }
 }

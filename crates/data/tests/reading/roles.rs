@@ -188,3 +188,13 @@ fn codes_that_have_been_through_floats_are_refused_with_no_flag_too() {
     assert_refused(try_read(&text, ""), &["a.csv", "`sku`", "integers or text"]);
     assert_eq!(read(&text, "dense_features = 'sku'").features(), ["sku", ""]);
 }
+
+#[test]
+fn the_inferred_roles_can_be_given_back_with_a_column_in_both_lists() {
+    let rows = (0..600).map(|row| format!("{},c{},{}\n", row % 3, row % 5, row % 2));
+    let text = format!("age,city,y\n{}", String::from_iter(rows));
+    let inferred = read(&text, "");
+    assert_eq!(inferred.features(), ["age", "city age"]);
+    let named = read(&text, "dense_features = 'age'\nsparse_features = 'city,age'");
+    assert_eq!(named.batch(0), inferred.batch(0));
+}
