@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TARGET = (ROOT / os.environ.get("CARGO_TARGET_DIR", "target")).resolve()
 OLDEST_PYTHON = (3, 10)
 BUILD_GB = 4
-CORE_MINUTES, DEMO_CORE_MINUTES = 30, 20
+CORE_MINUTES, DEMO_CORE_MINUTES = 26, 16
 # However many cores there are, the longest chain of crates takes about this long.
 LEAST_MINUTES = 5
 

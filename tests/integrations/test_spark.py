@@ -68,6 +68,8 @@ def spark(tmp_path_factory):
     java = session.sparkContext._gateway.proc
     yield session
     session.stop()
+    # Or py4j would tell the killed JVM of each object that is freed, and log that in later tests.
+    pyspark.SparkContext._gateway.shutdown()
     java.stdin.close()
     java.wait()
     for pid in on_cluster(""):
