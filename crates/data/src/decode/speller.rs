@@ -60,7 +60,8 @@ impl Speller {
     /// Whether `text` is surely its own spelling.
     #[inline(always)]
     pub(super) fn is_canonical(&self, text: &[u8]) -> bool {
-        is_plain(text) && text[0] <= self.last_plain_initial
+        (is_plain(text) && text[0] <= self.last_plain_initial)
+            || (self.holds == Some(Holds::Booleans) && self.booleans.iter().any(|own| own == text))
     }
 
     /// Empty if the value is missing. An error ends a sentence about the column.
