@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-const CRATES: [&str; 14] = [
+const CRATES: [&str; 15] = [
     "control", "core", "data", "harness", "kernels", "launch", "model", "params", "process", "ps",
-    "rpc", "storage", "torch", "worker",
+    "rpc", "score", "storage", "torch", "worker",
 ];
 
 fn files(path: PathBuf) -> Vec<PathBuf> {

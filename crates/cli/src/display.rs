@@ -21,6 +21,17 @@ pub struct Display {
     has_caller: bool,
 }
 
+impl gradhive_score::Watcher for Display {
+    fn tell(&self, line: &str) {
+        self.line(line);
+    }
+
+    fn progress(&self, records: u64, total: u64) {
+        self.bar.set_length(total);
+        self.bar.set_position(records);
+    }
+}
+
 impl Display {
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("{bar:20.cyan/blue} {percent:>3}% {wide_msg}");

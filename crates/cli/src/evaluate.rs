@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use gradhive_core::settings::{PathList, Span};
 use gradhive_core::{Error, Result};
-use gradhive_storage::{Saved, Summary};
+use gradhive_storage::{Evaluation, Saved};
 use indicatif::HumanCount;
 
 use crate::display::{metrics_table, print, skew_lines};
-use crate::scoring::{MeasureArgs, Scoring, ScoringArgs, open_model};
+use crate::model_args::open_model;
+use crate::scoring::{MeasureArgs, Scoring, ScoringArgs};
 use crate::supervise::Failure;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -54,22 +55,17 @@ fn parse_wait(text: &str) -> Result<Duration> {
 
 /// Scores the one model in the folder `model`.
 pub fn run(model: &Path, args: &Args) -> Result<(), Failure> {
-    score(&open_model(model)?, args)
+    score(open_model(model)?, args)
 }
 
 /// Scores `weights`, and prints the result.
-pub fn score(weights: &Saved, args: &Args) -> Result<(), Failure> {
+pub fn score(weights: Saved, args: &Args) -> Result<(), Failure> {
     let data = args.validation_data.clone().filter(|data| !data.0.is_empty());
     let data =
         data.ok_or_else(|| Error::input("there is no data to score on; give --validation-data"))?;
-    let Summary {
-        model_version: version,
-        records_evaluated: records,
-        metrics,
-        skew,
-        baselines,
-        ..
-    } = Scoring::new(weights, data, args.measures.clone(), args.scoring.clone())?.run()?;
+    let Evaluation { model_version: version, records, metrics, skew, baselines } =
+        Scoring::new(weights.into(), data, args.measures.clone(), args.scoring.clone())?
+            .evaluate()?;
     Ok(print(&match args.json {
         true => format!(
             "{}\n",

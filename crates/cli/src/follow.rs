@@ -80,7 +80,7 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
             let checkpoint = Checkpoint::open(&checkpoints.path(id))
                 .map_err(|unusable| Failure::Own(unusable.into()));
             match checkpoint
-                .and_then(|checkpoint| evaluate::score(&Saved::Checkpoint(checkpoint), &args))
+                .and_then(|checkpoint| evaluate::score(Saved::Checkpoint(checkpoint), &args))
             {
                 Err(
                     Failure::Told(1 | 2)

@@ -13,12 +13,14 @@ mod help;
 mod inspect;
 mod log_view;
 mod logs;
+mod model_args;
 mod observer;
 mod plugin;
 mod predict;
 mod remote;
 mod scoring;
 mod scratch;
+mod serve;
 mod spelling;
 mod status;
 mod supervise;
@@ -42,6 +44,8 @@ enum Command {
     Evaluate(evaluate::Args),
     /// Write a model's prediction for each row of some data
     Predict(predict::Args),
+    /// Answer requests for predictions, over HTTP and gRPC
+    Serve(serve::Args),
     /// Show how data would be read
     Inspect(Box<inspect::Args>),
     /// Show how far a job is, its processes, and what slows it
@@ -65,6 +69,9 @@ enum Command {
     Certs {
         /// The folder to put them in
         dir: std::path::PathBuf,
+        /// The host names or addresses by which clients reach `gradhive serve`
+        #[arg(long, value_delimiter = ',', value_name = "HOSTS")]
+        names: Vec<String>,
     },
     /// Print a shell's completion script
     Completions {
@@ -77,6 +84,9 @@ enum Command {
     /// What kills the copies of a `run` or a `join` that is killed
     #[command(hide = true)]
     Reap,
+    /// Tells the Python package how to start a model's scorer, if its code may run
+    #[command(hide = true)]
+    Scorer(predict::ScorerArgs),
 }
 
 fn main() -> ExitCode {
@@ -87,6 +97,8 @@ fn main() -> ExitCode {
             None => follow::run(args),
         },
         Command::Predict(args) => predict::run(args),
+        Command::Serve(args) => serve::run(args).map_err(Failure::Own),
+        Command::Scorer(args) => predict::describe_scorer(&args).map_err(Failure::Own),
         Command::Inspect(args) => inspect::run(*args).map_err(Failure::Own),
         Command::Status(args) => status::run(args).map_err(Failure::Own),
         Command::Dashboard(args) => dashboard::run(args).map_err(Failure::Own),
@@ -97,7 +109,7 @@ fn main() -> ExitCode {
         Command::Stop(args) => control::stop(args).map_err(Failure::Own),
         Command::Logs(args) => logs::run(args).map_err(Failure::Own),
         Command::Zoo(command) => zoo::run(command).map_err(Failure::Own),
-        Command::Certs { dir } => Tls::generate()
+        Command::Certs { dir, names } => Tls::generate_for(&names)
             .and_then(|tls| tls.write(&dir))
             .and_then(|()| {
                 display::print(&format!("Give each process --tls-dir {}\n", dir.display()))

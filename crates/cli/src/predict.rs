@@ -8,13 +8,15 @@ use std::sync::{Arc, OnceLock};
 use gradhive_core::Error;
 use gradhive_core::paths::anchored;
 use gradhive_core::settings::{NameList, PathList};
-use gradhive_data::{JobData, Output};
+use gradhive_data::Output;
 use gradhive_process::Signals;
-use gradhive_storage::Summary;
+use gradhive_score::Outcome;
+use gradhive_storage::Evaluation;
 use indicatif::HumanCount;
 
 use crate::display::{print, skew_lines};
-use crate::scoring::{Scoring, ScoringArgs, open_model};
+use crate::model_args::{ModelArgs, open_model};
+use crate::scoring::{Scoring, ScoringArgs};
 use crate::supervise::Failure;
 
 #[derive(Debug, clap::Args)]
@@ -31,6 +33,9 @@ pub struct Args {
     /// Columns of the input to put before the predictions
     #[arg(long, value_name = "NAMES")]
     keep_columns: Option<NameList>,
+    /// Other outputs of the model to put after them, such as a tower's vectors
+    #[arg(long, value_name = "NAMES", conflicts_with = "num_ps_pods")]
+    outputs: Option<NameList>,
     /// Print the result as a line of JSON
     #[arg(long)]
     json: bool,
@@ -42,31 +47,21 @@ pub fn run(args: Args) -> Result<(), Failure> {
     if args.prediction_data.0.is_empty() {
         return Err(Error::input("--prediction-data names no file").into());
     }
-    let (weights, kept) = (open_model(&args.model)?, args.keep_columns.unwrap_or_default().0);
+    let saved = Arc::new(open_model(&args.model)?);
+    let [kept, named] = [args.keep_columns, args.outputs].map(|names| names.unwrap_or_default().0);
     let mut scoring =
-        Scoring::new(&weights, args.prediction_data, Default::default(), args.scoring)?;
-    scoring.job_spec.predicts = true;
+        Scoring::new(saved.clone(), args.prediction_data, Default::default(), args.scoring)?;
     let path = anchored(&gradhive_process::working_dir()?, &args.output);
-    let output = Output::new(&path, &weights.model().inputs, &scoring.job_spec.settings, &kept)?;
-    let Summary { model_version: version, skew, .. } = scoring.run()?;
+    let output =
+        Output::new(&path, &saved.model().inputs, &scoring.job_spec.settings, (&kept, &named))?;
+    let (Outcome { evaluation, dataset, outputs }, raw) = scoring.predict(named)?;
+    let Evaluation { model_version: version, skew, .. } = evaluation;
 
-    let folder = scoring.job_spec.folder();
-    let lost =
-        || Error::failed(format!("{} has lost its files; set TMPDIR", folder.path().display()));
-    let split = folder
-        .index::<(String, JobData)>()?
-        .and_then(|(_, data)| data.validation)
-        .ok_or_else(lost)?;
     let (runtime, signal) = (gradhive_process::runtime(1)?, Arc::new(OnceLock::new()));
     let (mut signals, slot) = (runtime.block_on(async { Signals::new() })?, signal.clone());
     runtime.spawn(async move { slot.set(signals.next().await) });
-    let raw = Interruptible(
-        gradhive_storage::store::named(&folder.predictions(), File::open(folder.predictions()))?
-            .ok_or_else(lost)?,
-        &signal,
-    );
     let rows = output
-        .write(&split.dataset, BufReader::new(raw))
+        .write(&dataset, &outputs, BufReader::new(Interruptible(raw, &signal)))
         .map_err(|error| signal.get().cloned().unwrap_or(error))?;
     if args.json {
         let output = path.to_string_lossy();
@@ -79,6 +74,20 @@ pub fn run(args: Args) -> Result<(), Failure> {
         path.display(),
         skew_lines(&skew)
     ))?)
+}
+
+#[derive(Debug, clap::Args)]
+pub struct ScorerArgs {
+    #[arg(long)]
+    model: PathBuf,
+    #[command(flatten)]
+    code: ModelArgs,
+}
+
+/// Prints a [`gradhive_score::Program`] as JSON.
+pub fn describe_scorer(args: &ScorerArgs) -> Result<(), Error> {
+    let program = args.code.program(&open_model(&args.model)?, Default::default())?;
+    print(&serde_json::to_string(&program).map_err(Error::input)?)
 }
 
 /// Fails once there has been a signal, so that the unfinished output is removed.

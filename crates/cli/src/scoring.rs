@@ -1,31 +1,29 @@
-//! What `evaluate` and `predict` share: a job in a temporary folder, whose servers are loaded from saved weights.
+//! What `evaluate` and `predict` share: they score files, in workers that map the model or on servers that load it.
 
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::sync::Arc;
 
-use gradhive_core::paths::anchored;
-use gradhive_core::settings::{Device, JobFlags, Launcher, NameList, PathList, Settings};
+use gradhive_core::settings::{JobFlags, Launcher, NameList, PathList};
 use gradhive_core::{Error, ErrorKind, Result};
-use gradhive_launch::{Consent, JobSpec, change_on_disk, zoo_to_score};
+use gradhive_data::JobData;
+use gradhive_launch::JobSpec;
 use gradhive_model::metrics::Metric;
-use gradhive_process::working_dir;
-use gradhive_storage::{Manifest, Saved, Summary, other_code_to_score};
+use gradhive_process::Signals;
+use gradhive_score::{Outcome, Program, Purpose, score_files};
+use gradhive_storage::{Evaluation, Manifest, Saved, Summary};
 use tempfile::TempDir;
 
+use crate::display::Display;
+use crate::model_args::ModelArgs;
 use crate::plugin::{apply_reader, scratch_folder};
 use crate::supervise::{self, Failure};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Scoring")]
 pub struct ScoringArgs {
-    /// The plugin that trained it, whose code is run [default: that of its job, if you trained it]
-    #[arg(long, value_name = "DIR")]
-    model_zoo: Option<PathBuf>,
-    /// Run the code that the model's folder names, although you didn't train it
-    #[arg(long, value_name = "BOOL")]
-    trust_code: Option<bool>,
-    /// Score it although its plugin's code has changed since it was trained
-    #[arg(long, value_name = "BOOL")]
-    allow_changed_code: Option<bool>,
+    #[command(flatten)]
+    model: ModelArgs,
     /// The plugin's reader for the data; '' for none [default: as in training]
     #[arg(long, value_name = "NAME")]
     data_reader: Option<String>,
@@ -43,33 +41,9 @@ pub struct ScoringArgs {
     /// Worker processes [default: 1]
     #[arg(long, value_name = "N")]
     num_workers: Option<u32>,
-    /// Server processes [default: 1]
+    /// Load the model into this many servers' memory [default: none; workers read its files]
     #[arg(long, value_name = "N")]
     num_ps_pods: Option<u32>,
-    /// auto, cpu, cuda or cuda:N [default: auto]
-    #[arg(long)]
-    device: Option<Device>,
-    /// Compute threads in each worker [default: 1]
-    #[arg(long, value_name = "N")]
-    worker_threads: Option<u32>,
-}
-
-impl ScoringArgs {
-    /// The zoo to score `weights` with, if its code may run and is theirs.
-    fn checked_zoo(&self, weights: &Saved) -> Result<Option<PathBuf>> {
-        let consent = Consent {
-            model_zoo: self.model_zoo.as_deref(),
-            names_reader: self.data_reader.is_some(),
-            trusts_code: self.trust_code == Some(true),
-        };
-        let (zoo, code) = (zoo_to_score(weights, consent)?, &weights.model().plugin.code);
-        match change_on_disk(code, zoo.as_deref(), &Default::default())? {
-            Some(change) if self.allow_changed_code != Some(true) => {
-                Err(other_code_to_score(&change))
-            }
-            _ => Ok(zoo),
-        }
-    }
 }
 
 /// What a model is judged by.
@@ -100,67 +74,75 @@ fn saved_metrics(saved: &Manifest, group: &Option<String>) -> NameList {
     NameList(metrics.iter().map(ToString::to_string).collect())
 }
 
-pub fn open_model(path: &Path) -> Result<Saved> {
-    Saved::to_score(&anchored(&working_dir()?, path))
-}
-
 pub struct Scoring {
+    /// With servers, this job is run. Its folder holds the raw predictions either way.
     pub job_spec: JobSpec,
+    saved: Arc<Saved>,
+    has_servers: bool,
     scratch: TempDir,
     _converted: Option<TempDir>,
 }
 
 impl Scoring {
     pub fn new(
-        weights: &Saved,
+        saved: Arc<Saved>,
         data: PathList,
         MeasureArgs { metrics, group, eval_metrics_fn, loss }: MeasureArgs,
         args: ScoringArgs,
     ) -> Result<Self> {
-        let scratch = scratch_folder("gradhive-evaluate-")?;
-        let (saved, model_zoo) = (weights.model(), args.checked_zoo(weights)?);
+        let (scratch, model) = (scratch_folder("gradhive-evaluate-")?, saved.model());
         let inherits_metrics = metrics.is_none() && eval_metrics_fn.is_none();
         let flags = JobFlags {
             job_dir: Some(scratch.path().to_owned()),
             launcher: Some(Launcher::Local),
-            seed: Some(saved.seed),
-            model_def: Some(saved.plugin.model_def.clone()),
-            model_params: vec![saved.plugin.model_params.clone()],
-            column_names: args.column_names.or(Some(NameList(saved.column_names.clone()))),
-            metrics: metrics.or_else(|| inherits_metrics.then(|| saved_metrics(saved, &group))),
+            column_names: args.column_names.or(Some(NameList(model.column_names.clone()))),
+            metrics: metrics.or_else(|| inherits_metrics.then(|| saved_metrics(model, &group))),
             group,
             eval_metrics_fn,
-            loss: loss.or(saved.plugin.loss.clone()),
-            data_reader: args.data_reader.or(saved.plugin.data_reader.clone()),
-            minibatch_size: args.minibatch_size.or(Some(saved.minibatch_size)),
+            loss,
+            data_reader: args.data_reader,
+            minibatch_size: args.minibatch_size,
             validation_data: Some(data),
             max_bad_records: args.max_bad_records,
-            model_zoo,
-            allow_changed_code: args.allow_changed_code,
             num_workers: args.num_workers,
             num_ps_pods: args.num_ps_pods,
-            device: args.device,
-            worker_threads: args.worker_threads,
             ..args.spelling.into_flags()
         };
-        let settings = Settings::resolve(None, flags, &working_dir()?)?;
-        settings.check_ranges()?;
         let mut job_spec = JobSpec {
-            evaluate_model: Some(weights.folder().to_owned()),
+            evaluate_model: Some(saved.folder().to_owned()),
             inherits_metrics,
-            ..JobSpec::new(settings)
+            ..JobSpec::new(args.model.settings(&saved, flags)?)
         };
         job_spec.prepare_plugin()?;
         let _converted = apply_reader(&mut job_spec.settings, job_spec.plugin.as_ref())?;
-        Ok(Self { job_spec, scratch, _converted })
+        Ok(Self { job_spec, saved, has_servers: args.num_ps_pods.is_some(), scratch, _converted })
     }
 
-    pub fn run(&mut self) -> Result<Summary, Failure> {
-        let outcome = supervise::run(self.job_spec.clone());
-        let model = self.job_spec.evaluate_model.as_deref().expect("`new` has set it");
+    pub fn evaluate(&mut self) -> Result<Evaluation, Failure> {
+        Ok(self.run(Vec::new())?.evaluation)
+    }
+
+    /// Also gives the raw predictions, each followed by its record's values of the named `outputs`.
+    pub fn predict(&mut self, outputs: Vec<String>) -> Result<(Outcome, File), Failure> {
+        self.job_spec.predicts = true;
+        let outcome = self.run(outputs)?;
+        Ok((outcome, File::open(self.job_spec.folder().predictions()).map_err(|_| self.lost())?))
+    }
+
+    fn lost(&self) -> Error {
+        Error::failed(format!("{} has lost its files; set TMPDIR", self.scratch.path().display()))
+    }
+
+    fn run(&mut self, outputs: Vec<String>) -> Result<Outcome, Failure> {
+        let outcome = match self.has_servers {
+            true => self.run_on_servers(),
+            false => self.run_alone(outputs).map_err(Failure::Own),
+        };
+        let model = self.saved.folder();
         if matches!(
             outcome,
-            Err(Failure::Told(1 | 2) | Failure::Own(Error { kind: ErrorKind::Input, .. }))
+            Err(Failure::Told(1 | 2)
+                | Failure::Own(Error { kind: ErrorKind::Input | ErrorKind::Failed, .. }))
         ) && Saved::to_score(model).is_err_and(|error| error.kind == ErrorKind::Input)
         {
             return Err(Failure::Own(Error::failed(format!(
@@ -169,8 +151,53 @@ impl Scoring {
                 model.display()
             ))));
         }
+        outcome
+    }
+
+    fn run_on_servers(&mut self) -> Result<Outcome, Failure> {
+        let outcome = supervise::run(self.job_spec.clone());
         // The error may point at the logs.
         self.scratch.disable_cleanup(matches!(outcome, Err(Failure::Told(1) | Failure::Own(_))));
-        outcome
+        let Summary { model_version, records_evaluated: records, metrics, skew, baselines, .. } =
+            outcome?;
+        let index = self.job_spec.folder().index::<(String, JobData)>()?;
+        Ok(Outcome {
+            evaluation: Evaluation { model_version, records, metrics, skew, baselines },
+            dataset: index
+                .and_then(|(_, data)| data.validation)
+                .ok_or_else(|| self.lost())?
+                .dataset,
+            outputs: Vec::new(),
+        })
+    }
+
+    /// Scores on another thread, so that a signal needn't wait for a long read or a stuck model.
+    fn run_alone(&self, outputs: Vec<String>) -> Result<Outcome> {
+        let JobSpec { settings, predicts, inherits_metrics, .. } = self.job_spec.clone();
+        let program = Program::new(&self.job_spec.plugin()?, settings, &self.saved)?;
+        let (saved, path) = (self.saved.clone(), self.job_spec.folder().predictions());
+        let no_room = |error| Error::failed(format!("can't write in TMPDIR: {error}"));
+        let mut raw = BufWriter::new(File::create(path).map_err(no_room)?);
+        let (sender, outcome) = tokio::sync::oneshot::channel();
+        let display = Arc::new(Display::new());
+        gradhive_process::runtime(0)?.block_on(async {
+            let (mut signals, watcher) = (Signals::new()?, display.clone());
+            std::thread::spawn(move || {
+                let purpose = match predicts {
+                    true => Purpose::Predict { outputs: &outputs, raw: &mut raw },
+                    false => Purpose::Evaluate { inherits_metrics },
+                };
+                let scored = score_files(&program, &saved, purpose, &*watcher);
+                sender
+                    .send(scored.and_then(|outcome| raw.flush().map(|()| outcome).map_err(no_room)))
+                    .is_ok()
+            });
+            let outcome = tokio::select! {
+                outcome = outcome => outcome.map_err(Error::failed)?,
+                signal = signals.next() => Err(signal),
+            };
+            display.clear();
+            outcome
+        })
     }
 }

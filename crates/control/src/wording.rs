@@ -3,16 +3,10 @@
 use std::collections::BTreeMap;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Plan, Result};
+use gradhive_core::{Error, Plan, Result, count};
 use gradhive_model::warm_start::list_mismatches;
 
 const FEW_STEPS: u64 = 50;
-
-/// As in "1 step" and "2 steps".
-pub fn count(number: impl Into<u64>, noun: &str) -> String {
-    let number = number.into();
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
 
 pub(crate) fn team(workers: u32, servers: u32) -> String {
     match servers {

@@ -67,6 +67,12 @@ impl Error {
     }
 }
 
+/// As in "1 step" and "2 steps".
+pub fn count(number: impl Into<u64>, noun: &str) -> String {
+    let number = number.into();
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// A user's text in backticks, shortened, with control characters escaped.
 pub fn quoted(text: &str) -> String {
     const MAX_CHARS: usize = 60;
@@ -108,10 +114,13 @@ pub fn unknown_name_with_hint(
     hint: &str,
 ) -> Error {
     const MAX_LISTED: usize = 50;
+    const MAX_COMPARED_CHARS: usize = 200;
     let known: Vec<String> = known.into_iter().map(|k| k.as_ref().to_owned()).collect();
-    let distance = |k: &str| strsim::damerau_levenshtein(&k.to_lowercase(), &name.to_lowercase());
+    // The comparison takes time and memory for each pair of letters, and a request may hold any name.
+    let start = String::from_iter(name.chars().take(MAX_COMPARED_CHARS)).to_lowercase();
+    let distance = |k: &str| strsim::damerau_levenshtein(&k.to_lowercase(), &start);
     let nearest = known.iter().min_by_key(|k| distance(k));
-    let misspelt = nearest.filter(|k| distance(k) <= (name.chars().count() / 3).max(1));
+    let misspelt = nearest.filter(|k| distance(k) <= (start.chars().count() / 3).max(1));
     let counted = known.iter().find(|k| k.strip_prefix("num_") == Some(name));
     let remedy = match counted.or(misspelt) {
         _ if known.is_empty() => format!("there are none{hint}"),

@@ -20,7 +20,8 @@ mod task;
 
 pub use applied::{Applied, StepSet};
 pub use error::{
-    Error, ErrorKind, Result, printable, quoted, sanitize, unknown_name, unknown_name_with_hint,
+    Error, ErrorKind, Result, count, printable, quoted, sanitize, unknown_name,
+    unknown_name_with_hint,
 };
 pub use ids::{Generation, LeaseId, MinibatchId, Role, ServerId, WorkerId};
 pub use initializer::Initializer;
@@ -30,4 +31,4 @@ pub use params::Params;
 pub use placement::{Holder, PARTITIONS, PlacedShard, Placement, ShardRange};
 pub use plan::{Cut, Plan};
 pub use schedule::{Plateau, Schedule};
-pub use task::{Lease, Task};
+pub use task::{EVALUATION_TASK_RECORDS, Lease, Task};

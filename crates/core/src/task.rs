@@ -4,6 +4,10 @@ use std::ops::Range;
 
 use crate::LeaseId;
 
+/// The size of an evaluation's tasks. It is fixed, since the order of a metric's sums must not depend
+/// on the number of workers.
+pub const EVALUATION_TASK_RECORDS: u64 = 4096;
+
 /// Something for one worker to do. Every task is safe to run twice.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Task {

@@ -1,6 +1,8 @@
 //! How a file writes its text, numbers and dates, where the same characters could mean two things.
 
 use gradhive_core::settings::{DateOrder, DecimalMark};
+use gradhive_model::Schema;
+use gradhive_model::values::IdHash;
 use serde::{Deserialize, Serialize};
 
 /// Which version of the parsing rules applies. A model that was stored before format 3 keeps the old
@@ -13,6 +15,13 @@ pub(crate) enum Rules {
     StoredModel,
     /// Such a model's own job is resumed, so just the same records must be found sound as before.
     StoredJob,
+}
+
+impl Rules {
+    /// Those for data that a model of `schema` scores.
+    pub(crate) fn of(schema: &Schema) -> Self {
+        if schema.id_hash == IdHash::V1 { Self::StoredModel } else { Self::Current }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use gradhive_core::Plan;
 use gradhive_core::settings::Settings;
+use gradhive_core::{MinibatchId, Plan, Result, count};
 use gradhive_model::Schema;
+use gradhive_model::metrics::{FixedMetric, Metric, Variety};
 use serde::{Deserialize, Serialize};
 
 use crate::{BatchReader, Dataset, Pinned, RecordOrder};
@@ -80,6 +81,36 @@ impl JobData {
     pub fn pinned(&self) -> Pinned {
         let files = self.with_own_files().flat_map(|(_, dataset)| &dataset.files);
         Pinned { files: files.flat_map(|file| file.stamps.clone()).collect(), ..Pinned::default() }
+    }
+
+    /// A line for the size of each split.
+    pub fn sizes(&self) -> Vec<String> {
+        let splits = [("training", &self.training), ("validation", &self.validation)];
+        let size = |(name, split): (&str, &Option<Split>)| {
+            let dataset = &split.as_ref()?.dataset;
+            let name = if dataset.is_unlabelled() { "prediction" } else { name };
+            let place = match dataset.is_held_out() {
+                true => "that are held out".to_owned(),
+                false => format!("in {}", count(dataset.files() as u64, "file")),
+            };
+            Some(format!("{name} data: {} {place}", count(dataset.records(), "record")))
+        };
+        splits.into_iter().filter_map(size).collect()
+    }
+
+    /// Those of `metrics` that can't vary on the validation data. It reads until each is seen to vary,
+    /// which is usually at once.
+    pub fn fixed_metrics(&self, metrics: &[Metric]) -> Result<Vec<FixedMetric>> {
+        let mut variety = Variety::new(metrics, &self.schema);
+        let Some(split) = &self.validation else { return Ok(variety.fixed_anywhere()) };
+        let mut reader = split.reader(&self.schema);
+        for minibatch in (0..split.plan.epoch_minibatches()).map(MinibatchId) {
+            if !variety.needs_records() {
+                break;
+            }
+            variety.add(reader.read(minibatch, 1)?.columns());
+        }
+        Ok(variety.fixed())
     }
 
     /// A warning if a file is read more than once.

@@ -1,7 +1,8 @@
 //! Files in, batches out.
 //!
 //! The master reads everything once, to check it, fit the schema and index it ([`fit`], [`index`]).
-//! Workers then read any minibatch through the index ([`BatchReader`]).
+//! Workers then read any minibatch through the index ([`BatchReader`]). Records that are in memory go
+//! through the same transforms: see [`request`] and [`ArrowRecords`].
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
@@ -16,6 +17,7 @@ mod fit;
 mod format;
 mod histogram;
 mod holdout;
+mod in_arrow;
 mod inspect;
 mod job;
 mod label;
@@ -28,6 +30,7 @@ mod output;
 mod pass;
 mod place;
 mod reader;
+pub mod request;
 mod roles;
 mod scan;
 mod sniff;
@@ -43,13 +46,14 @@ mod value;
 
 pub use dataset::Dataset;
 pub use fit::{fit, fit_after};
+pub use in_arrow::ArrowRecords;
 pub use inspect::{Column, Inspection, describe_label, inspect};
 pub use job::{JobData, Split};
 pub use notes::Notes;
 pub use order::RecordOrder;
-pub use output::Output;
+pub use output::{Output, Predicted, predictions};
 pub use pass::BadRecords;
 pub use reader::BatchReader;
 pub use scan::{index, index_again, index_held_out};
 pub use stamp::Pinned;
-pub use tables::pin_tables;
+pub use tables::{describe_versions, pin_tables};

@@ -60,3 +60,10 @@ impl<'a> Needs<'a> {
         needs
     }
 }
+
+/// The columns that a record to predict must have, each once.
+pub(crate) fn predicted_from(schema: &Schema) -> Vec<String> {
+    let mut seen = std::collections::HashSet::new();
+    let names = Needs::of(schema, true).all.into_iter();
+    names.filter(|name| seen.insert(*name)).map(str::to_owned).collect()
+}

@@ -61,6 +61,16 @@ impl BadRecords {
         Self { allowed: allowed as usize, found: Vec::new() }
     }
 
+    /// Lines that name the first few, and give their number. `rest` says where any others are named.
+    pub fn describe(&self, rest: &str) -> Vec<String> {
+        const MOST: usize = 10;
+        let (found, number) =
+            (&self.found, gradhive_core::count(self.found.len() as u64, "bad record"));
+        let rest = if found.len() > MOST { format!("; {rest}") } else { String::new() };
+        let total = (!found.is_empty()).then(|| format!("warning: skipped {number}{rest}"));
+        found.iter().take(MOST).map(|record| format!("skipped {record}")).chain(total).collect()
+    }
+
     pub(crate) fn room(&self) -> u64 {
         (self.allowed - self.found.len()) as u64
     }

@@ -1,12 +1,13 @@
 //! The master's pass over data whose schema is known: it checks every row and builds the index.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result};
-use gradhive_model::Schema;
 use gradhive_model::values::IdHash;
+use gradhive_model::{DenseFeature, Schema};
 
 use crate::conventions::Rules;
 use crate::decode::{Decoded, Decoder};
@@ -61,7 +62,7 @@ pub(crate) fn open_to_read(
     let opening = Opening {
         names: ColumnNames { all, fewer: &fewer, lone },
         encoding: settings.encoding.as_deref(),
-        rules: if schema.id_hash == IdHash::V1 { Rules::StoredModel } else { Rules::Current },
+        rules: Rules::of(schema),
         finds_every_key: false,
     };
     let mut files = open_all((paths, &settings.table_versions), opening, notes)?;
@@ -134,13 +135,22 @@ fn fill(
 ) -> Result<Dataset> {
     let checking = Checking { schema: schema.clone().into(), is_unlabelled: dataset.is_unlabelled };
     let (mut dataset, found) = pass::run(files, dataset, &checking, bad)?;
-    for (feature, outside) in schema.dense.iter().zip(found.out_of_range) {
-        let values = dataset.records().max(1) as f64 * feature.width() as f64;
-        if !feature.scalers.is_empty() {
-            dataset.out_of_range.insert(feature.name.clone(), (outside as f64 / values).min(1.0));
-        }
-    }
+    dataset.out_of_range = shares_out_of_range(schema, &found.out_of_range, dataset.records());
     finished((dataset, found.has_weight), (files, schema), bad)
+}
+
+/// For each dense feature with a fitted range, the share that its count is of its values in so many `records`.
+pub(crate) fn shares_out_of_range(
+    schema: &Schema,
+    counts: &[u64],
+    records: u64,
+) -> BTreeMap<String, f64> {
+    let fitted = schema.dense.iter().zip(counts).filter(|(feature, _)| !feature.scalers.is_empty());
+    let share = |(feature, &outside): (&DenseFeature, &u64)| {
+        let values = records.max(1) as f64 * feature.width() as f64;
+        (feature.name.clone(), (outside as f64 / values).min(1.0))
+    };
+    fitted.map(share).collect()
 }
 
 pub(crate) fn finished(
@@ -195,10 +205,10 @@ impl Visitor for Checking {
     fn add(
         &self,
         total: &mut Checked,
-        (decoder, _): Self::Part,
+        (mut decoder, _): Self::Part,
         _: (usize, &[Position]),
     ) -> Result<(), (Position, String)> {
-        let out_of_range = decoder.out_of_range().collect();
+        let out_of_range = decoder.take_out_of_range();
         self.merge(total, Checked { has_weight: decoder.has_weight, out_of_range });
         Ok(())
     }

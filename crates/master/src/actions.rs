@@ -180,9 +180,7 @@ async fn bulk(master: Arc<Master>, data: Arc<OnceLock<JobData>>, work: Bulk) -> 
             Ok(Answer::Data(info.into()))
         }
         Bulk::CheckMetrics(metrics) => {
-            on_a_thread(move || indexing::fixed_metrics(&read(&data), &metrics))
-                .await
-                .map(Answer::FixedMetrics)
+            on_a_thread(move || read(&data).fixed_metrics(&metrics)).await.map(Answer::FixedMetrics)
         }
         Bulk::DescribeTask(task) => {
             on_a_thread(move || Ok(Answer::Text(describe::task(&read(&data), &task)))).await

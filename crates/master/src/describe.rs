@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use gradhive_control::wording::count;
-use gradhive_core::{Error, MinibatchId, Task};
+use gradhive_core::{MinibatchId, Task};
 use gradhive_data::{JobData, Split, describe_label};
 use gradhive_model::Schema;
 
@@ -22,26 +21,7 @@ fn listed(names: impl ExactSizeIterator<Item = String>) -> String {
 
 /// The size of the data, and each column's role.
 pub(crate) fn data(data: &JobData) -> Vec<String> {
-    let splits = [("training", &data.training), ("validation", &data.validation)];
-    let sizes = splits.into_iter().filter_map(|(name, split)| {
-        let dataset = &split.as_ref()?.dataset;
-        let name = if dataset.is_unlabelled() { "prediction" } else { name };
-        let place = match dataset.is_held_out() {
-            true => "that are held out".to_owned(),
-            false => format!("in {}", count(dataset.files() as u64, "file")),
-        };
-        Some(format!("{name} data: {} {place}", count(dataset.records(), "record")))
-    });
-    sizes.chain(data.training.iter().flat_map(|_| roles(&data.schema))).collect()
-}
-
-/// The first few records that were skipped, and their number.
-pub(crate) fn skipped(records: &[Error]) -> Vec<String> {
-    const MOST: usize = 10;
-    let rest = if records.len() > MOST { "; the master's log names them all" } else { "" };
-    let total = (!records.is_empty())
-        .then(|| format!("warning: skipped {}{rest}", count(records.len() as u64, "bad record")));
-    records.iter().take(MOST).map(|record| format!("skipped {record}")).chain(total).collect()
+    [data.sizes(), data.training.iter().flat_map(|_| roles(&data.schema)).collect()].concat()
 }
 
 fn roles(schema: &Schema) -> Vec<String> {

@@ -3,11 +3,10 @@
 use gradhive_control::wording::allow_mismatches;
 use gradhive_control::{DataInfo, SplitInfo, digest};
 use gradhive_core::settings::Settings;
-use gradhive_core::{MinibatchId, Result, Role};
+use gradhive_core::{Result, Role};
 use gradhive_data::{BadRecords, JobData, Notes, Pinned, Split};
 use gradhive_launch::JobSpec;
 use gradhive_model::Schema;
-use gradhive_model::metrics::{FixedMetric, Metric, Variety};
 use gradhive_model::warm_start::inherit_schema;
 use gradhive_rpc::to_json;
 use gradhive_storage::{Code, Manifest, Saved};
@@ -79,20 +78,6 @@ pub(crate) fn index(master: &Master) -> Result<(JobData, DataInfo)> {
     Ok((data, info))
 }
 
-/// Reads the validation data until each of `metrics` is seen to vary, which is usually at once.
-pub(crate) fn fixed_metrics(data: &JobData, metrics: &[Metric]) -> Result<Vec<FixedMetric>> {
-    let mut variety = Variety::new(metrics, &data.schema);
-    let Some(split) = &data.validation else { return Ok(variety.fixed_anywhere()) };
-    let mut reader = split.reader(&data.schema);
-    for minibatch in (0..split.plan.epoch_minibatches()).map(MinibatchId) {
-        if !variety.needs_records() {
-            break;
-        }
-        variety.add(reader.read(minibatch, 1)?.columns());
-    }
-    Ok(variety.fixed())
-}
-
 /// The index that an earlier master left. The data was checked against `data.json` before this one began.
 fn cached(master: &Master, pinned: Option<&Pinned>) -> Result<Option<JobData>> {
     let Some(pinned) = pinned else { return Ok(None) };
@@ -124,9 +109,7 @@ fn read(master: &Master, earlier: Option<Pinned>, fitting: Fitting) -> Result<Jo
         .chain(describe::data(&data))
         .for_each(|line| master.tell(line));
     let mut pinned = data.pinned();
-    for (table, version) in &tables {
-        master.tell(format!("reading version {version} of the Delta table {}", table.display()));
-    }
+    gradhive_data::describe_versions(&tables).for_each(|line| master.tell(line));
     pinned.tables = tables;
     sources.into_iter().for_each(|sources| pinned.add(sources));
     master.folder.write_data(&pinned, &(INDEX_LAYOUT, &data))?;
@@ -201,8 +184,12 @@ fn read_through(
     });
     let validation = validation.transpose()?.or(held_out);
     let validation = validation.map(|dataset| Split::validation(dataset, settings));
-    let lines =
-        notes.into_lines().into_iter().chain(describe::skipped(&bad.found)).chain(remark).collect();
+    let lines = notes
+        .into_lines()
+        .into_iter()
+        .chain(bad.describe("the master's log names them all"))
+        .chain(remark)
+        .collect();
     bad.found.iter().for_each(|record| tracing::warn!("skipped {record}"));
     Ok((JobData { schema: schema.into(), training, validation, standard_units }, lines))
 }

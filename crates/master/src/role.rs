@@ -4,9 +4,9 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gradhive_control::{Event, wording};
+use gradhive_control::Event;
 use gradhive_core::settings;
-use gradhive_core::{Error, ErrorKind, Generation, Result, Role, quoted, sanitize};
+use gradhive_core::{Error, ErrorKind, Generation, Result, Role, count, quoted, sanitize};
 use gradhive_kube::MasterPod;
 use gradhive_launch::{JOB_SPEC_FLAG, JobArgs, JobSpec, Launcher, LocalProcesses, ResumeState};
 use gradhive_process::Signals;
@@ -328,8 +328,8 @@ fn waiting_for_roles(master: &Master) -> String {
     let settings = master.settings();
     let servers = match settings.num_ps_pods {
         0 => String::new(),
-        servers => wording::count(servers, "server") + " and ",
+        servers => count(servers, "server") + " and ",
     };
-    let workers = wording::count(settings.min_workers, "worker");
+    let workers = count(settings.min_workers, "worker");
     format!("waiting for {servers}at least {workers}, with --master-addr {}", master.addr)
 }

@@ -4,16 +4,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use gradhive_core::unknown_name;
+use serde::{Deserialize, Serialize};
 
 use crate::{Result, Schema};
 
 /// The ids of one sparse feature: a weighted list for each record.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ids {
+    #[serde(with = "crate::raw")]
     values: Vec<u64>,
     /// Where each record's ids end. Empty while every record has one id of weight 1.
+    #[serde(with = "crate::raw")]
     ends: Vec<u32>,
     /// One for each value, unless `ends` is empty.
+    #[serde(with = "crate::raw")]
     weights: Vec<f32>,
 }
 
@@ -72,6 +76,15 @@ impl Ids {
         self.weights.get(position).copied().unwrap_or(1.0)
     }
 
+    fn append(&mut self, other: &Self) {
+        if self.ends.is_empty() && other.ends.is_empty() {
+            return self.values.extend(&other.values);
+        }
+        for record in 0..other.records() {
+            self.push_list(other.span(record).map(|at| (other.values[at], other.weight(at))));
+        }
+    }
+
     fn select(&self, records: &[u32]) -> Self {
         let mut selected = Self::default();
         if self.ends.is_empty() {
@@ -98,9 +111,10 @@ fn pick<T: Copy>(values: &[T], records: &[u32]) -> Vec<T> {
 }
 
 /// The columns of a [`Batch`], in the schema's order, for readers to fill.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Columns {
     /// `[records, dense_width]`.
+    #[serde(with = "crate::raw")]
     pub dense: Vec<f32>,
     /// One for each sparse feature.
     pub sparse: Vec<Ids>,
@@ -129,6 +143,15 @@ impl Columns {
             ids.ends.clear();
             ids.weights.clear();
         }
+    }
+
+    /// Adds the records of `other`, which has the same schema.
+    pub fn append(&mut self, other: &Self) {
+        self.dense.extend(&other.dense);
+        self.weights.extend(&other.weights);
+        self.groups.extend(&other.groups);
+        self.labels.iter_mut().zip(&other.labels).for_each(|(own, more)| own.extend(more));
+        self.sparse.iter_mut().zip(&other.sparse).for_each(|(own, more)| own.append(more));
     }
 
     /// `sparse` must have every feature of `schema`.
@@ -225,6 +248,11 @@ impl Batch {
         &self.columns
     }
 
+    #[doc(hidden)]
+    pub fn into_columns(self) -> Columns {
+        self.columns
+    }
+
     /// The sample weights, if the job has any.
     pub fn weights(&self) -> Option<&[f32]> {
         self.schema.weight.as_ref().map(|_| self.columns.weights.as_slice())
@@ -245,5 +273,11 @@ mod tests {
         let lists: Vec<&[u64]> = (0..picked.records()).map(|record| picked.of(record)).collect();
         assert_eq!(lists, [&[3, 4][..], &[], &[5], &[1]]);
         assert_eq!(picked.weights, [0.5, 2.0, 1.0, 1.0]);
+
+        let mut joined = Ids::from_iter([1]);
+        joined.append(&Ids::from_iter([2]));
+        joined.append(&ids.select(&[2, 3]));
+        joined.append(&Ids::from_iter([5]));
+        assert_eq!(joined, ids);
     }
 }

@@ -6,6 +6,7 @@
 mod batch;
 mod dates;
 mod hash;
+mod raw;
 mod scaler;
 mod schema;
 mod spelling;

@@ -56,7 +56,7 @@ impl Probe {
         let (port, warning) = HttpPort::bind_near(addr, "metrics");
         let probe = self.clone();
         let scrape = move || {
-            let mut snapshot = MetricsSnapshot::of(role, probe.usage());
+            let mut snapshot = MetricsSnapshot::of(role.parts(), probe.usage());
             fill(&mut snapshot);
             std::future::ready((
                 [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
@@ -123,8 +123,9 @@ pub struct MetricsSnapshot {
 }
 
 impl MetricsSnapshot {
-    fn of(role: Role, usage: Usage) -> Self {
-        let (mut snapshot, (kind, id)) = (Self::default(), role.parts());
+    /// Begins with the metrics that every process has.
+    pub fn of((kind, id): (&str, u32), usage: Usage) -> Self {
+        let mut snapshot = Self::default();
         let labels =
             [("role", kind), ("id", &id.to_string()), ("version", env!("CARGO_PKG_VERSION"))];
         snapshot.put_with("gradhive_process_info", "Which process this is.", &labels, 1.0);
@@ -170,7 +171,13 @@ impl MetricsSnapshot {
         }
     }
 
-    fn into_text(self) -> String {
+    /// Adds a metric that keeps its own values, such as a histogram.
+    pub fn add(&mut self, metric: impl prometheus::core::Collector + 'static) {
+        self.registry.register(Box::new(metric)).expect("no two metrics have one name");
+    }
+
+    /// In Prometheus's text format.
+    pub fn into_text(self) -> String {
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }
 }

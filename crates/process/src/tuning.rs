@@ -1,6 +1,7 @@
 //! What servers and workers ask of the kernel and the allocator, for throughput.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::JoinHandle;
 
 /// The end of the heap, as far as it has been given huge pages.
 static ADVISED: AtomicUsize = AtomicUsize::new(0);
@@ -27,6 +28,17 @@ pub fn tune_process() {
         libc::mallopt(libc::M_ARENA_MAX, 1);
     }
     ADVISED.store(heap_end(), Relaxed);
+}
+
+/// Runs `work` on a thread of the lowest priority, which gets little of a core that others want.
+pub fn spawn_yielding<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> JoinHandle<T> {
+    std::thread::spawn(|| {
+        // On Linux this concerns the calling thread alone. Without it the work is only less polite.
+        let _ = rustix::process::setpriority_process(None, 19);
+        work()
+    })
 }
 
 /// Makes the process end without running the destructors of the libraries that it has loaded so far.

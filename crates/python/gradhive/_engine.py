@@ -26,6 +26,8 @@ from ._variables import FlatVector, Floats, find_variables
 _CPU = torch.device("cpu")
 # A mean and its denominator.
 _LossValue = tuple[float, float]
+# A name, the shape for one record, and all the values.
+_NamedOutput = tuple[str, list[int], Floats]
 
 
 def count_gpus() -> int:
@@ -56,6 +58,16 @@ def _construct(model_class: type[nn.Module], setup: Setup, params: Mapping[str, 
     except TypeError:
         raise Error("its `forward` must take two arguments: def forward(self, batch, cx)") from None
     return model
+
+
+def _other_outputs(outputs: object, batch: Batch) -> list[_NamedOutput]:
+    """Those beside the prediction that have values for each record."""
+    return [
+        (name, list(tensor.shape[1:]), tensor.detach().float().cpu().flatten().clone().numpy())
+        for name, tensor in (outputs.items() if isinstance(outputs, Mapping) else ())
+        if isinstance(name, str) and name != "prediction" and isinstance(tensor, Tensor)
+        if tensor.shape[:1] == (batch.records,)
+    ]
 
 
 def _ready_for_compiling() -> None:
@@ -203,14 +215,15 @@ class Engine:
         seed: int,
         epoch: int,
         standard_units: bool,
-        wanted: tuple[bool, bool],
-    ) -> tuple[_LossValue, Floats, list[list[float]], tuple[bool, bool]]:
+        wanted: tuple[bool, bool, bool],
+    ) -> tuple[_LossValue, tuple[Floats, list[_NamedOutput]], list[list[float]], tuple[bool, bool]]:
         cx = self._begin(minibatch, seed, epoch, training=False)
-        (wants_predictions, wants_scores), batch = wanted, cx._batch
+        (wants_predictions, wants_outputs, wants_scores), batch = wanted, cx._batch
         value, predictions, sums = (0.0, 0.0), torch.empty(0, dtype=torch.float32), []
         has_label_loss = False
         with torch.no_grad(), self._guard.forward():
             outputs = self._forward(cx, standard_units)
+            others = _other_outputs(outputs, batch) if wants_outputs else []
             if wants_predictions:
                 predictions = prediction_of(outputs, batch).detach().cpu().clone()
             if wants_scores:
@@ -222,7 +235,7 @@ class Engine:
                     sums.append([float(number) for number in numbers])
         self._vector.restore()
         traits = (find_prediction(outputs) is not None, has_label_loss)
-        return value, predictions.contiguous().view(-1).numpy(), sums, traits
+        return value, (predictions.contiguous().view(-1).numpy(), others), sums, traits
 
     def conclude(self, sums: list[list[float]]) -> list[float]:
         totals = (torch.tensor(each, dtype=torch.float64) for each in sums)

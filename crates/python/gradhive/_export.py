@@ -5,11 +5,13 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import _native, _programs, _tables
 from ._native import Error
+from ._predictor import Predictor, as_frame
 from ._schema import schema_of
 from ._tables import Data, StrPath, Table
 
@@ -51,40 +53,57 @@ class Model:
         self._export, self._model_zoo = export, model_zoo
         self._manifest = json.loads(export.manifest())
         self._tables: dict[str, tuple[NDArray[np.int64], NDArray[np.float32]]] = {}
+        self._predictor = Predictor(self._args({}))
         self.schema = schema_of(self._manifest["inputs"])
         self.standard_units: bool = self._manifest.get("standard_units", False)
 
-    def predict(self, data: Data, *, keep_columns: Sequence[str] = (), **flags: object) -> Table:
+    def predict(
+        self,
+        data: Data,
+        *,
+        keep_columns: Sequence[str] = (),
+        outputs: Sequence[str] = (),
+        **flags: object,
+    ) -> Table:
         """What `gradhive predict` writes: a row for each row of `data`, in order.
 
         `data` is paths or a table. A DataFrame gives a DataFrame with the same index, and anything
-        else an Arrow table. Other keywords are flags of the command, as in `num_workers=4`.
+        else an Arrow table. `outputs` names other outputs of the model, such as a tower's vectors.
         The data's skew is in a DataFrame's `attrs["skew"]`, and is JSON in an Arrow table's
         `schema.metadata[b"skew"]`.
+
+        The first table starts a process for the model, which stays for the later ones. Paths, or
+        any other keyword, run the command with that flag instead, as in `num_workers=4`.
         """
-        kept = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
+        kept, named = _names(keep_columns), _names(outputs)
         if (paths := _tables.paths_in(data)) is not None:
-            return self._predict(paths, {"keep_columns": kept or None, **flags})
-        source: Table = data if _tables.is_pandas(data) else _tables.to_arrow(data)
-        names = list(source.columns) if _tables.is_pandas(data) else source.column_names
+            more = {"keep_columns": kept or None, "outputs": named or None}
+            return self._predict(paths, {**more, **flags})
+        is_pandas = _tables.is_pandas(data)
+        source: Table = data if is_pandas else _tables.to_arrow(data)
+        names = source.columns if is_pandas else source.column_names
         for name in kept:
             if name not in names:
                 raise Error(_native.unknown_name("column", name, list(map(str, names))))
-        with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
-            file = Path(scratch, "table.parquet")
-            _tables.write(_tables.to_arrow(source, self._columns()), file)
-            with _tables.called("the table", file):
-                found = self._predict([str(file)], {"data_reader": "", "column_names": "", **flags})
-        if _tables.is_pandas(data):
-            skew = json.loads(found.schema.metadata[b"skew"])
-            found = found.to_pandas().set_axis(source.index)
-            found.attrs["skew"] = skew
+        table = _tables.to_arrow(source, self._columns)
+        if flags:
+            found = self._predict_by_command(table, {"outputs": named or None, **flags})
+            if is_pandas:
+                found = as_frame(found, source.index)
+        else:
+            found = self._predictor.predict(table, named, source.index if is_pandas else None)
         for place, name in enumerate(kept):
-            if _tables.is_pandas(data):
+            if is_pandas:
                 found.insert(place, name, source[name].array, allow_duplicates=True)
             else:
                 found = found.add_column(place, name, source[name])
         return found
+
+    def _predict_by_command(self, table: Table, flags: Mapping[str, object]) -> Table:
+        with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
+            _tables.write(table, file := Path(scratch, "table.parquet"))
+            with _tables.called("the table", file):
+                return self._predict([str(file)], {"data_reader": "", "column_names": "", **flags})
 
     def _predict(self, paths: list[str], flags: Mapping[str, object]) -> Table:
         import pyarrow.parquet
@@ -107,23 +126,28 @@ class Model:
         others = [flags.get("group") or inputs.get("group"), inputs.get("weight")]
         others += [label["name"] for label in inputs["labels"]]
         needed = {str(name).strip().lower() for name in others if name}
-        needed |= {name.partition(".")[0] for name in needed} | self._columns()
+        needed |= {name.partition(".")[0] for name in needed} | self._columns
         with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
             _tables.write(_tables.to_arrow(data, needed), file := Path(scratch, "table.parquet"))
             with _tables.called("the table", file):
                 return self.evaluate(file, **{"data_reader": "", "column_names": "", **flags})
 
     def _run(self, command: str, flags: Mapping[str, object]) -> dict[str, Any]:
-        given = {"model_zoo": self._model_zoo, **flags, "model": self._export.folder()}
-        args = [_flag(key, value) for key, value in given.items() if value is not None]
-        result: dict[str, Any] = json.loads(_programs.run([command, "--json", *args], quiet=True))
+        args = [command, "--json", *self._args(flags)]
+        result: dict[str, Any] = json.loads(_programs.run(args, quiet=True))
         return result
 
+    def _args(self, flags: Mapping[str, object]) -> list[str]:
+        given = {"model_zoo": self._model_zoo, **flags, "model": self._export.folder()}
+        return [_flag(key, value) for key, value in given.items() if value is not None]
+
+    @cached_property
     def _columns(self) -> set[str]:
         """What features may be made of, in lower case. A struct's fields are `outer.inner`."""
         inputs = self._manifest["inputs"]
         features = [*inputs["dense"], *inputs["sparse"]]
-        named = (each.get(key) for each in features for key in ("name", "column", "weights"))
+        named = [each.get(key) for each in features for key in ("name", "column", "weights")]
+        named += [part for each in features for part in each.get("cross", [])]
         whole = {name.strip().lower() for name in named if name}
         return whole | {name.partition(".")[0] for name in whole}
 
@@ -197,6 +221,10 @@ class Model:
         with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
             _tables.write(values, file := Path(scratch, "values.parquet"))
             return self._export.ids(feature, file)
+
+
+def _names(given: Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _flag(key: str, value: object) -> str:

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use gradhive_core::{Error, Result};
 use gradhive_model::Table;
-use gradhive_model::engine::{Engine, Inputs, PendingUpdate, Scored, Transform, Update, Wanted};
+use gradhive_model::engine::{
+    Engine, Inputs, NamedOutput, PendingUpdate, Scored, Transform, Update, Wanted,
+};
 use gradhive_model::floats::Floats;
 use gradhive_model::metrics::LossValue;
 use gradhive_model::spec::ModelSpec;
@@ -136,20 +138,24 @@ impl Engine for PythonEngine {
 
     fn evaluate(&mut self, inputs: Inputs, wanted: Wanted) -> Result<Scored> {
         in_model(|py| {
-            let (minibatch, wanted) =
-                (self.minibatch(py, inputs)?, (wanted.predictions, wanted.scores));
+            let minibatch = self.minibatch(py, inputs)?;
+            let wanted = (wanted.predictions, wanted.outputs, wanted.scores);
             let arguments =
                 (minibatch, inputs.seed >> 1, inputs.epoch, self.spec.standard_units, wanted);
-            let ((mean, denominator), predictions, sums, (has_prediction, has_label_loss)): (
-                _,
-                Array,
-                _,
-                _,
-            ) = self.engine.bind(py).call_method1("evaluate", arguments)?.extract()?;
-            let loss = LossValue { mean, denominator };
+            let answer = self.engine.bind(py).call_method1("evaluate", arguments)?;
+            let (
+                (mean, denominator),
+                (predictions, outputs),
+                sums,
+                (has_prediction, has_label_loss),
+            ): (_, (Array, Vec<(String, Vec<usize>, Array)>), _, _) = answer.extract()?;
+            let named = |(name, shape, values): (_, _, Array)| {
+                Ok(NamedOutput { name, shape, values: values.to_vec()? })
+            };
             Ok(Scored {
-                loss,
+                loss: LossValue { mean, denominator },
                 predictions: predictions.to_vec()?,
+                outputs: outputs.into_iter().map(named).collect::<PyResult<_>>()?,
                 sums,
                 has_prediction,
                 has_label_loss,

@@ -11,6 +11,7 @@ mod framework;
 mod harness;
 mod linear;
 mod minibatch;
+mod predictor;
 mod rendezvous;
 
 #[pyo3::pymodule]
@@ -21,7 +22,8 @@ mod _native {
     #[pymodule_export]
     use crate::{
         declaration::Declaration, errors::Error, export::Export, framework::run_worker,
-        harness::Cluster, linear::LinearLoops, minibatch::Minibatch, rendezvous::Link,
+        harness::Cluster, linear::LinearLoops, minibatch::Minibatch, predictor::Predictor,
+        rendezvous::Link,
     };
 
     #[pymodule_export]

@@ -44,6 +44,11 @@ impl Token {
         Self { tls: tls.map(Arc::new), ..self }
     }
 
+    /// Whether the value of an `Authorization` header holds the secret.
+    pub fn is_in_header(&self, value: &[u8]) -> bool {
+        value.ct_eq(self.header.as_bytes()).into()
+    }
+
     /// Follows from the secret, and opens only the job's page. So it may go in an address.
     pub fn for_viewing(&self) -> String {
         let key = hmac::Key::new(hmac::HMAC_SHA256, self.header.as_bytes());
@@ -73,7 +78,7 @@ pub struct Guard(pub Token);
 impl Interceptor for Guard {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
         let given = |key| request.metadata().get(key).map_or(&[][..], |value| value.as_bytes());
-        if !bool::from(given(TOKEN_KEY).ct_eq(self.0.header.as_bytes())) {
+        if !self.0.is_in_header(given(TOKEN_KEY)) {
             return Err(Status::unauthenticated(
                 "the token is not this job's; give every process the same GRADHIVE_TOKEN, or the same --job-dir and any S3 keys",
             ));

@@ -26,7 +26,7 @@ pub use addresses::{default_interface, reachable_address};
 pub use auth::{Guard, PROTOCOL_VERSION, Token, check_protocol};
 pub use cause::root_cause;
 pub use exchange::{Answering, Inbound, Outbound, Reply, route_exchanges};
-pub use listen::{allow_many_connections, listen, serve_health, server};
+pub use listen::{allow_many_connections, cannot_listen, listen, serve_health, server};
 pub use payload::{CHUNK_BYTES, Payload, Values};
 pub use peer::{CallError, MasterClient, Peer, RendezvousClient, ServerClient, busy};
 pub use servers::Servers;

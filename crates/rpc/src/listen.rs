@@ -28,15 +28,20 @@ pub fn allow_many_connections() {
 pub fn listen(addr: SocketAddr) -> Result<(TcpIncoming, SocketAddr)> {
     allow_many_connections();
     let bound = TcpIncoming::bind(addr).and_then(|incoming| Ok((incoming.local_addr()?, incoming)));
-    let (addr, incoming) = bound.map_err(|error| match error.kind() {
+    let (addr, incoming) = bound.map_err(|error| cannot_listen(addr, &error))?;
+    Ok((incoming.with_nodelay(Some(true)), addr))
+}
+
+/// The error for an `addr` that can't be bound.
+pub fn cannot_listen(addr: SocketAddr, error: &std::io::Error) -> Error {
+    match error.kind() {
         ErrorKind::AddrInUse => Error::input(format!(
             "port {} is in use on {}; give another --port, or 0 for any free one",
             addr.port(),
             addr.ip()
         )),
         _ => Error::input(format!("can't listen on {addr}: {error}; check --host and --port")),
-    })?;
-    Ok((incoming.with_nodelay(Some(true)), addr))
+    }
 }
 
 /// Answers `grpc.health.v1` on `addr`, for as long as the process lives. It has a port of its own

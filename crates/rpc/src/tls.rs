@@ -24,6 +24,11 @@ impl Tls {
 
     /// Makes a new authority, and forgets its key.
     pub fn generate() -> Result<Self> {
+        Self::generate_for(&[])
+    }
+
+    /// The same, with a certificate that is also for these host names or addresses.
+    pub fn generate_for(names: &[String]) -> Result<Self> {
         let attempt = || {
             let mut params = CertificateParams::default();
             params.distinguished_name.push(DnType::CommonName, "gradhive job authority");
@@ -31,8 +36,10 @@ impl Tls {
             params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
             let authority = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
 
-            let (mut params, key) =
-                (CertificateParams::new([NAME.to_owned()])?, KeyPair::generate()?);
+            let (mut params, key) = (
+                CertificateParams::new([&[NAME.to_owned()], names].concat())?,
+                KeyPair::generate()?,
+            );
             params.distinguished_name.push(DnType::CommonName, NAME);
             params.extended_key_usages =
                 vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];

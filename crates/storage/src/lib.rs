@@ -9,6 +9,7 @@ mod export;
 mod folder;
 mod generations;
 mod logs;
+mod mapped;
 mod records;
 mod saved;
 pub mod store;
@@ -23,6 +24,7 @@ pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart};
 pub use folder::JobFolder;
 pub use generations::{Generations, LeaderLease};
 pub use logs::Logs;
+pub use mapped::{Layout, MappedWeights, WeightFiles};
 pub use records::{
     Breakdown, Decisions, Evaluation, Event, EventKind, JobStatus, KubernetesJob, MasterContact,
     MetricsLine, Recovery, Summary, TrainLine, time_now,

@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
-use gradhive_core::{Error, Result};
+use gradhive_core::{Error, Result, settings};
 
 use crate::checkpoint::{self, Checkpoint, CheckpointStore};
+use crate::checksum::checksum;
 use crate::export::{self, Export, Manifest};
 use crate::folder::JobFolder;
+use crate::records::JobStatus;
 use crate::store::exists;
 
 /// An export or a checkpoint.
@@ -50,6 +52,44 @@ impl Saved {
             (Self::Export(_), Some(id)) => Ok(Self::Checkpoint(Checkpoint::open(&store.path(id))?)),
             _ => Ok(saved),
         }
+    }
+
+    /// For serving a job as it trains: what it would export if it ended now. `None` until it has
+    /// saved something that it has learnt. Any other folder gives what [`Self::to_score`] does.
+    pub fn to_follow(path: &Path) -> Result<Option<Self>> {
+        let folder = JobFolder::new(path);
+        if exists(&path.join(export::MANIFEST))? || exists(&path.join(checkpoint::MANIFEST))? {
+            return Self::to_score(path).map(Some);
+        }
+        let has_succeeded = folder.summary()?.is_some_and(|end| end.status == JobStatus::Succeeded);
+        for store in
+            [folder.checkpoints(), CheckpointStore::new(path)].iter().filter(|_| !has_succeeded)
+        {
+            let Some(latest) = store.list()?.pop().filter(|id| id.version > 0) else { continue };
+            let latest = Checkpoint::open(store.location(latest))?;
+            let wants_last =
+                folder.settings()?.is_some_and(|job| job.export == Some(settings::Export::Last));
+            let best = latest.contents().decisions.best.as_ref().filter(|_| !wants_last);
+            return Ok(Some(Self::Checkpoint(
+                match best.map(|best| store.at(best.model_version)).transpose()? {
+                    Some(Some(best)) => Checkpoint::open(store.location(best))?,
+                    _ => latest,
+                },
+            )));
+        }
+        let is_exported = exists(&folder.model().join(export::MANIFEST))?;
+        is_exported.then(|| Export::open(&folder.model()).map(Self::Export)).transpose()
+    }
+
+    /// Differs between any two sets of weights, wherever they are.
+    pub fn digest(&self) -> String {
+        let json = match self {
+            Self::Export(export) => serde_json::to_vec(&(self.model(), export.entries())),
+            Self::Checkpoint(checkpoint) => {
+                serde_json::to_vec(&(self.model(), checkpoint.entries()))
+            }
+        };
+        checksum(&json.expect("it was read from JSON"))
     }
 
     /// The model that the weights are of.

@@ -143,6 +143,9 @@ impl Pass<'_> {
             let prediction = self.outputs.checked_prediction(self.batch)?;
             scored.predictions = HostTensor::of(&prediction).values().to_vec();
         }
+        if wanted.outputs {
+            scored.outputs = self.outputs.others(self.batch);
+        }
         Ok(scored)
     }
 

@@ -1,8 +1,10 @@
 //! What a model computes for a minibatch.
 
 use gradhive_core::unknown_name;
+use gradhive_model::engine::NamedOutput;
 use tch::{Kind, Tensor};
 
+use crate::host::HostTensor;
 use crate::{Batch, Result};
 
 const PREDICTION: &str = "prediction";
@@ -27,7 +29,8 @@ impl Outputs {
         Self::new().with(PREDICTION, tensor)
     }
 
-    /// Adds an output, or replaces one.
+    /// Adds an output, or replaces one. If its first dimension is the records, `gradhive predict` and
+    /// `gradhive serve` give it to whoever asks for it by name.
     #[must_use]
     pub fn with(mut self, name: &str, tensor: Tensor) -> Self {
         self.0.retain(|(known, _)| known != name);
@@ -45,6 +48,19 @@ impl Outputs {
 
     pub(crate) fn has_prediction(&self) -> bool {
         self.0.iter().any(|(name, _)| name == PREDICTION)
+    }
+
+    /// The outputs beside the prediction that have values for each record.
+    pub(crate) fn others(&self, batch: &Batch) -> Vec<NamedOutput> {
+        let named = |(name, tensor): &(String, Tensor)| {
+            let shape = Vec::from_iter(tensor.size().into_iter().map(|size| size as usize));
+            (name != PREDICTION && shape.first() == Some(&batch.records())).then(|| NamedOutput {
+                name: name.clone(),
+                shape: shape[1..].to_vec(),
+                values: HostTensor::of(tensor).values().to_vec(),
+            })
+        };
+        self.0.iter().filter_map(named).collect()
     }
 
     /// Replaces the prediction's values, and keeps its shape.

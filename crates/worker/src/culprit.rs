@@ -5,20 +5,12 @@ use std::ops::Range;
 use gradhive_model::Batch;
 use gradhive_model::engine::{Engine, Inputs, Scored, Wanted};
 use gradhive_model::floats::all_finite;
+use gradhive_score::protocol::Culprit;
 
 /// Each takes a forward pass.
 const MOST_COLUMNS_TRIED: usize = 256;
 /// No ordinary input is this large once it has been scaled.
 const EXTREME: f32 = 1e6;
-
-/// A record whose prediction or loss is not finite.
-pub(crate) struct Culprit {
-    /// Its place in the minibatch.
-    pub record: usize,
-    pub column: Option<String>,
-    /// Whether most of the minibatch is like it, which points at the weights instead.
-    pub is_typical: bool,
-}
 
 /// `None` if all that was `scored` is finite, or if it has no prediction to go by.
 pub(crate) fn find(

@@ -8,7 +8,7 @@ use gradhive_control::Work;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Error, MinibatchId, Result};
 use gradhive_data::{BatchReader, JobData};
-use gradhive_model::engine::{Transform, guarded};
+use gradhive_model::engine::{Inputs, Transform, guarded};
 use gradhive_model::lookup::{Deduplicator, Lookup};
 use gradhive_model::{Batch, Table};
 
@@ -20,6 +20,13 @@ const DEPTH: usize = 4;
 pub(crate) struct Prepared {
     pub batch: Batch,
     pub lookups: Vec<Lookup>,
+}
+
+impl Prepared {
+    pub(crate) fn inputs(&self, (seed, minibatch): (u64, MinibatchId), epoch: u64) -> Inputs<'_> {
+        let seed = Rng::new(seed, Purpose::Minibatch, &[minibatch.0]).bits();
+        Inputs { batch: &self.batch, lookups: &self.lookups, seed, epoch }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -102,9 +109,7 @@ impl Feed {
 pub(crate) struct Preparer {
     training: Option<BatchReader>,
     validation: Option<BatchReader>,
-    deduplicator: Deduplicator,
-    tables: Vec<Table>,
-    transform: Option<Transform>,
+    transformer: Transformer,
     seed: u64,
     epoch_minibatches: u64,
     /// The last training minibatches, which a job with no validation data scores instead.
@@ -121,9 +126,7 @@ impl Preparer {
         Self {
             training: data.training.as_ref().map(|split| split.reader(&data.schema)),
             validation: data.validation.as_ref().map(|split| split.reader(&data.schema)),
-            deduplicator: Deduplicator::default(),
-            tables,
-            transform,
+            transformer: Transformer::new(tables, transform),
             seed,
             epoch_minibatches: data.plan().epoch_minibatches(),
             late_minibatches: data.plan().late_minibatches(),
@@ -142,12 +145,45 @@ impl Preparer {
         };
         let reader = if training { &mut self.training } else { &mut self.validation };
         let reader = reader.as_mut().ok_or_else(|| Error::failed("the job has no such data"))?;
-        let mut batch = reader.read(minibatch, lanes)?;
+        let (batch, epoch) = (reader.read(minibatch, lanes)?, minibatch.0 / self.epoch_minibatches);
+        match training {
+            true => self.transformer.apply(batch, (self.seed, minibatch), Some(epoch)),
+            false => self.transformer.for_evaluation(batch, minibatch),
+        }
+    }
+}
+
+/// Applies the model's own transform to a minibatch, and finds its distinct ids.
+pub(crate) struct Transformer {
+    tables: Vec<Table>,
+    transform: Option<Transform>,
+    deduplicator: Deduplicator,
+}
+
+impl Transformer {
+    pub(crate) fn new(tables: Vec<Table>, transform: Option<Transform>) -> Self {
+        Self { tables, transform, deduplicator: Deduplicator::default() }
+    }
+
+    /// Evaluation doesn't take the job's seed, so that an export scores the same anywhere.
+    pub(crate) fn for_evaluation(
+        &mut self,
+        batch: Batch,
+        minibatch: MinibatchId,
+    ) -> Result<Prepared> {
+        self.apply(batch, (0, minibatch), None)
+    }
+
+    /// There is an `epoch` only in training.
+    fn apply(
+        &mut self,
+        mut batch: Batch,
+        (seed, minibatch): (u64, MinibatchId),
+        epoch: Option<u64>,
+    ) -> Result<Prepared> {
         if let Some(transform) = &self.transform {
-            // Evaluation doesn't take the job's seed, so that an export scores the same anywhere.
-            let seed = if training { self.seed } else { 0 };
-            let seed = Rng::new(seed, Purpose::Transform, &[minibatch.0, training.into()]).bits();
-            let epoch = training.then(|| minibatch.0 / self.epoch_minibatches);
+            let seed =
+                Rng::new(seed, Purpose::Transform, &[minibatch.0, epoch.is_some().into()]).bits();
             let outcome = guarded(|| transform(&mut batch, seed, epoch));
             outcome.map_err(|error| Error::failed(error).within("the model's transform"))?;
         }

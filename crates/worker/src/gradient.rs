@@ -38,6 +38,14 @@ pub(crate) fn check_scored(scored: &Scored, spec: &ModelSpec) -> Result<()> {
     check_loss(scored.loss)
 }
 
+/// Checks the totals of the sums of the model's own metrics.
+pub(crate) fn check_totals(sums: &[Vec<f64>]) -> Result<()> {
+    if !sums.iter().flatten().all(|sum| sum.is_finite()) {
+        return Err(Error::failed("the sums of the model's own metrics overflow; scale them"));
+    }
+    Ok(())
+}
+
 /// Names the first tensor or table with a value that is not finite.
 pub(crate) fn check_update(update: &Update, spec: &ModelSpec) -> Result<()> {
     check_loss(update.loss)?;

@@ -4,12 +4,15 @@
 //!
 //! A worker has three threads. The caller's computes and talks to the servers, one reads data
 //! ahead of it, and one keeps in touch with the master. With `--prefetch`, a fourth talks to the servers.
+//!
+//! The same program also works with no job: see `plugin_commands` and `scorer`.
 
 mod access;
 mod check;
 mod compare;
 mod control;
 mod culprit;
+mod evaluator;
 mod feed;
 mod framework;
 mod gradient;

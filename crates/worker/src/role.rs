@@ -28,11 +28,14 @@ const END_GRACE: Duration = Duration::from_secs(2);
 #[command(name = "gradhive-worker", version)]
 struct Args {
     /// Which worker this is, from 0. It also picks the GPU
-    #[arg(long, value_name = "N", required_unless_present = "chore")]
+    #[arg(long, value_name = "N", required_unless_present_any = ["chore", "scorer"])]
     worker_id: Option<u32>,
     /// Do what the file asks, with no job
     #[arg(long, hide = true)]
     chore: Option<PathBuf>,
+    /// Score what comes on standard input, with no job
+    #[arg(long = gradhive_score::protocol::FLAG, hide = true)]
+    scorer: bool,
     /// The servers, in order of --ps-id [default: the master's list]
     #[arg(long, value_delimiter = ',', value_name = "HOST:PORT,…")]
     ps_addrs: Vec<String>,
@@ -54,6 +57,7 @@ pub fn main_with(mut framework: impl Framework, args: impl IntoIterator<Item = O
     let args: Args = clap::Parser::parse_from(normalize_args(args));
     let outcome = match &args.chore {
         Some(request) => crate::plugin_commands::run(request, &mut framework),
+        None if args.scorer => crate::scorer::run(&mut framework),
         None => run(&args, &mut framework),
     };
     let status = outcome.as_ref().map_or_else(Error::exit_code, |()| 0);

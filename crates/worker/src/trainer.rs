@@ -3,11 +3,10 @@
 use std::time::{Duration, Instant};
 
 use gradhive_control::{Exchange, Next, Pulled, Work, WorkerProtocol};
-use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, LeaseId, MinibatchId, Placement, Plan, Result, Task};
 use gradhive_data::JobData;
-use gradhive_model::engine::{Engine, Inputs};
+use gradhive_model::engine::Engine;
 use gradhive_model::metrics::MetricState;
 use gradhive_model::spec::ModelSpec;
 use gradhive_ps::Replica;
@@ -17,12 +16,12 @@ use tokio::task::JoinSet;
 
 use crate::access::{Halt, ServerAccess};
 use crate::control::{Control, Score, TaskResult};
+use crate::evaluator::Evaluator;
 use crate::feed::{Feed, Prepared};
 use crate::framework::{self, Framework};
 use crate::link::Link;
 use crate::reuse::DenseReuse;
 use crate::router::{Pull, Push, Router, pull_replies};
-use crate::scorer::Scorer;
 use crate::stopwatch::{Phase, ServerTimes, Stopwatch};
 use crate::{compare, gradient};
 
@@ -38,7 +37,7 @@ pub(crate) struct Trainer<'a> {
     /// The latest epoch that the engine has pulled weights for, if any.
     reached_epoch: Option<u64>,
     feed: Feed,
-    scorer: Scorer<'a>,
+    evaluator: Evaluator<'a>,
     watch: Stopwatch,
     /// Driven by this thread, so that a call needs no hand-over, unless the job prefetches.
     runtime: &'a Runtime,
@@ -75,7 +74,7 @@ impl<'a> Trainer<'a> {
             framework,
             data,
             reached_epoch: None,
-            scorer: Scorer::new(spec, data),
+            evaluator: Evaluator::new(spec, data),
             watch: Stopwatch::new(Instant::now()),
             runtime,
             control,
@@ -300,8 +299,8 @@ impl<'a> Trainer<'a> {
                     TaskResult::Score(score) => score,
                     _ => Box::default(),
                 };
-                let inputs = inputs(&prepared, (0, minibatch), epochs);
-                self.scorer.add(&mut *self.engine, (version, minibatch, inputs), &mut score)?;
+                let inputs = prepared.inputs((0, minibatch), epochs);
+                self.evaluator.add(&mut *self.engine, (version, minibatch, inputs), &mut score)?;
                 score.metrics.ids.add(&self.spec.tables, &prepared.lookups, &session.router.stored);
                 self.watch.discard(Instant::now());
                 TaskResult::Score(score)
@@ -343,7 +342,7 @@ impl<'a> Trainer<'a> {
         overlap: Option<Exchange>,
     ) -> Result<(), Halt> {
         let placed = |e: Error| e.within(format!("step {} (minibatch {minibatch})", step + 1));
-        let inputs = inputs(prepared, (self.settings.seed, minibatch), self.plan.epoch_of(step));
+        let inputs = prepared.inputs((self.settings.seed, minibatch), self.plan.epoch_of(step));
         let versions = session.router.versions.clone();
         let rate_factor = session.router.rate_scale * self.spec.schedule.factor(step, &self.plan);
         session.reuse.used();
@@ -400,9 +399,7 @@ impl<'a> Trainer<'a> {
     fn conclude(&mut self, sums: &[Vec<u64>]) -> Result<TaskResult> {
         let numbers = |bits: &Vec<u64>| Vec::from_iter(bits.iter().copied().map(f64::from_bits));
         let sums = Vec::from_iter(sums.iter().map(numbers));
-        if !sums.iter().flatten().all(|sum| sum.is_finite()) {
-            return Err(Error::failed("the sums of the model's own metrics overflow; scale them"));
-        }
+        gradient::check_totals(&sums)?;
         let metrics = MetricState::concluded(self.engine.conclude(&sums)?);
         Ok(TaskResult::Score(Score { metrics, outputs: Vec::new() }.into()))
     }
@@ -455,9 +452,4 @@ fn server_times(replies: &[Reply]) -> ServerTimes {
         Duration::from_micros(replies.iter().map(time).max().unwrap_or(0))
     };
     ServerTimes { push: longest(|own| own.header.push_us), wait: longest(|own| own.header.wait_us) }
-}
-
-fn inputs(prepared: &Prepared, (seed, minibatch): (u64, MinibatchId), epoch: u64) -> Inputs<'_> {
-    let seed = Rng::new(seed, Purpose::Minibatch, &[minibatch.0]).bits();
-    Inputs { batch: &prepared.batch, lookups: &prepared.lookups, seed, epoch }
 }

@@ -45,7 +45,7 @@ fn objection(engine: &mut dyn Engine, schema: &Schema) -> Result<Option<String>>
         }
     };
     probe.load(&sample, clear, |_| 0.0)?;
-    let scored = probe.evaluate(&sample, Wanted { predictions: true, scores: true })?;
+    let scored = probe.evaluate(&sample, Wanted { scores: true, ..Wanted::PREDICTIONS })?;
     if !scored.has_label_loss {
         return Ok(Some("it has a loss of its own".to_owned()));
     }

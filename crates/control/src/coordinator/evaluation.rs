@@ -1,6 +1,6 @@
 //! Has the workers score the servers' model, and joins their results.
 
-use gradhive_core::Task;
+use gradhive_core::{EVALUATION_TASK_RECORDS, Task};
 use gradhive_model::metrics::{MetricState, Skew};
 use gradhive_storage::Evaluation;
 
@@ -13,8 +13,6 @@ use crate::config::Purpose;
 use crate::outbox::Attempt;
 use crate::requests::SplitInfo;
 
-/// Fixed, since the order of a metric's sums must not depend on the number of workers.
-const TASK_RECORDS: u64 = 4096;
 /// Bounds the predictions in one report.
 const TASK_OUTPUTS: u64 = 1 << 22;
 
@@ -69,7 +67,7 @@ pub(super) fn assign_scoring(
     (version, epochs): (u64, u64),
     (split, minibatches): (&SplitInfo, u64),
 ) {
-    let mut records = TASK_RECORDS.max(split.block_records);
+    let mut records = EVALUATION_TASK_RECORDS.max(split.block_records);
     if matches!(job.config.purpose, Purpose::Predict(_)) {
         records = records.min(TASK_OUTPUTS.div_ceil(run.data.schema.outputs() as u64));
     }

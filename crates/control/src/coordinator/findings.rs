@@ -1,25 +1,19 @@
 //! What a job says about its scores: metrics that can't vary, skew, and a model that is no better
 //! than a constant.
 
-use std::collections::BTreeSet;
-
-use gradhive_core::{Error, Result, quoted};
-use gradhive_model::metrics::{Baseline, FixedMetric, Skew};
+use gradhive_core::{Error, Result};
+use gradhive_model::metrics::{FixedMetric, Skew, SkewWarnings, baseline_warnings};
 use gradhive_storage::Evaluation;
 
 use super::job::Job;
 use super::judge::Judge;
 use crate::requests::DataInfo;
 
-/// Of skew, after one evaluation.
-const MOST_WARNINGS: usize = 10;
-
 #[derive(Debug, Default)]
 pub(super) struct Findings {
     /// The metrics that can't vary on the validation data, and so are not reported.
     left_out: Vec<String>,
-    /// The features that have had a warning of skew, each with whether it was about ids.
-    skewed: BTreeSet<(String, bool)>,
+    skew: SkewWarnings,
 }
 
 impl Findings {
@@ -35,48 +29,26 @@ impl Findings {
         (data, judge): (&DataInfo, &Judge),
         fixed: Vec<FixedMetric>,
     ) -> Result<()> {
-        let settings = &job.config.settings;
+        let config = &job.config;
+        let named = if config.inherits_metrics { &[] } else { &config.settings.metrics.0[..] };
         let picks_best = data.training.is_some() && data.validation.is_some();
-        for FixedMetric { name, metric, why } in fixed {
-            let fault = format!("{} can't vary on the validation data, since {why}", quoted(&name));
-            if !job.config.inherits_metrics && settings.metrics.0.contains(&metric.to_string()) {
+        for fixed in fixed {
+            let warning = fixed.leave_out(named)?;
+            if picks_best && judge.monitors(&fixed.name) {
                 return Err(Error::input(format!(
-                    "{fault}; give other --validation-data or other --metrics"
+                    "{}, so it can't pick the best model; give other --validation-data, or --monitor loss",
+                    fixed.fault()
                 )));
             }
-            if picks_best && judge.monitors(&name) {
-                return Err(Error::input(format!(
-                    "{fault}, so it can't pick the best model; give other --validation-data, or --monitor loss"
-                )));
-            }
-            job.outbox.tell(format!("warning: {fault}, so it is left out"));
-            self.left_out.push(name);
+            job.outbox.tell(warning);
+            self.left_out.push(fixed.name);
         }
         Ok(())
     }
 
     /// Warns once of each feature whose share is high.
     pub(super) fn warn_of_skew(&mut self, job: &mut Job, skew: &Skew) {
-        let mut high = skew.findings();
-        high.retain(|found| {
-            found.share.is_high && self.skewed.insert((found.feature.to_owned(), found.is_of_ids))
-        });
-        for found in high.iter().take(MOST_WARNINGS) {
-            let effect = match found.is_of_ids {
-                true => {
-                    "the model has learnt nothing about them; check that the column holds the same ids as in training"
-                }
-                false => {
-                    "they count as the nearest value in range; check that the column has the same units as in training"
-                }
-            };
-            job.outbox.tell(format!("warning: {found}, and {effect}"));
-        }
-        if let more @ 1.. = high.len().saturating_sub(MOST_WARNINGS) {
-            job.outbox.tell(format!(
-                "warning: {more} more features are as skewed; --json lists them all"
-            ));
-        }
+        self.skew.new_in(skew).into_iter().for_each(|line| job.outbox.tell(line));
     }
 }
 
@@ -87,20 +59,8 @@ pub(super) fn report_scores(job: &mut Job, data: &DataInfo, evaluation: Evaluati
         Some(_) => "the validation data",
         None => "the last training records",
     };
-    let remedy = match data.training {
-        Some(_) => {
-            "check the features and the label, or try more or fewer --num-epochs, or another --learning-rate"
-        }
-        None => "check that the data is like the training data",
-    };
-    for (label, Baseline { metric, model, constant, is_beaten }) in &baselines {
-        if !is_beaten {
-            job.outbox.tell(format!(
-                    "warning: the model predicts {} no better than a constant: on {scored} its {metric} \
-                 is {model:.4}, and the constant's is {constant:.4}; {remedy}",
-                    quoted(label)
-                ));
-        }
+    for line in baseline_warnings(&baselines, scored, data.training.is_some()) {
+        job.outbox.tell(line);
     }
     let summary = &mut job.summary;
     (summary.records_evaluated, summary.metrics) = (records, metrics);

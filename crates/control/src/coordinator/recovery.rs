@@ -8,8 +8,8 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use gradhive_core::{Applied, Error, Generation, Role};
-use gradhive_model::warm_start::{Inheritance, list_mismatches};
+use gradhive_core::{Applied, Error, Generation, Role, count};
+use gradhive_model::warm_start::Inheritance;
 
 use super::blame::MAX_ATTEMPTS;
 use super::checkpoints::AfterSave;
@@ -23,7 +23,6 @@ use crate::cluster::Departure;
 use crate::journal::{LoadedModel, digest};
 use crate::outbox::{Attempt, Pending, wait_until};
 use crate::requests::{Call, Holding, Observation, Rewound, Source, StoreOp};
-use crate::wording::count;
 
 #[derive(Debug)]
 pub(super) struct Recovering {
@@ -183,7 +182,7 @@ impl Recovering {
 
             State::OpeningModel(opening) => {
                 let source = job.outbox.answer(opening)?;
-                check_model_to_score(run, &source)?;
+                Inheritance::whole(&source.manifest.spec, &run.spec, &source.folder)?;
                 State::Emptying(source, load_empty(job, run, &Applied::default(), 0))
             }
             State::Emptying(source, emptying) => {
@@ -353,16 +352,4 @@ fn report(job: &mut Job, run: &mut Run, found: &Found) -> Result<(), Error> {
         }
         _ => Ok(()),
     }
-}
-
-fn check_model_to_score(run: &Run, source: &Source) -> Result<(), Error> {
-    let mismatches = Inheritance::new(&source.manifest.spec, &run.spec).mismatches;
-    if mismatches.is_empty() {
-        return Ok(());
-    }
-    Err(Error::input(format!(
-        "{} holds another model: {}; give the --model-zoo that trained it",
-        source.folder.display(),
-        list_mismatches(&mismatches)
-    )))
 }

@@ -198,7 +198,7 @@ impl Coordinator {
         let (wanted, in_use) = (members.wanted.servers, members.servers_in_use);
         let spares = wording::spares(&self.job.config.settings, self.working_workers());
         let scaling = (in_use != 0 && wanted != in_use)
-            .then(|| format!("moving from {} to {wanted}", wording::count(in_use, "server")));
+            .then(|| format!("moving from {} to {wanted}", gradhive_core::count(in_use, "server")));
         let silent = (0..in_use).filter(|&id| !members.servers.answers(id));
         let silent = silent.map(|id| format!("ps {id} isn't answering, and the job waits for it"));
         let launched = self.job.reconciler.launched().values();

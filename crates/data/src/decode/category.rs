@@ -38,6 +38,8 @@ enum Kind {
         keeps_text_whole: bool,
         weights: Option<(usize, String)>,
         id_hash: IdHash,
+        /// Whether training had libsvm's pairs here, which another format may hold as text.
+        was_pairs: bool,
     },
     Cross(Vec<Source>),
 }
@@ -85,6 +87,7 @@ impl Source {
                     .map(|name| file.column(name).map(|at| (at, name.clone())))
                     .transpose()?,
                 id_hash: schema.id_hash,
+                was_pairs: recipe.pooling.is_none() && feature.namespace == libsvm::FEATURES,
             },
         };
         let limit_weight: fn(f32) -> f32 = match schema.id_hash {
@@ -118,6 +121,10 @@ impl Source {
                 Ok(self.namespace.id(Some(text)))
             }
             (Kind::Single, Some([])) => Ok(self.namespace.id(None)),
+            (Kind::Single, None) => match row.typed_text(self.column) {
+                Some(text) if self.speller.is_canonical(text) => Ok(self.namespace.id(Some(text))),
+                _ => self.made_id(row, scratch),
+            },
             _ => self.made_id(row, scratch),
         }
     }
@@ -168,14 +175,11 @@ impl Source {
                     }),
                 );
             }
-            Kind::Pairs => {
-                for pair in libsvm::pairs(row.value(self.column).token(scratch)?) {
-                    out.push(pair.map(|pair| {
-                        (self.namespace.id(Some(pair.name)), (self.limit_weight)(pair.value))
-                    })?);
-                }
+            Kind::Pairs => self.push_pairs(row, scratch, out)?,
+            Kind::List { was_pairs: true, .. } if has_colon(row.value(self.column)) => {
+                self.push_pairs(row, scratch, out)?
             }
-            Kind::List { separator, keeps_text_whole, weights, id_hash } => {
+            Kind::List { separator, keeps_text_whole, weights, id_hash, .. } => {
                 let splitting = (separator.as_deref(), *id_hash);
                 let cell = |column| match row.value(column) {
                     Value::Text(text) if !keeps_text_whole => Value::Untyped(text.trim_ascii()),
@@ -226,6 +230,14 @@ impl Source {
         Ok(())
     }
 
+    fn push_pairs(&self, row: &Row, scratch: &mut Vec<u8>, out: &mut List) -> Result<(), String> {
+        for pair in libsvm::pairs(row.value(self.column).token(scratch)?) {
+            let pair = pair?;
+            out.push((self.namespace.id(Some(pair.name)), (self.limit_weight)(pair.value)));
+        }
+        Ok(())
+    }
+
     fn check_length(&self, ids: usize) -> Result<(), String> {
         if ids <= MAX_LIST_IDS {
             return Ok(());
@@ -235,6 +247,10 @@ impl Source {
             "{name} has {ids} ids, over the limit of {MAX_LIST_IDS}; give its lists a `max_length`"
         ))
     }
+}
+
+fn has_colon(value: Value) -> bool {
+    matches!(value, Value::Untyped(text) | Value::Text(text) if text.contains(&b':'))
 }
 
 /// Keeps a weight up to 1, as a one-hot's is, and takes the logarithm beyond.

@@ -30,6 +30,16 @@ impl Decoded {
         self.rest.records()
     }
 
+    /// The number of ids in each list of the last record.
+    pub(crate) fn last_lengths(&self) -> impl Iterator<Item = usize> {
+        self.rest.sparse.iter().map(|ids| ids.of(ids.records() - 1).len())
+    }
+
+    /// All the records, in order.
+    pub(crate) fn all(&self, schema: &Arc<Schema>) -> Columns {
+        self.select(schema, &Vec::from_iter(0..self.records() as u32)).into_columns()
+    }
+
     /// Drops the records and keeps their memory.
     pub(crate) fn clear(&mut self) {
         self.singles.clear();

@@ -128,9 +128,9 @@ impl Decoder {
         })
     }
 
-    /// For each dense feature, how many of the values that were decoded lay outside its range.
-    pub(crate) fn out_of_range(&self) -> impl Iterator<Item = u64> {
-        self.dense.iter().map(|source| source.out_of_range)
+    /// For each dense feature, how many of the values since the last call lay outside its range.
+    pub(crate) fn take_out_of_range(&mut self) -> Vec<u64> {
+        self.dense.iter_mut().map(|source| std::mem::take(&mut source.out_of_range)).collect()
     }
 
     /// Appends `row` to `out`. After an error, `out` is of no use.

@@ -2,17 +2,17 @@
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::*;
-use arrow_array::{Array, ArrayRef, RecordBatch};
+use arrow_array::{Array, ArrayRef, Int64Array, RecordBatch};
 use arrow_schema::{DataType, Fields, TimeUnit};
 
 use crate::lists::{SparseVector, VECTOR_FIELDS};
 use crate::value::{self, MAX_DEPTH, Value, framed};
 
 /// Appends the value in one row.
-type Packer<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
+pub(crate) type Packer<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
 
 #[derive(Clone, Debug)]
-pub(super) struct Column {
+pub(crate) struct Column {
     pub name: String,
     /// The names of the fields that lead to it.
     path: Vec<String>,
@@ -23,7 +23,7 @@ pub(super) struct Column {
     pub duration_unit: Option<TimeUnit>,
 }
 
-pub(super) fn columns(fields: &Fields) -> Vec<Column> {
+pub(crate) fn columns(fields: &Fields) -> Vec<Column> {
     fn add(fields: &Fields, outer: &[String], leaf: &mut usize, all: &mut Vec<Column>) {
         for field in fields {
             let path = [outer, &[field.name().clone()]].concat();
@@ -74,8 +74,12 @@ fn leaves(data_type: &DataType) -> usize {
 /// The name of a type that can't be read.
 fn unusable(data_type: &DataType, depth: usize) -> Option<&'static str> {
     match data_type {
-        DataType::List(item) if depth < MAX_DEPTH => unusable(item.data_type(), depth + 1),
-        DataType::List(_) => Some("deeply nested list"),
+        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
+            match depth < MAX_DEPTH {
+                true => unusable(item.data_type(), depth + 1),
+                false => Some("deeply nested list"),
+            }
+        }
         DataType::Map(..) => Some(if depth == 0 { "map" } else { "list of maps" }),
         DataType::Struct(_) => Some("list of structs"),
         DataType::Interval(_) => Some("interval"),
@@ -95,14 +99,12 @@ impl Column {
         }
     }
 
-    pub(super) fn packer<'a>(&'a self, batch: &'a RecordBatch) -> Packer<'a> {
+    pub(crate) fn packer<'a>(&'a self, batch: &'a RecordBatch) -> Packer<'a> {
         if self.path.is_empty() {
             return Box::new(|_, _| {});
         }
-        let ticks = batch
-            .column_by_name(&self.path[0])
-            .and_then(|array| array.as_primitive_opt::<Int64Type>());
-        if let Some((ticks, unit)) = ticks.zip(self.duration_unit) {
+        let root = batch.column_by_name(&self.path[0]);
+        if let Some((ticks, unit)) = root.and_then(ticks).zip(self.duration_unit) {
             return Box::new(move |row, out| {
                 if ticks.is_valid(row) {
                     Value::Double(crate::durations::of_ticks(ticks.value(row) as f64, unit))
@@ -112,7 +114,6 @@ impl Column {
         }
         let inner =
             |array: &'a ArrayRef, name: &String| array.as_struct_opt()?.column_by_name(name);
-        let root = batch.column_by_name(&self.path[0]);
         // The reader has made the fields of a null struct null, unless they may never be.
         let structs: Vec<_> = (1..self.path.len())
             .filter_map(|len| self.path[1..len].iter().try_fold(root?, inner))
@@ -133,6 +134,26 @@ impl Column {
             None => Box::new(|_, out| Value::Unusable(self.type_name.as_bytes()).pack(out)),
         }
     }
+}
+
+/// The counts in an array of durations, which Parquet gives as plain integers.
+fn ticks(array: &ArrayRef) -> Option<Int64Array> {
+    Some(match array.data_type() {
+        DataType::Int64 => array.as_primitive().clone(),
+        DataType::Duration(unit) => match unit {
+            TimeUnit::Second => array.as_primitive::<DurationSecondType>().reinterpret_cast(),
+            TimeUnit::Millisecond => {
+                array.as_primitive::<DurationMillisecondType>().reinterpret_cast()
+            }
+            TimeUnit::Microsecond => {
+                array.as_primitive::<DurationMicrosecondType>().reinterpret_cast()
+            }
+            TimeUnit::Nanosecond => {
+                array.as_primitive::<DurationNanosecondType>().reinterpret_cast()
+            }
+        },
+        _ => return None,
+    })
 }
 
 fn pack_spark_vector([kind, parts @ ..]: &[Packer; 4], row: usize, out: &mut Vec<u8>) {
@@ -174,6 +195,22 @@ fn packer(array: &ArrayRef) -> Packer<'_> {
             .pack(out))
         };
     }
+    macro_rules! texts {
+        ($typed:expr) => {
+            each!($typed, |values, row, out| Value::Text(values.value(row).as_ref()).pack(out))
+        };
+    }
+    // The closure gives where a row's items start.
+    macro_rules! lists {
+        ($typed:expr, |$lists:ident, $row:ident| $start:expr) => {{
+            let $lists = $typed;
+            let (pack, start) = (packer($lists.values()), move |$row: usize| $start as usize);
+            each!($lists, |lists, row, out| {
+                value::begin_list(out);
+                (start(row)..start(row + 1)).for_each(|item| framed(out, |out| pack(item, out)));
+            })
+        }};
+    }
     // As a CSV file would have them. One beyond the calendar keeps its number.
     macro_rules! times {
         ($type:ty, $convert:ident) => {
@@ -214,20 +251,25 @@ fn packer(array: &ArrayRef) -> Packer<'_> {
             )
             .pack(out))
         }
+        DataType::Decimal32(..) => decimals!(Decimal32Type),
+        DataType::Decimal64(..) => decimals!(Decimal64Type),
         DataType::Decimal128(..) => decimals!(Decimal128Type),
         DataType::Decimal256(..) => decimals!(Decimal256Type),
-        DataType::Utf8 => each!(array.as_string::<i32>(), |values, row, out| Value::Text(
-            values.value(row).as_bytes()
-        )
-        .pack(out)),
-        DataType::Binary => {
-            each!(array.as_binary::<i32>(), |values, row, out| Value::Text(values.value(row))
-                .pack(out))
+        DataType::Utf8 => texts!(array.as_string::<i32>()),
+        DataType::LargeUtf8 => texts!(array.as_string::<i64>()),
+        DataType::Utf8View => texts!(array.as_string_view()),
+        DataType::Binary => texts!(array.as_binary::<i32>()),
+        DataType::LargeBinary => texts!(array.as_binary::<i64>()),
+        DataType::BinaryView => texts!(array.as_binary_view()),
+        DataType::FixedSizeBinary(_) => texts!(array.as_fixed_size_binary()),
+        DataType::Duration(_) => {
+            each!(ticks(array).expect("it is a duration"), |values, row, out| {
+                value::pack_integer(values.value(row), out)
+            })
         }
-        DataType::FixedSizeBinary(_) => {
-            each!(array.as_fixed_size_binary(), |values, row, out| Value::Text(values.value(row))
-                .pack(out))
-        }
+        DataType::Date64 => times!(Date64Type, value_as_date),
+        DataType::Time32(TimeUnit::Second) => times!(Time32SecondType, value_as_time),
+        DataType::Timestamp(TimeUnit::Second, _) => times!(TimestampSecondType, value_as_datetime),
         DataType::Date32 => times!(Date32Type, value_as_date),
         DataType::Time32(TimeUnit::Millisecond) => times!(Time32MillisecondType, value_as_time),
         DataType::Time64(TimeUnit::Microsecond) => times!(Time64MicrosecondType, value_as_time),
@@ -242,13 +284,22 @@ fn packer(array: &ArrayRef) -> Packer<'_> {
             times!(TimestampNanosecondType, value_as_datetime)
         }
         DataType::List(_) => {
-            let pack = packer(array.as_list::<i32>().values());
-            each!(array.as_list::<i32>(), |lists, row, out| {
-                value::begin_list(out);
-                for item in lists.value_offsets()[row]..lists.value_offsets()[row + 1] {
-                    framed(out, |out| pack(item as usize, out));
-                }
-            })
+            lists!(array.as_list::<i32>(), |lists, row| lists.value_offsets()[row])
+        }
+        DataType::LargeList(_) => {
+            lists!(array.as_list::<i64>(), |lists, row| lists.value_offsets()[row])
+        }
+        &DataType::FixedSizeList(_, len) => {
+            lists!(array.as_fixed_size_list(), |_lists, row| row * len as usize)
+        }
+        // With no values, every key is null.
+        DataType::Dictionary(..) if array.as_any_dictionary().values().is_empty() => {
+            Box::new(|_, _| {})
+        }
+        DataType::Dictionary(..) => {
+            let dictionary = array.as_any_dictionary();
+            let (pack, keys) = (packer(dictionary.values()), dictionary.normalized_keys());
+            each!(array, |values, row, out| pack(keys[row], out))
         }
         DataType::Struct(fields) if is_spark_vector(fields) => {
             let field = |name| array.as_struct().column_by_name(name).expect("it has these fields");

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::io::BufRead;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
@@ -29,7 +30,43 @@ pub(super) fn is_array(text: &[u8]) -> bool {
 }
 
 #[derive(serde::Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+pub(crate) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+/// What takes the values of an object's fields.
+pub(crate) trait Cells {
+    /// Sets the column of `key`, if it has one, to what `fill` packs.
+    fn set(
+        &mut self,
+        key: &str,
+        fill: impl FnOnce(&mut Vec<u8>) -> Result<(), String>,
+    ) -> Result<(), String>;
+
+    /// Takes a field whose value is null.
+    fn set_null(&mut self, key: &str) -> Result<(), String> {
+        self.set(key, |_| Ok(()))
+    }
+
+    fn is_column(&self, key: &str) -> bool;
+
+    /// Whether the fields of an object under `key` may be columns.
+    fn may_hold_columns(&self, _key: &str) -> bool {
+        true
+    }
+}
+
+impl Cells for (&mut Keys, &mut Row) {
+    fn set(
+        &mut self,
+        key: &str,
+        fill: impl FnOnce(&mut Vec<u8>) -> Result<(), String>,
+    ) -> Result<(), String> {
+        self.0.set(self.1, key, fill)
+    }
+
+    fn is_column(&self, key: &str) -> bool {
+        self.0.is_column(key)
+    }
+}
 
 /// An object's fields in order, unparsed, so that numbers keep their digits.
 struct Fields;
@@ -46,7 +83,7 @@ impl<'a> Visitor<'a> for Fields {
     }
 }
 
-fn fields(json: &[u8]) -> serde_json::Result<Vec<(Text<'_>, &RawValue)>> {
+pub(crate) fn fields(json: &[u8]) -> serde_json::Result<Vec<(Text<'_>, &RawValue)>> {
     let mut reader = serde_json::Deserializer::from_slice(json);
     let fields = reader.deserialize_map(Fields)?;
     reader.end().map(|()| fields)
@@ -61,7 +98,7 @@ fn explained(error: serde_json::Error) -> String {
 }
 
 /// Python writes `NaN`, which JSON lacks.
-fn with_nan_as_null(json: &[u8]) -> Vec<u8> {
+pub fn with_nan_as_null(json: &[u8]) -> Vec<u8> {
     let (mut out, mut in_text, mut is_escaped) = (Vec::new(), false, false);
     for &byte in json {
         out.push(byte);
@@ -77,6 +114,7 @@ fn with_nan_as_null(json: &[u8]) -> Vec<u8> {
 fn pack(json: &str, depth: usize, out: &mut Vec<u8>) -> Result<(), String> {
     match json.as_bytes() {
         b"null" => {}
+        [b'"', text @ .., b'"'] if !text.contains(&b'\\') => Value::Text(text).pack(out),
         [b'"', ..] => {
             Value::Text(serde_json::from_str::<Text>(json).map_err(explained)?.0.as_bytes())
                 .pack(out)
@@ -114,9 +152,22 @@ fn spark_vector<'a>(object: &[(Text, &'a RawValue)]) -> Option<[&'a str; 4]> {
     (matches!(found[0], "0" | "1") && found[3].starts_with('[')).then_some(found)
 }
 
-fn fill(
-    keys: &mut Keys,
-    row: &mut Row,
+/// JSON has no bytes, so TensorFlow Serving's clients write a file such as an image as `{"b64": "…"}`.
+fn pack_object(object: &[(Text, &RawValue)], out: &mut Vec<u8>) -> Result<(), String> {
+    match object {
+        [(Text(key), json)] if key == "b64" => {
+            let text = serde_json::from_str::<Text>(json.get()).ok();
+            let bytes = text.and_then(|text| BASE64_STANDARD.decode(&*text.0).ok());
+            Value::Text(&bytes.ok_or("a `b64` value is not base64 text; mend it")?).pack(out);
+        }
+        _ => Value::Unusable(b"nested object").pack(out),
+    }
+    Ok(())
+}
+
+/// Gives each field of `object` to `cells`. Its name follows the `prefix` of those that it is inside.
+pub(crate) fn fill(
+    cells: &mut impl Cells,
     object: Vec<(Text, &RawValue)>,
     (prefix, depth): (&str, usize),
 ) -> Result<(), String> {
@@ -126,20 +177,23 @@ fn fill(
             inner if inner.starts_with('{') && depth < MAX_DEPTH => {
                 let object = fields(inner.as_bytes()).map_err(explained)?;
                 match spark_vector(&object) {
-                    Some(["1", _, _, values]) => keys.set(row, &key, |out| pack(values, 0, out))?,
-                    Some([_, parts @ ..]) => keys.set(row, &key, |out| {
+                    Some(["1", _, _, values]) => cells.set(&key, |out| pack(values, 0, out))?,
+                    Some([_, parts @ ..]) => cells.set(&key, |out| {
                         SparseVector::pack(parts, out);
                         Ok(())
                     })?,
                     // An object where a value is wanted must not pass for a missing one.
-                    None if keys.is_column(&key) => {
-                        keys.set(row, &key, |out| pack(inner, 0, out))?
+                    None if cells.is_column(&key) => {
+                        cells.set(&key, |out| pack_object(&object, out))?
                     }
                     None => {}
                 }
-                fill(keys, row, object, (&key, depth + 1))?;
+                if cells.may_hold_columns(&key) {
+                    fill(cells, object, (&key, depth + 1))?;
+                }
             }
-            json => keys.set(row, &key, |out| pack(json, 0, out))?,
+            "null" => cells.set_null(&key)?,
+            json => cells.set(&key, |out| pack(json, 0, out))?,
         }
     }
     Ok(())
@@ -167,7 +221,7 @@ impl Parser for Jsonl {
                 }
             };
             self.keys.begin(row, row.start);
-            return fill(&mut self.keys, row, object, ("", 0))
+            return fill(&mut (&mut self.keys, row), object, ("", 0))
                 .map(|()| true)
                 .map_err(Fault::Malformed);
         }

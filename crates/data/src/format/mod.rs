@@ -1,13 +1,13 @@
 //! File formats. Each turns a file into rows of named cells; the rest of the crate sees only those.
 
-mod arrow;
+pub(crate) mod arrow;
 mod delimited;
 mod dialect;
 pub(crate) mod entries;
 mod example;
 pub(crate) mod idx;
 pub(crate) mod images;
-mod jsonl;
+pub(crate) mod jsonl;
 mod keyed;
 pub(crate) mod libsvm;
 pub(crate) mod numpy;
@@ -135,6 +135,13 @@ pub(crate) fn position_of<'a>(
 }
 
 impl DataFile {
+    /// Stands for records that are in memory, whose cells are typed as Parquet's are. Errors give it a `name`.
+    pub(crate) fn in_memory(name: &str, columns: Vec<String>, conventions: Conventions) -> Self {
+        let (start, partitions, wrappings, table) = Default::default();
+        let (path, format) = (name.into(), Format::Parquet);
+        Self { path, format, columns, start, partitions, wrappings, conventions, table }
+    }
+
     /// Its columns, and then its partitions.
     pub(crate) fn names(&self) -> impl Iterator<Item = &String> + Clone {
         self.columns.iter().chain(self.partitions.iter().map(|(name, _)| name))

@@ -36,6 +36,17 @@ pub(crate) struct Row {
 }
 
 impl Row {
+    /// A row with no cells yet, whose cells will be parts of `packed`.
+    pub(crate) fn over(packed: Vec<u8>) -> Self {
+        Self { bytes: packed, is_typed: true, ..Self::default() }
+    }
+
+    /// Makes it the record whose cells are these parts of its bytes.
+    pub(crate) fn set_cells(&mut self, cells: impl Iterator<Item = Range<usize>>) {
+        self.cells.clear();
+        self.cells.extend(cells);
+    }
+
     #[inline]
     pub(crate) fn value(&self, column: usize) -> Value<'_> {
         match self.cells.get(column) {
@@ -70,18 +81,30 @@ impl Row {
         }
     }
 
+    /// The same for a cell that is a string or a whole number, whose text may be hashed as it is
+    /// if it needs no respelling.
+    #[inline(always)]
+    pub(crate) fn typed_text(&self, column: usize) -> Option<&[u8]> {
+        match Value::unpack(&self.bytes[self.cells.get(column).filter(|_| self.is_typed)?.clone()])
+        {
+            Value::Text(text) => Some(text),
+            Value::Numeral(digits) if digits.iter().all(u8::is_ascii_digit) => Some(digits),
+            _ => None,
+        }
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.bytes.len()
     }
 
-    pub(super) fn clear(&mut self, start: Position, is_typed: bool) {
+    pub(crate) fn clear(&mut self, start: Position, is_typed: bool) {
         self.bytes.clear();
         self.cells.clear();
         (self.start, self.is_typed) = (start, is_typed);
     }
 
     /// Adds the cell that `fill` writes.
-    pub(super) fn push_with<T>(&mut self, fill: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+    pub(crate) fn push_with<T>(&mut self, fill: impl FnOnce(&mut Vec<u8>) -> T) -> T {
         let start = self.bytes.len();
         let outcome = fill(&mut self.bytes);
         self.cells.push(start..self.bytes.len());

@@ -1,6 +1,7 @@
 //! What `gradhive predict` writes: each input row's kept columns, and then its predictions.
 
 mod arrays;
+mod predicted;
 mod sink;
 
 use std::io::Read;
@@ -10,14 +11,17 @@ use std::path::{Path, PathBuf};
 use arrays::Arrays;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::{LabelKind, Schema};
+use gradhive_model::Schema;
+use gradhive_model::engine::NamedOutput;
 use gradhive_storage::store::Writer;
+pub use predicted::{Predicted, predictions};
+use predicted::{activate, predicted_columns};
 use sink::{Kind, Sink};
 
 use crate::format::{DataFile, Row};
 use crate::scan::{open_to_read, project};
 use crate::stamp::Stamp;
-use crate::value::Value;
+use crate::value::{self, Value, framed};
 use crate::{Dataset, Notes};
 
 /// A file of predictions that is not yet written. Dropping it leaves any earlier one as it was.
@@ -62,11 +66,12 @@ fn unwritable(path: &Path, error: impl std::fmt::Display) -> Error {
 
 impl<'a> Output<'a> {
     /// Checks all that can be checked before the predictions are made. The data is the validation data of `settings`.
+    /// The `kept` columns come before the predictions, and the model's `named` outputs after them.
     pub fn new(
         path: &Path,
         schema: &'a Schema,
         settings: &Settings,
-        kept: &'a [String],
+        (kept, named): (&'a [String], &[String]),
     ) -> Result<Self> {
         let refuse = |why: &str| Err(Error::input(format!("--output {} {why}", path.display())));
         let is_parquet = match path
@@ -97,10 +102,11 @@ impl<'a> Output<'a> {
         }
         let mut names: Vec<String> =
             predicted_columns(schema).into_iter().map(|(name, _)| name).collect();
-        for name in kept {
+        let flags = named.iter().map(|name| (name, "--outputs"));
+        for (name, flag) in flags.chain(kept.iter().map(|name| (name, "--keep-columns"))) {
             if names.contains(name) {
                 return Err(Error::input(format!(
-                    "--keep-columns: the output would have {} twice; leave it out",
+                    "{flag}: the output would have {} twice; leave it out",
                     quoted(name)
                 )));
             }
@@ -113,9 +119,15 @@ impl<'a> Output<'a> {
         Ok(Self { path, writer, is_parquet, schema, settings, kept, input })
     }
 
-    /// Writes it from the model's raw `outputs` for `dataset`. A skipped record gets empty predictions.
+    /// Writes it from the model's raw `outputs` for `dataset`: for each record its prediction, and then
+    /// values in the shapes of the `named` outputs. A skipped record gets empty predictions.
     /// Returns the number of rows.
-    pub fn write(mut self, dataset: &Dataset, mut outputs: impl Read) -> Result<u64> {
+    pub fn write(
+        mut self,
+        dataset: &Dataset,
+        named: &[NamedOutput],
+        mut outputs: impl Read,
+    ) -> Result<u64> {
         // A Delta table may have been written between the checks and the job.
         let parts = dataset.files.iter().filter_map(|indexed| indexed.file.table.as_ref());
         self.settings.table_versions =
@@ -140,19 +152,25 @@ impl<'a> Output<'a> {
                 Ok(())
             })?;
         }
-        let columns =
-            kept.iter().cloned().zip(kinds).chain(predicted_columns(self.schema)).collect();
+        let mut columns = Vec::from_iter(kept.iter().cloned().zip(kinds));
+        columns.extend(predicted_columns(self.schema));
+        columns.extend(named.iter().map(|output| {
+            (output.name.clone(), if output.shape.is_empty() { Kind::Double } else { Kind::Floats })
+        }));
         let failed = |error| unwritable(&self.path, error);
         let mut sink =
             Sink::new(self.writer, (columns, arrays), self.is_parquet).map_err(failed)?;
-        let (mut raw, mut rows) = (vec![[0; 4]; self.schema.outputs()], 0);
+        let width = self.schema.outputs() + named.iter().map(NamedOutput::width).sum::<usize>();
+        let (mut raw, mut packed, mut rows) = (vec![0f32; width], Vec::new(), 0);
         each_row(&files, &kept, dataset, |cells, is_skipped| {
             let mut row = cells.to_vec();
             if !is_skipped {
                 outputs
-                    .read_exact(raw.as_flattened_mut())
+                    .read_exact(bytemuck::cast_slice_mut(&mut raw))
                     .map_err(|e| Error::failed(format!("predictions are missing: {e}")))?;
                 activate(self.schema, &raw, &mut row);
+                pack_named(named, &raw[self.schema.outputs()..], &mut packed);
+                row.extend(value::Items(&packed).iter());
             }
             rows += 1;
             sink.add(&row).map_err(failed)
@@ -163,6 +181,21 @@ impl<'a> Output<'a> {
             .flat_map(|indexed| indexed.stamps.clone())
             .try_for_each(|mut stamp| Stamp::verify(&mut stamp))?;
         sink.finish().map_err(failed).map(|()| rows)
+    }
+}
+
+/// Replaces `out` with a cell for each of the `named` outputs, whose `values` lie end to end.
+fn pack_named(named: &[NamedOutput], mut values: &[f32], out: &mut Vec<u8>) {
+    out.clear();
+    for output in named {
+        let own = values.split_off(..output.width()).expect("they were read for these outputs");
+        framed(out, |out| match output.shape[..] {
+            [] => Value::Single(own[0]).pack(out),
+            _ => {
+                value::begin_list(out);
+                own.iter().for_each(|&number| framed(out, |out| Value::Single(number).pack(out)));
+            }
+        });
     }
 }
 
@@ -209,44 +242,4 @@ fn each_row(
         })?;
     }
     Ok(())
-}
-
-fn predicted_columns(schema: &Schema) -> Vec<(String, Kind)> {
-    let mut columns = Vec::new();
-    for label in &schema.labels {
-        let mut add = |name: &str, kind| columns.push((schema.headed(label, name), kind));
-        match label.kind {
-            LabelKind::Binary => add("probability", Kind::Double),
-            LabelKind::Multiclass => {
-                add("prediction", Kind::Text);
-                label
-                    .classes
-                    .iter()
-                    .for_each(|class| add(&format!("probability_{class}"), Kind::Double));
-            }
-            _ => add("prediction", Kind::Double),
-        }
-    }
-    columns
-}
-
-/// In 64 bits, so that confident predictions keep their order.
-fn activate<'a>(schema: &'a Schema, raw: &[[u8; 4]], row: &mut Vec<Value<'a>>) {
-    for (label, place) in schema.heads() {
-        let outputs: Vec<f64> =
-            raw[place].iter().map(|&bytes| f32::from_le_bytes(bytes).into()).collect();
-        match label.kind {
-            LabelKind::Binary => row.push(Value::Double(1.0 / (1.0 + (-outputs[0]).exp()))),
-            LabelKind::Multiclass => {
-                let best = (1..outputs.len()).fold(0, |best, class| {
-                    if outputs[class] > outputs[best] { class } else { best }
-                });
-                let odds = outputs.iter().map(|logit| (logit - outputs[best]).exp());
-                let total: f64 = odds.clone().sum();
-                row.push(Value::Text(label.classes[best].as_bytes()));
-                row.extend(odds.map(|odds| Value::Double(odds / total)));
-            }
-            _ => row.push(Value::Single(outputs[0] as f32)),
-        }
-    }
 }

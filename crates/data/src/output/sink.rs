@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_array::builder::{
-    ArrayBuilder, BinaryBuilder, Float64Builder, Int64Builder, StringBuilder, make_builder,
+    ArrayBuilder, BinaryBuilder, Float32Builder, Float64Builder, Int64Builder, ListBuilder,
+    StringBuilder, make_builder,
 };
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use gradhive_storage::store::Writer;
@@ -31,6 +32,8 @@ pub(super) enum Kind {
     Double,
     Text,
     Bytes,
+    /// Lists of them. Only a model's named outputs are such.
+    Floats,
 }
 
 impl Kind {
@@ -70,6 +73,7 @@ impl Kind {
             Self::Double => DataType::Float64,
             Self::Unknown | Self::Text => DataType::Utf8,
             Self::Bytes => DataType::Binary,
+            Self::Floats => DataType::new_list(DataType::Float32, true),
         }
     }
 }
@@ -96,6 +100,16 @@ fn text(value: Value<'_>) -> Cow<'_, [u8]> {
         Value::Double(number) => format!("{number:?}").into_bytes().into(),
         other => other.to_json().to_string().into_bytes().into(),
     }
+}
+
+fn add_floats(lists: &mut ListBuilder<Box<dyn ArrayBuilder>>, value: Value) {
+    let Value::List(items) = value else { return lists.append_null() };
+    let floats = lists.values().as_any_mut().downcast_mut::<Float32Builder>();
+    floats.expect("it was made for Kind::Floats").extend(items.iter().map(|item| match item {
+        Value::Single(number) => Some(number),
+        _ => None,
+    }));
+    lists.append(true);
 }
 
 pub(super) enum Sink {
@@ -143,7 +157,12 @@ impl Sink {
             Self::Parquet(.., builders) => builders,
         };
         for (builder, value) in builders.iter_mut().zip(cells) {
-            let (bytes, builder) = (text(value), builder.as_any_mut());
+            let builder = builder.as_any_mut();
+            if let Some(lists) = builder.downcast_mut::<ListBuilder<Box<dyn ArrayBuilder>>>() {
+                add_floats(lists, value);
+                continue;
+            }
+            let bytes = text(value);
             let bytes =
                 Some(&*bytes).filter(|bytes| !bytes.is_empty() || matches!(value, Value::Text(_)));
             let text = bytes.and_then(|bytes| str::from_utf8(bytes).ok());

@@ -8,8 +8,16 @@ use rayon::prelude::*;
 use super::{SAMPLE_ROWS, unanimous};
 use crate::decode::number;
 use crate::decode::speller::{date_in, day_in_milliseconds, two_dates};
-use crate::format::{DataFile, Format, Position};
+use crate::format::{DataFile, Format, Position, Row};
 use crate::value::is_missing_number;
+
+/// Goes through the rows of a file, until the visitor returns false.
+pub(crate) trait Sample:
+    Fn(&DataFile, &mut dyn FnMut(&Row) -> bool) -> Result<()> + Copy + Sync
+{
+}
+
+impl<F: Fn(&DataFile, &mut dyn FnMut(&Row) -> bool) -> Result<()> + Copy + Sync> Sample for F {}
 
 /// What a file's columns of dates show.
 #[derive(Debug, Default)]
@@ -30,13 +38,13 @@ struct Others {
 }
 
 /// Reads on for as long as there are dates with two readings, and none that settles them.
-fn gather_evidence(file: &DataFile, names: &[&str]) -> Result<Evidence> {
+fn gather_evidence(file: &DataFile, names: &[&str], sample: impl Sample) -> Result<Evidence> {
     let mut file = file.clone();
     file.keep(names)?;
     let places = names.iter().map(|name| file.column(name)).collect::<Result<Vec<_>>>()?;
     let (mut shown, mut others) = (Evidence::default(), vec![Others::default(); names.len()]);
     let (mut rows, mut has_points, mut scratch) = (0, false, Vec::new());
-    file.sample(|row| {
+    sample(&file, &mut |row| {
         for ((name, &place), others) in names.iter().zip(&places).zip(&mut others) {
             let text = row.value(place).token(&mut scratch).unwrap_or_default();
             let day = day_in_milliseconds(text).filter(|_| file.format == Format::Jsonl);
@@ -88,11 +96,12 @@ pub(super) fn settle(
     files: &mut [DataFile],
     names: &[&str],
     (given, training): (Option<DateOrder>, Option<DateOrder>),
+    sample: impl Sample,
 ) -> Result<()> {
     if names.is_empty() {
         return Ok(());
     }
-    let looks: Vec<_> = files.par_iter().map(|file| gather_evidence(file, names)).collect();
+    let looks: Vec<_> = files.par_iter().map(|file| gather_evidence(file, names, sample)).collect();
     let looks = looks.into_iter().collect::<Result<Vec<_>>>()?;
     let of_all = unanimous(looks.iter().map(|shown| shown.order));
     for (file, shown) in files.iter_mut().zip(looks) {

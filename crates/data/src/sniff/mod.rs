@@ -3,13 +3,14 @@
 mod date_order;
 mod decimal_mark;
 
+use date_order::Sample;
 use gradhive_core::Result;
-use gradhive_core::settings::Settings;
+use gradhive_core::settings::{DateOrder, Settings};
 use gradhive_model::Schema;
 use gradhive_model::values::{Holds, read_date};
 
 use crate::Notes;
-use crate::format::DataFile;
+use crate::format::{DataFile, Row};
 use crate::needs::sparse_column;
 
 /// A file's conventions are first judged after this many rows, and again after each as many more.
@@ -23,9 +24,23 @@ pub(crate) fn settle(
     notes: &mut Notes,
 ) -> Result<()> {
     decimal_mark::settle(files, (schema, is_unlabelled), settings.decimal_mark, notes)?;
+    settle_dates(files, schema, settings.date_order, sample_file)
+}
+
+/// Settles the order of dates alone, from rows that `sample` gives, unless it is `given`.
+pub(crate) fn settle_dates(
+    files: &mut [DataFile],
+    schema: &Schema,
+    given: Option<DateOrder>,
+    sample: impl Sample,
+) -> Result<()> {
     let dates = schema.sparse.iter().filter(|feature| feature.recipe.holds == Some(Holds::Dates));
     let names = Vec::from_iter(dates.map(sparse_column));
-    date_order::settle(files, &names, (settings.date_order, schema.date_order))
+    date_order::settle(files, &names, (given, schema.date_order), sample)
+}
+
+fn sample_file(file: &DataFile, visit: &mut dyn FnMut(&Row) -> bool) -> Result<()> {
+    file.sample(visit)
 }
 
 /// Settles the order of dates in the files that [`settle`] has left with none, from the column of
@@ -46,7 +61,7 @@ pub(crate) fn settle_time_column(
         })?;
     }
     let names = Vec::from_iter(has_dates.then_some(name));
-    date_order::settle(files, &names, (settings.date_order, None))
+    date_order::settle(files, &names, (settings.date_order, None), sample_file)
 }
 
 /// What all the files that show anything agree on. Parts of one table share their conventions.

@@ -54,6 +54,13 @@ fn locate(path: &Path, detector: &mut Detector) -> Result<Located> {
     Ok(Located { selection, listing, tables })
 }
 
+/// A line for each of the versions that [`pin_tables`] has chosen.
+pub fn describe_versions(versions: &BTreeMap<PathBuf, u64>) -> impl Iterator<Item = String> {
+    versions.iter().map(|(table, version)| {
+        format!("reading version {version} of the Delta table {}", table.display())
+    })
+}
+
 /// Adds the latest version of each Delta table in the job's data that has none in `settings` yet.
 /// All that is read with them afterwards is of one moment, though the tables are being written.
 pub fn pin_tables(settings: &mut Settings) -> Result<()> {

@@ -8,6 +8,7 @@ use gradhive_core::Result;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
 pub use guard::guarded;
+use serde::{Deserialize, Serialize};
 
 use crate::floats::Floats;
 use crate::lookup::Lookup;
@@ -68,31 +69,62 @@ pub struct Update {
 }
 
 /// What is asked of an evaluation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wanted {
     /// [`Scored::predictions`].
     pub predictions: bool,
+    /// [`Scored::outputs`].
+    pub outputs: bool,
     /// The rest, which needs labels.
     pub scores: bool,
 }
 
 impl Wanted {
     /// For data with no labels.
-    pub const PREDICTIONS: Self = Self { predictions: true, scores: false };
+    pub const PREDICTIONS: Self = Self { predictions: true, outputs: false, scores: false };
 
     /// Only the built-in metrics need a prediction.
     pub fn for_metrics(metrics: &[Metric]) -> Self {
-        Self { predictions: metrics.iter().any(|metric| !metric.is_own()), scores: true }
+        let predictions = metrics.iter().any(|metric| !metric.is_own());
+        Self { predictions, outputs: false, scores: true }
+    }
+}
+
+/// An output of a model beside its prediction, such as a tower's vectors.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NamedOutput {
+    /// What the model calls it.
+    pub name: String,
+    /// Of one record.
+    pub shape: Vec<usize>,
+    /// Record by record.
+    #[serde(with = "crate::raw")]
+    pub values: Vec<f32>,
+}
+
+impl NamedOutput {
+    /// Numbers in one record.
+    pub fn width(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The same output, for some of its `records`.
+    pub fn part(&self, records: std::ops::Range<usize>) -> Self {
+        let values = self.values[records.start * self.width()..records.end * self.width()].to_vec();
+        Self { name: self.name.clone(), shape: self.shape.clone(), values }
     }
 }
 
 /// What an evaluation found in one minibatch. What wasn't wanted is empty.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Scored {
     /// The minibatch's loss.
     pub loss: LossValue,
     /// `[records, outputs]`.
+    #[serde(with = "crate::raw")]
     pub predictions: Vec<f32>,
+    /// Each other output whose first dimension is the number of records.
+    pub outputs: Vec<NamedOutput>,
     /// For each of the spec's metrics that is the model's own.
     pub sums: Vec<Vec<f64>>,
     /// Whether the model has an output that is its prediction, wanted or not.

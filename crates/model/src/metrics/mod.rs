@@ -7,6 +7,7 @@ mod metric;
 mod skew;
 mod state;
 mod variety;
+mod warnings;
 
 pub use auc::{Auc, Bin};
 pub use baseline::{Baseline, LabelSums};
@@ -15,3 +16,4 @@ pub use metric::Metric;
 pub use skew::{Finding, IdCounts, Share, Skew};
 pub use state::{Head, LossValue, MetricState};
 pub use variety::{FixedMetric, Variety};
+pub use warnings::{SkewWarnings, baseline_warnings};

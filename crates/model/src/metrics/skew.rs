@@ -20,7 +20,7 @@ const LEAST_DEVIATIONS: f64 = 4.0;
 const HIGH_ANYWAY: f64 = 0.5;
 
 /// For each embedded feature: how many ids were scored, and how many of those had no row.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct IdCounts(pub BTreeMap<String, (u64, u64)>);
 
 impl IdCounts {
@@ -40,7 +40,8 @@ impl IdCounts {
         }
     }
 
-    pub(super) fn merge(&mut self, other: &Self) {
+    /// Adds the counts of `other`.
+    pub fn merge(&mut self, other: &Self) {
         other.0.iter().for_each(|(name, &counts)| self.count(name, counts));
     }
 

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::auc::Auc;
 use super::baseline::LabelSums;
 use super::grouped::{self, Ranked};
@@ -15,7 +17,7 @@ const LEAST_COMPARED_RECORDS: u64 = 30;
 const RANKING_AUC: f64 = 0.55;
 
 /// A mean loss, and what it is a mean over.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LossValue {
     /// The mean.
     pub mean: f64,

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use gradhive_core::{Error, Result, quoted};
+
 use super::{Metric, grouped};
 use crate::batch::Columns;
 use crate::{LabelKind, Schema};
@@ -15,6 +17,24 @@ pub struct FixedMetric {
     pub metric: Metric,
     /// The reason, as a clause.
     pub why: String,
+}
+
+impl FixedMetric {
+    /// What is wrong with it, as a sentence.
+    pub fn fault(&self) -> String {
+        format!("{} can't vary on the validation data, since {}", quoted(&self.name), self.why)
+    }
+
+    /// The warning that it is left out. If it is among those that the user has `named`, an error.
+    pub fn leave_out(&self, named: &[String]) -> Result<String> {
+        let fault = self.fault();
+        if named.contains(&self.metric.to_string()) {
+            return Err(Error::input(format!(
+                "{fault}; give other --validation-data or other --metrics"
+            )));
+        }
+        Ok(format!("warning: {fault}, so it is left out"))
+    }
 }
 
 /// A metric of order varies if some group has a positive record, a negative one and enough in all.
@@ -39,10 +59,8 @@ impl Variety {
     /// Has seen no record yet.
     pub fn new(metrics: &[Metric], schema: &Schema) -> Self {
         let mut variety = Self::default();
-        let no_group = format!(
-            "no group of {} has",
-            gradhive_core::quoted(schema.group.as_deref().unwrap_or_default())
-        );
+        let no_group =
+            format!("no group of {} has", quoted(schema.group.as_deref().unwrap_or_default()));
         let both = "both a positive and a negative record";
         for (name, label, metric) in Metric::reported(metrics, schema) {
             let (kind, classes) = (schema.labels[label].kind, schema.labels[label].classes.len());

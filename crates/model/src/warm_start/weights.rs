@@ -1,6 +1,8 @@
 //! What a model takes from a saved one. Tensors and tables match by name.
 
-use gradhive_core::{Optimizer, quoted};
+use std::path::Path;
+
+use gradhive_core::{Error, Optimizer, Result, quoted};
 
 use super::Reshaping;
 use crate::spec::ModelSpec;
@@ -46,6 +48,19 @@ impl Inheritance {
             tables: pair("table", &saved_tables, &tables, &mut mismatches),
             mismatches,
         }
+    }
+
+    /// The same, for scoring the model in `folder`, all of which must fit.
+    pub fn whole(saved: &ModelSpec, built: &ModelSpec, folder: &Path) -> Result<Self> {
+        let inherited = Self::new(saved, built);
+        if inherited.mismatches.is_empty() {
+            return Ok(inherited);
+        }
+        Err(Error::input(format!(
+            "{} holds another model: {}; give the --model-zoo that trained it",
+            folder.display(),
+            list_mismatches(&inherited.mismatches)
+        )))
     }
 
     /// The same, where some of the saved tensors will be laid out anew.

@@ -170,6 +170,10 @@ impl Checkpoint {
         &self.body.contents
     }
 
+    pub(crate) fn entries(&self) -> &[ShardFile] {
+        &self.body.files
+    }
+
     /// Each server's file.
     pub fn shards(&self) -> impl Iterator<Item = Result<ShardReader, Unusable>> {
         self.body

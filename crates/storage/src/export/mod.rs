@@ -8,6 +8,7 @@ use gradhive_model::spec::ModelSpec;
 use gradhive_model::values::IdHash;
 use gradhive_model::{LabelKind, Schema};
 pub use read::{Export, TablePart};
+pub(crate) use read::{damaged, unreadable};
 use serde::{Deserialize, Serialize};
 pub use write::ExportWriter;
 
@@ -82,13 +83,13 @@ struct Output {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct FileEntry {
-    name: String,
+pub(crate) struct FileEntry {
+    pub name: String,
     /// The table whose rows it holds. Absent for dense tensors.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    table: Option<String>,
-    tensors: Vec<String>,
-    bytes: u64,
+    pub table: Option<String>,
+    pub tensors: Vec<String>,
+    pub bytes: u64,
     xxh3: String,
 }
 

@@ -26,17 +26,33 @@ pub struct TablePart {
     pub rows: Vec<f32>,
 }
 
-fn damaged(path: &Path, why: impl Display) -> Error {
+pub(crate) fn damaged(path: &Path, why: impl Display) -> Error {
     Error::input(format!(
         "{} is damaged: {why}; copy the model again, or remove it and run the job's `gradhive train` again",
         path.display()
     ))
 }
 
-fn unreadable(path: &Path, error: std::io::Error) -> Error {
+pub(crate) fn unreadable(path: &Path, error: std::io::Error) -> Error {
     match error.kind() {
         std::io::ErrorKind::NotFound => damaged(path, error),
         _ => store::unreadable(path, &error),
+    }
+}
+
+impl FileEntry {
+    pub(crate) fn check_size(&self, path: &Path, found: u64) -> Result<()> {
+        if found == self.bytes {
+            return Ok(());
+        }
+        Err(damaged(path, format!("it has {found} bytes, not {}", self.bytes)))
+    }
+
+    pub(crate) fn check_checksum(&self, path: &Path, found: &str) -> Result<()> {
+        if found == self.xxh3 {
+            return Ok(());
+        }
+        Err(damaged(path, format!("its checksum is not the one in {MANIFEST}")))
     }
 }
 
@@ -134,6 +150,10 @@ impl Export {
         })
     }
 
+    pub(crate) fn entries(&self) -> &[FileEntry] {
+        &self.manifest.files
+    }
+
     fn files(&self, table: Option<&str>) -> impl Iterator<Item = &FileEntry> {
         self.manifest.files.iter().filter(move |file| file.table.as_deref() == table)
     }
@@ -141,15 +161,8 @@ impl Export {
     fn read<T>(&self, file: &FileEntry, take: impl FnOnce(&SafeTensors) -> Result<T>) -> Result<T> {
         let path = self.folder.join(&file.name);
         let bytes = store::read(&path).map_err(|e| unreadable(&path, e))?;
-        if bytes.len() as u64 != file.bytes {
-            return Err(damaged(
-                &path,
-                format!("it has {} bytes, not {}", bytes.len(), file.bytes),
-            ));
-        }
-        if checksum(&bytes) != file.xxh3 {
-            return Err(damaged(&path, format!("its checksum is not the one in {MANIFEST}")));
-        }
+        file.check_size(&path, bytes.len() as u64)?;
+        file.check_checksum(&path, &checksum(&bytes))?;
         let stored = SafeTensors::deserialize(&bytes).map_err(|e| damaged(&path, e))?;
         take(&stored).map_err(|e| damaged(&path, e))
     }

@@ -1,22 +1,21 @@
 //! Scores a minibatch of an evaluation, whose weights the engine has.
 
-use gradhive_core::{Error, MinibatchId, Result, quoted};
+use gradhive_core::{Error, MinibatchId, Result};
 use gradhive_data::{JobData, Split};
 use gradhive_model::engine::{Engine, Inputs, Wanted};
 use gradhive_model::spec::ModelSpec;
 
 use crate::control::Score;
-use crate::culprit::{self, Culprit};
-use crate::gradient;
+use crate::{culprit, gradient};
 
-pub(crate) struct Scorer<'a> {
+pub(crate) struct Evaluator<'a> {
     spec: &'a ModelSpec,
     /// Absent if the job scores the records of its late steps instead.
     validation: Option<Split>,
     trains: bool,
 }
 
-impl<'a> Scorer<'a> {
+impl<'a> Evaluator<'a> {
     pub(crate) fn new(spec: &'a ModelSpec, data: &JobData) -> Self {
         Self { spec, validation: data.validation.clone(), trains: data.training.is_some() }
     }
@@ -57,7 +56,7 @@ impl<'a> Scorer<'a> {
             // Training that has diverged spoils most records, and `check_scored` gives its remedy.
             && !(self.trains && culprit.is_typical)
         {
-            return Err(blame(split, minibatch, &culprit));
+            return Err(culprit.blame(split, minibatch));
         }
         gradient::check_scored(&scored, self.spec).map_err(placed)?;
 
@@ -72,22 +71,4 @@ impl<'a> Scorer<'a> {
         }
         Ok(())
     }
-}
-
-/// Scored data is read in order, so a record's number follows from its minibatch.
-fn blame(split: &Split, minibatch: MinibatchId, culprit: &Culprit) -> Error {
-    let record = minibatch.0 * split.plan.minibatch_size + culprit.record as u64;
-    let why = match (&culprit.column, culprit.is_typical) {
-        (Some(column), _) => format!(
-            "the value in column {} makes the model's score NaN or infinite; mend or remove the row",
-            quoted(column)
-        ),
-        (None, false) => "the model's score for this record is NaN or infinite; \
-                          look for a value in it that the model can't take"
-            .to_owned(),
-        (None, true) => "the model's score for this record and most others is NaN or infinite; \
-                         check that the data is like its training data, or use an earlier checkpoint"
-            .to_owned(),
-    };
-    Error::input(why).within(split.dataset.place_of(record))
 }

@@ -1,0 +1,263 @@
+//! Records to predict that come in a request, as JSON objects or as a tensor for each column.
+//!
+//! Either kind first becomes a [`Request`], which is a grid of the cells that a file would give.
+//! Those then go through the same decoder as a file's, so a record gets the same ids and numbers.
+
+mod objects;
+mod tensors;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use gradhive_core::Result;
+use gradhive_core::settings::Settings;
+use gradhive_model::Schema;
+use gradhive_model::values::Columns;
+use parking_lot::Mutex;
+pub use tensors::{Element, Tensors};
+
+use crate::conventions::{Conventions, Rules};
+use crate::decode::{Decoded, Decoder};
+pub use crate::format::jsonl::with_nan_as_null;
+use crate::format::{DataFile, Row};
+use crate::needs::{Needs, dense_column, predicted_from, sparse_column};
+
+/// Of the numbers and ids in one request. A list counts as long as the longest in its column, since
+/// a model may pad them all to that.
+pub const MOST_VALUES: usize = 1 << 23;
+/// Of a request's cells, where one that all records share counts once for each.
+const MOST_CELL_BYTES: usize = 128 << 20;
+
+/// Why a request can't be scored, with the remedy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BadRequest {
+    /// It is not what the model takes.
+    Invalid(String),
+    /// It is past a limit.
+    TooLarge(String),
+}
+
+impl BadRequest {
+    /// Names the record, both as people count and as programs do.
+    pub fn in_record(index: usize, why: impl std::fmt::Display) -> Self {
+        Self::Invalid(format!("record {} (index {index}): {why}", index + 1))
+    }
+
+    fn too_many_values() -> Self {
+        Self::TooLarge(format!(
+            "the records hold over {MOST_VALUES} numbers and ids, with each list counted at the \
+             longest in its column; send fewer records, or shorter lists"
+        ))
+    }
+}
+
+/// What a column holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// Numbers, in this shape for each record.
+    Numbers(Vec<usize>),
+    /// One id.
+    Category,
+    /// Any number of ids.
+    List,
+    /// A number for each id of a list.
+    Weights,
+}
+
+/// Reads the requests for one model. Any number of threads may use it at once.
+#[derive(Debug)]
+pub struct RequestReader {
+    schema: Arc<Schema>,
+    most_records: usize,
+    file: DataFile,
+    contents: Vec<Contents>,
+    /// Each column's place, by its name, and by that in lower case.
+    places: HashMap<String, usize>,
+    /// The places of columns like `outer.inner`, by each name of an object that they are in.
+    inner_columns: HashMap<String, Vec<usize>>,
+    /// Those that are not in use. Making one takes longer than decoding a record.
+    decoders: Mutex<Vec<Decoder>>,
+}
+
+/// A request's cells.
+#[derive(Debug)]
+pub struct Request {
+    records: usize,
+    /// Packed values.
+    bytes: Vec<u8>,
+    /// For each column, where in those each record's cell is. A column with one cell gives it to all.
+    cells: Vec<Vec<Range<usize>>>,
+}
+
+/// A request's records, after the job's feature transforms.
+#[derive(Debug)]
+pub struct Records {
+    /// As a model takes them.
+    pub columns: Columns,
+    /// For each dense feature, its values that lay outside the range of the training data.
+    pub out_of_range: Vec<u64>,
+    /// How much room they take.
+    pub size: Size,
+}
+
+/// What decides the memory that a model needs for some records.
+#[derive(Clone, Debug, Default)]
+pub struct Size {
+    /// Their number.
+    pub records: usize,
+    /// The numbers and single ids of each, with those of its prediction.
+    width: usize,
+    /// For each feature that is a list, its greatest length.
+    longest: Vec<usize>,
+}
+
+impl Size {
+    /// What counts against [`MOST_VALUES`].
+    pub fn values(&self) -> usize {
+        self.records * (self.width + self.longest.iter().sum::<usize>())
+    }
+
+    /// The size of these records and the `other` ones together.
+    pub fn with(&self, other: &Self) -> Self {
+        let longest = self.longest.iter().zip(&other.longest).map(|(a, b)| *a.max(b)).collect();
+        Self { records: self.records + other.records, width: self.width, longest }
+    }
+}
+
+impl RequestReader {
+    /// `settings` say how strings write numbers and dates. Unlike a file's, a request's other records
+    /// have no say in that, so that a record's score doesn't depend on which it is sent with.
+    pub fn new(schema: Arc<Schema>, settings: &Settings, most_records: usize) -> Result<Self> {
+        let conventions = Conventions {
+            decimal_mark: settings.decimal_mark,
+            date_order: settings.date_order.or(schema.date_order),
+            rules: Rules::of(&schema),
+            ..Conventions::default()
+        };
+        let file = DataFile::in_memory("the request", predicted_from(&schema), conventions);
+        let contents = file.columns.iter().map(|name| contents_of(name, &schema)).collect();
+        let (mut places, mut inner_columns) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
+        for (place, name) in file.columns.iter().map(|name| name.to_ascii_lowercase()).enumerate() {
+            for (end, _) in name.match_indices('.') {
+                inner_columns.entry(name[..end].to_owned()).or_default().push(place);
+            }
+            places.entry(name).or_insert(place);
+        }
+        places.extend(file.columns.iter().cloned().zip(0..));
+        let decoders = Mutex::new(vec![Decoder::new(&schema, &file, true)?]);
+        Ok(Self { schema, most_records, file, contents, places, inner_columns, decoders })
+    }
+
+    /// The columns that each record must have.
+    pub fn columns(&self) -> impl Iterator<Item = (&str, &Contents)> {
+        self.file.columns.iter().map(String::as_str).zip(&self.contents)
+    }
+
+    /// Roughly the bytes that [`Self::decode`] goes through, and so its time.
+    pub fn work(&self, request: &Request) -> usize {
+        let shared = request.cells.iter().filter(|cells| cells.len() == 1);
+        let repeated =
+            shared.map(|cells| cells[0].len()).sum::<usize>() + self.schema.dense_width();
+        request.bytes.len() + request.records * repeated
+    }
+
+    /// Applies the job's feature transforms.
+    pub fn decode(&self, request: Request) -> Result<Records, BadRequest> {
+        if self.work(&request) > MOST_CELL_BYTES {
+            return Err(BadRequest::TooLarge(format!(
+                "with their shared columns repeated, the records come to over {} MiB; send fewer",
+                MOST_CELL_BYTES >> 20
+            )));
+        }
+        let spare = self.decoders.lock().pop();
+        let made = || Decoder::new(&self.schema, &self.file, true).expect("`new` has made one");
+        let (mut decoder, mut decoded) = (spare.unwrap_or_else(made), Decoded::new(&self.schema));
+        let size = self.decode_with(&mut decoder, request, &mut decoded);
+        let out_of_range = decoder.take_out_of_range();
+        self.decoders.lock().push(decoder);
+        Ok(Records { size: size?, columns: decoded.all(&self.schema), out_of_range })
+    }
+
+    fn decode_with(
+        &self,
+        decoder: &mut Decoder,
+        request: Request,
+        out: &mut Decoded,
+    ) -> Result<Size, BadRequest> {
+        let Request { records, bytes, cells } = request;
+        let lists = self.schema.sparse.iter().filter(|feature| feature.multi_valued).count();
+        let width =
+            self.schema.dense_width() + self.schema.sparse.len() - lists + self.schema.outputs();
+        let (mut size, mut row) =
+            (Size { records, width, longest: vec![0; lists] }, Row::over(bytes));
+        for record in 0..records {
+            row.set_cells(cells.iter().map(|own| own[record.min(own.len() - 1)].clone()));
+            decoder.decode(&row, out).map_err(|why| BadRequest::in_record(record, why))?;
+            for (longest, len) in size.longest.iter_mut().zip(out.last_lengths()) {
+                *longest = len.max(*longest);
+            }
+            if size.values() > MOST_VALUES {
+                return Err(BadRequest::too_many_values());
+            }
+        }
+        Ok(size)
+    }
+
+    fn place_of(&self, name: &str) -> Option<usize> {
+        self.places
+            .get(name)
+            .or_else(|| self.places.get(&name.trim().to_ascii_lowercase()))
+            .copied()
+    }
+
+    fn check_count(&self, records: usize) -> Result<(), BadRequest> {
+        match records {
+            0 => Err(BadRequest::Invalid("the request has no records; send at least one".into())),
+            _ if records > self.most_records => Err(BadRequest::TooLarge(format!(
+                "the request has more than {} records; send fewer at a time, or raise --max-records",
+                self.most_records
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn empty_request(&self, records: usize) -> Request {
+        Request { records, bytes: Vec::new(), cells: vec![Vec::new(); self.contents.len()] }
+    }
+}
+
+fn contents_of(column: &str, schema: &Schema) -> Contents {
+    let is_it = |name: &str| name == column;
+    let lists =
+        || schema.sparse.iter().filter(|own| own.multi_valued && own.recipe.cross.is_none());
+    if let Some(feature) = schema.dense.iter().find(|feature| is_it(dense_column(feature))) {
+        Contents::Numbers(feature.shape.clone())
+    } else if lists().any(|feature| is_it(sparse_column(feature))) {
+        Contents::List
+    } else if lists().any(|feature| feature.recipe.weights.as_deref().is_some_and(is_it)) {
+        Contents::Weights
+    } else if Needs::of(schema, true).numbers.into_iter().any(is_it) {
+        Contents::Numbers(Vec::new())
+    } else {
+        Contents::Category
+    }
+}
+
+/// Ends the error for a `column` that is missing, where the request has `others` that the model lacks.
+fn misspelling(column: &str, others: &[String]) -> String {
+    let distance =
+        |other: &str| strsim::damerau_levenshtein(&other.to_lowercase(), &column.to_lowercase());
+    let near = others.iter().find(|other| distance(other) <= (column.len() / 3).max(1));
+    near.map_or(String::new(), |other| {
+        format!(". Is {} meant to be it?", gradhive_core::quoted(other))
+    })
+}
+
+/// Notes a name that is no column, for [`misspelling`].
+fn note_other(others: &mut Vec<String>, name: &str) {
+    const MOST: usize = 100;
+    if others.len() < MOST && name.len() < MOST {
+        others.push(name.to_owned());
+    }
+}

@@ -1,0 +1,19 @@
+//! Scores records with a saved model, and no cluster.
+//!
+//! A *scorer* is a worker program that works alone: one process with the model's code, its dense
+//! weights, and its tables mapped from their files. Whoever starts it reads the records, applies the
+//! job's feature transforms, and sends it minibatches over a socket. So `gradhive` and the Python
+//! package need no libtorch, and outlive a model that crashes.
+//!
+//! Internal to gradhive: nothing here is a stable API.
+
+mod files;
+mod program;
+pub mod protocol;
+mod scorer;
+mod tables;
+
+pub use files::{Outcome, Purpose, Watcher, score_files};
+pub use program::Program;
+pub use scorer::{Failure, Scorer, Starting, Weights};
+pub use tables::{TablePredictions, TablePredictor};

@@ -1,0 +1,201 @@
+//! What a scorer and its parent say to each other, over a socket that is the scorer's standard input.
+//!
+//! The parent sends a [`Start`] and then any number of [`Call`]s. Each gets one [`Answer`].
+
+use std::borrow::Cow;
+use std::io::{self, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use gradhive_core::settings::Settings;
+use gradhive_core::{Error, ErrorKind, MinibatchId, Result, quoted};
+use gradhive_data::Split;
+use gradhive_model::engine::{NamedOutput, Scored, Wanted};
+use gradhive_model::metrics::{IdCounts, Metric};
+use gradhive_model::values::Columns;
+use gradhive_rpc::{PROTOCOL_VERSION, check_protocol};
+use gradhive_storage::{Layout, Manifest};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+/// The flag that makes a worker program a scorer.
+pub const FLAG: &str = "scorer";
+
+/// Which model to build. Its answer is a [`Built`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Start {
+    /// They name its code, its device and its metrics.
+    pub settings: Settings,
+    /// What was saved.
+    pub model: Manifest,
+    /// Where that is, for errors.
+    pub folder: PathBuf,
+    /// Which scorer this is, from 0. It picks the GPU.
+    pub number: u32,
+}
+
+/// What a scorer has built.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Built {
+    /// Those that the settings picked.
+    pub metrics: Vec<Metric>,
+}
+
+/// Something for a scorer to do, with the type of its answer.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Call<'a> {
+    /// Maps some weights, and goes on using those that it has. Gives `()`.
+    Stage {
+        /// Where they are.
+        layout: Cow<'a, Layout>,
+        /// That they were trained for.
+        epochs: u64,
+        /// Whether to bring their pages in, in the background.
+        warms: bool,
+    },
+    /// Gives a `bool`: whether those pages are in.
+    IsWarm,
+    /// Uses the staged weights from now on. Gives `()`.
+    Switch,
+    /// Tries the model on made-up records. Gives its [`Behaviour`].
+    Probe,
+    /// Gives [`Scores`].
+    Score {
+        /// After the job's feature transforms, and before the model's own.
+        records: Cow<'a, Columns>,
+        /// Seeds any random numbers.
+        minibatch: MinibatchId,
+        /// What to work out.
+        wanted: Wanted,
+        /// The named outputs to keep, in order.
+        outputs: Cow<'a, [String]>,
+    },
+    /// Makes the model's own metrics of the totals of their sums. Gives a `Vec<f64>`.
+    Conclude(Vec<Vec<f64>>),
+}
+
+/// What a model does that it doesn't declare.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Behaviour {
+    /// Its outputs beside the prediction, with no values.
+    pub outputs: Vec<NamedOutput>,
+    /// Whether a record was seen to get the same score whichever others are in its minibatch.
+    pub scores_records_apart: bool,
+}
+
+/// What a scorer found in one minibatch.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Scores {
+    /// What the model gave.
+    pub scored: Scored,
+    /// The ids, and those among them that have no row.
+    pub ids: IdCounts,
+    /// If there is one, the scores are of no use.
+    pub culprit: Option<Culprit>,
+}
+
+/// A record whose prediction or loss is not finite.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Culprit {
+    /// Its place in the minibatch.
+    pub record: usize,
+    /// The column whose value is to blame, if one was found.
+    pub column: Option<String>,
+    /// Whether most of the minibatch is like it, which points at the weights instead.
+    pub is_typical: bool,
+}
+
+impl Culprit {
+    /// What is wrong with the record, and the remedy.
+    pub fn explain(&self) -> String {
+        match (&self.column, self.is_typical) {
+            (Some(column), _) => format!(
+                "the value in column {} makes the model's score NaN or infinite; mend or remove the row",
+                quoted(column)
+            ),
+            (None, false) => "the model's score for this record is NaN or infinite; \
+                              look for a value in it that the model can't take"
+                .to_owned(),
+            (None, true) => "the model's score for this record and most others is NaN or infinite; \
+                             check that the data is like its training data, or use an earlier checkpoint"
+                .to_owned(),
+        }
+    }
+
+    /// The error for a record in a file. Scored data is read in order, so its number follows from its `minibatch`.
+    pub fn blame(&self, split: &Split, minibatch: MinibatchId) -> Error {
+        let record = minibatch.0 * split.plan.minibatch_size + self.record as u64;
+        Error::input(self.explain()).within(split.dataset.place_of(record))
+    }
+}
+
+/// A result, or an error's message and whether the input is to blame.
+pub type Answer<T> = Result<T, (String, bool)>;
+
+/// One end of the socket. Each message follows its length.
+#[derive(Debug)]
+pub struct Channel {
+    socket: BufReader<UnixStream>,
+    buffer: Vec<u8>,
+}
+
+const LENGTH_BYTES: usize = size_of::<u64>();
+
+impl Channel {
+    /// Takes either end.
+    pub fn new(socket: UnixStream) -> Self {
+        Self { socket: BufReader::with_capacity(1 << 16, socket), buffer: Vec::new() }
+    }
+
+    /// What it talks over.
+    pub fn socket(&self) -> &UnixStream {
+        self.socket.get_ref()
+    }
+
+    /// In JSON and after the protocol's version, so that a scorer of any release can refuse it clearly.
+    pub(crate) fn send_start(&mut self, start: &Start) -> io::Result<()> {
+        self.send_with(|out| Ok(serde_json::to_writer(out, &(PROTOCOL_VERSION, start))?))
+    }
+
+    /// The scorer's side of that.
+    pub fn receive_start(&mut self) -> Result<Start> {
+        let json = self.receive_bytes().map_err(Error::failed)?;
+        let (version, _): (String, IgnoredAny) =
+            serde_json::from_slice(json).map_err(Error::failed)?;
+        check_protocol(version.as_bytes())?;
+        Ok(serde_json::from_slice::<(IgnoredAny, Start)>(json).map_err(Error::failed)?.1)
+    }
+
+    /// Sends the outcome of a call.
+    pub fn answer(&mut self, outcome: Result<impl Serialize>) -> io::Result<()> {
+        let answer: Answer<_> =
+            outcome.map_err(|error| (error.message, error.kind == ErrorKind::Input));
+        self.send(&answer)
+    }
+
+    pub(crate) fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        self.send_with(|out| postcard::to_io(message, out).map(drop).map_err(io::Error::other))
+    }
+
+    /// Waits for the next message.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        postcard::from_bytes(self.receive_bytes()?).map_err(io::Error::other)
+    }
+
+    fn send_with(&mut self, write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> io::Result<()> {
+        self.buffer.clear();
+        self.buffer.resize(LENGTH_BYTES, 0);
+        write(&mut self.buffer)?;
+        let len = (self.buffer.len() - LENGTH_BYTES) as u64;
+        self.buffer[..LENGTH_BYTES].copy_from_slice(&len.to_le_bytes());
+        self.socket.get_mut().write_all(&self.buffer)
+    }
+
+    fn receive_bytes(&mut self) -> io::Result<&[u8]> {
+        let mut len = [0; LENGTH_BYTES];
+        self.socket.read_exact(&mut len)?;
+        self.buffer.clear();
+        self.socket.by_ref().take(u64::from_le_bytes(len)).read_to_end(&mut self.buffer)?;
+        Ok(&self.buffer)
+    }
+}

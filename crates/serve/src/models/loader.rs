@@ -1,0 +1,174 @@
+//! Loads the first model, and with `--follow` each newer one. A model is taken only when it has been
+//! checked and its workers are ready, so the earlier one serves until then.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gradhive_core::{Error, Result, quoted};
+use gradhive_process::{say_without_waiting, spawn_yielding};
+use gradhive_score::{Program, Weights};
+use gradhive_storage::{JobFolder, Saved};
+
+use super::{Models, Pool};
+
+const POLL: Duration = Duration::from_millis(200);
+/// A model that was refused is tried again, since it may only have been half copied. The wait doubles up to this.
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+type FindProgram = Box<dyn Fn(&Saved) -> Result<Program> + Send>;
+
+pub(crate) struct Loader {
+    folder: PathBuf,
+    models: Arc<Models>,
+    find_program: FindProgram,
+    /// The digest of the weights that are being served.
+    served: Option<String>,
+    refused: Option<Refused>,
+    /// The last warning, which is not repeated.
+    told: Option<Error>,
+}
+
+/// Weights that could not be taken.
+struct Refused {
+    digest: String,
+    wait: Duration,
+    retry_at: Instant,
+}
+
+impl Loader {
+    pub(crate) fn new(folder: PathBuf, models: Arc<Models>, find_program: FindProgram) -> Self {
+        Self { folder, models, find_program, served: None, refused: None, told: None }
+    }
+
+    /// Returns only if the first model can't be served.
+    pub(crate) fn run(mut self) -> Error {
+        let pause = JobFolder::new(&self.folder).poll_interval(POLL);
+        if let Err(error) = self.load_first(pause) {
+            return error;
+        }
+        loop {
+            std::thread::sleep(pause);
+            let pool = self.models.current().expect("the first model has been loaded");
+            if let Err(error) = self.look_again(&pool) {
+                let outcome = match pool.is_sound() {
+                    true => format!("still serving version {}", pool.model_version()),
+                    false => "no model is being served".to_owned(),
+                };
+                self.warn(error.within(outcome));
+            }
+        }
+    }
+
+    fn warn(&mut self, error: Error) {
+        if self.told.as_ref() != Some(&error) {
+            say_without_waiting(&format!("warning: {error}"));
+            self.told = Some(error);
+        }
+    }
+
+    fn find(&self) -> Result<Option<Saved>> {
+        match self.models.options.follow {
+            true => Saved::to_follow(&self.folder),
+            false => Saved::to_score(&self.folder).map(Some),
+        }
+    }
+
+    fn load_first(&mut self, pause: Duration) -> Result<()> {
+        let mut wait = pause;
+        loop {
+            let why = match self.find() {
+                Ok(Some(saved)) => {
+                    let program = (self.find_program)(&saved)?;
+                    // It builds its model while the weights are checked.
+                    let first = program.start(0)?;
+                    match Weights::open(&saved) {
+                        Ok(weights) => {
+                            self.begin(Pool::start(&self.models, (program, first), weights)?);
+                            self.announce(&saved);
+                            return Ok(());
+                        }
+                        Err(error) => {
+                            wait = LONGEST_RETRY.min(2 * wait);
+                            error
+                        }
+                    }
+                }
+                Ok(None) => Error::input(format!(
+                    "{} has no export or checkpoint yet",
+                    self.folder.display()
+                )),
+                Err(error) => error,
+            };
+            // A job that is followed may yet save a sound model.
+            if !self.models.options.follow {
+                return Err(why);
+            }
+            self.warn(why.within("waiting for a model"));
+            std::thread::sleep(wait);
+        }
+    }
+
+    /// Takes the folder's model if it is another than the `pool` has, or if that one's files have been written to.
+    fn look_again(&mut self, pool: &Pool) -> Result<()> {
+        let is_whole = pool.weights().files.check_unchanged().is_ok();
+        if is_whole && !self.models.options.follow {
+            return Ok(());
+        }
+        let Some(saved) = self.find()? else { return Ok(()) };
+        let digest = saved.digest();
+        let refused = self.refused.as_ref().filter(|refused| refused.digest == digest);
+        if (is_whole && self.served.as_ref() == Some(&digest))
+            || refused.is_some_and(|own| Instant::now() < own.retry_at)
+        {
+            return Ok(());
+        }
+        let wait = refused.map_or(POLL, |refused| LONGEST_RETRY.min(2 * refused.wait));
+        self.replace(pool, saved.into()).inspect_err(|_| {
+            self.models.metrics.refused_models.inc();
+            self.refused = Some(Refused { digest, wait, retry_at: Instant::now() + wait });
+        })
+    }
+
+    fn replace(&mut self, pool: &Pool, saved: Arc<Saved>) -> Result<()> {
+        let opened = saved.clone();
+        let weights = spawn_yielding(move || Weights::open_on(&opened, 1))
+            .join()
+            .expect("a check doesn't panic")?;
+        let earlier = if pool.program().fits(saved.model()) {
+            pool.warm(&weights)?;
+            pool.switch_to(weights)
+        } else {
+            let program = (self.find_program)(&saved)?;
+            let first = program.start(0)?;
+            let next = Pool::start(&self.models, (program, first), weights)?;
+            next.warm(&next.weights())?;
+            self.begin(next);
+            pool.weights()
+        };
+        self.announce(&saved);
+        // Closing a large file that has been removed frees all its pages, which takes long.
+        spawn_yielding(move || drop(earlier));
+        Ok(())
+    }
+
+    fn begin(&self, pool: Pool) {
+        if !pool.behaviour().scores_records_apart {
+            say_without_waiting(
+                "note: each request is scored by itself, since the model was not seen to give a record \
+                 the same score whichever others are in its batch",
+            );
+        }
+        *self.models.current.lock() = Some(pool.into());
+    }
+
+    fn announce(&mut self, saved: &Saved) {
+        (self.served, self.refused, self.told) = (Some(saved.digest()), None, None);
+        self.models.metrics.note_new_weights();
+        let (version, name) = (saved.model().model_version, quoted(&self.models.options.name));
+        say_without_waiting(&format!(
+            "serving version {version} as {name}, from {}",
+            saved.folder().display()
+        ));
+    }
+}
