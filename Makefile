@@ -25,12 +25,15 @@ TEST_DIST := $(BIN)/test-dist
 MANYLINUX_DIST := $(BIN)/manylinux-dist
 PYTHON_ENV := $(abspath $(BIN))/python
 INTEGRATIONS_ENV := $(abspath $(BIN))/integrations
+# The clients of `gradhive serve` that are tested. They need different versions of protobuf.
+CLIENTS := kserve tritonclient
+TRITON_ENV := $(abspath $(BIN))/triton
 PYTEST := "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
 # The Rust tests that train on real data for minutes. `make test-scores` runs them.
 SCORES := examples::frappe examples::fashion_mnist
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build check-machine libtorch demo wheel manylinux-wheel test-wheel test-torches test-git-install python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-allreduce bench-rendezvous ctr-data gpu-check install
+.PHONY: build check-machine libtorch demo wheel manylinux-wheel test-wheel test-torches test-git-install python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz fuzz-requests bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-serve bench-allreduce bench-rendezvous ctr-data gpu-check install
 
 build: check-machine libtorch
 	cargo build $(CARGO_FLAGS)
@@ -70,7 +73,7 @@ test-wheel: build
 	GRADHIVE_WHEEL_FOR_TESTS=1 $(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(TEST_DIST)" .
 
 python-env: test-wheel
-	scripts/install_python.sh $(TORCH_PYTHON) "$(PYTHON_ENV)" "$(TEST_DIST)" scripts/python-requirements.txt
+	scripts/install_python.sh $(TORCH_PYTHON) "$(PYTHON_ENV)" scripts/python-requirements.txt "$(TEST_DIST)"
 
 # Many tests spend their time waiting for a timeout, so more of them run at once than there are cores.
 test: build test-tools test-python
@@ -102,7 +105,8 @@ test-git-install: libtorch
 	scripts/test_beside_torch.sh "$(PYTHON)" newest "$(abspath $(BIN))" "git+file://$(CURDIR)"
 
 integrations-env: test-wheel
-	scripts/install_python.sh $(TORCH_PYTHON) "$(INTEGRATIONS_ENV)" "$(TEST_DIST)" scripts/integration-requirements.txt
+	scripts/install_python.sh $(TORCH_PYTHON) "$(INTEGRATIONS_ENV)" scripts/integration-requirements.txt "$(TEST_DIST)"
+	$(foreach client,$(CLIENTS),scripts/install_python.sh $(TORCH_PYTHON) "$(abspath $(BIN))/$(client)" scripts/$(client)-requirements.txt &&) true
 
 # ONLY picks tests as pytest's -k does. Horovod takes minutes to compile, so it is left alone unless it may be picked.
 test-integrations: integrations-env test-tools
@@ -131,7 +135,7 @@ lint: libtorch
 	"$(LINT_ENV)/bin/ruff" format --check .
 	"$(LINT_ENV)/bin/ruff" check .
 	"$(LINT_ENV)/bin/mypy" scripts benches/peers examples/daily examples/tutorial
-	"$(LINT_ENV)/bin/mypy" benches/*.py
+	"$(LINT_ENV)/bin/mypy" benches/*.py benches/serving
 
 chaos: python-env
 	$(WITH_PYTHON) GRADHIVE_CHAOS_SEEDS=$(SEEDS) cargo test $(CARGO_FLAGS) --test system chaos -- --nocapture
@@ -149,6 +153,11 @@ fuzz: libtorch
 	RUSTC_WORKSPACE_WRAPPER="$(CURDIR)/scripts/rustc_for_fuzzing.sh" cargo build $(CARGO_FLAGS) --example fuzz --features gradhive-data/fuzz
 	mkdir -p "$(BIN)/corpus"
 	"$(BIN)/examples/fuzz" -max_total_time=$(SECONDS) -timeout=10 -artifact_prefix="$(BIN)/" "$(BIN)/corpus" tests/data/samples $(ARGS)
+
+fuzz-requests: libtorch
+	RUSTC_WORKSPACE_WRAPPER="$(CURDIR)/scripts/rustc_for_fuzzing.sh" cargo build $(CARGO_FLAGS) --example $@ --features gradhive-serve/fuzz
+	mkdir -p "$(BIN)/request-corpus"
+	"$(BIN)/examples/$@" -max_total_time=$(SECONDS) -timeout=10 -artifact_prefix="$(BIN)/" "$(BIN)/request-corpus" $(ARGS)
 
 bench: python-env
 	$(WITH_PYTHON) $(TORCH_PYTHON) benches/compare.py "$(BIN)" $(ARGS)
@@ -178,6 +187,11 @@ bench-rendezvous: build
 
 bench-watched: ctr-data python-env
 	$(WITH_PYTHON) $(TORCH_PYTHON) benches/watched.py "$(BIN)" "$(BIN)/ctr.csv" $(ARGS)
+
+bench-serve: ctr-data python-env
+	scripts/install_python.sh $(TORCH_PYTHON) "$(TRITON_ENV)" scripts/triton-requirements.txt
+	$(WITH_PYTHON) unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh \
+		"$(TRITON_ENV)/bin/python" benches/serve.py "$(BIN)" "$(BIN)/ctr.csv" $(ARGS)
 
 # With PROGRAMS=FOLDER it builds and installs nothing, and $(PYTHON) must have torch.
 gpu-check: $(if $(PROGRAMS),,build)

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Usage: install_python.sh TORCH_PYTHON FOLDER WHEELS REQUIREMENTS
-# Makes an environment in which the Python package is tested, with the wheel in WHEELS. It borrows
+# Usage: install_python.sh TORCH_PYTHON FOLDER REQUIREMENTS [WHEELS]
+# Makes an environment for tests or benchmarks, with the wheel in WHEELS if that is given. It borrows
 # the torch of TORCH_PYTHON, which is gigabytes.
 set -euo pipefail
-torch_python=$1 venv=$2 wheels=$3 requirements=$4
+torch_python=$1 venv=$2 requirements=$3 wheels=${4:-}
 
 if ! cmp -s "$requirements" "$venv/complete"; then
     "$torch_python" -m venv --clear "$venv"
@@ -12,4 +12,4 @@ if ! cmp -s "$requirements" "$venv/complete"; then
     "$venv/bin/pip" install --quiet -r "$requirements"
     cp "$requirements" "$venv/complete"
 fi
-"$venv/bin/pip" install --quiet --no-deps --force-reinstall "$wheels"/gradhive-*.whl
+[[ -z $wheels ]] || "$venv/bin/pip" install --quiet --no-deps --force-reinstall "$wheels"/gradhive-*.whl

@@ -12,6 +12,7 @@ mod matrix;
 mod operands;
 mod product;
 mod room;
+mod runs;
 mod simd;
 mod tile;
 

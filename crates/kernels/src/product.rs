@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use crate::matrix::{Matrix, pieces};
-use crate::operands::Product;
+use crate::operands::{Base, Product};
+use crate::runs::{Run, runs};
 use crate::simd::{Cpu, Routine, Simd};
 use crate::tile::{Panel, Tile};
 
@@ -144,39 +145,66 @@ struct Dense<'a>(Product<'a>);
 impl Routine for Dense<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
+        let runs = match self.0.base {
+            // Each row has sums of its own from the start.
+            Base::Target => vec![Run { rows: 0..self.0.left.rows(), shared: 0 }],
+            _ => runs(self.0.left),
+        };
         // The sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
-        by_panels!(dense(simd, self.0), S, S::LANES / 4, [1 2 3 4]);
+        by_panels!(dense((simd, &runs), self.0), S, S::LANES / 4, [1 2 3 4]);
     }
 }
 
 #[inline(always)]
-fn dense<S: Simd, const N: usize>(simd: S, product: &mut Product, columns: Range<usize>) {
-    let (rows, depth) = (product.left.rows(), product.left.columns);
+fn dense<S: Simd, const N: usize>(
+    (simd, runs): (S, &[Run]),
+    product: &mut Product,
+    columns: Range<usize>,
+) {
+    let depth = product.left.columns;
     let mut panel = Panel::<S, N>::new(simd, columns, depth.min(DENSE_DEPTH));
     for depths in pieces(depth, DENSE_DEPTH) {
-        panel.fill(product.right, depths);
-        for top in (0..rows / DENSE_ROWS).map(|tile| tile * DENSE_ROWS) {
-            dense_tile::<S, N, DENSE_ROWS>(&panel, product, top);
-        }
-        for top in rows - rows % DENSE_ROWS..rows {
-            dense_tile::<S, N, 1>(&panel, product, top);
+        panel.fill(product.right, depths.clone());
+        for Run { rows, shared } in runs {
+            let shared = shared.saturating_sub(depths.start).min(panel.depth());
+            let mut first = Tile::<S, N, 1>::begin(&panel, product, rows.start);
+            for place in 0..shared {
+                // SAFETY: it is one of the panel's.
+                unsafe { first.add(&panel, place) };
+            }
+            let (head_start, mut top) = ((&first, shared), rows.start);
+            while top < rows.end {
+                top += match rows.end - top {
+                    DENSE_ROWS.. => {
+                        dense_tile::<S, N, DENSE_ROWS>(&panel, product, top, head_start)
+                    }
+                    4.. => dense_tile::<S, N, 4>(&panel, product, top, head_start),
+                    _ => dense_tile::<S, N, 1>(&panel, product, top, head_start),
+                };
+            }
         }
     }
 }
 
-/// `ROWS` rows of the target, from `top`.
+/// Does `ROWS` rows of the target, from `top`, and returns their number. `first` has their sums over
+/// the `shared` places.
 #[inline(always)]
 fn dense_tile<S: Simd, const N: usize, const ROWS: usize>(
     panel: &Panel<S, N>,
     product: &mut Product,
     top: usize,
-) {
+    (first, shared): (&Tile<S, N, 1>, usize),
+) -> usize {
     let mut tile = Tile::<S, N, ROWS>::begin(panel, product, top);
-    for place in 0..panel.depth() {
+    if shared > 0 {
+        tile.copy_sums(first);
+    }
+    for place in shared..panel.depth() {
         // SAFETY: it is one of the panel's.
         unsafe { tile.add(panel, place) };
     }
     tile.end(panel, product, top);
+    ROWS
 }
 
 #[cfg(test)]
@@ -184,7 +212,6 @@ mod tests {
     use gradhive_core::random::{Purpose, Rng};
 
     use super::*;
-    use crate::operands::Base;
 
     /// Of which about `zeros` in ten are zero.
     fn random(rng: &mut Rng, len: usize, zeros: usize) -> Vec<f32> {
@@ -198,9 +225,16 @@ mod tests {
         for seed in 0..400 {
             let mut rng = Rng::new(seed, Purpose::Minibatch, &[]);
             let deepest = if seed % 10 == 0 { 1100 } else { 140 };
-            let [rows, depth, columns] = [15, deepest, 320].map(|most| 1 + rng.below(most));
+            let [rows, depth, columns] =
+                [if seed % 4 < 2 { 50 } else { 15 }, deepest, 320].map(|most| 1 + rng.below(most));
             let (zeros, relu) = (rng.below(11), rng.below(2) == 0);
-            let left = random(&mut rng, rows * depth, zeros);
+            let mut left = random(&mut rng, rows * depth, zeros);
+            let least_shared = rng.below(depth + 1);
+            for row in (1..rows).filter(|_| seed % 4 < 2) {
+                let shared =
+                    if rng.below(15) == 0 { 0 } else { depth.min(least_shared + rng.below(20)) };
+                left.copy_within((row - 1) * depth..(row - 1) * depth + shared, row * depth);
+            }
             let [right, bias, held] =
                 [depth * columns, columns, rows * columns].map(|len| random(&mut rng, len, 0));
             let base = [Base::Zeros, Base::Row(&bias), Base::Target][rng.below(3)];

@@ -92,6 +92,12 @@ impl<'a, S: Simd, const N: usize, const ROWS: usize> Tile<'a, S, N, ROWS> {
         Self { sums, factors }
     }
 
+    /// Gives each row the sums of the `other` tile's one row.
+    #[inline(always)]
+    pub(crate) fn copy_sums(&mut self, other: &Tile<S, N, 1>) {
+        self.sums = [other.sums[0]; ROWS];
+    }
+
     /// # Safety
     /// `panel` is the one that it began with, and has a row at `place`.
     #[inline(always)]

@@ -41,6 +41,15 @@ impl Ids {
         self.ends.push(self.values.len() as u32);
     }
 
+    /// Adds a record like the last, which [`Self::push_list`] has added.
+    #[doc(hidden)]
+    pub fn repeat_last_list(&mut self) {
+        let last = self.span(self.ends.len() - 1);
+        self.values.extend_from_within(last.clone());
+        self.weights.extend_from_within(last);
+        self.ends.push(self.values.len() as u32);
+    }
+
     /// The number of records.
     pub fn records(&self) -> usize {
         if self.ends.is_empty() { self.values.len() } else { self.ends.len() }

@@ -6,7 +6,6 @@
 mod batch;
 mod dates;
 mod hash;
-mod raw;
 mod scaler;
 mod schema;
 mod spelling;
@@ -26,6 +25,8 @@ pub mod metrics;
 pub mod partition;
 #[doc(hidden)]
 pub mod prefetch;
+#[doc(hidden)]
+pub mod raw;
 #[doc(hidden)]
 pub mod spec;
 #[doc(hidden)]

@@ -5,6 +5,7 @@ mod copies;
 mod elastic;
 mod lifecycle;
 mod security;
+mod serving;
 mod space;
 
 /// It runs until it is stopped, and leaves the cores to other tests.

@@ -113,6 +113,15 @@ impl Source {
         })
     }
 
+    /// Whether each column that it reads passes `test`.
+    pub(super) fn reads_only(&self, test: &impl Fn(usize) -> bool) -> bool {
+        match &self.kind {
+            Kind::Cross(parts) => parts.iter().all(|part| part.reads_only(test)),
+            Kind::List { weights: Some((weights, _)), .. } => test(self.column) && test(*weights),
+            _ => test(self.column),
+        }
+    }
+
     /// The id of a feature that has one for each record.
     #[inline(always)]
     fn id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {

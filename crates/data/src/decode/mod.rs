@@ -135,12 +135,32 @@ impl Decoder {
 
     /// Appends `row` to `out`. After an error, `out` is of no use.
     pub(crate) fn decode(&mut self, row: &Row, out: &mut Decoded) -> Result<(), String> {
+        self.decode_repeating(row, out, &[])
+    }
+
+    /// For each feature that is a list, whether all the columns that it reads pass `is_shared`.
+    pub(crate) fn shared_lists(&self, is_shared: &impl Fn(usize) -> bool) -> Vec<bool> {
+        self.lists.iter().map(|source| source.reads_only(is_shared)).collect()
+    }
+
+    /// As [`Self::decode`], but each list that is `repeated` is copied from the last record of `out`.
+    #[inline]
+    pub(crate) fn decode_repeating(
+        &mut self,
+        row: &Row,
+        out: &mut Decoded,
+        repeated: &[bool],
+    ) -> Result<(), String> {
         let Decoded { singles, rest: out } = out;
         for (feature, source) in self.schema.dense.iter().zip(&mut self.dense) {
             source.decode(feature, row, &mut out.dense)?;
         }
         self.push_single_ids(row, singles)?;
-        for (source, ids) in self.lists.iter().zip(&mut out.sparse) {
+        for (number, (source, ids)) in self.lists.iter().zip(&mut out.sparse).enumerate() {
+            if repeated.get(number) == Some(&true) {
+                ids.repeat_last_list();
+                continue;
+            }
             source.list(row, &mut self.scratch, &mut self.list)?;
             ids.push_list(self.list.iter().copied());
         }

@@ -6,6 +6,7 @@ mod labels;
 mod libsvm;
 mod numbers;
 mod predicting;
+mod requests;
 mod roles;
 mod skipping;
 mod tables;

@@ -63,10 +63,10 @@ impl Pool {
             gradhive_data::predictions(schema, &[]).into_iter().map(|(name, _)| name).collect();
         let (mut first, timeout) = (first.wait()?, options.model_timeout.0);
         first.set_timeout(timeout)?;
+        first.warm(&weights)?;
         first.switch_to(&weights)?;
         // If made-up records kill it, another takes its place.
         let behaviour = first.probe(&weights).unwrap_or_default();
-        let _ = first.warm(&weights);
         let others = (1..options.workers()).map(|_| None);
         let shared = Arc::new(Shared {
             scorers: [Some(first)].into_iter().chain(others).map(Mutex::new).collect(),

@@ -14,6 +14,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::search::{Directory, DirectoryBuilder};
 use super::{DensePart, FileName, Layout, RowsPart, Stamp, check_unchanged};
 use crate::checkpoint::{Checkpoint, Part};
 use crate::export::{Export, FileEntry, damaged, unreadable};
@@ -101,7 +102,8 @@ impl WeightFiles {
                 let count = checked.header.info(&ids).map_or(0, |info| info.shape.iter().product());
                 let ids = checked.find(&ids, Dtype::I64, &[count])?;
                 let rows = checked.find(&rows, Dtype::F32, &[count, table.width])?;
-                parts.push(RowsPart { file, partitions: checked.partitions(&ids)?, ids, rows });
+                let (directory, partitions) = checked.survey(&ids)?;
+                parts.push(RowsPart { file, ids, rows, directory, partitions });
             }
             all.add_file(checked.file, checked.stamp, checked.path);
         }
@@ -141,8 +143,16 @@ impl WeightFiles {
                         let row = &values[place * stride..][..spec.tables[table].width];
                         rows.end = write(bytemuck::cast_slice(row))?.end;
                     }
-                    let partitions = partition..partition + 1;
-                    all.layout.tables[table].push(RowsPart { file: 0, ids, rows, partitions });
+                    let mut directory = DirectoryBuilder::new(sorted.len());
+                    sorted.into_iter().for_each(|id| directory.add(id));
+                    let (directory, partitions) = (directory.finish(), partition..partition + 1);
+                    all.layout.tables[table].push(RowsPart {
+                        file: 0,
+                        ids,
+                        rows,
+                        directory,
+                        partitions,
+                    });
                 }
                 Part::Candidates { .. } => {}
             }
@@ -204,19 +214,21 @@ impl CheckedFile {
         Ok(self.data_offset + start..self.data_offset + end)
     }
 
-    /// The partitions of the `ids`. gradhive gives each file a run of them, so that a row is sought
-    /// in one file alone, but the format doesn't promise that.
-    fn partitions(&self, ids: &Range<usize>) -> Result<Range<usize>> {
+    /// The directory of the `ids`, and their partitions. gradhive gives each file a run of those, so
+    /// that a row is sought in one file alone, but the format doesn't promise that.
+    fn survey(&self, ids: &Range<usize>) -> Result<(Directory, Range<usize>)> {
+        let mut directory = DirectoryBuilder::new(ids.len() / size_of::<i64>());
         let (mut piece, mut first, mut end) = (vec![0; PIECE_BYTES], PARTITIONS, 0);
         for offset in ids.clone().step_by(PIECE_BYTES) {
             let piece = &mut piece[..PIECE_BYTES.min(ids.end - offset)];
             self.file.read_exact_at(piece, offset as u64).map_err(|e| unreadable(&self.path, e))?;
             for &id in piece.as_chunks().0 {
+                directory.add(i64::from_le_bytes(id));
                 let partition = partition_of(u64::from_le_bytes(id));
                 (first, end) = (first.min(partition), end.max(partition + 1));
             }
         }
-        Ok(first.min(end)..end)
+        Ok((directory.finish(), first.min(end)..end))
     }
 }
 

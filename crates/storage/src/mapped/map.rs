@@ -8,7 +8,6 @@ use gradhive_model::lookup::Lookup;
 use gradhive_model::prefetch::prefetch;
 use memmap2::{Advice, Mmap, UncheckedAdvice};
 
-use super::search::find_all;
 use super::{Layout, check_unchanged};
 
 /// The kernel maps this much of the page cache at each fault.
@@ -90,7 +89,7 @@ impl MappedWeights {
             let (map, span): (_, Range<usize>) =
                 (&self.maps[part.file], lookup.span(part.partitions.clone()));
             let (ids, stored) = (map[part.ids.clone()].as_chunks().0, &map[part.rows.clone()]);
-            find_all(ids, &lookup.ids[span.clone()], |wanted, place| {
+            part.directory.find_all(ids, &lookup.ids[span.clone()], |wanted, place| {
                 sources[span.start + wanted] = Some(&stored[place * row_bytes..][..row_bytes]);
             });
         }

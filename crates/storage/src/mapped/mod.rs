@@ -76,6 +76,7 @@ struct RowsPart {
     /// In bytes.
     ids: Range<usize>,
     rows: Range<usize>,
+    directory: search::Directory,
     /// It has no id outside these.
     partitions: Range<usize>,
 }
