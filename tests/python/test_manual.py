@@ -15,7 +15,8 @@ from conftest import ROOT, run
 
 # In order, since later pages use the files and the jobs of earlier ones.
 PAGES = """
-    tutorial training evaluation data models predicting recovery allreduce cluster python notebooks
+    tutorial training evaluation data models predicting serving
+    recovery allreduce cluster python notebooks
 """
 MAKE_LOG = ROOT / "examples/tutorial/make_log.py"
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*?) -->\n)?```(\w*)\n(.*?)^```", re.M | re.S)
