@@ -40,8 +40,15 @@ def main() -> None:
 
         def train(job: str, file: Path, *flags: str) -> None:
             """It returns at once if the job has succeeded before."""
-            command = [programs / "gradhive", "train", HERE / "ctr.toml", f"--job-dir={folder / job}"]
-            subprocess.run([*command, f"--training-data={file}", *flags], check=True, capture_output=True)
+            command = [
+                programs / "gradhive",
+                "train",
+                HERE / "ctr.toml",
+                f"--job-dir={folder / job}",
+            ]
+            subprocess.run(
+                [*command, f"--training-data={file}", *flags], check=True, capture_output=True
+            )
 
         train("ctr", data)
         if {"race", "python"} & set(args.parts):

@@ -63,7 +63,9 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         ids, dense = zip(*map(self._matrices, requests))
-        inputs = (torch.from_numpy(np.ascontiguousarray(np.concatenate(own))) for own in (ids, dense))
+        inputs = (
+            torch.from_numpy(np.ascontiguousarray(np.concatenate(own))) for own in (ids, dense)
+        )
         scores, end, replies = self.model(*inputs).numpy()[:, None], 0, []
         for own in ids:
             end += len(own)

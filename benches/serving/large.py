@@ -69,11 +69,18 @@ def run(programs: Path, folder: Path) -> None:
                 time.sleep(0.1)
             lengths.append(time.monotonic() - start - CALM_S)
             replies = load.finish(sending)
-            assert list(replies.statuses) == [200] and lengths[-1] < 2 * CALM_S, (replies.statuses, lengths)
+            assert list(replies.statuses) == [200] and lengths[-1] < 2 * CALM_S, (
+                replies.statuses,
+                lengths,
+            )
             calm.append(replies.between(0.5, CALM_S))
             # With the time in which the earlier model is let go.
             swapping.append(replies.between(CALM_S, CALM_S + lengths[-1] + 0.5))
     before, during = _joined(calm), _joined(swapping)
-    print(f"At {per_s:,.0f} requests/s, which is half its capacity, a swap takes {np.median(lengths):.1f} s.")
-    print(f"p99 is {before.ms(99):.2f} ms when calm and {during.ms(99):.2f} ms during {SWAPS} swaps.")
+    print(
+        f"At {per_s:,.0f} requests/s, which is half its capacity, a swap takes {np.median(lengths):.1f} s."
+    )
+    print(
+        f"p99 is {before.ms(99):.2f} ms when calm and {during.ms(99):.2f} ms during {SWAPS} swaps."
+    )
     print(f"No request failed, and its processes held at most {memory:.0f} MB of anonymous memory.")

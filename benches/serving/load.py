@@ -24,7 +24,10 @@ def candidates(count: int) -> list[Columns]:
     whole = dict(zip(ctr_data.COLUMNS[1:], [*chunk.dense.T, *chunk.ids.T]))
     starts = range(0, len(chunk.label) - count, count)
     return [
-        {name: own[start:][: 1 if name in USER_COLUMNS else count, None] for name, own in whole.items()}
+        {
+            name: own[start:][: 1 if name in USER_COLUMNS else count, None]
+            for name, own in whole.items()
+        }
         for start in starts[:2000]
     ]
 
@@ -68,7 +71,9 @@ def as_tensors(columns: Columns) -> bytes:
 
 def as_objects(columns: Columns) -> bytes:
     """In plain JSON."""
-    values = {name: json.loads(f"[{','.join(map(str, own.flat))}]") for name, own in columns.items()}
+    values = {
+        name: json.loads(f"[{','.join(map(str, own.flat))}]") for name, own in columns.items()
+    }
     context = {name: values.pop(name)[0] for name in USER_COLUMNS}
     instances = [dict(zip(values, record)) for record in zip(*values.values())]
     body = json.dumps({"context": context, "instances": instances}, separators=(",", ":"))

@@ -83,7 +83,11 @@ class Race:
         np.testing.assert_allclose(found, expected, atol=1e-5, rtol=0)
 
     def _batch_rows_per_s(self, data: Path, workers: int) -> float:
-        flags = [f"--model={self._folder}/ctr", f"--prediction-data={data}", f"--num-workers={workers}"]
+        flags = [
+            f"--model={self._folder}/ctr",
+            f"--prediction-data={data}",
+            f"--num-workers={workers}",
+        ]
         command = [str(self._programs / "gradhive"), "predict", f"--output={self._folder}/out.csv"]
         start = time.monotonic()
         subprocess.run([*command, *flags], check=True, capture_output=True)
@@ -99,7 +103,13 @@ class Race:
 
         # Its batcher needs all of a request's tensors to have the same first dimension.
         forms = [(shared, 0), (repeated, 400)]
-        peer = self._tune([self._triton(form, count, batch) for form, batch in forms for count in (cores, cores + 1)])
+        peer = self._tune(
+            [
+                self._triton(form, count, batch)
+                for form, batch in forms
+                for count in (cores, cores + 1)
+            ]
+        )
         helped = self._tune([self._triton(packed, cores, batch) for batch in (0, 400, 1600)])
         own = self._gradhive("gradhive", "ctr", as_tensors)
         entrants = [
@@ -121,7 +131,9 @@ class Race:
         print(*(entrant.row() for entrant in entrants), sep="\n")
         share = own.per_s * CANDIDATES / median(batches)
         print(f"\ngradhive is {own.per_s / peer.per_s:.2f} times Triton on the same columns.")
-        print(f"It has {share:.0%} of the {median(batches):,.0f} rows/s of `predict` on {cores} workers.")
+        print(
+            f"It has {share:.0%} of the {median(batches):,.0f} rows/s of `predict` on {cores} workers."
+        )
 
         print("\nOn one connection:\n")
         print("| Server | Requests/s | p50 ms | p99 ms |\n|---|---|---|---|")

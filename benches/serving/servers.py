@@ -51,7 +51,9 @@ def running(
     """Gives the server's process id, once it has answered the `first` request."""
     with log.open("w") as output:
         environment = {**os.environ, **variables}
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment)
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=output, stderr=output, env=environment
+        )
     try:
         while ask(first)[0] != 200:
             if process.poll() is not None:
@@ -68,7 +70,9 @@ def gradhive(programs: Path, model: Path, *flags: str) -> list[object]:
 
 
 @contextmanager
-def triton(folder: Path, weights: Path, sample: Columns, instances: int, batch: int) -> Iterator[int]:
+def triton(
+    folder: Path, weights: Path, sample: Columns, instances: int, batch: int
+) -> Iterator[int]:
     """Triton itself, from the `pytriton` package, for requests like `sample`.
 
     With a `batch` above 0, its dynamic batcher joins up to that many records.
@@ -93,7 +97,10 @@ def triton(folder: Path, weights: Path, sample: Columns, instances: int, batch: 
         f'backend: "python" max_batch_size: {batch} {"dynamic_batching {}" if batch else ""}',
         f"instance_group {{ count: {instances} kind: KIND_CPU }}",
         f'parameters {{ key: "weights" value {{ string_value: "{weights}" }} }}',
-        *(tensor("input", name, DATATYPES[own.dtype.name], own.shape[1]) for name, own in sample.items()),
+        *(
+            tensor("input", name, DATATYPES[own.dtype.name], own.shape[1])
+            for name, own in sample.items()
+        ),
         tensor("output", "probability", "FP32", 1),
     ]
     (folder / "models/model/config.pbtxt").write_text("\n".join(config))

@@ -49,6 +49,8 @@ def run(programs: Path, folder: Path, seconds: float) -> None:
         assert servers.ask(sound[0])[0] == 200
     quarters = ", ".join(f"{own.max():.0f}" for own in np.array_split(np.array(memory), 4))
     sent = len(replies.due) / seconds
-    print(f"\nIt can take {capacity:,.0f} requests/s, and was sent {sent:,.0f} for {seconds:.0f} s.")
+    print(
+        f"\nIt can take {capacity:,.0f} requests/s, and was sent {sent:,.0f} for {seconds:.0f} s."
+    )
     print(f"It predicted {replies.per_s:,.0f} a second. The statuses were {replies.statuses}.")
     print(f"The most anonymous memory in each quarter of that time was {quarters} MB.")

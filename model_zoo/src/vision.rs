@@ -65,6 +65,7 @@ impl Filter {
 pub struct ConvNorm {
     /// Only every so many pixels go to `conv`.
     step: i64,
+    config: nn::ConvConfig,
     conv: nn::Conv2D,
     norm: nn::BatchNorm,
 }
@@ -84,6 +85,7 @@ impl ConvNorm {
         };
         Self {
             step,
+            config,
             conv: nn::conv2d(&path, inputs, outputs, filter.size, config),
             norm: nn::batch_norm2d(path / "norm", outputs, norm_config()),
         }
@@ -93,8 +95,23 @@ impl ConvNorm {
 impl ModuleT for ConvNorm {
     fn forward_t(&self, input: &Tensor, training: bool) -> Tensor {
         let maps = match self.step {
-            1 => input.apply(&self.conv),
-            step => input.slice(2, 0, None, step).slice(3, 0, None, step).apply(&self.conv),
+            1 => input.shallow_clone(),
+            step => input.slice(2, 0, None, step).slice(3, 0, None, step),
+        };
+        let nn::ConvConfig { padding, stride, groups, .. } = self.config;
+        // For a small batch, libtorch would pick another algorithm, which rounds differently. A
+        // record's score would then depend on how many others came with it.
+        let maps = if training || maps.device().is_cuda() {
+            maps.apply(&self.conv)
+        } else {
+            maps.mkldnn_convolution(
+                &self.conv.ws,
+                None::<Tensor>,
+                [padding; 2],
+                [stride; 2],
+                [1; 2],
+                groups,
+            )
         };
         normalized(&maps, &self.norm, training)
     }

@@ -44,7 +44,10 @@ def tritonclient():
         assert result.as_numpy("item").shape == (3, 32) and "r1" in str(result.get_response())
         plain = client.infer("model", inputs, headers=TOKEN).as_numpy("probability")
         assert (plain == result.as_numpy("probability")).all()
-        for given, headers, told in [(inputs[1:], TOKEN, "`user` is missing"), (inputs, {}, "token")]:
+        for given, headers, told in [
+            (inputs[1:], TOKEN, "`user` is missing"),
+            (inputs, {}, "token"),
+        ]:
             try:
                 client.infer("model", given, headers=headers)
                 raise AssertionError("it was taken")
@@ -54,7 +57,13 @@ def tritonclient():
 
 
 async def kserve():
-    from kserve import InferenceGRPCClient, InferenceRESTClient, InferInput, InferRequest, RESTConfig
+    from kserve import (
+        InferenceGRPCClient,
+        InferenceRESTClient,
+        InferInput,
+        InferRequest,
+        RESTConfig,
+    )
 
     def request(is_binary):
         inputs = [InferInput(key, list(own.shape), kind) for key, (kind, own) in TENSORS.items()]
@@ -88,6 +97,8 @@ environment = {**os.environ, "GRADHIVE_TOKEN": "hunter2"}
 with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
     try:
         assert any(line.startswith("serving") for line in server.stderr)
-        print(json.dumps(asyncio.run(kserve()) if sys.argv[1] == "kserve" else dict(tritonclient())))
+        print(
+            json.dumps(asyncio.run(kserve()) if sys.argv[1] == "kserve" else dict(tritonclient()))
+        )
     finally:
         server.kill()

@@ -68,7 +68,9 @@ def test_it_waits_for_a_job_and_then_keeps_up_with_it():
 
 def test_an_unfinished_job_is_served_at_its_best_checkpoint():
     flipped = pd.DataFrame(clicks(200, 1)).assign(click=lambda own: 1 - own["click"])
-    job = train("job", "lr", num_epochs=4, validation_data=flipped, monitor="loss", checkpoint_steps=12)
+    job = train(
+        "job", "lr", num_epochs=4, validation_data=flipped, monitor="loss", checkpoint_steps=12
+    )
     assert job.summary["exported_version"] < job.summary["model_version"]
     shutil.rmtree("job/model")
     Path("job/summary.json").unlink()

@@ -72,11 +72,18 @@ def test_every_model_scores_alike_with_unseen_ids_missing_values_and_lists(model
     if "max_steps" in keys:
         features = {"image": {"shape": [18, 18]}}
         Path("train.jsonl").write_text("\n".join(map(json.dumps, with_images(clicks(100)))))
-        keys, records = dict(keys, training_data="train.jsonl", features=features), with_images(records)
+        keys, records = (
+            dict(keys, training_data="train.jsonl", features=features),
+            with_images(records),
+        )
     job = train("job", model, **keys)
 
     Path("new.jsonl").write_text("\n".join(map(json.dumps, records)))
-    flags = ["--prediction-data=new.jsonl", "--output=out.parquet", f"--outputs={','.join(outputs)}"]
+    flags = [
+        "--prediction-data=new.jsonl",
+        "--output=out.parquet",
+        f"--outputs={','.join(outputs)}",
+    ]
     run("gradhive", "predict", "--model=job", *flags)
     expected = pyarrow.parquet.read_table("out.parquet").to_pydict()
     assert list(expected)[len(expected) - len(outputs) :] == outputs
@@ -149,7 +156,9 @@ def test_each_type_of_arrows_scores_as_its_parquet_file_does():
     found = model.predict(pa.concat_tables([table[3:50], table[50:50], table[50:]]))
     assert found.equals(model.predict("table.parquet"))
     assert found.equals(model.predict(table[3:], num_workers=2))
-    assert not any(own["share"] for own in json.loads(found.schema.metadata[b"skew"])["unseen_ids"].values())
+    assert not any(
+        own["share"] for own in json.loads(found.schema.metadata[b"skew"])["unseen_ids"].values()
+    )
     frame = table[3:].drop_columns("view").to_pandas().assign(view=words[3:])
     assert model.predict(frame)["probability"].tolist() == found["probability"].to_pylist()
 
@@ -162,7 +171,9 @@ def test_a_models_process_is_kept_replaced_and_never_shared_with_a_fork():
 
     def one_by_one():
         rows = (table[row : row + 1] for row in range(len(table)))
-        np.testing.assert_allclose([model.predict(own).iat[0, 0] for own in rows], expected, atol=1e-6)
+        np.testing.assert_allclose(
+            [model.predict(own).iat[0, 0] for own in rows], expected, atol=1e-6
+        )
 
     fork = multiprocessing.get_context("fork").Process(target=one_by_one)
     fork.start()

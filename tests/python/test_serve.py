@@ -42,7 +42,12 @@ def test_a_bad_request_is_told_its_field_and_its_record(built_in):
     cases = [
         (PREDICT, [RECORD, misspelt], 400, "record 2 (index 1): column `item` is missing"),
         (PREDICT, [misspelt], 400, "`itme`"),
-        (PREDICT, [RECORD, {**RECORD, "x": "much"}], 400, "record 2 (index 1): `much` in column `x`"),
+        (
+            PREDICT,
+            [RECORD, {**RECORD, "x": "much"}],
+            400,
+            "record 2 (index 1): `much` in column `x`",
+        ),
         (PREDICT, [{**RECORD, "x": [1, 2]}], 400, "column `x` holds a list"),
         (PREDICT, [{**RECORD, "x": 1e99}], 400, "column `x` holds 1e99"),
         (PREDICT, [{**RECORD, "user": {"a": 1}}], 400, "column `user` is of type nested object"),
@@ -164,7 +169,10 @@ def test_a_worker_that_hangs_or_is_killed_is_replaced_and_none_outlives_the_serv
 
 def test_a_signal_lets_requests_finish_and_tells_clients_to_leave(touchy):
     with serving(touchy, OWN) as server, ThreadPoolExecutor(2) as threads:
-        idle, (worker,) = socket.create_connection(("127.0.0.1", server.port)), children(server.process.pid)
+        idle, (worker,) = (
+            socket.create_connection(("127.0.0.1", server.port)),
+            children(server.process.pid),
+        )
         replies, kept = hold(server, threads, [RECORD]), server.connect()
         kept.request("POST", PREDICT, json.dumps({"instances": [RECORD]}))
         wait_until(lambda: server.metric("queue_places") == 3)
@@ -206,7 +214,16 @@ def test_beyond_loopback_it_needs_tls_and_a_token(built_in):
     with serving(built_in, "--tls-dir=certs", GRADHIVE_TOKEN="hunter2") as server:
 
         def status(path, *flags):
-            curl = ["curl", "-s", "--noproxy", "*", "--cacert", "certs/ca.crt", "-w", "%{http_code}"]
+            curl = [
+                "curl",
+                "-s",
+                "--noproxy",
+                "*",
+                "--cacert",
+                "certs/ca.crt",
+                "-w",
+                "%{http_code}",
+            ]
             url = f"https://127.0.0.1:{server.port}{path}"
             return subprocess.run([*curl, url, *flags], capture_output=True).stdout[-3:].decode()
 

@@ -81,7 +81,7 @@ pub(crate) fn pack_truth(truth: bool, out: &mut Vec<u8>) {
 }
 
 impl<'a> Value<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pack(self, out: &mut Vec<u8>) {
         let mut put = |tag: u8, bytes: &[u8]| {
             out.push(tag);
@@ -99,7 +99,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn unpack(packed: &'a [u8]) -> Self {
         match *packed {
             [b'T', ref text @ ..] => Self::Text(text),

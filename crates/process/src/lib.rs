@@ -33,4 +33,6 @@ pub use logging::{
 pub use marked::{Marked, find_marked, is_live_leader, kill_orphans, mark};
 pub use probe::{MetricsSnapshot, Probe, bytes_until_killed};
 pub use signals::Signals;
-pub use tuning::{advise_huge_pages, skip_library_destructors, spawn_yielding, tune_process};
+pub use tuning::{
+    advise_huge_pages, skip_library_destructors, spawn_yielding, tune_allocator, tune_process,
+};

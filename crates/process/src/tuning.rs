@@ -16,8 +16,12 @@ pub fn tune_process() {
             libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
         }
     }
-    // Keeps freed tensors and buffers in the heap. By default glibc gives each back to the kernel,
-    // and they are faulted in again at every step.
+    tune_allocator();
+}
+
+/// Keeps freed tensors and buffers in the heap. By default glibc gives each back to the kernel, and
+/// they are faulted in again at every step. Call it before any thread starts.
+pub fn tune_allocator() {
     #[cfg(target_env = "gnu")]
     // SAFETY: `mallopt` takes the allocator's lock, and these values only change its policy.
     unsafe {

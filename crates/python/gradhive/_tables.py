@@ -35,6 +35,8 @@ def to_arrow(table: Table, only: Collection[str] | None = None) -> Table:
     """`only` names the columns to take, in lower case."""
     import pyarrow
 
+    if isinstance(table, pyarrow.Table):
+        return table
     if not (is_pandas(table) or isinstance(table, Mapping)):
         try:
             return pyarrow.table(table)
@@ -60,14 +62,19 @@ def to_arrow(table: Table, only: Collection[str] | None = None) -> Table:
 
 
 def _column(values: Any) -> Any:
+    import numpy
     import pyarrow
 
     if isinstance(values, str | bytes):
         raise TypeError("it is a single text")
     if isinstance(values, pyarrow.Array | pyarrow.ChunkedArray):
         return values
+    dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, numpy.dtype) and dtype.kind in "biuf" and values.ndim == 1:
+        # Several times as fast as from a Series, which counts when a table has one row.
+        return pyarrow.array(getattr(values, "values", values), from_pandas=True)
     # As text, so that they are taken for a sparse feature. `pd.cut` gives intervals.
-    categories = getattr(getattr(values, "dtype", None), "categories", None)
+    categories = getattr(dtype, "categories", None)
     if categories is not None and categories.inferred_type in ("integer", "interval"):
         values = sys.modules["pandas"].Categorical(values).rename_categories(str)
     if getattr(values, "ndim", 1) > 1:

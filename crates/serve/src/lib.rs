@@ -42,8 +42,7 @@ pub fn run(
 ) -> Result<()> {
     let (token, tls) =
         (options.token()?, options.tls_dir.as_deref().map(tls::acceptor).transpose()?);
-    // The scorers do most of the work.
-    let runtime = gradhive_process::runtime(options.workers().div_ceil(2))?;
+    let runtime = gradhive_process::runtime(options.workers())?;
     let service = Arc::new(Service::new(options));
     let served = runtime.block_on(async {
         let mut signals = Signals::new()?;

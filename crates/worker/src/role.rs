@@ -53,8 +53,13 @@ pub fn main(framework: impl Framework) -> ExitCode {
 
 /// The same, on `args`, which begin with the program's name. Gives the exit status.
 pub fn main_with(mut framework: impl Framework, args: impl IntoIterator<Item = OsString>) -> u8 {
-    gradhive_process::tune_process();
     let args: Args = clap::Parser::parse_from(normalize_args(args));
+    // A scorer must get a core as soon as a request wakes it, so it keeps the usual scheduling.
+    if args.scorer {
+        gradhive_process::tune_allocator()
+    } else {
+        gradhive_process::tune_process()
+    }
     let outcome = match &args.chore {
         Some(request) => crate::plugin_commands::run(request, &mut framework),
         None if args.scorer => crate::scorer::run(&mut framework),

@@ -43,9 +43,12 @@ fn a_rolling_update_drops_no_request() {
         Vec::from_iter(lines.lines().map(str::to_owned))
     };
     let has_score = |reply: &String| {
-        serde_json::from_str::<Value>(reply).is_ok_and(|own| own["predictions"][0]["probability"].is_f64())
+        serde_json::from_str::<Value>(reply)
+            .is_ok_and(|own| own["predictions"][0]["probability"].is_f64())
     };
-    let expected = gradhive_tests::wait_until("the Service answers", || ask(1, "--http1.1").pop().filter(has_score));
+    let expected = gradhive_tests::wait_until("the Service answers", || {
+        ask(1, "--http1.1").pop().filter(has_score)
+    });
 
     let (selector, is_done) = ("app.kubernetes.io/name=scores", AtomicBool::new(false));
     let earlier = space.names("pods", selector);

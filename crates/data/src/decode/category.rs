@@ -285,6 +285,21 @@ pub(super) fn fill_ids(
     Ok(())
 }
 
+/// The same, but leaves alone each id that is `repeated`.
+pub(super) fn refill_ids(
+    (sources, repeated): (&[Source], &[bool]),
+    row: &Row,
+    scratch: &mut Vec<u8>,
+    ids: &mut [u64],
+) -> Result<(), String> {
+    for ((source, id), _) in
+        sources.iter().zip(ids).zip(repeated).filter(|(_, is_repeated)| !**is_repeated)
+    {
+        *id = source.id(row, scratch)?;
+    }
+    Ok(())
+}
+
 /// Calls `visit` on each item of a list, in any of its spellings.
 fn each_item(
     (value, column): (Value, &str),

@@ -70,6 +70,13 @@ impl Observed {
     }
 }
 
+/// For each sparse feature, whether a record has the same ids as the one before.
+#[derive(Debug)]
+pub(crate) struct Repeated {
+    singles: Vec<bool>,
+    lists: Vec<bool>,
+}
+
 /// Decodes the rows of one file.
 #[derive(Debug)]
 pub(crate) struct Decoder {
@@ -135,29 +142,39 @@ impl Decoder {
 
     /// Appends `row` to `out`. After an error, `out` is of no use.
     pub(crate) fn decode(&mut self, row: &Row, out: &mut Decoded) -> Result<(), String> {
-        self.decode_repeating(row, out, &[])
+        self.decode_repeating(row, out, None)
     }
 
-    /// For each feature that is a list, whether all the columns that it reads pass `is_shared`.
-    pub(crate) fn shared_lists(&self, is_shared: &impl Fn(usize) -> bool) -> Vec<bool> {
-        self.lists.iter().map(|source| source.reads_only(is_shared)).collect()
+    /// The sparse features whose columns all pass `is_shared`.
+    pub(crate) fn shared(&self, is_shared: &impl Fn(usize) -> bool) -> Repeated {
+        let each =
+            |sources: &[Source]| sources.iter().map(|own| own.reads_only(is_shared)).collect();
+        Repeated { singles: each(&self.singles), lists: each(&self.lists) }
     }
 
-    /// As [`Self::decode`], but each list that is `repeated` is copied from the last record of `out`.
+    /// As [`Self::decode`], but the ids that are `repeated` are copied from the last record of `out`.
     #[inline]
     pub(crate) fn decode_repeating(
         &mut self,
         row: &Row,
         out: &mut Decoded,
-        repeated: &[bool],
+        repeated: Option<&Repeated>,
     ) -> Result<(), String> {
         let Decoded { singles, rest: out } = out;
         for (feature, source) in self.schema.dense.iter().zip(&mut self.dense) {
             source.decode(feature, row, &mut out.dense)?;
         }
-        self.push_single_ids(row, singles)?;
+        match repeated {
+            None => self.push_single_ids(row, singles)?,
+            Some(repeated) => {
+                let end = singles.len();
+                singles.extend_from_within(end - self.singles.len()..);
+                let sources = (&self.singles[..], &repeated.singles[..]);
+                category::refill_ids(sources, row, &mut self.scratch, &mut singles[end..])?
+            }
+        }
         for (number, (source, ids)) in self.lists.iter().zip(&mut out.sparse).enumerate() {
-            if repeated.get(number) == Some(&true) {
+            if repeated.is_some_and(|own| own.lists[number]) {
                 ids.repeat_last_list();
                 continue;
             }

@@ -46,8 +46,15 @@ impl Numbers {
     }
 
     /// A cell's number, which float32 can hold. NaN if it is missing.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(self, value: Value, column: &str) -> Result<f64, String> {
+        match value {
+            Value::Single(number) if !number.is_infinite() => Ok(number.into()),
+            _ => self.read_any(value, column),
+        }
+    }
+
+    fn read_any(self, value: Value, column: &str) -> Result<f64, String> {
         let number = match value {
             Value::Untyped(text) => self.read_text(text, column)?,
             Value::Numeral(digits) => Self::PLAIN.read_text(digits, column)?,

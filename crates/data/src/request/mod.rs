@@ -191,10 +191,10 @@ impl RequestReader {
             self.schema.dense_width() + self.schema.sparse.len() - lists + self.schema.outputs();
         let (mut size, mut row) =
             (Size { records, width, longest: vec![0; lists] }, Row::over(bytes));
-        let shared_lists = decoder.shared_lists(&|column| cells[column].len() == 1);
+        let shared = decoder.shared(&|column| cells[column].len() == 1);
         for record in 0..records {
             row.set_cells(cells.iter().map(|own| own[record.min(own.len() - 1)].clone()));
-            let repeated = if record == 0 { &[] } else { &shared_lists[..] };
+            let repeated = (record > 0).then_some(&shared);
             decoder
                 .decode_repeating(&row, out, repeated)
                 .map_err(|why| BadRequest::in_record(record, why))?;

@@ -22,7 +22,7 @@ pub enum Element<'a> {
 }
 
 impl Element<'_> {
-    #[inline]
+    #[inline(always)]
     fn pack(&self, out: &mut Vec<u8>) {
         match *self {
             Self::Missing => {}
@@ -35,6 +35,7 @@ impl Element<'_> {
         }
     }
 
+    #[inline(always)]
     fn is_missing(&self) -> bool {
         match self {
             Self::Missing => true,

@@ -26,6 +26,9 @@ use crate::store::Reader;
 const MOST_COPIED_BYTES: u64 = 128 << 20;
 /// Files are read in pieces that stay in the cache while they are hashed.
 const PIECE_BYTES: usize = 1 << 17;
+/// A copy that is written in pieces of this size may be cached and mapped as huge pages. Rows are
+/// too scattered for the TLB otherwise.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A model's weights, in open files that have matched their checksums.
 #[derive(Debug)]
@@ -119,7 +122,7 @@ impl WeightFiles {
         let shards = checkpoint.shards().collect::<Result<Vec<_>, _>>()?;
         let (mut all, copy) =
             (Self::new(spec.tables.len()), tempfile::tempfile().map_err(no_room)?);
-        let (mut out, mut end) = (BufWriter::with_capacity(PIECE_BYTES, &copy), 0);
+        let (mut out, mut end) = (BufWriter::with_capacity(HUGE_PAGE_BYTES, &copy), 0);
         let mut write = |bytes: &[u8]| {
             end += bytes.len();
             out.write_all(bytes).map(|()| end - bytes.len()..end).map_err(no_room)
@@ -189,8 +192,10 @@ impl CheckedFile {
         let (file, stamp) = if copies {
             let source = Reader::open(&path).map_err(unreadable)?;
             entry.check_size(&path, source.size())?;
-            let mut copy = tempfile::tempfile().map_err(no_room)?;
+            let mut copy =
+                BufWriter::with_capacity(HUGE_PAGE_BYTES, tempfile::tempfile().map_err(no_room)?);
             check(&path, entry, source.stream(), |piece| copy.write_all(piece).map_err(no_room))?;
+            let copy = copy.into_inner().map_err(|error| no_room(error.into_error()))?;
             let stamp = Stamp::of(&copy).map_err(no_room)?;
             (copy, stamp)
         } else {
