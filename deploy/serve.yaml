@@ -67,7 +67,7 @@ spec:
           persistentVolumeClaim: {claimName: shared}
         - name: credentials
           secret: {secretName: scores}
-        # For copies of checkpoints, of small exports, and of models in S3.
+        # For its copy of the model, and of the next one while that is checked.
         - name: scratch
           emptyDir: {}
 ---

@@ -1,8 +1,8 @@
 """The ctr workload's DeepFM for Triton's Python backend, with the weights that gradhive trained.
 
 It is spared some of gradhive's work: each field's ids are known to lie below `VOCAB`, so they index
-one dense table, with no hash and no search. The layers run in PyTorch with frozen weights, which was
-faster here than NumPy or ONNX Runtime.
+one dense table, with no hash and no search. The layers run in PyTorch with frozen weights, which
+was faster here than NumPy or ONNX Runtime.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""A table of 20 million rows: the first answer, the memory, and a move to a newer model under load."""
+"""A table of 20 million rows: the first answer, the memory, and a swap under load."""
 
 import json
 import shutil
@@ -78,7 +78,7 @@ def run(programs: Path, folder: Path) -> None:
             swapping.append(replies.between(CALM_S, CALM_S + lengths[-1] + 0.5))
     before, during = _joined(calm), _joined(swapping)
     print(
-        f"At {per_s:,.0f} requests/s, which is half its capacity, a swap takes {np.median(lengths):.1f} s."
+        f"At half its capacity, {per_s:,.0f} requests/s, a swap takes {np.median(lengths):.1f} s."
     )
     print(
         f"p99 is {before.ms(99):.2f} ms when calm and {during.ms(99):.2f} ms during {SWAPS} swaps."

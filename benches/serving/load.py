@@ -19,7 +19,7 @@ DATATYPES = {"int32": "INT32", "float32": "FP32"}
 
 
 def candidates(count: int) -> list[Columns]:
-    """Requests for one user and `count` candidates, from the test split. Each column is `[n, 1]`."""
+    """Requests for one user and `count` candidates. Each column is `[n, 1]`."""
     chunk = next(ctr_data.generate("test", ctr_data.ROWS["test"]))
     whole = dict(zip(ctr_data.COLUMNS[1:], [*chunk.dense.T, *chunk.ids.T]))
     starts = range(0, len(chunk.label) - count, count)

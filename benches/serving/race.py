@@ -131,9 +131,7 @@ class Race:
         print(*(entrant.row() for entrant in entrants), sep="\n")
         share = own.per_s * CANDIDATES / median(batches)
         print(f"\ngradhive is {own.per_s / peer.per_s:.2f} times Triton on the same columns.")
-        print(
-            f"It has {share:.0%} of the {median(batches):,.0f} rows/s of `predict` on {cores} workers."
-        )
+        print(f"It has {share:.0%} of `predict`'s {median(batches):,.0f} rows/s.")
 
         print("\nOn one connection:\n")
         print("| Server | Requests/s | p50 ms | p99 ms |\n|---|---|---|---|")

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 from conftest import run
-from serving import FEATURES, INFER, RECORD, children, clicks, is_alive, serving, train
+from serving import FEATURES, INFER, RECORD, children, clicks, is_alive, serving, train, wait_until
 
 import gradhive
 
@@ -189,3 +189,21 @@ def test_a_models_process_is_kept_replaced_and_never_shared_with_a_fork():
     (scorer,) = set(children(os.getpid())) - before
     model = None
     assert not is_alive(scorer)
+
+
+def test_ctrl_c_ends_a_stuck_prediction_and_a_newer_export_is_taken():
+    model, table = train("job").load(), pd.DataFrame([RECORD])
+    first = model.predict(table)
+
+    def interrupt():
+        wait_until(Path("waiting").exists)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with ThreadPoolExecutor(1) as threads, pytest.raises(KeyboardInterrupt):
+        threads.submit(interrupt)
+        model.predict(table.assign(x=1003))
+    signal.signal(signal.SIGUSR1, earlier)
+    assert model.predict(table).equals(first)
+    newer = train("job", num_epochs=2).load().predict(table)
+    assert model.predict(table).equals(newer) and not newer.equals(first)

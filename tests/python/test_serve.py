@@ -89,6 +89,19 @@ def test_a_bad_request_is_told_its_field_and_its_record(built_in):
         assert server.predict({**RECORD, "other": float("nan")}) == expected
 
 
+def test_a_grpc_message_must_be_as_long_as_it_says(built_in):
+    with serving(built_in) as server:
+        for call, body, status in [
+            ("ServerLive", b"\0\0\0\0\0", None),
+            ("ServerLive", b"\0\xff\xff\xff\xff", "3"),
+            ("ModelInfer", b"\0\0\0\0\0" * 2, "3"),
+            ("ModelConfig", b"\0\0\0\0\0", "12"),
+        ]:
+            path, connection = f"/inference.GRPCInferenceService/{call}", server.connect()
+            connection.request("POST", path, body, {"Content-Type": "application/grpc"})
+            assert connection.getresponse().getheader("grpc-status") == status, body
+
+
 def test_metrics_count_requests_and_unseen_ids(built_in):
     with serving(built_in) as server:
         server.predict(RECORD, {**RECORD, "user": "new"}, RECORD, {**RECORD, "seen": [3, 999]})
@@ -102,13 +115,13 @@ def test_metrics_count_requests_and_unseen_ids(built_in):
             run("promtool", "check", "metrics", input=server.ask("/metrics")[1])
 
 
-def hold(server, threads, *others):
+def hold(server, threads, *others, **more):
     """Sends the `others` while the only worker is kept busy, so that they all wait in the queue."""
     for name in ("waiting", "go"):
         Path(name).unlink(missing_ok=True)
     replies = [threads.submit(server.ask, PREDICT, {"instances": [WAITS]})]
     wait_until(Path("waiting").exists)
-    replies += [threads.submit(server.ask, PREDICT, {"instances": own}) for own in others]
+    replies += [threads.submit(server.ask, PREDICT, {"instances": own, **more}) for own in others]
     wait_until(lambda: server.metric("queue_places") == len(replies))
     return replies
 
@@ -140,16 +153,21 @@ def test_requests_are_batched_and_a_models_fault_fails_only_its_own(touchy):
         assert nan[0] == 400 and "record 2 (index 1): the value in column `x`" in nan[1]["error"]
         assert aborted[0] == 500 and "SIGABRT" in aborted[1]["error"]
         assert_sound(others)
+        forked = [int(file.name.removeprefix("child-")) for file in Path().glob("child-*")]
+        wait_until(lambda: forked and not any(map(is_alive, forked)))
         assert server.ask(PREDICT, {"instances": [RAISES]})[0] == 500
         assert_sound([(200, server.predict(*sound[0]))])
 
 
-def test_a_model_that_mixes_its_records_gets_each_request_alone():
-    train("job", "served.Listwise")
+@pytest.mark.parametrize("model", ["Listwise", "Unmasked", "Touchy"])
+def test_a_request_gets_nothing_of_anothers_from_a_model_that_mixes_its_records(model):
+    train("job", f"served.{model}")
+    more = {"outputs": ["pairs"]} if model == "Touchy" else {}
+    requests = [[RECORD], [{**RECORD, "x": 9, "seen": [1, 2, 3, 4]}]]
     with serving("job") as server, ThreadPoolExecutor(3) as threads:
-        for _, reply in release(hold(server, threads, [RECORD], [{**RECORD, "x": 9}])):
-            assert reply["predictions"] == [{"probability": 0.5}]
-        assert "scored by itself" in server.said()
+        expected = [(200, server.predict(*own, **more)) for own in requests]
+        assert release(hold(server, threads, *requests, **more)) == expected
+        assert ("scored by itself" in server.said()) == (model != "Touchy")
 
 
 def test_a_worker_that_hangs_or_is_killed_is_replaced_and_none_outlives_the_server(touchy):

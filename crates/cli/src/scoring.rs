@@ -136,7 +136,7 @@ impl Scoring {
     fn run(&mut self, outputs: Vec<String>) -> Result<Outcome, Failure> {
         let outcome = match self.has_servers {
             true => self.run_on_servers(),
-            false => self.run_alone(outputs).map_err(Failure::Own),
+            false => self.run_without_servers(outputs).map_err(Failure::Own),
         };
         let model = self.saved.folder();
         if matches!(
@@ -172,7 +172,7 @@ impl Scoring {
     }
 
     /// Scores on another thread, so that a signal needn't wait for a long read or a stuck model.
-    fn run_alone(&self, outputs: Vec<String>) -> Result<Outcome> {
+    fn run_without_servers(&self, outputs: Vec<String>) -> Result<Outcome> {
         let JobSpec { settings, predicts, inherits_metrics, .. } = self.job_spec.clone();
         let program = Program::new(&self.job_spec.plugin()?, settings, &self.saved)?;
         let (saved, path) = (self.saved.clone(), self.job_spec.folder().predictions());

@@ -165,7 +165,7 @@ fn dense<S: Simd, const N: usize>(
     let mut panel = Panel::<S, N>::new(simd, columns, depth.min(DENSE_DEPTH));
     for depths in pieces(depth, DENSE_DEPTH) {
         panel.fill(product.right, depths.clone());
-        for Run { rows, shared } in runs {
+        for Run { rows, shared } in runs.iter().filter(|run| !run.rows.is_empty()) {
             let shared = shared.saturating_sub(depths.start).min(panel.depth());
             let mut first = Tile::<S, N, 1>::begin(&panel, product, rows.start);
             for place in 0..shared {

@@ -53,7 +53,7 @@ class Model:
         self._export, self._model_zoo = export, model_zoo
         self._manifest = json.loads(export.manifest())
         self._tables: dict[str, tuple[NDArray[np.int64], NDArray[np.float32]]] = {}
-        self._predictor = Predictor(self._args({}))
+        self._predictor = Predictor(export.folder(), self._args({}))
         self.schema = schema_of(self._manifest["inputs"])
         self.standard_units: bool = self._manifest.get("standard_units", False)
 

@@ -18,6 +18,8 @@ use crate::errors::in_python;
 use crate::minibatch::Minibatch;
 
 type Array<'py> = Bound<'py, PyArray1<f32>>;
+/// An output's name, its shape for one record, and all its values.
+type NamedArray<'py> = (String, Vec<usize>, Array<'py>);
 
 /// A tensor's memory, which can be used without the GIL.
 struct Shared {
@@ -148,8 +150,8 @@ impl Engine for PythonEngine {
                 (predictions, outputs),
                 sums,
                 (has_prediction, has_label_loss),
-            ): (_, (Array, Vec<(String, Vec<usize>, Array)>), _, _) = answer.extract()?;
-            let named = |(name, shape, values): (_, _, Array)| {
+            ): (_, (Array, Vec<NamedArray>), _, _) = answer.extract()?;
+            let named = |(name, shape, values): NamedArray| {
                 Ok(NamedOutput { name, shape, values: values.to_vec()? })
             };
             Ok(Scored {

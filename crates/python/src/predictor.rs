@@ -24,7 +24,9 @@ impl Predictor {
     #[new]
     fn start(py: Python, program: &str) -> PyResult<Self> {
         let program = serde_json::from_str(program).map_err(raised)?;
-        py.detach(|| TablePredictor::start(program)).map(Self).map_err(raised)
+        py.detach(|| TablePredictor::start(program, check_signals))
+            .map(Self)
+            .map_err(|error| raised_or_interrupted(py, error))
     }
 
     /// Takes the capsule of an Arrow stream. Gives the columns, the skew as JSON, and any warnings.
@@ -42,14 +44,9 @@ impl Predictor {
             raised(format!("the table can't be read ({error}); drop that column"))
         })?;
 
-        let mut interruption = None;
-        let check_interrupt = || {
-            interruption = Python::attach(|py| py.check_signals().err());
-            interruption.as_ref().map_or(Ok(()), |_| Err(Error::stopped(None)))
-        };
-        let found = py.detach(|| self.0.predict(&batches, &outputs, check_interrupt));
+        let found = py.detach(|| self.0.predict(&batches, &outputs));
         let TablePredictions { raw, outputs, skew, warnings } =
-            found.map_err(|error| interruption.unwrap_or_else(|| raised(error)))?;
+            found.map_err(|error| raised_or_interrupted(py, error))?;
 
         let (schema, mut columns) = (self.0.schema(), Vec::new());
         for (name, values) in gradhive_data::predictions(schema, &raw) {
@@ -66,4 +63,18 @@ impl Predictor {
         }
         Ok((columns, serde_json::to_string(&skew).map_err(raised)?, warnings))
     }
+}
+
+/// Runs Python's signal handlers. What one raises, such as `KeyboardInterrupt`, is left with the thread.
+fn check_signals() -> Result<(), Error> {
+    Python::attach(|py| {
+        py.check_signals().map_err(|exception| {
+            exception.restore(py);
+            Error::stopped(None)
+        })
+    })
+}
+
+fn raised_or_interrupted(py: Python, error: Error) -> PyErr {
+    PyErr::take(py).unwrap_or_else(|| raised(error))
 }

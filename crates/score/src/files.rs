@@ -17,7 +17,7 @@ use gradhive_model::{Batch, Schema};
 use gradhive_storage::{Evaluation, Saved};
 use parking_lot::Mutex;
 
-use crate::{Failure, Program, Scorer, Weights};
+use crate::{Program, Scorer, ScorerError, Weights};
 
 /// A minibatch that ends so many scorers is to blame.
 const MOST_DEATHS: u32 = 3;
@@ -252,12 +252,12 @@ impl<'w> Pass<'_, 'w> {
         let scores = loop {
             match scorer.score(self.weights, (id, batch.columns()), self.asked) {
                 Ok(scores) => break scores,
-                Err(Failure::Died(error)) if deaths + 1 < MOST_DEATHS => {
+                Err(ScorerError::Died(error)) if deaths + 1 < MOST_DEATHS => {
                     deaths += 1;
                     self.watcher.tell(&format!("warning: {error}; starting another"));
                     *scorer = self.program.start(number)?.wait()?;
                 }
-                Err(Failure::Died(error)) => {
+                Err(ScorerError::Died(error)) => {
                     let rows = self.split.reader(self.schema).describe(id, ROWS_NAMED);
                     return Err(Error::failed(format!(
                         "{error}, {MOST_DEATHS} times over, on {rows}; check those rows and the model"

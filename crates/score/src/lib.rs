@@ -7,13 +7,17 @@
 //!
 //! Internal to gradhive: nothing here is a stable API.
 
+mod channel;
+mod child;
 mod files;
 mod program;
 pub mod protocol;
 mod scorer;
 mod tables;
 
+pub use channel::Channel;
+pub use child::{CheckInterrupt, ScorerError};
 pub use files::{Outcome, Purpose, Watcher, score_files};
 pub use program::Program;
-pub use scorer::{Failure, Scorer, Starting, Weights};
+pub use scorer::{Scorer, Starting, Weights};
 pub use tables::{TablePredictions, TablePredictor};

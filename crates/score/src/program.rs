@@ -1,9 +1,6 @@
 //! How to start a model's scorers.
 
 use std::ffi::OsString;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -13,7 +10,8 @@ use gradhive_launch::Plugin;
 use gradhive_storage::{Manifest, Saved};
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Channel, FLAG, Start};
+use crate::child::ScorerChild;
+use crate::protocol::{FLAG, Start};
 use crate::scorer::Starting;
 
 /// A model's worker program, which the user has agreed to run, and what it is to build.
@@ -63,15 +61,12 @@ impl Program {
 
     /// Starts the `number`th scorer, and doesn't wait for it. It ends when its socket is closed.
     pub fn start(&self, number: u32) -> Result<Starting> {
-        let failed = |e| Error::failed(format!("can't start {}: {e}", self.program.display()));
-        let (own, theirs) = UnixStream::pair().map_err(failed)?;
         let mut command = Command::new(&self.program);
         command.args(&self.args).arg(format!("--{FLAG}")).envs(self.variables.iter().cloned());
-        // Standard output is for a command's result, and Ctrl-C for the parent, which may have work to finish.
-        command.stdin(OwnedFd::from(theirs)).stdout(std::io::stderr()).process_group(0);
-        let child = command.spawn().map_err(failed)?;
-        drop(command);
+        let child = ScorerChild::spawn(command);
+        let child = child
+            .map_err(|e| Error::failed(format!("can't start {}: {e}", self.program.display())))?;
         let Self { settings, model, folder, .. } = self.clone();
-        Ok(Starting::new(child, Channel::new(own), &Start { settings, model, folder, number }))
+        Ok(Starting::new(child, &Start { settings, model, folder, number }))
     }
 }

@@ -1,21 +1,17 @@
 //! What a scorer and its parent say to each other, over a socket that is the scorer's standard input.
 //!
-//! The parent sends a [`Start`] and then any number of [`Call`]s. Each gets one [`Answer`].
+//! The parent sends a [`Start`] and then any number of [`Call`]s. Each gets one answer, which is a `Result`.
 
 use std::borrow::Cow;
-use std::io::{self, BufReader, Read, Write};
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, ErrorKind, MinibatchId, Result, quoted};
+use gradhive_core::{Error, MinibatchId, quoted};
 use gradhive_data::Split;
 use gradhive_model::engine::{NamedOutput, Scored, Wanted};
 use gradhive_model::metrics::{IdCounts, Metric};
 use gradhive_model::values::Columns;
-use gradhive_rpc::{PROTOCOL_VERSION, check_protocol};
 use gradhive_storage::{Layout, Manifest};
-use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 /// The flag that makes a worker program a scorer.
@@ -126,76 +122,5 @@ impl Culprit {
     pub fn blame(&self, split: &Split, minibatch: MinibatchId) -> Error {
         let record = minibatch.0 * split.plan.minibatch_size + self.record as u64;
         Error::input(self.explain()).within(split.dataset.place_of(record))
-    }
-}
-
-/// A result, or an error's message and whether the input is to blame.
-pub type Answer<T> = Result<T, (String, bool)>;
-
-/// One end of the socket. Each message follows its length.
-#[derive(Debug)]
-pub struct Channel {
-    socket: BufReader<UnixStream>,
-    buffer: Vec<u8>,
-}
-
-const LENGTH_BYTES: usize = size_of::<u64>();
-
-impl Channel {
-    /// Takes either end.
-    pub fn new(socket: UnixStream) -> Self {
-        Self { socket: BufReader::with_capacity(1 << 16, socket), buffer: Vec::new() }
-    }
-
-    /// What it talks over.
-    pub fn socket(&self) -> &UnixStream {
-        self.socket.get_ref()
-    }
-
-    /// In JSON and after the protocol's version, so that a scorer of any release can refuse it clearly.
-    pub(crate) fn send_start(&mut self, start: &Start) -> io::Result<()> {
-        self.send_with(|out| Ok(serde_json::to_writer(out, &(PROTOCOL_VERSION, start))?))
-    }
-
-    /// The scorer's side of that.
-    pub fn receive_start(&mut self) -> Result<Start> {
-        let json = self.receive_bytes().map_err(Error::failed)?;
-        let (version, _): (String, IgnoredAny) =
-            serde_json::from_slice(json).map_err(Error::failed)?;
-        check_protocol(version.as_bytes())?;
-        Ok(serde_json::from_slice::<(IgnoredAny, Start)>(json).map_err(Error::failed)?.1)
-    }
-
-    /// Sends the outcome of a call.
-    pub fn answer(&mut self, outcome: Result<impl Serialize>) -> io::Result<()> {
-        let answer: Answer<_> =
-            outcome.map_err(|error| (error.message, error.kind == ErrorKind::Input));
-        self.send(&answer)
-    }
-
-    pub(crate) fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        self.send_with(|out| postcard::to_io(message, out).map(drop).map_err(io::Error::other))
-    }
-
-    /// Waits for the next message.
-    pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
-        postcard::from_bytes(self.receive_bytes()?).map_err(io::Error::other)
-    }
-
-    fn send_with(&mut self, write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> io::Result<()> {
-        self.buffer.clear();
-        self.buffer.resize(LENGTH_BYTES, 0);
-        write(&mut self.buffer)?;
-        let len = (self.buffer.len() - LENGTH_BYTES) as u64;
-        self.buffer[..LENGTH_BYTES].copy_from_slice(&len.to_le_bytes());
-        self.socket.get_mut().write_all(&self.buffer)
-    }
-
-    fn receive_bytes(&mut self) -> io::Result<&[u8]> {
-        let mut len = [0; LENGTH_BYTES];
-        self.socket.read_exact(&mut len)?;
-        self.buffer.clear();
-        self.socket.by_ref().take(u64::from_le_bytes(len)).read_to_end(&mut self.buffer)?;
-        Ok(&self.buffer)
     }
 }

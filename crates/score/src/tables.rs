@@ -13,7 +13,7 @@ use gradhive_storage::Saved;
 
 use crate::files::check_shapes;
 use crate::protocol::Scores;
-use crate::{Failure, Program, Scorer, Weights};
+use crate::{CheckInterrupt, Program, Scorer, ScorerError, Weights};
 
 /// A model that is ready to predict.
 pub struct TablePredictor {
@@ -22,6 +22,7 @@ pub struct TablePredictor {
     weights: Weights,
     scorer: Scorer,
     warnings: SkewWarnings,
+    check_interrupt: CheckInterrupt,
 }
 
 /// What a model gave for a table.
@@ -37,9 +38,9 @@ pub struct TablePredictions {
 }
 
 impl TablePredictor {
-    /// Checks the weights, and waits for a scorer.
-    pub fn start(program: Program) -> Result<Self> {
-        let starting = program.start(0)?;
+    /// Checks the weights, and waits for a scorer. This and any later call end when `check_interrupt` fails.
+    pub fn start(program: Program, check_interrupt: CheckInterrupt) -> Result<Self> {
+        let starting = program.start(0)?.interrupted_by(check_interrupt);
         let saved = Saved::to_score(&program.folder)?;
         if !program.fits(saved.model()) {
             return Err(Error::input(format!(
@@ -53,6 +54,7 @@ impl TablePredictor {
             scorer: starting.wait()?,
             warnings: SkewWarnings::default(),
             program,
+            check_interrupt,
         })
     }
 
@@ -61,20 +63,18 @@ impl TablePredictor {
         &self.schema
     }
 
-    /// Predicts the rows of `batches`, and gives the named `outputs` too. It stops between two
-    /// minibatches if `check_interrupt` fails.
+    /// Predicts the rows of `batches`, and gives the named `outputs` too.
     pub fn predict(
         &mut self,
         batches: &[RecordBatch],
         outputs: &[String],
-        mut check_interrupt: impl FnMut() -> Result<()>,
     ) -> Result<TablePredictions> {
         let schema = self.schema.clone();
         let table = ArrowRecords::new(&schema, batches)?;
         let size = self.program.model.minibatch_size as usize;
         let (mut raw, mut named, mut ids, mut done) = (Vec::new(), None, IdCounts::default(), 0);
         let out_of_range = table.read(size, |records| {
-            check_interrupt()?;
+            (self.check_interrupt)()?;
             let scores = self.score((MinibatchId((done / size) as u64), &records), outputs)?;
             if let Some(culprit) = scores.culprit {
                 let place = format!("the table, record {}", done + culprit.record + 1);
@@ -103,8 +103,8 @@ impl TablePredictor {
         let asked = (Wanted::PREDICTIONS, outputs);
         match self.scorer.score(&self.weights, records, asked) {
             // It may have been killed long before this call.
-            Err(Failure::Died(_)) => {
-                self.scorer = self.program.start(0)?.wait()?;
+            Err(ScorerError::Died(_)) => {
+                self.scorer = self.program.start(0)?.interrupted_by(self.check_interrupt).wait()?;
                 Ok(self.scorer.score(&self.weights, records, asked)?)
             }
             scores => Ok(scores?),

@@ -69,7 +69,10 @@ pub(crate) async fn accept(
     let (closing, places) = (watch::Sender::new(false), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
     let spawn = |stream, place| {
         let served = secure_and_serve(stream, tls.clone(), front.clone(), closing.subscribe());
-        tokio::spawn(async move { drop((served.await, place)) });
+        tokio::spawn(async move {
+            served.await;
+            drop(place);
+        });
     };
     let accepting = async {
         while let Ok(place) = places.clone().acquire_owned().await {
@@ -109,10 +112,10 @@ async fn secure_and_serve(
 }
 
 /// What a connection is doing.
+#[derive(Clone, Copy)]
 struct Activity {
     requests: usize,
-    /// When it is closed, unless a request has come.
-    deadline: Instant,
+    last_reply: Option<Instant>,
 }
 
 /// Counts a request for as long as it lives.
@@ -128,8 +131,21 @@ impl Busy {
 impl Drop for Busy {
     fn drop(&mut self) {
         let mut activity = self.0.lock();
-        *activity =
-            Activity { requests: activity.requests - 1, deadline: Instant::now() + IDLE_TIMEOUT };
+        *activity = Activity { requests: activity.requests - 1, last_reply: Some(Instant::now()) };
+    }
+}
+
+/// Returns once a connection has no request and its last reply is `after_reply` ago. One that has had
+/// no request gets `before_first` from now.
+async fn quiet(activity: &Mutex<Activity>, before_first: Duration, after_reply: Duration) {
+    let first_deadline = Instant::now() + before_first;
+    loop {
+        let Activity { requests, last_reply } = *activity.lock();
+        match last_reply.map_or(first_deadline, |last| last + after_reply) {
+            deadline if Instant::now() < deadline => sleep_until(deadline).await,
+            _ if requests > 0 => sleep(LINGER).await,
+            _ => return,
+        }
     }
 }
 
@@ -138,41 +154,29 @@ async fn serve(
     front: Arc<Front>,
     mut closing: watch::Receiver<bool>,
 ) {
-    let patience = front.client_timeout();
-    let activity =
-        Arc::new(Mutex::new(Activity { requests: 0, deadline: Instant::now() + patience }));
+    let activity = Arc::new(Mutex::new(Activity { requests: 0, last_reply: None }));
     let service = service_fn(|request| {
         let (front, busy) = (front.clone(), Busy::new(&activity));
-        async move { Ok::<_, Infallible>((front.answer(request).await, busy).0) }
+        async move {
+            let response = front.answer(request).await;
+            drop(busy);
+            Ok::<_, Infallible>(response)
+        }
     });
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().max_buf_size(MOST_HEADER_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-
-    let idle = async {
-        loop {
-            let Activity { requests, deadline } = *activity.lock();
-            match Instant::now() {
-                now if now < deadline => sleep_until(deadline).await,
-                _ if requests > 0 => sleep(patience).await,
-                _ => return,
-            }
-        }
-    };
     // A connection's own errors are its client's to deal with.
     tokio::select! {
         _ = &mut connection => return,
-        () = idle => {}
+        () = quiet(&activity, front.client_timeout(), IDLE_TIMEOUT) => {}
         _ = closing.wait_for(|&is_closing| is_closing) => {}
     }
     connection.as_mut().graceful_shutdown();
-    // Its requests are finished, and the client then has a while to take their replies.
-    let unheeded = async {
-        while activity.lock().requests > 0 {
-            sleep(Duration::from_millis(50)).await;
-        }
-        let has_replied = activity.lock().deadline > Instant::now() + patience;
-        sleep(if has_replied { patience } else { LINGER }).await;
+    // An HTTP/2 request may have crossed that on its way. The client then has a while to take its replies.
+    let given_up = async {
+        sleep(LINGER).await;
+        quiet(&activity, Duration::ZERO, front.client_timeout()).await;
     };
-    tokio::select! { _ = connection => {}, () = unheeded => {} }
+    tokio::select! { _ = connection => {}, () = given_up => {} }
 }

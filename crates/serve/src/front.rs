@@ -4,169 +4,95 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use gradhive_core::quoted;
 use gradhive_rpc::Token;
-use http::header::{AUTHORIZATION, CONNECTION, CONTENT_ENCODING, CONTENT_TYPE, EXPECT, ORIGIN};
+use http::header::{AUTHORIZATION, CONNECTION, CONTENT_ENCODING, EXPECT, ORIGIN};
 use http::request::Parts;
-use http::{HeaderValue, Method, Request, StatusCode, Version};
-use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
+use http::{HeaderMap, HeaderValue, Request, StatusCode, Version};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
 use serde_json::json;
-use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::timeout;
+use tonic::Status;
+use tonic::body::Body;
 
 use crate::api::{Response, grpc, json_response, refusal_response, response, v1, v2};
+use crate::bodies::Bodies;
 use crate::refusal::Refusal;
+use crate::route::{Route, is_grpc};
 use crate::service::Service;
 
-/// Room for so many of the largest bodies, among all requests.
-const LARGEST_BODIES: usize = 8;
-/// A body up to this size needs none of that room, so that large ones can't crowd it out.
-const SMALL_BODY_BYTES: usize = 128 << 10;
+/// Of a request that needs no token.
+const MOST_OPEN_BODY_BYTES: usize = 1024;
 
 pub(crate) struct Front {
     service: Arc<Service>,
     token: Option<Token>,
-    body_bytes: Semaphore,
-}
-
-/// What a request asks for. A model comes with its version, which may be empty.
-#[derive(Clone, Copy)]
-enum Route<'a> {
-    Live,
-    Ready,
-    ServerMetadata,
-    Metrics,
-    Models,
-    ModelReady(&'a str, &'a str),
-    ModelMetadata(&'a str, &'a str),
-    Predict(&'a str),
-    Infer(&'a str, &'a str),
-    /// With the name of the call.
-    Grpc(&'a str),
-}
-
-impl<'a> Route<'a> {
-    fn of(request: &'a Parts) -> Result<Self, Refusal> {
-        let path = request.uri.path();
-        let segments = Vec::from_iter(path.split('/').filter(|segment| !segment.is_empty()));
-        let route = match segments[..] {
-            [.., call] if is_grpc(request) => Self::Grpc(call),
-            [] | ["v2", "health", "live"] => Self::Live,
-            ["v2", "health", "ready"] => Self::Ready,
-            ["v2"] => Self::ServerMetadata,
-            ["metrics"] => Self::Metrics,
-            ["v1", "models"] => Self::Models,
-            ["v1", "models", last] => {
-                last.strip_suffix(":predict").map_or(Self::ModelReady(last, ""), Self::Predict)
-            }
-            ["v2", "models", name] => Self::ModelMetadata(name, ""),
-            ["v2", "models", name, "ready"] => Self::ModelReady(name, ""),
-            ["v2", "models", name, "infer"] => Self::Infer(name, ""),
-            ["v2", "models", name, "versions", version] => Self::ModelMetadata(name, version),
-            ["v2", "models", name, "versions", version, "ready"] => Self::ModelReady(name, version),
-            ["v2", "models", name, "versions", version, "infer"] => Self::Infer(name, version),
-            _ => {
-                let remedy = "post to /v1/models/NAME:predict or /v2/models/NAME/infer";
-                return Err(Refusal::new(
-                    StatusCode::NOT_FOUND,
-                    format!("there is no route {}; {remedy}", quoted(path)),
-                ));
-            }
-        };
-        let method = if route.has_body() { Method::POST } else { Method::GET };
-        if request.method != method && (request.method != Method::HEAD || route.has_body()) {
-            return Err(Refusal::new(
-                StatusCode::METHOD_NOT_ALLOWED,
-                format!("{} takes only {method}", quoted(path)),
-            ));
-        }
-        Ok(route)
-    }
-
-    fn has_body(self) -> bool {
-        matches!(self, Self::Predict(_) | Self::Infer(..) | Self::Grpc(_))
-    }
-
-    /// Probes can't show a token.
-    fn is_open_to_all(self) -> bool {
-        matches!(self, Self::Live | Self::Ready | Self::Grpc("ServerLive" | "ServerReady"))
-    }
-
-    /// What the metrics call it, if it asks for predictions.
-    fn protocol(self) -> Option<&'static str> {
-        match self {
-            Self::Predict(_) => Some("v1"),
-            Self::Infer(..) => Some("v2"),
-            Self::Grpc("ModelInfer") => Some("grpc"),
-            _ => None,
-        }
-    }
-}
-
-fn is_grpc(request: &Parts) -> bool {
-    request
-        .headers
-        .get(CONTENT_TYPE)
-        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+    bodies: Bodies,
 }
 
 impl Front {
     pub(crate) fn new(service: Arc<Service>, token: Option<Token>) -> Self {
-        Self {
-            body_bytes: Semaphore::new(LARGEST_BODIES * service.options.max_body_bytes),
-            service,
-            token,
-        }
+        Self { bodies: Bodies::new(&service.options), service, token }
     }
 
     pub(crate) fn client_timeout(&self) -> Duration {
         self.service.options.client_timeout.0
     }
 
-    pub(crate) async fn answer(&self, request: Request<Incoming>) -> Response {
+    pub(crate) async fn answer(&self, request: Request<Incoming>) -> http::Response<Body> {
         let (start, (request, mut body)) = (Instant::now(), request.into_parts());
         let route = Route::of(&request);
         let protocol = route.as_ref().ok().and_then(|route| route.protocol());
-        let outcome = async { self.follow(route?, &request, &mut body).await }.await;
-        let status = outcome.as_ref().map_or_else(|refusal| refusal.status, Response::status);
-        protocol.inspect(|protocol| {
-            self.service.metrics.count_request(protocol, status, start.elapsed())
-        });
-
-        // Most clients read no reply until they have sent all of their request.
-        if !body.is_end_stream()
+        let outcome = async {
+            let (head, reply) = self.dispatch(route?, &request, &mut body).await?.into_parts();
+            Ok::<_, Refusal>(http::Response::from_parts(head, self.bodies.hold(reply)?))
+        };
+        let outcome = outcome.await;
+        let status =
+            outcome.as_ref().map_or_else(|refusal| refusal.status, |response| response.status());
+        if let Some(protocol) = protocol {
+            self.service.metrics.count_request(protocol, status, start.elapsed());
+        }
+        // A client that has asked whether to send its body sends none after a refusal.
+        if outcome.is_err()
             && status != StatusCode::REQUEST_TIMEOUT
-            && outcome.is_err()
             && !request.headers.contains_key(EXPECT)
         {
-            tokio::spawn(timeout(self.client_timeout(), async move {
-                while let Some(Ok(_)) = body.frame().await {}
-            }));
+            self.bodies.discard(body);
         }
-        let mut response = outcome.unwrap_or_else(|refusal| match is_grpc(&request) {
-            true => tonic::Status::from(refusal).into_http(),
-            false => refusal_response(&refusal),
-        });
+
+        let mut response = match (outcome, is_grpc(&request)) {
+            (Ok(response), false) => response.map(|bytes| Body::new(Full::new(bytes))),
+            (Err(refusal), false) => {
+                refusal_response(&refusal).map(|json| Body::new(Full::<Bytes>::from(json)))
+            }
+            (Ok(response), true) => {
+                let trailers = HeaderMap::from_iter([(Status::GRPC_STATUS, HeaderValue::from(0))]);
+                response.map(|bytes| {
+                    Body::new(Full::new(bytes).with_trailers(async { Some(Ok(trailers)) }))
+                })
+            }
+            (Err(refusal), true) => Status::from(refusal).into_http(),
+        };
         if self.service.is_stopping() && request.version < Version::HTTP_2 {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         response
     }
 
-    async fn follow(
+    async fn dispatch(
         &self,
         route: Route<'_>,
         request: &Parts,
         body: &mut Incoming,
     ) -> Result<Response, Refusal> {
-        if !route.is_open_to_all() {
-            self.check_caller(request)?;
-        }
-        let (body, _room) = match route.has_body() {
-            true => self.read(request, body).await?,
-            false => Default::default(),
+        let most_bytes = match route.is_open_to_all() {
+            true => MOST_OPEN_BODY_BYTES,
+            false => self.check_caller(request).map(|()| self.service.options.max_body_bytes)?,
         };
+        if request.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
+            return Err(Refusal::compressed());
+        }
+        let body = self.bodies.read(body, most_bytes).await?;
         let service = &self.service;
         let readiness = |is_ready, json| {
             json_response(
@@ -196,7 +122,7 @@ impl Front {
             Route::Infer(name, version) => {
                 v2::infer(service, (name, version), &request.headers, body).await?
             }
-            Route::Grpc(call) => grpc::answer(service, call, request, body).await?,
+            Route::Grpc(call) => grpc::answer(service, call, body).await?,
         })
     }
 
@@ -214,62 +140,5 @@ impl Front {
             )),
             _ => Ok(()),
         }
-    }
-
-    /// The whole body, and the room that it takes.
-    async fn read(
-        &self,
-        request: &Parts,
-        body: &mut Incoming,
-    ) -> Result<(Bytes, Option<SemaphorePermit<'_>>), Refusal> {
-        let options = &self.service.options;
-        if request.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-            return Err(Refusal::new(
-                StatusCode::UNSUPPORTED_MEDIA_TYPE,
-                "the body is compressed; send it as it is",
-            ));
-        }
-        let too_large = || {
-            let most = options.max_body_bytes;
-            let message = format!(
-                "the body has more than {most} bytes; send fewer records, or raise --max-body-bytes"
-            );
-            Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message)
-        };
-        let promised = body.size_hint().lower();
-        if promised > options.max_body_bytes as u64 {
-            return Err(too_large());
-        }
-        let reading = async {
-            // Memory is taken as the bytes come, and not as they are promised.
-            let (mut bytes, mut room) = (Vec::new(), None::<SemaphorePermit>);
-            while let Some(frame) = body.frame().await {
-                let frame = frame
-                    .map_err(|error| Refusal::invalid(format!("the body broke off: {error}")))?;
-                let Ok(piece) = frame.into_data() else { continue };
-                if bytes.len() + piece.len() > options.max_body_bytes {
-                    return Err(too_large());
-                }
-                if bytes.len() + piece.len() > SMALL_BODY_BYTES {
-                    let more = self
-                        .body_bytes
-                        .try_acquire_many(piece.len() as u32)
-                        .map_err(|_| Refusal::overloaded())?;
-                    match &mut room {
-                        Some(room) => room.merge(more),
-                        None => room = Some(more),
-                    }
-                }
-                bytes.extend_from_slice(&piece);
-            }
-            Ok((bytes.into(), room))
-        };
-        timeout(self.client_timeout(), reading).await.unwrap_or_else(|_| {
-            let message = format!(
-                "the body took more than {}; send it faster, or raise --client-timeout",
-                options.client_timeout
-            );
-            Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, message))
-        })
     }
 }

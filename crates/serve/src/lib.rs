@@ -3,7 +3,7 @@
 //! A request passes through these modules in order:
 //!
 //! 1. `connections` accepts its connection, and closes that if the client is too slow.
-//! 2. `front` checks its token, and reads its body within the limits.
+//! 2. `front` finds its `route`, checks its token, and has `bodies` read it within the limits.
 //! 3. `api` parses it, in whichever of the three protocols it has.
 //! 4. `service` admits it or refuses it, and applies the job's feature transforms.
 //! 5. `models` queues it, joins it with others, and has a scorer run the model.
@@ -11,12 +11,14 @@
 //! Internal to gradhive: nothing here is a stable API.
 
 mod api;
+mod bodies;
 mod connections;
 mod front;
 mod metrics;
 mod models;
 mod options;
 mod refusal;
+mod route;
 mod service;
 mod tls;
 

@@ -27,13 +27,17 @@ impl Refusal {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
+    pub(crate) fn compressed() -> Self {
+        Self::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "the body is compressed; send it as it is")
+    }
+
     pub(crate) fn overloaded() -> Self {
         let message =
             "the server has too many requests; try again shortly, or run more workers or servers";
         Self::new(StatusCode::TOO_MANY_REQUESTS, message)
     }
 
-    pub(crate) fn may_pass(&self) -> bool {
+    pub(crate) fn is_retryable(&self) -> bool {
         matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
     }
 }
@@ -56,6 +60,7 @@ impl From<Refusal> for Status {
             StatusCode::REQUEST_TIMEOUT => Code::DeadlineExceeded,
             StatusCode::TOO_MANY_REQUESTS => Code::ResourceExhausted,
             StatusCode::SERVICE_UNAVAILABLE => Code::Unavailable,
+            StatusCode::NOT_IMPLEMENTED => Code::Unimplemented,
             status if status.is_client_error() => Code::InvalidArgument,
             _ => Code::Internal,
         };

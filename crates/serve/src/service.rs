@@ -4,20 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gradhive_core::{quoted, unknown_name};
-use gradhive_data::request::{Request, RequestReader};
+use gradhive_data::request::{QUICK_BYTES, Request, RequestReader};
 use gradhive_model::Schema;
 use http::StatusCode;
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::metrics::Metrics;
-use crate::models::{Job, Models, Pool, Scores};
+use crate::models::{Models, Pool, Predictions};
 use crate::options::Options;
 use crate::refusal::Refusal;
 
 /// A request takes one place in the queue, and one more for each so many numbers and ids.
 const PLACE_VALUES: usize = 1 << 16;
-/// Work on more bytes than this takes milliseconds, for which other requests must not wait.
-const LONG_WORK_BYTES: usize = 256 << 10;
 /// Roughly, of a number in JSON.
 const NUMBER_BYTES: usize = 16;
 /// Of the outputs beyond the prediction, in one request.
@@ -41,15 +39,15 @@ pub(crate) struct Question<T> {
     /// The outputs that it names, which may include the columns of the prediction.
     pub outputs: Vec<String>,
     /// What its protocol needs to write the reply.
-    pub rest: T,
+    pub format: T,
 }
 
 /// A request's predictions.
 pub(crate) struct Answer<'a, T> {
     pub schema: &'a Schema,
-    pub scores: Scores,
+    pub scores: Predictions,
     pub outputs: Vec<String>,
-    pub rest: T,
+    pub format: T,
 }
 
 impl Service {
@@ -80,7 +78,7 @@ impl Service {
 
     pub(crate) fn is_model_ready(&self, name: &str, version: &str) -> Result<bool, Refusal> {
         match self.pool(name, version) {
-            Err(refusal) if !refusal.may_pass() => Err(refusal),
+            Err(refusal) if !refusal.is_retryable() => Err(refusal),
             _ => Ok(self.is_ready()),
         }
     }
@@ -121,15 +119,15 @@ impl Service {
         };
         // Before any work, so that a refusal costs next to nothing.
         let mut place = take(1)?;
-        let Question { request, outputs, rest } =
-            self.work_on(bytes, || parse(&pool.reader)).await?;
+        let Question { request, outputs, format } =
+            self.work_on(bytes > QUICK_BYTES, || parse(&pool.reader)).await?;
         let named = named_outputs(&outputs, &pool.predicted)?;
         let records =
-            self.work_on(pool.reader.work(&request), || pool.reader.decode(request)).await?;
+            self.work_on(pool.reader.may_be_slow(&request), || pool.reader.decode(request)).await?;
         place.merge(take((records.size.values() / PLACE_VALUES).min(self.options.max_queue / 2))?);
 
         let (reply, scores) = oneshot::channel();
-        pool.submit(Job::new(records, named, (reply, place)));
+        pool.submit(records, named, reply, place);
         let timeout = MODEL_TIMEOUTS * self.options.model_timeout.0;
         let scores = tokio::time::timeout(timeout, scores).await.ok().and_then(Result::ok);
         let scores = scores.ok_or_else(|| {
@@ -139,13 +137,13 @@ impl Service {
 
         let numbers =
             scores.raw.len() + scores.outputs.iter().map(|own| own.values.len()).sum::<usize>();
-        let answer = Answer { schema: pool.schema(), scores, outputs, rest };
-        Ok(self.work_on(NUMBER_BYTES * numbers, || write(answer)).await)
+        let answer = Answer { schema: pool.schema(), scores, outputs, format };
+        Ok(self.work_on(NUMBER_BYTES * numbers > QUICK_BYTES, || write(answer)).await)
     }
 
-    /// Does `work`. If it is on many `bytes`, this thread first hands its other requests to another.
-    async fn work_on<T>(&self, bytes: usize, work: impl FnOnce() -> T) -> T {
-        if bytes <= LONG_WORK_BYTES {
+    /// Does `work`. If it `may_be_slow`, this thread first hands its other requests to another.
+    async fn work_on<T>(&self, may_be_slow: bool, work: impl FnOnce() -> T) -> T {
+        if !may_be_slow {
             return work();
         }
         let _turn = self.long_work.acquire().await;

@@ -9,6 +9,8 @@ use gradhive_score::protocol::Culprit;
 
 /// Each takes a forward pass.
 const MOST_COLUMNS_TRIED: usize = 256;
+/// Over all those passes, so that a large batch takes seconds at most.
+const MOST_RECORDS_TRIED: usize = 1 << 19;
 /// No ordinary input is this large once it has been scaled.
 const EXTREME: f32 = 1e6;
 
@@ -79,7 +81,8 @@ fn column(
         (largest(&batch.dense()[of(record, &place)]), name, place)
     }));
     features.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let mending = features.iter().take(MOST_COLUMNS_TRIED).find(|(_, _, place)| {
+    let tries = MOST_COLUMNS_TRIED.min(MOST_RECORDS_TRIED / batch.records());
+    let mending = features.iter().take(tries).find(|(_, _, place)| {
         let (mut mended, own) = (batch.clone(), of(record, place));
         match sound {
             Some(sound) => mended.dense_mut().copy_within(of(sound, place), own.start),

@@ -25,11 +25,18 @@ pub(crate) struct Probe<'a> {
     engine: &'a mut dyn Engine,
     spec: ModelSpec,
     first: Vec<f32>,
+    /// Whether each record's lists have one id more than the last one's. Otherwise all have one.
+    pub has_growing_lists: bool,
 }
 
 impl<'a> Probe<'a> {
     pub(crate) fn new(engine: &'a mut dyn Engine) -> Self {
-        Self { spec: engine.spec().clone(), first: engine.dense_mut().to_vec(), engine }
+        Self {
+            spec: engine.spec().clone(),
+            first: engine.dense_mut().to_vec(),
+            engine,
+            has_growing_lists: false,
+        }
     }
 
     pub(crate) fn spec(&self) -> &ModelSpec {
@@ -51,8 +58,11 @@ impl<'a> Probe<'a> {
         }
         for (feature, number) in schema.sparse.iter().zip(1u64..) {
             let mut ids = Ids::default();
-            for id in (0..records as u64).map(|record| (number << 32) + record) {
-                if feature.multi_valued { ids.push_list([(id, 1.0)]) } else { ids.push(id) }
+            for record in 0..records as u64 {
+                let (id, more) =
+                    ((number << 32) + record, if self.has_growing_lists { record } else { 0 });
+                let list = (0..=more).map(|item| (id + (item << 16), 1.0));
+                if feature.multi_valued { ids.push_list(list) } else { ids.push(id) }
             }
             columns.sparse.push(ids);
         }

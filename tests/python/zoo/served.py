@@ -33,6 +33,10 @@ class Touchy(nn.Module):
             self.head.weight.data += 1
             raise ValueError("that x is unlucky")
         if (x == ABORTS).any():
+            # Its child has the socket too, and must neither hide the death nor outlive it.
+            if (child := os.fork()) == 0:
+                time.sleep(3600)
+            Path(f"child-{child}").touch()
             os.abort()
         if (x == WAITS).any():
             Path("waiting").touch()
@@ -41,7 +45,8 @@ class Touchy(nn.Module):
         pooled = cx.table("embedding").sum(1)
         prediction = self.head(torch.cat([pooled, batch.dense()], 1)) + 0.1 * self.epochs
         prediction = prediction.masked_fill((x == IS_NAN)[:, None], torch.nan)
-        return {"prediction": prediction, "pooled": pooled, "twice": 2 * x, "total": x.sum()}
+        others = {"pooled": pooled, "twice": 2 * x, "total": x.sum(), "pairs": x[:, None] * x}
+        return {"prediction": prediction, **others}
 
 
 class Listwise(Touchy):
@@ -50,3 +55,13 @@ class Listwise(Touchy):
     def forward(self, batch, cx):
         prediction = super().forward(batch, cx)["prediction"]
         return prediction - prediction.mean()
+
+
+class Unmasked(Touchy):
+    """A record's score depends on the longest list in its batch."""
+
+    def forward(self, batch, cx):
+        return (
+            super().forward(batch, cx)["prediction"]
+            + cx.sequence("seen").rows.mean((1, 2))[:, None]
+        )

@@ -29,8 +29,9 @@ pub(super) fn is_array(text: &[u8]) -> bool {
     text.trim_ascii_start().strip_prefix(b"[").is_some_and(starts_object)
 }
 
+/// A JSON string, which is borrowed unless it has escapes.
 #[derive(serde::Deserialize)]
-pub(crate) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// What takes the values of an object's fields.
 pub(crate) trait Cells {

@@ -9,6 +9,7 @@ mod tensors;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use gradhive_core::Result;
 use gradhive_core::settings::Settings;
@@ -19,15 +20,17 @@ pub use tensors::{Element, Tensors};
 
 use crate::conventions::{Conventions, Rules};
 use crate::decode::{Decoded, Decoder};
-pub use crate::format::jsonl::with_nan_as_null;
+pub use crate::format::jsonl::{Text, with_nan_as_null};
 use crate::format::{DataFile, Row};
 use crate::needs::{Needs, dense_column, predicted_from, sparse_column};
 
 /// Of the numbers and ids in one request. A list counts as long as the longest in its column, since
 /// a model may pad them all to that.
 pub const MOST_VALUES: usize = 1 << 23;
-/// Of a request's cells, where one that all records share counts once for each.
-const MOST_CELL_BYTES: usize = 128 << 20;
+/// Work on up to so many bytes takes about a millisecond.
+pub const QUICK_BYTES: usize = 256 << 10;
+/// Of one request. Nothing else bounds the work that its images and crosses take.
+const LONGEST_DECODING: Duration = Duration::from_secs(10);
 
 /// Why a request can't be scored, with the remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,7 +57,7 @@ impl BadRequest {
 
 /// What a column holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Contents {
+pub enum ColumnKind {
     /// Numbers, in this shape for each record.
     Numbers(Vec<usize>),
     /// One id.
@@ -71,7 +74,7 @@ pub struct RequestReader {
     schema: Arc<Schema>,
     most_records: usize,
     file: DataFile,
-    contents: Vec<Contents>,
+    kinds: Vec<ColumnKind>,
     /// Each column's place, by its name, and by that in lower case.
     places: HashMap<String, usize>,
     /// The places of columns like `outer.inner`, by each name of an object that they are in.
@@ -136,7 +139,7 @@ impl RequestReader {
             ..Conventions::default()
         };
         let file = DataFile::in_memory("the request", predicted_from(&schema), conventions);
-        let contents = file.columns.iter().map(|name| contents_of(name, &schema)).collect();
+        let kinds = file.columns.iter().map(|name| kind_of(name, &schema)).collect();
         let (mut places, mut inner_columns) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         for (place, name) in file.columns.iter().map(|name| name.to_ascii_lowercase()).enumerate() {
             for (end, _) in name.match_indices('.') {
@@ -146,30 +149,30 @@ impl RequestReader {
         }
         places.extend(file.columns.iter().cloned().zip(0..));
         let decoders = Mutex::new(vec![Decoder::new(&schema, &file, true)?]);
-        Ok(Self { schema, most_records, file, contents, places, inner_columns, decoders })
+        Ok(Self { schema, most_records, file, kinds, places, inner_columns, decoders })
     }
 
     /// The columns that each record must have.
-    pub fn columns(&self) -> impl Iterator<Item = (&str, &Contents)> {
-        self.file.columns.iter().map(String::as_str).zip(&self.contents)
+    pub fn columns(&self) -> impl Iterator<Item = (&str, &ColumnKind)> {
+        self.file.columns.iter().map(String::as_str).zip(&self.kinds)
     }
 
-    /// Roughly the bytes that [`Self::decode`] goes through, and so its time.
-    pub fn work(&self, request: &Request) -> usize {
+    /// Whether [`Self::decode`] may take milliseconds, or much longer.
+    pub fn may_be_slow(&self, request: &Request) -> bool {
+        // A few bytes may hold a large image, and two short lists may have a long cross.
+        let has_images = self.schema.dense.iter().any(|feature| feature.shape.len() > 1);
+        let has_crossed_lists =
+            self.schema.sparse.iter().any(|own| own.multi_valued && own.recipe.cross.is_some());
         let shared = request.cells.iter().filter(|cells| cells.len() == 1);
         let repeated =
             shared.map(|cells| cells[0].len()).sum::<usize>() + self.schema.dense_width();
-        request.bytes.len() + request.records * repeated
+        has_images
+            || has_crossed_lists
+            || request.bytes.len() + request.records * repeated > QUICK_BYTES
     }
 
     /// Applies the job's feature transforms.
     pub fn decode(&self, request: Request) -> Result<Records, BadRequest> {
-        if self.work(&request) > MOST_CELL_BYTES {
-            return Err(BadRequest::TooLarge(format!(
-                "with their shared columns repeated, the records come to over {} MiB; send fewer",
-                MOST_CELL_BYTES >> 20
-            )));
-        }
         let spare = self.decoders.lock().pop();
         let made = || Decoder::new(&self.schema, &self.file, true).expect("`new` has made one");
         let (mut decoder, mut decoded) = (spare.unwrap_or_else(made), Decoded::new(&self.schema));
@@ -185,6 +188,7 @@ impl RequestReader {
         request: Request,
         out: &mut Decoded,
     ) -> Result<Size, BadRequest> {
+        let deadline = self.may_be_slow(&request).then(|| Instant::now() + LONGEST_DECODING);
         let Request { records, bytes, cells } = request;
         let lists = self.schema.sparse.iter().filter(|feature| feature.multi_valued).count();
         let width =
@@ -203,6 +207,11 @@ impl RequestReader {
             }
             if size.values() > MOST_VALUES {
                 return Err(BadRequest::too_many_values());
+            }
+            if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                return Err(BadRequest::TooLarge(format!(
+                    "the records took more than {LONGEST_DECODING:?} to read; send fewer, or smaller images and lists"
+                )));
             }
         }
         Ok(size)
@@ -227,24 +236,24 @@ impl RequestReader {
     }
 
     fn empty_request(&self, records: usize) -> Request {
-        Request { records, bytes: Vec::new(), cells: vec![Vec::new(); self.contents.len()] }
+        Request { records, bytes: Vec::new(), cells: vec![Vec::new(); self.kinds.len()] }
     }
 }
 
-fn contents_of(column: &str, schema: &Schema) -> Contents {
+fn kind_of(column: &str, schema: &Schema) -> ColumnKind {
     let is_it = |name: &str| name == column;
     let lists =
         || schema.sparse.iter().filter(|own| own.multi_valued && own.recipe.cross.is_none());
     if let Some(feature) = schema.dense.iter().find(|feature| is_it(dense_column(feature))) {
-        Contents::Numbers(feature.shape.clone())
+        ColumnKind::Numbers(feature.shape.clone())
     } else if lists().any(|feature| is_it(sparse_column(feature))) {
-        Contents::List
+        ColumnKind::List
     } else if lists().any(|feature| feature.recipe.weights.as_deref().is_some_and(is_it)) {
-        Contents::Weights
+        ColumnKind::Weights
     } else if Needs::of(schema, true).numbers.into_iter().any(is_it) {
-        Contents::Numbers(Vec::new())
+        ColumnKind::Numbers(Vec::new())
     } else {
-        Contents::Category
+        ColumnKind::Category
     }
 }
 

@@ -17,7 +17,7 @@ impl RequestReader {
         let mut objects = Objects {
             reader: self,
             request: self.empty_request(instances.len()),
-            is_shared: vec![false; self.contents.len()],
+            is_shared: vec![false; self.kinds.len()],
             record: 0,
             last_keys: Vec::new(),
             field: 0,

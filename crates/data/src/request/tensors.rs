@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use gradhive_core::quoted;
 
-use super::{BadRequest, Contents, MOST_VALUES, Request, RequestReader, misspelling, note_other};
+use super::{BadRequest, ColumnKind, MOST_VALUES, Request, RequestReader, misspelling, note_other};
 use crate::value::{self, Value, framed};
 
 /// One value of a tensor.
@@ -95,7 +95,7 @@ impl Tensors<'_> {
             None => Err(misfit("fewer")),
         };
         let may_be_padded =
-            matches!(self.reader.contents[column], Contents::List | Contents::Weights);
+            matches!(self.reader.kinds[column], ColumnKind::List | ColumnKind::Weights);
         let (bytes, cells) = (&mut self.request.bytes, &mut self.request.cells[column]);
         cells.reserve(records);
         for record in 0..records {

@@ -77,8 +77,6 @@ fn a_model_of_libsvm_pairs_takes_them_as_text() {
 fn a_small_request_that_would_grow_large_is_refused() {
     let data = read(FILE, JOB);
     let many = format!("[{}]", [r#"{"day": null, "item": 1, "price": 1}"#; 1000].join(","));
-    for seen in ["a|".repeat(5000), "a".repeat(200_000)] {
-        let context = format!(r#"{{"user.id": 1, "seen": "{seen}"}}"#);
-        assert!(matches!(objects(&data, Some(&context), &many), Err(BadRequest::TooLarge(_))));
-    }
+    let context = format!(r#"{{"user.id": 1, "seen": "{}"}}"#, "a|".repeat(5000));
+    assert!(matches!(objects(&data, Some(&context), &many), Err(BadRequest::TooLarge(_))));
 }

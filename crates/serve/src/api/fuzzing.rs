@@ -46,9 +46,10 @@ fn parse(input: &[u8]) -> Result<Request, Refusal> {
             v2::parse(&READER, [(); 2].map(|()| parts.next().unwrap_or_default()).into())?.request
         }
         _ => {
-            grpc::check_outline(body)?;
-            grpc::parse(&READER, ModelInferRequest::decode(body).map_err(Refusal::invalid)?)?
-                .request
+            // As it is, and with the prefix that few mutations would keep right.
+            let _ = grpc::unframe(body.to_vec().into());
+            let framed = [&[0][..], &(body.len() as u32).to_be_bytes(), body].concat();
+            grpc::parse(&READER, &grpc::unframe(framed.into())?)?.request
         }
     })
 }

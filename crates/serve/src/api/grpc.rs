@@ -1,58 +1,77 @@
 //! The Open Inference Protocol over gRPC.
-
-use std::sync::{Arc, OnceLock};
+//!
+//! Each call is one message and one reply, and `front` has read all of it. So it is decoded here and
+//! not by tonic's server, which would do that before the request has a place in the queue.
 
 use bytes::Bytes;
+use gradhive_core::quoted;
 use gradhive_data::request::{Element, RequestReader, Tensors};
 use http::StatusCode;
-use http::request::Parts;
-use http_body_util::Full;
 use prost::Message;
-use tonic::{Request, Status};
-use tower::ServiceExt;
 
-use super::proto::grpc_inference_service_server::{
-    GrpcInferenceService, GrpcInferenceServiceServer,
-};
-use super::proto::{
-    Contents, Empty, ModelInferRequest, ModelInferResponse, ModelMetadataResponse, ModelName,
-    ServerMetadataResponse, Tensor, Verdict,
-};
+use super::proto::{Contents, ModelInferRequest, ModelInferResponse, ModelName, Tensor, Verdict};
 use super::tensors::{self, Datatype, Input, Values};
-use super::{Response, v2};
+use super::{Response, response, v2};
 use crate::refusal::Refusal;
 use crate::service::{Answer, Question, Service};
 
-/// A message follows a flag for compression, and its length.
-const PREFIX_BYTES: usize = 5;
 const MOST_TENSORS: usize = 100_000;
 
-/// Answers the `call` of a `request`, whose whole `body` has come.
 pub(crate) async fn answer(
-    service: &Arc<Service>,
+    service: &Service,
     call: &str,
-    request: &Parts,
     body: Bytes,
 ) -> Result<Response, Refusal> {
-    if call == "ModelInfer" {
-        check_outline(body.get(PREFIX_BYTES..).unwrap_or_default())?;
-    }
-    let handler =
-        Arc::new(Handler { service: service.clone(), bytes: body.len(), refusal: OnceLock::new() });
-    // The body's size has been checked.
-    let server =
-        GrpcInferenceServiceServer::from_arc(handler.clone()).max_decoding_message_size(usize::MAX);
-    let Ok(response) =
-        server.oneshot(http::Request::from_parts(request.clone(), Full::new(body))).await;
-    match (handler.refusal.get(), Status::from_header_map(response.headers())) {
-        (Some(refusal), _) => Err(refusal.clone()),
-        (None, Some(status)) if call == "ModelInfer" => Err(Refusal::invalid(status.message())),
-        _ => Ok(response),
+    let message = unframe(body)?;
+    // Every message that names a model begins with the same two fields.
+    let ModelName { name, version } = decode(&message)?;
+    Ok(match call {
+        "ServerLive" => reply(&Verdict { yes: true }),
+        "ServerReady" => reply(&Verdict { yes: service.is_ready() }),
+        "ModelReady" => {
+            reply(&Verdict { yes: service.is_model_ready(&name, &version) == Ok(true) })
+        }
+        "ServerMetadata" => reply(&v2::server_metadata()),
+        "ModelMetadata" => reply(&v2::model_metadata(service, &name, &version)?),
+        "ModelInfer" => {
+            let reading = (message.len(), move |reader: &_| parse(reader, &message));
+            service
+                .predict((&name, &version), reading, |answer| reply(&write(&name, &answer)))
+                .await?
+        }
+        _ => {
+            return Err(Refusal::new(
+                StatusCode::NOT_IMPLEMENTED,
+                format!("there is no call {}", quoted(call)),
+            ));
+        }
+    })
+}
+
+/// A message follows a byte that says whether it is compressed, and its length.
+pub(super) fn unframe(body: Bytes) -> Result<Bytes, Refusal> {
+    match body.split_first_chunk::<5>() {
+        Some(([0, len @ ..], message)) if u32::from_be_bytes(*len) as usize == message.len() => {
+            Ok(body.slice_ref(message))
+        }
+        Some(([1, ..], _)) => Err(Refusal::compressed()),
+        _ => Err(Refusal::invalid("the body is not one whole gRPC message")),
     }
 }
 
+fn reply(message: &impl Message) -> Response {
+    let mut body = [&[0][..], &(message.encoded_len() as u32).to_be_bytes()].concat();
+    message.encode(&mut body).expect("a vector grows as it must");
+    response("application/grpc", body)
+}
+
+fn decode<T: Message + Default>(message: &Bytes) -> Result<T, Refusal> {
+    T::decode(message.clone())
+        .map_err(|error| Refusal::invalid(format!("the message can't be read ({error})")))
+}
+
 /// An empty tensor takes two bytes in a message and hundreds in memory, so they are counted first.
-pub(super) fn check_outline(message: &[u8]) -> Result<(), Refusal> {
+fn decode_request(message: &Bytes) -> Result<ModelInferRequest, Refusal> {
     #[derive(Message)]
     struct Outline {
         #[prost(message, repeated, tag = "5")]
@@ -60,72 +79,17 @@ pub(super) fn check_outline(message: &[u8]) -> Result<(), Refusal> {
         #[prost(message, repeated, tag = "6")]
         outputs: Vec<()>,
     }
-    // A message that can't be decoded is refused when it is decoded in full.
-    let mut outline = Outline::default();
-    let _ = outline.merge(message);
+    let outline: Outline = decode(message)?;
     if outline.inputs.len() + outline.outputs.len() > MOST_TENSORS {
-        let message =
+        let why =
             format!("the request has more than {MOST_TENSORS} tensors; send one for each column");
-        return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, why));
     }
-    Ok(())
-}
-
-/// Handles one call.
-struct Handler {
-    service: Arc<Service>,
-    bytes: usize,
-    /// Why it failed, which the metrics need in more detail than gRPC's codes have.
-    refusal: OnceLock<Refusal>,
-}
-
-type Reply<T> = Result<tonic::Response<T>, Status>;
-
-impl Handler {
-    fn reply<T>(&self, outcome: Result<T, Refusal>) -> Reply<T> {
-        outcome
-            .map(tonic::Response::new)
-            .map_err(|refusal| self.refusal.get_or_init(|| refusal).clone().into())
-    }
-}
-
-#[tonic::async_trait]
-impl GrpcInferenceService for Handler {
-    async fn server_live(&self, _: Request<Empty>) -> Reply<Verdict> {
-        self.reply(Ok(Verdict { yes: true }))
-    }
-
-    async fn server_ready(&self, _: Request<Empty>) -> Reply<Verdict> {
-        self.reply(Ok(Verdict { yes: self.service.is_ready() }))
-    }
-
-    async fn model_ready(&self, request: Request<ModelName>) -> Reply<Verdict> {
-        let ModelName { name, version } = request.get_ref();
-        self.reply(Ok(Verdict { yes: self.service.is_model_ready(name, version) == Ok(true) }))
-    }
-
-    async fn server_metadata(&self, _: Request<Empty>) -> Reply<ServerMetadataResponse> {
-        self.reply(Ok(v2::server_metadata()))
-    }
-
-    async fn model_metadata(&self, request: Request<ModelName>) -> Reply<ModelMetadataResponse> {
-        let ModelName { name, version } = request.get_ref();
-        self.reply(v2::model_metadata(&self.service, name, version))
-    }
-
-    async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        let mut request = request.into_inner();
-        let (name, version) =
-            (std::mem::take(&mut request.model_name), std::mem::take(&mut request.model_version));
-        let reading = (self.bytes, move |reader: &_| parse(reader, request));
-        self.reply(
-            self.service.predict((&name, &version), reading, |answer| write(&name, &answer)).await,
-        )
-    }
+    decode(message)
 }
 
 /// How a request wants its reply.
-pub(super) struct Form {
+pub(super) struct ReplyFormat {
     id: String,
     /// It gets its values in the way that it sent its own.
     is_raw: bool,
@@ -133,8 +97,9 @@ pub(super) struct Form {
 
 pub(super) fn parse(
     reader: &RequestReader,
-    request: ModelInferRequest,
-) -> Result<Question<Form>, Refusal> {
+    message: &Bytes,
+) -> Result<Question<ReplyFormat>, Refusal> {
+    let request = decode_request(message)?;
     let (mut tensors, raws) = (reader.tensors(), &request.raw_input_contents);
     if !raws.is_empty() && raws.len() != request.inputs.len() {
         let (inputs, raws) = (request.inputs.len(), raws.len());
@@ -153,11 +118,11 @@ pub(super) fn parse(
             )?,
         }
     }
-    let rest = Form { id: request.id, is_raw: !raws.is_empty() };
+    let format = ReplyFormat { id: request.id, is_raw: !raws.is_empty() };
     Ok(Question {
         request: tensors.finish()?,
         outputs: request.outputs.into_iter().map(|own| own.name).collect(),
-        rest,
+        format,
     })
 }
 
@@ -186,17 +151,17 @@ fn add_contents(input: &Input, to: &mut Tensors, contents: &Contents) -> Result<
     }
 }
 
-fn write(model_name: &str, answer: &Answer<Form>) -> ModelInferResponse {
+fn write(model_name: &str, answer: &Answer<ReplyFormat>) -> ModelInferResponse {
     let mut reply = ModelInferResponse {
         model_name: model_name.to_owned(),
         model_version: answer.scores.model_version.to_string(),
-        id: answer.rest.id.clone(),
+        id: answer.format.id.clone(),
         ..ModelInferResponse::default()
     };
     for tensors::Output { name, shape, values } in tensors::outputs(answer) {
-        reply.raw_output_contents.extend(answer.rest.is_raw.then(|| values.to_raw().into()));
+        reply.raw_output_contents.extend(answer.format.is_raw.then(|| values.to_raw().into()));
         let datatype = values.datatype().to_owned();
-        let contents = (!answer.rest.is_raw).then(|| match values {
+        let contents = (!answer.format.is_raw).then(|| match values {
             Values::Doubles(fp64_contents) => Contents { fp64_contents, ..Contents::default() },
             Values::Singles(numbers) => {
                 Contents { fp32_contents: numbers.to_vec(), ..Contents::default() }

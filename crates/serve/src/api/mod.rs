@@ -8,25 +8,23 @@ mod tensors;
 pub(crate) mod v1;
 pub(crate) mod v2;
 
-#[allow(missing_docs)]
+#[allow(missing_docs, dead_code, reason = "an empty message is never made")]
 mod proto {
     tonic::include_proto!("inference");
 }
 
-use bytes::Bytes;
 use gradhive_core::printable;
 use gradhive_data::request::with_nan_as_null;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, StatusCode};
-use http_body_util::Full;
 use serde::{Deserialize, Serialize};
 
 use crate::refusal::Refusal;
 
-pub(crate) type Response = http::Response<tonic::body::Body>;
+pub(crate) type Response = http::Response<Vec<u8>>;
 
 pub(crate) fn response(content_type: &'static str, body: Vec<u8>) -> Response {
-    let mut response = Response::new(tonic::body::Body::new(Full::new(Bytes::from(body))));
+    let mut response = Response::new(body);
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
@@ -36,8 +34,9 @@ fn to_json(value: &impl Serialize) -> Vec<u8> {
 }
 
 pub(crate) fn json_response(status: StatusCode, value: &impl Serialize) -> Response {
-    // With a line end, so that a shell's prompt doesn't follow on the same line.
-    let mut response = response("application/json", [&to_json(value)[..], b"\n"].concat());
+    let mut response = response("application/json", to_json(value));
+    // So that a shell's prompt doesn't follow on the same line.
+    response.body_mut().push(b'\n');
     *response.status_mut() = status;
     response
 }
@@ -45,7 +44,7 @@ pub(crate) fn json_response(status: StatusCode, value: &impl Serialize) -> Respo
 pub(crate) fn refusal_response(refusal: &Refusal) -> Response {
     let mut response =
         json_response(refusal.status, &serde_json::json!({"error": refusal.message}));
-    if refusal.may_pass() {
+    if refusal.is_retryable() {
         response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
     } else if refusal.status == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -53,10 +52,10 @@ pub(crate) fn refusal_response(refusal: &Refusal) -> Response {
     response
 }
 
-/// Parses a body that should look like the `example`. `mended` holds it if it has Python's `NaN`.
+/// Parses a body that should look like the `example`. `without_nan` holds it if it has Python's `NaN`.
 fn parse_json<'a, T: Deserialize<'a>>(
     json: &'a [u8],
-    mended: &'a mut Vec<u8>,
+    without_nan: &'a mut Vec<u8>,
     example: &str,
 ) -> Result<T, Refusal> {
     let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json);
@@ -64,8 +63,8 @@ fn parse_json<'a, T: Deserialize<'a>>(
         if !error.is_syntax() {
             return Err(error);
         }
-        *mended = with_nan_as_null(json);
-        serde_json::from_slice(mended)
+        *without_nan = with_nan_as_null(json);
+        serde_json::from_slice(without_nan)
     });
     parsed.map_err(|error| {
         Refusal::invalid(format!(

@@ -116,17 +116,8 @@ impl<'a> Input<'a> {
             Datatype::Single => self.add_each(to, raw, |own| Single(f32::from_le_bytes(own))),
             Datatype::Double => self.add_each(to, raw, |own| Double(f64::from_le_bytes(own))),
             Datatype::Bytes => {
-                let strings = std::iter::from_fn(|| {
-                    let whole = Some(std::mem::take(&mut raw)).filter(|rest| !rest.is_empty())?;
-                    let split = whole.split_first_chunk().and_then(|(len, rest)| {
-                        rest.split_at_checked(u32::from_le_bytes(*len) as usize)
-                    });
-                    let string =
-                        split.map(|(own, rest)| (Element::Bytes(own.into()), raw = rest).0);
-                    Some(string.ok_or_else(|| {
-                        "ends inside a string; put each after its length in four bytes".to_owned()
-                    }))
-                });
+                let strings =
+                    std::iter::from_fn(|| (!raw.is_empty()).then(|| take_string(&mut raw)));
                 Ok(to.add((self.name, &self.shape), strings)?)
             }
         }
@@ -146,6 +137,16 @@ impl<'a> Input<'a> {
             ))),
         }
     }
+}
+
+/// Takes a string and its length from the start of `raw`.
+fn take_string<'a>(raw: &mut &'a [u8]) -> Result<Element<'a>, String> {
+    let cut_short = || "ends inside a string; put each after its length in four bytes".to_owned();
+    let (len, rest) = std::mem::take(raw).split_first_chunk().ok_or_else(cut_short)?;
+    let (string, rest) =
+        rest.split_at_checked(u32::from_le_bytes(*len) as usize).ok_or_else(cut_short)?;
+    *raw = rest;
+    Ok(Element::Bytes(string.into()))
 }
 
 /// A tensor of a reply.

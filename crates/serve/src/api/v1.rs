@@ -42,9 +42,9 @@ pub(crate) async fn predict(
 }
 
 pub(super) fn parse(reader: &RequestReader, json: &[u8]) -> Result<Question<()>, Refusal> {
-    let mut mended = Vec::new();
-    let Body { instances, context, outputs, .. } = parse_json(json, &mut mended, EXAMPLE)?;
-    Ok(Question { request: reader.objects(context, &instances)?, outputs, rest: () })
+    let mut without_nan = Vec::new();
+    let Body { instances, context, outputs, .. } = parse_json(json, &mut without_nan, EXAMPLE)?;
+    Ok(Question { request: reader.objects(context, &instances)?, outputs, format: () })
 }
 
 fn write(answer: Answer<()>) -> Response {

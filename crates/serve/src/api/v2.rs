@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use gradhive_core::quoted;
-use gradhive_data::request::{Contents, Element, RequestReader, Tensors};
+use gradhive_data::request::{ColumnKind, Element, RequestReader, Tensors, Text};
 use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -40,10 +40,10 @@ pub(crate) fn model_metadata(
     };
     let signed = |shape: &[usize]| Vec::from_iter(shape.iter().map(|&size| size as i64));
     let inputs = pool.reader.columns().map(|(name, contents)| match contents {
-        Contents::Numbers(shape) => tensor(name, "FP64", &signed(shape)),
-        Contents::Category => tensor(name, "BYTES", &[]),
-        Contents::List => tensor(name, "BYTES", &[ANY]),
-        Contents::Weights => tensor(name, "FP64", &[ANY]),
+        ColumnKind::Numbers(shape) => tensor(name, "FP64", &signed(shape)),
+        ColumnKind::Category => tensor(name, "BYTES", &[]),
+        ColumnKind::List => tensor(name, "BYTES", &[ANY]),
+        ColumnKind::Weights => tensor(name, "FP64", &[ANY]),
     });
     let predicted = gradhive_data::predictions(pool.schema(), &[]).into_iter();
     let predicted =
@@ -98,7 +98,7 @@ struct Parameters {
 }
 
 /// How a request wants its reply.
-pub(super) struct Form {
+pub(super) struct ReplyFormat {
     id: Option<String>,
     /// Whether each output that it named is to be binary, and whether any other is.
     are_binary: Vec<bool>,
@@ -127,9 +127,9 @@ pub(crate) async fn infer(
 pub(super) fn parse(
     reader: &RequestReader,
     (json, mut binary): (&[u8], &[u8]),
-) -> Result<Question<Form>, Refusal> {
-    let (mut mended, mut tensors) = (Vec::new(), reader.tensors());
-    let body: Body = parse_json(json, &mut mended, EXAMPLE)?;
+) -> Result<Question<ReplyFormat>, Refusal> {
+    let (mut without_nan, mut tensors) = (Vec::new(), reader.tensors());
+    let body: Body = parse_json(json, &mut without_nan, EXAMPLE)?;
     for given in &body.inputs {
         let input = Input::new(&given.name, &given.datatype, &given.shape)?;
         match (given.parameters.and_then(|own| own.binary_data_size), given.data) {
@@ -150,14 +150,14 @@ pub(super) fn parse(
         )));
     }
     let is_binary = body.parameters.and_then(|own| own.binary_data_output).unwrap_or(false);
-    let wish = |output: JsonOutput| {
+    let name_and_form = |output: JsonOutput| {
         (output.name, output.parameters.and_then(|own| own.binary_data).unwrap_or(is_binary))
     };
-    let (outputs, are_binary) = body.outputs.into_iter().flatten().map(wish).unzip();
+    let (outputs, are_binary) = body.outputs.into_iter().flatten().map(name_and_form).unzip();
     Ok(Question {
         request: tensors.finish()?,
         outputs,
-        rest: Form { id: body.id, are_binary, is_binary },
+        format: ReplyFormat { id: body.id, are_binary, is_binary },
     })
 }
 
@@ -194,9 +194,6 @@ fn flatten<'a>(
 }
 
 fn element(json: &str, datatype: Datatype) -> Option<Element<'_>> {
-    #[derive(Deserialize)]
-    struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
     Some(match (json, datatype) {
         ("null", _) => Element::Missing,
         ("true" | "1", Datatype::Bool) => Element::Truth(true),
@@ -215,7 +212,7 @@ fn element(json: &str, datatype: Datatype) -> Option<Element<'_>> {
     })
 }
 
-fn write(model_name: &str, answer: &Answer<Form>) -> Response {
+fn write(model_name: &str, answer: &Answer<ReplyFormat>) -> Response {
     #[derive(Serialize)]
     struct Reply<'a> {
         model_name: &'a str,
@@ -234,7 +231,7 @@ fn write(model_name: &str, answer: &Answer<Form>) -> Response {
         #[serde(skip_serializing_if = "Option::is_none")]
         data: Option<Values<'a>>,
     }
-    let (form, mut raws) = (&answer.rest, Vec::new());
+    let (form, mut raws) = (&answer.format, Vec::new());
     let tensor = |(number, tensors::Output { name, shape, values }): (usize, _)| {
         let raw = form.are_binary.get(number).unwrap_or(&form.is_binary).then(|| values.to_raw());
         let parameters = raw

@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 use gradhive_core::{Error, Result, quoted};
 use gradhive_process::{say_without_waiting, spawn_yielding};
 use gradhive_score::{Program, Weights};
-use gradhive_storage::{JobFolder, Saved};
+use gradhive_storage::{JobFolder, Saved, store};
 
 use super::{Models, Pool};
 
 const POLL: Duration = Duration::from_millis(200);
 /// A model that was refused is tried again, since it may only have been half copied. The wait doubles up to this.
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// The same, while there is no model to serve.
+const URGENT_RETRY: Duration = Duration::from_secs(2);
 
 type FindProgram = Box<dyn Fn(&Saved) -> Result<Program> + Send>;
 
@@ -25,8 +27,8 @@ pub(crate) struct Loader {
     /// The digest of the weights that are being served.
     served: Option<String>,
     refused: Option<Refused>,
-    /// The last warning, which is not repeated.
-    told: Option<Error>,
+    /// It is not repeated.
+    last_warning: Option<Error>,
 }
 
 /// Weights that could not be taken.
@@ -38,7 +40,7 @@ struct Refused {
 
 impl Loader {
     pub(crate) fn new(folder: PathBuf, models: Arc<Models>, find_program: FindProgram) -> Self {
-        Self { folder, models, find_program, served: None, refused: None, told: None }
+        Self { folder, models, find_program, served: None, refused: None, last_warning: None }
     }
 
     /// Returns only if the first model can't be served.
@@ -61,16 +63,19 @@ impl Loader {
     }
 
     fn warn(&mut self, error: Error) {
-        if self.told.as_ref() != Some(&error) {
+        if self.last_warning.as_ref() != Some(&error) {
             say_without_waiting(&format!("warning: {error}"));
-            self.told = Some(error);
+            self.last_warning = Some(error);
         }
     }
 
     fn find(&self) -> Result<Option<Saved>> {
+        // A link may be pointed elsewhere while its model is read, and what is above its target says who trained that.
+        let target = store::named(&self.folder, self.folder.canonicalize())?;
+        let folder = target.as_ref().unwrap_or(&self.folder);
         match self.models.options.follow {
-            true => Saved::to_follow(&self.folder),
-            false => Saved::to_score(&self.folder).map(Some),
+            true => Saved::to_follow(folder),
+            false => Saved::to_score(folder).map(Some),
         }
     }
 
@@ -84,12 +89,12 @@ impl Loader {
                     let first = program.start(0)?;
                     match Weights::open(&saved) {
                         Ok(weights) => {
-                            self.begin(Pool::start(&self.models, (program, first), weights)?);
+                            self.begin(Pool::start(&self.models, program, first, weights)?);
                             self.announce(&saved);
                             return Ok(());
                         }
                         Err(error) => {
-                            wait = LONGEST_RETRY.min(2 * wait);
+                            wait = URGENT_RETRY.min(2 * wait);
                             error
                         }
                     }
@@ -123,7 +128,8 @@ impl Loader {
         {
             return Ok(());
         }
-        let wait = refused.map_or(POLL, |refused| LONGEST_RETRY.min(2 * refused.wait));
+        let longest = if is_whole { LONGEST_RETRY } else { URGENT_RETRY };
+        let wait = refused.map_or(POLL, |refused| longest.min(2 * refused.wait));
         self.replace(pool, saved.into()).inspect_err(|_| {
             self.models.metrics.refused_models.inc();
             self.refused = Some(Refused { digest, wait, retry_at: Instant::now() + wait });
@@ -131,21 +137,26 @@ impl Loader {
     }
 
     fn replace(&mut self, pool: &Pool, saved: Arc<Saved>) -> Result<()> {
-        let opened = saved.clone();
-        let weights = spawn_yielding(move || Weights::open_on(&opened, 1))
-            .join()
-            .expect("a check doesn't panic")?;
-        let earlier = if pool.program().fits(saved.model()) {
-            pool.warm(&weights)?;
-            pool.switch_to(weights)
+        let weights = if pool.is_sound() {
+            let saved = saved.clone();
+            spawn_yielding(move || Weights::open_with_threads(&saved, 1))
+                .join()
+                .expect("a check doesn't panic")?
         } else {
-            let program = (self.find_program)(&saved)?;
-            let first = program.start(0)?;
-            let next = Pool::start(&self.models, (program, first), weights)?;
-            next.warm(&next.weights())?;
-            self.begin(next);
-            pool.weights()
+            Weights::open(&saved)?
         };
+        let earlier =
+            if pool.program().fits(saved.model()) && weights.epochs >= pool.weights().epochs {
+                pool.warm(&weights)?;
+                pool.switch_to(weights)
+            } else {
+                let program = (self.find_program)(&saved)?;
+                let first = program.start(0)?;
+                let next = Pool::start(&self.models, program, first, weights)?;
+                next.warm(&next.weights())?;
+                self.begin(next);
+                pool.weights()
+            };
         self.announce(&saved);
         // Closing a large file that has been removed frees all its pages, which takes long.
         spawn_yielding(move || drop(earlier));
@@ -163,7 +174,7 @@ impl Loader {
     }
 
     fn announce(&mut self, saved: &Saved) {
-        (self.served, self.refused, self.told) = (Some(saved.digest()), None, None);
+        (self.served, self.refused, self.last_warning) = (Some(saved.digest()), None, None);
         self.models.metrics.note_new_weights();
         let (version, name) = (saved.model().model_version, quoted(&self.models.options.name));
         say_without_waiting(&format!(

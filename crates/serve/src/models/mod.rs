@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub(crate) use loader::Loader;
 use parking_lot::Mutex;
 pub(crate) use pool::Pool;
-pub(crate) use queue::{Job, Scores};
+pub(crate) use queue::Predictions;
 
 use crate::metrics::Metrics;
 use crate::options::Options;

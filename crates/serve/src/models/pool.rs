@@ -1,4 +1,5 @@
-//! The workers of one model. Each is a scorer, with a thread here that gives it batches and replaces it.
+//! The workers of one model. A worker is a thread here, which gives batches to one scorer, and starts
+//! another if that is lost.
 //!
 //! A batch is scored with the weights that are current when it leaves the queue. So no request mixes
 //! two versions, and one that is sent after a reply never gets an earlier version than that had.
@@ -9,17 +10,18 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use gradhive_core::{Error, ErrorKind, MinibatchId, Result};
-use gradhive_data::request::{BadRequest, RequestReader};
+use gradhive_data::request::{BadRequest, Records, RequestReader};
 use gradhive_model::Schema;
 use gradhive_model::engine::Wanted;
 use gradhive_process::say_without_waiting;
 use gradhive_score::protocol::{self, Behaviour};
-use gradhive_score::{Failure, Program, Scorer, Starting, Weights};
+use gradhive_score::{Program, Scorer, ScorerError, Starting, Weights};
 use http::StatusCode;
 use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::Models;
-use super::queue::{Job, Queue, Scores};
+use super::queue::{Predictions, Queue, Queued, Reply};
 use crate::metrics::Metrics;
 use crate::refusal::Refusal;
 
@@ -53,7 +55,8 @@ impl Pool {
     /// Waits for the `first` scorer. The others start in the background.
     pub(super) fn start(
         models: &Models,
-        (program, first): (Program, Starting),
+        program: Program,
+        first: Starting,
         weights: Weights,
     ) -> Result<Self> {
         let (options, schema) = (&models.options, &program.model.inputs);
@@ -62,7 +65,7 @@ impl Pool {
         let predicted =
             gradhive_data::predictions(schema, &[]).into_iter().map(|(name, _)| name).collect();
         let (mut first, timeout) = (first.wait()?, options.model_timeout.0);
-        first.set_timeout(timeout)?;
+        first.set_timeout(timeout);
         first.warm(&weights)?;
         first.switch_to(&weights)?;
         // If made-up records kill it, another takes its place.
@@ -111,8 +114,27 @@ impl Pool {
             && self.weights().files.check_unchanged().is_ok()
     }
 
-    pub(crate) fn submit(&self, job: Job) {
-        self.shared.queue.push(job);
+    /// Queues a request, which holds its `place` until it has had its `reply`.
+    pub(crate) fn submit(
+        &self,
+        records: Records,
+        outputs: Vec<String>,
+        reply: Reply,
+        place: OwnedSemaphorePermit,
+    ) {
+        // An output that the probe didn't find, such as a score for each pair of records, could show
+        // one client another's data.
+        let behaviour = self.behaviour();
+        let is_apart = |name: &String| behaviour.outputs.iter().any(|output| output.name == *name);
+        let runs_alone = !(behaviour.scores_records_apart && outputs.iter().all(is_apart));
+        self.shared.queue.push(Queued {
+            records,
+            outputs,
+            runs_alone,
+            has_killed: false,
+            reply,
+            place,
+        });
     }
 
     /// Waits until each worker has started and has the pages of `weights` in, while it goes on with its requests.
@@ -123,7 +145,7 @@ impl Pool {
             .map(|own| own.warm(weights))
         {
             Some(Ok(is_warm)) => Ok(is_warm),
-            Some(Err(Failure::Refused(error))) => Err(error),
+            Some(Err(ScorerError::Refused(error))) => Err(error),
             // It is starting, or its thread is about to start another.
             _ => Ok(self.shared.broken.load(Relaxed) > 0),
         };
@@ -171,7 +193,7 @@ impl Shared {
             let loss = match scorer.as_mut() {
                 Some(own) if !batch.is_empty() => self.score(own, batch),
                 Some(own) => {
-                    (!own.is_usable()).then(|| Error::failed("the model's process has ended"))
+                    (!own.is_alive()).then(|| Error::failed("the model's process has ended"))
                 }
                 None => None,
             };
@@ -184,11 +206,11 @@ impl Shared {
             }
             let is_missing = scorer.is_none();
             drop(scorer);
-            if is_missing {
+            if is_missing && !self.queue.is_closed() {
                 let started = self.start_scorer(number);
                 *slot.lock() = started;
             }
-            match self.queue.take(self.behaviour.scores_records_apart, PAUSE) {
+            match self.queue.take(PAUSE) {
                 Some(next) => batch = next,
                 None => return,
             }
@@ -199,7 +221,7 @@ impl Shared {
     fn start_scorer(&self, number: usize) -> Option<Scorer> {
         let attempt = || -> Result<Scorer> {
             let mut scorer = self.program.start(number as u32)?.wait()?;
-            scorer.set_timeout(self.timeout)?;
+            scorer.set_timeout(self.timeout);
             let weights = self.weights.lock().clone();
             scorer.warm(&weights)?;
             // A model's first pass is slow. One that was seen to take made-up records has it now.
@@ -209,32 +231,36 @@ impl Shared {
             }
             Ok(scorer)
         };
-        let (mut started, mut told) = (None, None);
-        while started.is_none() && !self.queue.is_closed() {
+        let mut last_error = None;
+        let started = loop {
             let error = match attempt() {
-                Ok(scorer) => {
-                    started = Some(scorer);
-                    continue;
-                }
+                Ok(scorer) => break Some(scorer),
+                Err(_) if self.queue.is_closed() => break None,
                 Err(error) => error,
             };
-            self.broken.fetch_add(told.is_none().into(), Relaxed);
-            if told.replace(error.clone()).as_ref() != Some(&error) {
+            if last_error.is_none() {
+                self.broken.fetch_add(1, Relaxed);
+            }
+            if last_error.as_ref() != Some(&error) {
                 say_without_waiting(&format!("warning: worker {number} can't start: {error}"));
             }
             if self.broken.load(Relaxed) == self.scorers.len() {
-                self.queue.refuse_all(&Refusal::unavailable(error.within("no worker can start")));
+                self.queue
+                    .refuse_all(&Refusal::unavailable(error.clone().within("no worker can start")));
             }
+            last_error = Some(error);
             std::thread::sleep(PAUSE);
+        };
+        if last_error.is_some() {
+            self.broken.fetch_sub(1, Relaxed);
         }
-        self.broken.fetch_sub(told.is_some().into(), Relaxed);
         started
     }
 
-    /// Answers each job of `batch`, or puts it back to be tried alone. Says why if the scorer is lost.
-    fn score(&self, scorer: &mut Scorer, mut batch: Vec<Job>) -> Option<Error> {
+    /// Answers each request of `batch`, or puts it back to be tried alone. Says why if the scorer is lost.
+    fn score(&self, scorer: &mut Scorer, mut batch: Vec<Queued>) -> Option<Error> {
         let mut records = Cow::Borrowed(&batch[0].records.columns);
-        batch[1..].iter().for_each(|job| records.to_mut().append(&job.records.columns));
+        batch[1..].iter().for_each(|request| records.to_mut().append(&request.records.columns));
         let weights = self.weights.lock().clone();
         let outcome = scorer.score(
             &weights,
@@ -256,16 +282,17 @@ impl Shared {
                 self.answer(batch, scores, weights.model_version);
                 return None;
             }
-            Err(Failure::Refused(error)) if error.kind == ErrorKind::Input => {
+            Err(ScorerError::Refused(error)) if error.kind == ErrorKind::Input => {
                 (Refusal::invalid(error), None)
             }
-            Err(Failure::Refused(error)) => (failed(error), None),
-            Err(Failure::Died(error) | Failure::TimedOut(error)) => {
+            Err(ScorerError::Refused(error)) => (failed(error), None),
+            Err(ScorerError::Died(error) | ScorerError::Killed(error)) => {
                 (failed(error), Some(error.clone()))
             }
         };
-        // A death may have had nothing to do with the request.
-        if batch.len() > 1 || (matches!(outcome, Err(Failure::Died(_))) && !batch[0].has_failed) {
+        // A first death may have had nothing to do with the request.
+        let has_died = matches!(outcome, Err(ScorerError::Died(_)));
+        if batch.len() > 1 || (has_died && !std::mem::replace(&mut batch[0].has_killed, true)) {
             self.queue.retry(batch);
             return loss;
         }
@@ -276,14 +303,14 @@ impl Shared {
         loss
     }
 
-    /// Gives each job its part of the `scores`.
-    fn answer(&self, batch: Vec<Job>, scores: &protocol::Scores, model_version: u64) {
+    /// Gives each request its part of the `scores`.
+    fn answer(&self, batch: Vec<Queued>, scores: &protocol::Scores, model_version: u64) {
         let schema = &self.program.model.inputs;
         let mut out_of_range = vec![0; schema.dense.len()];
-        for job in &batch {
+        for request in &batch {
             out_of_range
                 .iter_mut()
-                .zip(&job.records.out_of_range)
+                .zip(&request.records.out_of_range)
                 .for_each(|(all, own)| *all += own);
         }
         let (scored, width, mut end) = (&scores.scored, schema.outputs(), 0);
@@ -292,12 +319,12 @@ impl Shared {
             &scores.ids,
             (schema, &out_of_range),
         );
-        for job in batch {
-            let own = end..end + job.records.size.records;
+        for request in batch {
+            let own = end..end + request.records.size.records;
             end = own.end;
             let raw = scored.predictions[own.start * width..own.end * width].to_vec();
             let outputs = scored.outputs.iter().map(|output| output.part(own.clone())).collect();
-            job.answer(Ok(Scores { model_version, raw, outputs }));
+            request.answer(Ok(Predictions { model_version, raw, outputs }));
         }
     }
 }

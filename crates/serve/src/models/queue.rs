@@ -20,40 +20,34 @@ const BATCH_VALUES: usize = 1 << 20;
 
 /// What the model gave for one request.
 #[derive(Debug)]
-pub(crate) struct Scores {
+pub(crate) struct Predictions {
     pub model_version: u64,
     /// `[records, outputs]`.
     pub raw: Vec<f32>,
     pub outputs: Vec<NamedOutput>,
 }
 
-type Reply = oneshot::Sender<Result<Scores, Refusal>>;
+pub(super) type Reply = oneshot::Sender<Result<Predictions, Refusal>>;
 
 /// A request, from its place in the queue to its reply.
 #[derive(Debug)]
-pub(crate) struct Job {
+pub(super) struct Queued {
     pub records: Records,
     /// The model's own outputs that it wants.
     pub outputs: Vec<String>,
-    /// Whether a batch that it was in has failed. It is then tried once more, alone.
-    pub has_failed: bool,
-    reply: Reply,
+    /// Whether it must have a batch to itself.
+    pub runs_alone: bool,
+    /// Whether a scorer has died on it while it did.
+    pub has_killed: bool,
+    pub reply: Reply,
     /// It is held here, since the records stay in the queue after their client has gone.
-    _place: OwnedSemaphorePermit,
+    pub place: OwnedSemaphorePermit,
 }
 
-impl Job {
-    pub(crate) fn new(
-        records: Records,
-        outputs: Vec<String>,
-        (reply, place): (Reply, OwnedSemaphorePermit),
-    ) -> Self {
-        Self { records, outputs, has_failed: false, reply, _place: place }
-    }
-
-    pub(crate) fn answer(self, outcome: Result<Scores, Refusal>) {
+impl Queued {
+    pub(super) fn answer(self, outcome: Result<Predictions, Refusal>) {
         // First, since the client may send its next request at once.
-        drop(self._place);
+        drop(self.place);
         // It may have gone.
         let _ = self.reply.send(outcome);
     }
@@ -67,39 +61,42 @@ pub(super) struct Queue {
 
 #[derive(Debug, Default)]
 struct Waiting {
-    jobs: VecDeque<Job>,
+    requests: VecDeque<Queued>,
     is_closed: bool,
 }
 
 impl Queue {
-    pub(super) fn push(&self, job: Job) {
-        self.waiting.lock().jobs.push_back(job);
+    pub(super) fn push(&self, request: Queued) {
+        self.waiting.lock().requests.push_back(request);
         self.arrival.notify_one();
     }
 
-    /// Puts the jobs of a batch that has failed back at the front.
-    pub(super) fn retry(&self, batch: Vec<Job>) {
+    /// Puts the requests of a batch that has failed back at the front, each to be tried alone.
+    pub(super) fn retry(&self, batch: Vec<Queued>) {
         let mut waiting = self.waiting.lock();
-        batch
-            .into_iter()
-            .rev()
-            .for_each(|job| waiting.jobs.push_front(Job { has_failed: true, ..job }));
+        batch.into_iter().rev().for_each(|request| {
+            waiting.requests.push_front(Queued { runs_alone: true, ..request })
+        });
         self.arrival.notify_all();
     }
 
-    /// The next batch, which is empty if no job came within `timeout`. `None` once the queue is closed.
-    pub(super) fn take(&self, may_join: bool, timeout: Duration) -> Option<Vec<Job>> {
+    /// The next batch, which is empty if no request came within `timeout`. `None` once the queue is closed.
+    pub(super) fn take(&self, timeout: Duration) -> Option<Vec<Queued>> {
         let mut waiting = self.waiting.lock();
         self.arrival.wait_while_for(
             &mut waiting,
-            |own| own.jobs.is_empty() && !own.is_closed,
+            |own| own.requests.is_empty() && !own.is_closed,
             timeout,
         );
-        (!waiting.is_closed).then(|| next_batch(&mut waiting.jobs, may_join))
+        (!waiting.is_closed).then(|| next_batch(&mut waiting.requests))
     }
 
     pub(super) fn refuse_all(&self, refusal: &Refusal) {
-        self.waiting.lock().jobs.drain(..).for_each(|job| job.answer(Err(refusal.clone())));
+        self.waiting
+            .lock()
+            .requests
+            .drain(..)
+            .for_each(|request| request.answer(Err(refusal.clone())));
     }
 
     pub(super) fn close(&self) {
@@ -112,16 +109,16 @@ impl Queue {
     }
 }
 
-/// The oldest job whose client is still there, and as many after it as fit.
-fn next_batch(jobs: &mut VecDeque<Job>, may_join: bool) -> Vec<Job> {
-    jobs.retain(|job| !job.reply.is_closed());
-    let Some(first) = jobs.front() else { return Vec::new() };
+/// The oldest request whose client is still there, and as many after it as fit.
+fn next_batch(requests: &mut VecDeque<Queued>) -> Vec<Queued> {
+    requests.retain(|request| !request.reply.is_closed());
+    let Some(first) = requests.front() else { return Vec::new() };
     let mut size = first.records.size.clone();
-    let joining = jobs.iter().skip(1).take_while(|next| {
+    let joining = requests.iter().skip(1).take_while(|next| {
         size = size.with(&next.records.size);
         let fits = size.records <= BATCH_RECORDS && size.values() <= BATCH_VALUES;
-        may_join && fits && !(first.has_failed || next.has_failed) && next.outputs == first.outputs
+        fits && !(first.runs_alone || next.runs_alone) && next.outputs == first.outputs
     });
     let count = 1 + joining.count();
-    jobs.drain(..count).collect()
+    requests.drain(..count).collect()
 }

@@ -38,13 +38,13 @@ pub struct WeightFiles {
 }
 
 impl WeightFiles {
-    /// Reads every weight once, on up to so many `threads`. A large export on a disk stays where it
+    /// Reads every weight once, on up to so many `threads`. A large export on a local disk stays where it
     /// is. Any other model is copied to nameless files in `TMPDIR`.
     pub fn open(saved: &Saved, threads: usize) -> Result<Self> {
         match saved {
             Saved::Export(export) => {
                 let bytes: u64 = export.entries().iter().map(|entry| entry.bytes).sum();
-                let copies = is_remote(export.folder()) || bytes <= MOST_COPIED_BYTES;
+                let copies = bytes <= MOST_COPIED_BYTES || is_on_network(export.folder());
                 Self::of_export(export, copies, threads)
             }
             Saved::Checkpoint(checkpoint) => Self::of_checkpoint(checkpoint),
@@ -165,6 +165,15 @@ impl WeightFiles {
         all.add_file(copy, stamp, folder.to_owned());
         Ok(all)
     }
+}
+
+/// Over a network each row would take a round trip, and an open file is lost if another machine removes it.
+fn is_on_network(folder: &Path) -> bool {
+    /// As `statfs` numbers them: NFS, SMB in two versions, Ceph, Lustre, 9P, and anything behind FUSE.
+    const KINDS: [u32; 7] =
+        [0x6969, 0xff53_4d42, 0xfe53_4d42, 0xc3_6400, 0xbd0_0bd0, 0x102_1997, 0x6573_5546];
+    is_remote(folder)
+        || rustix::fs::statfs(folder).is_ok_and(|found| KINDS.contains(&(found.f_type as u32)))
 }
 
 fn no_room(source: &Path, error: &io::Error) -> Error {

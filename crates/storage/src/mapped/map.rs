@@ -31,7 +31,10 @@ impl MappedWeights {
         let (mut files, mut maps) = (Vec::new(), Vec::new());
         for name in &layout.files {
             let failed = |e| Error::failed(format!("can't map {}: {e}", name.shown_path.display()));
-            let file = File::open(&name.open_path).map_err(failed)?;
+            let file = File::open(&name.open_path).map_err(|error| {
+                let (path, cause) = (name.open_path.display(), "gradhive must run with no capabilities that its workers lack, and share their /proc");
+                failed(std::io::Error::other(format!("can't open {path} ({error}); {cause}")))
+            })?;
             // SAFETY: another process could write to the file. Its bytes are only compared and
             // copied, and the caller drops what it has read unless `check_unchanged` then passes.
             maps.push(unsafe { Mmap::map(&file) }.map_err(failed)?);

@@ -7,7 +7,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 
 use gradhive_core::{Error, Result};
-use gradhive_score::protocol::{Built, Call, Channel};
+use gradhive_score::Channel;
+use gradhive_score::protocol::{Built, Call};
 use model::Model;
 
 use crate::framework::Framework;
@@ -18,6 +19,10 @@ pub(crate) fn run(framework: &mut dyn Framework) -> Result<()> {
     };
     let mut channel = Channel::new(socket()?);
     end_only_with_parent(socket()?);
+    // Neither the model nor a process that it starts may read the socket, or keep it open.
+    let nothing = std::fs::File::open("/dev/null").map_err(Error::failed)?;
+    // SAFETY: both descriptors are open, and the socket has been duplicated.
+    unsafe { libc::dup2(nothing.as_raw_fd(), libc::STDIN_FILENO) };
     let mut model = match channel.receive_start().and_then(|start| Model::build(framework, start)) {
         Ok(model) => model,
         // The parent shows it.
@@ -25,7 +30,7 @@ pub(crate) fn run(framework: &mut dyn Framework) -> Result<()> {
     };
     let mut answered = channel.answer(Ok(model.built()));
     // An error on the socket means that the parent has gone, and so has anyone to tell.
-    while let Ok(call) = answered.and_then(|()| channel.receive()) {
+    while let Ok(call) = answered.and_then(|()| channel.receive_call()) {
         answered = match call {
             Call::Stage { layout, epochs, warms } => {
                 channel.answer(model.stage(layout.into_owned(), epochs, warms))
@@ -39,23 +44,34 @@ pub(crate) fn run(framework: &mut dyn Framework) -> Result<()> {
             Call::Conclude(sums) => channel.answer(model.conclude(&sums)),
         };
     }
-    Ok(())
+    end_group()
 }
 
 /// Ends the process once the parent's end of `socket` is closed, even if the model is stuck. The parent
 /// may have requests to finish after a signal, which systemd and others send to all its children too.
 fn end_only_with_parent(socket: UnixStream) {
+    // Unlike an ignored signal, a handler is not passed on to the processes that the model starts.
+    extern "C" fn do_nothing(_: libc::c_int) {}
     for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: ignoring a signal runs no handler.
-        unsafe { libc::signal(signal, libc::SIG_IGN) };
+        // SAFETY: the handler does nothing.
+        unsafe {
+            libc::signal(signal, do_nothing as extern "C" fn(libc::c_int) as libc::sighandler_t)
+        };
     }
     std::thread::spawn(move || {
         let mut watched =
             libc::pollfd { fd: socket.as_raw_fd(), events: libc::POLLRDHUP, revents: 0 };
-        // SAFETY: `poll` gets one valid entry, and `_exit` runs nothing that another thread could be using.
-        unsafe {
-            while libc::poll(&mut watched, 1, -1) < 1 {}
-            libc::_exit(0)
-        }
+        // SAFETY: `poll` gets one valid entry.
+        while unsafe { libc::poll(&mut watched, 1, -1) } < 1 {}
+        end_group()
     });
+}
+
+/// Ends this process, and any that its model has started.
+fn end_group() -> ! {
+    // SAFETY: the calls take plain numbers. A group with this process's id is one that was made for it.
+    unsafe {
+        libc::kill(-libc::getpid(), libc::SIGKILL);
+        libc::_exit(0)
+    }
 }

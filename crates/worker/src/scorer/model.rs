@@ -6,6 +6,7 @@ use std::thread::JoinHandle;
 use gradhive_core::{Error, MinibatchId, Result, WorkerId, unknown_name};
 use gradhive_data::JobData;
 use gradhive_launch::LoadedCode;
+use gradhive_model::Schema;
 use gradhive_model::engine::{Engine, NamedOutput, Scored, Wanted};
 use gradhive_model::lookup::row_ranges;
 use gradhive_model::metrics::IdCounts;
@@ -26,11 +27,8 @@ struct Version {
     epochs: u64,
 }
 
-pub(super) struct Model<'a> {
-    /// With these three the model can be built again.
-    framework: &'a dyn Framework,
-    start: Start,
-    data: JobData,
+pub(super) struct Model {
+    schema: Arc<Schema>,
     engine: Box<dyn Engine>,
     spec: ModelSpec,
     transformer: Transformer,
@@ -44,8 +42,8 @@ pub(super) struct Model<'a> {
     warming: Option<JoinHandle<()>>,
 }
 
-impl<'a> Model<'a> {
-    pub(super) fn build(framework: &'a mut dyn Framework, start: Start) -> Result<Self> {
+impl Model {
+    pub(super) fn build(framework: &mut dyn Framework, start: Start) -> Result<Self> {
         let Start { settings, model: saved, folder, number } = &start;
         framework.prepare(settings, WorkerId(*number))?;
         let (schema, standard_units) = (saved.inputs.clone().into(), saved.spec.standard_units);
@@ -72,9 +70,7 @@ impl<'a> Model<'a> {
                 .collect(),
             saved_tables: sources.tables.iter().flatten().map(|source| source.index).collect(),
             transformer: Transformer::new(spec.tables.clone(), engine.transform()),
-            framework,
-            start,
-            data,
+            schema: data.schema,
             engine,
             spec,
             current: None,
@@ -107,11 +103,6 @@ impl<'a> Model<'a> {
 
     pub(super) fn switch(&mut self) -> Result<()> {
         let next = self.staged.take().expect("the parent stages weights before it switches");
-        // Nothing else undoes a model's end-of-epoch hook.
-        if self.current.as_ref().is_some_and(|current| current.epochs > next.epochs) {
-            self.engine = framework::build(self.framework, &self.start.settings, &self.data)?.0;
-            self.transformer = Transformer::new(self.spec.tables.clone(), self.engine.transform());
-        }
         release(self.current.replace(next));
         self.read_dense()
     }
@@ -144,7 +135,7 @@ impl<'a> Model<'a> {
         (minibatch, records): (MinibatchId, Columns),
         (wanted, outputs): (Wanted, &[String]),
     ) -> Result<Scores> {
-        let batch = records.into_batch(self.data.schema.clone());
+        let batch = records.into_batch(self.schema.clone());
         let prepared = self.transformer.for_evaluation(batch, minibatch)?;
         let ids = self.read_rows(&prepared)?;
         let inputs = prepared.inputs((0, minibatch), current(&self.current).epochs);
@@ -165,8 +156,10 @@ impl<'a> Model<'a> {
     pub(super) fn probe(&mut self) -> Behaviour {
         const RECORDS: [usize; 2] = [7, 2];
         let mut probe = Probe::new(&mut *self.engine);
+        // A model may pad each list to the longest in its batch, and not mask all of that.
+        probe.has_growing_lists = true;
         let mut try_on = |records| -> Result<Scored> {
-            let sample = probe.make_up((&self.data.schema, records), |_| 1.0, false)?;
+            let sample = probe.make_up((&self.schema, records), |_| 1.0, false)?;
             probe.load(&sample, |_, _| {}, |_| 0.1)?;
             probe.evaluate(&sample, Wanted { outputs: true, ..Wanted::PREDICTIONS })
         };
@@ -174,7 +167,7 @@ impl<'a> Model<'a> {
         let [Ok(many), Ok(few)] = RECORDS.map(&mut try_on) else { return Behaviour::default() };
         let starts_with = |many: &[f32], few: &[f32]| {
             let agree = |(a, b): (&f32, &f32)| {
-                (a - b).abs() <= 1e-4 * a.abs().max(1.0) || (a.is_nan() && b.is_nan())
+                (a - b).abs() <= 1e-5 * a.abs().max(1.0) || (a.is_nan() && b.is_nan())
             };
             many.iter().zip(few).all(agree)
         };
