@@ -7,6 +7,7 @@ holds lines that the block before it must print.
 
 import os
 import re
+import socket
 import sys
 from pathlib import Path
 
@@ -35,6 +36,14 @@ def assert_prints(expected, printed):
             assert float(found[len(start) :]) == pytest.approx(float(score[2]), abs=0.002)
 
 
+def on_a_free_port(code):
+    """Two tests serve at once, and the machine may have something else on the default port."""
+    with socket.create_server(("localhost", 0)) as taken:
+        port = taken.getsockname()[1]
+    code = code.replace(" --port 8080", "").replace("localhost:8080", f"localhost:{port}")
+    return code.replace("gradhive serve ", f"gradhive serve --port {port} ")
+
+
 def follow(page):
     printed, program = "", ""
     for note, language, code in BLOCK.findall(page.read_text()):
@@ -45,7 +54,9 @@ def follow(page):
         elif note == "not run":
             continue
         elif language == "sh":
-            printed = run("bash", "-ec", f"exec 2>&1\n{code}").stdout
+            printed = run("bash", "-ec", f"exec 2>&1\n{on_a_free_port(code)}").stdout
+            if ":predict" in code:
+                assert '{"predictions":[{"probability":0.' in printed
         elif language == "text":
             assert_prints(code, printed)
         elif language == "python":

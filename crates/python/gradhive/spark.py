@@ -214,8 +214,7 @@ def _feature_columns(df: DataFrame, model: Model) -> list[str]:
         whole = source.strip().lower()
         if not feature.get("cross") and not present.keys() & {whole, whole.partition(".")[0]}:
             raise Error(f"the model needs the column `{source}`; add it to the DataFrame")
-    needed = model._columns()
-    return [name for plain, name in present.items() if plain in needed]
+    return [name for plain, name in present.items() if plain in model._columns]
 
 
 def _predicted_fields(schema: Schema) -> list[StructField]:
