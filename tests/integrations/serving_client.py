@@ -42,6 +42,7 @@ def tritonclient():
         outputs = [module.InferRequestedOutput(own, **form) for own in ("item", "probability")]
         result = client.infer("model", inputs, outputs=outputs, request_id="r1", headers=TOKEN)
         assert result.as_numpy("item").shape == (3, 32) and "r1" in str(result.get_response())
+        assert "model_digest" in str(result.get_response())
         plain = client.infer("model", inputs, headers=TOKEN).as_numpy("probability")
         assert (plain == result.as_numpy("probability")).all()
         for given, headers, told in [

@@ -111,3 +111,25 @@ def test_no_request_fails_or_mixes_models_and_a_damaged_one_is_not_taken(model):
         overwrite("other/model")
         serves(server, 36)
         wait_until(lambda: not set(children(server.process.pid)) & set(workers))
+
+
+def test_a_link_moves_it_between_models_of_equal_steps_and_one_to_nowhere_is_reported():
+    def point_at(target):
+        Path("next").symlink_to(target)
+        Path("next").replace("live")
+
+    train("a", "lr", seed=1)
+    train("b", "deepfm", seed=2)
+    point_at("a")
+    with serving("live", "--follow", "--num-workers=1") as server:
+        first = server.predict(RECORD)
+        point_at("nowhere")
+        server.awaits("still serving version 12: live has no export")
+        point_at("b")
+        wait_until(lambda: server.predict(RECORD)["model_digest"] != first["model_digest"])
+        second = server.predict(*RECORDS)
+        assert second["model_version"] == first["model_version"]
+        assert [own["probability"] for own in second["predictions"]] == pytest.approx(scores("b"))
+        assert server.metric(f'model_info{{digest="{second["model_digest"]}"}}') == 1
+        point_at("a")
+        wait_until(lambda: server.predict(RECORD) == first)

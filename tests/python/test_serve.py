@@ -38,10 +38,15 @@ def with_x(**changes):
 
 def test_a_bad_request_is_told_its_field_and_its_record(built_in):
     misspelt = {"user": "u1", "itme": 5, "seen": [], "x": 1}
+    flat_list = dict(name="seen", datatype="INT64", shape=[2], data=[1, 2])
     binary = json.dumps(with_x(data=None, parameters={"binary_data_size": 7})).encode()
     cases = [
         (PREDICT, [RECORD, misspelt], 400, "record 2 (index 1): column `item` is missing"),
         (PREDICT, [misspelt], 400, "`itme`"),
+        (PREDICT, [{"x": 1, "user": 1}], 400, "is missing, as well as `"),
+        (PREDICT, [{**RECORD, "seen": [[1, 2]]}], 400, "a list inside its list"),
+        (PREDICT, b"[{}]", 400, "the body is a list"),
+        (INFER, {"inputs": [flat_list]}, 400, "give [1, 2] for one list"),
         (
             PREDICT,
             [RECORD, {**RECORD, "x": "much"}],
@@ -150,6 +155,8 @@ def test_requests_are_batched_and_a_models_fault_fails_only_its_own(touchy):
         faults = [[RAISES], [RECORD, IS_NAN], [ABORTS]]
         raised, nan, aborted, *others = release(hold(server, threads, *faults, *sound[:2]))
         assert raised[0] == 500 and "that x is unlucky" in raised[1]["error"]
+        assert "served.py" not in raised[1]["error"]
+        server.awaits("served.py")
         assert nan[0] == 400 and "record 2 (index 1): the value in column `x`" in nan[1]["error"]
         assert aborted[0] == 500 and "SIGABRT" in aborted[1]["error"]
         assert_sound(others)

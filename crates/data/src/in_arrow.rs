@@ -53,6 +53,12 @@ impl<'a> ArrowRecords<'a> {
         let mut table = Self { schema, batches, columns, file };
 
         let (mut file, needed) = (table.file.clone(), predicted_from(schema));
+        if let Some(name) = needed.iter().find(|name| file.column(name).is_err()) {
+            return Err(Error::input(format!(
+                "{NAME} has no column {}, which the model reads; add it, with nulls if it has no values",
+                quoted(name)
+            )));
+        }
         file.keep(&Vec::from_iter(needed.iter().map(String::as_str)))?;
         let is_repeated =
             |name: &&String| table.file.names().filter(|own| own == name).nth(1).is_some();

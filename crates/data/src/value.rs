@@ -198,7 +198,7 @@ impl<'a> Value<'a> {
 
 pub(crate) fn unusable(type_name: &str) -> String {
     format!(
-        "is of type {type_name}, which no model can use; leave it out, or split it into plain columns or lists"
+        "is of type {type_name}, which no model can use; use plain values or lists in its place, or train without it"
     )
 }
 

@@ -266,7 +266,7 @@ impl<'w> Pass<'_, 'w> {
                 Err(failure) => {
                     let version = self.weights.model_version;
                     return Err(Error::from(failure)
-                        .within(format!("evaluating version {version} (minibatch {id})")));
+                        .within(format!("scoring minibatch {id} with version {version}")));
                 }
             }
         };

@@ -26,6 +26,8 @@ pub struct Weights {
     pub epochs: u64,
     /// The steps that they were trained for.
     pub model_version: u64,
+    /// Tells them from others that were trained for as many steps.
+    pub digest: String,
     /// Where they are.
     pub files: WeightFiles,
 }
@@ -43,6 +45,7 @@ impl Weights {
             serial: OPENED.fetch_add(1, Relaxed),
             epochs: saved.model().epochs,
             model_version: saved.model().model_version,
+            digest: saved.digest(),
             files: WeightFiles::open(saved, threads)?,
         })
     }

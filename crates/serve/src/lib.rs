@@ -44,7 +44,8 @@ pub fn run(
 ) -> Result<()> {
     let (token, tls) =
         (options.token()?, options.tls_dir.as_deref().map(tls::acceptor).transpose()?);
-    let runtime = gradhive_process::runtime(options.workers())?;
+    // Reading a request takes far less time than scoring it, and more threads would only displace the workers.
+    let runtime = gradhive_process::runtime(options.workers().div_ceil(2))?;
     let service = Arc::new(Service::new(options));
     let served = runtime.block_on(async {
         let mut signals = Signals::new()?;

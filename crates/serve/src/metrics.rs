@@ -6,6 +6,7 @@ use std::time::Duration;
 use gradhive_model::Schema;
 use gradhive_model::metrics::IdCounts;
 use gradhive_process::{MetricsSnapshot, Probe};
+use gradhive_score::Weights;
 use http::StatusCode;
 use parking_lot::Mutex;
 use prometheus::{
@@ -102,7 +103,7 @@ impl Metrics {
         features.ids.merge(&std::mem::take(&mut features.recent_ids));
     }
 
-    pub(crate) fn text(&self, model_version: Option<u64>, queued: usize) -> String {
+    pub(crate) fn text(&self, weights: Option<&Weights>, queued: usize) -> String {
         let mut all = MetricsSnapshot::of(("serve", 0), self.probe.usage());
         all.add(self.requests.clone());
         all.add(self.latency.clone());
@@ -112,8 +113,12 @@ impl Metrics {
         all.put(
             "gradhive_serve_model_version",
             "The steps that the model was trained for.",
-            model_version.map(|version| version as f64),
+            weights.map(|own| own.model_version as f64),
         );
+        if let Some(Weights { digest, .. }) = weights {
+            let help = "Always 1. Its label says which model is being served.";
+            all.put_with("gradhive_serve_model_info", help, &[("digest", digest)], 1.0);
+        }
         all.put(
             "gradhive_serve_queue_places",
             "Places of --max-queue that are taken.",

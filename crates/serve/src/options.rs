@@ -29,7 +29,7 @@ pub struct Options {
     pub num_workers: Option<usize>,
 
     /// The address to listen on. Beyond loopback, give --tls-dir and set GRADHIVE_TOKEN
-    #[arg(long, default_value_t = Ipv4Addr::LOCALHOST.into(), value_name = "IP", help_heading = "Network")]
+    #[arg(long, default_value_t = Ipv4Addr::LOCALHOST.into(), value_name = "IP", value_parser = ip_address, help_heading = "Network")]
     pub host: IpAddr,
     /// Use TLS, with the tls.crt and tls.key in this folder, which `gradhive certs` can make
     #[arg(long, value_name = "DIR", help_heading = "Network")]
@@ -93,4 +93,8 @@ impl Options {
         }
         Ok(token)
     }
+}
+
+fn ip_address(text: &str) -> Result<IpAddr, &'static str> {
+    text.parse().map_err(|_| "give an IP address, such as 127.0.0.1, or 0.0.0.0 for all")
 }

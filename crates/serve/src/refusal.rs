@@ -37,6 +37,16 @@ impl Refusal {
         Self::new(StatusCode::TOO_MANY_REQUESTS, message)
     }
 
+    /// A plugin's paths and lines of code are for the server's log, and not for its clients.
+    pub(crate) fn without_traceback(self) -> Self {
+        let Some((head, rest)) = self.message.split_once("\nTraceback (most recent call last):\n")
+        else {
+            return self;
+        };
+        let exception = rest.lines().skip_while(|line| line.starts_with(' '));
+        Self::new(self.status, format!("{head}: {}", Vec::from_iter(exception).join("\n")))
+    }
+
     pub(crate) fn is_retryable(&self) -> bool {
         matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
     }

@@ -84,8 +84,9 @@ impl Service {
     }
 
     pub(crate) fn metrics_text(&self) -> String {
-        let version = self.models.current().map(|pool| pool.model_version());
-        self.metrics.text(version, self.options.max_queue - self.places.available_permits())
+        let weights = self.models.current().map(|pool| pool.weights());
+        self.metrics
+            .text(weights.as_deref(), self.options.max_queue - self.places.available_permits())
     }
 
     /// The model called `name`, if it has that `version` or none is given.

@@ -38,7 +38,7 @@ impl Saved {
             }
         }
         Err(Error::input(format!(
-            "{} has no {} and no checkpoint; name a job's folder, its model/, or one of its checkpoints",
+            "{} has no {} and no checkpoint, or is no folder; name a job's folder, its model/, or one of its checkpoints",
             path.display(),
             export::MANIFEST
         )))

@@ -11,6 +11,7 @@ fn each_help_fits_a_screen_and_the_topics_hold_every_flag() {
         "train",
         "evaluate",
         "predict",
+        "serve",
         "inspect",
         "status",
         "dashboard",
@@ -66,7 +67,7 @@ fn bash_completes_commands_flags_and_values() {
                  _gradhive gradhive "${COMP_WORDS[$#]}" "${COMP_WORDS[$#-1]}"; echo "${COMPREPLY[*]}""#;
     sandbox.write("complete", script + ask);
     for (typed, offered) in [
-        ("s", "scale status stop"),
+        ("s", "scale serve status stop"),
         ("train --tensorboard-l", "--tensorboard-linger"),
         ("train --log-format j", "json"),
     ] {

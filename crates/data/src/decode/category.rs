@@ -347,7 +347,12 @@ fn each_item(
         }
         (Value::Untyped(text), None) => text.split(|&byte| byte == b'|').try_for_each(visit_text),
         (Value::Text(text), None) => visit_text(text),
-        (Value::List(items), _) => items.iter().try_for_each(visit),
+        (Value::List(items), _) => items.iter().try_for_each(|item| match item {
+            Value::List(_) if item.scalar().is_err() => {
+                Err(in_column(column, "holds a list inside its list; write it as one flat list"))
+            }
+            _ => visit(item),
+        }),
         (Value::Pixels(bytes), _) => {
             bytes.iter().try_for_each(|&byte| visit(Value::Single(byte.into())))
         }

@@ -11,8 +11,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradhive_core::Result;
 use gradhive_core::settings::Settings;
+use gradhive_core::{Result, quoted};
 use gradhive_model::Schema;
 use gradhive_model::values::Columns;
 use parking_lot::Mutex;
@@ -66,6 +66,12 @@ pub enum ColumnKind {
     List,
     /// A number for each id of a list.
     Weights,
+}
+
+impl ColumnKind {
+    fn is_list(&self) -> bool {
+        matches!(self, Self::List | Self::Weights)
+    }
 }
 
 /// Reads the requests for one model. Any number of threads may use it at once.
@@ -235,6 +241,31 @@ impl RequestReader {
         }
     }
 
+    /// Fails if any column `is_missing`. `others` are the request's names that the model lacks.
+    fn check_whole(
+        &self,
+        is_missing: impl Fn(usize) -> bool,
+        (noun, remedy): (&str, &str),
+        others: &[String],
+    ) -> Result<(), String> {
+        const MOST_NAMED: usize = 10;
+        let mut missing = (0..self.kinds.len()).filter(|&column| is_missing(column));
+        let Some(first) = missing.next().map(|column| &self.file.columns[column]) else {
+            return Ok(());
+        };
+        let named = missing.by_ref().take(MOST_NAMED).map(|own| quoted(&self.file.columns[own]));
+        let also = match (Vec::from_iter(named).join(", "), missing.count()) {
+            (named, _) if named.is_empty() => named,
+            (named, 0) => format!(", as well as {named}"),
+            (named, more) => format!(", as well as {named} and {more} more"),
+        };
+        Err(format!(
+            "{noun} {} is missing{also}; {remedy}{}",
+            quoted(first),
+            misspelling(first, others)
+        ))
+    }
+
     fn empty_request(&self, records: usize) -> Request {
         Request { records, bytes: Vec::new(), cells: vec![Vec::new(); self.kinds.len()] }
     }
@@ -263,7 +294,7 @@ fn misspelling(column: &str, others: &[String]) -> String {
         |other: &str| strsim::damerau_levenshtein(&other.to_lowercase(), &column.to_lowercase());
     let near = others.iter().find(|other| distance(other) <= (column.len() / 3).max(1));
     near.map_or(String::new(), |other| {
-        format!(". Is {} meant to be it?", gradhive_core::quoted(other))
+        format!(". Is {} meant to be {}?", quoted(other), quoted(column))
     })
 }
 

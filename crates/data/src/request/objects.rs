@@ -3,7 +3,7 @@
 use gradhive_core::quoted;
 use serde_json::value::RawValue;
 
-use super::{BadRequest, Request, RequestReader, misspelling, note_other};
+use super::{BadRequest, Request, RequestReader, note_other};
 use crate::format::jsonl::{Cells, fields, fill};
 
 impl RequestReader {
@@ -65,15 +65,8 @@ impl Objects<'_> {
     /// A key that is left out is more often a mistake than a missing value, and would quietly
     /// change the score.
     fn check_whole(&self) -> Result<(), String> {
-        let Some(column) = (0..self.is_shared.len()).find(|&column| !self.has(column)) else {
-            return Ok(());
-        };
-        let name = &self.reader.file.columns[column];
-        Err(format!(
-            "column {} is missing; give it a value, or null if it has none{}",
-            quoted(name),
-            misspelling(name, &self.others)
-        ))
+        let words = ("column", "give every column a value, or null if it has none");
+        self.reader.check_whole(|column| !self.has(column), words, &self.others)
     }
 
     fn column_of(&mut self, key: &str) -> Option<usize> {

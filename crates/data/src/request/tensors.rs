@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use gradhive_core::quoted;
 
-use super::{BadRequest, ColumnKind, MOST_VALUES, Request, RequestReader, misspelling, note_other};
+use super::{BadRequest, MOST_VALUES, Request, RequestReader, note_other};
 use crate::value::{self, Value, framed};
 
 /// One value of a tensor.
@@ -94,8 +94,7 @@ impl Tensors<'_> {
             Some(element) => element.map_err(|why| BadRequest::in_record(record, refuse(&why))),
             None => Err(misfit("fewer")),
         };
-        let may_be_padded =
-            matches!(self.reader.kinds[column], ColumnKind::List | ColumnKind::Weights);
+        let may_be_padded = self.reader.kinds[column].is_list();
         let (bytes, cells) = (&mut self.request.bytes, &mut self.request.cells[column]);
         cells.reserve(records);
         for record in 0..records {
@@ -137,6 +136,13 @@ impl Tensors<'_> {
         let records = shape.first().copied().unwrap_or(1);
         let width = shape.iter().skip(1).fold(1, |width: usize, &size| width.saturating_mul(size));
         self.reader.check_count(records)?;
+        if shape.len() == 1 && records > 1 && self.reader.kinds[column].is_list() {
+            return Err(BadRequest::Invalid(format!(
+                "input {} holds lists, so its shape {shape:?} could mean two things; give \
+                 [1, {records}] for one list, or [{records}, 1] for a value in each record",
+                name(column)
+            )));
+        }
         self.elements = self.elements.saturating_add(records.saturating_mul(width));
         if self.elements > MOST_VALUES {
             return Err(BadRequest::too_many_values());
@@ -159,14 +165,9 @@ impl Tensors<'_> {
 
     /// Fails unless every column has come.
     pub fn finish(self) -> Result<Request, BadRequest> {
-        let Some(column) = self.request.cells.iter().position(Vec::is_empty) else {
-            return Ok(self.request);
-        };
-        let name = &self.reader.file.columns[column];
-        Err(BadRequest::Invalid(format!(
-            "input {} is missing from every record; send a tensor for each input in the model's metadata{}",
-            quoted(name),
-            misspelling(name, &self.others)
-        )))
+        let is_missing = |column: usize| self.request.cells[column].is_empty();
+        let remedy = "send a tensor for each input in the model's metadata";
+        let whole = self.reader.check_whole(is_missing, ("input", remedy), &self.others);
+        whole.map(|()| self.request).map_err(BadRequest::Invalid)
     }
 }

@@ -67,9 +67,13 @@ fn a_null_object_has_its_columns_missing() {
 
 #[test]
 fn a_model_of_libsvm_pairs_takes_them_as_text() {
-    let data = open(&[("a.libsvm", b"1 3:0.5 70000:1\n0 5:2\n1 9:1 11:1 300:4\n")], "").unwrap();
-    let instances =
-        r#"[{"features": "3:0.5 70000:1"}, {"features": "5:2"}, {"features": "9:1 11:1 300:4"}]"#;
+    // With fewer indices, each would be a dense feature.
+    let many = Vec::from_iter((1..2000).map(|index| format!("{index}:1"))).join(" ");
+    let file = format!("1 3:0.5 70000:1\n0 5:2\n1 {many}\n");
+    let data = open(&[("a.libsvm", file.as_bytes())], "").unwrap();
+    let instances = &format!(
+        r#"[{{"features": "3:0.5 70000:1"}}, {{"features": "5:2"}}, {{"features": "{many}"}}]"#
+    );
     assert_same_features(&objects(&data, None, instances).unwrap(), &data.batch(0));
 }
 

@@ -9,7 +9,9 @@ use gradhive_data::request::{Element, RequestReader, Tensors};
 use http::StatusCode;
 use prost::Message;
 
-use super::proto::{Contents, ModelInferRequest, ModelInferResponse, ModelName, Tensor, Verdict};
+use super::proto::{
+    Contents, ModelInferRequest, ModelInferResponse, ModelName, Parameter, Tensor, Verdict,
+};
 use super::tensors::{self, Datatype, Input, Values};
 use super::{Response, response, v2};
 use crate::refusal::Refusal;
@@ -152,7 +154,9 @@ fn add_contents(input: &Input, to: &mut Tensors, contents: &Contents) -> Result<
 }
 
 fn write(model_name: &str, answer: &Answer<ReplyFormat>) -> ModelInferResponse {
+    let digest = Parameter { string_param: answer.scores.model_digest.clone() };
     let mut reply = ModelInferResponse {
+        parameters: [("model_digest".to_owned(), digest)].into(),
         model_name: model_name.to_owned(),
         model_version: answer.scores.model_version.to_string(),
         id: answer.format.id.clone(),

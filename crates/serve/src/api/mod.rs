@@ -59,6 +59,10 @@ fn parse_json<'a, T: Deserialize<'a>>(
     example: &str,
 ) -> Result<T, Refusal> {
     let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json);
+    // serde would take a list as the fields in order, and then word its error backwards.
+    if json.trim_ascii_start().starts_with(b"[") {
+        return Err(Refusal::invalid(format!("the body is a list; send JSON like {example}")));
+    }
     let parsed = serde_json::from_slice(json).or_else(move |error| {
         if !error.is_syntax() {
             return Err(error);

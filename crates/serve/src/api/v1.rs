@@ -52,13 +52,15 @@ fn write(answer: Answer<()>) -> Response {
     struct Reply<'a> {
         predictions: Vec<Prediction<'a>>,
         model_version: u64,
+        model_digest: &'a str,
     }
     let (scores, columns) =
         (&answer.scores, &gradhive_data::predictions(answer.schema, &answer.scores.raw));
     let records = 0..scores.raw.len() / answer.schema.outputs();
     let predictions =
         records.map(|record| Prediction { answer: &answer, columns, record }).collect();
-    json_response(StatusCode::OK, &Reply { predictions, model_version: scores.model_version })
+    let (model_version, model_digest) = (scores.model_version, &scores.model_digest);
+    json_response(StatusCode::OK, &Reply { predictions, model_version, model_digest })
 }
 
 /// One record's part of a reply.

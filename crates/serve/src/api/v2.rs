@@ -217,9 +217,14 @@ fn write(model_name: &str, answer: &Answer<ReplyFormat>) -> Response {
     struct Reply<'a> {
         model_name: &'a str,
         model_version: String,
+        parameters: ReplyParameters<'a>,
         #[serde(skip_serializing_if = "Option::is_none")]
         id: Option<&'a str>,
         outputs: Vec<ReplyTensor<'a>>,
+    }
+    #[derive(Serialize)]
+    struct ReplyParameters<'a> {
+        model_digest: &'a str,
     }
     #[derive(Serialize)]
     struct ReplyTensor<'a> {
@@ -250,6 +255,7 @@ fn write(model_name: &str, answer: &Answer<ReplyFormat>) -> Response {
     let reply = Reply {
         model_name,
         model_version: answer.scores.model_version.to_string(),
+        parameters: ReplyParameters { model_digest: &answer.scores.model_digest },
         id: form.id.as_deref(),
         outputs,
     };

@@ -13,10 +13,10 @@ use gradhive_storage::{JobFolder, Saved, store};
 use super::{Models, Pool};
 
 const POLL: Duration = Duration::from_millis(200);
-/// A model that was refused is tried again, since it may only have been half copied. The wait doubles up to this.
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
-/// The same, while there is no model to serve.
-const URGENT_RETRY: Duration = Duration::from_secs(2);
+/// A model that was refused is tried again after this, since it may only have been half copied.
+const RETRY: Duration = Duration::from_secs(1);
+/// While another is being served, the wait is also at least so many times as long as the try took.
+const RETRY_FACTOR: u32 = 5;
 
 type FindProgram = Box<dyn Fn(&Saved) -> Result<Program> + Send>;
 
@@ -24,8 +24,6 @@ pub(crate) struct Loader {
     folder: PathBuf,
     models: Arc<Models>,
     find_program: FindProgram,
-    /// The digest of the weights that are being served.
-    served: Option<String>,
     refused: Option<Refused>,
     /// It is not repeated.
     last_warning: Option<Error>,
@@ -33,14 +31,14 @@ pub(crate) struct Loader {
 
 /// Weights that could not be taken.
 struct Refused {
-    digest: String,
-    wait: Duration,
+    /// Their folder and their digest.
+    which: (PathBuf, String),
     retry_at: Instant,
 }
 
 impl Loader {
     pub(crate) fn new(folder: PathBuf, models: Arc<Models>, find_program: FindProgram) -> Self {
-        Self { folder, models, find_program, served: None, refused: None, last_warning: None }
+        Self { folder, models, find_program, refused: None, last_warning: None }
     }
 
     /// Returns only if the first model can't be served.
@@ -69,13 +67,15 @@ impl Loader {
         }
     }
 
-    fn find(&self) -> Result<Option<Saved>> {
+    fn find(&self) -> Result<Saved> {
         // A link may be pointed elsewhere while its model is read, and what is above its target says who trained that.
         let target = store::named(&self.folder, self.folder.canonicalize())?;
         let folder = target.as_ref().unwrap_or(&self.folder);
         match self.models.options.follow {
-            true => Saved::to_follow(folder),
-            false => Saved::to_score(folder).map(Some),
+            true => Saved::to_follow(folder)?.ok_or_else(|| {
+                Error::input(format!("{} has no export or checkpoint yet", self.folder.display()))
+            }),
+            false => Saved::to_score(folder),
         }
     }
 
@@ -83,7 +83,7 @@ impl Loader {
         let mut wait = pause;
         loop {
             let why = match self.find() {
-                Ok(Some(saved)) => {
+                Ok(saved) => {
                     let program = (self.find_program)(&saved)?;
                     // It builds its model while the weights are checked.
                     let first = program.start(0)?;
@@ -94,15 +94,11 @@ impl Loader {
                             return Ok(());
                         }
                         Err(error) => {
-                            wait = URGENT_RETRY.min(2 * wait);
+                            wait = RETRY.min(2 * wait);
                             error
                         }
                     }
                 }
-                Ok(None) => Error::input(format!(
-                    "{} has no export or checkpoint yet",
-                    self.folder.display()
-                )),
                 Err(error) => error,
             };
             // A job that is followed may yet save a sound model.
@@ -120,19 +116,19 @@ impl Loader {
         if is_whole && !self.models.options.follow {
             return Ok(());
         }
-        let Some(saved) = self.find()? else { return Ok(()) };
-        let digest = saved.digest();
-        let refused = self.refused.as_ref().filter(|refused| refused.digest == digest);
-        if (is_whole && self.served.as_ref() == Some(&digest))
-            || refused.is_some_and(|own| Instant::now() < own.retry_at)
-        {
+        let (saved, start) = (self.find()?, Instant::now());
+        let which = (saved.folder().to_owned(), saved.digest());
+        if is_whole && pool.weights().digest == which.1 {
+            self.last_warning = None;
             return Ok(());
         }
-        let longest = if is_whole { LONGEST_RETRY } else { URGENT_RETRY };
-        let wait = refused.map_or(POLL, |refused| longest.min(2 * refused.wait));
+        if self.refused.as_ref().is_some_and(|own| own.which == which && start < own.retry_at) {
+            return Ok(());
+        }
         self.replace(pool, saved.into()).inspect_err(|_| {
             self.models.metrics.refused_models.inc();
-            self.refused = Some(Refused { digest, wait, retry_at: Instant::now() + wait });
+            let wait = if is_whole { RETRY.max(RETRY_FACTOR * start.elapsed()) } else { RETRY };
+            self.refused = Some(Refused { which, retry_at: Instant::now() + wait });
         })
     }
 
@@ -174,11 +170,12 @@ impl Loader {
     }
 
     fn announce(&mut self, saved: &Saved) {
-        (self.served, self.refused, self.last_warning) = (Some(saved.digest()), None, None);
+        (self.refused, self.last_warning) = (None, None);
         self.models.metrics.note_new_weights();
         let (version, name) = (saved.model().model_version, quoted(&self.models.options.name));
         say_without_waiting(&format!(
-            "serving version {version} as {name}, from {}",
+            "serving version {version} as {name}, with digest {}, from {}",
+            saved.digest(),
             saved.folder().display()
         ));
     }

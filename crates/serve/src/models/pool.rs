@@ -100,7 +100,7 @@ impl Pool {
         &self.shared.behaviour
     }
 
-    pub(super) fn weights(&self) -> Arc<Weights> {
+    pub(crate) fn weights(&self) -> Arc<Weights> {
         self.shared.weights.lock().clone()
     }
 
@@ -245,8 +245,8 @@ impl Shared {
                 say_without_waiting(&format!("warning: worker {number} can't start: {error}"));
             }
             if self.broken.load(Relaxed) == self.scorers.len() {
-                self.queue
-                    .refuse_all(&Refusal::unavailable(error.clone().within("no worker can start")));
+                let refusal = Refusal::unavailable(error.clone().within("no worker can start"));
+                self.queue.refuse_all(&refusal.without_traceback());
             }
             last_error = Some(error);
             std::thread::sleep(PAUSE);
@@ -279,7 +279,7 @@ impl Shared {
                 (BadRequest::in_record(culprit.record, culprit.explain()).into(), None)
             }
             Ok(scores) => {
-                self.answer(batch, scores, weights.model_version);
+                self.answer(batch, scores, &weights);
                 return None;
             }
             Err(ScorerError::Refused(error)) if error.kind == ErrorKind::Input => {
@@ -299,12 +299,12 @@ impl Shared {
         if refusal.status == StatusCode::INTERNAL_SERVER_ERROR && loss.is_none() {
             say_without_waiting(&format!("warning: a request failed: {}", refusal.message));
         }
-        batch.remove(0).answer(Err(refusal));
+        batch.remove(0).answer(Err(refusal.without_traceback()));
         loss
     }
 
     /// Gives each request its part of the `scores`.
-    fn answer(&self, batch: Vec<Queued>, scores: &protocol::Scores, model_version: u64) {
+    fn answer(&self, batch: Vec<Queued>, scores: &protocol::Scores, weights: &Weights) {
         let schema = &self.program.model.inputs;
         let mut out_of_range = vec![0; schema.dense.len()];
         for request in &batch {
@@ -324,7 +324,8 @@ impl Shared {
             end = own.end;
             let raw = scored.predictions[own.start * width..own.end * width].to_vec();
             let outputs = scored.outputs.iter().map(|output| output.part(own.clone())).collect();
-            request.answer(Ok(Predictions { model_version, raw, outputs }));
+            let (model_version, model_digest) = (weights.model_version, weights.digest.clone());
+            request.answer(Ok(Predictions { model_version, model_digest, raw, outputs }));
         }
     }
 }

@@ -22,6 +22,7 @@ const BATCH_VALUES: usize = 1 << 20;
 #[derive(Debug)]
 pub(crate) struct Predictions {
     pub model_version: u64,
+    pub model_digest: String,
     /// `[records, outputs]`.
     pub raw: Vec<f32>,
     pub outputs: Vec<NamedOutput>,

@@ -26,16 +26,17 @@ pub struct TablePart {
     pub rows: Vec<f32>,
 }
 
+const REMEDY: &str = "copy the model again, or remove it and run the job's `gradhive train` again";
+
 pub(crate) fn damaged(path: &Path, why: impl Display) -> Error {
-    Error::input(format!(
-        "{} is damaged: {why}; copy the model again, or remove it and run the job's `gradhive train` again",
-        path.display()
-    ))
+    Error::input(format!("{} is damaged: {why}; {REMEDY}", path.display()))
 }
 
 pub(crate) fn unreadable(path: &Path, error: std::io::Error) -> Error {
     match error.kind() {
-        std::io::ErrorKind::NotFound => damaged(path, error),
+        std::io::ErrorKind::NotFound => {
+            Error::input(format!("{} is missing; {REMEDY}", path.display()))
+        }
         _ => store::unreadable(path, &error),
     }
 }
