@@ -124,7 +124,7 @@ def test_a_link_moves_it_between_models_of_equal_steps_and_one_to_nowhere_is_rep
     with serving("live", "--follow", "--num-workers=1") as server:
         first = server.predict(RECORD)
         point_at("nowhere")
-        server.awaits("still serving version 12: live has no export")
+        server.awaits("still serving version 12: .*live has no export")
         point_at("b")
         wait_until(lambda: server.predict(RECORD)["model_digest"] != first["model_digest"])
         second = server.predict(*RECORDS)
