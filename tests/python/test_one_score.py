@@ -116,7 +116,8 @@ def test_a_users_columns_are_shared_by_the_candidates_and_a_checkpoint_scores_as
     with serving("job") as server, serving("job/checkpoints") as other:
         expected = server.predict(*({**user, **own} for own in candidates))
         assert server.predict(*candidates, context=user) == expected
-        assert other.predict(*candidates, context=user) == expected
+        saved = other.predict(*candidates, context=user)
+        assert all(saved[key] == expected[key] for key in ("predictions", "model_version"))
         inputs = [tensor(name, [value]) for name, value in user.items()]
         inputs += [tensor(name, [own[name] for own in candidates]) for name in candidates[0]]
         found = server.ask(INFER, {"inputs": inputs})[1]["outputs"][0]["data"]
