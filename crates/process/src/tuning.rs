@@ -34,13 +34,15 @@ pub fn tune_allocator() {
     ADVISED.store(heap_end(), Relaxed);
 }
 
-/// Runs `work` on a thread of the lowest priority, which gets little of a core that others want.
+/// Runs `work` on a thread of the lowest priority, which leaves its core as soon as another wakes.
 pub fn spawn_yielding<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> JoinHandle<T> {
     std::thread::spawn(|| {
-        // On Linux this concerns the calling thread alone. Without it the work is only less polite.
-        let _ = rustix::process::setpriority_process(None, 19);
+        // A nice value isn't enough: the kernel lets such a thread finish its time slice, and doesn't
+        // count its core as free. If the call fails, the work is only less polite.
+        // SAFETY: the call concerns this thread alone, and the parameter is plain integers.
+        unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) };
         work()
     })
 }
