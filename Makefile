@@ -27,13 +27,14 @@ PYTHON_ENV := $(abspath $(BIN))/python
 INTEGRATIONS_ENV := $(abspath $(BIN))/integrations
 # The clients of `gradhive serve` that are tested. They need different versions of protobuf.
 CLIENTS := kserve tritonclient
+STAND_IN := $(abspath $(BIN))/cuda-stand-in
 TRITON_ENV := $(abspath $(BIN))/triton
 PYTEST := "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
 # The Rust tests that train on real data for minutes. `make test-scores` runs them.
 SCORES := examples::frappe examples::fashion_mnist
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build check-machine libtorch demo wheel manylinux-wheel test-wheel test-torches test-git-install python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz fuzz-requests bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-serve bench-allreduce bench-rendezvous ctr-data gpu-check install
+.PHONY: build check-machine libtorch demo wheel manylinux-wheel test-wheel stand-in test-torches test-git-install python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz fuzz-requests bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-serve bench-allreduce bench-rendezvous ctr-data gpu-check install
 
 build: check-machine libtorch
 	cargo build $(CARGO_FLAGS)
@@ -75,13 +76,18 @@ test-wheel: build
 python-env: test-wheel
 	scripts/install_python.sh $(TORCH_PYTHON) "$(PYTHON_ENV)" scripts/python-requirements.txt "$(TEST_DIST)"
 
+stand-in: $(STAND_IN)/complete
+
+$(STAND_IN)/complete: $(wildcard tests/cuda-stand-in/*.*) tests/cuda-stand-in/build
+	tests/cuda-stand-in/build $(LIBTORCH_DIR) "$(STAND_IN)"
+
 # Many tests spend their time waiting for a timeout, so more of them run at once than there are cores.
 test: build test-tools test-python
 	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" $(WITH_PYTHON) cargo test $(CARGO_FLAGS) --no-fail-fast -- \
 		--test-threads $$(($$(nproc) + 3)) $(addprefix --skip ,$(SCORES))
 
 # The package's types are checked here, where it is installed beside PyTorch's.
-test-python: python-env
+test-python: python-env stand-in
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" crates/python/gradhive crates/cli/templates/python/model.py benches/zoo examples/finetune examples/mlflow
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" examples/two_tower
 	$(PYTEST) -n 2 --dist worksteal -m 'not scores and not template and not other_torch' $(ARGS)

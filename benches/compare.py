@@ -5,17 +5,17 @@ of samples, so that the scores can be compared.
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from link import Shape
 from runs import (
     HERE,
     PYTHON_DEEPFM,
@@ -27,15 +27,18 @@ from runs import (
     run_gradhive,
     run_peer,
     write_ctr,
+    write_parquet,
 )
 
-TENSORFLOW = "2.22.0"
 MINIBATCHES = {"ctr": 2048, "sync": 2048, "cnn": 1872, "embed": 8192, "census": 512}
 MINIBATCHES["allreduce"] = MINIBATCHES["cnn"]
 # gradhive counts records, and the embed peers count minibatches.
 EMBED_MINIBATCH = 512
 AUC_MARGIN = 0.003
-WORKLOADS = (*MINIBATCHES, "options", "tls")
+LOOPBACK = Shape()
+LINKS = {"1gbit": Shape(gbit_per_s=1), "5gbit": Shape(gbit_per_s=5)}
+WORKLOADS = (*MINIBATCHES, *LINKS, "delay", "tls", "parquet")
+MORE_WORKLOADS = ("options",)
 
 
 class Target(NamedTuple):
@@ -43,10 +46,13 @@ class Target(NamedTuple):
     theirs: str
     figure: str
     ratio: float
+    # How far below theirs our score may be.
+    margin: float = AUC_MARGIN
 
 
 TARGETS = (
-    Target("ctr, gradhive", "ctr, PyTorch RPC", "per_s", 1.6),
+    Target("ctr, gradhive", "ctr, PyTorch RPC", "per_s", 2.0),
+    Target("ctr, gradhive", "ctr, Paddle", "per_s", 2.8),
     Target("ctr, gradhive", "ctr, TensorFlow", "per_s", 2.2),
     Target("ctr, gradhive", "ctr, ceiling", "per_s", 0.75),
     Target("ctr, gradhive with prefetch", "ctr, PyTorch RPC with prefetch", "per_s", 1.6),
@@ -55,6 +61,16 @@ TARGETS = (
     Target("ctr, gradhive in Python", "ctr, gradhive", "per_s", 0.85),
     Target("ctr, gradhive in Python", "ctr, PyTorch RPC", "per_s", 1.35),
     Target("sync, gradhive", "sync, PyTorch DDP", "per_s", 1.7),
+    Target("sync, gradhive", "sync, TorchRec", "per_s", 2.0),
+    Target("1gbit, gradhive with int8", "1gbit, PyTorch RPC", "per_s", 3.0),
+    Target("1gbit, gradhive with int8", "1gbit, PyTorch RPC with bfloat16", "per_s", 1.5),
+    Target("1gbit, gradhive with int8", "1gbit, gradhive", "per_s", 1.0, margin=0.001),
+    Target("5gbit, gradhive in sync", "5gbit, PyTorch RPC", "per_s", 1.4),
+    Target("delay, sync at 1 ms", "delay, sync with none", "per_s", 0.85),
+    Target("tls, ctr with", "tls, ctr without", "per_s", 0.85),
+    Target("tls, sync with", "tls, sync without", "per_s", 0.85),
+    Target("parquet, from Parquet", "parquet, from CSV", "per_s", 0.95),
+    Target("parquet, streamed from Parquet", "parquet, from CSV", "per_s", 0.95),
     Target("cnn, gradhive", "cnn, TensorFlow", "per_s", 1.15),
     Target("cnn, gradhive", "cnn, ceiling", "per_s", 0.9),
     Target("allreduce, gradhive", "allreduce, PyTorch DDP", "per_s", 1.2),
@@ -64,34 +80,27 @@ TARGETS = (
 )
 
 
-def tensorflow_python() -> str:
-    """Install TensorFlow in gradhive's cache, unless $TF_PYTHON names a Python that has it."""
-    if given := os.environ.get("TF_PYTHON"):
-        return given
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradhive"
-    venv = cache / f"tensorflow-{TENSORFLOW}"
-    python, complete = str(venv / "bin/python"), venv / "complete"
-    if not complete.exists():
-        print(f"Installing TensorFlow {TENSORFLOW} into {venv}", file=sys.stderr)
-        install = [python, "-m", "pip", "install", "--quiet", f"tensorflow-cpu=={TENSORFLOW}"]
-        for command in ([sys.executable, "-m", "venv", str(venv)], install):
-            if subprocess.run(command).returncode:
-                sys.exit(f"error: `{' '.join(command)}` failed; or set TF_PYTHON")
-        complete.touch()
-    return python
-
-
 def contestants(programs: Path, data: Sequence[str], tls_dir: Path) -> dict[str, Callable[[], Run]]:
     """By "workload, name", in the order in which they run."""
 
-    def peer(name: str, workload: str, *flags: str) -> Run:
-        python = tensorflow_python() if name == "tf-ps" else sys.executable
-        return run_peer(python, name, workload, f"--minibatches={MINIBATCHES[workload]}", *flags)
+    def peer(name: str, workload: str, *flags: str, shape: Shape = LOOPBACK) -> Run:
+        return run_peer(
+            name, workload, f"--minibatches={MINIBATCHES[workload]}", *flags, shape=shape
+        )
 
-    def ours(workload: str, job_file: str, *flags: str) -> Run:
+    def ours(workload: str, job_file: str, *flags: str, shape: Shape = LOOPBACK) -> Run:
         steps = MINIBATCHES[workload] // (2 if workload in ("sync", "allreduce") else 1)
         length = ("--num-epochs=100", f"--max-steps={steps}")
-        return run_gradhive(programs, str(HERE / job_file), *length, *flags)
+        return run_gradhive(programs, str(HERE / job_file), *length, *flags, shape=shape)
+
+    @cache
+    def parquet() -> Path:
+        return write_parquet(Path(data[0].partition("=")[2]))
+
+    def from_parquet(*flags: str) -> Run:
+        return ours(
+            "ctr", "ctr.toml", "--use-async", f"--training-data={parquet()}", data[1], *flags
+        )
 
     def embed() -> Run:
         run = ours("embed", "embed.toml", data[0], f"--model-zoo={programs}/bench-embed")
@@ -100,7 +109,17 @@ def contestants(programs: Path, data: Sequence[str], tls_dir: Path) -> dict[str,
     ctr = partial(ours, "ctr", "ctr.toml", "--use-async", *data)
     sync = partial(ours, "sync", "ctr.toml", *data)
     in_step = partial(ours, "allreduce", "cnn.toml", "--use-async=false")
+    rpc = partial(peer, "torch-rpc", "ctr")
+    on_a_link: dict[str, Callable[..., Run]] = {
+        "PyTorch RPC": rpc,
+        "PyTorch RPC with bfloat16": partial(rpc, "--wire=bfloat16"),
+        "gradhive": ctr,
+        "gradhive with int8": partial(ctr, "--wire-precision=int8"),
+        "gradhive in sync": sync,
+        "gradhive in sync with int8": partial(sync, "--wire-precision=int8"),
+    }
     return {
+        "ctr, Paddle": partial(peer, "paddle-ps", "ctr"),
         "ctr, TensorFlow": partial(peer, "tf-ps", "ctr"),
         "ctr, PyTorch RPC": partial(peer, "torch-rpc", "ctr"),
         "ctr, PyTorch RPC with prefetch": partial(peer, "torch-rpc", "ctr", "--prefetch"),
@@ -109,7 +128,18 @@ def contestants(programs: Path, data: Sequence[str], tls_dir: Path) -> dict[str,
         "ctr, gradhive with prefetch": partial(ctr, "--prefetch"),
         "ctr, ceiling": partial(peer, "torch-compute", "ctr"),
         "sync, PyTorch DDP": partial(peer, "torch-ddp", "ctr"),
+        "sync, TorchRec": partial(peer, "torchrec", "ctr"),
         "sync, gradhive": sync,
+        **{
+            f"{link}, {name}": partial(run, shape=shape)
+            for link, shape in LINKS.items()
+            for name, run in on_a_link.items()
+        },
+        "delay, sync with none": partial(sync, shape=Shape(round_trip_ms=0)),
+        "delay, sync at 1 ms": partial(sync, shape=Shape(round_trip_ms=1)),
+        "parquet, from CSV": ctr,
+        "parquet, from Parquet": from_parquet,
+        "parquet, streamed from Parquet": partial(from_parquet, "--shuffle-block-records=8192"),
         "cnn, TensorFlow": partial(peer, "tf-ps", "cnn"),
         "cnn, gradhive": partial(ours, "cnn", "cnn.toml"),
         "cnn, ceiling": partial(peer, "torch-compute", "cnn"),
@@ -146,7 +176,7 @@ def verdict(target: Target, runs: Mapping[str, Sequence[Run]]) -> str:
         difference = median(scores[0]) - median(scores[1])
         gap = f"{difference:+.4f}"
         # cnn's score is an accuracy, which varies by more than this from run to run.
-        is_met &= difference >= -AUC_MARGIN or target.ours.startswith(("cnn", "allreduce"))
+        is_met &= difference >= -target.margin or target.ours.startswith(("cnn", "allreduce"))
     return row(
         target.ours,
         target.theirs.split(", ")[1],
@@ -162,7 +192,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder that holds gradhive's programs")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(MINIBATCHES))
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS + MORE_WORKLOADS, default=WORKLOADS)
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")

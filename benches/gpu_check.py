@@ -1,7 +1,7 @@
 """Compare a GPU's results with the CPU's, then its speed with that of the PyTorch peers.
 
 Start it with a Python that has torch and NumPy. It builds and downloads nothing, and makes its own
-data. With `--device cpu` it runs the GPU's code path on the CPU.
+data. With `--stand-in` it checks the results on the tests' stand-in for a GPU.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 try:
@@ -24,6 +25,7 @@ except ImportError as missing:
         f"error: {sys.executable} lacks {missing.name}; set PYTHON to one with torch and NumPy"
     )
 from peers import ctr_data
+from peers.ctr_data import LARGE_BATCH, LARGE_HIDDEN
 from runs import (
     HERE,
     PYTHON_DEEPFM,
@@ -41,8 +43,8 @@ EXTENSION = "libgradhive_python.so"
 RECORDS = 4000
 JOB = "--minibatch-size=100 --num-ps-pods=2 --optimizer=sgd(lr=0.1)"
 CLICKS = "--training-data={}/clicks.csv --dense-features=I1..I13 --sparse-features=C1..C26"
-# Makes a worker on the CPU stage its weights and gather with libtorch, as on a GPU.
-GPU_PATH = {"GRADHIVE_GPU_PATH": "1"}
+# The large workload runs so many minibatches, and has these aims.
+LARGE_MINIBATCHES, SHARE_OF_CEILING, TIMES_RPC = 320, 0.8, 1.5
 Weights = dict[str, np.ndarray]
 
 
@@ -59,7 +61,6 @@ class Case(NamedTuple):
 CASES = (
     Case("deepfm", f"{CLICKS} --model-def=deepfm --model-params=dim=21,batch_norm=true", 0.01),
     Case("wide_deep, weighted lists", "--training-data={}/a.libsvm --model-def=wide_deep", 0.01),
-    # cuDNN rounds a convolution's inputs to 10 bits.
     Case("cnn", "--training-data={}/a-images-idx3-ubyte --model-def=cnn", 0.1),
     Case("deepfm, autocast", f"{CLICKS} --model-def=deepfm", 0.1, "--compute-precision=bf16"),
     Case("deepfm in Python", f"{CLICKS} --model-params=batch_norm=true", 0.01, is_python=True),
@@ -105,7 +106,13 @@ def distance(a: Weights, b: Weights, is_table: bool) -> float:
     return float(np.sqrt(sum(np.square(a[name] - b[name]).sum() for name in names)))
 
 
-def check(case: Case, programs: Path, folder: Path, device: str) -> bool:
+def check(case: Case, programs: Path, folder: Path, device: str, stand_in: Path | None) -> bool:
+    variables = {}
+    if stand_in:
+        own = stand_in / ("python" if case.is_python else "rust")
+        names = ("LD_LIBRARY_PATH", "PYTHONPATH")
+        variables = {name: f"{own}:{os.environ[name]}" for name in names}
+
     def weights(*more: str, on_device: bool = False) -> Weights:
         job = Path(tempfile.mkdtemp(dir=folder))
         flags = [
@@ -113,9 +120,7 @@ def check(case: Case, programs: Path, folder: Path, device: str) -> bool:
         ]
         flags.extend(PYTHON_DEEPFM if case.is_python else [])
         flags.append(f"--device={device if on_device else 'cpu'}")
-        train(programs, job, flags, GPU_PATH if on_device else {})
-        if on_device != ("weights are staged" in (job / "logs/worker-0.log").read_text()):
-            sys.exit(f"error: {case.name} took the wrong path; unset GRADHIVE_GPU_PATH")
+        train(programs, job, flags, variables if on_device else {})
         return exported(job)
 
     # With a rate of zero, the export is the start.
@@ -130,19 +135,24 @@ def check(case: Case, programs: Path, folder: Path, device: str) -> bool:
         distance(run, expected, kind) / far for run in found for kind, far in moved.items() if far
     )
     is_same = all(np.array_equal(found[0][name], found[1][name]) for name in expected)
-    # Some of CUDA's kernels add in an order that varies.
-    is_sound = error <= case.tolerance and (is_same or device != "cpu")
+    is_sound = error <= case.tolerance and is_same
     sameness = "yes" if is_same else "no"
     print(row(case.name, f"{error:.1e}", case.tolerance, sameness, "ok" if is_sound else "FAILED"))
     return is_sound
 
 
 def race(programs: Path, data: Sequence[str], device: str, rounds: int) -> None:
-    def peer(name: str, *flags: str) -> Callable[[], Run]:
-        return partial(run_peer, sys.executable, name, "ctr", f"--device={device}", *flags)
+    def peer(name: str, *flags: str, workload: str = "ctr") -> Callable[[], Run]:
+        return partial(run_peer, name, workload, f"--device={device}", *flags)
 
-    job = (str(HERE / "ctr.toml"), *data, f"--device={device}")
-    ours = partial(run_gradhive, programs, *job, variables=GPU_PATH)
+    ours = partial(run_gradhive, programs, str(HERE / "ctr.toml"), *data, f"--device={device}")
+    large_peer = partial(peer, workload="large")
+    length = f"--minibatches={LARGE_MINIBATCHES}"
+    large = (
+        f"--model-params=hidden=[{','.join(map(str, LARGE_HIDDEN))}]",
+        f"--minibatch-size={LARGE_BATCH}",
+        *("--use-async", "--prefetch", "--num-epochs=1000", f"--max-steps={LARGE_MINIBATCHES}"),
+    )
     contestants: dict[str, Callable[[], Run]] = {
         "ctr, PyTorch RPC": peer("torch-rpc"),
         "ctr, PyTorch RPC with prefetch": peer("torch-rpc", "--prefetch"),
@@ -155,29 +165,35 @@ def race(programs: Path, data: Sequence[str], device: str, rounds: int) -> None:
         "ctr, ceiling": peer("torch-compute"),
         "sync, PyTorch DDP": peer("torch-ddp"),
         "sync, gradhive": ours,
+        "large, PyTorch RPC": large_peer("torch-rpc", "--prefetch", length),
+        "large, gradhive": partial(ours, *large),
+        "large, ceiling": large_peer("torch-compute", length),
     }
     results = [{name: run() for name, run in contestants.items()} for _ in range(rounds)]
     print_tables({name: [result[name] for result in results] for name in contestants})
+    speed = {name: median(result[name].per_s for result in results) for name in contestants}
+    print(header("The large workload, against", "Ratio", "Aim, at least"))
+    for other, aim in (("ceiling", SHARE_OF_CEILING), ("PyTorch RPC", TIMES_RPC)):
+        print(row(other, f"{speed['large, gradhive'] / speed[f'large, {other}']:.2f}", aim))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder that holds gradhive's programs")
-    parser.add_argument("--device", default="cuda", help="cuda, cuda:K or cpu")
+    parser.add_argument("--device", default="cuda", help="cuda or cuda:K")
+    parser.add_argument("--stand-in", type=Path, help="the folder that `make stand-in` builds")
     parser.add_argument("--rounds", type=int, default=3, help="of the benchmark; 0 for none")
     args = parser.parse_args()
     programs = args.programs.resolve()
     for program in ("gradhive", "gradhive-master", "gradhive-ps", "gradhive-worker", EXTENSION):
         if not (programs / program).exists():
             parser.error(f"{programs} has no {program}; copy it from the build's target/release")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", args.device):
-        parser.error(f"--device is {args.device}; give cuda, cuda:K or cpu")
+    if not re.fullmatch(r"cuda(:\d+)?", args.device):
+        parser.error(f"--device is {args.device}; give cuda or cuda:K")
     if args.rounds < 0:
         parser.error("--rounds must be 0 or more")
-    if args.device != "cpu" and not torch.cuda.is_available():
-        parser.error(
-            "PyTorch sees no GPU; --device cpu (DEVICE=cpu) runs the same path without one"
-        )
+    if not args.stand_in and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU; `make test` runs these checks on a stand-in for one")
     # The programs may have been built on another machine.
     libraries = [str(Path(torch.__file__).parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]
     os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
@@ -186,14 +202,16 @@ def main() -> None:
     shutil.copytree(HERE.parent / "crates/python/gradhive", f"{package.name}/gradhive")
     shutil.copy(programs / EXTENSION, f"{package.name}/gradhive/_native.abi3.so")
     os.environ.update(GRADHIVE_PYTHON=sys.executable, PYTHONPATH=package.name)
-    name = "the CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
+    name = "the stand-in" if args.stand_in else torch.cuda.get_device_name(args.device)
     print(f"On {name}, with torch {torch.__version__}")
     print(header("Model", "Error / distance trained", "Allowed", "Two runs alike", "Result"))
     with tempfile.TemporaryDirectory() as scratch:
         write_data(Path(scratch))
-        if not all([check(case, programs, Path(scratch), args.device) for case in CASES]):
+        if not all(
+            [check(case, programs, Path(scratch), args.device, args.stand_in) for case in CASES]
+        ):
             sys.exit("error: the results differ from the CPU's")
-        if args.rounds > 0:
+        if args.rounds > 0 and not args.stand_in:
             race(programs, write_ctr(Path(scratch)), args.device, args.rounds)
 
 

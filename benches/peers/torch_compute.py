@@ -18,8 +18,8 @@ from job import Job, measure, report
 def compute_only(job: Job) -> None:
     model = tm.build(job)
     data = cycle(list(islice(tm.batches(job), 4)))
-    n = wl.BATCH["ctr"] * wl.FIELDS
-    shapes = [(n, wl.DIM), (n,)] if job.workload == "ctr" else []
+    n = wl.BATCH[job.workload] * wl.FIELDS
+    shapes = [(n, wl.DIM), (n,)] if job.workload != "cnn" else []
     rows = [
         torch.empty(shape, device=job.device).uniform_(-wl.TABLE_INIT, wl.TABLE_INIT)
         for shape in shapes

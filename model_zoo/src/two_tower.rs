@@ -5,7 +5,7 @@
 //! competes with the other items of its minibatch.
 
 use gradhive_torch::tch::{Kind, Reduction, Tensor, nn};
-use gradhive_torch::{Batch, Context, Loss, Model, Outputs, Result, Setup};
+use gradhive_torch::{Batch, Context, Loss, Model, Outputs, Result, Setup, on_device};
 
 use crate::layers::{Fields, Mlp, Selection, features, require_one_output, size, sizes};
 
@@ -79,9 +79,11 @@ impl Model for TwoTower {
         let weight = |(record, &label): (usize, &f32)| {
             f32::from(label > 0.0) * batch.weights().map_or(1.0, |weights| weights[record])
         };
-        let weights: Vec<f32> = batch.labels().iter().enumerate().map(weight).collect();
-        let total: f64 = weights.iter().copied().map(f64::from).sum();
-        let sum = losses.dot(&Tensor::from_slice(&weights).to_device(logits.device()));
+        let total: f64 = batch.labels().iter().enumerate().map(weight).map(f64::from).sum();
+        let clicked = on_device(batch.labels(), logits.device()).gt(0.0).to_kind(Kind::Float);
+        let weights = batch.weights().map(|weights| on_device(weights, logits.device()));
+        let sum =
+            losses.dot(&weights.into_iter().fold(clicked, |clicked, weights| clicked * weights));
         Ok(Loss::new(sum / if total > 0.0 { total } else { 1.0 }, total))
     }
 }

@@ -19,12 +19,9 @@ def train(args, name):
     return gradhive.load(name)
 
 
-def test_every_kind_of_state_gives_the_same_bits_on_any_cluster_and_on_a_gpus_path(
-    job, monkeypatch
-):
+def test_every_kind_of_state_gives_the_same_bits_on_any_cluster(job):
     args = job("models.Everything", "--num-epochs=3", "--grads-to-wait=3", "--export=last")
     state = train(args, "calm").state_dict()
-    monkeypatch.setenv("GRADHIVE_GPU_PATH", "1")
     args = [arg for arg in args if not arg.startswith("--num-workers")]
     with Cluster(args, workers=2, servers=3) as cluster:
         cluster.wait_for_version(45)

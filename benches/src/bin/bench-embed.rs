@@ -12,7 +12,7 @@ use gradhive_model::engine::{
 use gradhive_model::floats::Floats;
 use gradhive_model::metrics::LossValue;
 use gradhive_model::spec::ModelSpec;
-use gradhive_worker::Framework;
+use gradhive_worker::{Framework, Processor};
 
 const WIDTH: usize = 16;
 const TARGET: f32 = 1.0;
@@ -20,8 +20,8 @@ const TARGET: f32 = 1.0;
 struct Embed;
 
 impl Framework for Embed {
-    fn prepare(&mut self, _: &Settings, _: WorkerId) -> Result<()> {
-        Ok(())
+    fn prepare(&mut self, _: &Settings, _: WorkerId) -> Result<Processor> {
+        Ok(Processor::cpu("no framework"))
     }
 
     fn build(&self, request: ModelRequest) -> Result<Box<dyn Engine>> {
@@ -75,10 +75,6 @@ impl Engine for Rows {
         }
         self.len = values;
         Ok(self.values())
-    }
-
-    fn upload(&mut self) -> Result<()> {
-        Ok(())
     }
 
     fn train(&mut self, inputs: Inputs) -> Result<PendingUpdate> {

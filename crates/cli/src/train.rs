@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use gradhive_core::settings::Launcher;
 use gradhive_core::{Error, Result, sanitize};
 use gradhive_launch::{Caller, JobArgs, JobSpec, ResumeState};
+use gradhive_monitor::{AdviceKind, Checkup};
 use gradhive_process::say;
 use gradhive_storage::{Breakdown, JobFolder, JobStatus, Summary};
 use indicatif::HumanCount;
@@ -151,6 +152,7 @@ fn report(summary: &Summary, folder: &JobFolder, as_json: bool) -> Result<()> {
         text += &format!(
             "A minibatch took, in ms: read {read:.2}, pull {pull:.2}, compute {compute:.2}, push {push:.2}, wait {wait:.2}.\n"
         );
+        text += &advice_on_speed(summary, folder);
     }
     if let Some(version) = summary.exported_version.filter(|_| !summary.metrics.is_empty()) {
         text += &format!(
@@ -160,6 +162,17 @@ fn report(summary: &Summary, folder: &JobFolder, as_json: bool) -> Result<()> {
         );
     }
     print(&sanitize(&format!("{text}The model is in {}\n", folder.model().display())))
+}
+
+/// The lines of advice that stood when the job ended. It has succeeded, so a fault in reading them is none of its own.
+fn advice_on_speed(summary: &Summary, folder: &JobFolder) -> String {
+    let checkup = folder.checkup::<Checkup>().ok().flatten();
+    let own = checkup.filter(|checkup| checkup.elapsed_s == Some(summary.elapsed_s));
+    own.into_iter()
+        .flat_map(|checkup| checkup.advice)
+        .filter(|advice| matches!(advice.kind, AdviceKind::Data | AdviceKind::Servers))
+        .map(|advice| format!("advice: {}\n", advice.message))
+        .collect()
 }
 
 /// The process that `--detach` leaves behind.

@@ -3,6 +3,8 @@
 //!
 //! It is stored in the job folder, so the names of its fields in JSON must stay as they are.
 
+use std::collections::BTreeSet;
+
 use gradhive_core::{Applied, Generation};
 use gradhive_storage::{CheckpointId, Decisions, Recovery};
 use serde::{Deserialize, Serialize};
@@ -59,6 +61,9 @@ pub struct Journal {
     pub recoveries: Vec<Recovery>,
     /// Seconds from the command's start to the first step.
     pub startup_s: Option<f64>,
+    /// Each kind of processor that a worker has joined with.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub processors: BTreeSet<String>,
 }
 
 impl Journal {

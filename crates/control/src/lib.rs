@@ -21,8 +21,8 @@ pub use config::{JobConfig, Purpose};
 pub use coordinator::{Activity, Assignment, Coordinator, Progress};
 pub use journal::{Instance, Journal, digest};
 pub use messages::{
-    Action, Applicant, Event, Heartbeat, Identity, Ping, PingAnswer, ProcessCommand, Refusal,
-    Review, TaskResult,
+    Action, Applicant, Event, Heartbeat, Identity, Ping, PingAnswer, ProcessCommand, Processor,
+    Refusal, Review, TaskResult,
 };
 pub use requests::{
     Answer, Bulk, Call, DataInfo, Holding, Observation, Opened, Request, RequestId, RestoreStatus,

@@ -138,6 +138,19 @@ pub struct Applicant {
     pub code: Code,
     /// Where each file of that code is that is outside the zoo.
     pub code_places: BTreeMap<String, PathBuf>,
+    /// What it computes on.
+    pub processor: Processor,
+}
+
+/// What a worker computes on.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Processor {
+    /// Its number, unless it is the CPU.
+    pub gpu: Option<u32>,
+    /// All that a result's last bits depend on, in words.
+    pub kind: String,
+    /// Why it is the CPU, on a machine that has a driver for GPUs.
+    pub why_no_gpu: Option<String>,
 }
 
 /// What a worker says with each heartbeat.

@@ -28,7 +28,7 @@ pub use initializer::Initializer;
 pub use launched::{BROKEN_TIMEOUT, Exit, Member, Stage};
 pub use optimizer::{Method, Optimizer};
 pub use params::Params;
-pub use placement::{Holder, PARTITIONS, PlacedShard, Placement, ShardRange};
+pub use placement::{DENSE_ALIGNMENT, Holder, PARTITIONS, PlacedShard, Placement, ShardRange};
 pub use plan::{Cut, Plan};
 pub use schedule::{Plateau, Schedule};
 pub use task::{EVALUATION_TASK_RECORDS, Lease, Task};

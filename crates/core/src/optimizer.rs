@@ -5,7 +5,8 @@ use serde::Serialize;
 use crate::call::parsed_as_call;
 use crate::{Error, Params, Result, unknown_name};
 
-const NAMES: [&str; 7] = ["sgd", "adam", "adamw", "amsgrad", "adagrad", "rmsprop", "ftrl"];
+const NAMES: [&str; 8] =
+    ["sgd", "adam", "adamw", "amsgrad", "adagrad", "rowwise_adagrad", "rmsprop", "ftrl"];
 
 /// FTRL's `beta` is added to the root of a weight's squared gradients. Those are of a minibatch's mean
 /// loss, so they are hundreds of times smaller than the gradients of single records in the paper.
@@ -31,12 +32,43 @@ pub struct Optimizer {
 #[serde(tag = "name", rename_all = "lowercase")]
 #[allow(missing_docs)]
 pub enum Method {
-    Sgd { momentum: f64, nesterov: bool },
-    Adam { beta1: f64, beta2: f64, eps: f64, amsgrad: bool },
-    AdamW { beta1: f64, beta2: f64, eps: f64, amsgrad: bool },
-    Adagrad { initial_accumulator: f64, eps: f64 },
-    RmsProp { alpha: f64, eps: f64, momentum: f64, centered: bool },
-    Ftrl { beta: f64, l1: f64, l2: f64 },
+    Sgd {
+        momentum: f64,
+        nesterov: bool,
+    },
+    Adam {
+        beta1: f64,
+        beta2: f64,
+        eps: f64,
+        amsgrad: bool,
+    },
+    AdamW {
+        beta1: f64,
+        beta2: f64,
+        eps: f64,
+        amsgrad: bool,
+    },
+    Adagrad {
+        initial_accumulator: f64,
+        eps: f64,
+    },
+    /// One sum for each row of a table, as in FBGEMM. A dense tensor gets plain Adagrad.
+    #[serde(rename = "rowwise_adagrad")]
+    RowwiseAdagrad {
+        initial_accumulator: f64,
+        eps: f64,
+    },
+    RmsProp {
+        alpha: f64,
+        eps: f64,
+        momentum: f64,
+        centered: bool,
+    },
+    Ftrl {
+        beta: f64,
+        l1: f64,
+        l2: f64,
+    },
 }
 
 impl Optimizer {
@@ -64,12 +96,12 @@ impl Optimizer {
         }
     }
 
-    /// Values of state for each weight. All state starts at zero.
+    /// Values of state for each dense weight. All state starts at zero.
     #[doc(hidden)]
     pub fn state_slots(&self) -> usize {
         match self.method {
             Method::Sgd { momentum, .. } => usize::from(momentum > 0.0),
-            Method::Adagrad { .. } => 1,
+            Method::Adagrad { .. } | Method::RowwiseAdagrad { .. } => 1,
             Method::Adam { amsgrad, .. } | Method::AdamW { amsgrad, .. } => {
                 2 + usize::from(amsgrad)
             }
@@ -79,14 +111,20 @@ impl Optimizer {
         }
     }
 
+    /// Values in a table's row of `width` weights, with its state.
+    #[doc(hidden)]
+    pub fn row_values(&self, width: usize) -> usize {
+        match self.method {
+            Method::RowwiseAdagrad { .. } => width + 1,
+            _ => width * (1 + self.state_slots()),
+        }
+    }
+
     fn from_call(name: &str, params: &mut Params) -> Result<Self> {
         let (method, default_rate) = match name {
             "sgd" => (sgd(params)?, 0.01),
             "adam" | "adamw" | "amsgrad" => (adam(name, params)?, 0.001),
-            "adagrad" => {
-                let initial_accumulator = params.non_negative("initial_accumulator", 0.0)?;
-                (Method::Adagrad { initial_accumulator, eps: params.positive("eps", 1e-10)? }, 0.01)
-            }
+            "adagrad" | "rowwise_adagrad" => (adagrad(name, params)?, 0.01),
             "rmsprop" => {
                 let method = Method::RmsProp {
                     alpha: params.fraction("alpha", 0.99)?,
@@ -122,6 +160,15 @@ fn sgd(params: &mut Params) -> Result<Method> {
         return Err(Error::input("`nesterov` needs momentum; add momentum=0.9"));
     }
     Ok(Method::Sgd { momentum, nesterov })
+}
+
+fn adagrad(name: &str, params: &mut Params) -> Result<Method> {
+    let initial_accumulator = params.non_negative("initial_accumulator", 0.0)?;
+    let eps = params.positive("eps", 1e-10)?;
+    Ok(match name {
+        "adagrad" => Method::Adagrad { initial_accumulator, eps },
+        _ => Method::RowwiseAdagrad { initial_accumulator, eps },
+    })
 }
 
 fn adam(name: &str, params: &mut Params) -> Result<Method> {

@@ -9,6 +9,11 @@ use crate::{Generation, Role};
 /// Every table has this many partitions, however many servers there are.
 pub const PARTITIONS: usize = 256;
 
+/// In the flat vector of dense values, each tensor and each shard starts at a multiple of this. So a
+/// block of so many values lies in one tensor and on one server, however many servers there are.
+/// It is also a cache line, on which libtorch's kernels are faster.
+pub const DENSE_ALIGNMENT: usize = 16;
+
 /// A part of the model.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShardRange {
@@ -24,15 +29,16 @@ impl ShardRange {
         Self { dense: 0..dense_len, partitions: 0..PARTITIONS }
     }
 
-    /// Cuts it into `count` parts of equal size, in order.
+    /// Cuts it into `count` parts of about equal size, in order.
     pub fn split(&self, count: usize) -> Vec<Self> {
-        let part = |whole: &Range<usize>, number: usize| {
-            let boundary = |number: usize| whole.start + whole.len() * number / count;
+        let part = |whole: &Range<usize>, number: usize, unit: usize| {
+            let units = |number: usize| whole.len().div_ceil(unit) * number / count;
+            let boundary = |number: usize| whole.end.min(whole.start + units(number) * unit);
             boundary(number)..boundary(number + 1)
         };
         let both = |number| Self {
-            dense: part(&self.dense, number),
-            partitions: part(&self.partitions, number),
+            dense: part(&self.dense, number, DENSE_ALIGNMENT),
+            partitions: part(&self.partitions, number, 1),
         };
         (0..count).map(both).collect()
     }

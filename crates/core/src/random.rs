@@ -28,6 +28,8 @@ pub enum Purpose {
     Transform = 6,
     /// Which records `--validation-split` holds out.
     Holdout = 7,
+    /// The rounding of a minibatch's gradients under `--wire-precision int8`.
+    Rounding = 8,
 }
 
 /// A seeded stream of random numbers.

@@ -5,6 +5,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -14,7 +15,8 @@ use gradhive_storage::store::Reader;
 
 use crate::Dataset;
 use crate::dataset::IndexedFile;
-use crate::format::{Format, Records};
+use crate::format::parquet::Parquet;
+use crate::format::{Format, Position, Records};
 use crate::source::unreadable;
 use crate::stamp::Stamp;
 
@@ -42,6 +44,8 @@ impl Read for SpoolTail {
 pub(crate) enum Access {
     Bytes(Reader),
     Records(Arc<dyn Records>),
+    /// Its records are decoded by columns, with no bytes in between.
+    Parquet(Arc<Parquet>),
     /// With where it starts in the spool. One spool keeps open files few.
     Spooled(Arc<File>, u64),
 }
@@ -67,8 +71,8 @@ impl Access {
         let fetched = match self {
             Self::Bytes(reader) => reader.read_exact_at(out, start.offset),
             Self::Spooled(spool, base) => spool.read_exact_at(out, base + start.offset),
-            Self::Records(records) => {
-                records.packed(start.lines..end.lines).and_then(|mut packed| packed.read_exact(out))
+            Self::Records(_) | Self::Parquet(_) => {
+                self.reader(start..end).and_then(|mut packed| packed.read_exact(out))
             }
         };
         fetched.map_err(|e| unreadable(&indexed.file.path, &e))
@@ -81,21 +85,22 @@ impl Access {
         block: usize,
     ) -> Result<impl BufRead + use<>> {
         let (start, end) = (indexed.bounds[block], indexed.bounds[block + 1]);
-        let open = || -> io::Result<Box<dyn Read>> {
-            Ok(match self {
-                Self::Bytes(reader) => {
-                    let mut stream = reader.stream();
-                    stream.seek(SeekFrom::Start(start.offset))?;
-                    Box::new(stream)
-                }
-                Self::Spooled(spool, base) => {
-                    Box::new(SpoolTail(spool.clone(), base + start.offset))
-                }
-                Self::Records(records) => records.packed(start.lines..end.lines)?,
-            })
-        };
-        let rest = open().map_err(|e| unreadable(&indexed.file.path, &e))?;
+        let rest = self.reader(start..end).map_err(|e| unreadable(&indexed.file.path, &e))?;
         Ok(io::BufReader::with_capacity(PIECE_BYTES, rest.take(end.offset - start.offset)))
+    }
+
+    /// It may go on past the end of `range`.
+    fn reader(&self, Range { start, end }: Range<Position>) -> io::Result<Box<dyn Read>> {
+        Ok(match self {
+            Self::Bytes(reader) => {
+                let mut stream = reader.stream();
+                stream.seek(SeekFrom::Start(start.offset))?;
+                Box::new(stream)
+            }
+            Self::Spooled(spool, base) => Box::new(SpoolTail(spool.clone(), base + start.offset)),
+            Self::Records(records) => records.packed(start.lines..end.lines)?,
+            Self::Parquet(file) => file.packed(start.lines..end.lines)?,
+        })
     }
 }
 
@@ -107,9 +112,15 @@ pub(crate) struct OpenFiles {
     spool: Option<Arc<File>>,
     /// As last verified.
     stamps: HashMap<usize, Vec<Stamp>>,
+    holds_parquet: bool,
 }
 
 impl OpenFiles {
+    /// A reader that `holds_parquet` decodes each such file whole, so it needs no cheap seek in them.
+    pub(crate) fn new(holds_parquet: bool) -> Self {
+        Self { holds_parquet, ..Self::default() }
+    }
+
     pub(crate) fn get(&mut self, dataset: &Dataset, file: usize) -> Result<Access> {
         if let Some(access) = self.open.get(&file) {
             return Ok(access.clone());
@@ -145,10 +156,12 @@ impl OpenFiles {
         if file.is_plain() && (dataset.is_streamed || !is_remote(&file.path)) {
             return Reader::open(&file.path).map(Access::Bytes).map_err(unreadable);
         }
-        if (dataset.is_streamed || file.format == Format::Images)
-            && let Some(records) =
-                file.records().map_err(unreadable)?.filter(|records| records.seeks_cheaply())
-        {
+        if file.format == Format::Parquet {
+            let parquet = Parquet::of(file).map_err(unreadable)?;
+            if self.holds_parquet || dataset.is_streamed && parquet.seeks_cheaply() {
+                return Ok(Access::Parquet(parquet.into()));
+            }
+        } else if let Some(records) = file.records().map_err(unreadable)? {
             return Ok(Access::Records(records.into()));
         }
         let no_room = |error: io::Error| {

@@ -15,9 +15,19 @@ const MIN_BLOCK_RECORDS: u64 = 32;
 /// Past this many blocks, they double in size.
 const MAX_BLOCKS: u64 = 1 << 17;
 /// A smaller part of Parquet, or of an object in S3, costs too much to fetch. So up to this many
-/// records, workers copy such files, and beyond it, they read blocks of the following size.
+/// records, workers take such files whole, and beyond it, they read blocks of the following size.
 const MAX_COPIED_RECORDS: u64 = MIN_BLOCK_RECORDS * MAX_BLOCKS;
 const STREAMED_BLOCK_RECORDS: u64 = 1 << 13;
+/// To read any part of a Parquet row group, all its dictionaries must be decoded, which may take as long
+/// as tens of thousands of rows. So blocks grow up to this size, as long as there are so many. They do
+/// in every format, so that the format doesn't change the shuffle.
+const MOST_STREAMED_BLOCK_RECORDS: u64 = 1 << 16;
+const FEWEST_STREAMED_BLOCKS: u64 = 512;
+/// Workers keep Parquet that isn't streamed in memory, up to so many of the largest streamed blocks,
+/// which is 512 MiB. Long lists can make records larger than their schema says, so the size of the
+/// packed rows has a limit too.
+const HELD_BLOCKS: u64 = 32;
+const HELD_PACKED_BYTES: u64 = 1 << 30;
 
 /// A malformed record that the job leaves out.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -181,19 +191,30 @@ impl Dataset {
 
     /// Chooses how it is read, once it has all its files. Blocks don't grow past `most_block_records` for streaming.
     pub(crate) fn finished(mut self, most_block_records: u64) -> Self {
-        let is_costly = |IndexedFile { file, .. }: &IndexedFile| {
-            file.format == Format::Parquet || (is_remote(&file.path) && file.is_plain())
-        };
-        if !self.is_streamed
-            && self.records > MAX_COPIED_RECORDS
-            && self.files.iter().any(is_costly)
-        {
+        let has_parquet = self.parquet().next().is_some();
+        let has_objects =
+            self.files.iter().any(|own| is_remote(&own.file.path) && own.file.is_plain());
+        let is_large = (has_parquet || has_objects) && self.records > MAX_COPIED_RECORDS;
+        if !self.is_streamed && (is_large || !self.can_hold_parquet(most_block_records)) {
             self.is_streamed = true;
-            self.grow_blocks(
-                STREAMED_BLOCK_RECORDS.min(most_block_records).div_ceil(self.block_records),
-            );
+            let wanted = (self.records / FEWEST_STREAMED_BLOCKS)
+                .clamp(STREAMED_BLOCK_RECORDS, MOST_STREAMED_BLOCK_RECORDS);
+            self.grow_blocks(wanted.min(most_block_records).div_ceil(self.block_records));
         }
         self
+    }
+
+    fn parquet(&self) -> impl Iterator<Item = &IndexedFile> {
+        self.files.iter().filter(|indexed| indexed.file.format == Format::Parquet)
+    }
+
+    /// Whether a worker has room for all of its Parquet records, decoded.
+    pub(crate) fn can_hold_parquet(&self, most_block_records: u64) -> bool {
+        let packed =
+            self.parquet().filter_map(|indexed| indexed.bounds.last()).map(|end| end.offset);
+        self.parquet().map(|indexed| indexed.records).sum::<u64>()
+            <= HELD_BLOCKS * most_block_records
+            && packed.sum::<u64>() <= HELD_PACKED_BYTES
     }
 
     fn grow_blocks(&mut self, factor: u64) {
@@ -210,7 +231,7 @@ mod tests {
     fn the_index_stays_bounded_and_right_as_blocks_grow_and_large_parquet_is_streamed() {
         for (format, most, block_records, is_streamed) in [
             (Format::Jsonl, 1 << 20, 128, false),
-            (Format::Parquet, 1 << 20, 8192, true),
+            (Format::Parquet, 1 << 20, 17_664, true),
             (Format::Parquet, 27, 128, true),
         ] {
             let (columns, start, partitions, wrappings) = Default::default();

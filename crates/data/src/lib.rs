@@ -7,6 +7,7 @@
 //! Internal to gradhive: nothing here is a stable API.
 
 mod blocks;
+mod columnar;
 mod conventions;
 mod dataset;
 mod decode;

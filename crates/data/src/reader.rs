@@ -9,10 +9,12 @@ use std::sync::Arc;
 use gradhive_core::{Error, ErrorKind, MinibatchId, Result};
 use gradhive_model::{Batch, Schema};
 
-use crate::blocks::{OpenFiles, is_fetched};
+use crate::blocks::{Access, OpenFiles, is_fetched};
+use crate::columnar::{self, FileParts};
 use crate::decode::{Decoded, Decoder};
-use crate::format::{Parsing, Row};
-use crate::order::WindowId;
+use crate::format::parquet::Parquet;
+use crate::format::{Format, Parsing, Row};
+use crate::order::{WindowId, most_streamed_block_records};
 use crate::{Dataset, RecordOrder};
 
 const MAX_CACHED_PARSERS: usize = 256;
@@ -49,18 +51,22 @@ pub struct BatchReader {
     parsers: HashMap<usize, (Parsing, Decoder)>,
     /// Blocks that were fetched together.
     fetched: [Vec<u8>; FETCHES_AT_ONCE],
+    /// All the records of each Parquet file that has been touched, unless the data is streamed.
+    held: HashMap<usize, Decoded>,
 }
 
 impl BatchReader {
     /// Reads nothing until asked.
     pub fn new(dataset: Arc<Dataset>, schema: Arc<Schema>, order: RecordOrder) -> Self {
+        let can_hold = dataset.can_hold_parquet(most_streamed_block_records(&schema));
         Self {
+            files: OpenFiles::new(can_hold && !dataset.is_streamed),
+            held: HashMap::new(),
             dataset,
             schema,
             order,
             sequence: None,
             windows: VecDeque::new(),
-            files: OpenFiles::default(),
             parsers: HashMap::new(),
             fetched: Default::default(),
         }
@@ -124,7 +130,7 @@ impl BatchReader {
             return Ok(part.map(|record| first + record).collect());
         }
         let mut rows = Vec::new();
-        self.fetch(&[(block, part.clone())])?;
+        self.fetch(&[block])?;
         self.visit((&block, 0), part, |_, _, number| {
             rows.push(number);
             Ok(())
@@ -135,20 +141,62 @@ impl BatchReader {
     fn load(&mut self, id: WindowId, mut decoded: Decoded) -> Result<Window> {
         decoded.clear();
         let parts = self.parts(id);
-        let outcome = parts.chunks(FETCHES_AT_ONCE).try_for_each(|parts| {
-            self.fetch(parts)?;
-            parts.iter().enumerate().try_for_each(|(slot, (block, part))| {
-                self.visit((block, slot), part.clone(), |decoder, row, _| {
-                    decoder.decode(row, &mut decoded)
-                })
-            })
-        });
+        let sizes = Vec::from_iter(parts.iter().map(|(_, part)| (part.end - part.start) as u32));
+        decoded.reserve(&self.schema, sizes.iter().sum::<u32>() as usize);
+        let starts = self.decode(&parts, &mut decoded);
         // Afterwards, so that a change while they were being read is seen too.
         for file in parts.iter().map(|(block, _)| block.file).collect::<BTreeSet<_>>() {
             self.files.verify(&self.dataset, file)?;
         }
-        outcome?;
-        Ok(Window { id, order: self.order.record_order(id, decoded.records()), decoded })
+        let places = starts?.into_iter().zip(sizes).flat_map(|(start, size)| start..start + size);
+        let (places, mut order) =
+            (Vec::from_iter(places), self.order.record_order(id, decoded.records()));
+        order.iter_mut().for_each(|record| *record = places[*record as usize]);
+        Ok(Window { id, order, decoded })
+    }
+
+    /// Appends `parts` to `out` in whichever order is fastest, and says where each of them starts.
+    fn decode(&mut self, parts: &[(Block, Range<u64>)], out: &mut Decoded) -> Result<Vec<u32>> {
+        let (mut starts, mut by_row) = (vec![0; parts.len()], Vec::new());
+        let mut by_file = BTreeMap::<usize, (Arc<Parquet>, Vec<usize>)>::new();
+        for (number, (block, _)) in parts.iter().enumerate() {
+            let is_parquet = self.dataset.files[block.file].file.format == Format::Parquet;
+            match is_parquet.then(|| self.files.get(&self.dataset, block.file)).transpose()? {
+                Some(Access::Parquet(file)) => {
+                    by_file.entry(block.file).or_insert((file, Vec::new())).1.push(number)
+                }
+                _ => by_row.push(number),
+            }
+        }
+        for numbers in by_row.chunks(FETCHES_AT_ONCE) {
+            self.fetch(&Vec::from_iter(numbers.iter().map(|&number| parts[number].0)))?;
+            for (slot, &number) in numbers.iter().enumerate() {
+                let (block, part) = &parts[number];
+                starts[number] = out.records() as u32;
+                self.visit((block, slot), part.clone(), |decoder, row, _| {
+                    decoder.decode(row, out)
+                })?;
+            }
+        }
+        let (mut wanted, mut end) = (Vec::new(), out.records() as u32);
+        for (file, (parquet, mut numbers)) in by_file {
+            numbers.sort_by_key(|&number| parts[number].0.number);
+            let mut blocks = Vec::new();
+            for number in numbers {
+                let (block, part) = &parts[number];
+                starts[number] = end;
+                end += (part.end - part.start) as u32;
+                blocks.push((block.number, part.clone()));
+            }
+            wanted.push(FileParts { file, parquet, blocks });
+        }
+        let data = (&*self.dataset, &self.schema);
+        match self.dataset.is_streamed {
+            true => columnar::stream(data, &wanted, out),
+            false => columnar::copy_held(data, &wanted, &mut self.held, out),
+        }
+        .map_err(changed)?;
+        Ok(starts)
     }
 
     /// The blocks that make a window, each with the records that are taken from it.
@@ -190,11 +238,11 @@ impl BatchReader {
         self.order.block_order(epoch, in_files.len()).into_iter().map(place).collect()
     }
 
-    fn fetch(&mut self, parts: &[(Block, Range<u64>)]) -> Result<()> {
+    fn fetch(&mut self, blocks: &[Block]) -> Result<()> {
         let (dataset, files) = (&*self.dataset, &mut self.files);
         std::thread::scope(|scope| {
             let mut slow = Vec::new();
-            for ((block, _), out) in parts.iter().zip(&mut self.fetched) {
+            for (block, out) in blocks.iter().zip(&mut self.fetched) {
                 if !is_fetched(&dataset.files[block.file], block.number) {
                     continue;
                 }
@@ -229,11 +277,6 @@ impl BatchReader {
                 Decoder::new(&self.schema, file, self.dataset.is_unlabelled)?,
             )),
         };
-        // The master checked every row, so only a change to the file can make one fail.
-        let changed = |error: Error| match error.kind {
-            ErrorKind::Input => error.within("the data changed after the job indexed it"),
-            _ => error,
-        };
         let subset = self.dataset.subset.as_ref();
         let mut filter = subset.map(|subset| subset.filter(block.file, file)).transpose()?;
         let (mut seen, mut next) = (0, indexed.first_rows.get(block.number).copied().unwrap_or(0));
@@ -265,5 +308,13 @@ impl BatchReader {
             return Err(changed(file.malformed(start, "records are missing")));
         }
         Ok(())
+    }
+}
+
+/// The master checked every row, so only a change to the file can make one fail.
+fn changed(error: Error) -> Error {
+    match error.kind {
+        ErrorKind::Input => error.within("the data changed after the job indexed it"),
+        _ => error,
     }
 }

@@ -212,6 +212,7 @@ mod tests {
     use gradhive_core::random::{Purpose, Rng};
 
     use super::*;
+    use crate::simd::portable::Portable;
 
     /// Of which about `zeros` in ten are zero.
     fn random(rng: &mut Rng, len: usize, zeros: usize) -> Vec<f32> {
@@ -252,11 +253,20 @@ mod tests {
                 if relu { sum.max(0.0) } else { sum }
             }));
             let (left, right) = (Matrix::new(&left, depth), Matrix::new(&right, columns));
-            for (cpu, skips) in Cpu::variants().flat_map(|cpu| [(cpu, false), (cpu, true)]) {
+            let bits = |values: &[f32]| Vec::from_iter(values.iter().map(|value| value.to_bits()));
+            let check = |way: String, compute: &dyn Fn(Product)| {
                 let mut target = held.clone();
-                Product { left, right, base, relu, target: &mut target }.compute_by(cpu, skips);
-                assert!(target == expected, "seed {seed}, {cpu:?}, skipping: {skips}");
+                compute(Product { left, right, base, relu, target: &mut target });
+                assert!(bits(&target) == bits(&expected), "seed {seed}, {way}");
+            };
+            for (cpu, skips) in Cpu::variants().flat_map(|cpu| [(cpu, false), (cpu, true)]) {
+                check(format!("{cpu:?}, skipping: {skips}"), &|product| {
+                    product.compute_by(cpu, skips)
+                });
             }
+            let wide = Portable { shares_loads: seed % 3 == 0 };
+            check(format!("{wide:?}"), &|product| Dense(product).run(wide));
+            check(format!("{wide:?}, skipping"), &|product| Sparse(product).run(wide));
         }
     }
 

@@ -119,8 +119,19 @@ impl master_server::Master for Service {
         }
         let addr = caller.map(|addr| addr.to_string()).unwrap_or_default();
         let proto::JoinRequest { pid, digest, .. } = request;
-        let applicant =
-            Applicant { identity, addr, pid, replica_addr, spec, digest, code, code_places };
+        let proto::Processor { gpu, kind, why_no_gpu } = request.processor.unwrap_or_default();
+        let processor = gradhive_control::Processor { gpu, kind, why_no_gpu };
+        let applicant = Applicant {
+            identity,
+            addr,
+            pid,
+            replica_addr,
+            spec,
+            digest,
+            code,
+            code_places,
+            processor,
+        };
         self.master.handle(Event::WorkerJoined(applicant.into())).map_err(refused)?;
         Ok(Response::new(proto::JoinResponse {}))
     }

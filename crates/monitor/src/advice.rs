@@ -1,5 +1,6 @@
 //! What slows a job or will end it, with the remedy. Functions of the measurements alone.
 
+use gradhive_core::settings::WirePrecision;
 use gradhive_storage::Breakdown;
 use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,8 @@ const READ_SHARE: f64 = 0.25;
 const SERVER_SHARE: f64 = 0.5;
 /// A server that uses less is waiting for its calls to arrive.
 const BUSY_CORES: f64 = 0.5;
+/// A minibatch's calls that take less are slow for their number, not for their bytes.
+const SLOW_CALLS_MS: f64 = 2.0;
 /// Times the median of the others. Less is common on machines that are shared.
 const SLOW_WORKER: f64 = 2.0;
 const SLOW_SERVER: f64 = 3.0;
@@ -106,7 +109,11 @@ pub(crate) fn data(step: &Breakdown) -> Option<Advice> {
 }
 
 /// `call_ms` is each server's time for a minibatch, and `cores` what the busiest of them uses.
-pub(crate) fn servers(step: &Breakdown, call_ms: &[f64], cores: f64) -> Option<Advice> {
+pub(crate) fn servers(
+    step: &Breakdown,
+    call_ms: &[f64],
+    (cores, wire): (f64, WirePrecision),
+) -> Option<Advice> {
     let (share, calls) =
         ((step.pull + step.push) / busy(step), || call_ms.iter().copied().enumerate());
     let culprit = calls().max_by(|a, b| a.1.total_cmp(&b.1)).and_then(|(id, slow)| {
@@ -128,8 +135,14 @@ pub(crate) fn servers(step: &Breakdown, call_ms: &[f64], cores: f64) -> Option<A
                 true => {
                     "The servers are busy: add some with `gradhive scale`, or give them more cores"
                 }
+                false if step.pull + step.push < SLOW_CALLS_MS => {
+                    "Each call is quick, so make fewer of them: raise --minibatch-size"
+                }
+                false if wire == WirePrecision::Int8 => {
+                    "The servers are mostly idle, so the network holds the job back: raise --minibatch-size, which sends the dense weights less often"
+                }
                 false => {
-                    "The servers are mostly idle, so more won't help: raise --minibatch-size, or on a slow network try --wire-precision bf16"
+                    "The servers are mostly idle, so the network holds the job back: send fewer bytes with --wire-precision int8, or raise --minibatch-size"
                 }
             };
             format!(
@@ -165,4 +178,23 @@ pub(crate) fn memory(
             HumanBytes(free_bytes)
         ),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn idle_servers_point_to_the_network_only_if_calls_are_slow() {
+        for (pull, cores, wire, remedy) in [
+            (9.0, 0.9, WirePrecision::Float32, "servers are busy"),
+            (9.0, 0.1, WirePrecision::Float32, "--wire-precision int8"),
+            (9.0, 0.1, WirePrecision::Int8, "back: raise --minibatch-size"),
+            (0.5, 0.1, WirePrecision::Float32, "Each call is quick"),
+        ] {
+            let step = Breakdown { read: 0.0, pull, compute: 0.1, push: 0.1, wait: 0.0 };
+            let message = servers(&step, &[], (cores, wire)).unwrap().message;
+            assert!(message.contains(remedy), "{message}");
+        }
+    }
 }

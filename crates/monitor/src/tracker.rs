@@ -103,6 +103,8 @@ pub struct Situation {
     pub spares: Option<String>,
     /// In records.
     pub minibatch_size: u32,
+    /// That of the job.
+    pub wire_precision: gradhive_core::settings::WirePrecision,
     /// How long tables may go on getting new ids.
     pub growing_for_s: f64,
 }
@@ -260,7 +262,8 @@ impl Tracker {
                 call_ms.truncate(situation.hosts.len());
                 (
                     advice::data(&step),
-                    advice::servers(&step, &call_ms, cores).filter(|_| !situation.hosts.is_empty()),
+                    advice::servers(&step, &call_ms, (cores, situation.wire_precision))
+                        .filter(|_| !situation.hosts.is_empty()),
                 )
             })
             .unwrap_or_default();

@@ -78,6 +78,8 @@ struct PieceState {
     cell: Arc<Vec<f32>>,
     /// Steps in which the tensor had a gradient.
     updates: u64,
+    /// Whether any of those was made in this process.
+    has_changed: bool,
 }
 
 /// Part of one tensor with its optimizer state, as a checkpoint holds it.
@@ -117,6 +119,7 @@ impl DenseShard {
                     state: RwLock::new(PieceState {
                         cell: vec![0.0; len * slots].into(),
                         updates: 0,
+                        has_changed: false,
                     }),
                 });
             }
@@ -139,6 +142,13 @@ impl DenseShard {
             out.extend_from_slice(&piece.state.read().cell[start..][..overlap.len()]);
         }
         out.resize(base + range.len(), 0.0);
+    }
+
+    /// Whether a step has changed its part of `tensor` since it was loaded.
+    pub fn has_changed(&self, tensor: u32) -> bool {
+        // A step changes all of a tensor's pieces or none.
+        let first = self.pieces.get(self.pieces.partition_point(|piece| piece.tensor < tensor));
+        first.is_some_and(|piece| piece.tensor == tensor && piece.state.read().has_changed)
     }
 
     /// Sets the values from `offset` in the share.
@@ -187,6 +197,7 @@ impl DenseShard {
             };
             let mut state = piece.state.write();
             state.updates += 1;
+            state.has_changed = true;
             let (updates, cell) = (state.updates, Arc::make_mut(&mut state.cell));
             match &piece.optimizer {
                 Some(optimizer) => Rule::new(optimizer, rate_factor, updates).apply(cell, combined),

@@ -2,7 +2,8 @@
 //!
 //! Every kernel is elementwise, with no fused multiply-add, so its vector body and its scalar
 //! tail give the same bits on every instruction set. That is why the way that a tensor is split
-//! over servers can't change the result.
+//! over servers can't change the result. Row-wise Adagrad also sums over a row, in a fixed order,
+//! and no row is ever split.
 
 use gradhive_core::{Method, Optimizer};
 use gradhive_model::floats::{Unaligned, unaligned};
@@ -70,14 +71,19 @@ pub(crate) fn fit_state_to_weights(optimizer: &Optimizer, cell: &mut [f32]) {
 
 /// Cells with their gradients.
 pub(crate) trait Cells {
-    /// A cell is `parts` times as long as its gradient. Must be `#[inline(always)]`, to be compiled
-    /// for its caller's instruction set.
-    fn each(self, parts: usize, apply: impl Fn(&mut [f32], &[Unaligned]));
+    /// Whether each cell is a whole row of a table.
+    const ARE_ROWS: bool;
+
+    /// A cell is `parts` times as long as its gradient, and `more` values longer. Must be
+    /// `#[inline(always)]`, to be compiled for its caller's instruction set.
+    fn each(self, parts_and_more: (usize, usize), apply: impl Fn(&mut [f32], &[Unaligned]));
 }
 
 impl Cells for (&mut [f32], &[Unaligned]) {
+    const ARE_ROWS: bool = false;
+
     #[inline(always)]
-    fn each(self, _: usize, apply: impl Fn(&mut [f32], &[Unaligned])) {
+    fn each(self, _: (usize, usize), apply: impl Fn(&mut [f32], &[Unaligned])) {
         apply(self.0, self.1);
     }
 }
@@ -88,7 +94,7 @@ fn dispatched<C: Cells>(rule: &Rule, cells: C) {
 }
 
 #[inline(always)]
-fn update(rule: &Rule, cells: impl Cells) {
+fn update<C: Cells>(rule: &Rule, cells: C) {
     let (rate, decay) = (rule.rate as f32, rule.weight_decay as f32);
     match rule.method {
         Method::Sgd { momentum: 0.0, .. } => {
@@ -124,7 +130,21 @@ fn update(rule: &Rule, cells: impl Cells) {
                 });
             }
         }
-        Method::Adagrad { initial_accumulator, eps } => {
+        Method::RowwiseAdagrad { initial_accumulator, eps } if C::ARE_ROWS => {
+            let (initial, eps) = (initial_accumulator as f32, eps as f32);
+            cells.each(
+                (1, 1),
+                #[inline(always)]
+                |cell, gradient| {
+                    let (weights, sum) = cell.split_at_mut(gradient.len());
+                    sum[0] += mean_square(weights, gradient, decay);
+                    let size = rate / ((sum[0] + initial).sqrt() + eps);
+                    in_blocks(weights, gradient, decay, &|[w], g| [w - size * g]);
+                },
+            );
+        }
+        Method::Adagrad { initial_accumulator, eps }
+        | Method::RowwiseAdagrad { initial_accumulator, eps } => {
             let (initial, eps) = (initial_accumulator as f32, eps as f32);
             each(cells, decay, |[w, sum], g| {
                 let sum = sum + g * g;
@@ -165,6 +185,20 @@ fn update(rule: &Rule, cells: impl Cells) {
     }
 }
 
+/// Of a row's decayed gradient.
+#[inline(always)]
+fn mean_square(weights: &[f32], gradient: &[Unaligned], decay: f32) -> f32 {
+    // Several sums, since one would make each addition wait for the last.
+    let mut sums = [0.0; 8];
+    for (weights, gradient) in weights.chunks(sums.len()).zip(gradient.chunks(sums.len())) {
+        for ((sum, w), &g) in sums.iter_mut().zip(weights).zip(gradient) {
+            let g = f32::from_ne_bytes(g) + decay * w;
+            *sum += g * g;
+        }
+    }
+    sums.iter().sum::<f32>() / weights.len() as f32
+}
+
 /// An exponential moving average.
 #[derive(Clone, Copy)]
 struct Average {
@@ -188,7 +222,7 @@ impl Average {
 #[inline(always)]
 fn each<const N: usize>(cells: impl Cells, decay: f32, step: impl Fn([f32; N], f32) -> [f32; N]) {
     cells.each(
-        N,
+        (N, 0),
         #[inline(always)]
         |cell, gradient| in_blocks(cell, gradient, decay, &step),
     );

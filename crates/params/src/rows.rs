@@ -46,12 +46,17 @@ pub(crate) struct Updated<'a> {
 
 impl Updated<'_> {
     #[inline(always)]
-    fn each_of(self, width: usize, parts: usize, apply: impl Fn(&mut [f32], &[Unaligned])) {
+    fn each_of(
+        self,
+        width: usize,
+        (parts, more): (usize, usize),
+        apply: impl Fn(&mut [f32], &[Unaligned]),
+    ) {
         self.rows.each(
-            (parts * width + USAGE_VALUES, width),
+            (parts * width + more + USAGE_VALUES, width),
             #[inline(always)]
             |row, gradient| {
-                let (cell, usage) = row.split_at_mut(parts * width);
+                let (cell, usage) = row.split_at_mut(parts * width + more);
                 apply(cell, gradient);
                 touch(usage, self.step);
             },
@@ -60,8 +65,10 @@ impl Updated<'_> {
 }
 
 impl Cells for Updated<'_> {
+    const ARE_ROWS: bool = true;
+
     #[inline(always)]
-    fn each(self, parts: usize, apply: impl Fn(&mut [f32], &[Unaligned])) {
+    fn each(self, parts: (usize, usize), apply: impl Fn(&mut [f32], &[Unaligned])) {
         // The fewer instructions a row takes, the more rows' cache misses overlap.
         match self.width {
             16 => self.each_of(16, parts, apply),

@@ -18,7 +18,7 @@ use crate::rows::{Rows, Updated};
 use crate::slab::Slab;
 use crate::spread::spread;
 use crate::sums::Sums;
-use crate::{Candidates, RowContribution, Rule, USAGE_VALUES};
+use crate::{Candidates, RowContribution, Rule, SortedRows, USAGE_VALUES};
 
 /// About what an id takes in a partition's index.
 const INDEX_BYTES: u64 = 17;
@@ -58,7 +58,7 @@ impl TableShard {
     /// An empty table. `table` comes from a spec that passed its check.
     pub fn new(table: &Table, seed: u64) -> Self {
         let optimizer = table.optimizer.clone().expect("a checked table has an optimizer");
-        let cell = table.width * (1 + optimizer.state_slots());
+        let cell = optimizer.row_values(table.width);
         let partition = |number| RwLock::new(Slab::new(cell + USAGE_VALUES, number));
         Self {
             width: table.width,
@@ -107,17 +107,42 @@ impl TableShard {
         self.rows() * self.row_bytes() + waiting + self.kept_bytes() as u64
     }
 
+    /// Whether a step may remove rows that it doesn't push.
+    pub fn removes_rows(&self) -> bool {
+        self.culls
+    }
+
     /// Appends the rows of `ids` to `out`. Stores no row.
     pub fn read(&self, ids: &[u64], missing: Missing, out: &mut Vec<f32>) {
-        // With the commonest widths as constants, a row is copied without a call.
-        let located = match self.width {
-            16 => self.copy_out(16, ids, missing, out),
-            17 => self.copy_out(17, ids, missing, out),
-            width => self.copy_out(width, ids, missing, out),
-        };
+        let located = self.copy_rows(ids, missing, out);
         if missing == Missing::Initial && !ids.is_empty() {
             let ids = ids.to_vec();
             self.recent.lock().add(ids, located);
+        }
+    }
+
+    /// The same for training, but only the rows at the ascending `places` in `ids` are kept.
+    pub fn read_some(&self, ids: &[u64], places: &[usize], out: &mut Vec<f32>) {
+        let (start, width) = (out.len(), self.width);
+        self.read(ids, Missing::Initial, out);
+        let rows = &mut out[start..];
+        for (to, from) in places.iter().enumerate() {
+            rows.copy_within(from * width..(from + 1) * width, to * width);
+        }
+        out.truncate(start + places.len() * width);
+    }
+
+    /// Appends the rows of a part of an earlier read's ids. No push will have just these.
+    pub fn read_again(&self, ids: &[u64], out: &mut Vec<f32>) {
+        self.copy_rows(ids, Missing::Initial, out);
+    }
+
+    fn copy_rows(&self, ids: &[u64], missing: Missing, out: &mut Vec<f32>) -> Located {
+        // With the commonest widths as constants, a row is copied without a call.
+        match self.width {
+            16 => self.copy_out(16, ids, missing, out),
+            17 => self.copy_out(17, ids, missing, out),
+            width => self.copy_out(width, ids, missing, out),
         }
     }
 
@@ -299,6 +324,11 @@ impl TableShard {
             rows.extend_from_slice(&slab.row(slot)[..self.width]);
         }
         (ids, rows)
+    }
+
+    /// The rows of `partitions`, by id.
+    pub fn sorted(&self, partitions: std::ops::Range<usize>) -> SortedRows<'_> {
+        SortedRows::new(&self.partitions, partitions, self.width)
     }
 
     /// How many updates a row has had, and the step of the last.

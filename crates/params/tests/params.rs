@@ -82,6 +82,44 @@ fn every_optimizer_matches_its_reference_on_dense_tensors_and_on_rows() {
     }
 }
 
+/// The formula is that of FBGEMM's `EXACT_ROWWISE_ADAGRAD`.
+#[test]
+fn rowwise_adagrad_keeps_one_sum_for_a_row_and_is_plain_adagrad_on_a_dense_tensor() {
+    let Reference { start, gradients, factors, results } = reference();
+    let settings = "(lr=0.1,initial_accumulator=0.5,eps=0.01,weight_decay=0.1)";
+    let optimizer = format!("rowwise_adagrad{settings}");
+    for width in [1, 16, 17, start.len()] {
+        let table = table(width, &optimizer, 0);
+        table.write(&[7], &start[..width]);
+        let (mut expected, mut sum) =
+            (Vec::from_iter(start[..width].iter().map(|&w| f64::from(w))), 0.5);
+        for ((gradient, &factor), step) in gradients.iter().zip(&factors).zip(0..) {
+            table.apply(&[7], &gradient[..width], factor, step);
+            let decayed =
+                Vec::from_iter(expected.iter().zip(gradient).map(|(w, &g)| f64::from(g) + 0.1 * w));
+            sum += decayed.iter().map(|g| g * g).sum::<f64>() / width as f64;
+            expected
+                .iter_mut()
+                .zip(decayed)
+                .for_each(|(w, g)| *w -= 0.1 * factor * g / (sum.sqrt() + 0.01));
+        }
+        let found = rows(&table, &[7], Missing::Zeros);
+        assert!(
+            found.iter().zip(expected).all(|(&a, b)| (f64::from(a) - b).abs() < 2e-6),
+            "{width}"
+        );
+        assert_eq!((table.stride(), table.usage(7)), (width + 3, Some((12, 11))));
+    }
+    let dense = DenseShard::new(&spec(&[(start.len(), &optimizer)]), 0..start.len());
+    dense.write(0, &start);
+    gradients
+        .iter()
+        .zip(&factors)
+        .for_each(|(gradient, &factor)| dense.apply(&whole(gradient), factor));
+    let expected = &results[&format!("adagrad{settings}")];
+    assert!(values(&dense).iter().zip(expected).all(|(a, b)| (a - b).abs() < 2e-6));
+}
+
 #[test]
 fn a_falling_schedule_slows_ftrl_and_does_not_undo_what_it_learnt() {
     let dense = DenseShard::new(&spec(&[(1, "ftrl")]), 0..1);

@@ -11,7 +11,6 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use gradhive_core::settings::Precision;
 use gradhive_core::{ServerId, ShardRange};
 use gradhive_model::floats::Floats;
 use gradhive_model::spec::ShardConfig;
@@ -111,7 +110,7 @@ impl Round {
             let Some(pushes) = slice.lanes.lock().take_step() else { return false };
             let range = slice.config.range.dense.clone();
             let sum = Floats::new(shard.reduce(&pushes, range.clone()));
-            let offer = (self.step, Chunk::of_values(sum.clone(), Precision::Float32));
+            let offer = (self.step, Chunk::of_values(sum.clone()));
             slice.sums.send_modify(|sums| sums[self.step as usize % 2] = Some(offer));
             self.gradient[range].copy_from_slice(&sum);
             self.pushes = Some(pushes);

@@ -1,4 +1,4 @@
-//! Work on a checkpoint's folder that outlasts a call.
+//! Work on a checkpoint or an export that outlasts a call.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -33,18 +33,19 @@ impl Storage for RealStorage {
 /// A handle that any number of calls can ask for the outcome.
 #[derive(Clone, Debug)]
 pub struct BackgroundTask<T> {
-    pub(crate) folder: PathBuf,
+    /// The folder or the file that it works on.
+    pub(crate) path: PathBuf,
     outcome: watch::Receiver<Option<Result<T, Status>>>,
 }
 
 impl<T: Clone + Send + Sync + 'static> BackgroundTask<T> {
     pub(crate) fn start(
-        (storage, folder): (&Arc<dyn Storage>, PathBuf),
+        (storage, path): (&Arc<dyn Storage>, PathBuf),
         work: impl FnOnce(&Location) -> Result<T, Status> + Send + 'static,
     ) -> Self {
-        let ((sender, outcome), location) = (watch::channel(None), storage.locate(&folder));
+        let ((sender, outcome), location) = (watch::channel(None), storage.locate(&path));
         storage.spawn(Box::new(move || drop(sender.send_replace(Some(work(&location))))));
-        Self { folder, outcome }
+        Self { path, outcome }
     }
 
     pub(crate) fn is_running(&self) -> bool {

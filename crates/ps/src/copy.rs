@@ -1,7 +1,6 @@
 //! Gives one worker's copy of the model, with its optimizer state, to another worker.
 
 use gradhive_core::Generation;
-use gradhive_core::settings::Precision;
 use gradhive_model::floats::Floats;
 use gradhive_model::spec::ShardConfig;
 use gradhive_params::DensePiece;
@@ -35,7 +34,7 @@ fn messages(loaded: &Loaded) -> impl Iterator<Item = CopyResponse> + use<> {
         start: range.start as u64,
         end: range.end as u64,
         updates,
-        chunk: Some(Chunk::of_values(Floats::new(cell.to_vec()), Precision::Float32)),
+        chunk: Some(Chunk::of_values(Floats::new(cell.to_vec()))),
         ..Default::default()
     };
     [first].into_iter().chain(loaded.shard.dense().snapshot().into_iter().map(message))

@@ -18,7 +18,7 @@ use crate::allreduce::Slice;
 use crate::loaded::Loaded;
 use crate::received::Received;
 use crate::refusal::{Refusal, require};
-use crate::request::Pull;
+use crate::request::{Pull, Timing};
 use crate::server::Server;
 use crate::shard::Readiness;
 
@@ -59,11 +59,12 @@ impl Recipient {
     }
 
     /// Takes the push and the confirmations.
-    fn accept(self, header: Header, received: Received) -> Result<Accepted, Refusal> {
+    fn accept(self, header: Header, mut received: Received) -> Result<Accepted, Refusal> {
         let asked = match (self, header.gather) {
-            (Self::Shard(loaded), _) => {
-                loaded.accept(header, received).map(|pull| Asked::Pull(loaded, pull))
-            }
+            (Self::Shard(loaded), _) => match loaded.recall_ids(&header, &mut received)? {
+                true => loaded.accept(header, received).map(|pull| Asked::Pull(loaded, pull)),
+                false => Ok(Asked::WithUnknownTicket),
+            },
             (Self::Slice(slice), Some(step)) => Ok(Asked::Gather(slice, step)),
             (Self::Slice(slice), None) => slice.accept(header, received).map(|()| Asked::Nothing),
         };
@@ -80,6 +81,8 @@ enum Asked {
     /// The slice's sum of this step.
     Gather(Arc<Slice>, u64),
     Nothing,
+    /// None of it was taken, since the server lacks its ids.
+    WithUnknownTicket,
 }
 
 impl Accepted {
@@ -94,7 +97,7 @@ impl Accepted {
     pub fn whole_reply(self) -> Result<Reply, Status> {
         let ((header, mut chunks), mut values) = (self.reply(), Values::default());
         chunks.try_for_each(|chunk| values.add(chunk?))?;
-        Ok(Reply { header, values })
+        Ok(Reply { header, values, transfer: Duration::ZERO })
     }
 
     /// Its reply as things stand, which may be that what it asks for isn't there yet.
@@ -111,6 +114,7 @@ impl Accepted {
                 sum => (Outcome::Done, sum),
             },
             Asked::Nothing => (Outcome::Done, None),
+            Asked::WithUnknownTicket => (Outcome::UnknownTicket, None),
         };
         let header = exchange_response::Header { outcome: outcome.into(), ..Default::default() };
         (header, Box::new(sum.into_iter().map(Ok)))
@@ -119,6 +123,11 @@ impl Accepted {
     /// Waits a while for what it asks for, and returns how long that took.
     async fn wait(&self) -> Duration {
         match &self.0 {
+            // An early pull is of no use later. It lets the answer before it leave first, which a
+            // worker is waiting for.
+            Asked::Pull(_, Some(Pull { timing: Timing::Early, .. })) => {
+                timed(tokio::task::yield_now()).await
+            }
             Asked::Pull(loaded, Some(pull)) => {
                 match loaded.shard.readiness(pull, loaded.shard.version()) {
                     Readiness::Needs(version) => {
@@ -128,7 +137,7 @@ impl Accepted {
                 }
             }
             Asked::Gather(slice, step) => timed(slice.await_sum(*step, PULL_WAIT)).await,
-            Asked::Pull(_, None) | Asked::Nothing => Duration::ZERO,
+            Asked::Pull(_, None) | Asked::Nothing | Asked::WithUnknownTicket => Duration::ZERO,
         }
     }
 }
@@ -173,8 +182,8 @@ pub(crate) async fn exchange_locally(
     let start = Instant::now();
     let accepted = Accepted::whole(server, header, chunks)?;
     let (pushed, waited) = (start.elapsed(), accepted.wait().await);
-    let Reply { header, values } = accepted.whole_reply()?;
-    Ok(Reply { header: with_times(header, pushed, waited), values })
+    let reply = accepted.whole_reply()?;
+    Ok(Reply { header: with_times(reply.header, pushed, waited), ..reply })
 }
 
 fn with_times(

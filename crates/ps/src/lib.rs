@@ -4,14 +4,17 @@
 
 mod allreduce;
 mod background;
+mod changes;
 mod copy;
 mod exchange;
+mod exporting;
 mod gate;
 mod headroom;
 mod lanes;
 mod loaded;
 mod metrics;
 mod presence;
+mod pulls;
 mod received;
 mod refusal;
 mod replica;
@@ -23,6 +26,7 @@ mod server;
 mod service;
 mod shard;
 mod threads;
+mod tickets;
 mod waiters;
 
 pub use allreduce::{Round, Slice};

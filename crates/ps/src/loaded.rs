@@ -8,16 +8,19 @@ use std::time::Duration;
 use gradhive_core::Generation;
 use gradhive_model::warm_start::Reshaping;
 use gradhive_params::TableShard;
+use gradhive_rpc::Selection;
 use gradhive_rpc::proto::exchange_response::{self, Outcome};
 use gradhive_rpc::proto::{Chunk, exchange_request};
-use gradhive_storage::{ShardFile, Unusable};
+use gradhive_storage::{ShardFile, Unusable, WrittenFile};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tonic::Status;
 
 use crate::allreduce::Slice;
 use crate::background::{BackgroundTask, Storage};
+use crate::exporting::{self, Exports};
 use crate::headroom::Headroom;
+use crate::pulls::Pulls;
 use crate::received::Received;
 use crate::refusal::Refusal;
 use crate::reply::ReplyChunks;
@@ -36,6 +39,8 @@ pub struct Loaded {
     /// Its part of the model.
     pub shard: Shard,
     waiters: Waiters,
+    pulls: Pulls,
+    exports: Exports,
     restoring: Mutex<Option<BackgroundTask<()>>>,
     saving: Mutex<Option<BackgroundTask<ShardFile>>>,
     /// The most that rows kept for a checkpoint may take.
@@ -52,6 +57,8 @@ impl Loaded {
         Self {
             loaded_in,
             waiters: Waiters::new(shard.version()),
+            pulls: Pulls::default(),
+            exports: Exports::default(),
             shard,
             restoring,
             saving,
@@ -67,15 +74,30 @@ impl Loaded {
         self.group.lock().as_ref().map(|(slice, _)| slice.clone())
     }
 
-    /// Takes an exchange's push and confirmations, and gives its pull.
+    /// Gives `received` the ids that the tickets of `header` stand for. False if one is forgotten.
+    pub(crate) fn recall_ids(
+        &self,
+        header: &exchange_request::Header,
+        received: &mut Received,
+    ) -> Result<bool, Refusal> {
+        self.pulls.recall(header, received)
+    }
+
+    /// Takes an exchange's push and confirmations, and gives what is left to answer.
     pub(crate) fn accept(
         &self,
         header: exchange_request::Header,
         received: Received,
     ) -> Result<Option<Pull>, Refusal> {
+        let (ticket, omits_ids) =
+            header.push.as_ref().map_or((0, false), |push| (push.ticket, push.omits_ids));
         let Exchange { push, confirmations, pull } =
             Exchange::new(header, received, self.shard.config())?;
+        if let Some(push) = push.as_ref().filter(|_| !omits_ids) {
+            self.pulls.note_push(&self.shard, push);
+        }
         self.shard.accept(push, &confirmations)?;
+        self.pulls.forget(ticket);
         self.announce();
         Ok(pull)
     }
@@ -93,9 +115,16 @@ impl Loaded {
         };
         let applied =
             pull.as_ref().is_some_and(|own| !own.evaluation && shard.has_applied(own.step));
-        let pull = pull.filter(|_| outcome == Outcome::Done);
+        let mut pull = pull.filter(|_| outcome == Outcome::Done);
+        pull.iter_mut()
+            .for_each(|pull| pull.kept.retain(|&tensor| !shard.dense().has_changed(tensor)));
         let scored = pull.as_ref().filter(|pull| pull.evaluation);
+        let (ticket, sent) = pull.as_ref().map_or((0, None), |pull| self.pulls.answer(shard, pull));
+        let sent = sent.as_deref().map(Selection::of);
         let header = exchange_response::Header {
+            ticket,
+            unchanged: pull.as_ref().map(|pull| pull.kept.clone()).unwrap_or_default(),
+            sent_rows: sent.clone().unwrap_or_default().0,
             outcome: outcome.into(),
             version,
             rate_scale: shard.rate_scale(),
@@ -105,7 +134,7 @@ impl Loaded {
         };
         // A worker that has stopped reading must not keep a replaced model in memory.
         let (mut chunks, loaded) =
-            (pull.map(|pull| ReplyChunks::new(pull, shard)), Arc::downgrade(self));
+            (pull.map(|pull| ReplyChunks::new(pull, sent, shard)), Arc::downgrade(self));
         let chunks = std::iter::from_fn(move || match (chunks.as_mut()?, loaded.upgrade()) {
             (chunks, Some(loaded)) => chunks.next(&loaded.shard).map(Ok),
             (_, None) => Some(Err(Status::aborted("another model was loaded during the pull"))),
@@ -116,6 +145,19 @@ impl Loaded {
     /// Wakes those who wait for the steps that were just applied.
     pub(crate) fn announce(&self) {
         self.waiters.reach(self.shard.version());
+    }
+
+    /// Begins to write some partitions of a table to an export's `file`, unless that has begun.
+    pub(crate) fn export_rows(
+        self: &Arc<Self>,
+        rows: (usize, std::ops::Range<usize>),
+        (storage, file): (&Arc<dyn Storage>, PathBuf),
+    ) -> Result<BackgroundTask<Option<WrittenFile>>, Refusal> {
+        exporting::check(&self.shard, &rows)?;
+        let own = self.clone();
+        Ok(self.exports.begin((storage, file), move |file| {
+            exporting::write(&own.shard, rows, file, &own.retired)
+        }))
     }
 
     /// Makes all that hold it let go, so that its memory is free for the next.
@@ -150,7 +192,7 @@ impl Loaded {
     ) -> Result<BackgroundTask<()>, Status> {
         let mut slot = self.restoring.lock();
         match &*slot {
-            Some(task) if task.folder == folder => return Ok(task.clone()),
+            Some(task) if task.path == folder => return Ok(task.clone()),
             Some(_) => return Err(Refusal::Malformed("it has read another checkpoint").into()),
             None => self.shard.before_training(&[], || ())?,
         }
@@ -182,7 +224,7 @@ impl Loaded {
     ) -> Result<(), Refusal> {
         let mut slot = self.saving.lock();
         match &*slot {
-            Some(task) if task.folder == folder => return Ok(()),
+            Some(task) if task.path == folder => return Ok(()),
             Some(task) if task.is_running() => return Err(Refusal::OtherPause),
             _ => {}
         }
@@ -205,7 +247,7 @@ impl Loaded {
     }
 
     pub(crate) fn saving(&self, folder: &Path) -> Option<BackgroundTask<ShardFile>> {
-        self.saving.lock().clone().filter(|task| task.folder == folder)
+        self.saving.lock().clone().filter(|task| task.path == folder)
     }
 }
 

@@ -6,13 +6,15 @@
 
 use std::ops::Range;
 
-use gradhive_core::settings::Precision;
+use gradhive_core::DENSE_ALIGNMENT;
+use gradhive_core::settings::WirePrecision;
 use gradhive_model::floats::Floats;
-use gradhive_params::Missing;
-use gradhive_rpc::CHUNK_BYTES;
+use gradhive_model::spec::ShardConfig;
+use gradhive_params::{Missing, TableShard};
 use gradhive_rpc::proto::Chunk;
+use gradhive_rpc::{CHUNK_BYTES, Selection};
 
-use crate::request::Pull;
+use crate::request::{Pull, Timing};
 use crate::shard::Shard;
 
 const CHUNK_VALUES: usize = CHUNK_BYTES / size_of::<f32>();
@@ -20,7 +22,7 @@ const CHUNK_VALUES: usize = CHUNK_BYTES / size_of::<f32>();
 #[derive(Debug)]
 enum Part {
     /// Within the share.
-    Dense(Range<usize>, Precision),
+    Dense(Range<usize>, WirePrecision),
     /// A table, and a run of the pull's ids.
     Rows(usize, Range<usize>),
 }
@@ -29,6 +31,8 @@ enum Part {
 #[derive(Debug)]
 pub struct ReplyChunks {
     pull: Pull,
+    /// The rows to send, unless all are.
+    sent: Option<Selection>,
     parts: std::vec::IntoIter<Part>,
 }
 
@@ -38,10 +42,10 @@ fn runs(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
 
 impl ReplyChunks {
     /// Reads nothing yet.
-    pub fn new(pull: Pull, shard: &Shard) -> Self {
+    pub fn new(pull: Pull, sent: Option<Selection>, shard: &Shard) -> Self {
         let mut parts = Vec::new();
         if pull.dense {
-            for (range, precision) in dense_runs(shard, pull.precision) {
+            for (range, precision) in dense_runs(shard.config(), &pull) {
                 parts.extend(runs(range, CHUNK_VALUES).map(|run| Part::Dense(run, precision)));
             }
         }
@@ -51,44 +55,64 @@ impl ReplyChunks {
             end = ids.end;
             parts.extend(runs(ids, CHUNK_VALUES / table.width()).map(|run| Part::Rows(index, run)));
         }
-        Self { pull, parts: parts.into_iter() }
+        Self { pull, sent, parts: parts.into_iter() }
     }
 
     /// The next chunk of `shard`'s values. Changes nothing there.
     pub fn next(&mut self, shard: &Shard) -> Option<Chunk> {
-        let mut values = Vec::new();
-        let precision = match self.parts.next()? {
+        let (values, precision, width) = match self.parts.next()? {
             Part::Dense(range, precision) => {
+                let mut values = Vec::new();
                 shard.dense().read(range, &mut values);
-                precision
+                (values, precision, DENSE_ALIGNMENT)
             }
-            Part::Rows(table, ids) => {
-                let missing = if self.pull.evaluation { Missing::Zeros } else { Missing::Initial };
-                shard.tables()[table].read(&self.pull.ids[ids], missing, &mut values);
-                self.pull.precision
+            Part::Rows(table, run) => {
+                let table = &shard.tables()[table];
+                (self.rows(table, run), self.pull.precision, table.width())
             }
         };
-        Some(Chunk::of_values(Floats::new(values), precision))
+        Some(Chunk::of_weights(Floats::new(values), precision, width))
+    }
+
+    /// The rows that are sent for a `run` of the pull's ids.
+    fn rows(&self, table: &TableShard, run: Range<usize>) -> Vec<f32> {
+        let (ids, mut values) = (&self.pull.ids[run.clone()], Vec::new());
+        let missing = if self.pull.evaluation { Missing::Zeros } else { Missing::Initial };
+        let sent = self.sent.as_ref().map(|sent| sent.within(run));
+        match (sent.filter(|places| places.len() < ids.len()), &self.pull.timing) {
+            (None, _) => table.read(ids, missing, &mut values),
+            (Some(places), _) if places.is_empty() => {}
+            // All the ids are looked up, so that the push will know where their rows are.
+            (Some(places), Timing::Early) => table.read_some(ids, &places, &mut values),
+            (Some(places), _) => {
+                table.read_again(&Vec::from_iter(places.into_iter().map(|at| ids[at])), &mut values)
+            }
+        }
+        values
     }
 }
 
-/// The dense share in runs of one precision. A buffer comes back as a value, not as a gradient, so
-/// rounding it would lose its small changes for good.
-fn dense_runs(shard: &Shard, precision: Precision) -> Vec<(Range<usize>, Precision)> {
-    let config = shard.config();
-    if precision == Precision::Float32 {
-        return vec![(0..shard.dense_values(), precision)];
-    }
-    let share = &config.range.dense;
-    let within = |place: usize| place.clamp(share.start, share.end) - share.start;
-    let (mut found, mut done) = (Vec::new(), 0);
-    for (tensor, range) in config.spec.tensors.iter().zip(config.spec.tensor_ranges()) {
-        if tensor.optimizer.is_none() {
-            let buffer = within(range.start)..within(range.end);
-            found.extend([(done..buffer.start, precision), (buffer.clone(), Precision::Float32)]);
-            done = buffer.end;
+/// What is sent of the dense share, in runs of one precision that are counted from its start. A buffer
+/// comes back as a value, not as a gradient, so rounding it would lose its small changes for good.
+fn dense_runs(config: &ShardConfig, pull: &Pull) -> Vec<(Range<usize>, WirePrecision)> {
+    let (spec, share) = (&config.spec, &config.range.dense);
+    let is_rounded = pull.precision != WirePrecision::Float32;
+    let buffers = (0..).zip(&spec.tensors).filter(|(_, own)| is_rounded && own.optimizer.is_none());
+    let buffers = Vec::from_iter(buffers.map(|(number, _)| number));
+    let mut found = Vec::new();
+    for sent in spec.runs_without(&pull.kept, share) {
+        let mut done = sent.start;
+        for rounded in spec.runs_without(&buffers, &sent) {
+            found.extend([
+                (done..rounded.start, WirePrecision::Float32),
+                (rounded.clone(), pull.precision),
+            ]);
+            done = rounded.end;
         }
+        found.push((done..sent.end, WirePrecision::Float32));
     }
-    found.push((done..share.len(), precision));
     found
+        .into_iter()
+        .map(|(run, precision)| (run.start - share.start..run.end - share.start, precision))
+        .collect()
 }

@@ -1,15 +1,19 @@
 //! A worker's exchange, checked in full before any of it takes effect.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
-use gradhive_core::settings::Precision;
+use gradhive_core::settings::WirePrecision;
 use gradhive_model::Table;
 use gradhive_model::floats::{all_finite, all_finite_unaligned};
 use gradhive_model::metrics::LossValue;
 use gradhive_model::partition::are_in_order;
 use gradhive_model::spec::ShardConfig;
+use gradhive_rpc::Wire;
 use gradhive_rpc::proto::exchange_request;
 pub use gradhive_rpc::proto::exchange_request::Confirmation;
 
+use crate::changes::Changes;
 use crate::received::Received;
 use crate::refusal::{Refusal, require};
 
@@ -24,7 +28,7 @@ pub struct Push {
     pub(crate) absent: Vec<u32>,
     /// For each table.
     pub(crate) rows: Vec<u32>,
-    pub(crate) ids: Vec<u64>,
+    pub(crate) ids: Arc<Vec<u64>>,
     pub(crate) dense: Vec<f32>,
     /// For each table, float32 at any address.
     pub(crate) gradients: Vec<Bytes>,
@@ -44,10 +48,26 @@ pub struct Pull {
     pub(crate) step: u64,
     pub(crate) dense: bool,
     pub(crate) evaluation: bool,
-    pub(crate) precision: Precision,
+    pub(crate) precision: WirePrecision,
+    pub(crate) timing: Timing,
+    /// The tensors that the worker needn't be sent, unless they have changed.
+    pub(crate) kept: Vec<u32>,
     /// For each table.
     pub(crate) rows: Vec<u32>,
-    pub(crate) ids: Vec<u64>,
+    pub(crate) ids: Arc<Vec<u64>>,
+}
+
+/// Which part of a minibatch's rows a pull is for.
+#[derive(Debug)]
+pub(crate) enum Timing {
+    Whole,
+    /// Those that the step before won't change.
+    Early,
+    /// The rest, after the early pull that got this ticket.
+    Late {
+        ticket: u64,
+        changes: Arc<Changes>,
+    },
 }
 
 /// The parts of one exchange.
@@ -76,18 +96,31 @@ impl Exchange {
             "this job has no lanes to confirm",
         )?;
 
-        let pull =
-            header.pull.map(|exchange_request::Pull { step, dense, evaluation, rows, bf16 }| {
-                let precision = if bf16 { Precision::Bf16 } else { Precision::Float32 };
-                let ids = std::mem::take(&mut received.pulled_ids);
-                Pull { step, dense, evaluation, precision, rows, ids }
-            });
-        if let Some(pull) = &pull {
-            check_ids(&pull.ids, &pull.rows, config)?;
-        }
+        let pull = header.pull.map(|pull| check_pull(pull, &mut received, config)).transpose()?;
         let push = header.push.map(|push| check_push(push, received, config)).transpose()?;
         Ok(Self { push, confirmations, pull })
     }
+}
+
+fn check_pull(
+    pull: exchange_request::Pull,
+    received: &mut Received,
+    config: &ShardConfig,
+) -> Result<Pull, Refusal> {
+    let precision =
+        Wire::from_wire(pull.precision).map_err(|_| Refusal::Malformed("no such precision"))?;
+    let exchange_request::Pull { step, dense, evaluation, rows, early, ticket, kept, .. } = pull;
+    require(kept.is_sorted(), "kept tensors are out of order")?;
+    let timing = match (early, received.changes.take()) {
+        (false, None) if ticket == 0 => Timing::Whole,
+        (true, None) if ticket == 0 && !dense && !evaluation => Timing::Early,
+        (false, Some(changes)) if !evaluation => Timing::Late { ticket, changes },
+        _ => return Err(Refusal::Malformed("only the rows for training can be pulled early")),
+    };
+    require(!early || config.sync_tolerance == Some(0), "this job has no early pulls")?;
+    let ids = received.pulled_ids.clone();
+    check_ids(&ids, &rows, config)?;
+    Ok(Pull { step, dense, evaluation, precision, timing, kept, rows, ids })
 }
 
 fn check_push(
@@ -104,6 +137,8 @@ fn check_push(
         records,
         absent,
         rows,
+        omits_ids,
+        ..
     } = push;
     require(lane < config.plan.lanes_in(step), "the step has no such lane")?;
     require(records <= config.plan.minibatch_size, "more records than a minibatch has")?;
@@ -120,7 +155,13 @@ fn check_push(
     let gradients: Vec<_> = rows.iter().zip(&config.spec.tables).map(split).collect();
     let is_finite = |bytes: &Bytes| all_finite_unaligned(bytes.as_chunks().0);
     require(all_finite(&dense) && gradients.iter().all(is_finite), "a gradient is not finite")?;
-    check_ids(&ids, &rows, config)?;
+    if omits_ids {
+        // They were checked when they were pulled.
+        let counted: usize = rows.iter().map(|&rows| rows as usize).sum();
+        require(ids.len() == counted, "the ticket is for other rows")?;
+    } else {
+        check_ids(&ids, &rows, config)?;
+    }
     let loss = LossValue { mean: loss, denominator };
     Ok(Push { step, lane, base_version, loss, records, absent, rows, ids, dense, gradients })
 }

@@ -13,7 +13,7 @@ use gradhive_core::{Applied, Generation, Placement, ServerId, StepSet};
 use gradhive_model::spec::ShardConfig;
 use gradhive_model::warm_start::Reshaping;
 use gradhive_rpc::proto;
-use gradhive_storage::ShardFile;
+use gradhive_storage::{ShardFile, WrittenFile};
 use parking_lot::RwLock;
 use tokio::task::JoinSet;
 use tonic::Status;
@@ -140,6 +140,16 @@ impl Server {
         }
         let (loaded_in, version) = (loaded.loaded_in.0, loaded.shard.version());
         Ok(proto::AdoptResponse { loaded_in, version, held_lanes })
+    }
+
+    /// Begins to write some partitions of a table to an export's `file`, unless that has begun.
+    pub(crate) fn export_rows(
+        &self,
+        generation: Generation,
+        rows: (usize, std::ops::Range<usize>),
+        file: PathBuf,
+    ) -> Result<BackgroundTask<Option<WrittenFile>>, Status> {
+        self.within(generation, |loaded| Ok(loaded.export_rows(rows, (&self.storage, file))?))
     }
 
     /// Begins to read the checkpoint in `folder`, unless that has begun.

@@ -5,14 +5,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, Stream};
+use futures_util::{StreamExt, TryStreamExt};
 use gradhive_core::{Applied, Generation};
 use gradhive_rpc::proto::parameter_server_server::{ParameterServer, ParameterServerServer};
 use gradhive_rpc::proto::{self, read_request, write_request};
 use gradhive_rpc::{
-    Guard, MAX_MESSAGE_BYTES, Payload, Token, Wire, route_exchanges, steps_from_wire,
+    Guard, MAX_MESSAGE_BYTES, Payload, Socket, Token, Wire, route_exchanges, steps_from_wire,
 };
 use tokio::net::TcpStream;
 use tokio::task::block_in_place;
@@ -59,7 +59,9 @@ impl Service {
             generated,
         );
         let guarded = InterceptedService::new(routed, Guard(token.clone()));
-        Ok(gradhive_rpc::server(token)?.serve_with_incoming(guarded, incoming))
+        let own = token.clone();
+        let sockets = incoming.map_ok(move |stream| Socket::new(stream, &own));
+        Ok(gradhive_rpc::server(token)?.serve_with_incoming(guarded, sockets))
     }
 }
 
@@ -168,6 +170,18 @@ impl ParameterServer for Service {
             }
         };
         items(payload.into_chunks().into_iter())
+    }
+
+    async fn export_rows(
+        &self,
+        request: Request<proto::ExportRowsRequest>,
+    ) -> Answer<proto::ExportRowsResponse> {
+        let proto::ExportRowsRequest { generation, table, partitions, file } = request.into_inner();
+        let rows = (table as usize, Wire::from_wire(partitions)?);
+        let task = self.server.export_rows(Generation(generation), rows, file.into())?;
+        let outcome = task.await_outcome(MOMENT).await?;
+        let done = outcome.is_some();
+        Ok(Response::new(proto::ExportRowsResponse { done, file: outcome.flatten().to_wire() }))
     }
 
     async fn advance(

@@ -15,7 +15,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::gate::Gate;
 use crate::lanes::Lanes;
 use crate::refusal::{Refusal, require};
-use crate::request::{Confirmation, Pull, Push};
+use crate::request::{Confirmation, Pull, Push, Timing};
 
 /// Whether a pull can be answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -326,7 +326,11 @@ impl Shard {
 
     /// Whether `pull` can be answered at `version`.
     pub fn readiness(&self, pull: &Pull, version: u64) -> Readiness {
-        let tolerance = if pull.evaluation { Some(0) } else { self.config.sync_tolerance };
+        let tolerance = match pull.timing {
+            _ if pull.evaluation => Some(0),
+            Timing::Early => Some(1),
+            Timing::Whole | Timing::Late { .. } => self.config.sync_tolerance,
+        };
         match tolerance.map(|tolerance| pull.step.saturating_sub(tolerance.into())) {
             Some(_) if version > pull.step => Readiness::Past,
             Some(needed) if version < needed => Readiness::Needs(needed),

@@ -1,7 +1,7 @@
 //! A request means the same however it is cut into chunks.
 
 use gradhive_core::random::{Purpose, Rng};
-use gradhive_core::settings::Precision;
+use gradhive_core::settings::WirePrecision;
 use gradhive_core::{Plan, ServerId, ShardRange};
 use gradhive_model::Table;
 use gradhive_model::floats::Floats;
@@ -65,7 +65,7 @@ fn cut(mut ids: &[u64], mut values: &[f32], rng: &mut Rng) -> Vec<Chunk> {
         chunks.push(Chunk {
             values: bytes::Bytes::from_iter(bytes).slice(offset..),
             ids: Chunk::of_ids(own.to_vec()).ids,
-            ..Chunk::of_values(Floats::new(rounded.to_vec()), Precision::Bf16)
+            ..Chunk::of_weights(Floats::new(rounded.to_vec()), WirePrecision::Bf16, 1)
         });
     }
     chunks
@@ -116,7 +116,7 @@ fn a_sound_request_is_applied_exactly_and_a_damaged_one_is_refused_wherever_its_
         let weights = rows(&pushed, shard.read_dense(0..DENSE).unwrap().values);
         assert!(weights.into_iter().eq(values.iter().map(|value| -value)), "seed {seed}");
         let (mut reading, mut answer) =
-            (ReplyChunks::new(pull.unwrap(), &shard), Payload::default());
+            (ReplyChunks::new(pull.unwrap(), None, &shard), Payload::default());
         while let Some(chunk) = reading.next(&shard) {
             answer.add(&chunk).unwrap();
         }

@@ -78,6 +78,10 @@ class Batch:
         weights = self._minibatch.weights()
         return None if weights is None else on_device(weights, self._device)
 
+    def _total_weight(self) -> float:
+        """From main memory, since reading a GPU's sum takes a wait."""
+        return torch.as_tensor(self._minibatch.weights()).double().sum().item()
+
     def dense(self) -> Tensor:
         """`[records, dense_width]`: all dense features side by side."""
         values = on_device(self._minibatch.dense(), self._device)

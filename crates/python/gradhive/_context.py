@@ -103,6 +103,9 @@ class Context:
         if fused is not None:
             joined, score = self._keep(*fused)
             return joined, score
+        return self._factorize_in_parts(name, dim)
+
+    def _factorize_in_parts(self, name: str, dim: int) -> tuple[Tensor, Tensor]:
         vectors, pairs = self.table_pairs(name, 0, dim)
         weights = self.table_columns(name, dim, dim + 1).sum(1)
         return torch.cat([vectors.flatten(1), self.dense()], 1), weights + pairs
@@ -120,8 +123,7 @@ class Context:
     def _keep(self, vectors: Floats, scores: Floats | None) -> list[Tensor]:
         arrays = [vectors] if scores is None else [vectors, scores]
         self._sums.append([None, None])
-        tensors = _Gathered.apply(_ANCHOR, arrays, self._sums[-1])
-        return [tensor.to(self.device) for tensor in tensors]
+        return list(_Gathered.apply(_ANCHOR, arrays, self._sums[-1]))
 
     def _gradients(self) -> list[list[Floats | None]]:
         def flat(gradient: Tensor | None) -> Floats | None:

@@ -25,15 +25,9 @@ from ._variables import FlatVector, Floats, find_variables
 
 _CPU = torch.device("cpu")
 # A mean and its denominator.
-_LossValue = tuple[float, float]
+LossValue = tuple[float, float]
 # A name, the shape for one record, and all the values.
 _NamedOutput = tuple[str, list[int], Floats]
-
-
-def count_gpus() -> int:
-    if not torch.cuda.is_available():
-        raise Error("PyTorch finds no CUDA device")
-    return torch.cuda.device_count()
 
 
 def _construct(model_class: type[nn.Module], setup: Setup, params: Mapping[str, Any]) -> nn.Module:
@@ -70,7 +64,7 @@ def _other_outputs(outputs: object, batch: Batch) -> list[_NamedOutput]:
     ]
 
 
-def _ready_for_compiling() -> None:
+def _ready_for_compiling(uncompiled: tuple[type, ...]) -> None:
     """Done only for a model that uses `torch.compile`, whose import takes seconds."""
     if "torch._dynamo" not in sys.modules:
         return
@@ -86,7 +80,7 @@ def _ready_for_compiling() -> None:
     # All compiled `nn.Sequential`s share one limit, and each needs four entries.
     setattr(config, limit, max(getattr(config, limit), 256))
     disable: Callable[[Any], Any] = torch.compiler.disable
-    for owner in (Batch, Context):
+    for owner in uncompiled:
         for name, member in list(vars(owner).items()):
             if isinstance(member, property):
                 setattr(owner, name, property(disable(member.fget)))
@@ -96,15 +90,15 @@ def _ready_for_compiling() -> None:
 
 class Engine:
     _has_frozen = False
+    _vector_type = FlatVector
+    _uncompiled: tuple[type, ...] = (Batch, Context)
 
-    def __init__(self, job_json: str, declaration: _native.Declaration) -> None:
+    def __init__(
+        self, job_json: str, declaration: _native.Declaration, device: torch.device = _CPU
+    ) -> None:
         job = json.loads(job_json)
-        self._schema = schema_of(job["schema"])
-        self._device = _CPU if job["gpu"] is None else torch.device("cuda", job["gpu"])
-        if self._device != _CPU:
-            torch.cuda.set_device(self._device)
-            torch.backends.cudnn.deterministic = True
-        elif torch.get_num_threads() > 1:
+        self._schema, self._device = schema_of(job["schema"]), device
+        if device != _CPU or torch.get_num_threads() > 1:
             # Or the gradient of `tensor[index]` is added in the order in which threads get to it.
             torch.use_deterministic_algorithms(True, warn_only=True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -117,7 +111,7 @@ class Engine:
         variables = find_variables(self._model)
         described = [(each.names, list(each.tensor.shape), each.learns) for each in variables]
         starts, length, metrics = declaration.finish(described)
-        self._vector = FlatVector(variables, starts, length, self._device)
+        self._vector = self._vector_type(variables, starts, length, self._device)
         self._model.to(self._device)
         self._metrics = [setup._metrics[name] for name in metrics]
         own_loss = self._hook("loss") or Loss.for_label
@@ -127,7 +121,7 @@ class Engine:
         self._is_training: bool | None = None
         self.dense = self._vector.values
         self.transform = self._transform if self._hook("transform") else None
-        _ready_for_compiling()
+        _ready_for_compiling(self._uncompiled)
         # Or every full collection would walk all that the model has made. An earlier model's
         # objects were frozen too, and are garbage by now.
         if Engine._has_frozen:
@@ -142,8 +136,6 @@ class Engine:
 
     def _seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        if self._device != _CPU:
-            torch.cuda.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
@@ -169,6 +161,9 @@ class Engine:
             self._is_training = None
         self._vector.begin()
         self._seed(seed)
+        return self._context(minibatch, training)
+
+    def _context(self, minibatch: Minibatch, training: bool) -> Context:
         return Context(Batch(minibatch, self._schema, self._device), training)
 
     def _end_epoch(self, hook: Callable[[int], object]) -> None:
@@ -195,7 +190,14 @@ class Engine:
 
     def train(
         self, minibatch: Minibatch, seed: int, epoch: int, standard_units: bool, training: bool
-    ) -> tuple[_LossValue, list[Floats | None], list[list[Floats | None]]]:
+    ) -> tuple[LossValue, list[Floats | None], list[list[Floats | None]]]:
+        cx, loss = self._differentiate(minibatch, seed, epoch, standard_units, training)
+        value = (loss.mean.item(), float(loss.denominator))
+        return value, self._vector.update(), cx._gradients()
+
+    def _differentiate(
+        self, minibatch: Minibatch, seed: int, epoch: int, standard_units: bool, training: bool
+    ) -> tuple[Context, Loss]:
         cx = self._begin(minibatch, seed, epoch, training)
         precision: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._autocasts:
@@ -206,8 +208,7 @@ class Engine:
             raise Error("the loss depends on no parameter or row, so nothing can be learnt")
         self._guard.check_reached(loss.mean)
         torch.autograd.backward(loss.mean)
-        value = (loss.mean.item(), float(loss.denominator))
-        return value, self._vector.update(), cx._gradients()
+        return cx, loss
 
     def evaluate(
         self,
@@ -216,7 +217,7 @@ class Engine:
         epoch: int,
         standard_units: bool,
         wanted: tuple[bool, bool, bool],
-    ) -> tuple[_LossValue, tuple[Floats, list[_NamedOutput]], list[list[float]], tuple[bool, bool]]:
+    ) -> tuple[LossValue, tuple[Floats, list[_NamedOutput]], list[list[float]], tuple[bool, bool]]:
         cx = self._begin(minibatch, seed, epoch, training=False)
         (wants_predictions, wants_outputs, wants_scores), batch = wanted, cx._batch
         value, predictions, sums = (0.0, 0.0), torch.empty(0, dtype=torch.float32), []

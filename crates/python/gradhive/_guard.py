@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ._native import Error
-from ._variables import FlatVector, Variable
+from ._variables import FlatVector, Variable, changed_in_place
 
 # Of each epoch. Each look walks the loss's whole graph.
 _MINIBATCHES_WATCHED = 10
@@ -27,10 +27,7 @@ class Guard:
         before = self._vector.checksums()
         yield
         if name := self._vector.changed_parameter(before):
-            raise Error(
-                f"it changed `{name}` in place, which only the servers may do; compute with a "
-                "changed copy, such as `weight.clamp(-1, 1)`, and leave out any `max_norm`"
-            )
+            raise changed_in_place(name)
 
     @contextmanager
     def end_of_epoch(self) -> Iterator[None]:

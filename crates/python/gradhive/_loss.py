@@ -3,7 +3,9 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -29,11 +31,17 @@ def prediction_of(outputs: object, batch: Batch) -> Tensor:
     return found.reshape(expected).float()
 
 
+@cache
+def _constant(pairs: tuple[tuple[float, float], ...], device: torch.device) -> Tensor:
+    """Made once, since a copy to a GPU takes a wait."""
+    return torch.tensor(pairs, dtype=torch.float32, device=device)
+
+
 def in_data_units(outputs: object, batch: Batch) -> object:
     """`outputs`, whose prediction of a label with a scale counts deviations from its mean."""
     standard, labels = prediction_of(outputs, batch), batch.schema.labels
     scales = [label.scale or (0.0, 1.0) for label in labels for _ in range(label.outputs)]
-    means, deviations = standard.new_tensor(scales).unbind(1)
+    means, deviations = _constant(tuple(scales), standard.device).unbind(1)
     values = standard * deviations + means
     if isinstance(outputs, Tensor):
         return values.reshape_as(outputs)
@@ -65,7 +73,7 @@ class Loss:
         losses, weights = losses.reshape(-1).float(), batch.weights
         if weights is None:
             return Loss(losses.mean(), batch.records)
-        total = weights.double().sum().item()
+        total = batch._total_weight()
         return Loss((losses * weights).sum() / (total or 1.0), total)
 
     @staticmethod

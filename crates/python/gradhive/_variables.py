@@ -1,7 +1,5 @@
 """Lays a module's parameters and buffers over the flat vector that pulls are written to."""
 
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,8 +11,6 @@ from torch import Tensor, nn
 from ._native import Error
 
 Floats = NDArray[np.float32]
-# Makes the CPU take a GPU's path, so that it can be tested anywhere.
-_FORCE_VARIABLE = "GRADHIVE_GPU_PATH"
 
 
 @dataclass
@@ -24,6 +20,52 @@ class Variable:
     # A tied one has several of each.
     names: list[str] = field(default_factory=list)
     homes: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    def take_gradient(self) -> Tensor | None:
+        """A parameter's, flat, if it got one."""
+        now = getattr(*self.homes[0])
+        if now is not self.tensor:
+            name = self.names[0]
+            raise Error(f"the parameter `{name}` was replaced; make parameters in `__init__`")
+        gradient, now.grad = now.grad, None
+        return None if gradient is None else gradient.detach().to_dense().contiguous().view(-1)
+
+    def buffer(self, shape: torch.Size) -> Tensor:
+        """What the model now has under its name, if it doesn't learn."""
+        name = self.names[0]
+        now: Tensor | None = getattr(*self.homes[0])
+        if now is None or now.shape != shape:
+            raise Error(f"the buffer `{name}` must keep its shape, {list(shape)}")
+        if now.is_leaf and now.grad is not None:
+            raise Error(f"`{name}` was frozen when `__init__` ended, so it has no optimizer")
+        return now.detach()
+
+    def refuse_rounding(self, now: Tensor) -> None:
+        """Servers keep float32, in which a count sticks at 2^24 and a small increment vanishes."""
+        if (is_lost := loses_digits(self, now)) is not None and is_lost.any():
+            raise Error(
+                f"the {now.dtype} buffer `{self.names[0]}` has become {now[is_lost][0].item()}, "
+                "which float32 can't hold, as the servers need; make it float32 if it may be "
+                "rounded, or count in larger units"
+            )
+
+
+def loses_digits(variable: Variable, now: Tensor) -> Tensor | None:
+    """Which of a buffer's values float32 can't hold, unless none of them can matter."""
+    module, attribute = variable.homes[0]
+    # With a momentum, as by default, BatchNorm never reads its count.
+    is_unread = attribute == "num_batches_tracked" and getattr(module, "momentum", None) is not None
+    if is_unread or variable.tensor.dtype == torch.float32:
+        return None
+    # NaN equals nothing, and is reported with the rest of the update.
+    return (now.float().to(now.dtype) != now) & ~now.isnan()
+
+
+def changed_in_place(name: str) -> Error:
+    return Error(
+        f"it changed `{name}` in place, which only the servers may do; compute with a "
+        "changed copy, such as `weight.clamp(-1, 1)`, and leave out any `max_norm`"
+    )
 
 
 def find_variables(model: nn.Module) -> list[Variable]:
@@ -95,13 +137,10 @@ class FlatVector:
         length: int,
         device: torch.device,
     ) -> None:
-        self._is_staged = device.type != "cpu" or _FORCE_VARIABLE in os.environ
-        if self._is_staged:
-            print(f"weights are staged for {device}", file=sys.stderr)
-        # Of an even length, so that `checksums` can read it as 64-bit words.
-        even = length + length % 2
-        self._host = torch.zeros(even, dtype=torch.float32, pin_memory=device.type == "cuda")
-        self._flat = torch.empty_like(self._host, device=device) if self._is_staged else self._host
+        # In whole blocks, so that it can be read as wider words.
+        blocks, is_on_gpu = -(-length // 16), device.type != "cpu"
+        self._host = torch.zeros(16 * blocks, dtype=torch.float32, pin_memory=is_on_gpu)
+        self._flat = torch.zeros_like(self._host, device=device) if is_on_gpu else self._host
         self.values: Floats = self._host.numpy()[:length]
         self._slots: list[tuple[Variable, slice, Tensor]] = []
         self._before: dict[int, Floats] = {}
@@ -116,9 +155,6 @@ class FlatVector:
         """The sum of each variable's bits. Unlike a copy, it is cheap enough to take always."""
         if not self._filled:
             return []
-        if self._is_staged:
-            words = self._flat.view(torch.int64).tensor_split(self._first_words[1:].tolist())
-            return torch.stack([own.sum() for own in words]).tolist()
         sums = np.add.reduceat(self._host.numpy().view(np.int64), self._first_words)
         return list(sums.tolist())
 
@@ -136,9 +172,7 @@ class FlatVector:
 
     def begin(self) -> None:
         """Make the model compute with what was pulled."""
-        if self._is_staged:
-            self._flat.copy_(self._host)
-        for variable, place, view in self._slots:
+        for variable, _, view in self._slots:
             tensor = variable.tensor
             if tensor.dtype != torch.float32:
                 # The mean of the lanes' counts may be a hair off a whole number.
@@ -150,6 +184,11 @@ class FlatVector:
                 for module, attribute in variable.homes:
                     if getattr(module, attribute) is not tensor:
                         setattr(module, attribute, tensor)
+        self._remember_buffers()
+
+    def _remember_buffers(self) -> None:
+        for variable, place, _ in self._slots:
+            if not variable.learns:
                 self._before[id(variable)] = self.values[place].copy()
 
     def restore(self) -> None:
@@ -160,54 +199,17 @@ class FlatVector:
 
     def update(self) -> list[Floats | None]:
         """Each parameter's gradient if it got one, and each buffer's value if it changed."""
-        tensors = [self._pushed(variable, view) for variable, _, view in self._slots]
-        present = [tensor for tensor in tensors if tensor is not None]
-        if self._is_staged and present:
-            present = list(torch.cat(present).cpu().split([len(tensor) for tensor in present]))
-        arrays = (tensor.numpy() for tensor in present)
-        update: list[Floats | None] = []
-        for (variable, place, _), tensor in zip(self._slots, tensors):
-            array = None if tensor is None else next(arrays)
-            if array is not None and not variable.learns:
-                if np.array_equal(array, self._before.pop(id(variable))):
-                    array = None
-                else:
-                    # A copy, since the next pull writes over it.
-                    array = self.values[place] = array.copy()
-            update.append(array)
-        return update
+        return [self._pushed(*slot) for slot in self._slots]
 
-    @staticmethod
-    def _pushed(variable: Variable, view: Tensor) -> Tensor | None:
-        name, (module, attribute) = variable.names[0], variable.homes[0]
-        now = getattr(module, attribute)
+    def _pushed(self, variable: Variable, place: slice, view: Tensor) -> Floats | None:
         if variable.learns:
-            if now is not variable.tensor:
-                raise Error(f"the parameter `{name}` was replaced; make parameters in `__init__`")
-            gradient, now.grad = now.grad, None
-            return None if gradient is None else gradient.detach().to_dense().contiguous().view(-1)
-        if now is None or now.shape != view.shape:
-            raise Error(f"the buffer `{name}` must keep its shape, {list(view.shape)}")
-        if now.is_leaf and now.grad is not None:
-            raise Error(f"`{name}` was frozen when `__init__` ended, so it has no optimizer")
-        buffer: Tensor = now.detach().float().contiguous().view(-1)
-        if variable.tensor.dtype != torch.float32:
-            _refuse_rounding(variable, now.detach().reshape(-1), buffer)
-        return buffer
-
-
-def _refuse_rounding(variable: Variable, exact: Tensor, rounded: Tensor) -> None:
-    """The servers keep float32, in which a count sticks at 2^24 and a small increment vanishes."""
-    module, attribute = variable.homes[0]
-    # With a momentum, as by default, BatchNorm never reads its count.
-    if attribute == "num_batches_tracked" and getattr(module, "momentum", None) is not None:
-        return
-    # NaN equals nothing, and is reported with the rest of the update.
-    is_lost = (rounded.to(exact.dtype) != exact) & ~exact.isnan()
-    if is_lost.any():
-        name, value = variable.names[0], exact[is_lost][0].item()
-        raise Error(
-            f"the {exact.dtype} buffer `{name}` has become {value}, "
-            "which float32 can't hold, as the servers need; make it float32 if it may be rounded, "
-            "or count in larger units"
-        )
+            gradient = variable.take_gradient()
+            return None if gradient is None else gradient.numpy()
+        now = variable.buffer(view.shape)
+        variable.refuse_rounding(now)
+        array = now.float().contiguous().view(-1).numpy()
+        if np.array_equal(array, self._before.pop(id(variable))):
+            return None
+        self.values[place] = array
+        # A copy, since the next pull writes over it.
+        return array.copy()

@@ -1,12 +1,12 @@
 //! Runs `gradhive._engine.Engine` for the worker loop.
 
-use std::ptr::NonNull;
+use std::ops::Range;
 use std::sync::Arc;
 
 use gradhive_core::{Error, Result};
 use gradhive_model::Table;
 use gradhive_model::engine::{
-    Engine, Inputs, NamedOutput, PendingUpdate, Scored, Transform, Update, Wanted,
+    Engine, Inputs, NamedOutput, PendingUpdate, RowGradients, Scored, Transform, Update, Wanted,
 };
 use gradhive_model::floats::Floats;
 use gradhive_model::metrics::LossValue;
@@ -16,34 +16,12 @@ use pyo3::prelude::*;
 
 use crate::errors::in_python;
 use crate::minibatch::Minibatch;
+use crate::shared::Shared;
+use crate::staging::Staging;
 
 type Array<'py> = Bound<'py, PyArray1<f32>>;
 /// An output's name, its shape for one record, and all its values.
 type NamedArray<'py> = (String, Vec<usize>, Array<'py>);
-
-/// A tensor's memory, which can be used without the GIL.
-struct Shared {
-    values: NonNull<[f32]>,
-    _owner: Py<PyArray1<f32>>,
-}
-
-// SAFETY: the memory belongs to `_owner`, which may be dropped on any thread.
-unsafe impl Send for Shared {}
-
-impl Shared {
-    /// Python must leave `array` alone whenever Rust has a slice of it.
-    fn new(array: Array) -> PyResult<Self> {
-        let values = NonNull::from(array.try_readwrite()?.as_slice_mut()?);
-        Ok(Self { values, _owner: array.unbind() })
-    }
-}
-
-impl AsRef<[f32]> for Shared {
-    fn as_ref(&self) -> &[f32] {
-        // SAFETY: `_owner` keeps it alive, and the engine lets go of each array that it pushes.
-        unsafe { self.values.as_ref() }
-    }
-}
 
 pub(crate) struct PythonEngine {
     engine: Py<PyAny>,
@@ -54,6 +32,8 @@ pub(crate) struct PythonEngine {
     dense: Shared,
     /// Copied only if the model has kept the last minibatch.
     rows: Arc<Vec<f32>>,
+    /// On a GPU, it has the rows instead.
+    staging: Option<Staging>,
     is_in_evaluation_mode: bool,
 }
 
@@ -61,8 +41,30 @@ fn in_model<T>(code: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
     in_python(code).map_err(|why| Error::failed(why).within("the model"))
 }
 
+fn floats(arrays: Vec<Option<Array>>) -> PyResult<Vec<Option<Floats>>> {
+    let floats = |array| Shared::new(array).map(Floats::new);
+    arrays.into_iter().map(|array| array.map(floats).transpose()).collect()
+}
+
+fn update_of(
+    (mean, denominator): (f64, f64),
+    dense: Vec<Option<Array>>,
+    rows: Vec<RowGradients>,
+) -> PyResult<Update> {
+    Ok(Update { loss: LossValue { mean, denominator }, dense: floats(dense)?, rows })
+}
+
+/// `pending` is what the engine's `launch` gave for `minibatch`.
+fn await_gpu(pending: &Bound<PyAny>, minibatch: &Bound<Minibatch>) -> PyResult<Update> {
+    let (loss, dense, tables, used): (_, _, _, Vec<usize>) = pending.call0()?.extract()?;
+    let rows = floats(tables)?.into_iter().zip(minibatch.borrow().rows_in(&used));
+    let rows =
+        rows.map(|(values, present)| RowGradients { values: values.unwrap_or_default(), present });
+    update_of(loss, dense, rows.collect())
+}
+
 impl PythonEngine {
-    pub(crate) fn new(engine: Bound<PyAny>, spec: ModelSpec) -> PyResult<Self> {
+    pub(crate) fn new(engine: Bound<PyAny>, spec: ModelSpec, is_on_gpu: bool) -> PyResult<Self> {
         let hook: Option<Py<PyAny>> = engine.getattr("transform")?.extract()?;
         let transform = hook.map(|hook| -> Transform {
             Arc::new(move |batch, seed, epoch| {
@@ -74,7 +76,10 @@ impl PythonEngine {
                 })?)
             })
         });
+        let mut staging = is_on_gpu.then(Staging::default);
+        staging.iter_mut().for_each(|own| own.written.add(0..spec.dense_len()));
         Ok(Self {
+            staging,
             dense: Shared::new(engine.getattr("dense")?.extract()?)?,
             tables: spec.tables.clone().into(),
             rows: Arc::default(),
@@ -85,7 +90,14 @@ impl PythonEngine {
         })
     }
 
-    fn minibatch<'py>(&self, py: Python<'py>, inputs: Inputs) -> PyResult<Bound<'py, Minibatch>> {
+    fn minibatch<'py>(
+        &mut self,
+        py: Python<'py>,
+        inputs: Inputs,
+    ) -> PyResult<Bound<'py, Minibatch>> {
+        if let Some(staging) = &mut self.staging {
+            staging.upload(self.engine.bind(py), (inputs, &self.tables), false)?;
+        }
         Bound::new(py, Minibatch::pulled(inputs, self.tables.clone(), self.rows.clone()))
     }
 }
@@ -108,34 +120,67 @@ impl Engine for PythonEngine {
     }
 
     fn dense_mut(&mut self) -> &mut [f32] {
-        // SAFETY: the model computes with it only in the calls below, which need `self` too.
-        unsafe { self.dense.values.as_mut() }
+        self.dense_part_mut(0..self.dense.as_ref().len())
+    }
+
+    fn dense_part_mut(&mut self, part: Range<usize>) -> &mut [f32] {
+        if let Some(staging) = &mut self.staging {
+            staging.call_off_upload(&self.engine);
+            staging.written.add(part.clone());
+        }
+        &mut self.dense.values_mut()[part]
     }
 
     fn rows_mut(&mut self, values: usize) -> Result<&mut [f32]> {
+        if let Some(staging) = &mut self.staging {
+            return staging
+                .rows_mut(&self.engine, values)
+                .or_else(|error| in_model(|_| Err(error)));
+        }
         let rows = Arc::make_mut(&mut self.rows);
         rows.resize(rows.len().max(values), 0.0);
         Ok(&mut rows[..values])
     }
 
-    fn upload(&mut self) -> Result<()> {
-        Ok(())
+    fn upload_ahead(&mut self, next: Inputs) -> Result<()> {
+        let Some(staging) = &mut self.staging else { return Ok(()) };
+        in_model(|py| staging.upload(self.engine.bind(py), (next, &self.tables), true))
+    }
+
+    fn wait_for_device(&mut self) -> Result<()> {
+        if !self.is_on_gpu() {
+            return Ok(());
+        }
+        in_model(|py| self.engine.call_method0(py, "wait").map(drop))
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        self.staging.is_some()
+    }
+
+    fn has_sound_device(&self) -> bool {
+        !self.is_on_gpu()
+            || in_model(|py| self.engine.call_method0(py, "still_computes")?.extract(py))
+                .unwrap_or(false)
     }
 
     fn train(&mut self, inputs: Inputs) -> Result<PendingUpdate> {
-        let update = in_model(|py| {
+        in_model(|py| -> PyResult<PendingUpdate> {
             let minibatch = self.minibatch(py, inputs)?;
             let (units, training) = (self.spec.standard_units, !self.is_in_evaluation_mode);
             let arguments = (&minibatch, inputs.seed >> 1, inputs.epoch, units, training);
-            let ((mean, denominator), dense, taken): (_, Vec<Option<Array>>, Vec<_>) =
+            if self.is_on_gpu() {
+                let (pending, minibatch) =
+                    (self.engine.call_method1(py, "launch", arguments)?, minibatch.unbind());
+                return Ok(Box::new(move || {
+                    in_model(|py| await_gpu(pending.bind(py), minibatch.bind(py)))
+                }));
+            }
+            let (loss, dense, taken): (_, _, Vec<_>) =
                 self.engine.bind(py).call_method1("train", arguments)?.extract()?;
-            let floats = |array| Shared::new(array).map(Floats::new);
-            let dense = dense.into_iter().map(|array| array.map(floats).transpose());
-            let rows = minibatch.borrow().backward(&taken)?;
-            let loss = LossValue { mean, denominator };
-            Ok(Update { loss, dense: dense.collect::<PyResult<_>>()?, rows })
-        })?;
-        Ok(Box::new(|| Ok(update)))
+            let update = update_of(loss, dense, minibatch.borrow().backward(&taken)?)?;
+            Ok(Box::new(|| Ok(update)))
+        })
     }
 
     fn evaluate(&mut self, inputs: Inputs, wanted: Wanted) -> Result<Scored> {

@@ -7,7 +7,7 @@ use std::path::Path;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, WorkerId};
 use gradhive_model::engine::{Engine, ModelRequest};
-use gradhive_worker::{Framework, LoadedCode};
+use gradhive_worker::{Framework, LoadedCode, Processor};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use serde_json::json;
@@ -32,13 +32,18 @@ fn in_module<T>(name: &str, code: impl FnOnce(Bound<PyModule>) -> PyResult<T>) -
 }
 
 impl Framework for PyTorch {
-    fn prepare(&mut self, settings: &Settings, worker: WorkerId) -> Result<()> {
+    fn prepare(&mut self, settings: &Settings, worker: WorkerId) -> Result<Processor> {
         let arguments = (&settings.model_zoo, &settings.model_def, settings.worker_threads);
         in_module("_plugin", |plugin| plugin.call_method1("prepare", arguments).map(drop))?;
-        self.gpu = settings.device.pick(worker, || {
-            in_python(|py| py.import("gradhive._engine")?.call_method0("count_gpus")?.extract())
-        })?;
-        Ok(())
+        let version: String =
+            in_module("_engine", |own| own.getattr("torch")?.getattr("__version__")?.extract())?;
+        let count_gpus = || {
+            in_python(|py| py.import("gradhive._gpu_engine")?.call_method0("count_gpus")?.extract())
+        };
+        let processor =
+            Processor::choose((settings.device, worker), &format!("torch {version}"), count_gpus)?;
+        self.gpu = processor.gpu;
+        Ok(processor)
     }
 
     fn build(&self, request: ModelRequest) -> Result<Box<dyn Engine>> {
@@ -50,14 +55,19 @@ impl Framework for PyTorch {
             "loss": settings.loss,
             "compute_precision": settings.compute_precision,
             "seed": request.weights_seed(),
-            "gpu": self.gpu,
             "schema": schema,
         });
         let built = in_module("_engine", |module| {
             let declaration = Bound::new(module.py(), Declaration::new(request))?;
-            let engine = module.call_method1("Engine", (job.to_string(), &declaration))?;
+            let engine = match self.gpu {
+                None => module.call_method1("Engine", (job.to_string(), &declaration))?,
+                Some(gpu) => {
+                    let module = module.py().import("gradhive._gpu_engine")?;
+                    module.call_method1("GpuEngine", (job.to_string(), &declaration, gpu))?
+                }
+            };
             let spec = declaration.borrow_mut().spec.take().expect("the engine finishes it");
-            PythonEngine::new(engine, spec)
+            PythonEngine::new(engine, spec, self.gpu.is_some())
         });
         Ok(Box::new(built.map_err(|error| error.within(&settings.model_def))?))
     }

@@ -13,6 +13,8 @@ mod linear;
 mod minibatch;
 mod predictor;
 mod rendezvous;
+mod shared;
+mod staging;
 
 #[pyo3::pymodule]
 mod _native {

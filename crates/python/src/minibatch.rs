@@ -20,6 +20,9 @@ type Taken<'py, D> = (Bound<'py, PyArray<f32, D>>, Option<Matrix<'py>>);
 /// Of the vectors and the scores that one call gave.
 type Gradients<'py> = [Option<PyReadonlyArray1<'py, f32>>; 2];
 
+/// Its number, its table, its features, its columns, and the length of a sequence.
+type NotedTake = (usize, usize, (usize, usize), (usize, usize), usize);
+
 /// It owns all that it reads, since Python code may keep it.
 #[pyclass]
 pub(crate) struct Minibatch {
@@ -28,18 +31,28 @@ pub(crate) struct Minibatch {
     tables: Arc<[Table]>,
     rows: Arc<Vec<f32>>,
     tape: Tape,
+    /// On a GPU, what the model has asked for.
+    takes: Vec<Take>,
     is_pulled: bool,
 }
 
 impl Minibatch {
     pub(crate) fn before_pull(batch: Batch) -> Self {
         let (lookups, tables, rows, tape) = Default::default();
-        Self { batch, lookups, tables, rows, tape, is_pulled: false }
+        Self { batch, lookups, tables, rows, tape, takes: Vec::new(), is_pulled: false }
     }
 
     pub(crate) fn pulled(inputs: Inputs, tables: Arc<[Table]>, rows: Arc<Vec<f32>>) -> Self {
         let (batch, lookups) = (inputs.batch.clone(), inputs.lookups.to_vec());
-        Self { batch, lookups, tables, rows, tape: Tape::default(), is_pulled: true }
+        Self {
+            batch,
+            lookups,
+            tables,
+            rows,
+            tape: Tape::default(),
+            takes: Vec::new(),
+            is_pulled: true,
+        }
     }
 
     /// Takes the `gradients` of each call so far on to the rows.
@@ -54,8 +67,26 @@ impl Minibatch {
         Ok(self.tape.backward(self.view(), &found))
     }
 
+    /// For each table, whether each distinct row is in any of the takes whose numbers were `used`.
+    pub(crate) fn rows_in(&self, used: &[usize]) -> Vec<Vec<bool>> {
+        Take::rows_in(used.iter().filter_map(|&number| self.takes.get(number)), &self.lookups)
+    }
+
+    fn note(&mut self, take: Take) -> NotedTake {
+        let Take { table, features, columns, padded } = take.clone();
+        self.takes.push(take);
+        (
+            self.takes.len() - 1,
+            table,
+            (features.start, features.end),
+            (columns.start, columns.end),
+            padded.unwrap_or(1),
+        )
+    }
+
     fn view(&self) -> PulledRows<'_> {
-        let inputs = Inputs { batch: &self.batch, lookups: &self.lookups, seed: 0, epoch: 0 };
+        let inputs =
+            Inputs { batch: &self.batch, lookups: &self.lookups, staged: None, seed: 0, epoch: 0 };
         PulledRows { inputs, tables: &self.tables, values: &self.rows }
     }
 
@@ -174,6 +205,26 @@ impl Minibatch {
         let (take, lengths) =
             Take::sequence(self.view().inputs, &self.tables, feature).map_err(raised)?;
         Ok((self.gather(empty, take, false)?.0, lengths.into_pyarray(empty.py())))
+    }
+
+    /// For a GPU, which gathers the rows itself.
+    fn take_table(&mut self, name: &str, columns: Option<(usize, usize)>) -> PyResult<NotedTake> {
+        let take = Take::table(&self.tables, name, columns.map(|(start, end)| start..end));
+        Ok(self.note(take.map_err(raised)?))
+    }
+
+    /// The same for one feature.
+    fn take_feature(&mut self, feature: &str, is_sequence: bool) -> PyResult<NotedTake> {
+        let take = match is_sequence {
+            true => Take::sequence(self.view().inputs, &self.tables, feature).map(|(take, _)| take),
+            false => Take::feature(&self.tables, feature),
+        };
+        Ok(self.note(take.map_err(raised)?))
+    }
+
+    /// Of a table whose rows are each a vector followed by one weight.
+    fn vector_length(&self, name: &str) -> PyResult<usize> {
+        Ok(Take::factors(&self.tables, name).map_err(raised)?[0].columns.len())
     }
 
     /// The length of a table's vectors, and their factorization if one pass can make it.

@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use gradhive_core::settings::Precision;
+use gradhive_core::settings::WirePrecision;
 use gradhive_model::floats::Floats;
 use half::bf16;
 use tonic::Status;
 
+use crate::int8::{self, Dither};
 use crate::proto::Chunk;
 
 /// The most of any kind of data in one chunk.
@@ -36,18 +37,60 @@ impl Chunk {
         Self { ids: Bytes::from_owner(AsBytes(ids)), ..Self::default() }
     }
 
-    /// Just `values`: in their own memory, or rounded to the nearest bfloat16.
-    pub fn of_values(values: Floats, precision: Precision) -> Self {
-        if precision == Precision::Float32 {
-            return Self { values: values.into_bytes(), ..Self::default() };
-        }
-        let rounded = values.iter().map(|&value| bf16::from_f32(value)).collect();
-        Self { bf16_values: Bytes::from_owner(AsBytes(rounded)), ..Self::default() }
+    /// Just `values`, exactly and in their own memory.
+    pub fn of_values(values: Floats) -> Self {
+        Self { values: values.into_bytes(), ..Self::default() }
     }
 
-    /// Its values, of both precisions.
+    /// Just `values`, each rounded to the nearest. In int8, each `width` of them share a scale.
+    pub fn of_weights(values: Floats, precision: WirePrecision, width: usize) -> Self {
+        Self::rounded(values, (precision, width), |_| Dither::NONE)
+    }
+
+    /// The same, but int8 rounds up or down at random, so that a small gradient beside a large one
+    /// isn't always lost. `draw` gives random bits for each block, by its number.
+    pub fn of_gradients(
+        values: Floats,
+        (precision, width): (WirePrecision, usize),
+        draw: impl Fn(usize) -> u64,
+    ) -> Self {
+        Self::rounded(values, (precision, width), |block| Dither::of(draw(block)))
+    }
+
+    fn rounded(
+        values: Floats,
+        (precision, width): (WirePrecision, usize),
+        dither: impl Fn(usize) -> Dither,
+    ) -> Self {
+        match precision {
+            WirePrecision::Float32 => Self::of_values(values),
+            WirePrecision::Bf16 => {
+                let rounded = values.iter().map(|&value| bf16::from_f32(value)).collect();
+                Self { bf16_values: Bytes::from_owner(AsBytes(rounded)), ..Self::default() }
+            }
+            WirePrecision::Int8 => Self {
+                int8_blocks: int8::encode(&values, width, dither).into(),
+                int8_width: width as u32,
+                ..Self::default()
+            },
+        }
+    }
+
+    /// Its values, of all precisions.
     pub fn value_count(&self) -> usize {
-        self.values.len() / 4 + self.bf16_values.len() / 2
+        let in_blocks = int8::decoded_len(self.int8_blocks.len(), self.int8_width as usize);
+        self.values.len() / 4 + self.bf16_values.len() / 2 + in_blocks
+    }
+
+    /// Its values in float32, as runs of bytes.
+    fn floats(&self) -> Result<impl Iterator<Item = Bytes> + use<>, Status> {
+        self.check()?;
+        let widened = |&bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
+        let from_bf16 = Vec::from_iter(self.bf16_values.as_chunks().0.iter().map(widened));
+        let from_int8 = int8::decode(&self.int8_blocks, self.int8_width.max(1) as usize);
+        let rounded = [from_bf16, from_int8].into_iter().filter(|values| !values.is_empty());
+        let exact = (!self.values.is_empty()).then(|| self.values.clone());
+        Ok(exact.into_iter().chain(rounded.map(|values| Bytes::from_owner(AsBytes(values)))))
     }
 
     /// Moves up to `most` of its ids to the end of `target`, and says how many.
@@ -60,7 +103,10 @@ impl Chunk {
     /// Fails unless it has whole numbers.
     pub fn check(&self) -> Result<(), Status> {
         let sizes = [(&self.ids, 8), (&self.values, 4), (&self.bf16_values, 2)];
-        if sizes.iter().all(|(bytes, size)| bytes.len().is_multiple_of(*size)) {
+        let block_bytes = self.int8_width as usize + 1;
+        let has_whole_blocks = self.int8_blocks.is_empty()
+            || self.int8_width > 0 && self.int8_blocks.len() % block_bytes != 1;
+        if has_whole_blocks && sizes.iter().all(|(bytes, size)| bytes.len().is_multiple_of(*size)) {
             return Ok(());
         }
         Err(Status::invalid_argument("a chunk ends in the middle of a number"))
@@ -79,11 +125,6 @@ fn append<T: bytemuck::Pod>(numbers: &mut Vec<T>, bytes: &[u8]) {
     }
 }
 
-fn widened(bytes: &[u8]) -> impl Iterator<Item = f32> {
-    let widen = |&bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
-    bytes.as_chunks().0.iter().map(widen)
-}
-
 impl Payload {
     /// At least one chunk, sharing the payload's memory.
     pub fn into_chunks(self) -> Vec<Chunk> {
@@ -98,10 +139,8 @@ impl Payload {
 
     /// Appends a chunk.
     pub fn add(&mut self, chunk: &Chunk) -> Result<(), Status> {
-        chunk.check()?;
+        chunk.floats()?.for_each(|bytes| append(&mut self.values, &bytes));
         append(&mut self.ids, &chunk.ids);
-        append(&mut self.values, &chunk.values);
-        self.values.extend(widened(&chunk.bf16_values));
         Ok(())
     }
 
@@ -111,63 +150,59 @@ impl Payload {
     }
 }
 
-/// Floats as they arrived, to be copied once, to where they are needed.
-#[derive(Debug, Default)]
-pub struct Values(VecDeque<Chunk>);
+/// Floats in the buffers that they arrived in, to be copied once, to where they are needed.
+#[derive(Clone, Debug, Default)]
+pub struct Values(VecDeque<Bytes>);
 
 impl Values {
     /// Appends a chunk's.
     pub fn add(&mut self, chunk: Chunk) -> Result<(), Status> {
-        chunk.check()?;
-        self.0.extend((chunk.value_count() > 0).then_some(chunk));
+        self.0.extend(chunk.floats()?);
         Ok(())
     }
 
     /// How many are left.
     pub fn count(&self) -> usize {
-        self.0.iter().map(Chunk::value_count).sum()
+        self.0.iter().map(Bytes::len).sum::<usize>() / size_of::<f32>()
     }
 
-    /// Appends the next `count` to `target`, as far as there are any.
-    pub fn move_to(&mut self, target: &mut Vec<f32>, count: usize) {
-        let end = target.len() + count;
-        while let Some(Chunk { values, bf16_values, .. }) = self.0.front_mut() {
-            append(target, &values.split_to(values.len().min(4 * (end - target.len()))));
-            let rounded = bf16_values.len().min(2 * (end - target.len()));
-            target.extend(widened(&bf16_values.split_to(rounded)));
-            if !values.is_empty() || !bf16_values.is_empty() {
-                return;
+    /// Removes the next `count`, as far as there are any, and gives each run of them to `visit`.
+    fn drain(&mut self, count: usize, mut visit: impl FnMut(&[u8])) {
+        let mut left = count * size_of::<f32>();
+        while let Some(first) = self.0.front_mut().filter(|_| left > 0) {
+            let run = first.split_to(left.min(first.len()));
+            if first.is_empty() {
+                self.0.pop_front();
             }
-            self.0.pop_front();
+            left -= run.len();
+            visit(&run);
         }
     }
 
-    /// The next `count` as float32. They are copied only if they didn't arrive as that, in one piece.
+    /// Appends the next `count` to `target`.
+    pub fn move_to(&mut self, target: &mut Vec<f32>, count: usize) {
+        self.drain(count, |run| append(target, run));
+    }
+
+    /// The next `count`. They are copied only if they didn't arrive in one piece.
     pub fn split(&mut self, count: usize) -> Bytes {
-        self.move_to(&mut Vec::new(), 0);
-        if let Some(first) = self.0.front_mut().filter(|first| first.values.len() >= 4 * count) {
-            return first.values.split_to(4 * count);
+        let len = count * size_of::<f32>();
+        if let Some(whole) = self.0.front().filter(|first| first.len() >= len) {
+            let wanted = whole.slice(..len);
+            self.drain(count, |_| {});
+            return wanted;
         }
         let mut joined = Vec::with_capacity(count);
         self.move_to(&mut joined, count);
         Bytes::from_owner(AsBytes(joined))
     }
 
-    /// Moves the next ones to `target`, as far as there are any.
-    pub fn take(&mut self, mut target: &mut [f32]) {
-        while let Some(Chunk { values, bf16_values, .. }) = self.0.front_mut() {
-            let (exact, rest) = target.split_at_mut(target.len().min(values.len() / 4));
-            let (rounded, rest) = rest.split_at_mut(rest.len().min(bf16_values.len() / 2));
-            let source = values.split_to(4 * exact.len());
-            bytemuck::cast_slice_mut(exact).copy_from_slice(&source);
-            let source = bf16_values.split_to(2 * rounded.len());
-            rounded.iter_mut().zip(widened(&source)).for_each(|(slot, value)| *slot = value);
-            if !values.is_empty() || !bf16_values.is_empty() {
-                return;
-            }
-            self.0.pop_front();
-            target = rest;
-        }
+    /// Moves the next ones to `target`.
+    pub fn take(&mut self, target: &mut [f32]) {
+        let (count, mut rest) = (target.len(), bytemuck::cast_slice_mut::<_, u8>(target));
+        self.drain(count, |run| {
+            rest.split_off_mut(..run.len()).expect("it has room for `count`").copy_from_slice(run);
+        });
     }
 }
 
@@ -207,8 +242,8 @@ mod tests {
             let (mut values, mut numbers) = (Values::default(), (0u8..).map(f32::from));
             for (exact, rounded) in chunks {
                 let mut next = |count| Floats::new(Vec::from_iter(numbers.by_ref().take(count)));
-                let first = Chunk::of_values(next(exact), Precision::Float32).values;
-                let rest = Chunk::of_values(next(rounded), Precision::Bf16);
+                let first = Chunk::of_values(next(exact)).values;
+                let rest = Chunk::of_weights(next(rounded), WirePrecision::Bf16, 1);
                 values.add(Chunk { values: first, ..rest }).unwrap();
             }
             let (total, mut taken) = (values.count(), Vec::new());

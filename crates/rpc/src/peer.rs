@@ -10,15 +10,18 @@ use std::time::{Duration, Instant};
 use backoff::ExponentialBackoffBuilder;
 use backoff::backoff::Backoff;
 use gradhive_core::{Error, Holder, Result, Role, quoted};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tonic::metadata::MetadataValue;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
+use tower::ServiceExt;
 
 use crate::listen::{CONNECTION_WINDOW_BYTES, FRAME_BYTES, STREAM_WINDOW_BYTES};
 use crate::proto::{master_client, parameter_server_client, rendezvous_client};
-use crate::{MAX_MESSAGE_BYTES, Token, root_cause};
+use crate::{MAX_MESSAGE_BYTES, Socket, Token, root_cause};
 
 /// A channel whose calls carry the job's token.
 pub(crate) type Signed = InterceptedService<Channel, Token>;
@@ -307,13 +310,18 @@ fn channel(addr: &str, token: &Token, timeout: Duration) -> Result<Channel> {
         Some(tls) => tls.secure_client(endpoint)?,
         None => endpoint,
     };
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(Duration::from_secs(5)));
+    let token = token.clone();
+    let connector =
+        tcp.map_response(move |tcp| TokioIo::new(Socket::new(tcp.into_inner(), &token)));
     Ok(endpoint
-        .connect_timeout(Duration::from_secs(5))
-        .tcp_nodelay(true)
         .http2_keep_alive_interval(keep_alive)
         .keep_alive_timeout(keep_alive)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES)
-        .connect_lazy())
+        .connect_with_connector_lazy(connector))
 }

@@ -1,17 +1,21 @@
 //! Connections to all the holders of a [`Placement`], and the reads and writes that span them.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use gradhive_core::{Generation, Placement, Result, ServerId, ShardRange};
 use gradhive_model::partition::partition_of;
+use gradhive_storage::WrittenFile;
 
 use crate::exchange::StreamPool;
 use crate::peer::Signed;
 use crate::proto::{self, Chunk, exchange_request, read_request, write_request};
-use crate::{CHUNK_BYTES, CallError, Outbound, Payload, Peer, Reply, ServerClient, Token};
+use crate::{
+    CHUNK_BYTES, CallError, Outbound, Payload, Peer, Reply, ServerClient, Token, UnreadReply, Wire,
+};
 
 const CHUNK_VALUES: usize = CHUNK_BYTES / size_of::<f32>();
 
@@ -20,6 +24,9 @@ fn deadline(bytes: usize) -> Duration {
     const SLOWEST_BYTES_PER_S: usize = 4 << 20;
     Duration::from_secs(60 + (bytes / SLOWEST_BYTES_PER_S) as u64)
 }
+
+/// An exchange's request: what it asks, and its ids and gradients.
+pub type Message = (exchange_request::Header, Vec<Chunk>);
 
 /// The holders of a placement. Each is known by its place in [`Placement::holders`], which for a server
 /// is its id, and for a worker's copy its rank.
@@ -73,23 +80,28 @@ impl Servers {
         (0..).map(ServerId).zip(&self.peers)
     }
 
-    /// Makes one exchange with `server`, whose reply may hold up to `reply_values`.
+    /// Makes one exchange with `server`, whose reply may hold up to `reply_values`. A `follower` goes
+    /// out behind it, and is answered next.
     pub fn exchange(
         &self,
         server: ServerId,
-        header: exchange_request::Header,
-        chunks: Vec<Chunk>,
+        request: Message,
         reply_values: usize,
-    ) -> impl Future<Output = Result<Reply, CallError>> + use<> {
-        let sent: usize = chunks.iter().map(prost::Message::encoded_len).sum();
+        follower: Option<Message>,
+    ) -> impl Future<Output = Result<(Reply, Option<UnreadReply>), CallError>> + use<> {
+        let sent: usize = request.1.iter().map(prost::Message::encoded_len).sum();
         let deadline = deadline(sent + reply_values * size_of::<f32>());
-        let header =
-            exchange_request::Header { generation: self.generation.0, server: server.0, ..header };
-        let place = server.0 as usize;
-        let (peer, pools) = (self.channels[place].clone(), self.pools[place].clone());
+        let (generation, place) = (self.generation.0, server.0 as usize);
+        let framed = move |(header, chunks): Message| {
+            let header = exchange_request::Header { generation, server: server.0, ..header };
+            Outbound::new(&header, chunks.into_iter().map(Ok))
+        };
+        let (peer, pool) = (self.channels[place].clone(), self.pools[place].clone());
         async move {
-            let request = || Outbound::new(&header, chunks.clone().into_iter().map(Ok));
-            peer.call(deadline, |signed| pools.exchange(signed, request())).await
+            let attempt = |signed| {
+                pool.exchange(signed, framed(request.clone()), follower.clone().map(framed))
+            };
+            peer.call(deadline, attempt).await
         }
     }
 
@@ -159,6 +171,36 @@ impl Servers {
     ) -> Result<Payload, CallError> {
         let source = read_request::Partition { table: table as u32, partition: partition as u32 };
         self.read(self.holder_of(partition), read_request::Source::Partition(source)).await
+    }
+
+    /// The server that has all of `partitions`, if one does.
+    pub fn sole_holder(&self, partitions: &Range<usize>) -> Option<ServerId> {
+        Some(self.holder_of(partitions.start))
+            .filter(|&first| first == self.holder_of(partitions.end - 1))
+    }
+
+    /// Has `server` write some partitions of the `table`th table to an export's `file`. `None` if it can't.
+    pub async fn export_rows(
+        &self,
+        server: ServerId,
+        (table, partitions): (usize, Range<usize>),
+        file: &Path,
+    ) -> Result<Option<WrittenFile>> {
+        let request = &proto::ExportRowsRequest {
+            generation: self.generation.0,
+            table: table as u32,
+            partitions: partitions.to_wire(),
+            file: file.to_string_lossy().into_owned(),
+        };
+        let attempt =
+            |mut client: ServerClient| async move { client.export_rows(request.clone()).await };
+        loop {
+            let answer =
+                self.peers[server.0 as usize].call(deadline(0), attempt).await?.into_inner();
+            if answer.done {
+                return Wire::from_wire(answer.file).map_err(gradhive_core::Error::failed);
+            }
+        }
     }
 
     fn holder_of(&self, partition: usize) -> ServerId {

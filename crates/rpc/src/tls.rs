@@ -114,9 +114,22 @@ impl Tls {
     }
 
     fn parts(&self) -> (Certificate, Identity) {
+        prefer_aes_128();
         let [authority, certificate, key] = &self.0;
         (Certificate::from_pem(authority), Identity::from_pem(certificate, key))
     }
+}
+
+/// Prefers AES-128, which takes 10 rounds for a block where AES-256 takes 14. It is `ring`'s, which
+/// unlike `aws-lc` has vector instructions for it on CPUs without AVX-512. tonic has no setting for
+/// this, but uses the process's default.
+fn prefer_aes_128() {
+    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+    let preferred = rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
+    provider.cipher_suites.retain(|suite| suite.suite() != preferred.suite());
+    provider.cipher_suites.insert(0, preferred);
+    // It fails only if the default has been set already.
+    let _ = provider.install_default();
 }
 
 fn unusable(error: tonic::transport::Error) -> Error {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gradhive_core::{Generation, Holder, Placement, Role, ServerId};
 use gradhive_rpc::proto::{Chunk, ExchangeRequest, exchange_request, exchange_response};
-use gradhive_rpc::{Answering, Inbound, Outbound, Servers, Token, route_exchanges};
+use gradhive_rpc::{Answering, Inbound, Message, Outbound, Servers, Token, route_exchanges};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -81,11 +81,28 @@ fn connect(addr: SocketAddr) -> Servers {
     Servers::new(&Placement::sharded(Generation(1), 0, vec![server]), &token(), TIMEOUT).unwrap()
 }
 
-async fn ask(servers: &Servers, step: u64) -> Result<u64, Option<Code>> {
+fn gather(step: u64) -> Message {
     let header = exchange_request::Header { gather: Some(step), ..Default::default() };
-    // The server leaves this unread.
-    let reply = servers.exchange(ServerId(0), header, vec![Chunk::of_ids(vec![step])], 0).await;
-    reply.map(|reply| reply.header.version).map_err(|error| error.code())
+    // The server leaves the ids unread.
+    (header, vec![Chunk::of_ids(vec![step])])
+}
+
+async fn ask(servers: &Servers, step: u64) -> Result<u64, Option<Code>> {
+    let reply = servers.exchange(ServerId(0), gather(step), 0, None).await;
+    reply.map(|(reply, _)| reply.header.version).map_err(|error| error.code())
+}
+
+#[tokio::test]
+async fn an_answer_that_is_left_for_later_is_read_by_no_other_exchange() {
+    let servers = connect(Echo::start().1);
+    for (follower, expected) in [(2, Some(2)), (REFUSED, None)] {
+        let both = servers.exchange(ServerId(0), gather(1), 0, Some(gather(follower)));
+        let (first, unread) = both.await.unwrap();
+        assert_eq!((first.header.version, ask(&servers, 3).await), (1, Ok(3)));
+        assert_eq!(unread.unwrap().read().await.map(|reply| reply.header.version), expected);
+    }
+    drop(servers.exchange(ServerId(0), gather(4), 0, Some(gather(5))).await);
+    assert_eq!(ask(&servers, 6).await, Ok(6));
 }
 
 #[tokio::test]

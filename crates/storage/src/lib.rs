@@ -20,7 +20,7 @@ pub use checkpoint::{
     ShardReader, ShardWriter, Unusable,
 };
 pub use code::{Code, CodeRecord, PluginRun, other_code_to_score, other_code_to_train};
-pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart};
+pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart, WrittenFile, write_rows};
 pub use folder::JobFolder;
 pub use generations::{Generations, LeaderLease};
 pub use logs::Logs;

@@ -51,6 +51,8 @@ pub struct Summary {
     #[serde(default)]
     pub baselines: BTreeMap<String, Baseline>,
     pub recoveries: Vec<Recovery>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub processors: Vec<String>,
     #[serde(default)]
     pub records_skipped: u64,
     #[serde(default)]

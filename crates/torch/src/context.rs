@@ -9,7 +9,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::layers::conv;
 use crate::rows::Rows;
-use crate::transfer::sent;
+use crate::transfer::on_device;
 use crate::{Result, Table};
 
 /// Gives [`Model::forward`](crate::Model::forward) its inputs. Gradients flow back to the rows
@@ -65,7 +65,7 @@ impl<'a> Context<'a> {
     pub fn dense(&self) -> Tensor {
         let batch = self.inputs.batch;
         let shape = [batch.records(), batch.schema().dense_width()].map(|size| size as i64);
-        sent(batch.dense(), self.device).view(shape)
+        on_device(batch.dense(), self.device).view(shape)
     }
 
     /// One dense feature: `[records]`, followed by its own shape.
@@ -138,9 +138,14 @@ impl<'a> Context<'a> {
     /// The rows of one feature, in order and not pooled.
     pub fn sequence(&mut self, feature: &str) -> Result<Sequence> {
         let (take, lengths) = Take::sequence(self.inputs, self.tables, feature)?;
-        let longest = take.shape(self.inputs)[1] as i64;
-        let places = Tensor::arange(longest, (Kind::Int64, self.device)).unsqueeze(0);
-        let mask = places.lt_tensor(&sent(&lengths, self.device).unsqueeze(1));
+        let mask = match &self.rows {
+            Rows::Device(rows) => rows.mask(&take),
+            Rows::Host(_) => {
+                let places =
+                    Tensor::arange(take.shape(self.inputs)[1] as i64, (Kind::Int64, self.device));
+                places.unsqueeze(0).lt_tensor(&Tensor::from_slice(&lengths).unsqueeze(1))
+            }
+        };
         Ok(Sequence { rows: self.rows.gather(take, false).0, mask })
     }
 }

@@ -1,17 +1,20 @@
 //! Runs a [`Model`] for the worker loop.
 
+use std::ops::Range;
+
 use gradhive_core::settings::Precision;
 use gradhive_model::engine::{Engine, Inputs, PendingUpdate, Scored, Transform, Wanted, guarded};
 use gradhive_model::spec::ModelSpec;
 use tch::{Device, Tensor};
 
 use crate::autocast::Autocast;
+use crate::buffers::{Before, Buffers};
 use crate::error::in_model;
 use crate::host::HostTensor;
 use crate::rows::Rows;
 use crate::setup::Hooks;
 use crate::weights::Weights;
-use crate::{Context, Loss, Metric, Model, Outputs, Result, units};
+use crate::{Context, Loss, Metric, Model, Outputs, Result, transfer, units};
 
 pub(crate) struct TorchEngine {
     model: Box<dyn Model>,
@@ -20,6 +23,7 @@ pub(crate) struct TorchEngine {
     /// In the spec's order. Each is a view of the flat vector.
     variables: Vec<Tensor>,
     weights: Weights,
+    buffers: Buffers,
     device: Device,
     precision: Precision,
     epochs_ended: u64,
@@ -42,11 +46,12 @@ impl TorchEngine {
         for ((variable, first), range) in variables.iter_mut().zip(first).zip(spec.tensor_ranges())
         {
             let view = weights.flat().narrow(0, range.start as i64, range.len() as i64);
-            weights.dense_mut()[range].copy_from_slice(HostTensor::of(&first.detach()).values());
+            weights.dense_mut(range).copy_from_slice(HostTensor::of(&first.detach()).values());
             variable.set_data(&view.view(&*variable.size()));
         }
         Ok(Self {
             model,
+            buffers: Buffers::new(&spec, device),
             spec,
             hooks,
             variables,
@@ -66,7 +71,9 @@ impl TorchEngine {
         finish: impl FnOnce(Pass) -> Result<T>,
     ) -> gradhive_core::Result<T> {
         let run = || {
+            let flat = self.weights.flat().shallow_clone();
             let rows = self.weights.begin(inputs, &self.spec.tables, training)?;
+            let buffers = training.then(|| self.buffers.before(&flat));
             let writes = Vec::from_iter(self.variables.iter().map(Tensor::internal_version));
             while self.epochs_ended < inputs.epoch {
                 self.model.end_of_epoch(self.epochs_ended);
@@ -87,6 +94,7 @@ impl TorchEngine {
                 variables: &self.variables,
                 batch: inputs.batch,
                 rows: cx.rows,
+                buffers,
                 outputs,
                 autocast,
             })?;
@@ -112,6 +120,8 @@ struct Pass<'a> {
     spec: &'a ModelSpec,
     variables: &'a [Tensor],
     rows: Rows<'a>,
+    /// Only in training.
+    buffers: Option<Before>,
     outputs: Outputs,
     autocast: Option<Autocast>,
 }
@@ -151,7 +161,7 @@ impl Pass<'_> {
 
     fn backward(self) -> Result<PendingUpdate> {
         let loss = self.loss()?;
-        let Self { spec, variables, rows, autocast, .. } = self;
+        let Self { spec, variables, rows, buffers, autocast, .. } = self;
         drop(autocast);
         if !loss.mean.requires_grad() {
             return Err("the loss depends on no parameter or row, so nothing can be learnt".into());
@@ -162,13 +172,9 @@ impl Pass<'_> {
         let gradients = Tensor::run_backward(&[&loss.mean], &sources, false, false);
         let mut gradients =
             gradients.into_iter().map(|gradient| gradient.defined().then_some(gradient));
-        // A buffer is copied, since the next pull writes over it.
-        let pushed = |(learns, variable): (bool, &Tensor)| match learns {
-            true => gradients.next().flatten(),
-            false => Some(variable.detach().copy()),
-        };
-        let dense = variables.map(pushed).collect();
-        rows.update(&loss, dense, gradients)
+        let dense =
+            variables.map(|(learns, _)| learns.then(|| gradients.next()?).flatten()).collect();
+        rows.update(&loss, (dense, buffers.expect("it is training")), gradients)
     }
 }
 
@@ -196,7 +202,11 @@ impl Engine for TorchEngine {
     }
 
     fn dense_mut(&mut self) -> &mut [f32] {
-        self.weights.dense_mut()
+        self.weights.dense_mut(0..self.spec.dense_len())
+    }
+
+    fn dense_part_mut(&mut self, part: Range<usize>) -> &mut [f32] {
+        self.weights.dense_mut(part)
     }
 
     fn rows_mut(&mut self, values: usize) -> gradhive_core::Result<&mut [f32]> {
@@ -204,8 +214,24 @@ impl Engine for TorchEngine {
         guarded(move || Ok({ weights }.rows_mut(values))).map_err(in_model)
     }
 
-    fn upload(&mut self) -> gradhive_core::Result<()> {
-        guarded(|| self.weights.upload()).map_err(in_model)
+    fn upload_ahead(&mut self, next: Inputs) -> gradhive_core::Result<()> {
+        guarded(|| self.weights.upload_ahead(next, &self.spec.tables)).map_err(in_model)
+    }
+
+    fn wait_for_device(&mut self) -> gradhive_core::Result<()> {
+        let wait = || {
+            transfer::wait(self.device);
+            Ok(())
+        };
+        guarded(wait).map_err(in_model)
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        self.device != Device::Cpu
+    }
+
+    fn has_sound_device(&self) -> bool {
+        crate::device::still_computes(self.device)
     }
 
     fn train(&mut self, inputs: Inputs) -> gradhive_core::Result<PendingUpdate> {

@@ -38,6 +38,7 @@
 //! ```
 
 mod autocast;
+mod buffers;
 mod context;
 mod device;
 mod engine;
@@ -69,4 +70,5 @@ pub use outputs::Outputs;
 pub use records::Records;
 pub use setup::{Setup, TransformContext};
 pub use tch;
+pub use transfer::on_device;
 pub use zoo::Zoo;

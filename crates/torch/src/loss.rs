@@ -4,7 +4,7 @@ use gradhive_model::metrics::LossValue;
 use tch::{Device, Kind, Reduction, Tensor};
 
 use crate::host::HostTensor;
-use crate::transfer::sent;
+use crate::transfer::on_device;
 use crate::{Batch, Label, LabelKind, Outputs, Result, units};
 
 /// A mean loss, with what it is a mean over.
@@ -33,7 +33,7 @@ impl Loss {
             return Ok(Self::new(losses.mean(Kind::Float), batch.records() as f64));
         };
         let total: f64 = weights.iter().map(|&weight| f64::from(weight)).sum();
-        let sum = losses.dot(&sent(weights, losses.device()));
+        let sum = losses.dot(&on_device(weights, losses.device()));
         Ok(Self::new(sum / if total > 0.0 { total } else { 1.0 }, total))
     }
 
@@ -64,7 +64,7 @@ impl Loss {
         {
             return Self::logistic(&prediction.view(-1), labels, batch.weights());
         }
-        let truth = sent(labels, prediction.device());
+        let truth = on_device(labels, prediction.device());
         let (none, each) = (None::<Tensor>, Reduction::None);
         let losses = match kind {
             LabelKind::Binary => {

@@ -18,7 +18,7 @@ type Value = Box<dyn Fn(&[f64]) -> f64>;
 ///     "f1",
 ///     |outputs, batch| {
 ///         let said = outputs.get("prediction")?.view(-1).gt(0.0);
-///         let truth = Tensor::from_slice(batch.labels()).to_device(said.device()).gt(0.5);
+///         let truth = gradhive_torch::on_device(batch.labels(), said.device()).gt(0.5);
 ///         let counts = [said.logical_and(&truth), said, truth].map(|each| each.count_nonzero(None));
 ///         Ok(Tensor::stack(&counts, 0))
 ///     },

@@ -119,7 +119,7 @@ impl<'a> Setup<'a> {
     /// # fn declare(setup: &mut Setup) -> Result<()> {
     /// setup.loss("absolute", |outputs, batch| {
     ///     let said = outputs.get("prediction")?.view(-1);
-    ///     let truth = Tensor::from_slice(batch.labels()).to_device(said.device());
+    ///     let truth = gradhive_torch::on_device(batch.labels(), said.device());
     ///     Loss::per_record(&(said - truth).abs(), batch)
     /// })
     /// # }

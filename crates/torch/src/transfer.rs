@@ -1,18 +1,61 @@
 //! Copies to and from a GPU that don't hold up the caller. On the CPU they are plain copies.
 
+use std::cell::RefCell;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use libloading::Library;
-use tch::kind::Element;
 use tch::{Cuda, Device, Kind, Tensor};
 
 use crate::Result;
 use crate::host::HostTensor;
 
-/// `values` on `device`. CUDA takes its own copy of them before this returns.
-pub(crate) fn sent<T: Element>(values: &[T], device: Device) -> Tensor {
-    Tensor::from_slice(values).to_device_(device, T::KIND, true, false)
+thread_local! {
+    // A model's loss is given only the batch, so the engine has no argument to reach it by.
+    static ARRIVED: RefCell<Vec<(*const [f32], Tensor)>> = const { RefCell::new(Vec::new()) };
+}
+
+/// `values` as a tensor on `device`, without waiting for the device.
+///
+/// Use it for [`Batch::labels`](crate::Batch::labels) and the batch's other floats. On a GPU those have
+/// arrived with its rows, so they don't cross the bus again.
+pub fn on_device(values: &[f32], device: Device) -> Tensor {
+    let find = |all: &Vec<(*const [f32], Tensor)>| {
+        let own = all
+            .iter()
+            .find(|(own, tensor)| std::ptr::eq(*own, values) && tensor.device() == device);
+        own.map(|(_, tensor)| copied(tensor))
+    };
+    // CUDA takes its own copy of the values before this returns.
+    let send = || Tensor::from_slice(values).to_device_(device, Kind::Float, true, false);
+    ARRIVED.with_borrow(find).unwrap_or_else(send)
+}
+
+/// While it lasts, [`on_device`] knows some of a batch's slices by their addresses.
+pub(crate) struct Arrived;
+
+impl Arrived {
+    pub(crate) fn new<'a>(copies: impl Iterator<Item = (&'a [f32], Tensor)>) -> Self {
+        ARRIVED.set(copies.map(|(values, tensor)| (std::ptr::from_ref(values), tensor)).collect());
+        Self
+    }
+}
+
+impl Drop for Arrived {
+    fn drop(&mut self) {
+        ARRIVED.take();
+    }
+}
+
+/// Some of a flat tensor, in the same memory.
+pub(crate) fn part(flat: &Tensor, range: &Range<usize>) -> Tensor {
+    flat.narrow(0, range.start as i64, range.len() as i64)
+}
+
+/// `tensor` in memory of its own on the same device, with no gaps.
+pub(crate) fn copied(tensor: &Tensor) -> Tensor {
+    tensor.to_device_(tensor.device(), tensor.kind(), false, true)
 }
 
 /// `tensor` in pinned memory. Read it only after [`wait`].
@@ -54,9 +97,8 @@ fn check(outcome: Outcome) -> Result<()> {
 }
 
 impl CopyStream {
-    /// `None` for the CPU.
-    pub(crate) fn new(device: Device) -> Result<Option<Self>> {
-        let Device::Cuda(index) = device else { return Ok(None) };
+    /// On the GPU with this `index`.
+    pub(crate) fn new(index: usize) -> Result<Self> {
         let (mut stream, index) = (null_mut(), index as i32);
         // SAFETY: the library is loaded already, and the type is that of torch/csrc/stable/c/shim.h.
         let library = unsafe {
@@ -68,7 +110,7 @@ impl CopyStream {
             check(from_pool(false, index, &mut stream))?;
             library
         };
-        Ok(Some(Self { library, stream, index }))
+        Ok(Self { library, stream, index })
     }
 
     /// Puts what `copy` starts on this stream.

@@ -2,7 +2,8 @@
 
 use std::cell::Cell;
 
-use crate::transfer::sent;
+use tch::{Kind, Tensor};
+
 use crate::{Batch, Label, Outputs, Result};
 
 // The model's own code calls `Loss::for_label`, so the engine has no argument to reach it by.
@@ -18,12 +19,17 @@ pub(crate) fn convert(outputs: Outputs, batch: &Batch, are_standard: bool) -> Re
     if !are_standard {
         return Ok(outputs);
     }
-    let labels = batch.schema().labels.iter();
-    let scales = labels.flat_map(|label| vec![label.scale.unwrap_or((0.0, 1.0)); label.outputs()]);
-    let (means, deviations): (Vec<f32>, Vec<f32>) = scales.unzip();
-    let standard = outputs.checked_prediction(batch)?;
-    let device = standard.device();
-    outputs.with_prediction(standard * sent(&deviations, device) + sent(&means, device))
+    let (standard, labels) = (outputs.checked_prediction(batch)?, batch.schema().labels.iter());
+    // Filled on the device, since a copy to a GPU costs more than a few kernels.
+    let filled = |label: &Label| -> (Tensor, Tensor) {
+        let ((mean, deviation), kind) =
+            (label.scale.unwrap_or((0.0, 1.0)), (Kind::Float, standard.device()));
+        [mean, deviation]
+            .map(|value| Tensor::full([label.outputs() as i64], f64::from(value), kind))
+            .into()
+    };
+    let (means, deviations): (Vec<Tensor>, Vec<Tensor>) = labels.map(filled).unzip();
+    outputs.with_prediction(&standard * Tensor::cat(&deviations, 0) + Tensor::cat(&means, 0))
 }
 
 /// For the usual loss: what it divides an error in `label` by, if anything.

@@ -7,11 +7,10 @@ use std::process::ExitCode;
 use gradhive_core::settings::Settings;
 use gradhive_core::{Error, WorkerId, unknown_name, unknown_name_with_hint};
 use gradhive_model::engine::{Engine, ModelRequest, guarded};
-use gradhive_worker::Framework;
+use gradhive_worker::{Framework, Processor};
 use tch::{Device, Tensor, nn};
 
 use crate::engine::TorchEngine;
-use crate::weights::is_staged;
 use crate::{Model, Records, Result, Setup, device};
 
 type Constructor = Box<dyn Fn(&mut Setup) -> Result<Box<dyn Model>>>;
@@ -88,12 +87,18 @@ struct Torch {
 }
 
 impl Framework for Torch {
-    fn prepare(&mut self, settings: &Settings, worker: WorkerId) -> gradhive_core::Result<()> {
+    fn prepare(
+        &mut self,
+        settings: &Settings,
+        worker: WorkerId,
+    ) -> gradhive_core::Result<Processor> {
         self.zoo.constructor(&settings.model_def).map(drop)?;
-        self.device = device::choose(settings.device, worker)?;
-        device::set_threads(self.device, settings.worker_threads);
+        let processor =
+            Processor::choose((settings.device, worker), "libtorch", device::count_gpus)?;
+        self.device = processor.gpu.map_or(Device::Cpu, Device::Cuda);
+        device::set_up(self.device, settings.worker_threads);
         tracing::info!(device = ?self.device, threads = settings.worker_threads, "libtorch is ready");
-        Ok(())
+        Ok(processor)
     }
 
     fn build(&self, request: ModelRequest) -> gradhive_core::Result<Box<dyn Engine>> {
@@ -110,7 +115,7 @@ impl Framework for Torch {
             let first = Vec::from_iter(declared.1.iter().map(Tensor::shallow_clone));
             // A GPU draws other random numbers, so the first weights are the CPU's. The model is built
             // again, since it may keep other tensors too, which must be on its device.
-            if is_staged(self.device) {
+            if self.device != Device::Cpu {
                 (model, declared) = construct_on(self.device)?;
             }
             TorchEngine::new(model, declared, self.device, settings.compute_precision, &first)

@@ -14,6 +14,8 @@ pub(crate) enum Halt {
     Superseded,
     /// Other workers may well fare better.
     Call(CallError),
+    /// This worker's GPU no longer works, and only a new process can have one that does.
+    Device(Error),
     /// It would happen to any worker, so it fails the job.
     Fault(Error),
 }
@@ -21,6 +23,12 @@ pub(crate) enum Halt {
 impl From<Error> for Halt {
     fn from(error: Error) -> Self {
         Self::Fault(error)
+    }
+}
+
+impl From<CallError> for Halt {
+    fn from(error: CallError) -> Self {
+        Self::Call(error)
     }
 }
 

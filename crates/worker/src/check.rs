@@ -39,7 +39,7 @@ pub(crate) fn check(
     if is_reversed {
         places.reverse();
     }
-    let mut preparer = Preparer::new(data, spec.tables.clone(), engine.transform(), settings.seed);
+    let mut preparer = Preparer::new(data, (&spec, &*engine), settings.seed);
     let first = engine.dense_mut().to_vec();
     let mut trial =
         Trial { engine, spec: &spec, first, learnt: BTreeSet::new(), has_prediction: false };
@@ -106,7 +106,7 @@ struct Trial<'a> {
 impl Trial<'_> {
     /// Gives each result with its digest.
     fn run(&mut self, key: Key, prepared: &Prepared, epoch: u64) -> Result<Vec<(String, u64)>> {
-        let (Prepared { batch, lookups }, spec) = (prepared, self.spec);
+        let (Prepared { batch, lookups, .. }, spec) = (prepared, self.spec);
         self.engine.dense_mut().copy_from_slice(&self.first);
         let places = row_ranges(lookups, &spec.tables);
         let rows = self.engine.rows_mut(places.last().map_or(0, |last| last.end))?;
@@ -117,8 +117,7 @@ impl Trial<'_> {
             }
             found.push((format!("the ids of table {}", quoted(&table.name)), digest(&lookup.ids)));
         }
-        self.engine.upload()?;
-        let inputs = Inputs { batch, lookups, seed: 2 * key.minibatch.0, epoch };
+        let inputs = Inputs { batch, lookups, staged: None, seed: 2 * key.minibatch.0, epoch };
         if !key.training {
             let scored = self.engine.evaluate(inputs, Wanted::for_metrics(&spec.metrics))?;
             gradient::check_scored(&scored, spec)?;

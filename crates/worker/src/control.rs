@@ -277,7 +277,7 @@ impl Master {
 
     pub(crate) fn join_request(
         &self,
-        (spec, code): (&ModelSpec, &LoadedCode),
+        (spec, code, processor): (&ModelSpec, &LoadedCode, &crate::Processor),
         digest: u64,
         replica: Option<SocketAddr>,
     ) -> proto::JoinRequest {
@@ -287,6 +287,11 @@ impl Master {
             code: code.to_wire(),
             digest,
             pid: std::process::id(),
+            processor: Some(proto::Processor {
+                gpu: processor.gpu.map(|gpu| gpu as u32),
+                kind: processor.kind.clone(),
+                why_no_gpu: processor.why_no_gpu.clone(),
+            }),
             replica_addr: replica.map(|addr| addr.to_string()).unwrap_or_default(),
         }
     }

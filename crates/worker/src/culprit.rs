@@ -46,7 +46,7 @@ pub(crate) fn find(
     let sound = records.clone().find(|at| bad.binary_search(at).is_err());
     let is_mended = |mended: &Batch| {
         let limit = if is_loss_alone { EXTREME } else { f32::MAX };
-        let again = engine.evaluate(Inputs { batch: mended, ..inputs }, wanted);
+        let again = engine.evaluate(Inputs { batch: mended, staged: None, ..inputs }, wanted);
         again.is_ok_and(|again| size(&again, record) <= limit)
     };
     let column = match is_loss_alone && size(scored, record) <= EXTREME {

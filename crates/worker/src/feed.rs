@@ -8,8 +8,9 @@ use gradhive_control::Work;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Error, MinibatchId, Result};
 use gradhive_data::{BatchReader, JobData};
-use gradhive_model::engine::{Inputs, Transform, guarded};
+use gradhive_model::engine::{Engine, Inputs, StagedInputs, Transform, guarded};
 use gradhive_model::lookup::{Deduplicator, Lookup};
+use gradhive_model::spec::ModelSpec;
 use gradhive_model::{Batch, Table};
 
 /// Minibatches asked for ahead of time. More would leave the cache before they are used.
@@ -20,12 +21,19 @@ const DEPTH: usize = 4;
 pub(crate) struct Prepared {
     pub batch: Batch,
     pub lookups: Vec<Lookup>,
+    pub staged: Option<StagedInputs>,
 }
 
 impl Prepared {
     pub(crate) fn inputs(&self, (seed, minibatch): (u64, MinibatchId), epoch: u64) -> Inputs<'_> {
         let seed = Rng::new(seed, Purpose::Minibatch, &[minibatch.0]).bits();
-        Inputs { batch: &self.batch, lookups: &self.lookups, seed, epoch }
+        Inputs {
+            batch: &self.batch,
+            lookups: &self.lookups,
+            staged: self.staged.as_ref(),
+            seed,
+            epoch,
+        }
     }
 }
 
@@ -55,16 +63,10 @@ pub(crate) struct Feed {
 }
 
 impl Feed {
-    pub(crate) fn start(
-        data: &JobData,
-        tables: Vec<Table>,
-        transform: Option<Transform>,
-        seed: u64,
-    ) -> Self {
+    pub(crate) fn start(mut preparer: Preparer) -> Self {
         let (requests, inbox) = mpsc::sync_channel::<(Key, usize)>(2 * DEPTH);
         // Holds no more than was requested.
         let (outbox, results) = mpsc::channel();
-        let mut preparer = Preparer::new(data, tables, transform, seed);
         std::thread::spawn(move || {
             for (key, lanes) in inbox {
                 if outbox.send((key, preparer.prepare(key, lanes))).is_err() {
@@ -101,6 +103,14 @@ impl Feed {
         }
     }
 
+    /// The minibatch of `work`, if it has been asked for and is ready. This never waits.
+    pub(crate) fn peek(&mut self, work: Work) -> Option<&Prepared> {
+        for (key, prepared) in self.results.try_iter() {
+            self.wanted.entry(key).and_modify(|slot| *slot = Some(prepared));
+        }
+        self.wanted.get(&Key::of(work)?)?.as_ref()?.as_ref().ok()
+    }
+
     pub(crate) fn put_back(&mut self, work: Work, prepared: Prepared) {
         self.wanted.extend(Key::of(work).map(|key| (key, Some(Ok(prepared)))));
     }
@@ -117,16 +127,11 @@ pub(crate) struct Preparer {
 }
 
 impl Preparer {
-    pub(crate) fn new(
-        data: &JobData,
-        tables: Vec<Table>,
-        transform: Option<Transform>,
-        seed: u64,
-    ) -> Self {
+    pub(crate) fn new(data: &JobData, model: (&ModelSpec, &dyn Engine), seed: u64) -> Self {
         Self {
             training: data.training.as_ref().map(|split| split.reader(&data.schema)),
             validation: data.validation.as_ref().map(|split| split.reader(&data.schema)),
-            transformer: Transformer::new(tables, transform),
+            transformer: Transformer::new(model),
             seed,
             epoch_minibatches: data.plan().epoch_minibatches(),
             late_minibatches: data.plan().late_minibatches(),
@@ -157,12 +162,19 @@ impl Preparer {
 pub(crate) struct Transformer {
     tables: Vec<Table>,
     transform: Option<Transform>,
+    is_for_gpu: bool,
     deduplicator: Deduplicator,
 }
 
 impl Transformer {
-    pub(crate) fn new(tables: Vec<Table>, transform: Option<Transform>) -> Self {
-        Self { tables, transform, deduplicator: Deduplicator::default() }
+    pub(crate) fn new((spec, engine): (&ModelSpec, &dyn Engine)) -> Self {
+        let (tables, transform) = (spec.tables.clone(), engine.transform());
+        Self {
+            tables,
+            transform,
+            is_for_gpu: engine.is_on_gpu(),
+            deduplicator: Deduplicator::default(),
+        }
     }
 
     /// Evaluation doesn't take the job's seed, so that an export scores the same anywhere.
@@ -191,6 +203,8 @@ impl Transformer {
             let found = self.deduplicator.lookup(&batch, table);
             found.map_err(|error| Error::input(error).within(format!("table `{}`", table.name)))
         };
-        Ok(Prepared { lookups: self.tables.iter().map(lookup).collect::<Result<_>>()?, batch })
+        let lookups = self.tables.iter().map(lookup).collect::<Result<Vec<_>>>()?;
+        let staged = self.is_for_gpu.then(|| StagedInputs::new(&batch, &lookups, &self.tables));
+        Ok(Prepared { batch, lookups, staged })
     }
 }

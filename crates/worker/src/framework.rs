@@ -10,10 +10,12 @@ use gradhive_launch::LoadedCode;
 use gradhive_model::engine::{Engine, ModelRequest};
 use gradhive_model::spec::ModelSpec;
 
+use crate::Processor;
+
 /// Builds models: `tch`, or another.
 pub trait Framework {
     /// Checks what needs no data, and gets the device ready, while the master is indexing.
-    fn prepare(&mut self, settings: &Settings, worker: WorkerId) -> Result<()>;
+    fn prepare(&mut self, settings: &Settings, worker: WorkerId) -> Result<Processor>;
 
     /// Builds the job's model, with its first weights drawn from the job's seed.
     fn build(&self, request: ModelRequest) -> Result<Box<dyn Engine>>;

@@ -4,19 +4,23 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::{Either, join_all, try_join_all};
+use futures_util::future::{join_all, try_join_all};
 use gradhive_core::ServerId;
 use gradhive_ps::Replica;
 use gradhive_rpc::proto::PingRequest;
-use gradhive_rpc::{CallError, Reply, ServerClient, Servers};
+use gradhive_rpc::proto::exchange_response::Outcome;
+use gradhive_rpc::{CallError, Reply, ServerClient, Servers, UnreadReply};
 use parking_lot::Mutex;
 
-use crate::router::{Destination, ServerRequest};
+use crate::request::{Destination, ServerRequest};
 
 /// The master is told of a server once every call to it has failed for this long.
 const UNREACHABLE_AFTER: Duration = Duration::from_secs(1);
 const PING_INTERVAL: Duration = Duration::from_millis(250);
 const PING_DEADLINE: Duration = Duration::from_secs(2);
+
+/// A request's reply, and that of any early pull which followed it.
+pub(crate) type Answer = (Reply, Option<UnreadReply>);
 
 /// What the heartbeat says of the calls to the servers.
 #[derive(Clone, Default)]
@@ -58,19 +62,19 @@ impl LinkStatus {
     }
 
     async fn time(
-        self,
+        &self,
         server: ServerId,
-        call: impl Future<Output = Result<Reply, CallError>>,
-    ) -> Result<Reply, CallError> {
+        call: impl Future<Output = Result<Answer, CallError>>,
+    ) -> Result<Answer, CallError> {
         let (start, place) = (Instant::now(), server.0 as usize);
-        let reply = call.await?;
-        let own = start.elapsed().saturating_sub(Duration::from_micros(reply.header.wait_us));
+        let answer = call.await?;
+        let own = start.elapsed().saturating_sub(Duration::from_micros(answer.0.header.wait_us));
         let mut all = self.seconds.lock();
         if all.len() <= place {
             all.resize(place + 1, 0.0);
         }
         all[place] += own.as_secs_f64();
-        Ok(reply)
+        Ok(answer)
     }
 }
 
@@ -88,25 +92,40 @@ impl Link {
         Self { servers, replica, status }
     }
 
-    /// Makes all of `requests` at once, and gives their replies in order.
-    pub(crate) fn send(
+    /// Makes all of `requests` at once, and gives their replies in order. Each is followed by the `early`
+    /// one in its place, if there is one.
+    pub(crate) async fn send(
         &self,
         requests: Vec<ServerRequest>,
-    ) -> impl Future<Output = Result<Vec<Reply>, CallError>> + use<> {
-        let own_rank = self.replica.as_ref().and_then(|own| own.rank(self.servers.generation()));
-        try_join_all(requests.into_iter().map(
-            |ServerRequest { to, header, chunks, reply_values }| {
-                let server = ServerId(header.server);
-                let is_own = to == Destination::OwnCopy || own_rank == Some(server);
-                let call = match self.replica.as_ref().filter(|_| is_own) {
-                    Some(replica) => Either::Left(replica.clone().exchange(header, chunks)),
-                    None => {
-                        Either::Right(self.servers.exchange(server, header, chunks, reply_values))
-                    }
-                };
-                self.status.clone().time(server, call)
-            },
-        ))
+        early: Vec<ServerRequest>,
+    ) -> Result<Vec<Answer>, CallError> {
+        let mut early = early.into_iter();
+        let timed = |request: ServerRequest| {
+            self.status.time(ServerId(request.header.server), self.exchange(request, early.next()))
+        };
+        try_join_all(Vec::from_iter(requests.into_iter().map(timed))).await
+    }
+
+    async fn exchange(
+        &self,
+        request: ServerRequest,
+        early: Option<ServerRequest>,
+    ) -> Result<Answer, CallError> {
+        let (server, values) = (ServerId(request.header.server), request.reply_values);
+        let is_own = |own: &&Replica| {
+            request.to == Destination::OwnCopy
+                || own.rank(self.servers.generation()) == Some(server)
+        };
+        if let Some(replica) = self.replica.as_ref().filter(is_own) {
+            let (header, chunks) = request.message();
+            return Ok((replica.clone().exchange(header, chunks).await?, None));
+        }
+        let early = early.map(|own| own.message());
+        let answer = self.servers.exchange(server, request.message(), values, early).await?;
+        if answer.0.header.outcome() != Outcome::UnknownTicket {
+            return Ok(answer);
+        }
+        self.servers.exchange(server, request.with_ids().message(), values, None).await
     }
 }
 

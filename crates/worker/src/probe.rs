@@ -79,7 +79,7 @@ impl<'a> Probe<'a> {
             }
             self.spec.tables.iter().map(|table| ids.lookup(&batch, table)).collect()
         });
-        Ok(Prepared { lookups: lookups.map_err(Error::failed)?, batch })
+        Ok(Prepared { lookups: lookups.map_err(Error::failed)?, batch, staged: None })
     }
 
     /// Sets the weights for the next pass. `edit` gets each parameter with its first values, and
@@ -105,7 +105,7 @@ impl<'a> Probe<'a> {
                 row.fill_with(|| size(id) * signed(&mut rng));
             }
         }
-        self.engine.upload()
+        Ok(())
     }
 
     pub(crate) fn train(&mut self, prepared: &Prepared) -> Result<Update> {
@@ -186,5 +186,5 @@ fn value_of(label: &Label, record: usize) -> f32 {
 }
 
 fn inputs(prepared: &Prepared) -> Inputs<'_> {
-    Inputs { batch: &prepared.batch, lookups: &prepared.lookups, seed: 0, epoch: 0 }
+    Inputs { batch: &prepared.batch, lookups: &prepared.lookups, staged: None, seed: 0, epoch: 0 }
 }

@@ -96,7 +96,8 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     let master = Master { peer, worker };
     let report =
         |generation, error: &_| control_runtime.block_on(master.report_failure(generation, error));
-    framework.prepare(&settings, id).inspect_err(|error| report(Generation(0), error))?;
+    let processor =
+        framework.prepare(&settings, id).inspect_err(|error| report(Generation(0), error))?;
     // At once, since the files may be edited while the master reads the data.
     let mut code = LoadedCode::default();
     framework.add_code(&settings, &mut code).inspect_err(|error| report(Generation(0), error))?;
@@ -121,7 +122,11 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         .then(|| Host::start(&args.host, &args.role, &access, worker.incarnation));
     let host = host.transpose().inspect_err(|error| report(Generation(0), error))?;
     let replica = host.as_ref().map(|host| host.replica.clone());
-    let join = master.join_request((&spec, &code), digest, host.as_ref().map(|host| host.addr));
+    let join = master.join_request(
+        (&spec, &code, &processor),
+        digest,
+        host.as_ref().map(|host| host.addr),
+    );
     let outcome = attend(
         &control_runtime,
         master.clone(),
@@ -144,6 +149,9 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
         Ok(()) | Err(Halt::Superseded) => Ok(()),
         Err(Halt::Fault(error)) => {
             Err(error).inspect_err(|error| report(control.generation(), error))
+        }
+        Err(Halt::Device(error)) => {
+            Err(error).inspect_err(|error| control_runtime.block_on(master.take_leave(error)))
         }
         Err(Halt::Call(error)) => Err(error.into())
             .inspect_err(|error| control_runtime.block_on(master.take_leave(error))),

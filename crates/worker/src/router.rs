@@ -1,23 +1,22 @@
-//! Splits pushes and pulls over the holders of a placement, and joins their replies. It does no I/O.
+//! Splits pulls over the holders of a placement, and joins their replies. It does no I/O.
 
 use std::ops::Range;
 
 use gradhive_control::PullReply;
-use gradhive_core::settings::Precision;
+use gradhive_core::settings::{Settings, WirePrecision};
 use gradhive_core::{Error, Generation, Placement, Result, ServerId, ShardRange};
+use gradhive_model::Table;
 use gradhive_model::engine::{Engine, Update};
 use gradhive_model::lookup::{Lookup, row_ranges};
 use gradhive_model::spec::ModelSpec;
-use gradhive_rpc::Reply;
 use gradhive_rpc::proto::Chunk;
-use gradhive_rpc::proto::exchange_request::{self, Confirmation, Header};
+use gradhive_rpc::proto::exchange_request::{self, Confirmation};
 use gradhive_rpc::proto::exchange_response::Outcome;
+use gradhive_rpc::{Reply, Wire};
 
-use crate::pack;
-
-/// A minibatch's gradients, split by holder.
-#[derive(Clone, Debug)]
-pub struct Push(Vec<(exchange_request::Push, Vec<Chunk>)>);
+use crate::early::{self, EarlyPull, Target};
+use crate::pack::Basis;
+use crate::request::{Destination, ServerRequest};
 
 /// What to read.
 #[derive(Clone, Copy, Debug)]
@@ -32,41 +31,25 @@ pub struct Pull<'a> {
     pub lookups: &'a [Lookup],
 }
 
-/// Where a request goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Destination {
-    /// The holder with this place in the placement.
-    Holder(ServerId),
-    /// The worker's own copy of the model, which answers all its pulls in an all-reduce job.
-    OwnCopy,
-}
-
-/// One holder's part of an exchange.
-#[derive(Clone, Debug)]
-pub struct ServerRequest {
-    /// Where it goes.
-    pub to: Destination,
-    /// What it asks.
-    pub header: Header,
-    /// Its ids and gradients.
-    pub chunks: Vec<Chunk>,
-    /// How many values the reply will have.
-    pub reply_values: usize,
-}
-
 /// A worker's view of one placement.
 #[derive(Debug)]
 pub struct Router<'a> {
     spec: &'a ModelSpec,
-    tensor_ranges: Vec<Range<usize>>,
-    precision: Precision,
+    precision: WirePrecision,
     generation: Generation,
-    /// The part of each gradient that goes to each holder.
-    push_ranges: Vec<ShardRange>,
+    /// The tensors with no optimizer that this worker has never changed, such as frozen layers. Servers
+    /// don't send them again, as long as no other worker changes them either.
+    kept: Vec<u32>,
+    /// Whether the engine has them as they were pulled.
+    holds_kept: bool,
+    /// Until then it isn't known which tensors the model writes to, and a prefetch would keep them too.
+    has_trained: bool,
     /// Where each part of the weights is read from.
     sources: Vec<(Destination, ShardRange)>,
-    /// For each holder, the version of its dense weights at the last pull of them.
-    pub versions: Vec<u64>,
+    /// That of the last pull.
+    pub basis: Basis,
+    /// The last early pull, once it has its replies.
+    pub early: Option<EarlyPull>,
     /// The master's factor on the schedule, as last heard.
     pub rate_scale: f64,
     /// For each table, whether each id of the last evaluation's pull has a row.
@@ -74,8 +57,8 @@ pub struct Router<'a> {
 }
 
 impl<'a> Router<'a> {
-    /// For a model of `spec`, whose values travel in `precision`.
-    pub fn new(placement: &Placement, spec: &'a ModelSpec, precision: Precision) -> Self {
+    /// For a model of `spec`, in a job with these `settings`.
+    pub fn new(placement: &Placement, spec: &'a ModelSpec, settings: &Settings) -> Self {
         let push_ranges = placement.push_ranges();
         let sources = match placement.is_on_workers() {
             true => vec![(Destination::OwnCopy, ShardRange::whole(spec.dense_len()))],
@@ -85,11 +68,20 @@ impl<'a> Router<'a> {
         };
         Self {
             spec,
-            tensor_ranges: spec.tensor_ranges(),
-            precision,
+            precision: settings.wire_precision,
             generation: placement.generation,
-            versions: vec![0; push_ranges.len()],
-            push_ranges,
+            kept: (0..)
+                .zip(&spec.tensors)
+                .filter(|(_, own)| own.optimizer.is_none())
+                .map(|(number, _)| number)
+                .collect(),
+            holds_kept: false,
+            has_trained: false,
+            basis: Basis {
+                versions: vec![0; push_ranges.len()],
+                tickets: vec![0; push_ranges.len()],
+            },
+            early: None,
             sources,
             rate_scale: 1.0,
             stored: Vec::new(),
@@ -98,86 +90,86 @@ impl<'a> Router<'a> {
 
     /// The oldest version among the dense weights at hand.
     pub fn dense_version(&self) -> u64 {
-        self.versions.iter().copied().min().unwrap_or(0)
+        self.basis.versions.iter().copied().min().unwrap_or(0)
     }
 
-    /// Every holder gets a push, even one with no rows, so that all of them count the step. `versions`
-    /// are those that `update` was computed from, on a minibatch of `records` with these `lookups`.
-    pub fn pack(
-        &self,
-        (step, lane): (u64, u32),
-        versions: &[u64],
-        (records, lookups): (usize, &[Lookup]),
-        update: &Update,
-    ) -> Push {
-        let absent = (0..).zip(&update.dense).filter(|(_, values)| values.is_none());
-        let part = |(range, &base_version): (&ShardRange, _)| {
-            let (mut chunks, mut rows) = (Vec::new(), Vec::new());
-            let share = (range.dense.clone(), self.precision);
-            pack::dense((self.spec, &self.tensor_ranges), &update.dense, share, &mut chunks);
-            for ((lookup, gradients), table) in
-                lookups.iter().zip(&update.rows).zip(&self.spec.tables)
-            {
-                let (ids, values) =
-                    pack::rows(&lookup.ids, gradients, span(lookup, range), table.width);
-                rows.push(ids.len() as u32);
-                chunks.extend([Chunk::of_values(values, self.precision), Chunk::of_ids(ids)]);
-            }
-            let header = exchange_request::Push {
-                step,
-                lane,
-                base_version,
-                loss: update.loss.mean,
-                denominator: update.loss.denominator,
-                records: records as u64,
-                absent: absent.clone().map(|(tensor, _)| tensor).collect(),
-                rows,
-            };
-            (header, chunks)
-        };
-        Push(self.push_ranges.iter().zip(versions).map(part).collect())
+    /// Must hear of every `update` that the engine makes, since that may have written to its buffers.
+    pub fn note_update(&mut self, update: &Update) {
+        self.kept.retain(|&tensor| update.dense[tensor as usize].is_none());
+        self.has_trained = true;
     }
 
-    /// The requests of one exchange, which are all sent at once.
-    pub fn requests(
-        &self,
-        push: Option<Push>,
-        confirmations: &[(u32, u64)],
-        pull: Option<Pull>,
-    ) -> Vec<ServerRequest> {
-        let blank = |to| {
-            let server = if let Destination::Holder(id) = to { id.0 } else { 0 };
-            let header = Header { generation: self.generation.0, server, ..Header::default() };
-            ServerRequest { to, header, chunks: Vec::new(), reply_values: 0 }
-        };
+    /// The engine's dense values are no longer those that were pulled.
+    pub fn discard_weights(&mut self) {
+        self.holds_kept = false;
+    }
+
+    /// The requests of one exchange, which are all sent at once. [`Push::carrying`](crate::Push::carrying) adds a push to them.
+    pub fn requests(&self, confirmations: &[(u32, u64)], pull: Option<Pull>) -> Vec<ServerRequest> {
         let has_own_copy = self.sources[0].0 == Destination::OwnCopy;
-        let holders =
-            (0..self.push_ranges.len() as u32).map(|id| Destination::Holder(ServerId(id)));
-        let mut requests = match (has_own_copy, &push) {
-            // Copies need no confirmations, so only a push goes to all of them.
-            (true, None) => Vec::from_iter(pull.map(|_| blank(Destination::OwnCopy))),
-            _ => holders.map(blank).collect(),
-        };
-        for (request, (push, chunks)) in
-            requests.iter_mut().zip(push.into_iter().flat_map(|own| own.0))
-        {
-            (request.header.push, request.chunks) = (Some(push), chunks);
-        }
-        for (request, (_, range)) in requests.iter_mut().zip(&self.sources) {
+        // Copies need no confirmations.
+        let sources = self.sources.iter().filter(|_| !has_own_copy || pull.is_some());
+        let mut requests =
+            Vec::from_iter(sources.map(|&(source, _)| ServerRequest::new(source, self.generation)));
+        let pulled = pull.filter(|pull| !pull.evaluation);
+        let early = self
+            .early
+            .as_ref()
+            .filter(|own| pulled.is_some_and(|pull| own.is_for(pull.step, pull.lookups)));
+        for (server, (request, (_, range))) in requests.iter_mut().zip(&self.sources).enumerate() {
             let confirmations = confirmations.iter().filter(|_| !has_own_copy);
             request.header.confirmations =
                 confirmations.map(|&(lane, until)| Confirmation { lane, until }).collect();
-            let Some(pull @ Pull { step, dense, evaluation, lookups }) = pull else { continue };
-            let ids = lookups.iter().map(|lookup| &lookup.ids[span(lookup, range)]);
-            request.chunks.extend(ids.clone().map(|ids| Chunk::of_ids(ids.to_vec())));
-            let rows = ids.map(|ids| ids.len() as u32).collect();
-            // An evaluation scores the weights that would be exported.
-            let bf16 = self.precision == Precision::Bf16 && !evaluation;
-            request.header.pull =
-                Some(exchange_request::Pull { step, dense, evaluation, rows, bf16 });
-            request.reply_values = self.reply_values(range, pull);
+            if let Some(pull) = pull {
+                self.add_pull(request, range, pull).ticket =
+                    early.map_or(0, |own| own.ticket(server));
+            }
         }
         requests
+    }
+
+    /// Begins an early pull for a minibatch of `step`, unless it has no rows. It has a request for each server.
+    pub fn early_requests(
+        &self,
+        step: u64,
+        lookups: &[Lookup],
+    ) -> Option<(EarlyPull, Vec<ServerRequest>)> {
+        let pull = Pull { step, dense: false, evaluation: false, lookups };
+        let request = |(source, range): &(Destination, ShardRange)| {
+            let mut request = ServerRequest::new(*source, self.generation);
+            self.add_pull(&mut request, range, pull).early = true;
+            request
+        };
+        let has_rows = lookups.iter().any(|lookup| !lookup.ids.is_empty());
+        has_rows
+            .then(|| (EarlyPull::new(step, lookups), self.sources.iter().map(request).collect()))
+    }
+
+    fn add_pull<'r>(
+        &self,
+        request: &'r mut ServerRequest,
+        range: &ShardRange,
+        pull @ Pull { step, dense, evaluation, lookups }: Pull,
+    ) -> &'r mut exchange_request::Pull {
+        let ids = lookups.iter().map(|lookup| &lookup.ids[span(lookup, range)]);
+        request.pulled_ids.extend(ids.clone().map(|ids| Chunk::of_ids(ids.to_vec())));
+        request.reply_values = self.reply_values(range, pull);
+        // An evaluation scores the weights that would be exported.
+        let precision = if evaluation { WirePrecision::Float32 } else { self.precision };
+        request.header.pull.insert(exchange_request::Pull {
+            step,
+            dense,
+            evaluation,
+            rows: ids.map(|ids| ids.len() as u32).collect(),
+            precision: precision.to_wire(),
+            early: false,
+            ticket: 0,
+            kept: if dense && self.holds_kept && self.has_trained {
+                self.kept.clone()
+            } else {
+                Vec::new()
+            },
+        })
     }
 
     /// Gives `engine` the weights in the `replies` to `pull`.
@@ -187,34 +179,60 @@ impl<'a> Router<'a> {
         mut replies: Vec<Reply>,
         engine: &mut dyn Engine,
     ) -> Result<()> {
-        let tables = row_ranges(pull.lookups, &self.spec.tables);
-        for (id, ((source, range), Reply { header, values })) in
-            self.sources.iter().zip(&mut replies).enumerate()
-        {
-            let (found, expected) = (values.count(), self.reply_values(range, pull));
-            if found != expected {
+        let (tables, mut early) = (row_ranges(pull.lookups, &self.spec.tables), self.early.take());
+        for (id, ((source, range), reply)) in self.sources.iter().zip(&mut replies).enumerate() {
+            let is_late = !reply.header.sent_rows.is_empty();
+            let dense = self.spec.runs_without(&reply.header.unchanged, &range.dense);
+            let left_out = range.dense.len() - dense.iter().map(Range::len).sum::<usize>();
+            let (found, expected) =
+                (reply.values.count() + left_out, self.reply_values(range, pull));
+            if found != expected && !is_late {
                 return Err(Error::failed(format!("ps {id} sent {found} values, not {expected}")));
             }
             if pull.dense {
-                values.take(&mut engine.dense_mut()[range.dense.clone()]);
+                dense.into_iter().for_each(|run| reply.values.take(engine.dense_part_mut(run)));
                 match source {
-                    Destination::OwnCopy => self.versions.fill(header.version),
-                    Destination::Holder(_) => self.versions[id] = header.version,
+                    Destination::OwnCopy => self.basis.versions.fill(reply.header.version),
+                    Destination::Holder(_) => self.basis.versions[id] = reply.header.version,
                 }
             }
             let rows = engine.rows_mut(tables.last().map_or(0, |last| last.end))?;
-            for ((lookup, table), place) in pull.lookups.iter().zip(&self.spec.tables).zip(&tables)
-            {
-                let own = span(lookup, range);
-                values
-                    .take(&mut rows[place.start..][own.start * table.width..own.end * table.width]);
+            let targets = self.targets(pull.lookups, &tables, range);
+            if is_late {
+                let first = early.as_mut().and_then(|early| early.take_reply(id));
+                let first =
+                    first.ok_or_else(|| Error::failed("it left out rows that it never sent"));
+                let merged = first.and_then(|first| early::merge(first, reply, &targets, rows));
+                merged.map_err(|error| error.within(format!("ps {id}")))?;
+            } else {
+                targets.into_iter().for_each(|(target, _)| reply.values.take(&mut rows[target]));
             }
-            self.rate_scale = header.rate_scale;
+            (self.basis.tickets[id], self.rate_scale) =
+                (reply.header.ticket, reply.header.rate_scale);
         }
+        // An evaluation gives no update, so nothing would tell of a write to a buffer.
+        self.holds_kept = (self.holds_kept || pull.dense) && !pull.evaluation;
         if pull.evaluation {
             self.stored = self.join_stored(pull.lookups, &replies)?;
         }
         Ok(())
+    }
+
+    /// Where the rows of the shard with `range` go, when each table's lie at its place in `tables`.
+    fn targets(
+        &self,
+        lookups: &[Lookup],
+        tables: &[Range<usize>],
+        range: &ShardRange,
+    ) -> Vec<Target> {
+        let target = |((lookup, place), table): ((_, &Range<usize>), &Table)| {
+            let own = span(lookup, range);
+            (
+                place.start + own.start * table.width..place.start + own.end * table.width,
+                table.width,
+            )
+        };
+        lookups.iter().zip(tables).zip(&self.spec.tables).map(target).collect()
     }
 
     /// Each server has answered for its run of each table's ids.
@@ -249,7 +267,7 @@ pub fn pull_replies(replies: &[Reply]) -> Vec<PullReply> {
         Outcome::Done if header.applied => PullReply::AlreadyApplied,
         Outcome::Done => PullReply::Values,
         Outcome::Past => PullReply::Past(header.version),
-        Outcome::NotYet | Outcome::Unspecified => PullReply::NotYet,
+        Outcome::NotYet | Outcome::UnknownTicket | Outcome::Unspecified => PullReply::NotYet,
     };
     replies.iter().map(meaning).collect()
 }

@@ -2,26 +2,27 @@
 
 use std::time::{Duration, Instant};
 
-use gradhive_control::{Exchange, Next, Pulled, Work, WorkerProtocol};
+use gradhive_control::{Exchange, Next, Pulled, Work};
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, LeaseId, MinibatchId, Placement, Plan, Result, Task};
+use gradhive_core::{Error, MinibatchId, Placement, Plan, Result, Task};
 use gradhive_data::JobData;
 use gradhive_model::engine::Engine;
+use gradhive_model::lookup::row_ranges;
 use gradhive_model::metrics::MetricState;
 use gradhive_model::spec::ModelSpec;
 use gradhive_ps::Replica;
-use gradhive_rpc::{CallError, Reply};
+use gradhive_rpc::Reply;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
 use crate::access::{Halt, ServerAccess};
 use crate::control::{Control, Score, TaskResult};
 use crate::evaluator::Evaluator;
-use crate::feed::{Feed, Prepared};
+use crate::feed::{Feed, Prepared, Preparer};
 use crate::framework::{self, Framework};
 use crate::link::Link;
-use crate::reuse::DenseReuse;
-use crate::router::{Pull, Push, Router, pull_replies};
+use crate::router::{Pull, pull_replies};
+use crate::session::Session;
 use crate::stopwatch::{Phase, ServerTimes, Stopwatch};
 use crate::{compare, gradient};
 
@@ -36,26 +37,14 @@ pub(crate) struct Trainer<'a> {
     data: &'a JobData,
     /// The latest epoch that the engine has pulled weights for, if any.
     reached_epoch: Option<u64>,
+    /// Whether the weights that the engine has last been given are on its device already.
+    is_uploaded: bool,
     feed: Feed,
     evaluator: Evaluator<'a>,
     watch: Stopwatch,
     /// Driven by this thread, so that a call needs no hand-over, unless the job prefetches.
     runtime: &'a Runtime,
     control: &'a Control,
-}
-
-/// What a worker holds in one generation, and drops at the next.
-struct Session<'a> {
-    protocol: WorkerProtocol,
-    router: Router<'a>,
-    link: Link,
-    reuse: DenseReuse,
-    /// The minibatch whose weights the engine has.
-    pulled: Option<Prepared>,
-    /// The gradient that was computed last, until it is sent.
-    unsent: Option<Push>,
-    /// What each lease that is not training has given so far.
-    results: Vec<(LeaseId, TaskResult)>,
 }
 
 impl<'a> Trainer<'a> {
@@ -69,11 +58,12 @@ impl<'a> Trainer<'a> {
             settings,
             plan: data.plan(),
             spec,
-            feed: Feed::start(data, spec.tables.clone(), engine.transform(), settings.seed),
+            feed: Feed::start(Preparer::new(data, (spec, &*engine), settings.seed)),
             engine,
             framework,
             data,
             reached_epoch: None,
+            is_uploaded: false,
             evaluator: Evaluator::new(spec, data),
             watch: Stopwatch::new(Instant::now()),
             runtime,
@@ -118,6 +108,9 @@ impl<'a> Trainer<'a> {
                         .ok_or(Halt::Call(error))?;
                     session = None;
                 }
+                Err(Halt::Fault(error)) if !self.engine.has_sound_device() => {
+                    return Err(Halt::Device(error.within("its GPU has failed")));
+                }
                 Err(fault) => return Err(fault),
             }
         }
@@ -131,15 +124,8 @@ impl<'a> Trainer<'a> {
         self.control.enter(placement.generation);
         self.watch.discard(Instant::now());
         let servers = access.connect_to_push(placement)?;
-        Ok(Session {
-            protocol: WorkerProtocol::new(self.plan, self.settings),
-            router: Router::new(placement, self.spec, self.settings.wire_precision),
-            link: Link::new(servers, replica.cloned(), self.control.link_status()),
-            reuse: DenseReuse::new(self.settings, self.spec),
-            pulled: None,
-            unsent: None,
-            results: Vec::new(),
-        })
+        let link = Link::new(servers, replica.cloned(), self.control.link_status());
+        Ok(Session::new((self.settings, self.plan, self.spec), placement, link))
     }
 
     /// Does what the protocol asks for next. False if that is to wait.
@@ -158,7 +144,7 @@ impl<'a> Trainer<'a> {
             }
         }
         for lease in session.protocol.take_finished() {
-            self.control.report_done(lease, take_result(session, lease));
+            self.control.report_done(lease, session.take_result(lease));
         }
         self.control.note_progress();
         Ok(true)
@@ -177,6 +163,7 @@ impl<'a> Trainer<'a> {
             self.engine = framework::build(self.framework, self.settings, self.data)?.0;
             session.reuse.invalidate();
             session.protocol.discard_weights();
+            session.router.discard_weights();
         }
         Ok(())
     }
@@ -184,15 +171,17 @@ impl<'a> Trainer<'a> {
     fn exchange(&mut self, session: &mut Session, exchange: &Exchange) -> Result<(), Halt> {
         let prepared = self.read_for(session, exchange, 0)?;
         let pull = self.pull_for(session, exchange, prepared.as_ref());
-        let replies = send(session, exchange, pull);
-        let replies = self.call(async {
+        // There is none if its minibatch has yet to be read, since waiting for that would hold up this one.
+        let next = exchange.early_pull.and_then(|work| Some((work, self.feed.peek(work)?)));
+        let sending = session.send(exchange, pull, next);
+        let ended = self.call(async {
             tokio::select! {
                 biased;
-                replies = replies => replies.map(Some),
+                sent = sending => sent.map(Some),
                 () = self.control.assignment_changes(), if exchange.may_be_dropped() => Ok(None),
             }
         })?;
-        let Some(replies) = replies else {
+        let Some(sent) = ended else {
             self.lap(Phase::Wait);
             exchange
                 .pull
@@ -201,6 +190,7 @@ impl<'a> Trainer<'a> {
                 .for_each(|(work, own)| self.feed.put_back(work, own));
             return Ok(());
         };
+        let replies = session.replies_of(sent);
         let phase = if pull.is_some() { Phase::Pull } else { Phase::Push };
         self.watch.lap_exchange(server_times(&replies), phase, Instant::now());
         let pulled = self.receive(session, exchange, pull, replies)?;
@@ -255,13 +245,15 @@ impl<'a> Trainer<'a> {
     ) -> Result<Pulled> {
         let pulled = session.protocol.exchanged(exchange, &pull_replies(&replies));
         let Some(pull) = pull.filter(|_| pulled == Pulled::Weights) else { return Ok(pulled) };
+        let rows = row_ranges(pull.lookups, &self.spec.tables).last().map_or(0, |last| last.end);
+        session.payoff.note(&replies, rows);
+        self.is_uploaded = false;
         session.router.unpack(pull, replies, &mut *self.engine)?;
         if pull.evaluation {
             session.reuse.invalidate();
         } else if pull.dense {
             session.reuse.pulled(&mut *self.engine);
         }
-        self.engine.upload()?;
         self.lap(Phase::Pull);
         Ok(pulled)
     }
@@ -291,11 +283,11 @@ impl<'a> Trainer<'a> {
         let result = match work {
             Work::Train { step, lane, minibatch, .. } => {
                 let prepared = pulled();
-                return self.train(session, (step, lane, minibatch), &prepared, overlap);
+                return self.train(session, (step, lane, minibatch), prepared, overlap);
             }
             Work::Evaluate { lease, version, epochs, minibatch, .. } => {
                 let prepared = pulled();
-                let mut score = match take_result(session, lease) {
+                let mut score = match session.take_result(lease) {
                     TaskResult::Score(score) => score,
                     _ => Box::default(),
                 };
@@ -338,12 +330,12 @@ impl<'a> Trainer<'a> {
         &mut self,
         session: &mut Session,
         (step, lane, minibatch): (u64, u32, MinibatchId),
-        prepared: &Prepared,
+        prepared: Prepared,
         overlap: Option<Exchange>,
     ) -> Result<(), Halt> {
-        let placed = |e: Error| e.within(format!("step {} (minibatch {minibatch})", step + 1));
+        let placed = move |e: Error| e.within(format!("step {} (minibatch {minibatch})", step + 1));
         let inputs = prepared.inputs((self.settings.seed, minibatch), self.plan.epoch_of(step));
-        let versions = session.router.versions.clone();
+        let basis = session.router.basis.clone();
         let rate_factor = session.router.rate_scale * self.spec.schedule.factor(step, &self.plan);
         session.reuse.used();
         let launch = |this: &mut Self| {
@@ -357,13 +349,24 @@ impl<'a> Trainer<'a> {
         };
         let mut update = pending().map_err(placed)?;
         self.lap(Phase::Compute);
-        gradient::check_update(&update, self.spec).map_err(placed)?;
-        if let Some(limit) = self.settings.clip_norm {
-            gradient::clip(&mut update, self.spec, limit);
-        }
-        session.reuse.follow(&mut *self.engine, &update, rate_factor);
-        let contents = (prepared.batch.records(), &prepared.lookups[..]);
-        session.unsent = Some(session.router.pack((step, lane), &versions, contents, &update));
+        session.router.note_update(&update);
+        let (packer, clip_norm) = (session.packer.clone(), self.settings.clip_norm);
+        let finish = move || {
+            gradient::check_update(&update, &packer.spec).map_err(placed)?;
+            clip_norm
+                .into_iter()
+                .for_each(|limit| gradient::clip(&mut update, &packer.spec, limit));
+            let contents = (prepared.batch.records(), &prepared.lookups[..]);
+            Result::<_>::Ok((packer.pack((step, lane), &basis, contents, &update), update))
+        };
+        session.unsent = Some(if self.settings.prefetch {
+            // The thread that sends it does this too, while the next minibatch is computed.
+            Box::new(move || Ok(finish()?.0))
+        } else {
+            let (push, update) = finish()?;
+            session.reuse.follow(&mut *self.engine, &update, rate_factor);
+            Box::new(move || Ok(push))
+        });
         self.lap(Phase::Push);
         let (totals, own_time) = self.watch.end_minibatch();
         self.control.note_minibatch(totals, own_time);
@@ -381,16 +384,25 @@ impl<'a> Trainer<'a> {
         let pull = self.pull_for(session, exchange, prepared.as_ref());
         // Dropping it cancels the calls.
         let mut background = JoinSet::new();
-        background.spawn_on(send(session, exchange, pull), self.runtime.handle());
+        background.spawn_on(session.send(exchange, pull, None), self.runtime.handle());
         let computed = compute(self)?;
-        let replies = self.call(async {
+        if !self.is_uploaded {
+            // A GPU may still be copying from the memory that the pull will land in.
+            self.engine.wait_for_device()?;
+        }
+        let sent = self.call(async {
             let joined = background.join_next().await.expect("one task was started");
             joined.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
         })?;
+        let replies = session.replies_of(sent);
         // The push was applied first, so during compute.
         let times = ServerTimes { push: Duration::ZERO, ..server_times(&replies) };
         self.watch.lap_exchange(times, Phase::Pull, Instant::now());
         let pulled = self.receive(session, exchange, pull, replies)?;
+        if let Some(next) = prepared.as_ref().filter(|_| pulled == Pulled::Weights) {
+            self.engine.upload_ahead(next.inputs((0, MinibatchId(0)), 0))?;
+            self.is_uploaded = true;
+        }
         self.keep(session, exchange, prepared, pulled);
         Ok(computed)
     }
@@ -404,7 +416,7 @@ impl<'a> Trainer<'a> {
         Ok(TaskResult::Score(Score { metrics, outputs: Vec::new() }.into()))
     }
 
-    fn call<T>(&self, calls: impl Future<Output = Result<T, CallError>>) -> Result<T, Halt> {
+    fn call<T>(&self, calls: impl Future<Output = Result<T, Halt>>) -> Result<T, Halt> {
         call(self.runtime, self.control, calls)
     }
 
@@ -421,30 +433,16 @@ impl<'a> Trainer<'a> {
 fn call<T>(
     runtime: &Runtime,
     control: &Control,
-    calls: impl Future<Output = Result<T, CallError>>,
+    calls: impl Future<Output = Result<T, impl Into<Halt>>>,
 ) -> Result<T, Halt> {
     let either = async {
         tokio::select! {
             biased;
-            answer = calls => answer.map_err(Halt::Call),
+            answer = calls => answer.map_err(Into::into),
             () = control.generation_ends() => Err(Halt::Superseded),
         }
     };
     control.waiting(|| runtime.block_on(either))
-}
-
-fn send(
-    session: &mut Session,
-    exchange: &Exchange,
-    pull: Option<Pull>,
-) -> impl Future<Output = Result<Vec<Reply>, CallError>> + use<> {
-    let push = session.unsent.take_if(|_| exchange.pushes);
-    session.link.send(session.router.requests(push, &exchange.confirmations, pull))
-}
-
-fn take_result(session: &mut Session, lease: LeaseId) -> TaskResult {
-    let place = session.results.iter().position(|(own, _)| *own == lease);
-    place.map_or(TaskResult::None, |place| session.results.swap_remove(place).1)
 }
 
 fn server_times(replies: &[Reply]) -> ServerTimes {

@@ -25,6 +25,8 @@ class Base(nn.Module):
 
 
 class Everything(Base):
+    dropout = 0.1
+
     def __init__(self, setup, dim=16):
         super().__init__(setup, dim)
         setup.table("extra", 4, ["pair", "negatives"])
@@ -56,12 +58,40 @@ class Everything(Base):
         hidden = self.norm(self.second(self.first(self.frozen(self.inputs(cx))).relu()))
         if self.training:
             self.replaced = self.replaced + 1
-            hidden = nn.functional.dropout(hidden, 0.1) + 0.01 * (
+            hidden = nn.functional.dropout(hidden, self.dropout) + 0.01 * (
                 random.random() + np.random.rand()
             )
         extra = cx.embedding("pair").mul_(2) - cx.sequence("negatives").mean()
         self.calls += 1
         return self.scale * self.head(hidden) + 1 / self.calls + 0.1 * extra.sum(1, keepdim=True)
+
+
+class Undropped(Everything):
+    """A GPU draws other random numbers, so this one draws none there."""
+
+    dropout = 0.0
+
+    def __init__(self, setup, dim=16):
+        super().__init__(setup, dim)
+        self.backbone = nn.Parameter(torch.rand(1000, 1000), requires_grad=False)
+
+    def forward(self, batch, cx):
+        _, pairs = cx.factorization("embedding")
+        return super().forward(batch, cx) + self.backbone[999, 999] * pairs
+
+
+class Lossy(Base):
+    def __init__(self, setup, fault, dim=16):
+        super().__init__(setup, dim)
+        self.fault = fault
+        self.register_buffer("count", torch.tensor(2**24 - 3))
+
+    def forward(self, batch, cx):
+        if self.fault == "clamp":
+            self.head.weight.data.clamp_(-0.01, 0.01)
+        else:
+            self.count += 1
+        return super().forward(batch, cx)
 
 
 class Compiled(Base):

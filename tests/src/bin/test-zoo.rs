@@ -55,7 +55,11 @@ fn visits(setup: &mut Setup) -> Result<Maximise> {
     setup.optimizer(COUNTER.parse()?);
     setup.table(zero_table("visits", "row_id")?);
     let steps = setup.vars().zeros("steps", &[8]);
-    maximise(setup, move |cx, _| Ok(cx.embedding("row_id")? + &steps))
+    maximise(setup, move |cx, _| {
+        // A look without gradients must not keep the row from getting one.
+        gradhive_torch::tch::no_grad(|| cx.embedding("row_id").map(drop))?;
+        Ok(cx.embedding("row_id")? + &steps)
+    })
 }
 
 /// `early` has a gradient in the first epoch only, and the table `idle` never has one.
@@ -93,6 +97,19 @@ fn large(setup: &mut Setup) -> Result<Maximise> {
         .to_kind(Kind::Float);
     let weights = setup.vars().var_copy("weights", &pattern);
     maximise(setup, move |_, _| Ok(&weights * &pattern))
+}
+
+/// A tensor of 4 MB that never changes, beside a buffer that does and a weight.
+fn frozen(setup: &mut Setup) -> Result<Maximise> {
+    let values = Vec::from_iter((0..1_000_000).map(|at| at as f32 / 1_000_003.0));
+    let table =
+        setup.vars().var_copy("backbone", &Tensor::from_slice(&values)).set_requires_grad(false);
+    let (calls, weight) =
+        (setup.vars().zeros_no_train("calls", &[1]), setup.vars().zeros("weight", &[1]));
+    maximise(setup, move |cx, _| {
+        let _ = calls.shallow_clone().f_add_scalar_(f64::from(cx.training()))?;
+        Ok(&weight * table.narrow(0, 999_000, 9))
+    })
 }
 
 fn wrong_shape(setup: &mut Setup) -> Result<Maximise> {
@@ -277,6 +294,7 @@ fn main() -> std::process::ExitCode {
         .with("part_time", part_time)
         .with("history", history)
         .with("large", large)
+        .with("frozen", frozen)
         .with("wrong_shape", wrong_shape)
         .with("infinite_gradient", infinite_gradient)
         .with("roots", roots)

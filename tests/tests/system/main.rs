@@ -17,6 +17,7 @@ mod examples;
 mod file_errors;
 mod findings;
 mod formats;
+mod gpu;
 mod help;
 mod holdout;
 mod layout;

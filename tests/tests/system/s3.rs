@@ -230,6 +230,21 @@ fn serve_carelessly(listener: std::net::TcpListener) {
 }
 
 #[test]
+fn a_server_writes_its_file_of_an_export_to_a_bucket() {
+    let Some(s3) = S3Server::start() else { return };
+    let (sandbox, flags) = (with_clicks(5000), crate::same_bits::LARGE_TABLE);
+    sandbox.train("local", flags);
+    sandbox
+        .run(&format!("{} gradhive train --job-dir s3://bucket/job {flags}", s3.variables()))
+        .expect(0, "");
+    let log = String::from_utf8(s3.get("job/logs/ps-0.log").unwrap()).unwrap();
+    assert!(log.contains("exported 5000 rows"), "{log}");
+    for (name, bytes) in sandbox.export_files("local") {
+        assert!(s3.get(&format!("job/model/{name}")) == Some(bytes), "{name}");
+    }
+}
+
+#[test]
 fn a_store_that_ignores_create_if_absent_is_refused() {
     let (sandbox, listener) =
         (with_clicks(100), std::net::TcpListener::bind("127.0.0.1:0").unwrap());

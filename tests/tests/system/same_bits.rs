@@ -2,7 +2,10 @@
 
 use gradhive_tests::{CLICKS, Sandbox, in_repo, with_clicks};
 
-use crate::NOISY;
+use crate::{NOISY, ZOO, with_zoo};
+
+/// Has 20 MB of rows, in a sandbox with 5,000 clicks.
+pub const LARGE_TABLE: &str = "--training-data train.csv --sparse-features row_id --model-def dnn --model-params dim=1000,hidden=[2] --num-epochs 1";
 
 #[track_caller]
 pub fn assert_same_on_any_cluster(sandbox: &Sandbox, flags: &str) {
@@ -35,6 +38,32 @@ fn so_is_a_model_with_dropout_batch_norm_clipping_and_a_plateau() {
     assert_same_on_any_cluster(&sandbox, &format!("{CLICKS} {NOISY} {flags}"));
     let variance = &sandbox.weights("job-1-1")["mlp.0.norm.running_var"];
     assert!(variance.iter().all(|&value| value != 1.0), "the statistics reach the export");
+}
+
+/// A mean of three equal values may differ from them, so it must not be pushed at all.
+#[test]
+fn a_frozen_tensor_stays_exactly_as_it_was() {
+    let sandbox = with_zoo(300);
+    sandbox.train("job", &format!("{ZOO} --model-def frozen --grads-to-wait 3 --num-ps-pods 3"));
+    let weights = sandbox.weights("job");
+    assert!(
+        weights["backbone"].iter().zip(0..).all(|(&value, at)| value == at as f32 / 1_000_003.0)
+    );
+    assert!(weights["weight"][0] > 0.0 && weights["calls"][0] > 1.0);
+}
+
+/// One server writes the table's file itself. Two have half of it each, so the master does.
+#[test]
+fn a_large_table_has_the_same_file_whoever_writes_it() {
+    let sandbox = with_clicks(5000);
+    let [by_server, by_master] = [1, 2].map(|servers| {
+        let job = format!("job-{servers}");
+        sandbox.train(&job, &format!("{LARGE_TABLE} --num-ps-pods {servers}"));
+        let log = std::fs::read_to_string(sandbox.path(&format!("{job}/logs/ps-0.log"))).unwrap();
+        assert_eq!(log.contains("exported 5000 rows"), servers == 1, "{log}");
+        sandbox.export_files(&job)
+    });
+    assert!(by_server == by_master);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use tonic::{Code, Status};
 
 const GENERATION: u64 = 5;
 
-/// Server 0 of 2 holds 2 dense values, and rows of width 1.
+/// The server holds 2 dense values, and rows of width 1.
 fn config() -> ShardConfig {
     let optimizer = "sgd(lr=1)".parse().ok();
     let table = Table::new("t", 1, ["f"])
@@ -27,7 +27,7 @@ fn config() -> ShardConfig {
     let plan = Plan::new(100, 1, 1, 1);
     ShardConfig {
         server: ServerId(0),
-        range: ShardRange::whole(4).split(2).remove(0),
+        range: ShardRange { dense: 0..2, partitions: 0..128 },
         spec,
         plan,
         seed: 0,

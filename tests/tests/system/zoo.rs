@@ -7,7 +7,7 @@ use crate::examples::show;
 
 /// `click` follows from the user and item together, and `again` from the item and the history.
 /// `radius` and `quarter` follow from the vector.
-fn rows(count: usize, seed: u64) -> String {
+pub fn rows(count: usize, seed: u64) -> String {
     let mut rng = Rng::new(seed, Purpose::Minibatch, &[]);
     let mut row = |_| {
         let (user, item, x, y) =

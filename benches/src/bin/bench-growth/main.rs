@@ -13,7 +13,10 @@ use gradhive_harness::{Builder, Cluster, Launcher, Result, Role};
 use gradhive_storage::{Breakdown, JobFolder, Summary};
 
 const SERVERS: u32 = 2;
-const PARTS: [&str; 4] = ["data", "table", "dense", "crowd"];
+/// Of the jobs that fill a table: the new ids in a record, and the records in a minibatch.
+const IDS: u64 = 100;
+const MINIBATCH: u64 = 50;
+const PARTS: [&str; 5] = ["data", "table", "export", "dense", "crowd"];
 
 /// Runs a job to its end. Gives its summary, and in words each role's greatest peak of memory.
 fn complete(job: Builder, workers: u32) -> Result<(Summary, String)> {
@@ -72,13 +75,15 @@ fn data(job_file: &str, rows: &str, copies: usize) -> Result<()> {
 }
 
 /// Every step creates all of its rows. The job is synchronous, so a pause of one server stops it.
-fn table(rows: u64) -> Result<()> {
-    const IDS: u64 = 100;
-    const MINIBATCH: u64 = 50;
+fn table((rows, optimizer): (u64, &str)) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     // With records to spare, so that no checkpoint begins.
     let (job, clock) = clocked_job(scratch.path(), 2 * rows / IDS, IDS)?;
-    let flags = ["--min-workers=2".to_owned(), format!("--minibatch-size={MINIBATCH}")];
+    let flags = [
+        "--min-workers=2".to_owned(),
+        format!("--minibatch-size={MINIBATCH}"),
+        format!("--optimizer={optimizer}"),
+    ];
     let cluster = job.args(flags).workers(2).servers(SERVERS).start()?;
     let (first, start) = (cluster.wait_for_version(1)?, now());
     cluster.wait_until("the table is full", |status| status.records_trained * IDS >= rows)?;
@@ -91,12 +96,28 @@ fn table(rows: u64) -> Result<()> {
         |server| memory_bytes(cluster.pid(Role::Server(server)).ok_or("no server")?, "VmHWM:");
     let (bytes, gaps) = ((0..SERVERS).map(peak).sum::<Result<f64>>()?, gaps(&clock, (start, end))?);
     println!(
-        "table of {} rows: {:.1} bytes a row, {:.2} M new rows/s, longest pause {:.0} ms",
+        "table of {} rows with {optimizer}: {:.1} bytes a row, {:.2} M new rows/s, longest pause {:.0} ms",
         records * IDS,
         bytes / (records * IDS) as f64,
         ((records - first.records_trained) * IDS) as f64 / (end - start) / 1e6,
         1e3 * gaps[gaps.len() - 1],
     );
+    Ok(())
+}
+
+/// An export begins by making its folder, and ends by writing `model.json` there.
+fn export(rows: u64) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let flags = [format!("--minibatch-size={MINIBATCH}"), "--num-epochs=1".to_owned()];
+    let job = clocked_job(scratch.path(), rows / IDS, IDS)?.0.args(flags);
+    let cluster = job.workers(2).servers(SERVERS).start()?;
+    while !cluster.has_ended() {
+        sleep(Duration::from_millis(100));
+    }
+    let model = cluster.job_dir().join("model");
+    let written = fs::metadata(model.join("model.json")).map_err(|_| cluster.logs())?;
+    let took = written.modified()?.duration_since(fs::metadata(&model)?.created()?)?;
+    println!("export of {rows} rows: {:.2} s", took.as_secs_f64());
     Ok(())
 }
 
@@ -129,7 +150,12 @@ fn main() -> Result<()> {
     };
     parts.into_iter().try_for_each(|part| match part {
         "data" => [1, 10].into_iter().try_for_each(|copies| data(job_file, rows, copies)),
-        "table" => [5_000_000, 50_000_000].into_iter().try_for_each(table),
+        "table" => {
+            [(5_000_000, "adagrad"), (50_000_000, "adagrad"), (50_000_000, "rowwise_adagrad")]
+                .into_iter()
+                .try_for_each(table)
+        }
+        "export" => export(20_000_000),
         "dense" => [10, 100].into_iter().try_for_each(dense),
         "crowd" => [true, false].into_iter().try_for_each(crowd::measure),
         _ => Err(format!("there is no part called {part:?}; choose from {PARTS:?}").into()),

@@ -104,7 +104,7 @@ impl Coordinator {
             return Err(Refusal::Invalid(error));
         }
         self.job.admission.admit(&applicant)?;
-        let Applicant { identity, addr, pid, replica_addr, .. } = applicant;
+        let Applicant { identity, addr, pid, replica_addr, processor, .. } = applicant;
         let replica =
             replica_addr.map(|addr| Instance { addr, incarnation: identity.incarnation, pid });
         let now = self.job.now();
@@ -117,6 +117,7 @@ impl Coordinator {
         self.record_losses();
         self.job.reconciler.note_joined(Role::Worker(identity.id.0));
         tracing::info!("worker {} joined", identity.id);
+        super::processors::note(&mut self.job, identity.id, processor);
         Ok(())
     }
 

@@ -20,6 +20,7 @@ mod loading;
 mod meter;
 mod phase;
 mod position;
+mod processors;
 mod recovery;
 mod reload;
 mod reports;

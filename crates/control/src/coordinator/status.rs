@@ -216,6 +216,7 @@ impl Coordinator {
             samples_per_s: progress.samples_per_s,
             recoveries: job.journal.recoveries.clone(),
             startup_s: job.journal.startup_s,
+            processors: job.journal.processors.iter().cloned().collect(),
             ..job.summary.clone()
         }
     }

@@ -23,6 +23,9 @@ pub struct Exchange {
     pub confirmations: Vec<(u32, u64)>,
     /// Pull the weights that this work needs.
     pub pull: Option<Work>,
+    /// Also ask for those rows of the work after it which its own step won't change. They arrive during
+    /// compute, and nothing depends on whether they do.
+    pub early_pull: Option<Work>,
 }
 
 impl Exchange {
@@ -80,6 +83,7 @@ pub struct WorkerProtocol {
     agenda: Agenda,
     is_async: bool,
     prefetches: bool,
+    pulls_early: bool,
     /// The work that the model has the weights for.
     pulled: Option<Work>,
     /// The lease of a gradient that has been computed and is not yet on every server.
@@ -95,6 +99,7 @@ impl WorkerProtocol {
             agenda: Agenda::new(plan),
             is_async: settings.use_async,
             prefetches: settings.prefetch,
+            pulls_early: !settings.use_async && settings.sync_version_tolerance == 0,
             pulled: None,
             unsent: None,
             finished: Vec::new(),
@@ -130,13 +135,19 @@ impl WorkerProtocol {
     pub fn next(&self) -> Next {
         let pushes = self.unsent.is_some();
         if pushes && !self.is_async {
-            return Next::Exchange(Exchange { pushes, confirmations: Vec::new(), pull: None });
+            return Next::Exchange(Exchange {
+                pushes,
+                confirmations: Vec::new(),
+                pull: None,
+                early_pull: None,
+            });
         }
         let mut upcoming = self.agenda.upcoming();
         match upcoming.next() {
             Some(work @ Work::Train { .. }) if self.pulled == Some(work) && self.prefetches => {
                 let pull = upcoming.next().filter(|next| matches!(next, Work::Train { .. }));
-                let overlap = Exchange { pushes, confirmations: Vec::new(), pull };
+                let overlap =
+                    Exchange { pushes, confirmations: Vec::new(), pull, early_pull: None };
                 Next::Compute { work, overlap: Some(overlap) }
             }
             Some(work) if self.pulled == Some(work) || !work.needs_weights() => {
@@ -148,7 +159,10 @@ impl WorkerProtocol {
                 if !pushes && confirmations.is_empty() && pull.is_none() {
                     return Next::Wait;
                 }
-                Next::Exchange(Exchange { pushes, confirmations, pull })
+                let trains = |work: &Work| matches!(work, Work::Train { .. });
+                let first = pull.filter(|work| self.pulls_early && trains(work));
+                let early_pull = first.and(upcoming.next()).filter(trains);
+                Next::Exchange(Exchange { pushes, confirmations, pull, early_pull })
             }
         }
     }

@@ -158,7 +158,7 @@ settings! {
         allow_changed_code: bool, flag(bool, value_name = "BOOL");
         /// One of the model's named losses [default: its `loss`]
         loss: Option<String>, flag(String, value_name = "NAME");
-        /// sgd, adam, adamw, amsgrad, adagrad, rmsprop or ftrl, as name or name(key=value,…)
+        /// sgd, adam, adamw, amsgrad, adagrad, rowwise_adagrad, rmsprop or ftrl, as name or name(key=value,…)
         optimizer: Option<Optimizer>, flag(Optimizer, value_name = "NAME");
         /// The rate of every optimizer [default: the optimizer's]
         learning_rate: Option<f64>, flag(f64, value_name = "RATE");
@@ -232,8 +232,8 @@ settings! {
         distribution_strategy: Strategy, flag(Strategy, value_name = "NAME");
         /// Who starts the servers and workers [default: local; none for gradhive-master]
         launcher: Option<Launcher>, flag(Launcher, value_name = "NAME");
-        /// bf16 halves the traffic of weights and gradients in training [default: float32]
-        wire_precision: Precision, flag(Precision, value_name = "TYPE");
+        /// bf16 halves the traffic of weights and gradients in training, and int8 nearly quarters it [default: float32]
+        wire_precision: WirePrecision, flag(WirePrecision, value_name = "TYPE");
         /// Relaunch a process this many times between one checkpoint and the next [default: 10]
         max_relaunches: u32 = 10, flag(u32, value_name = "N");
     }

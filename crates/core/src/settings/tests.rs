@@ -85,16 +85,3 @@ fn contradictions_name_the_flag() {
         assert!(settings.check().unwrap_err().message.starts_with(flag), "{args}");
     }
 }
-
-#[test]
-fn workers_spread_over_the_gpus_and_only_auto_falls_back() {
-    let pick = |device: Device, worker, gpus: usize| {
-        device.pick(crate::WorkerId(worker), || Some(gpus).filter(|&n| n > 0).ok_or("none".into()))
-    };
-    assert_eq!(pick(Device::Auto, 3, 2), Ok(Some(1)));
-    assert_eq!(pick(Device::Cuda(None), 2, 2), Ok(Some(0)));
-    assert_eq!(pick(Device::Cuda(Some(1)), 0, 2), Ok(Some(1)));
-    assert_eq!(pick(Device::Auto, 0, 0), Ok(None));
-    assert!(pick(Device::Cuda(None), 0, 0).is_err());
-    assert!(pick(Device::Cuda(Some(2)), 0, 2).is_err());
-}

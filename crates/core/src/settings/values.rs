@@ -60,7 +60,12 @@ choice! {
     }
 }
 choice! {
-    /// `--wire-precision` and `--compute-precision`.
+    /// `--wire-precision`.
+    #[derive(Default)]
+    WirePrecision { #[default] Float32, #[serde(alias = "bfloat16")] #[value(alias = "bfloat16")] Bf16, Int8 }
+}
+choice! {
+    /// `--compute-precision`.
     #[derive(Default)]
     Precision { #[default] Float32, #[serde(alias = "bfloat16")] #[value(alias = "bfloat16")] Bf16 }
 }
@@ -102,31 +107,8 @@ pub enum Device {
     Auto,
     /// The CPU.
     Cpu,
-    /// This GPU, or one chosen by the worker's id.
+    /// This GPU, or the one with the fewest workers.
     Cuda(Option<usize>),
-}
-
-impl Device {
-    /// The GPU for `worker`, or `None` for the CPU. `gpus` counts at least one, or says why there is none.
-    pub fn pick(
-        self,
-        worker: crate::WorkerId,
-        gpus: impl FnOnce() -> Result<usize, String>,
-    ) -> Result<Option<usize>> {
-        if self == Self::Cpu {
-            return Ok(None);
-        }
-        let refuse = |why: String| Err(Error::input(format!("--device {self}: {why}")));
-        match (self, gpus()) {
-            (Self::Auto, Err(_)) => Ok(None),
-            (_, Err(why)) => refuse(format!("{why}; use --device cpu, or a machine with a GPU")),
-            (Self::Cuda(Some(index)), Ok(count)) if index >= count => {
-                refuse(format!("this machine has {count} CUDA devices, numbered from 0"))
-            }
-            (Self::Cuda(Some(index)), Ok(_)) => Ok(Some(index)),
-            (_, Ok(count)) => Ok(Some(worker.0 as usize % count)),
-        }
-    }
 }
 
 impl FromStr for Device {

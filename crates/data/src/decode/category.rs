@@ -113,28 +113,56 @@ impl Source {
         })
     }
 
-    /// Whether each column that it reads passes `test`.
-    pub(super) fn reads_only(&self, test: &impl Fn(usize) -> bool) -> bool {
+    /// Adds each column that it reads.
+    pub(super) fn add_columns(&self, all: &mut Vec<usize>) {
         match &self.kind {
-            Kind::Cross(parts) => parts.iter().all(|part| part.reads_only(test)),
-            Kind::List { weights: Some((weights, _)), .. } => test(self.column) && test(*weights),
-            _ => test(self.column),
+            Kind::Cross(parts) => parts.iter().for_each(|part| part.add_columns(all)),
+            Kind::List { weights: Some((weights, _)), .. } => all.extend([self.column, *weights]),
+            _ => all.push(self.column),
         }
+    }
+
+    /// Whether each of those passes `test`.
+    pub(super) fn reads_only(&self, test: &impl Fn(usize) -> bool) -> bool {
+        let mut columns = Vec::new();
+        self.add_columns(&mut columns);
+        columns.into_iter().all(test)
+    }
+
+    /// Its column, if its id is [`Self::id_of`] that column's value.
+    pub(super) fn plain_column(&self) -> Option<usize> {
+        matches!(self.kind, Kind::Single).then_some(self.column)
     }
 
     /// The id of a feature that has one for each record.
     #[inline(always)]
-    fn id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {
+    pub(super) fn id(&self, row: &Row, scratch: &mut Vec<u8>) -> Result<u64, String> {
         match (&self.kind, row.untyped(self.column)) {
             (Kind::Single, Some(text)) if self.speller.is_canonical(text) => {
                 Ok(self.namespace.id(Some(text)))
             }
             (Kind::Single, Some([])) => Ok(self.namespace.id(None)),
-            (Kind::Single, None) => match row.typed_text(self.column) {
-                Some(text) if self.speller.is_canonical(text) => Ok(self.namespace.id(Some(text))),
-                _ => self.made_id(row, scratch),
-            },
+            (Kind::Single, None) => self.id_of(row.value(self.column), scratch),
             _ => self.made_id(row, scratch),
+        }
+    }
+
+    /// What hashes a whole number of 0 or more, if such a number's digits are its spelling here.
+    pub(super) fn namespace_of_digits(&self) -> Option<Namespace> {
+        self.speller.keeps_digits().then_some(self.namespace)
+    }
+
+    /// Most strings and whole numbers need no respelling, and are hashed as they are.
+    #[inline(always)]
+    pub(super) fn id_of(&self, value: Value, scratch: &mut Vec<u8>) -> Result<u64, String> {
+        match value {
+            Value::Text(text) if self.speller.is_canonical(text) => {
+                Ok(self.namespace.id(Some(text)))
+            }
+            Value::Numeral(text) if is_digits(text) && self.speller.is_canonical(text) => {
+                Ok(self.namespace.id(Some(text)))
+            }
+            _ => self.hash(value, scratch),
         }
     }
 
@@ -256,6 +284,13 @@ impl Source {
             "{name} has {ids} ids, over the limit of {MAX_LIST_IDS}; give its lists a `max_length`"
         ))
     }
+}
+
+/// Whether a plain number, which has no sign or point, has no exponent either.
+#[inline(always)]
+fn is_digits(text: &[u8]) -> bool {
+    // Of all that can be in a number, only letters have this bit. With no early exit it takes no branches.
+    text.iter().fold(0, |bits, byte| bits | byte) & 0x40 == 0
 }
 
 fn has_colon(value: Value) -> bool {

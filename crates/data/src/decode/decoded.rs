@@ -1,5 +1,6 @@
 //! Decoded records, laid out so that a minibatch can be taken from them in any order.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use gradhive_model::prefetch::prefetch;
@@ -38,6 +39,23 @@ impl Decoded {
     /// All the records, in order.
     pub(crate) fn all(&self, schema: &Arc<Schema>) -> Columns {
         self.select(schema, &Vec::from_iter(0..self.records() as u32)).into_columns()
+    }
+
+    /// Adds the `records` of `other`.
+    pub(crate) fn extend_from(&mut self, schema: &Schema, other: &Self, records: Range<usize>) {
+        let width = schema.sparse.len() - other.rest.sparse.len();
+        self.singles.extend_from_slice(&other.singles[records.start * width..records.end * width]);
+        if records.len() == other.records() {
+            return self.rest.append(&other.rest);
+        }
+        let records = Vec::from_iter(records.start as u32..records.end as u32);
+        self.rest.append(&other.rest.select(schema, &records));
+    }
+
+    /// Makes room for so many more records, but for their lists. Growing by doubling would waste up to half.
+    pub(crate) fn reserve(&mut self, schema: &Schema, records: usize) {
+        self.singles.reserve_exact(records * (schema.sparse.len() - self.rest.sparse.len()));
+        self.rest.dense.reserve_exact(records * schema.dense_width());
     }
 
     /// Drops the records and keeps their memory.

@@ -8,6 +8,7 @@ use super::array::{self, Element};
 use super::number::Numbers;
 use crate::format::{DataFile, Row};
 use crate::needs::dense_column;
+use crate::value::Value;
 
 /// True for scalars and vectors, in which each number has a scale of its own. An image's pixels share one.
 pub(crate) fn is_scaled_per_element(feature: &DenseFeature) -> bool {
@@ -17,7 +18,7 @@ pub(crate) fn is_scaled_per_element(feature: &DenseFeature) -> bool {
 /// Where one file has a feature.
 #[derive(Debug)]
 pub(super) struct DenseSource {
-    column: usize,
+    pub column: usize,
     numbers: Numbers,
     /// How many of the values so far lay outside the range of the training data.
     pub out_of_range: u64,
@@ -92,11 +93,23 @@ impl DenseSource {
             return self.decode_array(feature, row, out);
         }
         let value = self.scalar(feature, row)?;
-        out.push(match feature.scalers.first() {
+        out.push(self.seen_as(feature, value));
+        Ok(())
+    }
+
+    /// What the model sees of a scalar feature whose cell is `value`.
+    #[inline(always)]
+    pub(super) fn of_value(&mut self, feature: &DenseFeature, value: Value) -> Result<f32, String> {
+        let number = self.numbers.read(value, dense_column(feature))?;
+        Ok(self.seen_as(feature, if feature.log { signed_log(number) } else { number }))
+    }
+
+    #[inline(always)]
+    fn seen_as(&mut self, feature: &DenseFeature, value: f64) -> f32 {
+        match feature.scalers.first() {
             Some(scaler) => self.scaled(value, scaler),
             None => standardised(value as f32, (feature.mean, feature.std)),
-        });
-        Ok(())
+        }
     }
 
     fn decode_array(

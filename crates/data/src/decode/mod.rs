@@ -1,6 +1,7 @@
 //! From a row's cells to a batch's columns, through the schema's transforms.
 
 pub(crate) mod array;
+mod by_column;
 mod category;
 mod decoded;
 mod dense;
@@ -17,7 +18,7 @@ use dense::DenseSource;
 pub(crate) use dense::is_scaled_per_element;
 use gradhive_core::{Result, quoted};
 use gradhive_model::Schema;
-use gradhive_model::values::Namespace;
+use gradhive_model::values::{Columns, Namespace};
 use number::{Numbers, in_column};
 use speller::Speller;
 
@@ -173,6 +174,17 @@ impl Decoder {
                 category::refill_ids(sources, row, &mut self.scratch, &mut singles[end..])?
             }
         }
+        self.decode_lists_and_labels(row, out, repeated)
+    }
+
+    /// With the weight and the group.
+    #[inline]
+    fn decode_lists_and_labels(
+        &mut self,
+        row: &Row,
+        out: &mut Columns,
+        repeated: Option<&Repeated>,
+    ) -> Result<(), String> {
         for (number, (source, ids)) in self.lists.iter().zip(&mut out.sparse).enumerate() {
             if repeated.is_some_and(|own| own.lists[number]) {
                 ids.repeat_last_list();

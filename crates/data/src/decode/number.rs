@@ -50,6 +50,10 @@ impl Numbers {
     pub(crate) fn read(self, value: Value, column: &str) -> Result<f64, String> {
         match value {
             Value::Single(number) if !number.is_infinite() => Ok(number.into()),
+            Value::Double(number) if !(number as f32).is_infinite() => Ok(number),
+            Value::Numeral(digits) => {
+                short_decimal(digits).map_or_else(|| self.read_any(value, column), Ok)
+            }
             _ => self.read_any(value, column),
         }
     }
@@ -109,7 +113,11 @@ impl Numbers {
     fn not_a_number(self, text: &[u8], column: &str) -> String {
         let is_number = |mark| plain_number(text, mark).is_some();
         let (shown, column) = (quoted(&String::from_utf8_lossy(text)), quoted(column));
+        let overflows = fast_float2::parse(text).is_ok_and(f64::is_infinite);
         let problem = match self.mark {
+            _ if overflows && text.iter().any(u8::is_ascii_digit) => {
+                "is not a finite float32; mend the row"
+            }
             Some(DecimalMark::Comma) if is_number(DecimalMark::Point) => {
                 "has a decimal point, but this file's numbers have decimal commas; write them all one way"
             }

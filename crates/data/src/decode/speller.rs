@@ -64,6 +64,11 @@ impl Speller {
             || (self.holds == Some(Holds::Booleans) && self.booleans.iter().any(|own| own == text))
     }
 
+    /// Whether any text of digits alone passes [`Self::is_canonical`].
+    pub(super) fn keeps_digits(&self) -> bool {
+        self.last_plain_initial >= b'9'
+    }
+
     /// Empty if the value is missing. An error ends a sentence about the column.
     pub(super) fn spell<'a>(
         &'a self,

@@ -5,6 +5,7 @@ use arrow_array::types::*;
 use arrow_array::{Array, ArrayRef, Int64Array, RecordBatch};
 use arrow_schema::{DataType, Fields, TimeUnit};
 
+use super::scalars::Scalars;
 use crate::lists::{SparseVector, VECTOR_FIELDS};
 use crate::value::{self, MAX_DEPTH, Value, framed};
 
@@ -97,6 +98,12 @@ impl Column {
             type_name: "",
             duration_unit: None,
         }
+    }
+
+    /// Its values in `batch`, if they are plain and inside nothing.
+    pub(crate) fn scalars<'a>(&self, batch: &'a RecordBatch) -> Option<Scalars<'a>> {
+        let [name] = &self.path[..] else { return None };
+        batch.column_by_name(name).filter(|_| self.duration_unit.is_none()).and_then(Scalars::of)
     }
 
     pub(crate) fn packer<'a>(&'a self, batch: &'a RecordBatch) -> Packer<'a> {

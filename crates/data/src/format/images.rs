@@ -70,8 +70,4 @@ impl Records for Images {
             Ok(true)
         }))
     }
-
-    fn seeks_cheaply(&self) -> bool {
-        true
-    }
 }

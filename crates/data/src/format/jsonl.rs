@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 
 use super::keyed::Keys;
 use super::row::read_line;
-use super::{Fault, Parser, Position, Row};
+use super::{Fault, Parser, Position, Row, flat_json};
 use crate::lists::{SparseVector, VECTOR_FIELDS};
 use crate::value::{self, MAX_DEPTH, Value, framed};
 
@@ -69,8 +69,8 @@ impl Cells for (&mut Keys, &mut Row) {
     }
 }
 
-/// An object's fields in order, unparsed, so that numbers keep their digits.
-struct Fields;
+/// An object's fields in order, unparsed, so that numbers keep their digits. It has room for so many.
+struct Fields(usize);
 
 impl<'a> Visitor<'a> for Fields {
     type Value = Vec<(Text<'a>, &'a RawValue)>;
@@ -80,14 +80,30 @@ impl<'a> Visitor<'a> for Fields {
     }
 
     fn visit_map<M: MapAccess<'a>>(self, mut map: M) -> Result<Self::Value, M::Error> {
-        std::iter::from_fn(|| map.next_entry().transpose()).collect()
+        let mut fields = Vec::with_capacity(self.0);
+        while let Some(field) = map.next_entry()? {
+            fields.push(field);
+        }
+        Ok(fields)
     }
 }
 
 pub(crate) fn fields(json: &[u8]) -> serde_json::Result<Vec<(Text<'_>, &RawValue)>> {
-    let mut reader = serde_json::Deserializer::from_slice(json);
-    let fields = reader.deserialize_map(Fields)?;
-    reader.end().map(|()| fields)
+    /// A short key, a short value, and the marks around them.
+    const FIELD_BYTES: usize = 12;
+    fn read<'a>(
+        source: impl serde_json::de::Read<'a>,
+        len: usize,
+    ) -> serde_json::Result<Vec<(Text<'a>, &'a RawValue)>> {
+        let mut reader = serde_json::Deserializer::new(source);
+        let fields = reader.deserialize_map(Fields((len / FIELD_BYTES).min(256)))?;
+        reader.end().map(|()| fields)
+    }
+    // One check of the whole is far quicker than one of each key and value.
+    match str::from_utf8(json) {
+        Ok(text) => read(serde_json::de::StrRead::new(text), json.len()),
+        Err(_) => read(serde_json::de::SliceRead::new(json), json.len()),
+    }
 }
 
 fn explained(error: serde_json::Error) -> String {
@@ -112,7 +128,7 @@ pub fn with_nan_as_null(json: &[u8]) -> Vec<u8> {
     out
 }
 
-fn pack(json: &str, depth: usize, out: &mut Vec<u8>) -> Result<(), String> {
+pub(super) fn pack(json: &str, depth: usize, out: &mut Vec<u8>) -> Result<(), String> {
     match json.as_bytes() {
         b"null" => {}
         [b'"', text @ .., b'"'] if !text.contains(&b'\\') => Value::Text(text).pack(out),
@@ -213,6 +229,19 @@ impl Parser for Jsonl {
                 self.line.strip_prefix(super::BYTE_ORDER_MARK).unwrap_or(&self.line).trim_ascii();
             if line.is_empty() {
                 continue;
+            }
+            self.keys.begin(row, row.start);
+            // While keys are being found, a line that turns out to be malformed must add none.
+            let text = str::from_utf8(line).ok().filter(|_| self.keys.has_columns());
+            let set = |key, value: Value| {
+                let pack = |out: &mut Vec<u8>| {
+                    value.pack(out);
+                    Ok(())
+                };
+                self.keys.set(row, key, pack).ok()
+            };
+            if text.and_then(|line| flat_json::each_field(line, set)).is_some() {
+                return Ok(true);
             }
             let object = match fields(line) {
                 Ok(object) => object,

@@ -5,6 +5,7 @@ mod delimited;
 mod dialect;
 pub(crate) mod entries;
 mod example;
+mod flat_json;
 pub(crate) mod idx;
 pub(crate) mod images;
 pub(crate) mod jsonl;
@@ -17,6 +18,7 @@ pub(crate) mod parquet;
 mod quotes;
 mod recordio;
 mod row;
+pub(crate) mod scalars;
 
 use std::fmt::Display;
 use std::io::{self, BufRead, Read};

@@ -12,9 +12,6 @@ use crate::value::Items;
 pub(crate) trait Records: Send + Sync {
     /// Those in `range`, as far as there are any.
     fn packed(&self, range: Range<u64>) -> io::Result<Box<dyn BufRead + Send>>;
-
-    /// Whether a short run costs little more than its share of the whole.
-    fn seeks_cheaply(&self) -> bool;
 }
 
 /// The stream of what `more` appends, until it returns false.

@@ -1,18 +1,24 @@
-//! Parquet. Only the wanted columns are fetched, a row group at a time, and with a page index only the wanted pages.
+//! Parquet. Only the wanted columns are read, and of those only the wanted pages. In an object store it
+//! takes a page index to find these.
 
-use std::io::{self, BufRead};
-use std::ops::Range;
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 use std::sync::Arc;
 
+use arrow_array::RecordBatch;
 use arrow_schema::{DataType, Field, Schema, TimeUnit};
-use gradhive_storage::store::Reader;
+use bytes::Bytes;
+use gradhive_storage::store::{Reader, Stream};
 use parquet::DecodeResult;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelection};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
+};
 use parquet::arrow::push_decoder::ParquetPushDecoderBuilder;
 use parquet::basic::Type;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder};
+use parquet::file::reader::{ChunkReader, Length};
 
 use super::DataFile;
 use super::arrow::{self, Column};
@@ -22,7 +28,11 @@ use crate::source::{damage, guarded};
 use crate::tables::{DeletedRows, DeltaFile, TablePart};
 use crate::value::framed;
 
-const BATCH_RECORDS: usize = 512;
+/// A column's dictionary has to be brought into the cache for each batch, so a batch is as long as these allow.
+const BATCH_RECORDS: RangeInclusive<usize> = 256..=16_384;
+const BATCH_BYTES: usize = 2 << 20;
+/// Room for most.
+const PAGE_HEADER_BYTES: usize = 512;
 /// A row group up to this size is cheap to read whole.
 const SMALL_GROUP_RECORDS: i64 = 1 << 16;
 
@@ -75,7 +85,7 @@ pub(super) fn columns_in_table(file: &DeltaFile) -> io::Result<(Vec<String>, Tab
     Ok((names, file.part.with_stored_names(stored_names)))
 }
 
-pub(super) struct Parquet {
+pub(crate) struct Parquet {
     file: Reader,
     metadata: ArrowReaderMetadata,
     columns: Arc<[Column]>,
@@ -92,7 +102,7 @@ impl Parquet {
     }
 
     /// Reads only the columns that `file` has kept, and in a table, only its live rows.
-    pub(super) fn of(file: &DataFile) -> io::Result<Self> {
+    pub(crate) fn of(file: &DataFile) -> io::Result<Self> {
         let mut whole = Self::open(&file.path)?;
         // A model from before format 3 learnt from the ticks, whatever their unit was.
         if file.conventions.rules == Rules::Current {
@@ -127,21 +137,46 @@ impl Parquet {
         self.columns.iter().map(|column| column.name.clone()).collect()
     }
 
-    fn begin(&self, range: Range<u64>) -> io::Result<Box<dyn BufRead + Send>> {
-        let range = self.deleted.stored_row(range.start)..self.deleted.stored_row(range.end);
-        let (mut groups, mut before, mut skipped, mut covered) = (Vec::new(), 0u64, 0, 0);
+    /// Those that are read.
+    pub(crate) fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    /// Whether it is in an object store.
+    pub(crate) fn is_remote(&self) -> bool {
+        self.file.etag().is_some()
+    }
+
+    /// Whether a short run of records costs little more than its share of the whole.
+    pub(crate) fn seeks_cheaply(&self) -> bool {
+        !self.is_remote()
+            || self.metadata.metadata().row_groups().iter().all(|group| {
+                group.num_rows() <= SMALL_GROUP_RECORDS
+                    || group.columns().iter().all(|chunk| chunk.offset_index_offset().is_some())
+            })
+    }
+
+    /// The row groups that have any of the ascending `ranges` of stored rows, and those rows within them.
+    /// The ranges are cut off at the file's end.
+    fn select(&self, ranges: &mut [Range<u64>]) -> io::Result<(Vec<usize>, RowSelection)> {
+        let (mut groups, mut chosen, mut first, mut covered) = (Vec::new(), Vec::new(), 0, 0);
         for (number, group) in self.metadata.metadata().row_groups().iter().enumerate() {
-            let rows = u64::from(u32::try_from(group.num_rows()).map_err(damage)?);
-            if before + rows <= range.start {
-                skipped += rows;
-            } else if before < range.end && rows > 0 {
+            let (rows, before) = (u32::try_from(group.num_rows()).map_err(damage)?, chosen.len());
+            let place =
+                |row: u64| covered + (row.clamp(first, first + u64::from(rows)) - first) as usize;
+            let parts = ranges.iter().map(|range| place(range.start)..place(range.end));
+            chosen.extend(parts.filter(|part| !part.is_empty()));
+            if chosen.len() > before {
                 groups.push(number);
-                covered += rows;
+                covered += rows as usize;
             }
-            before += rows;
+            first += u64::from(rows);
         }
-        let wanted = (range.start.min(before) - skipped) as usize
-            ..(range.end.min(before) - skipped) as usize;
+        ranges.iter_mut().for_each(|range| range.end = range.end.min(first));
+        Ok((groups, RowSelection::from_consecutive_ranges(chosen.into_iter(), covered)))
+    }
+
+    fn projection(&self) -> io::Result<ProjectionMask> {
         let mut leaves: Vec<usize> =
             self.columns.iter().flat_map(|column| column.leaves.clone()).collect();
         // Something is always read, so that a count of rows has data behind it.
@@ -157,55 +192,117 @@ impl Parquet {
         if leaves.is_empty() {
             return Err(damage("it has no columns"));
         }
-        let mut builder = ParquetPushDecoderBuilder::new_with_metadata(self.metadata.clone())
-            .with_projection(ProjectionMask::leaves(self.metadata.parquet_schema(), leaves))
-            .with_row_groups(groups)
-            .with_batch_size(BATCH_RECORDS);
-        if wanted.len() as u64 != covered {
-            builder = builder.with_row_selection(RowSelection::from_consecutive_ranges(
-                [wanted.clone()].into_iter(),
-                covered as usize,
-            ));
+        Ok(ProjectionMask::leaves(self.metadata.parquet_schema(), leaves))
+    }
+
+    fn batch_records(&self) -> usize {
+        let groups = self.metadata.metadata().row_groups().iter();
+        let row_bytes =
+            groups.filter_map(|group| group.total_byte_size().checked_div(group.num_rows())).max();
+        let row_bytes = usize::try_from(row_bytes.unwrap_or(0)).unwrap_or(0).max(1);
+        (BATCH_BYTES / row_bytes).clamp(*BATCH_RECORDS.start(), *BATCH_RECORDS.end())
+    }
+
+    /// What gives each next batch of the chosen rows.
+    fn reader(&self, (groups, rows): (Vec<usize>, RowSelection)) -> io::Result<NextBatch> {
+        let (file, metadata, columns) =
+            (self.file.clone(), self.metadata.clone(), self.projection()?);
+        if !self.is_remote() {
+            let builder =
+                ParquetRecordBatchReaderBuilder::new_with_metadata(OnDisk(file), metadata);
+            let builder =
+                builder.with_projection(columns).with_row_groups(groups).with_row_selection(rows);
+            let mut reader =
+                builder.with_batch_size(self.batch_records()).build().map_err(damage)?;
+            return Ok(Box::new(move || reader.next().transpose().map_err(damage)));
         }
-        let mut decoder = builder.build().map_err(damage)?;
-        let (file, columns, mut left) = (self.file.clone(), self.columns.clone(), wanted.len());
-        let (deleted, mut next) = (self.deleted.clone(), range.start);
-        let mut more = move |out: &mut Vec<u8>| {
-            match decoder.try_decode().map_err(damage)? {
-                DecodeResult::NeedsData(ranges) => {
-                    decoder.push_ranges(ranges.clone(), file.ranges(&ranges)?).map_err(damage)?
+        // This one asks for all of a row group's ranges at once, where the other would wait for each page.
+        let builder = ParquetPushDecoderBuilder::new_with_metadata(metadata);
+        let builder =
+            builder.with_projection(columns).with_row_groups(groups).with_row_selection(rows);
+        let mut decoder = builder.with_batch_size(self.batch_records()).build().map_err(damage)?;
+        Ok(Box::new(move || {
+            loop {
+                match decoder.try_decode().map_err(damage)? {
+                    DecodeResult::NeedsData(ranges) => decoder
+                        .push_ranges(ranges.clone(), file.ranges(&ranges)?)
+                        .map_err(damage)?,
+                    DecodeResult::Data(batch) => return Ok(Some(batch)),
+                    DecodeResult::Finished => return Ok(None),
                 }
-                DecodeResult::Data(batch) if batch.num_rows() <= left => {
-                    left -= batch.num_rows();
-                    let packers: Vec<_> =
-                        columns.iter().map(|column| column.packer(&batch)).collect();
-                    let first = next;
-                    next += batch.num_rows() as u64;
-                    let is_live = |row: &usize| !deleted.contains(first + *row as u64);
-                    for row in (0..batch.num_rows()).filter(is_live) {
-                        framed(out, |out| {
-                            packers.iter().for_each(|pack| framed(out, |out| pack(row, out)))
-                        });
-                    }
-                }
-                DecodeResult::Finished if left == 0 => return Ok(false),
-                _ => return Err(damage("it has another number of rows than its footer says")),
             }
-            Ok(true)
+        }))
+    }
+
+    /// The records in the ascending `ranges`, as far as there are any. Each batch comes with the places
+    /// in it of the rows that aren't deleted.
+    pub(crate) fn batches<R: Iterator<Item = Range<u64>>>(
+        &self,
+        ranges: R,
+    ) -> io::Result<impl Iterator<Item = io::Result<(RecordBatch, Vec<usize>)>> + Send + use<R>>
+    {
+        let deleted = self.deleted.clone();
+        let stored =
+            |range: Range<u64>| deleted.stored_row(range.start)..deleted.stored_row(range.end);
+        let mut ranges = Vec::from_iter(ranges.map(stored));
+        let mut next_batch = guarded(|| self.reader(self.select(&mut ranges)?))?;
+        let mut rows = ranges.into_iter().flatten().peekable();
+        let mut next = move || {
+            let miscounted = || damage("it has another number of rows than its footer says");
+            let Some(batch) = guarded(&mut next_batch)? else {
+                return if rows.peek().is_none() { Ok(None) } else { Err(miscounted()) };
+            };
+            let mut live = Vec::with_capacity(batch.num_rows());
+            for at in 0..batch.num_rows() {
+                if !deleted.contains(rows.next().ok_or_else(miscounted)?) {
+                    live.push(at);
+                }
+            }
+            Ok(Some((batch, live)))
         };
-        Ok(packed::stream(move |out| guarded(|| more(out))))
+        Ok(std::iter::from_fn(move || next().transpose()))
     }
 }
 
+type NextBatch = Box<dyn FnMut() -> io::Result<Option<RecordBatch>> + Send>;
+
 impl Records for Parquet {
     fn packed(&self, range: Range<u64>) -> io::Result<Box<dyn BufRead + Send>> {
-        guarded(|| self.begin(range))
+        let (mut batches, columns) = (self.batches([range].into_iter())?, self.columns.clone());
+        Ok(packed::stream(move |out| {
+            let Some((batch, live)) = batches.next().transpose()? else { return Ok(false) };
+            guarded(|| {
+                let packers = Vec::from_iter(columns.iter().map(|column| column.packer(&batch)));
+                for row in live {
+                    framed(out, |out| {
+                        packers.iter().for_each(|pack| framed(out, |out| pack(row, out)))
+                    });
+                }
+                Ok(true)
+            })
+        }))
+    }
+}
+
+/// A file whose pages are read as they are needed.
+struct OnDisk(Reader);
+
+impl Length for OnDisk {
+    fn len(&self) -> u64 {
+        self.0.size()
+    }
+}
+
+impl ChunkReader for OnDisk {
+    type T = BufReader<Stream>;
+
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        let mut stream = self.0.stream();
+        stream.seek(SeekFrom::Start(start))?;
+        Ok(BufReader::with_capacity(PAGE_HEADER_BYTES, stream))
     }
 
-    fn seeks_cheaply(&self) -> bool {
-        self.metadata.metadata().row_groups().iter().all(|group| {
-            group.num_rows() <= SMALL_GROUP_RECORDS
-                || group.columns().iter().all(|chunk| chunk.offset_index_offset().is_some())
-        })
+    fn get_bytes(&self, start: u64, len: usize) -> parquet::errors::Result<Bytes> {
+        Ok(self.0.range(start..start.saturating_add(len as u64))?)
     }
 }

@@ -81,18 +81,6 @@ impl Row {
         }
     }
 
-    /// The same for a cell that is a string or a whole number, whose text may be hashed as it is
-    /// if it needs no respelling.
-    #[inline(always)]
-    pub(crate) fn typed_text(&self, column: usize) -> Option<&[u8]> {
-        match Value::unpack(&self.bytes[self.cells.get(column).filter(|_| self.is_typed)?.clone()])
-        {
-            Value::Text(text) => Some(text),
-            Value::Numeral(digits) if digits.iter().all(u8::is_ascii_digit) => Some(digits),
-            _ => None,
-        }
-    }
-
     pub(crate) fn bytes(&self) -> usize {
         self.bytes.len()
     }
@@ -108,6 +96,21 @@ impl Row {
         let start = self.bytes.len();
         let outcome = fill(&mut self.bytes);
         self.cells.push(start..self.bytes.len());
+        outcome
+    }
+
+    /// Begins a record with so many typed cells, all of them missing.
+    pub(crate) fn clear_cells(&mut self, start: Position, cells: usize) {
+        self.clear(start, true);
+        self.cells.resize(cells, 0..0);
+    }
+
+    /// Sets a cell to what `fill` writes.
+    #[inline]
+    pub(crate) fn set_with<T>(&mut self, cell: usize, fill: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+        let start = self.bytes.len();
+        let outcome = fill(&mut self.bytes);
+        self.cells[cell] = start..self.bytes.len();
         outcome
     }
 

@@ -174,7 +174,13 @@ pub(crate) fn assign(
         && !settings.is_allreduce()
         && !matches!(files[0].format, Format::Libsvm(_))
         && roles.draft.schema.id_hash != IdHash::V1;
+    let with_strays = named.iter().zip(&tallies).filter(|(_, tally)| tally.has_strays());
+    let stray_prefixes = Vec::from_iter(with_strays.map(|((name, _), _)| format!("{name}.")));
     for ((name, side), tally) in named.iter().zip(&tallies) {
+        // A malformed record has an object where others have a value, and its fields are no columns.
+        if side.is_none() && stray_prefixes.iter().any(|prefix| name.starts_with(prefix)) {
+            continue;
+        }
         roles.add((name, *side), (tally, &files[0]), may_be_codes, notes)?;
     }
 
@@ -272,9 +278,9 @@ impl Assigning<'_> {
         let (column, saved) = (self.sections.column(name), self.saved_role(name));
         let is_unnamed = side.is_none() && self.sections.get(name).is_none();
         let is_guessed = is_unnamed && saved.is_none();
-        match &tally.unusable {
+        match tally.unusable() {
             Some(kind) if is_guessed => {
-                self.left_out.add(name, Reason::Unusable(kind.clone()));
+                self.left_out.add(name, Reason::Unusable(kind.to_owned()));
                 return Ok(());
             }
             Some(kind) => {

@@ -81,6 +81,11 @@ pub(crate) struct Filter {
 }
 
 impl Filter {
+    /// The column that it looks at, if any.
+    pub(crate) fn column(&self) -> Option<usize> {
+        if let Test::Latest(column, _) = &self.test { Some(column.place) } else { None }
+    }
+
     /// Whether the file's row of this `number`, from 0, is on this side. A bad row is on one side too,
     /// so that it is reported once. One with no sound time is on the training side, and fails there.
     pub(crate) fn has(&mut self, number: u64, row: Option<&Row>) -> Result<bool, String> {

@@ -39,7 +39,7 @@ impl Time {
 #[derive(Debug)]
 pub(crate) struct TimeColumn {
     name: String,
-    place: usize,
+    pub place: usize,
     numbers: Numbers,
     date_order: Option<DateOrder>,
     scratch: Vec<u8>,

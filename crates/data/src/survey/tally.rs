@@ -38,8 +38,9 @@ pub(crate) struct Tally {
     shape: Option<Vec<usize>>,
     /// Whether a later one had another.
     pub is_ragged: bool,
-    /// The name of a type that no feature can be made from.
-    pub unusable: Option<String>,
+    /// The name of a type that no feature can be made from, and how many values have one.
+    unusable: Option<String>,
+    unusable_values: u64,
 }
 
 impl Tally {
@@ -120,7 +121,8 @@ impl Tally {
             Value::Pixels(_) => self.add_number(0.0, true),
             Value::List(items) => items.iter().for_each(|item| self.add_items(item)),
             Value::Unusable(name) => {
-                self.unusable = Some(String::from_utf8_lossy(name).into_owned())
+                self.unusable = Some(String::from_utf8_lossy(name).into_owned());
+                self.unusable_values += 1;
             }
         }
     }
@@ -162,6 +164,17 @@ impl Tally {
 
     pub(crate) fn is_joined_by_commas(&self) -> bool {
         4 * self.joined > self.values()
+    }
+
+    /// The column's type, if no feature can be made from it. A few such values among others are
+    /// mistakes to report, not a reason to leave the column out.
+    pub(crate) fn unusable(&self) -> Option<&str> {
+        self.unusable.as_deref().filter(|_| self.unusable_values >= self.values())
+    }
+
+    /// Whether a few of its values, such as JSON's objects, are of no use.
+    pub(crate) fn has_strays(&self) -> bool {
+        self.unusable.is_some() && self.unusable().is_none()
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -216,8 +229,8 @@ impl Tally {
             () if self.has_floats => "number",
             () => "integer",
         };
-        match (&self.unusable, self.shape()) {
-            (Some(name), _) => name.clone(),
+        match (self.unusable(), self.shape()) {
+            (Some(name), _) => name.to_owned(),
             (_, shape) if self.is_image => format!("image {shape:?}"),
             (_, shape) if !shape.is_empty() && !self.is_ragged && self.is_numeric() => {
                 format!("{item} {shape:?}")

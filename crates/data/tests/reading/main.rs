@@ -1,5 +1,6 @@
 //! Files of each format and spelling, through the index, to batches.
 
+mod columns;
 mod features;
 mod formats;
 mod labels;

@@ -60,3 +60,20 @@ fn a_skipped_row_decides_neither_the_layout_nor_the_kind_of_label() {
     let rows: String = (0..100_010).map(|n| format!("1,{n}.5\n")).collect();
     assert_eq!(read(&format!("x,y\n{rows}1,oops\n"), "max_bad_records = 1").skipped.len(), 1);
 }
+
+#[test]
+fn a_stray_object_or_a_broken_line_of_json_is_a_bad_record_and_changes_no_feature() {
+    let line = |at: usize| format!("{{\"x\":{at}.5,\"c\":\"k{}\",\"y\":{}}}\n", at % 3, at % 2);
+    let clean = String::from_iter((0..20).map(line));
+    for (bad, why) in [
+        (r#"{"x":{"a":1},"c":"k1","y":0}"#, "nested object"),
+        (r#"{"junk":1,"#, "not JSON"),
+        (r#"{"x":1e999,"c":"k1","y":0}"#, "not a finite float32"),
+    ] {
+        let files = [("a.jsonl", format!("{clean}{bad}\n"))];
+        let files = files.each_ref().map(|(name, text)| (*name, text.as_bytes()));
+        crate::assert_refused(crate::open(&files, ""), &["a.jsonl:21", why]);
+        let data = crate::open(&files, "max_bad_records = 1").unwrap();
+        assert_eq!((data.features(), data.skipped.len()), (["x", "c"].map(String::from), 1));
+    }
+}

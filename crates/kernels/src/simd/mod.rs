@@ -1,5 +1,7 @@
 //! The instruction sets that the loops are compiled for.
 
+#[cfg(test)]
+pub(crate) mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 

@@ -55,6 +55,7 @@ fn situation(
         lanes: (!settings.use_async).then(|| settings.lanes()),
         spares: wording::spares(settings, coordinator.working_workers()),
         minibatch_size: settings.minibatch_size(),
+        wire_precision: settings.wire_precision,
         growing_for_s: growing_for_s(&super::figures(coordinator)),
     }
 }

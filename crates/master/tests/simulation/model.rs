@@ -75,7 +75,7 @@ fn make_minibatch(record: u64) -> (Batch, Vec<Lookup>) {
 /// The minibatch of this id, which is also its seed.
 pub fn inputs(spec: &ModelSpec, minibatch: u64, epoch: u64) -> Inputs<'static> {
     let (batch, lookups) = &MINIBATCHES[minibatch as usize % RECORDS];
-    Inputs { batch, lookups: &lookups[..spec.tables.len()], seed: minibatch, epoch }
+    Inputs { batch, lookups: &lookups[..spec.tables.len()], staged: None, seed: minibatch, epoch }
 }
 
 pub struct Model {
@@ -125,10 +125,6 @@ impl Engine for Model {
     fn rows_mut(&mut self, values: usize) -> Result<&mut [f32]> {
         self.rows.resize(values, 0.0);
         Ok(&mut self.rows)
-    }
-
-    fn upload(&mut self) -> Result<()> {
-        Ok(())
     }
 
     fn train(&mut self, inputs: Inputs) -> Result<PendingUpdate> {

@@ -7,12 +7,14 @@ use gradhive_control::{
     Applicant, Exchange, Heartbeat, Identity, Next, Pulled, Refusal, TaskResult, Work,
     WorkerProtocol,
 };
-use gradhive_core::settings::Precision;
 use gradhive_core::{Generation, LeaseId, Placement, WorkerId};
 use gradhive_model::engine::{Engine, Wanted};
 use gradhive_model::metrics::MetricState;
 use gradhive_model::spec::ModelSpec;
-use gradhive_worker::{Destination, Pull, Push, Router, pull_replies};
+use gradhive_rpc::proto::exchange_response::Outcome;
+use gradhive_worker::{
+    Destination, EarlyPull, Packer, Pull, Push, Router, ServerRequest, pull_replies,
+};
 use tonic::{Code, Status};
 
 use crate::model::{self, Model};
@@ -23,7 +25,33 @@ use crate::scenario::Scenario;
 struct Calls {
     /// Absent for the writing of first weights.
     exchange: Option<Exchange>,
-    replies: BTreeMap<u64, Option<Reply>>,
+    /// Each with its call's id.
+    replies: Vec<(u64, Option<Reply>)>,
+    /// What was sent, in case a server has forgotten its ticket.
+    requests: Vec<ServerRequest>,
+}
+
+impl Calls {
+    fn new(
+        exchange: Option<Exchange>,
+        ids: impl Iterator<Item = u64>,
+        requests: Vec<ServerRequest>,
+    ) -> Self {
+        Self { exchange, replies: ids.map(|id| (id, None)).collect(), requests }
+    }
+
+    fn place_of(&self, id: u64) -> Option<usize> {
+        self.replies.iter().position(|(own, _)| *own == id)
+    }
+
+    /// Gives up on those that have no reply yet.
+    fn close(self, net: &mut Network) -> Vec<Option<gradhive_rpc::Reply>> {
+        let close = |(id, reply)| {
+            net.close(id);
+            if let Some(Reply::Exchange(Ok(reply))) = reply { Some(reply) } else { None }
+        };
+        self.replies.into_iter().map(close).collect()
+    }
 }
 
 /// What a worker holds in one generation.
@@ -31,7 +59,10 @@ struct Session {
     placement: Placement,
     protocol: WorkerProtocol,
     router: Router<'static>,
+    packer: Packer,
     calls: Option<Calls>,
+    /// Nothing waits for these, so they reach the servers before, during or after any step.
+    early: Option<(EarlyPull, Calls)>,
     /// The work in hand, with its gradient if it has one, and the time at which it is done.
     computing: Option<(Work, Option<Push>, std::time::Instant)>,
     unsent: Option<Push>,
@@ -93,6 +124,7 @@ impl Worker {
             digest: 0,
             code: Default::default(),
             code_places: BTreeMap::new(),
+            processor: Default::default(),
         };
         Body::Join(applicant.into())
     }
@@ -144,6 +176,12 @@ impl Worker {
             (_, Reply::FromMaster(Err(_))) => net.after(Duration::ZERO, self.pid(), Input::Exit),
             (_, reply) => {
                 let session = self.session.as_mut().expect("a session's calls end with it");
+                if let Some((_, calls)) = &mut session.early
+                    && let Some(place) = calls.place_of(rpc.id)
+                {
+                    calls.replies[place].1 = Some(reply);
+                    return Ok(());
+                }
                 let refusal = match &reply {
                     Reply::Control(Err(status)) | Reply::Exchange(Err(status)) => Some(status),
                     _ => None,
@@ -155,7 +193,15 @@ impl Worker {
                     None | Some(Code::AlreadyExists) => {}
                     Some(_) => session.is_refused = true,
                 }
-                session.calls.as_mut().unwrap().replies.insert(rpc.id, Some(reply));
+                let calls = session.calls.as_mut().unwrap();
+                let place = calls.place_of(rpc.id).unwrap();
+                calls.replies[place] = match reply {
+                    Reply::Exchange(Ok(own)) if own.header.outcome() == Outcome::UnknownTicket => {
+                        let (header, chunks) = calls.requests[place].clone().with_ids().message();
+                        (net.call(rpc.from, rpc.to, Body::Exchange(header, chunks)), None)
+                    }
+                    reply => (rpc.id, Some(reply)),
+                };
             }
         }
         Ok(())
@@ -200,17 +246,19 @@ impl Worker {
             {
                 return;
             }
-            let dropped = session.calls.take();
-            dropped.iter().flat_map(|calls| calls.replies.keys()).for_each(|&id| _ = net.close(id));
+            let early = session.early.take().map(|(_, calls)| calls);
+            session.calls.take().into_iter().chain(early).for_each(|calls| _ = calls.close(net));
             self.session.take_if(|_| is_over);
         }
         let Assignment { placement, leases, .. } = self.news.take().unwrap();
         let Some(placement) = placement else { return };
         let session = self.session.get_or_insert_with(|| Session {
             protocol: WorkerProtocol::new(self.scenario.plan(), &self.scenario.settings()),
-            router: Router::new(&placement, self.spec, Precision::Float32),
+            router: Router::new(&placement, self.spec, &self.scenario.settings()),
+            packer: Packer::new(&placement, self.spec, &self.scenario.settings()),
             placement,
             calls: None,
+            early: None,
             computing: None,
             unsent: None,
             scores: BTreeMap::new(),
@@ -222,9 +270,10 @@ impl Worker {
     /// False if it has to wait.
     fn step(&mut self, session: &mut Session, net: &mut Network) -> bool {
         if session.calls.is_some() {
-            let is_answered = |calls: &mut Calls| calls.replies.values().all(Option::is_some);
+            let is_answered =
+                |calls: &mut Calls| calls.replies.iter().all(|(_, reply)| reply.is_some());
             let Some(calls) = session.calls.take_if(is_answered) else { return false };
-            self.end_calls(session, calls);
+            self.end_calls(session, calls, net);
         } else if session.computing.is_some() {
             let Some((work, push, _)) = session.computing.take_if(|(.., at)| net.now >= *at) else {
                 return false;
@@ -262,26 +311,39 @@ impl Worker {
 
     fn send(&self, session: &mut Session, exchange: Exchange, net: &mut Network) {
         let push = session.unsent.take_if(|_| exchange.pushes);
-        let requests =
-            session.router.requests(push, &exchange.confirmations, self.pull_for(&exchange));
-        let calls = requests.into_iter().map(|request| {
-            let to = match request.to {
-                Destination::OwnCopy => self.pid(),
-                Destination::Holder(id) => {
-                    pid_of(session.placement.holders().nth(id.0 as usize).unwrap())
-                }
-            };
-            (net.call(self.pid(), to, Body::Exchange(request.header, request.chunks)), None)
-        });
-        session.calls = Some(Calls { replies: calls.collect(), exchange: Some(exchange) });
+        if let Some((early, calls)) = session.early.take_if(|_| exchange.pull.is_some()) {
+            session.router.early = Some(early.answered(calls.close(net)));
+        }
+        let mut requests =
+            session.router.requests(&exchange.confirmations, self.pull_for(&exchange));
+        if let Some(push) = push {
+            requests = push.carrying(requests);
+        }
+        let mut call = |exchange, requests: Vec<ServerRequest>| {
+            let ids = requests.iter().map(|request| {
+                let to = match request.to {
+                    Destination::OwnCopy => self.pid(),
+                    Destination::Holder(id) => {
+                        pid_of(session.placement.holders().nth(id.0 as usize).unwrap())
+                    }
+                };
+                let (header, chunks) = request.message();
+                net.call(self.pid(), to, Body::Exchange(header, chunks))
+            });
+            Calls::new(exchange, ids, requests.clone())
+        };
+        let early_work = exchange.early_pull;
+        session.calls = Some(call(Some(exchange), requests));
+        if let Some(Work::Train { step, minibatch, .. }) = early_work {
+            let lookups = model::inputs(self.spec, minibatch.0, 0).lookups;
+            let early = session.router.early_requests(step, lookups);
+            session.early = early.map(|(early, requests)| (early, call(None, requests)));
+        }
     }
 
-    fn end_calls(&mut self, session: &mut Session, calls: Calls) {
-        let Some(exchange) = calls.exchange else { return };
-        let values = |reply| {
-            if let Some(Reply::Exchange(Ok(reply))) = reply { reply } else { unreachable!() }
-        };
-        let replies = Vec::from_iter(calls.replies.into_values().map(values));
+    fn end_calls(&mut self, session: &mut Session, mut calls: Calls, net: &mut Network) {
+        let Some(exchange) = calls.exchange.take() else { return };
+        let replies = Vec::from_iter(calls.close(net).into_iter().map(Option::unwrap));
         if session.protocol.exchanged(&exchange, &pull_replies(&replies)) == Pulled::Weights {
             session
                 .router
@@ -296,9 +358,9 @@ impl Worker {
                 let inputs = model::inputs(self.spec, minibatch.0, 0);
                 let (update, router) =
                     (self.model.train(inputs).unwrap()().unwrap(), &session.router);
-                return Some(router.pack(
+                return Some(session.packer.pack(
                     (step, lane),
-                    &router.versions,
+                    &router.basis,
                     (1, inputs.lookups),
                     &update,
                 ));
@@ -315,9 +377,9 @@ impl Worker {
                         placement.generation,
                         weights[shard.range.dense.clone()].to_vec(),
                     );
-                    (net.call(self.pid(), pid_of(&shard.copies[0]), write), None)
+                    net.call(self.pid(), pid_of(&shard.copies[0]), write)
                 });
-                session.calls = Some(Calls { exchange: None, replies: calls.collect() });
+                session.calls = Some(Calls::new(None, calls, Vec::new()));
             }
             other => unreachable!("{other:?}"),
         }

@@ -1,7 +1,9 @@
 //! The boundary between the worker loop and a framework: flat float buffers both ways.
 
 mod guard;
+mod staging;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use gradhive_core::Result;
@@ -9,6 +11,7 @@ use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::settings::Settings;
 pub use guard::guarded;
 use serde::{Deserialize, Serialize};
+pub use staging::{InputLayout, StagedInputs, TableLayout, Written};
 
 use crate::floats::Floats;
 use crate::lookup::Lookup;
@@ -42,6 +45,8 @@ pub struct Inputs<'a> {
     pub batch: &'a Batch,
     /// One for each table.
     pub lookups: &'a [Lookup],
+    /// Made ahead of time for an engine on a GPU, which otherwise makes them itself.
+    pub staged: Option<&'a StagedInputs>,
     /// For dropout and other draws.
     pub seed: u64,
     /// Epochs finished before this minibatch.
@@ -62,7 +67,7 @@ pub struct RowGradients {
 pub struct Update {
     /// The minibatch's loss.
     pub loss: LossValue,
-    /// For each tensor, a parameter's gradient if it got one, or a buffer's new value.
+    /// For each tensor, a parameter's gradient if it got one, or a buffer's value if it has changed.
     pub dense: Vec<Option<Floats>>,
     /// One for each table.
     pub rows: Vec<RowGradients>,
@@ -109,7 +114,7 @@ impl NamedOutput {
     }
 
     /// The same output, for some of its `records`.
-    pub fn part(&self, records: std::ops::Range<usize>) -> Self {
+    pub fn part(&self, records: Range<usize>) -> Self {
         let values = self.values[records.start * self.width()..records.end * self.width()].to_vec();
         Self { name: self.name.clone(), shape: self.shape.clone(), values }
     }
@@ -155,12 +160,36 @@ pub trait Engine {
     /// The flat vector of dense values that the next call computes with.
     fn dense_mut(&mut self) -> &mut [f32];
 
+    /// A part of it. Only the parts that have been asked for are copied to a GPU again.
+    fn dense_part_mut(&mut self, part: Range<usize>) -> &mut [f32] {
+        &mut self.dense_mut()[part]
+    }
+
     /// Room for the rows that the next call computes with, laid out as
     /// [`row_ranges`](crate::lookup::row_ranges) says.
     fn rows_mut(&mut self, values: usize) -> Result<&mut [f32]>;
 
-    /// Says that those are written, so that they can start for the device.
-    fn upload(&mut self) -> Result<()>;
+    /// Says that those are written for `next`, so that they can start for the device while it is busy.
+    /// The [`PendingUpdate`] in hand must be awaited afterwards, which finishes those copies.
+    fn upload_ahead(&mut self, _next: Inputs) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns when the device has read all that was written. Call it before writing while a minibatch
+    /// that wasn't sent ahead is being computed.
+    fn wait_for_device(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether it computes on a GPU, and so has a use for [`Inputs::staged`].
+    fn is_on_gpu(&self) -> bool {
+        false
+    }
+
+    /// After an error: whether its device still computes at all.
+    fn has_sound_device(&self) -> bool {
+        true
+    }
 
     /// Forward and backward.
     fn train(&mut self, inputs: Inputs) -> Result<PendingUpdate>;

@@ -6,6 +6,7 @@ use gradhive_core::{quoted, unknown_name};
 
 use super::Gather;
 use crate::engine::Inputs;
+use crate::lookup::Lookup;
 use crate::{Ids, Result, Table};
 
 /// A [`Gather`] that borrows nothing.
@@ -13,10 +14,12 @@ use crate::{Ids, Result, Table};
 pub struct Take {
     /// Its place among the model's.
     pub table: usize,
-    features: Range<usize>,
-    columns: Range<usize>,
+    /// Among the table's.
+    pub features: Range<usize>,
+    /// Of each row.
+    pub columns: Range<usize>,
     /// The length of a sequence.
-    padded: Option<usize>,
+    pub padded: Option<usize>,
 }
 
 impl Take {
@@ -81,6 +84,26 @@ impl Take {
     /// `[records, slots, columns]`.
     pub fn shape(&self, inputs: Inputs) -> [usize; 3] {
         [inputs.batch.records(), self.padded.unwrap_or(self.features.len()), self.columns.len()]
+    }
+
+    /// For each table, whether each of the minibatch's distinct rows is in any of `takes`.
+    pub fn rows_in<'t>(
+        takes: impl Iterator<Item = &'t Self>,
+        lookups: &[Lookup],
+    ) -> Vec<Vec<bool>> {
+        let mut all = Vec::from_iter(lookups.iter().map(|lookup| vec![false; lookup.ids.len()]));
+        for take in takes.filter(|take| !take.columns.is_empty()) {
+            let (positions, present) = (&lookups[take.table].positions, &mut all[take.table]);
+            if take.features.len() == positions.len() {
+                present.fill(true);
+            } else {
+                positions[take.features.clone()]
+                    .iter()
+                    .flatten()
+                    .for_each(|&row| present[row as usize] = true);
+            }
+        }
+        all
     }
 
     /// The map from the minibatch's distinct rows.

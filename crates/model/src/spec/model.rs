@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Error, Optimizer, Result, Schedule, quoted, unknown_name};
+use gradhive_core::{DENSE_ALIGNMENT, Error, Optimizer, Result, Schedule, quoted, unknown_name};
 use serde::{Deserialize, Serialize};
 
 use crate::Table;
@@ -12,8 +12,6 @@ use crate::metrics::Metric;
 use crate::partition::PARTITIONS;
 use crate::table::Bounds;
 
-/// Tensors start on a cache line, as libtorch's own do: its kernels are faster for it.
-const TENSOR_ALIGNMENT: usize = 16;
 const MAX_TABLE_WIDTH: usize = 1 << 16;
 const MAX_DENSE_VALUES: usize = 1 << 40;
 
@@ -72,11 +70,25 @@ impl ModelSpec {
     pub fn tensor_ranges(&self) -> Vec<Range<usize>> {
         let mut end = 0usize;
         let place = |tensor: &TensorSpec| {
-            let start = end.next_multiple_of(TENSOR_ALIGNMENT);
+            let start = end.next_multiple_of(DENSE_ALIGNMENT);
             end = start + tensor.values();
             start..end
         };
         self.tensors.iter().map(place).collect()
+    }
+
+    /// The runs of the flat vector's `share` that remain when each of the ascending `tensors` is left
+    /// out, with the gap after it.
+    pub fn runs_without(&self, tensors: &[u32], share: &Range<usize>) -> Vec<Range<usize>> {
+        let ranges = if tensors.is_empty() { Vec::new() } else { self.tensor_ranges() };
+        let (mut runs, mut start) = (Vec::new(), share.start);
+        for range in tensors.iter().filter_map(|&tensor| ranges.get(tensor as usize)) {
+            runs.push(start..range.start.min(share.end));
+            start = start.max(range.end.next_multiple_of(DENSE_ALIGNMENT));
+        }
+        runs.push(start..share.end);
+        runs.retain(|run| !run.is_empty());
+        runs
     }
 
     /// The length of the flat vector.

@@ -27,6 +27,7 @@ impl Job {
             spares: None,
             lanes: Some(workers),
             minibatch_size: 100,
+            wire_precision: Default::default(),
             growing_for_s: 3600.0,
         };
         Self {
@@ -91,7 +92,10 @@ fn each_cause_of_slowness_gets_its_own_advice_and_a_sound_job_none() {
         ([held_up, slow, held_up], &[(Straggler, "Worker 1 is a straggler: it takes 40 ms")]),
         ([held_up, held_up, starved], &[(Straggler, "slow to read")]),
         ([starved; 3], &[(Data, "reading takes 75%")]),
-        ([[0.1, 20.0, 8.0, 20.0, 0.0, 39.0, 38.0]; 3], &[(Servers, "servers are mostly idle")]),
+        (
+            [[0.1, 20.0, 8.0, 20.0, 0.0, 39.0, 38.0]; 3],
+            &[(Servers, "network holds the job back: send fewer bytes with --wire-precision int8")],
+        ),
         ([[0.1, 3.0, 8.0, 3.0, 0.0, 1.5, 6.0]; 3], &[(Servers, "waits on ps 1")]),
     ] {
         assert_advice(&Job::new(3).train(10, &paces), expected);

@@ -61,7 +61,8 @@ async fn gather(
 ) -> Values {
     loop {
         let header = Header { gather: Some(step), ..Header::default() };
-        let error = match peers.exchange(rank, header, Vec::new(), len).await {
+        let answer = peers.exchange(rank, (header, Vec::new()), len, None).await;
+        let error = match answer.map(|(reply, _)| reply) {
             Ok(reply) if reply.header.outcome() != Outcome::Done => continue,
             Ok(reply) if reply.values.count() == len => return reply.values,
             Ok(reply) => Some(Error::failed(format!(

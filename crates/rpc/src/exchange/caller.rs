@@ -1,5 +1,8 @@
 //! The worker's side of exchanges.
 
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::header::{CONTENT_TYPE, TE};
 use http::{Request, StatusCode};
@@ -23,12 +26,21 @@ pub struct Reply {
     pub header: exchange_response::Header,
     /// What was pulled.
     pub values: Values,
+    /// From the arrival of its header to that of its last value.
+    pub transfer: Duration,
 }
 
 /// An open `Exchanges` call.
 struct ExchangeStream {
     requests: mpsc::UnboundedSender<Outbound>,
     answers: Inbound,
+}
+
+impl ExchangeStream {
+    async fn next_reply(&mut self) -> Result<Reply, Status> {
+        self.answers.resume().await?;
+        read_reply(&mut self.answers).await
+    }
 }
 
 /// The open calls to one server.
@@ -41,28 +53,51 @@ pub(crate) struct StreamPool {
 }
 
 impl StreamPool {
-    /// Makes one attempt.
+    /// Makes one attempt. A `follower` goes out behind the request, and its answer is left for later.
     pub(crate) async fn exchange(
-        &self,
+        self: &Arc<Self>,
         channel: Signed,
         request: Outbound,
-    ) -> Result<Reply, Status> {
-        let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(|l| !l.requests.is_closed());
+        follower: Option<Outbound>,
+    ) -> Result<(Reply, Option<UnreadReply>), Status> {
+        let (has_follower, both) = (follower.is_some(), [Some(request), follower]);
         // If a send fails, the call has ended, and its answers say why.
+        let send = |to: &mpsc::UnboundedSender<_>| {
+            both.into_iter().flatten().for_each(|own| _ = to.send(own))
+        };
+        let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(|l| !l.requests.is_closed());
         let mut stream = if let Some(stream) = idle {
-            let _ = stream.requests.send(request);
+            send(&stream.requests);
             stream
         } else {
             let (requests, mut inbox) = mpsc::unbounded_channel();
-            let _ = requests.send(request);
+            send(&requests);
             let frames = stream::poll_fn(move |cx| inbox.poll_recv(cx)).flat_map(stream::iter);
             let body = Body::new(StreamBody::new(frames.map_ok(Frame::data)));
             ExchangeStream { requests, answers: open(channel, body).await? }
         };
-        stream.answers.resume().await?;
-        let reply = read_reply(&mut stream.answers).await?;
+        let reply = stream.next_reply().await?;
+        if has_follower {
+            return Ok((reply, Some(UnreadReply { stream, pool: self.clone() })));
+        }
         self.idle.lock().push(stream);
-        Ok(reply)
+        Ok((reply, None))
+    }
+}
+
+/// An answer that is on its way. The kernel takes it in, so no thread has to wait for it.
+pub struct UnreadReply {
+    stream: ExchangeStream,
+    pool: Arc<StreamPool>,
+}
+
+impl UnreadReply {
+    /// `None` if the call fails. It is not retried, so ask in this way only for what can be done without.
+    pub async fn read(mut self) -> Option<Reply> {
+        const LONGEST: Duration = Duration::from_secs(60);
+        let reply = tokio::time::timeout(LONGEST, self.stream.next_reply()).await.ok()?.ok()?;
+        self.pool.idle.lock().push(self.stream);
+        Some(reply)
     }
 }
 
@@ -87,7 +122,7 @@ async fn open(channel: Signed, body: Body) -> Result<Inbound, Status> {
 }
 
 pub(super) async fn read_reply(messages: &mut Inbound) -> Result<Reply, Status> {
-    let (mut header, mut values) = (None, Values::default());
+    let (mut header, mut values, start) = (None, Values::default(), Instant::now());
     while let Some(answer) = messages.next::<ExchangeResponse>().await? {
         header = header.or(answer.header);
         values.add(answer.chunk.unwrap_or_default())?;
@@ -98,5 +133,5 @@ pub(super) async fn read_reply(messages: &mut Inbound) -> Result<Reply, Status> 
             return Err(status);
         }
     }
-    Ok(Reply { header: header.ok_or_else(cut_short)?, values })
+    Ok(Reply { header: header.ok_or_else(cut_short)?, values, transfer: start.elapsed() })
 }

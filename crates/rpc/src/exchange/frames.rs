@@ -23,13 +23,20 @@ const COPIED_BYTES: usize = 32 << 10;
 const HEADER_FIELD: u32 = 1;
 const CHUNK_FIELD: u32 = 2;
 const LAST_FIELD: u32 = 3;
+const INT8_BLOCKS_FIELD: u32 = 4;
+const INT8_WIDTH_FIELD: u32 = 5;
 
 /// A field of a [`Chunk`], and as much of its bytes as goes in one message.
-type Piece = Result<(u32, Bytes), Status>;
+struct Piece {
+    field: u32,
+    bytes: Bytes,
+    /// Only with int8 blocks.
+    int8_width: Option<u32>,
+}
 
 /// The frames of one request or answer. A chunk is asked for when there is room for the one before.
 pub struct Outbound {
-    pieces: Peekable<Box<dyn Iterator<Item = Piece> + Send>>,
+    pieces: Peekable<Box<dyn Iterator<Item = Result<Piece, Status>> + Send>>,
     /// The framing, and small chunks.
     copied: BytesMut,
     /// What follows `copied`.
@@ -63,13 +70,20 @@ impl Outbound {
         encoding::bool::encode(LAST_FIELD, &is_last, &mut self.copied);
     }
 
-    fn add(&mut self, field: u32, bytes: Bytes) {
-        let chunk_len = field_len(field, bytes.len());
+    fn begin_field(&mut self, field: u32, len: usize) {
+        encoding::encode_key(field, WireType::LengthDelimited, &mut self.copied);
+        encoding::encode_varint(len as u64, &mut self.copied);
+    }
+
+    fn add(&mut self, Piece { field, bytes, int8_width }: Piece) {
+        let width_len = |width| encoding::uint32::encoded_len(INT8_WIDTH_FIELD, &width);
+        let chunk_len = int8_width.map_or(0, width_len) + field_len(field, bytes.len());
         self.begin_message(field_len(CHUNK_FIELD, chunk_len));
-        for (field, len) in [(CHUNK_FIELD, chunk_len), (field, bytes.len())] {
-            encoding::encode_key(field, WireType::LengthDelimited, &mut self.copied);
-            encoding::encode_varint(len as u64, &mut self.copied);
+        self.begin_field(CHUNK_FIELD, chunk_len);
+        if let Some(width) = int8_width {
+            encoding::uint32::encode(INT8_WIDTH_FIELD, &width, &mut self.copied);
         }
+        self.begin_field(field, bytes.len());
         if bytes.len() <= COPIED_BYTES {
             self.copied.extend_from_slice(&bytes);
         } else {
@@ -84,9 +98,9 @@ impl Iterator for Outbound {
     fn next(&mut self) -> Option<Self::Item> {
         while self.shared.is_none()
             && self.copied.len() < CHUNK_BYTES
-            && let Some(Ok((field, bytes))) = self.pieces.next_if(Result::is_ok)
+            && let Some(Ok(piece)) = self.pieces.next_if(Result::is_ok)
         {
-            self.add(field, bytes);
+            self.add(piece);
         }
         if !self.copied.is_empty() {
             return Some(Ok(self.copied.split().freeze()));
@@ -95,16 +109,21 @@ impl Iterator for Outbound {
     }
 }
 
-fn pieces(chunk: Result<Chunk, Status>) -> impl Iterator<Item = Piece> {
-    let (Chunk { ids, values, bf16_values }, error) = match chunk {
+fn pieces(chunk: Result<Chunk, Status>) -> impl Iterator<Item = Result<Piece, Status>> {
+    let (Chunk { ids, values, bf16_values, int8_blocks, int8_width }, error) = match chunk {
         Ok(chunk) => (chunk, None),
         Err(status) => (Chunk::default(), Some(Err(status))),
     };
-    let cut = |(field, bytes): (u32, Bytes)| {
-        let starts = (0..bytes.len()).step_by(CHUNK_BYTES);
-        starts.map(move |at| Ok((field, bytes.slice(at..bytes.len().min(at + CHUNK_BYTES)))))
+    let cut = move |(field, bytes): (u32, Bytes)| {
+        let int8_width = (field == INT8_BLOCKS_FIELD).then_some(int8_width);
+        // Each message must hold whole blocks.
+        let unit = int8_width.map_or(1, |width| width as usize + 1);
+        let len = (CHUNK_BYTES / unit).max(1) * unit;
+        (0..bytes.len()).step_by(len).map(move |at| {
+            Ok(Piece { field, bytes: bytes.slice(at..bytes.len().min(at + len)), int8_width })
+        })
     };
-    (1..).zip([ids, values, bf16_values]).flat_map(cut).chain(error)
+    (1..).zip([ids, values, bf16_values, int8_blocks]).flat_map(cut).chain(error)
 }
 
 fn field_len(field: u32, len: usize) -> usize {

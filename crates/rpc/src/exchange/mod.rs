@@ -11,8 +11,8 @@ mod frames;
 mod tests;
 
 pub use callee::{Answering, route_exchanges};
-pub use caller::Reply;
 pub(crate) use caller::StreamPool;
+pub use caller::{Reply, UnreadReply};
 pub use frames::{Inbound, Outbound};
 use http::HeaderValue;
 

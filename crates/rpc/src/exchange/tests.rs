@@ -1,6 +1,6 @@
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
-use gradhive_core::settings::Precision;
+use gradhive_core::settings::WirePrecision;
 use gradhive_model::floats::Floats;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
@@ -46,22 +46,22 @@ proptest! {
 
     #[test]
     fn a_payload_arrives_whole_however_it_is_cut(
-        parts in prop::collection::vec((0..3, prop_oneof![0..40usize, 8000..8400usize, Just(CHUNK_BYTES / 2 + 3)]), 0..5),
+        parts in prop::collection::vec((0..4usize, prop_oneof![0..40usize, 8000..8400usize, Just(CHUNK_BYTES + 3)]), 0..5),
         frame_len in 100..70_000usize,
         taken in 1..9000usize,
     ) {
         let (mut sent, mut all) = (Payload::default(), Vec::new());
         for (kind, len) in parts {
-            // Whole numbers below 256 are exact in bfloat16.
-            let numbers = (sent.values.len()..).take(len).map(|n| (n % 251) as u64);
+            // Whole numbers below 127 are exact in bfloat16 and in int8.
+            let numbers = (sent.values.len()..).take(len).map(|n| (n % 113) as u64);
             let values: Vec<f32> = numbers.clone().map(|n| n as f32).collect();
             if kind == 0 {
                 sent.ids.extend(numbers.clone());
                 all.push(Chunk::of_ids(numbers.collect()));
             } else {
                 sent.values.extend(&values);
-                let precision = if kind == 1 { Precision::Float32 } else { Precision::Bf16 };
-                all.push(Chunk::of_values(Floats::new(values), precision));
+                let precision = [WirePrecision::Float32, WirePrecision::Bf16, WirePrecision::Int8][kind - 1];
+                all.push(Chunk::of_weights(Floats::new(values), precision, 1 + taken % 20));
             }
         }
         let twice = bytes_of(request(all)).repeat(2);
@@ -98,7 +98,7 @@ proptest! {
 #[test]
 fn a_large_tensor_is_neither_copied_in_sending_nor_in_receiving() {
     let values = Floats::new(vec![1.0; 100_000]);
-    let chunk = Chunk::of_values(values.clone(), Precision::Float32);
+    let chunk = Chunk::of_values(values.clone());
     let body = request(vec![chunk]).into_body();
     let received = chunks(read_all(&mut Inbound::new(body)).unwrap()).next().unwrap();
     assert_eq!(received.values.as_ptr(), values.as_ptr().cast());
@@ -117,8 +117,7 @@ fn an_error_in_the_middle_of_a_response_is_its_status() {
 
 #[test]
 fn a_reply_that_is_cut_anywhere_is_to_be_asked_for_again() {
-    let chunks =
-        [1.0, 2.0].map(|value| Ok(Chunk::of_values(Floats::new([value]), Precision::Float32)));
+    let chunks = [1.0, 2.0].map(|value| Ok(Chunk::of_values(Floats::new([value]))));
     let header = crate::proto::exchange_response::Header::default();
     let whole = bytes_of(Outbound::new(&header, chunks.into_iter()));
     let read = |len| {
@@ -135,6 +134,6 @@ fn bf16_rounds_to_the_nearest_and_ties_to_even() {
     let step = 2f32.powi(-7);
     let sent = [0.49, 0.5, 0.51, 1.5].map(|part| 1.0 + part * step);
     let mut received = Payload::default();
-    received.add(&Chunk::of_values(Floats::new(sent), Precision::Bf16)).unwrap();
+    received.add(&Chunk::of_weights(Floats::new(sent), WirePrecision::Bf16, 1)).unwrap();
     assert_eq!(received.values, [0.0, 0.0, 1.0, 2.0].map(|steps| 1.0 + steps * step));
 }

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use gradhive_core::settings::WirePrecision;
 use gradhive_core::{Applied, Initializer, Optimizer, Plan, Schedule, ServerId, ShardRange};
 use gradhive_model::Table;
 use gradhive_model::metrics::Metric;
 use gradhive_model::spec::{Bounds, ModelSpec, ShardConfig, TensorSpec};
 use gradhive_model::warm_start::{Axis, Reshaping};
-use gradhive_storage::{Code, ShardFile};
+use gradhive_storage::{Code, ShardFile, WrittenFile};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -29,6 +30,7 @@ wire_struct!(ShardConfig as proto::ShardConfig {
 wire_struct!(ShardRange as proto::ShardRange { dense, partitions });
 wire_struct!(Range<usize> as proto::Range { start, end });
 wire_struct!(ShardFile as proto::ShardFile { name, bytes, index_offset, index_xxh3 });
+wire_struct!(WrittenFile as proto::export_rows_response::File { bytes, xxh3 });
 wire_struct!(Reshaping as proto::Reshaping { tensor, axes, new_weight });
 wire_struct!(Axis as proto::reshaping::Axis { saved_size, size, dropped, added });
 wire_struct!(Code as proto::Code { files, program });
@@ -99,6 +101,7 @@ macro_rules! as_calls {
     )*};
 }
 as_calls!(Optimizer, Initializer, Schedule);
+crate::wire_enum!(WirePrecision as proto::WirePrecision { Float32, Bf16, Int8 });
 
 /// `own` serializes as a job file has it: a table of a `name` and its arguments.
 fn to_call(own: &impl Serialize) -> proto::Call {

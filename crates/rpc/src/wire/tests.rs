@@ -14,7 +14,8 @@ fn sent<M: Message + Default, T: Wire<M>>(value: &T) -> T {
     T::from_wire(M::decode(&value.to_wire().encode_to_vec()[..]).unwrap()).unwrap()
 }
 
-const OPTIMIZERS: [&str; 7] = ["sgd", "adam", "adamw", "amsgrad", "adagrad", "rmsprop", "ftrl"];
+const OPTIMIZERS: [&str; 8] =
+    ["sgd", "adam", "adamw", "amsgrad", "adagrad", "rowwise_adagrad", "rmsprop", "ftrl"];
 const SCHEDULES: [&str; 5] = [
     "constant",
     "warmup(steps=7)",

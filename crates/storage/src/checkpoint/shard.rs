@@ -60,8 +60,9 @@ impl Part {
             }
             Self::Rows { table, partition, rows, stride } => {
                 let table = spec.tables.get(table)?;
-                let fits = partition < PARTITIONS
-                    && stride == table.width * slots(&table.optimizer) + USAGE_VALUES;
+                let cell =
+                    table.optimizer.as_ref().map_or(table.width, |own| own.row_values(table.width));
+                let fits = partition < PARTITIONS && stride == cell + USAGE_VALUES;
                 fits.then_some((rows, rows.checked_mul(stride)?))
             }
         }

@@ -1,6 +1,7 @@
 //! An exported model: `model.json` and `.safetensors` files. See docs/formats.md.
 
 mod read;
+mod rows;
 mod write;
 
 use gradhive_core::{Error, Params, Result};
@@ -9,6 +10,7 @@ use gradhive_model::values::IdHash;
 use gradhive_model::{LabelKind, Schema};
 pub use read::{Export, TablePart};
 pub(crate) use read::{damaged, unreadable};
+pub use rows::{WrittenFile, write_rows};
 use serde::{Deserialize, Serialize};
 pub use write::ExportWriter;
 

@@ -9,6 +9,7 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use gradhive_core::{Error, Result, quoted};
+use gradhive_model::floats::all_finite;
 use gradhive_model::spec::TensorSpec;
 use gradhive_model::{LabelKind, Table};
 use safetensors::tensor::TensorView;
@@ -26,6 +27,8 @@ pub struct ExportWriter {
     destination: Location,
     /// The folder that files are written to. Only on a disk is it other than the destination.
     staging: Location,
+    /// Random, and so this export's own.
+    attempt: String,
     /// Goes before the name of each file.
     prefix: String,
     files: Vec<FileEntry>,
@@ -47,7 +50,17 @@ impl ExportWriter {
         } else if destination.join(MANIFEST).exists()? {
             prefix = format!("{REPLACING}{own}-");
         }
-        Ok(Self { destination, staging, prefix, files: Vec::new() })
+        Ok(Self { destination, staging, attempt: own, prefix, files: Vec::new() })
+    }
+
+    /// For an export that other processes write files of. In an object store its files then get names of
+    /// their own at first, so that a server which was thought dead can't write over a later export's.
+    #[must_use]
+    pub fn shared(mut self) -> Self {
+        if !self.destination.store().has_folders() {
+            self.prefix = format!("{REPLACING}{}-", self.attempt);
+        }
+        self
     }
 
     /// Writes one file of dense tensors.
@@ -57,30 +70,44 @@ impl ExportWriter {
             let view = floats(&tensor.name, tensor.shape.clone(), values)?;
             views.extend(tensor.names().map(|name| (name.clone(), view.clone())));
         }
-        self.add_file(None, views)
+        self.add_dense_file(views)
     }
 
-    /// Writes one file of a table's rows, which may come in any order.
-    pub fn add_rows(&mut self, table: &Table, ids: Vec<u64>, mut rows: Vec<f32>) -> Result<()> {
+    /// Where file `number` of `table` goes. Whoever writes it with [`write_rows`] must then call
+    /// [`Self::note_rows`].
+    pub fn place_of_rows(&self, table: &Table, number: usize) -> Location {
+        self.staging.join(self.rows_name(table, number))
+    }
+
+    fn rows_name(&self, table: &Table, number: usize) -> String {
+        format!("{}table-{}-{number:05}.safetensors", self.prefix, table.name)
+    }
+
+    /// Lists the next file of `table`, which has been `written`.
+    pub fn note_rows(&mut self, table: &Table, WrittenFile { bytes, xxh3 }: WrittenFile) {
+        let name = self.rows_name(table, self.count_files(Some(&table.name)));
+        let (table, tensors) = (Some(table.name.clone()), rows::tensor_names(table).into());
+        self.files.push(FileEntry { name, table, tensors, bytes, xxh3 });
+    }
+
+    /// Writes the next file of `table`, whose rows may come in any order.
+    pub fn add_rows(&mut self, table: &Table, ids: Vec<u64>, rows: Vec<f32>) -> Result<()> {
         // Signed, since that is how other frameworks will read and search them.
         let mut order: Vec<(i64, usize)> = ids.into_iter().map(u64::cast_signed).zip(0..).collect();
         order.sort_unstable();
-        let sorted_ids: Vec<i64> = order.iter().map(|&(id, _)| id).collect();
-        rearrange(&mut rows, table.width, order.into_iter().map(|(_, row)| row).collect());
-        let (ids_name, rows_name) = (format!("{}.ids", table.name), format!("{}.rows", table.name));
-        let ids =
-            TensorView::new(Dtype::I64, vec![sorted_ids.len()], bytemuck::cast_slice(&sorted_ids));
-        let rows = floats(&rows_name, vec![sorted_ids.len(), table.width], &rows)?;
-        self.add_file(
-            Some(&table.name),
-            vec![(ids_name, ids.map_err(Error::failed)?), (rows_name, rows)],
-        )
+        let file = self.place_of_rows(table, self.count_files(Some(&table.name)));
+        let rows = order.iter().map(|&(_, row)| &rows[row * table.width..][..table.width]);
+        let written = write_rows(&file, table, (order.iter().map(|&(id, _)| id), rows), || true)?;
+        self.note_rows(table, written);
+        Ok(())
     }
 
-    fn add_file(&mut self, table: Option<&str>, tensors: Vec<(String, TensorView)>) -> Result<()> {
-        let number = self.files.iter().filter(|file| file.table.as_deref() == table).count();
-        let stem = table.map_or("dense".to_owned(), |table| format!("table-{table}"));
-        let name = format!("{}{stem}-{number:05}.safetensors", self.prefix);
+    fn count_files(&self, table: Option<&str>) -> usize {
+        self.files.iter().filter(|file| file.table.as_deref() == table).count()
+    }
+
+    fn add_dense_file(&mut self, tensors: Vec<(String, TensorView)>) -> Result<()> {
+        let name = format!("{}dense-{:05}.safetensors", self.prefix, self.count_files(None));
         let (file, held) = (self.staging.join(&name), tensors.iter().map(|(name, _)| name.clone()));
         let (held, is_on_disk) = (held.collect(), file.store().has_folders());
         let scratch = (!is_on_disk).then(tempfile::tempdir).transpose();
@@ -93,13 +120,7 @@ impl ExportWriter {
         })?;
         let stored = store_for_good(&local, (!is_on_disk).then_some(&file));
         let (bytes, xxh3) = stored.map_err(|e| unwritable(file.path(), e))?;
-        self.files.push(FileEntry {
-            name,
-            table: table.map(str::to_owned),
-            tensors: held,
-            bytes,
-            xxh3,
-        });
+        self.files.push(FileEntry { name, table: None, tensors: held, bytes, xxh3 });
         Ok(())
     }
 
@@ -200,49 +221,16 @@ fn clear(folder: &Location, destination: &Location) {
     let _ = folder.change_folder(FolderChange::Remove);
 }
 
-/// Puts row `sources[n]` in place `n`, with no second copy of `rows`.
-fn rearrange(rows: &mut [f32], width: usize, mut sources: Vec<usize>) {
-    let mut displaced = vec![0.0; width];
-    for start in 0..sources.len() {
-        if sources[start] == start {
-            continue;
-        }
-        displaced.copy_from_slice(&rows[start * width..][..width]);
-        let mut place = start;
-        loop {
-            let source = std::mem::replace(&mut sources[place], place);
-            if source == start {
-                break;
-            }
-            rows.copy_within(source * width..(source + 1) * width, place * width);
-            place = source;
-        }
-        rows[place * width..][..width].copy_from_slice(&displaced);
-    }
-}
-
 fn floats<'a>(name: &str, shape: Vec<usize>, values: &'a [f32]) -> Result<TensorView<'a>> {
-    if !values.iter().all(|value| value.is_finite()) {
-        return Err(Error::failed(format!(
-            "{} holds NaN or infinity, so it is not exported; lower --learning-rate",
-            quoted(name)
-        )));
+    if !all_finite(values) {
+        return Err(not_finite(name));
     }
     TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(values)).map_err(Error::failed)
 }
 
-#[cfg(test)]
-mod tests {
-    use gradhive_core::random::{Purpose, Rng};
-
-    #[test]
-    fn rows_are_rearranged_by_any_permutation() {
-        for len in 0..200 {
-            let sources = Rng::new(1, Purpose::BlockOrder, &[len as u64]).permutation(len);
-            let row = |number: u32| [number as f32, -(number as f32)];
-            let mut rows = Vec::from_iter((0..len as u32).flat_map(row));
-            super::rearrange(&mut rows, 2, sources.iter().map(|&at| at as usize).collect());
-            assert_eq!(rows, Vec::from_iter(sources.into_iter().flat_map(row)));
-        }
-    }
+pub(super) fn not_finite(tensor: &str) -> Error {
+    let name = quoted(tensor);
+    Error::failed(format!(
+        "{name} holds NaN or infinity, so it is not exported; lower --learning-rate"
+    ))
 }

@@ -9,6 +9,7 @@ pub(crate) use on_device::DeviceRows;
 pub(crate) use on_host::HostRows;
 use tch::Tensor;
 
+use crate::buffers::Before;
 use crate::host::HostTensor;
 use crate::{Loss, Result};
 
@@ -35,24 +36,25 @@ impl Rows<'_> {
         }
     }
 
-    /// Brings everything that is pushed to main memory. `dense` won't change any more.
+    /// Brings everything that is pushed to main memory. `dense` has the parameters' gradients.
     pub(crate) fn update(
         &self,
         loss: &Loss,
-        dense: Vec<Option<Tensor>>,
+        (dense, buffers): (Vec<Option<Tensor>>, Before),
         gradients: impl Iterator<Item = Option<Tensor>>,
     ) -> Result<PendingUpdate> {
         match self {
             Self::Host(rows) => {
                 let floats = |tensor: Tensor| HostTensor::of(&tensor).into_floats();
-                let update = Update {
+                let mut update = Update {
                     loss: loss.valuer()(f64::try_from(&loss.mean)?),
                     dense: dense.into_iter().map(|tensor| tensor.map(floats)).collect(),
                     rows: rows.backward(gradients),
                 };
+                buffers.add_changed(&mut update.dense);
                 Ok(Box::new(|| Ok(update)))
             }
-            Self::Device(rows) => Ok(rows.download(loss, dense, gradients)),
+            Self::Device(rows) => Ok(rows.download(loss, (dense, buffers), gradients)),
         }
     }
 }

@@ -69,7 +69,7 @@ impl Model {
                 .map(|heir| ranges[heir.index].start)
                 .collect(),
             saved_tables: sources.tables.iter().flatten().map(|source| source.index).collect(),
-            transformer: Transformer::new(spec.tables.clone(), engine.transform()),
+            transformer: Transformer::new((&spec, &*engine)),
             schema: data.schema,
             engine,
             spec,
@@ -127,7 +127,7 @@ impl Model {
         let (stored, mut ids) = (Vec::from_iter(stored), IdCounts::default());
         weights.check_unchanged()?;
         ids.add(tables, &prepared.lookups, &stored);
-        self.engine.upload().map(|()| ids)
+        Ok(ids)
     }
 
     pub(super) fn score(
