@@ -30,6 +30,8 @@ fn measure(settings: &Settings) -> Result<(u64, [f64; 2])> {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
+    // As a worker does.
+    gradhive_process::tune_allocator();
     let mut args = std::env::args().skip(1);
     let job = args.next().ok_or("give a job file, and then data")?;
     let text = std::fs::read_to_string(&job)?;

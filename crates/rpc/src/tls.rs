@@ -120,16 +120,28 @@ impl Tls {
     }
 }
 
-/// Prefers AES-128, which takes 10 rounds for a block where AES-256 takes 14. It is `ring`'s, which
-/// unlike `aws-lc` has vector instructions for it on CPUs without AVX-512. tonic has no setting for
+/// Prefers AES-128, which takes 10 rounds for a block where AES-256 takes 14. tonic has no setting for
 /// this, but uses the process's default.
 fn prefer_aes_128() {
-    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
-    let preferred = rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
+    use rustls::crypto::{aws_lc_rs, ring};
+
+    let mut provider = aws_lc_rs::default_provider();
+    // `aws-lc` has vector instructions for it only with AVX-512, and `ring`'s go no wider than AVX2.
+    let preferred = match has_avx512() {
+        true => aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256,
+        false => ring::cipher_suite::TLS13_AES_128_GCM_SHA256,
+    };
     provider.cipher_suites.retain(|suite| suite.suite() != preferred.suite());
     provider.cipher_suites.insert(0, preferred);
     // It fails only if the default has been set already.
     let _ = provider.install_default();
+}
+
+fn has_avx512() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 fn unusable(error: tonic::transport::Error) -> Error {
