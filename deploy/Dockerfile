@@ -15,6 +15,8 @@ COPY bin/gradhive bin/gradhive-master bin/gradhive-ps /usr/local/bin/
 # Shows a base that is too old now, and not in a pod.
 RUN gradhive-master --version
 USER 65532:65532
+# That number has no name in /etc/passwd, and PyTorch asks for one.
+ENV USER=gradhive
 CMD ["gradhive", "--help"]
 
 FROM master AS worker

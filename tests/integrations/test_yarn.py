@@ -133,6 +133,8 @@ def test_bad_input_fails_the_application_with_the_jobs_message(tmp_path):
         ({"launcher": "local"}, "leave out `launcher`"),
         ({"flags": "--allow-plaintext"}, "`flags` must be a list of words"),
         ({"flags": ["--rank=1"]}, "`--rank` is set for each slot"),
+        ({"learning_rat": 0.1}, "did you mean `learning_rate`"),
+        ({"num_epochs": "many"}, "num_epochs"),
         ({"learning_rate": float("nan")}, "not finite"),
         ({"resources": {"workers": skein.Resources(1, 1)}}, "`workers`.*`worker`"),
         ({"resources": {"worker": "8 GiB"}}, "must be like skein.Resources"),

@@ -114,15 +114,9 @@ pub fn unknown_name_with_hint(
     hint: &str,
 ) -> Error {
     const MAX_LISTED: usize = 50;
-    const MAX_COMPARED_CHARS: usize = 200;
     let known: Vec<String> = known.into_iter().map(|k| k.as_ref().to_owned()).collect();
-    // The comparison takes time and memory for each pair of letters, and a request may hold any name.
-    let start = String::from_iter(name.chars().take(MAX_COMPARED_CHARS)).to_lowercase();
-    let distance = |k: &str| strsim::damerau_levenshtein(&k.to_lowercase(), &start);
-    let nearest = known.iter().min_by_key(|k| distance(k));
-    let misspelt = nearest.filter(|k| distance(k) <= (start.chars().count() / 3).max(1));
     let counted = known.iter().find(|k| k.strip_prefix("num_") == Some(name));
-    let remedy = match counted.or(misspelt) {
+    let remedy = match counted.or_else(|| near_miss(name, &known)) {
         _ if known.is_empty() => format!("there are none{hint}"),
         Some(k) => format!("did you mean {}?", quoted(k)),
         None => {
@@ -132,6 +126,15 @@ pub fn unknown_name_with_hint(
         }
     };
     Error::input(format!("unknown {what} {}; {remedy}", quoted(name)))
+}
+
+/// The one among `known` that `name` is, or looks like a misspelling of.
+pub fn near_miss<'a, S: AsRef<str>>(name: &str, known: &'a [S]) -> Option<&'a S> {
+    // The comparison takes time and memory for each pair of letters, and a request may hold any name.
+    const MAX_COMPARED_CHARS: usize = 200;
+    let start = String::from_iter(name.chars().take(MAX_COMPARED_CHARS)).to_lowercase();
+    let distance = |k: &&S| strsim::damerau_levenshtein(&k.as_ref().to_lowercase(), &start);
+    known.iter().min_by_key(distance).filter(|k| distance(k) <= (start.chars().count() / 3).max(1))
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ mod task;
 
 pub use applied::{Applied, StepSet};
 pub use error::{
-    Error, ErrorKind, Result, count, printable, quoted, sanitize, unknown_name,
+    Error, ErrorKind, Result, count, near_miss, printable, quoted, sanitize, unknown_name,
     unknown_name_with_hint,
 };
 pub use ids::{Generation, LeaseId, MinibatchId, Role, ServerId, WorkerId};

@@ -1,12 +1,17 @@
 //! Calls to Kubernetes: each has a deadline, and each failure a remedy.
 
+use std::fmt::Debug;
 use std::time::Duration;
 
+use backoff::ExponentialBackoffBuilder;
+use backoff::backoff::Backoff;
 use gradhive_core::{Error, Result, printable, quoted};
 use k8s_openapi::api::core::v1::Event;
-use kube::api::ListParams;
+use kube::api::{ListParams, PostParams};
 use kube::config::KubeConfigOptions;
 use kube::{Api, Client, Config};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 const DEADLINE: Duration = Duration::from_secs(15);
 /// The API server ends each watch after this, and it is begun again.
@@ -51,7 +56,12 @@ impl Refusal {
 
     /// Whether the same call may well work later.
     pub(crate) fn is_transient(&self) -> bool {
-        matches!(self.code(), None | Some(429 | 500..))
+        matches!(self.code(), None | Some(429 | 500..)) || self.is_race_for_quota()
+    }
+
+    /// Each new object is counted in the namespace's quota, and of two calls that count at once one fails.
+    fn is_race_for_quota(&self) -> bool {
+        matches!(self, Self::Answered { code: 409, message } if message.contains("on resourcequotas"))
     }
 }
 
@@ -70,6 +80,26 @@ pub(crate) async fn call<T>(attempt: impl Future<Output = kube::Result<T>>) -> R
         }
         Ok(Err(error)) => Err(Refusal::Unanswered(printable(&gradhive_rpc::root_cause(&error)))),
         Err(_) => Err(Refusal::Unanswered(format!("no answer in {DEADLINE:?}"))),
+    }
+}
+
+/// Creates `object`. It tries again after a lost race for the quota, which has created nothing.
+pub(crate) async fn create<K: Clone + Debug + Serialize + DeserializeOwned>(
+    all: &Api<K>,
+    params: &PostParams,
+    object: &K,
+) -> Result<K, Refusal> {
+    let mut pauses = ExponentialBackoffBuilder::new()
+        .with_initial_interval(Duration::from_millis(50))
+        .with_max_elapsed_time(Some(DEADLINE))
+        .build();
+    loop {
+        match (call(all.create(params, object)).await, pauses.next_backoff()) {
+            (Err(refusal), Some(pause)) if refusal.is_race_for_quota() => {
+                tokio::time::sleep(pause).await
+            }
+            (outcome, _) => return outcome,
+        }
     }
 }
 
@@ -125,4 +155,46 @@ pub(crate) async fn latest_event(client: &Client, uid: &str) -> Option<Event> {
     events
         .into_iter()
         .max_by_key(|event| (event.last_timestamp.clone(), event.metadata.name.clone()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Mutex};
+
+    use axum::http::StatusCode;
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use serde_json::json;
+
+    use super::*;
+
+    const RACE: &str =
+        "Operation cannot be fulfilled on resourcequotas \"team\": the object has been modified";
+
+    /// Creates an object on a server that first answers with each of `conflicts`.
+    async fn create_after(conflicts: Vec<&'static str>) -> Result<ConfigMap, Refusal> {
+        let left = Arc::new(Mutex::new(conflicts.into_iter()));
+        let answer = move |object: String| async move {
+            let Some(message) = left.lock().unwrap().next() else {
+                return (StatusCode::CREATED, object);
+            };
+            let status =
+                json!({"kind": "Status", "status": "Failure", "code": 409, "message": message});
+            (StatusCode::CONFLICT, status.to_string())
+        };
+        let client = Client::new(axum::Router::new().fallback(answer), "team");
+        create(&Api::default_namespaced(client), &PostParams::default(), &ConfigMap::default())
+            .await
+    }
+
+    #[tokio::test]
+    async fn a_lost_race_for_the_quota_is_tried_again_and_no_other_conflict_is() {
+        assert!(create_after(vec![RACE; 3]).await.is_ok());
+        let refusal =
+            create_after(vec![RACE, "configmaps \"a\" already exists"]).await.unwrap_err();
+        assert_eq!(Error::from(refusal).exit_code(), 2);
+        assert_eq!(
+            Error::from(Refusal::Answered { code: 409, message: RACE.into() }).exit_code(),
+            1
+        );
+    }
 }

@@ -17,6 +17,7 @@ use crate::spec::{self, MOUNT, literal, typed};
 use crate::{ClusterJob, JobPod, api, condition, secret};
 
 const INDEX: &str = "batch.kubernetes.io/job-completion-index";
+const SHARED_MEMORY: &str = "gradhive-shm";
 /// A Job whose command was killed is kept so long, for its logs.
 const KEPT_S: u32 = 86_400;
 
@@ -72,9 +73,15 @@ impl Copies {
             if has_tls { format!("--tls-dir={MOUNT}") } else { "--allow-plaintext".to_owned() },
         ];
         let mut pod = spec::restricted();
-        pod.merge_from(typed(
-            json!({"spec": {"terminationGracePeriodSeconds": grace.as_secs(), "containers": []}}),
-        ));
+        // A container has only 64 MB of shared memory of its own, which a DataLoader or NCCL soon fills.
+        pod.merge_from(typed(json!({"spec": {
+            "terminationGracePeriodSeconds": grace.as_secs(),
+            "volumes": [{"name": SHARED_MEMORY, "emptyDir": {"medium": "Memory"}}],
+            "containers": [{
+                "name": CONTAINER,
+                "volumeMounts": [{"name": SHARED_MEMORY, "mountPath": "/dev/shm"}],
+            }],
+        }})));
         let mut pod = spec::customised(pod, settings, Role::Worker(0))?;
         pod.merge_from(typed(json!({
             "metadata": {"labels": name.labels()},
@@ -143,10 +150,8 @@ impl ClusterJob {
                 status: None,
             };
             pod.metadata.generate_name = Some(format!("{name}-"));
-            api::call(
-                self.api::<Pod>().create(&PostParams { dry_run: true, ..Default::default() }, &pod),
-            )
-            .await?;
+            let dry_run = PostParams { dry_run: true, ..Default::default() };
+            api::create(&self.api(), &dry_run, &pod).await?;
             self.resume(&name).await
         };
         if let Err(error) = rest.await {

@@ -10,8 +10,9 @@ use gradhive_process::{JsonLine, say};
 use gradhive_rpc::Token;
 use gradhive_storage::{JobFolder, JobStatus, KubernetesJob, Summary};
 use k8s_openapi::api::core::v1::{Pod, Secret};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{ListParams, PostParams};
-use kube::{Api, Client};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 use tonic::transport::server::TcpIncoming;
 
@@ -34,6 +35,9 @@ pub struct MasterPod {
     name: JobName,
     brief: Brief,
     token: Token,
+    /// Of the servers' and workers' pods. `kubectl drain` refuses a pod that has no controller, and the
+    /// Job's own would disown pods that it didn't make. So it is the Secret, which goes when the Job does.
+    controller: Option<OwnerReference>,
     /// An earlier master's pods.
     pub(crate) found: Vec<Pod>,
 }
@@ -73,13 +77,14 @@ impl MasterPod {
                 Some(found) if is_owned_by(&found.metadata, &own.job_uid) => Ok(found),
                 _ => api::call(secrets.create(&PostParams::default(), &fresh)).await,
             });
-        let token = secret::token(&kept.await?)?;
+        let kept = kept.await?;
+        let (token, controller) = (secret::token(&kept)?, kept.controller_owner_ref(&()));
         let (all, own_pods) = (
             Api::<Pod>::default_namespaced(client.clone()),
             ListParams::default().labels(&uid_selector(&own.job_uid)),
         );
         let found = persist(timeout, async || api::call(all.list(&own_pods)).await).await?.items;
-        Ok((Self { own, client, name, brief, token, found }, job_spec))
+        Ok((Self { own, client, name, brief, token, controller, found }, job_spec))
     }
 
     /// Makes `job_spec` a successor's, if the folder's last master was this Job's. Kubernetes has given
@@ -135,7 +140,10 @@ impl MasterPod {
     pub(crate) fn pod_of(&self, role: Role) -> Pod {
         let template =
             if matches!(role, Role::Server(_)) { &self.brief.ps } else { &self.brief.worker };
-        spec::pod(template, (&self.brief.job_spec, &self.name, &self.own.job_uid), role)
+        let mut pod =
+            spec::pod(template, (&self.brief.job_spec, &self.name, &self.own.job_uid), role);
+        pod.owner_references_mut().extend(self.controller.clone());
+        pod
     }
 }
 

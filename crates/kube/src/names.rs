@@ -80,7 +80,6 @@ impl JobName {
     }
 
     pub(crate) fn owner(&self, job_uid: &str) -> OwnerReference {
-        // Not as its controller: the Job's would disown pods that it didn't make.
         OwnerReference {
             api_version: "batch/v1".into(),
             kind: "Job".into(),
@@ -99,6 +98,12 @@ impl std::fmt::Display for JobName {
 
 pub(crate) fn is_owned_by(object: &ObjectMeta, job_uid: &str) -> bool {
     object.owner_references.iter().flatten().any(|owner| owner.uid == job_uid)
+}
+
+/// Whether it is the master's, a server's or a worker's pod of the Job with this UID.
+pub(crate) fn is_pod_of(pod: &Pod, job_uid: &str) -> bool {
+    is_owned_by(&pod.metadata, job_uid)
+        || pod.labels().get(UID_LABEL).is_some_and(|uid| uid == job_uid)
 }
 
 pub(crate) fn role_of(pod: &Pod) -> Option<Role> {

@@ -11,7 +11,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, LogParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 
-use crate::names::{CONTAINER, SUBMITTING, is_owned_by, role_of};
+use crate::names::{CONTAINER, SUBMITTING, is_pod_of, role_of};
 use crate::{JobName, TerminationMessage, api, condition};
 
 /// A pod may take its grace period to go.
@@ -109,7 +109,7 @@ impl ClusterJob {
             )));
         }
         let (uid, mut pods) = (job.uid().unwrap_or_default(), self.pods().await?);
-        pods.retain(|pod| is_owned_by(&pod.metadata, &uid));
+        pods.retain(|pod| is_pod_of(pod, &uid));
         pods.sort_by_key(|pod| pod.creation_timestamp());
         let master = pods.iter().rfind(|pod| role_of(pod) == Some(Role::Master));
         let phase = match (ending(&job, master), master.filter(|pod| !condition::has_ended(pod))) {
@@ -177,8 +177,7 @@ impl ClusterJob {
             .preconditions(Preconditions { uid: Some(uid.into()), resource_version: None });
         unless_gone(api::call(self.api::<Job>().delete(job, &params)).await)?;
         let start = Instant::now();
-        while let Some(pod) = self.pods().await?.iter().find(|pod| is_owned_by(&pod.metadata, uid))
-        {
+        while let Some(pod) = self.pods().await?.iter().find(|pod| is_pod_of(pod, uid)) {
             if condition::is_overdue(pod, Timestamp::now()) {
                 self.remove_pod(&pod.name_any(), pod.uid()).await?;
             }

@@ -119,6 +119,9 @@ pub(crate) fn restricted() -> PodTemplateSpec {
         "securityContext": {"runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER, "seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [{
             "name": CONTAINER,
+            // Python looks here first for the user's name. Most images have none for this number, and
+            // PyTorch's optimizers fail without one.
+            "env": [{"name": "USER", "value": "gradhive"}],
             "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
         }],
     }}))
@@ -260,7 +263,7 @@ fn check_sharing(spec: &PodSpec, folder: &Path, role: Role) -> Result<()> {
     )))
 }
 
-/// A server's or a worker's pod, from its kind's `template`.
+/// A server's or a worker's pod, from its kind's `template`. It has no owner yet.
 pub(crate) fn pod(
     template: &PodTemplateSpec,
     (job_spec, name, job_uid): (&JobSpec, &JobName, &str),
@@ -273,7 +276,7 @@ pub(crate) fn pod(
         .labels
         .get_or_insert_default()
         .extend(name.pod_labels(role).into_iter().chain([(UID_LABEL.into(), job_uid.into())]));
-    metadata.owner_references = Some(vec![name.owner(job_uid)]);
+    metadata.owner_references = None;
 
     let mut args = Vec::from_iter(
         job_spec.role_flags(role).iter().map(|flag| literal(&flag.to_string_lossy())),
@@ -330,7 +333,7 @@ mod tests {
             json!(["Never", 7, true])
         );
         assert_eq!(
-            json!([own["image"], own["env"][1]["name"], spec["initContainers"][0]["image"]]),
+            json!([own["image"], own["env"][2]["name"], spec["initContainers"][0]["image"]]),
             json!(["large", "A", "side"])
         );
         let gpu = "nvidia.com/gpu";

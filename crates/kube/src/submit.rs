@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use gradhive_core::{Error, Result, Role};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::{Resource, ResourceExt};
@@ -57,10 +57,7 @@ impl ClusterJob {
         let mut job = job.clone();
         job.spec.get_or_insert_default().suspend = Some(true);
         job.annotations_mut().insert(SUBMITTING.into(), "true".into());
-        Ok(api::call(self.api::<Job>().create(&PostParams::default(), &job))
-            .await?
-            .uid()
-            .unwrap_or_default())
+        Ok(api::create(&self.api(), &PostParams::default(), &job).await?.uid().unwrap_or_default())
     }
 
     pub(crate) async fn resume(&self, job: &str) -> Result<()> {
@@ -108,7 +105,7 @@ impl ClusterJob {
             }
             unless_gone(api::call(all.delete(&name, &DeleteParams::default())).await)?;
         }
-        api::call(all.create(&PostParams::default(), &object)).await?;
+        api::create(&all, &PostParams::default(), &object).await?;
         Ok(())
     }
 
@@ -127,7 +124,7 @@ impl ClusterJob {
             let mut pod = spec::pod(template, (&brief.job_spec, &self.name, uid), role);
             pod.metadata.generate_name = pod.metadata.name.take().map(|name| name + "-");
             let dry_run = PostParams { dry_run: true, ..Default::default() };
-            api::call(self.api::<Pod>().create(&dry_run, &pod))
+            api::create(&self.api(), &dry_run, &pod)
                 .await
                 .map_err(|refusal| Error::from(refusal).within(format!("the pod of {role}")))?;
         }

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _programs, _tables
-from ._native import Error
+from ._native import Error, check_keys
 from ._tables import StrPath
 from ._train import _model_keys, _plain
 
@@ -89,6 +89,7 @@ class Plan:
             keys = json.loads(json.dumps(keys, default=_plain, allow_nan=False))
         except ValueError as error:
             raise Error(f"a setting is not finite ({error}); give a number") from None
+        check_keys(json.dumps(keys))
         file = None if job_file is None else shared(job_file, "job_file")
         workers = count(num_workers, "num_workers")
         return cls(shared(job_dir, "job_dir"), workers, file, keys, list(flags))

@@ -53,6 +53,13 @@ mod _native {
         gradhive_core::unknown_name(what, name, known).message
     }
 
+    /// Raises for an unknown key in a JSON object of a job file's keys, or for a value of the wrong kind.
+    #[pyfunction]
+    fn check_keys(json: &str) -> PyResult<()> {
+        let mut settings = gradhive_core::settings::Settings::default();
+        settings.overlay_json(json, "/".as_ref()).map_err(crate::errors::raised)
+    }
+
     /// The lines of a job's `metrics.jsonl`, as one JSON array.
     #[pyfunction]
     fn job_metrics(py: Python<'_>, job_dir: std::path::PathBuf) -> PyResult<String> {

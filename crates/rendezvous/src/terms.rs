@@ -3,7 +3,7 @@
 //! A *slot* is one `gradhive join`. It starts `--procs-per-host` *copies* of the command in one of the
 //! `--num-workers` places, or one copy in a place of a role that `--roles` counts.
 
-use gradhive_core::{Error, Result, quoted};
+use gradhive_core::{Error, Result, near_miss, quoted};
 use gradhive_rpc::proto::{Copy, RoleCount, Terms};
 
 pub(crate) const WORKER: &str = "worker";
@@ -35,6 +35,20 @@ fn check_role(role: &str) -> Result<()> {
     )))
 }
 
+/// A role may have any name, so a misspelt one would silently be a helper that takes a worker's place.
+fn check_spelling(terms: &Terms, role: &str) -> Result<()> {
+    let listed = terms.roles.iter().map(|counted| counted.role.as_str());
+    let known = Vec::from_iter(listed.chain([WORKER, CHIEF, "ps", "evaluator", "master"]));
+    match near_miss(role, &known).filter(|&&meant| meant != role) {
+        Some(meant) => Err(Error::input(format!(
+            "unknown --role {}; did you mean {}? For a role of your own, list it in --roles",
+            quoted(role),
+            quoted(meant)
+        ))),
+        None => Ok(()),
+    }
+}
+
 /// Reads `ps=2,evaluator=1`, into the order of the names.
 pub fn parse_roles(text: &str) -> Result<Vec<RoleCount>> {
     let parse = |item: &str| {
@@ -55,6 +69,7 @@ pub fn parse_roles(text: &str) -> Result<Vec<RoleCount>> {
 pub fn check_request(terms: &Terms, role: Option<&str>, rank: Option<u32>) -> Result<()> {
     let Terms { num_workers, procs_per_host, roles, .. } = terms;
     roles.iter().map(|counted| counted.role.as_str()).chain(role).try_for_each(check_role)?;
+    role.into_iter().try_for_each(|role| check_spelling(terms, role))?;
     let copies =
         roles.iter().fold(u64::from(*num_workers), |sum, role| sum + u64::from(role.count));
     let why = match roles.windows(2).find(|pair| pair[0].role == pair[1].role) {

@@ -41,20 +41,24 @@ impl Pass {
     }
 }
 
-/// `(rank, size)` among the ranked copies: of all, of those on its machine, and of those with its local rank.
-fn layout(copies: &[Copy], own: &Copy) -> Option<[(usize, usize); 3]> {
-    let (mut counts, mut local_ranks) = (BTreeMap::new(), Vec::new());
+/// `(rank, size)` among the ranked copies: of all, of those on its machine, and of those with its local
+/// rank. Last comes its machine's among their machines.
+fn layout(copies: &[Copy], own: &Copy) -> Option<[(usize, usize); 4]> {
+    let (mut machines, mut local_ranks) = (BTreeMap::new(), Vec::new());
     for copy in copies.iter().filter(|copy| copy.rank.is_some()) {
-        let count = counts.entry((&copy.machine, &copy.host)).or_insert(0);
+        let number = machines.len();
+        let (_, count) = machines.entry((&copy.machine, &copy.host)).or_insert((number, 0));
         local_ranks.push(*count);
         *count += 1;
     }
     let rank = own.rank? as usize;
+    let (machine, count) = machines[&(&own.machine, &own.host)];
     let alike = |these: &[usize]| these.iter().filter(|&&other| other == local_ranks[rank]).count();
     Some([
         (rank, local_ranks.len()),
-        (local_ranks[rank], counts[&(&own.machine, &own.host)]),
+        (local_ranks[rank], count),
         (alike(&local_ranks[..rank]), alike(&local_ranks)),
+        (machine, machines.len()),
     ])
 }
 
@@ -106,6 +110,12 @@ pub fn variables(
         ),
         ("MASTER_ADDR", first.host.clone()),
         ("MASTER_PORT", first.port.to_string()),
+        ("ROLE_NAME", "default".to_owned()),
+        ("TORCHELASTIC_RUN_ID", format!("{:016x}", briefing.meeting)),
+        ("TORCHELASTIC_RESTART_COUNT", briefing.attempt.to_string()),
+        ("TORCHELASTIC_MAX_RESTARTS", request.terms.max_restarts.to_string()),
+        // Rank 0 serves PyTorch's store itself.
+        ("TORCHELASTIC_USE_AGENT_STORE", "False".to_owned()),
         ("HOROVOD_HOSTNAME", own.host.clone()),
         ("HOROVOD_GLOO_RENDEZVOUS_ADDR", meeting_host.to_owned()),
         ("HOROVOD_GLOO_RENDEZVOUS_PORT", briefing.cluster.gloo_port.to_string()),
@@ -116,9 +126,15 @@ pub fn variables(
 
     let layout = layout(copies, own);
     let names = [
-        [["RANK", "WORLD_SIZE"], ["HOROVOD_RANK", "HOROVOD_SIZE"]].as_slice(),
+        [
+            ["RANK", "WORLD_SIZE"],
+            ["ROLE_RANK", "ROLE_WORLD_SIZE"],
+            ["HOROVOD_RANK", "HOROVOD_SIZE"],
+        ]
+        .as_slice(),
         &[["LOCAL_RANK", "LOCAL_WORLD_SIZE"], ["HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"]],
         &[["HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE"]],
+        &[["GROUP_RANK", "GROUP_WORLD_SIZE"]],
     ];
     for (level, pairs) in names.into_iter().enumerate() {
         let (rank, size) = layout.map(|layout| layout[level]).unzip();
@@ -134,7 +150,13 @@ pub fn variables(
         request.terms.gpus_per_worker.map(|_| ("CUDA_VISIBLE_DEVICES", Some(own.gpus.join(",")))),
     );
     let interface = &request.network.interface;
+    let neighbours = layout.map_or(1, |[_, (_, on_its_machine), ..]| on_its_machine);
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let defaults = [
+        // Otherwise each of a machine's copies starts a thread for every core.
+        ("OMP_NUM_THREADS", (neighbours > 1).then(|| (cores / neighbours).max(1).to_string())),
+        // A collective that fails then ends its copy, where it would hang.
+        ("TORCH_NCCL_ASYNC_ERROR_HANDLING", Some("1".to_owned())),
         ("HOROVOD_CONTROLLER", Some("gloo".to_owned())),
         ("HOROVOD_CPU_OPERATIONS", Some("gloo".to_owned())),
         ("HOROVOD_GLOO_IFACE", interface.clone()),

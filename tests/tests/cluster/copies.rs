@@ -10,6 +10,17 @@ fn run(space: &Space, flags: &str, command: &str) -> Process {
 }
 
 #[test]
+fn a_pod_has_a_users_name_and_room_in_shared_memory() {
+    let space = Space::new();
+    space.shell(
+        "shelf",
+        "cat > script",
+        br#"head -c 100M /dev/zero > /dev/shm/batch && echo "I am $USER""#,
+    );
+    run(&space, "--num-workers 1", "sh /shared/script").wait().expect(0, "I am gradhive");
+}
+
+#[test]
 fn pods_meet_run_the_command_as_given_and_name_one_that_is_lost() {
     let space = Space::new();
     let script = r#"[ "$RANK" ] || exec sleep infinity; echo "$RANK/$WORLD_SIZE $LOCAL_RANK $1 $MASTER_ADDR"; [ "$1" != idle ] || sleep infinity"#;

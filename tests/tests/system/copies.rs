@@ -50,17 +50,17 @@ fn slots_on_two_hosts_get_every_frameworks_variables() {
     });
     all_end(&sandbox, slots, 0, "");
     let names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_RANK HOROVOD_LOCAL_SIZE \
-                 HOROVOD_CROSS_RANK HOROVOD_CROSS_SIZE CUDA_VISIBLE_DEVICES";
+                 HOROVOD_CROSS_RANK HOROVOD_CROSS_SIZE GROUP_RANK GROUP_WORLD_SIZE CUDA_VISIBLE_DEVICES";
     let addrs = Vec::from_iter(
         summary(&sandbox)["ranks"].as_array().unwrap().iter().map(|rank| rank["addr"].clone()),
     );
     for (copy, values) in [
-        ("chief-0", "0 5 0 3 0 5 0 3 0 2 4"),
-        ("worker-0", "1 5 0 2 1 5 0 2 1 2 a"),
-        ("worker-1", "2 5 1 2 2 5 1 2 0 2 b"),
-        ("worker-2", "3 5 1 3 3 5 1 3 1 2 5"),
-        ("worker-3", "4 5 2 3 4 5 2 3 0 1 6"),
-        ("ps-0", "- - - - - - - - - - "),
+        ("chief-0", "0 5 0 3 0 5 0 3 0 2 0 2 4"),
+        ("worker-0", "1 5 0 2 1 5 0 2 1 2 1 2 a"),
+        ("worker-1", "2 5 1 2 2 5 1 2 0 2 1 2 b"),
+        ("worker-2", "3 5 1 3 3 5 1 3 1 2 0 2 5"),
+        ("worker-3", "4 5 2 3 4 5 2 3 0 1 0 2 6"),
+        ("ps-0", "- - - - - - - - - - - - "),
     ] {
         let (found, (role, index)) = (saved(&sandbox, copy), copy.split_once('-').unwrap());
         assert_eq!(
@@ -78,6 +78,31 @@ fn slots_on_two_hosts_get_every_frameworks_variables() {
             json!({"cluster": cluster, "task": {"type": role, "index": index.parse::<u32>().unwrap()}})
         );
     }
+}
+
+#[test]
+fn copies_get_what_torchrun_sets_and_share_the_cores_unless_told_otherwise() {
+    let sandbox = with_script(SAVE);
+    let variables = |start: &str, flags: &str| {
+        sandbox.run(&format!("{start} gradhive run {flags} -- sh script")).expect(0, "");
+        saved(&sandbox, "worker-0")
+    };
+    let found = variables("TORCHELASTIC_USE_AGENT_STORE=True", "--num-workers 2 --max-restarts 3");
+    let share = (std::thread::available_parallelism().unwrap().get() / 2).max(1).to_string();
+    for (name, value) in [
+        ("ROLE_RANK", "0"),
+        ("ROLE_WORLD_SIZE", "2"),
+        ("TORCHELASTIC_RESTART_COUNT", "0"),
+        ("TORCHELASTIC_MAX_RESTARTS", "3"),
+        ("TORCHELASTIC_USE_AGENT_STORE", "False"),
+        ("TORCHELASTIC_RUN_ID", &saved(&sandbox, "worker-1")["TORCHELASTIC_RUN_ID"]),
+        ("OMP_NUM_THREADS", &std::env::var("OMP_NUM_THREADS").unwrap_or(share)),
+    ] {
+        assert_eq!(found[name], value, "{name}");
+    }
+    let next = variables("OMP_NUM_THREADS=7", "--num-workers 2");
+    assert_eq!(next["OMP_NUM_THREADS"], "7");
+    assert_ne!(next["TORCHELASTIC_RUN_ID"], found["TORCHELASTIC_RUN_ID"]);
 }
 
 #[test]
@@ -331,6 +356,12 @@ fn bad_flags_are_refused_with_their_remedy() {
         ("join --num-workers 2 -- true", 2, "no meeting place"),
         ("join --job-dir job --num-workers 2 --rank 2 -- true", 2, "from 0 to 1"),
         ("join --job-dir job --num-workers 3 --procs-per-host 2 -- true", 2, "multiple of"),
+        ("join --job-dir job --num-workers 2 --role wroker -- true", 2, "did you mean `worker`?"),
+        (
+            "join --job-dir job --num-workers 2 --roles loader=1 --role loaders -- true",
+            2,
+            "did you mean `loader`?",
+        ),
         ("join --job-dir job --num-workers 1 --role ps -- true", 2, "every copy is a helper"),
         (
             "join --job-dir job --num-workers 1 --advertise-addr 192.0.2.1 -- true",
