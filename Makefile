@@ -114,21 +114,24 @@ integrations-env: test-wheel
 	scripts/install_python.sh $(TORCH_PYTHON) "$(INTEGRATIONS_ENV)" scripts/integration-requirements.txt "$(TEST_DIST)"
 	$(foreach client,$(CLIENTS),scripts/install_python.sh $(TORCH_PYTHON) "$(abspath $(BIN))/$(client)" scripts/$(client)-requirements.txt &&) true
 
-# ONLY picks tests as pytest's -k does. Horovod takes minutes to compile, so it is left alone unless it may be picked.
+# ONLY picks tests as pytest's -k does. Horovod and Hadoop are slow to install, so each is left alone unless it may be picked.
 test-integrations: integrations-env test-tools
 	$(if $(if $(ONLY),$(findstring horovod,$(subst not horovod,,$(ONLY))),all),scripts/install_horovod.sh "$(TEST_TOOLS)/horovod")
-	"$(INTEGRATIONS_ENV)/bin/mypy" --cache-dir "$(INTEGRATIONS_ENV)/mypy" crates/python/gradhive $(addprefix examples/,run airflow kubeflow spark)
+	$(if $(if $(ONLY),$(findstring hdfs,$(subst not hdfs,,$(ONLY))),all),PYTHON="$(PYTHON)" scripts/install_hadoop.sh "$(TEST_TOOLS)/hadoop")
+	"$(INTEGRATIONS_ENV)/bin/mypy" --cache-dir "$(INTEGRATIONS_ENV)/mypy" crates/python/gradhive $(addprefix examples/,run ray airflow kubeflow spark)
 	"$(INTEGRATIONS_ENV)/bin/mypy" --cache-dir "$(INTEGRATIONS_ENV)/mypy" examples/yarn
 	GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" "$(INTEGRATIONS_ENV)/bin/pytest" -p no:cacheprovider -n 2 --dist loadgroup tests/integrations -k "$(ONLY)" $(ARGS)
 
 # With STORAGE_CLASS=NAME it runs on the kubeconfig's cluster, from images that you have pushed.
 CLUSTER_TESTS = cargo test $(CARGO_FLAGS) --test cluster
+# A second node and an image with Python take minutes, so they are left alone unless ARGS may pick their tests.
+WITH_TWO_NODES = $(if $(ARGS),$(findstring two_nodes,$(ARGS)),all)
 test-cluster: export GRADHIVE_TEST_TOOLS = $(TEST_TOOLS)
-test-cluster: build test-tools
+test-cluster: build test-tools $(if $(WITH_TWO_NODES),python-env)
 	$(CLUSTER_TESTS) --no-run
 	$(if $(STORAGE_CLASS),\
 		GRADHIVE_TEST_STORAGE_CLASS="$(STORAGE_CLASS)" GRADHIVE_TEST_IMAGE="$(IMAGE):$(TAG)" GRADHIVE_TEST_WORKER_IMAGE="$(IMAGE)-worker:$(TAG)",\
-		scripts/test_cluster.sh "$(BIN)" $(LIBTORCH_DIR) "$(CACHE)") $(CLUSTER_TESTS) --offline -- --test-threads 4 $(ARGS)
+		$(if $(WITH_TWO_NODES),WHEELS="$(TEST_DIST)" PYTHON_ENV="$(PYTHON_ENV)") scripts/test_cluster.sh "$(BIN)" $(LIBTORCH_DIR) "$(CACHE)") $(CLUSTER_TESTS) --offline -- --test-threads 4 $(ARGS)
 
 image: build
 	IMAGE="$(IMAGE)" TAG="$(TAG)" BASE="$(BASE)" VARIANT="$(VARIANT)" BUILDER="$(BUILDER)" scripts/build_images.sh "$(BIN)" $(LIBTORCH_DIR)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, processes, run, wait_until
+from machines import two_machines
 
 
 def python_for(framework):
@@ -44,3 +45,15 @@ def test_two_copies_train_one_model(framework, way):
     # Alone, they would end at 0 and at 1.
     assert biases["0"] == biases["1"] and abs(float(biases["0"]) - 0.5) < 0.2
     wait_until(lambda: not processes())
+
+
+def test_lightning_meets_across_two_machines():
+    flags = "--job-dir=job --num-workers=2 --interface=auto --allow-plaintext".split()
+    script = [sys.executable, ROOT / "examples/run/lightning_ddp.py"]
+    line = ["gradhive", "join", *flags, "--", *script]
+    with two_machines() as (first, second):
+        with first.start(*line, stdout=subprocess.PIPE, text=True) as other:
+            output = second.run(*line).stdout + other.communicate()[0]
+    assert other.returncode == 0
+    biases = dict(re.findall(r"^\[worker \d\] node (\d), bias (\S+)$", output, re.MULTILINE))
+    assert biases["0"] == biases["1"] and abs(float(biases["0"]) - 0.5) < 0.2

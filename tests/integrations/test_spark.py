@@ -203,7 +203,7 @@ def test_mistakes_reach_the_driver_with_their_remedy(spark):
         (df, {"num_workers": 3}, "add executors, or lower `num_workers`"),
         (df.limit(0), {}, "`training_data` has no rows"),
         (df.select("id", "id"), {}, "two columns called `id`"),
-        (df, {"job_dir": "hdfs:///job"}, "give an s3:// URL or a path"),
+        (df, {"job_dir": "gs://bucket/job"}, "give an hdfs:// or s3:// URL"),
         (df, {"job_dir": "s3://bucket/job"}, "add hadoop-aws"),
         (df, {"training_data": "more.csv"}, "leave out `training_data`"),
     ]:

@@ -127,7 +127,7 @@ def test_bad_input_fails_the_application_with_the_jobs_message(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"job_dir": "hdfs://namenode/job"}, "can't use hdfs://; for `job_dir`, give an s3://"),
+        ({"job_dir": "gs://bucket/job"}, "can't use gs://; for `job_dir`, give an hdfs://"),
         ({"num_workers": 0}, "`num_workers` is 0; give a whole number of 1 or more"),
         ({"training_data": {"x": [1]}}, "save `training_data` where they can"),
         ({"launcher": "local"}, "leave out `launcher`"),

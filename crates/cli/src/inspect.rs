@@ -11,7 +11,7 @@ use crate::display::print;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Files, folders, globs or s3:// URLs; or a job file, for its training data and features
+    /// Files, folders, globs, or s3:// or hdfs:// URLs; or a job file, for its training data and features
     #[arg(value_name = "PATH")]
     path: PathList,
     /// Print it as JSON

@@ -106,7 +106,7 @@ pub fn run(args: Args) -> Result<()> {
         let known =
             folder.logs().roles()?.into_iter().map(Role::name).collect::<Vec<_>>().join(", ");
         let known = if known.is_empty() {
-            "none yet; those in S3 are copied every 10 s".into()
+            "none yet; those in S3 or HDFS are copied every 10 s".into()
         } else {
             known
         };

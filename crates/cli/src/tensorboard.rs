@@ -49,7 +49,7 @@ impl TensorBoard {
             && holder.is_none_or(|holder| gradhive_storage::store::exists(holder) == Ok(false))
         {
             return Err(format!(
-                "it runs on this machine, which lacks the pods' {}; mount it, or give an s3:// --tensorboard-dir",
+                "it runs on this machine, which lacks the pods' {}; mount it, or give a URL as --tensorboard-dir",
                 folder.display()
             ));
         }

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
-use gradhive_core::paths::{CONVERTED, is_remote};
+use gradhive_core::paths::{CONVERTED, is_in_s3, is_remote};
 use gradhive_core::{Error, Result};
 use gradhive_storage::store;
 
@@ -27,9 +27,11 @@ pub(crate) struct Listing {
     pub marked: BTreeSet<PathBuf>,
 }
 
-/// Markers and checksums that Spark and Hadoop leave. A partition's column may begin with `_`.
+/// Markers, checksums and unfinished copies that Spark and Hadoop leave. A partition's column may begin with `_`.
 pub(crate) fn is_hidden(name: &str) -> bool {
-    name.starts_with('.') || (name.starts_with('_') && !name.contains('='))
+    name.starts_with('.')
+        || (name.starts_with('_') && !name.contains('='))
+        || name.ends_with("._COPYING_")
 }
 
 /// Lists a file, a folder or a glob, and reads no table's log.
@@ -99,10 +101,16 @@ impl Selection {
 
     fn list_objects(&self, listing: &mut Listing) -> Result<()> {
         let Self { root, patterns } = self;
-        let objects = match store::objects_under(root) {
+        let is_wanted = |folder: &Path| {
+            let (mut states, below) = (vec![0], folder.strip_prefix(root).unwrap_or(folder));
+            let mut names = below.iter().map(|name| name.to_string_lossy());
+            names.all(|name| !is_hidden(&name) && advance(&mut states, patterns, &name))
+        };
+        let objects = match store::files_under(root, &is_wanted) {
             // One object can be read with no right to list its bucket.
             Err(error)
                 if error.kind() == std::io::ErrorKind::PermissionDenied
+                    && is_in_s3(root)
                     && patterns.is_empty()
                     && store::size(root).is_ok() =>
             {
@@ -127,9 +135,13 @@ impl Selection {
         }
         listing.files.sort();
         if listing.files.is_empty() && listing.marked.is_empty() && patterns.is_empty() {
-            listing
-                .files
-                .push((root.clone(), store::size(root).map_err(|e| unreadable(root, &e))?));
+            match store::Reader::open(root) {
+                Err(error) if error.kind() == ErrorKind::IsADirectory => {}
+                opened => {
+                    let size = opened.map_err(|e| unreadable(root, &e))?.size();
+                    listing.files.push((root.clone(), size));
+                }
+            }
         }
         Ok(())
     }

@@ -20,7 +20,7 @@ pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Error {
     }
     let remedy = match error.kind() {
         io::ErrorKind::NotFound if gradhive_core::paths::has_other_scheme(path) => {
-            "; of URLs only s3:// is read, so copy the data, or mount its store"
+            "; of URLs only s3:// and hdfs:// are read, so copy the data, or mount its store"
         }
         io::ErrorKind::NotFound => "; check the path",
         io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData => {

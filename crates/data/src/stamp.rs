@@ -24,7 +24,7 @@ pub(crate) struct Stamp {
     bytes: u64,
     /// Seconds and nanoseconds. While it stands, the file isn't read again.
     modified: (i64, i64),
-    /// For an object in S3, of its ETag. For images, of their names and lengths.
+    /// For a remote file, of what its store calls this version. For images, of their names and lengths.
     xxh3: String,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_images: bool,

@@ -214,7 +214,7 @@ impl JobArgs {
         let launcher = *settings.launcher.get_or_insert(default_launcher);
         if launcher == Launcher::Kubernetes && settings.job_dir.is_none() {
             return Err(Error::input(
-                "--launcher kubernetes needs a --job-dir that all pods share: a folder in a --volume, or an s3:// URL",
+                "--launcher kubernetes needs a --job-dir that all pods share: a folder in a --volume, or an s3:// or hdfs:// URL",
             ));
         }
         let has_default_folder = settings.job_dir.is_none();

@@ -10,7 +10,7 @@ use gradhive_core::unknown_name;
 /// What plain `--help` shows of a job's flags, in fewer words.
 const COMMON: [(&str, &str); 10] = [
     ("model_def", "Such as deepfm; see `gradhive zoo list`"),
-    ("training_data", "Files, folders, globs or s3:// URLs"),
+    ("training_data", "Files, folders, globs, or s3:// or hdfs:// URLs"),
     ("validation_data", "The same, to evaluate on"),
     ("label", "The column to predict"),
     ("num_epochs", "Passes over the data [default: 1]"),

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use gradhive_core::{Error, Result};
 use tokio::runtime::{Builder, Runtime};
 
-/// Copies this machine's logs to a job folder in S3, for as long as the process lives.
+/// Copies this machine's logs to a job folder in a remote store, for as long as the process lives.
 pub fn keep_shipping(folder: &gradhive_storage::JobFolder) {
     if gradhive_core::paths::is_remote(folder.path()) {
         let logs = folder.logs();

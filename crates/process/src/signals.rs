@@ -1,9 +1,14 @@
 //! The signals that ask a process to stop.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// Slurm and systemd send SIGTERM to every process of a job, and a parent passes its own on as well.
+/// So two that come this close together are one request, and not an order to skip the checkpoint.
+const SAME_REQUEST: Duration = Duration::from_secs(2);
 
 /// Whether [`Signals`] has taken over from [`obey_signals_as_init`].
 static HAS_SIGNALS: AtomicBool = AtomicBool::new(false);
@@ -29,6 +34,7 @@ pub(crate) fn obey_signals_as_init() {
 pub struct Signals {
     interrupt: Signal,
     terminate: Signal,
+    last_sigterm: Option<Instant>,
 }
 
 impl Signals {
@@ -39,14 +45,20 @@ impl Signals {
         let (interrupt, terminate) =
             (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
         HAS_SIGNALS.store(true, Relaxed);
-        Ok(Self { interrupt, terminate })
+        Ok(Self { interrupt, terminate, last_sigterm: None })
     }
 
     /// The next signal, as the error that it ends a command with.
     pub async fn next(&mut self) -> Error {
-        let number = tokio::select! {
-            _ = self.interrupt.recv() => libc::SIGINT,
-            _ = self.terminate.recv() => libc::SIGTERM,
+        let number = loop {
+            tokio::select! {
+                _ = self.interrupt.recv() => break libc::SIGINT,
+                _ = self.terminate.recv() => {}
+            }
+            if self.last_sigterm.is_none_or(|last| last.elapsed() > SAME_REQUEST) {
+                self.last_sigterm = Some(Instant::now());
+                break libc::SIGTERM;
+            }
         };
         Error::stopped(Some(number as u8))
     }

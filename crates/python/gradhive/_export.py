@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 
 def _anchored(path: StrPath) -> str:
-    return text if "://" in (text := os.fspath(path)) else os.path.abspath(text)
+    text = os.fspath(path)
+    return text if "://" in text or text.startswith("hdfs:/") else os.path.abspath(text)
 
 
 def load(path: StrPath, *, model_zoo: StrPath | None = None) -> "Model":

@@ -25,7 +25,7 @@ class Job:
     """A job that succeeded."""
 
     job_dir: str
-    """Its folder, or the folder's s3:// URL."""
+    """Its folder, or the folder's s3:// or hdfs:// URL."""
     summary: Mapping[str, Any]
     """What its `summary.json` says."""
 

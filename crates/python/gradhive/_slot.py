@@ -13,6 +13,7 @@ from typing import Any
 
 from . import _programs, _tables
 from ._native import Error, check_keys
+from ._places import Places
 from ._tables import StrPath
 from ._train import _model_keys, _plain
 
@@ -21,21 +22,6 @@ DATA_KEYS = ("training_data", "validation_data")
 _FOLDER_KEYS = ("model_zoo", "checkpoint_dir_for_init", "tensorboard_dir")
 _SEAT_FLAGS = ("--num-workers", "--procs-per-host", "--rank", "--role", "--roles")
 _OWN_FLAGS = (*_SEAT_FLAGS, "--job-dir", "--train", "--")
-
-
-def shared(path: StrPath, name: str) -> str:
-    """`path` as every slot can use it, whatever its working folder."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise Error(f"`{name}` must be a path or an s3:// URL, not {path!r}")
-    scheme, is_url, rest = os.fspath(path).partition("://")
-    if not is_url:
-        return os.path.abspath(path)
-    if scheme not in ("s3", "s3a"):
-        raise Error(
-            f"gradhive can't use {scheme}://; for `{name}`, give an s3:// URL "
-            "or a path that all machines have mounted"
-        )
-    return f"s3://{rest.rstrip('/')}"
 
 
 def count(value: object, name: str, least: int = 1) -> int:
@@ -68,6 +54,7 @@ class Plan:
         job_file: StrPath | None,
         flags: Sequence[str],
         settings: Mapping[str, Any],
+        places: Places,
     ) -> "Plan":
         keys = {key: value for key, value in settings.items() if value is not None}
         keys = {**_model_keys(keys.pop("model_def", None)), **keys}
@@ -77,22 +64,22 @@ class Plan:
             if (name := flag.partition("=")[0]) in _OWN_FLAGS:
                 raise Error(f"`{name}` is set for each slot; leave it out of `flags`")
         for key in keys.keys() & _FOLDER_KEYS:
-            keys[key] = shared(keys[key], key)
+            keys[key] = places.shared(keys[key], key)
         for key in keys.keys() & DATA_KEYS:
             if (paths := _tables.paths_in(keys[key])) is None:
                 raise Error(
                     f"other machines can't read a {type(keys[key]).__name__} that is in this "
                     f"process; save `{key}` where they can, and give its path"
                 )
-            keys[key] = [shared(path, key) for path in paths]
+            keys[key] = [places.shared(path, key) for path in paths]
         try:
             keys = json.loads(json.dumps(keys, default=_plain, allow_nan=False))
         except ValueError as error:
             raise Error(f"a setting is not finite ({error}); give a number") from None
         check_keys(json.dumps(keys))
-        file = None if job_file is None else shared(job_file, "job_file")
+        file = None if job_file is None else places.shared(job_file, "job_file")
         workers = count(num_workers, "num_workers")
-        return cls(shared(job_dir, "job_dir"), workers, file, keys, list(flags))
+        return cls(places.shared(job_dir, "job_dir"), workers, file, keys, list(flags))
 
     def has_flag(self, *names: str) -> bool:
         return any(flag.partition("=")[0] in names for flag in self.flags)

@@ -42,14 +42,15 @@ class Folder:
     def __init__(self, session: SparkSession, job_dir: str) -> None:
         self._jvm: Any = session.sparkContext._jvm
         # A bare path would be on Hadoop's default file system.
-        is_s3 = job_dir.startswith("s3://")
-        self._url = job_dir.replace("s3", "s3a", 1) if is_s3 else f"file://{job_dir}"
+        url = job_dir if "://" in job_dir else f"file://{job_dir}"
+        self._url = url.replace("s3", "s3a", 1) if url.startswith("s3://") else url
         try:
             settings = session._jsparkSession.sessionState().newHadoopConf()
             self._files = self._path("").getFileSystem(settings)
         except Py4JError as error:
             raise Error(
-                f"Spark can't open {self._url}; for S3, add hadoop-aws to `spark.jars.packages`"
+                f"Spark can't open {self._url}; for S3, add hadoop-aws to `spark.jars.packages`, "
+                "and for HDFS, check the name and HADOOP_CONF_DIR"
             ) from error
 
     def _path(self, name: str) -> Any:

@@ -277,7 +277,7 @@ def _folder(job_dir: StrPath) -> str:
     if not isinstance(text, str) or not (os.path.isabs(text) or "://" in text):
         raise AirflowFailException(
             f"`job_dir` is {text!r}, which another task or try may not find; "
-            "give an absolute path that all workers share, or an s3:// URL"
+            "give an absolute path that all workers share, or an s3:// or hdfs:// URL"
         )
     return text
 

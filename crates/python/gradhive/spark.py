@@ -15,6 +15,7 @@ from . import _slot
 from ._export import Model, load
 from ._job import Job
 from ._native import Error, unknown_name
+from ._places import Places
 from ._schema import Schema
 from ._tables import StrPath
 
@@ -60,14 +61,15 @@ def train(
         frames["validation_data"] = validation_data
     else:
         settings["validation_data"] = validation_data
-    plan = _slot.Plan.checked(job_dir, num_workers, job_file, flags, settings)
+    places = _places_of(df.sparkSession)
+    plan = _slot.Plan.checked(job_dir, num_workers, job_file, flags, settings, places)
 
     folder = _staging.Folder(df.sparkSession, plan.job_dir)
     earlier = {key: folder.copies(key) for key in frames}
     staged = {key: folder.stage(frame, key) for key, frame in frames.items()}
     plan.keys |= {key: [f"{plan.job_dir}/{name}"] for key, name in staged.items()}
     with nullcontext() if quiet else folder.progress():
-        (status, why), *others = _run_stage(context, plan)
+        (status, why), *others = _run_stage(context, plan, _user_variable(places))
 
     # A slot may have a trouble of its own, such as a folder that its machine lacks.
     troubles = [
@@ -105,8 +107,9 @@ def predict(
     """
     _check_frame(df)
     _staging.check_names(df)
-    path = _slot.shared(model.job_dir if isinstance(model, Job) else model, "model")
-    zoo = None if model_zoo is None else _slot.shared(model_zoo, "model_zoo")
+    places = _places_of(df.sparkSession)
+    path = os.fspath(model.job_dir) if isinstance(model, Job) else places.shared(model, "model")
+    zoo = None if model_zoo is None else places.shared(model_zoo, "model_zoo")
     loaded = load(path, model_zoo=zoo)
     if isinstance(model, Job):
         # This program trained it, though an executor's machine may have no record of that.
@@ -126,7 +129,8 @@ def predict(
     columns += [_staging.readable(df, name) for name in features]
     inputs = df.select([column.alias(f"_{place}") for place, column in enumerate(columns)])
     schema = StructType(inputs.schema.fields[: len(kept)] + predicted)
-    scored = inputs.mapInArrow(partial(_score, path, zoo, features, flags), schema)
+    score = partial(_score, path, zoo, features, flags, _user_variable(places))
+    scored = inputs.mapInArrow(score, schema)
     return scored.toDF(*kept, *(field.name for field in predicted))
 
 
@@ -150,21 +154,34 @@ def _context_for_barriers(session: SparkSession) -> SparkContext:
     return session.sparkContext
 
 
+def _places_of(session: SparkSession) -> Places:
+    # Spark Connect has no JVM to ask.
+    if not isinstance(session, SparkSession):
+        return Places()
+    url = str(session._jsparkSession.sessionState().newHadoopConf().get("fs.defaultFS"))
+    return Places(None if url.startswith("file:") else url, session.sparkContext.sparkUser())
+
+
+def _user_variable(places: Places) -> dict[str, str]:
+    """Executors often run under the cluster's own account, but act in HDFS as the driver's user."""
+    return {"HADOOP_USER_NAME": places.user} if places.user else {}
+
+
 def _token_variable(plan: _slot.Plan) -> dict[str, str]:
     """What gives all tasks one token, unless the job's folder does that."""
     token = os.environ.get("GRADHIVE_TOKEN")
     # In S3 the folder gives it only to processes with the same static keys.
     has_keys = os.environ.get("AWS_SECRET_ACCESS_KEY") and not os.environ.get("AWS_SESSION_TOKEN")
-    if not token and "://" in plan.job_dir and not has_keys:
+    if not token and plan.job_dir.startswith("s3://") and not has_keys:
         token = secrets.token_hex(32)
     return {"GRADHIVE_TOKEN": token} if token else {}
 
 
-def _run_stage(context: SparkContext, plan: _slot.Plan) -> list[tuple[int, str]]:
+def _run_stage(context: SparkContext, plan: _slot.Plan, user: Mapping[str, str]) -> list[tuple[int, str]]:
     """Each slot's exit status and error, by rank."""
-    token = _token_variable(plan)
+    variables = {**user, **_token_variable(plan)}
     slots = context.parallelize(range(plan.num_workers), plan.num_workers).barrier()
-    outcomes = slots.mapPartitions(partial(_run_slot, plan, plan.certificates(), token))
+    outcomes = slots.mapPartitions(partial(_run_slot, plan, plan.certificates(), variables))
     try:
         # Spark retries a barrier stage only if it is not the last of its job, hence the shuffle.
         return [outcome for _, outcome in sorted(outcomes.partitionBy(1).collect())]
@@ -179,14 +196,14 @@ def _run_stage(context: SparkContext, plan: _slot.Plan) -> list[tuple[int, str]]
 
 
 def _run_slot(
-    plan: _slot.Plan, certificates: Mapping[str, str], token: Mapping[str, str], _: Iterable[int]
+    plan: _slot.Plan, certificates: Mapping[str, str], variables: Mapping[str, str], _: Iterable[int]
 ) -> list[tuple[int, tuple[int, str]]]:
     task = BarrierTaskContext.get()
     rank = task.partitionId()
     host = _host_of(task.getTaskInfos()[rank].address)
     # Spark clears these folders, even after a task that was killed.
     scratch = os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
-    with plan.joined([f"--rank={rank}"], host, certificates, scratch, {**token, **_gpus()}) as slot:
+    with plan.joined([f"--rank={rank}"], host, certificates, scratch, {**variables, **_gpus()}) as slot:
         status, why = _slot.relay(slot)
     if not _slot.SUCCEEDED <= status <= _slot.STOPPED:
         # It was ended by a signal, so a retry can help. It can't if the job itself failed.
@@ -235,10 +252,11 @@ def _score(
     model_zoo: str | None,
     features: list[str],
     flags: Mapping[str, Any],
+    user: Mapping[str, str],
     batches: Iterable[pyarrow.RecordBatch],
 ) -> Iterator[pyarrow.RecordBatch]:
     inherited = dict(os.environ)
-    os.environ.update(gpus := _gpus())
+    os.environ.update(variables := {**user, **_gpus()})
     try:
         for table in _gathered(batches):
             kept = table.num_columns - len(features)
@@ -249,7 +267,7 @@ def _score(
             yield from found.to_batches()
     finally:
         # Spark gives this process to other tasks afterwards.
-        for name in gpus:
+        for name in variables:
             del os.environ[name]
         os.environ.update(inherited)
 

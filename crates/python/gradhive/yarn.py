@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from . import _slot
 from ._native import Error, unknown_name
+from ._places import Places
 from ._tables import StrPath
 
 try:
@@ -41,7 +42,8 @@ def application(
     `resources` are by service. Containers run `python`, in the packed `environment` if given one.
     Other keywords are as in `gradhive.train`, but `flags` are those of `gradhive join`.
     """
-    plan = _slot.Plan.checked(job_dir, num_workers, job_file, flags, settings)
+    places = Places.from_hadoops_files()
+    plan = _slot.Plan.checked(job_dir, num_workers, job_file, flags, settings, places)
     _slot.count(max_restarts, "max_restarts", least=0)
     counts = {"master": 1, "worker": num_workers}
     if num_ps_pods is not None:

@@ -67,6 +67,24 @@ mod _native {
         Ok(serde_json::json!(lines.map_err(crate::errors::raised)?).to_string())
     }
 
+    /// Hadoop's, unless that is the local disk.
+    #[pyfunction]
+    fn default_file_system() -> PyResult<Option<String>> {
+        let found = gradhive_storage::store::default_file_system();
+        found.map_err(|error| crate::errors::raised(gradhive_core::Error::input(error)))
+    }
+
+    /// Whether anything has this path or URL.
+    #[pyfunction]
+    fn exists(py: Python<'_>, path: std::path::PathBuf) -> PyResult<bool> {
+        use gradhive_storage::store::Location;
+        // In S3 a folder is only the start of some names.
+        let look = |place: Location| -> gradhive_core::Result<bool> {
+            Ok(place.exists()? || !place.names()?.is_empty())
+        };
+        py.detach(|| look(Location::from(&path))).map_err(crate::errors::raised)
+    }
+
     /// Where gradhive keeps what it knows of this user, if they have a home.
     #[pyfunction]
     fn state_folder() -> Option<std::path::PathBuf> {

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use crate::attendance::{Attendance, Outcome};
 use crate::client::{Error, Interrupt, Rendezvous, runtime};
 use crate::offer::Network;
-use crate::request::Request;
+use crate::request::{Allotment, Request};
 use crate::service::LONG_POLL;
 use crate::slot::{Briefing, Cue, Slot};
 use crate::variables::Pass;
@@ -46,7 +46,7 @@ impl Join {
         Self { roles: format!("{},{role}={count}", self.roles), ..self }
     }
 
-    /// A folder or an `s3://` URL that all copies share.
+    /// A folder or a URL that all copies share.
     pub fn job_dir(self, folder: impl Into<PathBuf>) -> Self {
         Self { job_dir: Some(folder.into()), ..self }
     }
@@ -122,6 +122,7 @@ impl Join {
             },
             role: self.role,
             rank: self.rank,
+            allotment: Allotment::default(),
             network: Network::choose(
                 self.interface.as_deref(),
                 self.advertise_addr.as_deref(),

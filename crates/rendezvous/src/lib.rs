@@ -52,7 +52,7 @@ pub mod internal {
     pub use crate::discovery::Entry;
     pub use crate::host::Host;
     pub use crate::offer::{Network, visible_gpus};
-    pub use crate::request::Request;
+    pub use crate::request::{Allotment, Request};
     pub use crate::role_claims::RoleClaims;
     pub use crate::slot::{Briefing, Cue, Slot};
     pub use crate::terms::{check_request, is_ranked, name_of, parse_roles, places, total_slots};

@@ -19,7 +19,19 @@ pub struct Request {
     pub terms: Terms,
     pub role: Option<String>,
     pub rank: Option<u32>,
+    pub allotment: Allotment,
     pub network: Network,
     pub connect_timeout: Duration,
     pub silence_timeout: Duration,
+}
+
+/// The part of its machine that a scheduler has set aside for a slot.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Allotment {
+    /// The cores that its copies share.
+    pub cores: Option<u32>,
+    /// The number of its task, if that sees only its own GPUs. They are numbered from 0, and a script
+    /// picks one by its local rank. So such a slot gets a machine name of its own, which makes its
+    /// local ranks start from 0.
+    pub task_with_own_gpus: Option<u32>,
 }

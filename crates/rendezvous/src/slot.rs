@@ -252,7 +252,10 @@ fn apply(request: &Request) -> Result<(Application, Vec<Port>)> {
         terms: Some(request.terms.clone()),
         role: request.role.clone(),
         rank: request.rank,
-        machine: machine(),
+        machine: match request.allotment.task_with_own_gpus {
+            Some(task) => format!("{} (task {task})", machine()),
+            None => machine(),
+        },
         pid: std::process::id(),
         host: request.network.host.clone(),
         ports: ports.iter().map(|port| port.number.into()).collect(),

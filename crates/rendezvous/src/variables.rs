@@ -151,10 +151,16 @@ pub fn variables(
     );
     let interface = &request.network.interface;
     let neighbours = layout.map_or(1, |[_, (_, on_its_machine), ..]| on_its_machine);
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = match request.allotment.cores {
+        Some(cores) => Some(cores as usize / briefing.own.len()),
+        None if neighbours > 1 => {
+            Some(std::thread::available_parallelism().map_or(1, usize::from) / neighbours)
+        }
+        None => None,
+    };
     let defaults = [
         // Otherwise each of a machine's copies starts a thread for every core.
-        ("OMP_NUM_THREADS", (neighbours > 1).then(|| (cores / neighbours).max(1).to_string())),
+        ("OMP_NUM_THREADS", threads.map(|threads| threads.max(1).to_string())),
         // A collective that fails then ends its copy, where it would hang.
         ("TORCH_NCCL_ASYNC_ERROR_HANDLING", Some("1".to_owned())),
         ("HOROVOD_CONTROLLER", Some("gloo".to_owned())),

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gradhive_core::paths::{CONVERTED, has_other_scheme, is_remote};
+use gradhive_core::paths::{CONVERTED, has_other_scheme, is_in_s3, is_remote};
 use gradhive_core::settings::{JobFile, JobFlags, Settings};
 use gradhive_core::{Error, Generation, Result};
 use serde::de::DeserializeOwned;
@@ -21,7 +21,8 @@ use crate::generations::Generations;
 use crate::logs::Logs;
 use crate::records::{Event, JobStatus, MasterContact, MetricsLine, Summary, TrainLine};
 use crate::store::{
-    self, Fault, Fence, FolderChange, Location, Reader, Readers, TEMPORARY, unwritable,
+    self, Fault, Fence, FolderChange, Location, Reader, Readers, TEMPORARY, UNFINISHED_EXPORT,
+    unwritable,
 };
 use crate::token;
 
@@ -129,7 +130,7 @@ impl JobFolder {
         let marker = self.0.join(MARKER);
         let others = [CONTACT, TOKEN, CHECKUP, MODEL, CHECKPOINTS, GENERATIONS];
         if has_other_scheme(self.path()) {
-            return Err(self.refuse("is neither a folder nor an s3:// URL".to_owned()));
+            return Err(self.refuse("is neither a folder nor an s3:// or hdfs:// URL".to_owned()));
         }
         // Listed first: a master that is starting now writes its marker before any of these.
         let present = self.0.names()?;
@@ -202,9 +203,8 @@ impl JobFolder {
     /// Makes it the folder of an unfinished job again.
     pub fn reopen(&self) -> Result<()> {
         for name in self.0.names()? {
-            // A folder is an unfinished export, which the next export clears.
-            let is_partial =
-                name.starts_with(TEMPORARY) && !store::is_dir(&self.path().join(&name))?;
+            // The next export clears an unfinished one.
+            let is_partial = name.starts_with(TEMPORARY) && !name.starts_with(UNFINISHED_EXPORT);
             if is_partial || name == SUMMARY {
                 self.0.join(name).remove()?;
             }
@@ -305,7 +305,7 @@ impl JobFolder {
 
     /// Leaves a token that the user chose for their other commands, if it can be hidden from other users.
     pub fn share_token(&self, token: &str) -> Result<()> {
-        match is_remote(self.path()) {
+        match is_in_s3(self.path()) {
             true => self.forget_token(),
             false => self.0.join(TOKEN).write(token.as_bytes(), Readers::Owner),
         }
@@ -327,7 +327,7 @@ impl JobFolder {
     }
 
     fn token_from(&self, stored: String) -> Result<String> {
-        if is_remote(self.path()) { token::from_salt(self.path(), &stored) } else { Ok(stored) }
+        if is_in_s3(self.path()) { token::from_salt(self.path(), &stored) } else { Ok(stored) }
     }
 
     /// Says where the master listens.
@@ -432,10 +432,9 @@ impl JobFolder {
         let path = self.path().join(EVENTS);
         let read = |file: Reader| file.range(file.size().min(*offset)..file.size());
         let bytes = match Reader::open(self.0.join(EVENTS)).and_then(read) {
-            // In S3 a new event replaces the object. The next call reads the new one.
+            // In a remote store a new event replaces the file. The next call reads the new one.
             Err(error)
-                if !self.0.store().has_folders()
-                    && error.kind() == io::ErrorKind::StaleNetworkFileHandle =>
+                if is_remote(&path) && error.kind() == io::ErrorKind::StaleNetworkFileHandle =>
             {
                 return Ok(Vec::new());
             }

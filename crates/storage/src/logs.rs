@@ -1,4 +1,4 @@
-//! A job's `logs/`. An object can't be appended to, so for S3 they are written on each machine, and copied.
+//! A job's `logs/`. For a remote store they are written on each machine, and copied.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -76,7 +76,7 @@ impl Logs {
         attempt().map_err(|e| unwritable(&path, e))
     }
 
-    /// Copies to S3 the logs that have grown on this machine. No job fails for want of them.
+    /// Copies to a remote store the logs that have grown on this machine. No job fails for want of them.
     pub fn ship(&self) {
         self.ship_all();
     }
@@ -92,7 +92,7 @@ impl Logs {
         }
     }
 
-    /// Returns the processes whose logs S3 is known to hold in full.
+    /// Returns the processes whose logs the store is known to hold in full.
     fn ship_all(&self) -> Vec<Role> {
         let ship = |role: Role| -> io::Result<()> {
             let mut file = File::open(self.local_path(role))?;

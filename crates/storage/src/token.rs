@@ -1,6 +1,6 @@
 //! Makes a job's token.
 //!
-//! On a disk, the folder's `token` file holds it, for its owner alone. An object has no owner, so in S3
+//! On a disk or in HDFS, the folder's `token` file holds it, for its owner alone. An object has no owner, so in S3
 //! that file holds only a salt. The token follows from the salt and a key that mere readers lack.
 
 use std::fs::{self, DirBuilder};

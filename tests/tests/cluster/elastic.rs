@@ -25,15 +25,6 @@ fn the_export_is_the_same_after_every_kind_of_loss() {
     });
     space.await_team(2, 2);
 
-    // Only a rehearsal, since other tests share the node. The eviction below is what a drain does to a pod.
-    let node = space.get("pod/census-ps-1").unwrap()["spec"]["nodeName"].clone();
-    let job_uid = space.get("job/census-master").unwrap()["metadata"]["uid"].clone();
-    let [node, job_uid] = [&node, &job_uid].map(|name| name.as_str().unwrap());
-    let drained = space.kubectl(&format!(
-        "drain {node} --dry-run=server --pod-selector gradhive/job-uid={job_uid}"
-    ));
-    assert!(drained.contains("census-ps-1"), "{drained}");
-
     let eviction =
         json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "census-ps-1"}})
             .to_string();

@@ -39,7 +39,12 @@ impl Space {
             (&space.name, json!({"pod-security.kubernetes.io/enforce": "restricted"}));
         space.create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}));
         space.sandbox.link("examples", &in_repo("examples"));
-        space.add_volume();
+        let folder = variable("VOLUMES").map(|all| Path::new(&all).join(&space.name));
+        if let Some(folder) = &folder {
+            std::fs::create_dir(folder).unwrap();
+            std::fs::set_permissions(folder, PermissionsExt::from_mode(0o777)).unwrap();
+        }
+        space.add_volume("shared", folder.as_deref());
         space.add_user();
         wait_until("pods are admitted", || space.get("serviceaccount/default"));
         space.start_pod("shelf", json!({}));
@@ -49,17 +54,16 @@ impl Space {
         space
     }
 
-    fn add_volume(&self) {
-        let class = variable("STORAGE_CLASS").unwrap_or(self.name.clone());
+    /// Makes the claim `name`, of a `folder` on this machine or else of the cluster's storage class.
+    pub fn add_volume(&self, name: &str, folder: Option<&Path>) {
+        let class = variable("STORAGE_CLASS").unwrap_or(format!("{}-{name}", self.name));
         let (modes, size) = (["ReadWriteMany"], json!({"storage": "1Gi"}));
-        if let Some(path) = variable("VOLUMES").map(|all| Path::new(&all).join(&self.name)) {
-            std::fs::create_dir(&path).unwrap();
-            std::fs::set_permissions(&path, PermissionsExt::from_mode(0o777)).unwrap();
+        if let Some(path) = folder {
             let spec = json!({"storageClassName": class, "accessModes": modes, "capacity": size, "hostPath": {"path": path}});
-            self.create(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": self.name}, "spec": spec}));
+            self.create(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": class}, "spec": spec}));
         }
         let spec = json!({"storageClassName": class, "accessModes": modes, "resources": {"requests": size}});
-        self.create(json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "shared"}, "spec": spec}));
+        self.create(json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec}));
     }
 
     fn add_user(&self) {

@@ -37,6 +37,30 @@ fn a_signal_stops_the_job_after_a_checkpoint() {
 }
 
 #[test]
+fn sigterm_to_every_process_at_once_still_takes_a_checkpoint() {
+    let join = "gradhive join --job-dir job --num-workers 2 --train --";
+    for starts in [["gradhive train --job-dir job --num-workers 2"].as_slice(), &[join; 2]] {
+        let sandbox = with_clicks(2000);
+        let job = "--model-def lr --num-epochs 4000000000 --num-ps-pods 2";
+        let commands = Vec::from_iter(
+            starts.iter().map(|start| sandbox.spawn(&format!("{start} {CLICKS} {job}"))),
+        );
+        sandbox.await_training("job");
+        // As Slurm does. Frozen first, so that none has ended before its turn comes.
+        let everyone = sandbox.processes();
+        for sent in [Signal::STOP, Signal::TERM, Signal::CONT] {
+            everyone.iter().for_each(|&(pid, _)| signal(pid, sent));
+        }
+        commands.into_iter().for_each(|own| drop(own.wait().expect(143, "stopped by SIGTERM")));
+        assert_ended(&sandbox, JobStatus::Stopped, "SIGTERM");
+        assert_eq!(
+            sandbox.checkpoints("job").pop().unwrap().0,
+            sandbox.summary("job").model_version
+        );
+    }
+}
+
+#[test]
 fn a_signal_stops_the_job_even_if_the_master_is_frozen() {
     let (sandbox, job) = running("--silence-timeout 3");
     signal(sandbox.pid_of("gradhive-master"), Signal::STOP);

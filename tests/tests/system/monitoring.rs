@@ -113,7 +113,7 @@ fn a_tensorboard_folder_in_another_cloud_is_warned_of_and_one_in_the_data_refuse
     let train = format!("gradhive train --model-def lr {CLICKS} --tensorboard-dir");
     sandbox
         .run(&format!("{train} gs://bucket/runs"))
-        .expect(0, "neither a folder nor an s3:// URL");
+        .expect(0, "neither a folder nor an s3:// or hdfs:// URL");
     assert!(!sandbox.path("gs:").exists());
     sandbox
         .run(&format!("{train} data/runs --validation-data data"))

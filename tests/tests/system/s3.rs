@@ -185,7 +185,7 @@ fn wrong_keys_buckets_and_paths_are_named() {
         (
             "",
             "--training-data train.csv --job-dir gs://bucket/job",
-            "neither a folder nor an s3:// URL",
+            "neither a folder nor an s3:// or hdfs:// URL",
         ),
     ] {
         sandbox

@@ -8,14 +8,13 @@ use gradhive_core::paths::anchored;
 use gradhive_core::settings::{Launcher, PullPolicy, Span};
 use gradhive_core::{Error, Result};
 use gradhive_process::{TimeoutArgs, token_from_env, working_dir};
-use gradhive_rendezvous::internal::{Network, Request, check_request, parse_roles};
-use gradhive_rpc::proto::Terms;
+use gradhive_rendezvous::internal::{Allotment, Network, Request, check_request, parse_roles};
+use gradhive_rpc::proto::{RoleCount, Terms};
+
+use super::slurm;
 
 #[derive(Debug, clap::Args)]
 pub struct CommonArgs {
-    /// How many copies, besides those of --roles
-    #[arg(long, value_name = "N")]
-    pub num_workers: u32,
     /// The folder for the summary and the logs
     #[arg(long, value_name = "DIR")]
     pub job_dir: Option<PathBuf>,
@@ -64,10 +63,14 @@ pub struct CommonArgs {
 }
 
 impl CommonArgs {
-    pub fn terms(&self) -> Result<Terms> {
+    fn counted_roles(&self) -> Result<Vec<RoleCount>> {
+        parse_roles(self.roles.as_deref().unwrap_or_default())
+    }
+
+    pub fn terms(&self, num_workers: u32) -> Result<Terms> {
         let terms = Terms {
-            num_workers: self.num_workers,
-            roles: parse_roles(self.roles.as_deref().unwrap_or_default())?,
+            num_workers,
+            roles: self.counted_roles()?,
             procs_per_host: self.procs_per_host.unwrap_or(1),
             gpus_per_worker: self.gpus_per_worker,
             max_restarts: self.max_restarts,
@@ -76,15 +79,16 @@ impl CommonArgs {
     }
 
     /// For a slot with no wishes.
-    pub fn request(&self) -> Result<Request> {
+    pub fn request(&self, num_workers: u32) -> Result<Request> {
         let here = working_dir()?;
         Ok(Request {
             job_dir: self.job_dir.as_deref().map(|folder| anchored(&here, folder)),
             master_addr: None,
             secret: token_from_env(),
-            terms: self.terms()?,
+            terms: self.terms(num_workers)?,
             role: None,
             rank: None,
+            allotment: Allotment::default(),
             network: Network::choose(
                 self.interface.as_deref(),
                 self.advertise_addr.as_deref(),
@@ -103,6 +107,9 @@ impl CommonArgs {
 
 #[derive(Debug, clap::Args)]
 pub struct JoinArgs {
+    /// How many copies, besides those of --roles [default: from srun]
+    #[arg(long, value_name = "N")]
+    pub num_workers: Option<u32>,
     #[command(flatten)]
     pub common: CommonArgs,
     /// This copy's number [default: any that is free]
@@ -122,8 +129,39 @@ pub struct JoinArgs {
     pub end_with_stdin: bool,
 }
 
+impl JoinArgs {
+    pub fn request(&self) -> Result<Request> {
+        // A command that has its own count may be one of several in a task, so Slurm has no say in it.
+        let request = match self.num_workers {
+            Some(given) => self.common.request(given)?,
+            None => self.request_from_slurm()?,
+        };
+        Ok(Request {
+            master_addr: self.master_addr.clone(),
+            role: self.role.clone(),
+            // With --role, a rank counts only the copies of that role, which Slurm's doesn't.
+            rank: self.rank.or(request.rank.filter(|_| self.role.is_none())),
+            ..request
+        })
+    }
+
+    fn request_from_slurm(&self) -> Result<Request> {
+        let task = slurm::SlurmTask::from_env()?.ok_or_else(|| {
+            Error::input("--num-workers is missing; give it, or under Slurm start this with srun")
+        })?;
+        let per_task = self.common.procs_per_host.unwrap_or(1);
+        let num_workers = task.num_workers(&self.common.counted_roles()?, per_task)?;
+        let request = self.common.request(num_workers)?;
+        task.check_network(&request.network)?;
+        Ok(Request { rank: Some(task.rank), allotment: task.allotment(), ..request })
+    }
+}
+
 #[derive(Debug, clap::Args)]
 pub struct RunArgs {
+    /// How many copies, besides those of --roles
+    #[arg(long, value_name = "N")]
+    pub num_workers: u32,
     #[command(flatten)]
     pub common: CommonArgs,
     /// local, or kubernetes for pods
@@ -171,7 +209,7 @@ pub struct PodArgs {
 impl RunArgs {
     /// Refuses flags that this machine alone can't honour.
     pub fn check_local(&self) -> Result<()> {
-        let CommonArgs { num_workers, procs_per_host, .. } = self.common;
+        let (num_workers, procs_per_host) = (self.num_workers, self.common.procs_per_host);
         Err(Error::input(match procs_per_host.filter(|&count| count != num_workers) {
             _ if self.launcher != Launcher::Local => {
                 "`run` starts the copies itself; to start them by hand, use `gradhive join`"

@@ -6,6 +6,7 @@ mod child;
 mod output;
 mod pods;
 mod roles;
+mod slurm;
 
 use std::io::Read;
 
@@ -59,12 +60,7 @@ fn as_own(outcome: Result<()>, signals: &Interruptions) -> Result<()> {
 }
 
 pub fn join(args: JoinArgs) -> Result<(), Failure> {
-    let request = Request {
-        master_addr: args.master_addr,
-        role: args.role,
-        rank: args.rank,
-        ..args.common.request()?
-    };
+    let request = args.request()?;
     gradhive_process::runtime(0)?.block_on(async {
         let (signals, nursery) = (interruptions(args.end_with_stdin)?, Nursery::new()?);
         if args.train {
@@ -81,7 +77,7 @@ pub fn run(mut args: RunArgs) -> Result<(), Failure> {
     }
     args.check_local()?;
     args.common.job_dir.get_or_insert_with(|| default_job_dir(&args.job_name));
-    let mut request = args.common.request()?;
+    let mut request = args.common.request(args.num_workers)?;
     request.terms.procs_per_host = 1;
     let outcome = gradhive_process::runtime(0)?.block_on(async {
         let (signals, nursery) = (interruptions(false)?, Nursery::new()?);

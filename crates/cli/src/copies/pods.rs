@@ -47,7 +47,7 @@ fn copies(args: &RunArgs) -> Result<Copies> {
     };
     let common = &args.common;
     let flags = [
-        ("num-workers", Some(common.num_workers.to_string())),
+        ("num-workers", Some(args.num_workers.to_string())),
         ("roles", common.roles.clone()),
         ("job-dir", common.job_dir.as_ref().map(|folder| folder.to_string_lossy().into_owned())),
         ("procs-per-host", common.procs_per_host.map(|count| count.to_string())),
@@ -68,7 +68,7 @@ fn copies(args: &RunArgs) -> Result<Copies> {
     })?;
     Copies::new(
         &settings,
-        total_slots(&common.terms()?),
+        total_slots(&common.terms(args.num_workers)?),
         &words,
         !common.allow_plaintext,
         common.stop_timeout.0 + END_WAIT,

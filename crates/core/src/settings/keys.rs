@@ -136,7 +136,7 @@ pub(super) const SWITCHES: [&str; 9] = [
 
 settings! {
     "Job" {
-        /// The folder or s3:// URL for logs, checkpoints and the model; a job already there is resumed [default: jobs/NAME-TIME-PID]
+        /// The folder, or s3:// or hdfs:// URL, for logs, checkpoints and the model; a job already there is resumed [default: jobs/NAME-TIME-PID]
         job_dir: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
         /// The job's name [default: the job file's]
         job_name: String = "job".into(), flag(String, value_name = "NAME");
@@ -174,7 +174,7 @@ settings! {
         worker_threads: u32 = 1, flag(u32, value_name = "N");
     }
     "Data" {
-        /// Files, folders, globs or s3:// URLs to train on, comma-separated
+        /// Files, folders, globs, or s3:// or hdfs:// URLs to train on, comma-separated
         training_data: PathList, flag(PathList, value_name = "PATHS");
         /// The same, to evaluate on
         validation_data: PathList, flag(PathList, value_name = "PATHS");
@@ -326,7 +326,7 @@ settings! {
         metrics_port: Option<u16>, flag(u16, value_name = "PORT");
         /// Their address. They need no token [default: 127.0.0.1, or in a pod every one]
         metrics_host: Option<IpAddr>, flag(IpAddr, value_name = "IP");
-        /// The folder or s3:// URL for TensorBoard's event files [default: tensorboard/ in --job-dir]
+        /// The folder, or s3:// or hdfs:// URL, for TensorBoard's event files [default: tensorboard/ in --job-dir]
         tensorboard_dir: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
         /// Run TensorBoard beside the job
         tensorboard: bool, flag(bool, value_name = "BOOL");

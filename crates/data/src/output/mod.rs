@@ -13,7 +13,7 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, quoted};
 use gradhive_model::Schema;
 use gradhive_model::engine::NamedOutput;
-use gradhive_storage::store::Writer;
+use gradhive_storage::store::{self, Writer};
 pub use predicted::{Predicted, predictions};
 use predicted::{activate, predicted_columns};
 use sink::{Kind, Sink};
@@ -81,9 +81,9 @@ impl<'a> Output<'a> {
             .as_deref()
         {
             _ if gradhive_core::paths::has_other_scheme(path) => {
-                return refuse("is neither a file nor an s3:// URL");
+                return refuse("is neither a file nor an s3:// or hdfs:// URL");
             }
-            _ if gradhive_storage::store::metadata(path)?.is_some_and(|found| !found.is_file()) => {
+            _ if store::metadata(path)?.is_some_and(|found| !found.is_file()) => {
                 return refuse("is a folder or a device; name a file");
             }
             Some("parquet" | "pq") => true,
@@ -92,11 +92,12 @@ impl<'a> Output<'a> {
         };
         let input = Input::open((schema, settings), kept, is_parquet)?;
         let real = |path: &Path| -> Result<_> {
-            Ok(gradhive_storage::store::named(path, path.canonicalize())?
-                .unwrap_or_else(|| path.to_owned()))
+            Ok(store::named(path, path.canonicalize())?.unwrap_or_else(|| path.to_owned()))
         };
         for file in &input.files {
-            if real(&file.path)? == real(path)? {
+            let is_same = store::are_one_file_in_hdfs([&file.path, path])
+                .map_err(|error| store::unreadable(path, &error))?;
+            if is_same || real(&file.path)? == real(path)? {
                 return refuse("is among the data to predict; name another file");
             }
         }
@@ -112,8 +113,9 @@ impl<'a> Output<'a> {
             }
             names.push(name.clone());
         }
-        let writer = Writer::new(path).map_err(|error| {
-            Error::input(format!("{}; check --output", unwritable(path, error)))
+        let writer = Writer::new(path).map_err(|error| match store::is_transient(&error) {
+            true => unwritable(path, error),
+            false => Error::input(format!("{}; check --output", unwritable(path, error))),
         })?;
         let (path, settings) = (path.to_owned(), settings.clone());
         Ok(Self { path, writer, is_parquet, schema, settings, kept, input })

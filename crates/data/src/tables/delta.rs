@@ -13,7 +13,7 @@ use delta_kernel::scan::state::ScanFile;
 use delta_kernel::{Engine, KernelError, Snapshot};
 use delta_kernel_default_engine::DefaultEngineBuilder;
 use delta_kernel_default_engine::executor::tokio::TokioBackgroundExecutor;
-use gradhive_core::paths::{anchored, bucket_and_key, is_remote};
+use gradhive_core::paths::{anchored, is_remote, url_parts};
 use gradhive_core::{Error, Result};
 use gradhive_storage::store;
 use percent_encoding::percent_decode_str;
@@ -155,11 +155,11 @@ pub(super) fn engine(path: &Path) -> io::Result<impl Engine + use<>> {
 }
 
 pub(super) fn folder_url(folder: &Path) -> io::Result<Url> {
-    let Some((bucket, key)) = bucket_and_key(folder) else {
+    let Some((scheme, host, key)) = url_parts(folder) else {
         let real = folder.canonicalize()?;
         return Url::from_directory_path(real).map_err(|()| damage("its path is no URL"));
     };
-    let mut url = Url::parse(&format!("s3://{bucket}/")).map_err(damage)?;
+    let mut url = Url::parse(&format!("{scheme}://{host}/")).map_err(damage)?;
     let names = key.split('/').filter(|name| !name.is_empty()).chain([""]);
     url.path_segments_mut().map_err(|()| damage("its path is no URL"))?.clear().extend(names);
     Ok(url)
@@ -171,7 +171,9 @@ pub(super) fn path_of(url: &Url) -> io::Result<PathBuf> {
     match url.to_file_path() {
         Ok(local) if url.scheme() == "file" => Ok(local),
         _ if is_remote(&path) => Ok(anchored(Path::new("/"), &path)),
-        _ => Err(damage(format!("it has a file at {url}, which is neither local nor in S3"))),
+        _ => {
+            Err(damage(format!("it has a file at {url}, which is not on a disk, in S3 or in HDFS")))
+        }
     }
 }
 
@@ -184,6 +186,11 @@ pub(super) fn as_file_error(error: KernelError) -> io::Error {
     match error {
         KernelError::Backtraced { source, .. } => as_file_error(*source),
         KernelError::IOError(error) => error,
+        KernelError::ObjectStore(object_store::Error::Generic { source, .. })
+            if source.is::<io::Error>() =>
+        {
+            source.downcast().map_or_else(io::Error::other, |error| *error)
+        }
         KernelError::ObjectStore(error) => {
             let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
             let code = causes.find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());

@@ -48,7 +48,7 @@ impl Detector {
                 Err((_, error))
                     if error.kind() == ErrorKind::PermissionDenied
                         && is_remote(&real)
-                        && store::size(&real).is_ok() =>
+                        && store::Reader::open(&real).is_ok() =>
                 {
                     return Ok(None);
                 }

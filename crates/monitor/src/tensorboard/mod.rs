@@ -152,7 +152,7 @@ impl Scribe {
     fn begin(&mut self, generation: Generation, lines: &[MetricsLine]) -> io::Result<()> {
         self.target = None;
         if has_other_scheme(&self.folder) {
-            return Err(io::Error::other("it is neither a folder nor an s3:// URL"));
+            return Err(io::Error::other("it is neither a folder nor an s3:// or hdfs:// URL"));
         }
         if !(self.is_leading)() {
             return Ok(());

@@ -1,6 +1,6 @@
 //! Writes an export so that any earlier one stays whole until the new one is.
 //!
-//! On a disk it is written beside its destination, and the two folders are swapped. An object store
+//! On a disk or in HDFS it is written beside its destination, and the two folders are swapped. An object store
 //! can't rename a folder, so there the files get names that the earlier export doesn't use, and
 //! writing `model.json` makes the switch.
 
@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
+use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result, quoted};
 use gradhive_model::floats::all_finite;
 use gradhive_model::spec::TensorSpec;
@@ -16,7 +17,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError};
 
 use super::*;
-use crate::store::{FolderChange, Location, TEMPORARY, unwritable};
+use crate::store::{FolderChange, Location, TEMPORARY, UNFINISHED_EXPORT, unwritable};
 
 /// Begins the names that an export's files have in an object store while they replace an earlier one's.
 const REPLACING: &str = "next-";
@@ -25,7 +26,7 @@ const REPLACING: &str = "next-";
 #[derive(Debug)]
 pub struct ExportWriter {
     destination: Location,
-    /// The folder that files are written to. Only on a disk is it other than the destination.
+    /// The folder that files are written to. In an object store it is the destination.
     staging: Location,
     /// Random, and so this export's own.
     attempt: String,
@@ -41,11 +42,13 @@ impl ExportWriter {
         let own = format!("{:08x}", getrandom::u32().map_err(Error::failed)?);
         let (mut staging, mut prefix) = (destination.clone(), String::new());
         if destination.store().has_folders() {
-            let (parent, stem) = (destination.parent(), format!("{TEMPORARY}model-"));
-            for leftover in parent.names()?.iter().filter(|name| name.starts_with(&stem)) {
+            let parent = destination.parent();
+            for leftover in
+                parent.names()?.iter().filter(|name| name.starts_with(UNFINISHED_EXPORT))
+            {
                 clear(&parent.join(leftover), &destination);
             }
-            staging = parent.join(stem + &own);
+            staging = parent.join(format!("{UNFINISHED_EXPORT}{own}"));
             staging.change_folder(FolderChange::Make)?;
         } else if destination.join(MANIFEST).exists()? {
             prefix = format!("{REPLACING}{own}-");
@@ -109,7 +112,7 @@ impl ExportWriter {
     fn add_dense_file(&mut self, tensors: Vec<(String, TensorView)>) -> Result<()> {
         let name = format!("{}dense-{:05}.safetensors", self.prefix, self.count_files(None));
         let (file, held) = (self.staging.join(&name), tensors.iter().map(|(name, _)| name.clone()));
-        let (held, is_on_disk) = (held.collect(), file.store().has_folders());
+        let (held, is_on_disk) = (held.collect(), !is_remote(file.path()));
         let scratch = (!is_on_disk).then(tempfile::tempdir).transpose();
         let scratch = scratch.map_err(|e| unwritable(&std::env::temp_dir(), e))?;
         let local = scratch.as_ref().map_or(file.path().into(), |folder| folder.path().join(&name));
@@ -206,7 +209,7 @@ fn is_weights(name: &str) -> bool {
     })
 }
 
-/// Removes a failed or replaced export from a disk. Whatever someone added to it moves to `destination`.
+/// Removes a failed or replaced export's folder. Whatever someone added to it moves to `destination`.
 fn clear(folder: &Location, destination: &Location) {
     // What can't be listed, removed or moved stays, and so does the folder.
     let Ok(names) = folder.names() else { return };

@@ -104,14 +104,23 @@ fn swap(new: &Path, place: &Path) -> io::Result<()> {
     if renameat_with(CWD, new, CWD, place, RenameFlags::EXCHANGE).is_ok() {
         return Ok(());
     }
+    swap_by_renaming(new, place, |from, to| fs::rename(from, to))
+}
+
+/// Swaps two folders in three steps, between which `place` is empty for a moment.
+pub(super) fn swap_by_renaming(
+    new: &Path,
+    place: &Path,
+    rename: impl Fn(&Path, &Path) -> io::Result<()>,
+) -> io::Result<()> {
     let aside = new.with_extension("old");
-    let had_earlier = super::found(fs::rename(place, &aside))?.is_some();
-    if let Err(error) = fs::rename(new, place) {
+    let had_earlier = super::found(rename(place, &aside))?.is_some();
+    if let Err(error) = rename(new, place) {
         // The earlier folder goes back, so that its place isn't left empty.
-        let _ = fs::rename(&aside, place);
+        let _ = rename(&aside, place);
         return Err(error);
     }
-    if had_earlier { fs::rename(&aside, new) } else { Ok(()) }
+    if had_earlier { rename(&aside, new) } else { Ok(()) }
 }
 
 fn parent(path: &Path) -> &Path {

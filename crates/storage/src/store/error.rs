@@ -60,6 +60,12 @@ impl Fault {
     pub fn transient(why: impl Into<String>) -> io::Error {
         io::Error::other(Transient(why.into()))
     }
+
+    /// The error for a remote file that is no longer the version that was opened.
+    pub(super) fn replaced() -> io::Error {
+        let why = "it was replaced while the job was reading it";
+        io::Error::new(ErrorKind::StaleNetworkFileHandle, why)
+    }
 }
 
 /// Whether a call failed for a reason that may pass, rather than because of its path.
@@ -67,8 +73,8 @@ pub fn is_transient(error: &io::Error) -> bool {
     Fault::of(error) == Fault::Transient
 }
 
-/// Repeats a call to a disk that is safe to repeat, while its error may pass. S3's client has
-/// retries of its own.
+/// Repeats a call to a disk that is safe to repeat, while its error may pass. Remote stores
+/// have retries of their own.
 pub fn with_retries<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     for retry in 0..RETRIES {
         match call() {

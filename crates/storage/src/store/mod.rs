@@ -1,14 +1,19 @@
-//! One interface over disks and object stores.
+//! One interface over disks, HDFS and object stores.
 //!
 //! A [`Store`] does the I/O. A [`Location`] is a path in one, and is what the job folder, checkpoints
 //! and exports are built on. The functions here are for callers that have only a path or a URL.
 
+mod appended;
 mod direct;
 mod disk;
 mod error;
 mod fenced;
+mod hdfs;
+mod lease;
 mod location;
 mod reader;
+mod remote;
+mod runtime;
 mod s3;
 mod writer;
 
@@ -26,15 +31,18 @@ pub use error::{Fault, found, is_transient, named, unreadable, with_retries};
 pub(crate) use error::{removed, unwritable};
 pub use fenced::Fence;
 use gradhive_core::Result;
-use gradhive_core::paths::is_remote;
+use gradhive_core::paths::{cluster_and_path, is_in_s3};
+pub use hdfs::default_file_system;
 pub use location::Location;
+use object_store::ObjectStore;
 pub use reader::{Reader, Stream};
 pub(crate) use s3::lasting_secret;
-pub use s3::{client, objects_under};
 pub use writer::Writer;
 
 /// Begins the name of a file that is not yet whole.
 pub(crate) const TEMPORARY: &str = ".gradhive-partial-";
+/// Begins the name of the folder of an export that is not yet whole.
+pub(crate) const UNFINISHED_EXPORT: &str = ".gradhive-partial-model-";
 
 /// Who may read a new file, where the store has a say in that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,14 +55,14 @@ pub enum Readers {
 /// Held for as long as a [`Store::claim`] should last.
 pub type Claim = Box<dyn Debug + Send + Sync>;
 
-/// A place that keeps files: a disk, or an object store.
+/// A place that keeps files: a disk, HDFS or an object store.
 ///
 /// [`Fault::of`] tells what an error means. Only [`Fault::Absent`] says that there is no such file.
 pub trait Store: Debug + Send + Sync {
     /// A file's contents.
     fn read(&self, path: &Path) -> io::Result<Vec<u8>>;
 
-    /// The length of each of `paths`, which a remote store asks for side by side.
+    /// The length of each of `paths`, which S3 is asked for side by side.
     fn sizes(&self, paths: &[PathBuf]) -> Vec<io::Result<u64>>;
 
     /// What is just below `folder`.
@@ -85,7 +93,7 @@ pub trait Store: Debug + Send + Sync {
     /// Removes a file.
     fn remove(&self, path: &Path) -> io::Result<()>;
 
-    /// Removes each of `paths`, which a remote store does side by side.
+    /// Removes each of `paths`, which in S3 is done side by side.
     fn remove_all(&self, paths: &[PathBuf]) -> Vec<io::Result<()>> {
         paths.iter().map(|path| self.remove(path)).collect()
     }
@@ -172,17 +180,47 @@ pub trait NewFile: Write + Debug + Send {
 
 /// The store that a path or a URL is in.
 pub fn of(path: &Path) -> Arc<dyn Store> {
-    if is_remote(path) { Arc::new(s3::S3) } else { Arc::new(disk::Disk) }
+    if is_in_s3(path) {
+        Arc::new(s3::S3)
+    } else if cluster_and_path(path).is_some() {
+        Arc::new(hdfs::Hdfs)
+    } else {
+        Arc::new(disk::Disk)
+    }
 }
 
-/// What tells `path` from any other on this machine. One URL may name objects in two stores.
+/// What tells `path` from any other on this machine. One URL may name files in two stores.
 pub fn identity(path: &Path) -> OsString {
+    let store = match cluster_and_path(path) {
+        Some((cluster, _)) if cluster.contains(':') => None,
+        Some(_) => hdfs::config::folder().map(|folder| folder.display().to_string()),
+        None => is_in_s3(path).then(s3::endpoint).flatten(),
+    };
     let mut text = OsString::from(path);
-    if let Some(endpoint) = is_remote(path).then(s3::endpoint).flatten() {
-        let store = crate::checksum::checksum(endpoint.trim_end_matches('/').as_bytes());
-        text.push(format!("@{store}"));
+    if let Some(store) = store {
+        text.push(format!(
+            "@{}",
+            crate::checksum::checksum(store.trim_end_matches('/').as_bytes())
+        ));
     }
     text
+}
+
+/// The client for the store of a URL, for a library that makes its own requests. `None` for a local path.
+pub fn client(path: &Path) -> io::Result<Option<Arc<dyn ObjectStore>>> {
+    match cluster_and_path(path) {
+        Some((cluster, _)) => Ok(Some(hdfs::client(cluster))),
+        None => is_in_s3(path).then(|| s3::client(path)).transpose(),
+    }
+}
+
+/// Every file below a URL, with its length. A store that lists one folder at a time enters only
+/// those that are wanted, and gives each of the others as an empty file.
+pub fn files_under(
+    url: &Path,
+    is_wanted: &dyn Fn(&Path) -> bool,
+) -> io::Result<Vec<(PathBuf, u64)>> {
+    if is_in_s3(url) { s3::objects_under(url) } else { hdfs::files_under(url, is_wanted) }
 }
 
 /// A file's contents.
@@ -198,6 +236,16 @@ pub fn size(path: &Path) -> io::Result<u64> {
 /// What is just below `folder`.
 pub fn names(folder: &Path) -> io::Result<Vec<String>> {
     of(folder).names(folder)
+}
+
+/// Whether two URLs lead to one file in HDFS, where a cluster has several names.
+pub fn are_one_file_in_hdfs(urls: [&Path; 2]) -> io::Result<bool> {
+    match urls.map(cluster_and_path) {
+        [Some((_, one)), Some((_, other))] if one == other => {}
+        _ => return Ok(false),
+    }
+    let [one, other] = urls.map(|url| found(Reader::open(url)));
+    Ok(one?.zip(other?).is_some_and(|(one, other)| one.etag() == other.etag()))
 }
 
 /// Removes a file.

@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes};
 
 use super::{Location, OpenFile};
 
-/// A stream from S3 starts with a small request, since often only its head is wanted.
+/// A stream from a remote store starts with a small request, since often only its head is wanted.
 const FIRST_REQUEST_BYTES: u64 = 1 << 18;
 const MAX_REQUEST_BYTES: u64 = 32 << 20;
 
@@ -28,7 +28,7 @@ impl Reader {
         self.0.size()
     }
 
-    /// What S3 calls this version of the object.
+    /// What a remote store calls this version of the file.
     pub fn etag(&self) -> Option<&str> {
         self.0.etag()
     }

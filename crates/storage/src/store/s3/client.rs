@@ -103,10 +103,7 @@ impl Bucket {
             (AlreadyExists { .. }, _) => {
                 io::Error::new(ErrorKind::AlreadyExists, "it exists already")
             }
-            (Precondition { .. }, _) => io::Error::new(
-                ErrorKind::StaleNetworkFileHandle,
-                "it was replaced while the job was reading it",
-            ),
+            (Precondition { .. }, _) => Fault::replaced(),
             (NotImplemented { .. } | NotSupported { .. }, _) | (_, Some("NotImplemented")) => {
                 io::Error::new(ErrorKind::Unsupported, text)
             }

@@ -1,7 +1,5 @@
 //! Amazon S3, and the stores that speak its protocol, as a [`Store`].
 
-mod appended;
-mod claim;
 mod client;
 mod credentials;
 mod object;
@@ -11,14 +9,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use appended::to_replace;
 pub(super) use credentials::endpoint;
 pub(crate) use credentials::lasting_secret;
-use gradhive_core::paths::{bucket_and_key, is_remote};
+use gradhive_core::paths::bucket_and_key;
 use object::Object;
 use object_store::{ObjectStore, PutMode};
 
-use super::{Claim, NewFile, OpenFile, Readers, Store, TEMPORARY};
+use super::{Claim, NewFile, OpenFile, Readers, Store, TEMPORARY, appended, lease};
 
 /// Each path names its own bucket, and the environment has the keys.
 #[derive(Debug)]
@@ -37,6 +34,11 @@ fn side_by_side<R, T>(
         answers.extend(asked.into_iter().map(|request| answer(request?)));
     }
     answers
+}
+
+fn to_replace(path: &Path) -> io::Result<Object> {
+    appended::forget(path);
+    Object::at(path)
 }
 
 impl Store for S3 {
@@ -62,7 +64,7 @@ impl Store for S3 {
     }
 
     fn append(&self, path: &Path, contents: &[u8]) -> io::Result<()> {
-        appended::append(path, contents)
+        appended::append(self, path, contents, |all| Object::at(path)?.put(all, PutMode::Overwrite))
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn NewFile>> {
@@ -83,11 +85,11 @@ impl Store for S3 {
     }
 
     fn claim(&self, path: &Path) -> io::Result<Claim> {
-        Ok(Box::new(claim::Renewer::start(Object::at(path)?)?))
+        lease::take(Self, path, |claim| Object::at(path)?.put(claim, PutMode::Create))
     }
 
     fn is_claimed(&self, path: &Path) -> io::Result<bool> {
-        Ok(claim::is_held(&self.read(path)?))
+        Ok(lease::is_held(&self.read(path)?))
     }
 
     /// Some stores ignore the condition on a write, and would let two masters claim one generation.
@@ -112,13 +114,11 @@ impl Store for S3 {
     }
 }
 
-/// The client for the bucket of a URL, for a library that makes its own requests. `None` for a local path.
-pub fn client(path: &Path) -> io::Result<Option<Arc<dyn ObjectStore>>> {
-    is_remote(path).then(|| Ok(Arc::new(Object::at(path)?.client()) as _)).transpose()
+pub(super) fn client(url: &Path) -> io::Result<Arc<dyn ObjectStore>> {
+    Ok(Arc::new(Object::at(url)?.client()))
 }
 
-/// Every object below a URL, with its length.
-pub fn objects_under(url: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
+pub(super) fn objects_under(url: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
     let Some((bucket, _)) = bucket_and_key(url) else { return Ok(Vec::new()) };
     let objects = Object::at(url)?.descendants()?.into_iter();
     Ok(objects.map(|one| (format!("s3://{bucket}/{}", one.location).into(), one.size)).collect())

@@ -1,9 +1,9 @@
 //! Blocking requests for one object.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, LazyLock, mpsc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -11,10 +11,11 @@ use gradhive_core::paths::bucket_and_key;
 use object_store::aws::AmazonS3;
 use object_store::path::Path as Key;
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, WriteMultipart};
-use tokio::runtime::{Builder, Runtime};
 
 use super::client::{Bucket, Purpose};
-use crate::store::{NewFile, OpenFile, is_transient};
+use crate::store::remote::{Ranges, RemoteFile};
+use crate::store::runtime::Pending;
+use crate::store::{NewFile, is_transient};
 
 /// S3 takes 10,000 parts, so an object may have 312 GiB.
 const PART_BYTES: usize = 32 << 20;
@@ -24,14 +25,10 @@ const READ_BYTES: u64 = 16 << 20;
 /// A larger request is an upload, which may rightly take minutes.
 const SMALL_BYTES: usize = 1 << 20;
 
-/// Its own, so that a caller may block on it from any thread, in or out of another runtime.
-static RUNTIME: LazyLock<io::Result<Runtime>> =
-    LazyLock::new(|| Builder::new_multi_thread().worker_threads(2).enable_all().build());
-
 /// A request that is on its way.
 pub(super) struct Request<T> {
     bucket: Arc<Bucket>,
-    outcome: io::Result<mpsc::Receiver<object_store::Result<T>>>,
+    outcome: Pending<object_store::Result<T>>,
 }
 
 impl<T: Send + 'static> Request<T> {
@@ -39,14 +36,11 @@ impl<T: Send + 'static> Request<T> {
         bucket: &Arc<Bucket>,
         call: impl Future<Output = object_store::Result<T>> + Send + 'static,
     ) -> Self {
-        let (sender, outcome) = mpsc::sync_channel(1);
-        let runtime = RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()));
-        let task = runtime.map(|own| own.spawn(async move { drop(sender.send(call.await)) }));
-        Self { bucket: bucket.clone(), outcome: task.map(|_| outcome) }
+        Self { bucket: bucket.clone(), outcome: Pending::start(call) }
     }
 
     pub(super) fn answer(self) -> io::Result<T> {
-        self.bucket.interpret(self.outcome?.recv().map_err(io::Error::other)?)
+        self.bucket.interpret(self.outcome.wait()?)
     }
 }
 
@@ -104,9 +98,10 @@ impl Object {
         object.start(|client, key| async move { client.get_range(&key, 0..1).await }).answer()
     }
 
-    pub(super) fn open(self) -> io::Result<RemoteFile> {
+    pub(super) fn open(self) -> io::Result<RemoteFile<Version>> {
         let ObjectMeta { size, e_tag, .. } = self.clone().ask_head().answer()?;
-        Ok(RemoteFile { object: self.with_client_for(Purpose::Requests)?, size, etag: e_tag })
+        let object = self.with_client_for(Purpose::Requests)?;
+        Ok(RemoteFile { source: Version { object, etag: e_tag.clone() }, size, etag: e_tag })
     }
 
     pub(super) fn get(&self) -> io::Result<Bytes> {
@@ -157,31 +152,13 @@ impl Object {
 
 /// One version of an object. Every read insists on its ETag.
 #[derive(Debug)]
-pub(super) struct RemoteFile {
+pub(super) struct Version {
     object: Object,
-    size: u64,
     etag: Option<String>,
 }
 
-impl OpenFile for RemoteFile {
-    fn size(&self) -> u64 {
-        self.size
-    }
-
-    fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
-        let count = self.size.saturating_sub(offset).min(out.len() as u64) as usize;
-        self.read_exact_at(&mut out[..count], offset.min(self.size)).map(|()| count)
-    }
-
-    fn read_exact_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
-        let range = offset..offset + out.len() as u64;
-        if range.end > self.size {
-            return Err(ErrorKind::UnexpectedEof.into());
-        }
-        (&*self.ranges(&[range])?[0]).read_exact(out)
-    }
-
-    fn ranges(&self, ranges: &[Range<u64>]) -> io::Result<Vec<Bytes>> {
+impl Ranges for Version {
+    fn fetch(&self, ranges: &[Range<u64>]) -> io::Result<Vec<Bytes>> {
         let cut = |(number, range): (usize, &Range<u64>)| {
             let (starts, end) = (range.clone().step_by(READ_BYTES as usize), range.end);
             starts.map(move |at| (number, at..end.min(at + READ_BYTES)))
@@ -207,14 +184,6 @@ impl OpenFile for RemoteFile {
             Ok(whole.into_iter().map(Bytes::from).collect())
         };
         self.object.start(read_all).answer()
-    }
-
-    fn is_remote(&self) -> bool {
-        true
-    }
-
-    fn etag(&self) -> Option<&str> {
-        self.etag.as_deref()
     }
 }
 

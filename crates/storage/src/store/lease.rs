@@ -1,20 +1,19 @@
-//! A claim in S3, which has no locks. Its holder keeps writing the time into it.
+//! A claim in a remote store, which has no locks. Its holder keeps writing the time into it.
 //!
 //! This only tells whether a master lives. A wrong answer costs time, not safety: a superseded master
 //! finds the next generation, and stops.
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
-use object_store::PutMode;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::object::Object;
-use crate::store;
+use crate::store::{self, Readers, Store};
 
 const TERM: Duration = Duration::from_secs(20);
 const RENEWAL: Duration = Duration::from_secs(4);
@@ -72,31 +71,33 @@ pub(super) fn is_held(contents: &[u8]) -> bool {
     claim.is_ok_and(|claim| claim.is_held(this_machine(), SystemTime::now()))
 }
 
+/// Claims `path`. `create` writes it, and fails with [`ErrorKind::AlreadyExists`] if another was first.
+pub(super) fn take(
+    store: impl Store + 'static,
+    path: &Path,
+    create: impl FnOnce(&[u8]) -> io::Result<()>,
+) -> io::Result<store::Claim> {
+    let claim = Claim::own(SystemTime::now() + TERM);
+    match create(&claim) {
+        // A retry finds the first try's file, if only the answer was lost.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists && store.read(path)? == claim => {}
+        created => created?,
+    }
+    let ((alive, dropped), path) = (mpsc::channel(), path.to_owned());
+    let keeper = std::thread::spawn(move || {
+        // If the store is away, the master's own writes say so.
+        let extend = |until| drop(store.write(&path, &Claim::own(until), Readers::Anyone));
+        while dropped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
+            extend(SystemTime::now() + TERM);
+        }
+        extend(SystemTime::UNIX_EPOCH);
+    });
+    Ok(Box::new(Renewer(Some((alive, keeper)))))
+}
+
 /// Keeps a claim alive until it is dropped.
 #[derive(Debug)]
-pub(super) struct Renewer(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
-
-impl Renewer {
-    /// Fails with [`ErrorKind::AlreadyExists`] if another was first.
-    pub(super) fn start(object: Object) -> io::Result<Self> {
-        let claim = Claim::own(SystemTime::now() + TERM);
-        match object.put(&claim, PutMode::Create) {
-            // A retry finds the first try's object, if only the answer was lost.
-            Err(error) if error.kind() == ErrorKind::AlreadyExists && object.get()? == claim => {}
-            created => created?,
-        }
-        let (alive, dropped) = mpsc::channel();
-        let keeper = std::thread::spawn(move || {
-            // If S3 is away, the master's own writes say so.
-            let extend = |until| drop(object.put(&Claim::own(until), PutMode::Overwrite));
-            while dropped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
-                extend(SystemTime::now() + TERM);
-            }
-            extend(SystemTime::UNIX_EPOCH);
-        });
-        Ok(Self(Some((alive, keeper))))
-    }
-}
+struct Renewer(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Drop for Renewer {
     fn drop(&mut self) {
