@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from machines import machine
 SERVICE = "hdfs://lake"
 NAMENODES = {"a": 8020, "b": 8021}
 HDFS = "org.apache.hadoop.hdfs"
+FAILOVER = f"{HDFS}.server.namenode.ha.ConfiguredFailoverProxyProvider"
 SETTINGS = {
     "fs.defaultFS": SERVICE,
     "fs.permissions.umask-mode": "027",
@@ -20,7 +20,7 @@ SETTINGS = {
     "dfs.ha.namenodes.lake": ",".join(NAMENODES),
     **{f"dfs.namenode.rpc-address.lake.{id}": f"localhost:{at}" for id, at in NAMENODES.items()},
     **{f"dfs.namenode.http-address.lake.{id}": f"localhost:1{at}" for id, at in NAMENODES.items()},
-    "dfs.client.failover.proxy.provider.lake": f"{HDFS}.server.namenode.ha.ConfiguredFailoverProxyProvider",
+    "dfs.client.failover.proxy.provider.lake": FAILOVER,
     "dfs.replication": 1,
     # Small, so that a test's files have several blocks.
     "dfs.blocksize": 1 << 20,
@@ -63,7 +63,10 @@ class Hadoop:
         return self.host.run(*self.java("org.apache.hadoop.fs.FsShell", *args)).stdout
 
     def namenode(self, id, *args):
-        own = [f"-Ddfs.ha.namenode.id={id}", f"-Ddfs.namenode.name.dir={(self.folder / id).as_uri()}"]
+        own = [
+            f"-Ddfs.ha.namenode.id={id}",
+            f"-Ddfs.namenode.name.dir={(self.folder / id).as_uri()}",
+        ]
         return self.java(f"{HDFS}.server.namenode.NameNode", *own, *args)
 
     def start(self, name, command):
@@ -86,7 +89,9 @@ class Hadoop:
         wait_until(has_said)
 
     def activate(self, id):
-        self.host.run(*self.java(f"{HDFS}.tools.DFSHAAdmin", "-transitionToActive", "--forceactive", id))
+        self.host.run(
+            *self.java(f"{HDFS}.tools.DFSHAAdmin", "-transitionToActive", "--forceactive", id)
+        )
 
     def begin(self):
         self.host.run(*self.namenode("a", "-format"))

@@ -109,7 +109,8 @@ from pyspark.sql import SparkSession
 from gradhive.spark import predict, train
 
 spark = SparkSession.builder.master("local[2]").config("spark.ui.enabled", False).getOrCreate()
-df = spark.createDataFrame([(f"v{n % 10}", int(n % 10 < 4)) for n in range(4000)], "x string, y int")
+rows = [(f"v{n % 10}", int(n % 10 < 4)) for n in range(4000)]
+df = spark.createDataFrame(rows, "x string, y int")
 job = train(df, job_dir="sparked", num_workers=2, model_def="lr", label="y", num_epochs=5)
 scored = predict(df, "sparked")
 print(job.job_dir, scored.where("(probability > 0.5) = (y = 1)").count())
@@ -122,7 +123,10 @@ def test_under_yarn_a_path_with_no_scheme_is_in_the_default_file_system(hdfs):
     keys = {"num_workers": 1, "model_def": "lr", "label": "y"}
     data = ["/absent/a", "b", "hdfs:/c", "file:///mnt/d", "s3a://e/f"]
     script = application(job_dir="job", training_data=data, **keys).services["master"].script
-    assert json.dumps([f"{SERVICE}/absent/a", f"{HOME}/b", f"{SERVICE}/c", "/mnt/d", "s3://e/f"]) in script
+    assert (
+        json.dumps([f"{SERVICE}/absent/a", f"{HOME}/b", f"{SERVICE}/c", "/mnt/d", "s3://e/f"])
+        in script
+    )
     assert f'"job_dir": "{HOME}/job"' in script
 
     # A job that was on a mounted disk must not begin again in HDFS.
@@ -151,9 +155,14 @@ def write_delta_table():
 
     Path("delta/_delta_log").mkdir(parents=True)
     kinds = {"x": "string", "y": "long"}
-    fields = [{"name": n, "type": kind, "nullable": True, "metadata": {}} for n, kind in kinds.items()]
+    fields = [
+        {"name": n, "type": kind, "nullable": True, "metadata": {}} for n, kind in kinds.items()
+    ]
     table = {"id": "t", "format": {"provider": "parquet", "options": {}}, "configuration": {}}
-    table |= {"schemaString": json.dumps({"type": "struct", "fields": fields}), "partitionColumns": []}
+    table |= {
+        "schemaString": json.dumps({"type": "struct", "fields": fields}),
+        "partitionColumns": [],
+    }
     protocol = {"minReaderVersion": 1, "minWriterVersion": 2}
     commits = [
         [{"protocol": protocol}, {"metaData": table}, add("old.parquet", 500)],
@@ -224,7 +233,7 @@ def test_a_mistake_gets_its_cause_and_the_right_status(hdfs, monkeypatch):
     def said(data, job_dir, code):
         train = ["gradhive", "train", *SMALL, f"--training-data={data}", f"--job-dir={job_dir}"]
         error = hdfs.host.run(*train, code=code).stderr
-        assert "org.apache" not in error and "panicked" not in error
+        assert not any(noise in error for noise in ("org.apache", "panicked", "_delta_log")), error
         return error
 
     write_rows("rows.csv")
@@ -233,8 +242,12 @@ def test_a_mistake_gets_its_cause_and_the_right_status(hdfs, monkeypatch):
     assert "user=alice, access=WRITE" in said("rows.csv", f"{SERVICE}/job", 2)
     assert "no such file in HDFS; check the path" in said(f"{HOME}/absent.csv", "job", 2)
     assert "choose another --job-dir" in said("rows.csv", f"{SERVICE}/private.csv/job", 2)
-    for data, job_dir in ("hdfs://localhost:1/a.csv", "job"), ("rows.csv", "hdfs://localhost:1/job"):
+    for data, job_dir in (
+        ("hdfs://localhost:1/a.csv", "job"),
+        ("rows.csv", "hdfs://localhost:1/job"),
+    ):
         assert "the NameNode at localhost:1 doesn't answer" in said(data, job_dir, 1)
+    assert "give its name service" in said("hdfs://localhost:8021/a.csv", "job", 1)
     monkeypatch.setenv("HADOOP_CONF_DIR", ".")
     assert "set HADOOP_CONF_DIR" in said("hdfs:///a.csv", "job", 2)
     Path("core-site.xml").write_text("<configuration><property>\n</configuration>")
@@ -250,7 +263,7 @@ def test_a_job_outlives_a_namenode_and_a_lost_datanode_is_named(own_hdfs):
     train = ["gradhive", "train", *SMALL, "--num-epochs=30"]
     there = [f"--training-data={HOME}/data", f"--job-dir={HOME}/job"]
     with hdfs.host.start(*train, *there, stderr=subprocess.PIPE, text=True) as job:
-        read_until(job, "step ")
+        read_until(job, "steps on")
         hdfs.kill("a")
         hdfs.activate("b")
         said = job.communicate(timeout=PATIENCE_S)[1]

@@ -18,8 +18,11 @@ import os, pathlib, runpy, sys, time
 import ray
 import gradhive.ray
 
+# Spark's executors have other working folders.
+DRIVING = pathlib.Path("driving").absolute()
+
 def linger():
-    pathlib.Path("driving").touch()
+    DRIVING.touch()
     time.sleep(3600)
 """
 UNDER = {

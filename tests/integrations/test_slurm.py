@@ -62,6 +62,8 @@ def login(tmp_path_factory, monkeypatch):
         try:
             wait_until(are_idle)
             yield nodes[0]
+            # A step's keeper would wait for ever to report to daemons that have gone.
+            wait_until(lambda: not nodes[0].run("squeue", "--noheader").stdout)
         finally:
             for daemon in daemons:
                 daemon.kill()

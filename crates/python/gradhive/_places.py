@@ -36,7 +36,11 @@ class Places:
             text = "hdfs://" + text.removeprefix("hdfs:")
         if text.startswith("file:/"):
             return os.path.abspath("/" + text.removeprefix("file:").lstrip("/"))
-        if self.default_url and self.default_url.startswith("hdfs:") and text.startswith("hdfs:///"):
+        if (
+            self.default_url
+            and self.default_url.startswith("hdfs:")
+            and text.startswith("hdfs:///")
+        ):
             text = self.default_url.rstrip("/") + text.removeprefix("hdfs://")
         if "://" in text:
             return _usable(text, name)

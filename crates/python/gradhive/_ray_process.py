@@ -26,14 +26,16 @@ def socket_names(folder: str) -> dict[str, str]:
 
 
 def keep_node(options: dict[str, Any], sockets: str) -> None:
-    """`ray start` isn't used: it takes fixed ports, and leaves its address for later `ray.init`s."""
+    """Not by `ray start`, which takes fixed ports and leaves its address for later `ray.init`s."""
     messages = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     # Even with the dashboard and usage statistics off, that server asks the clouds' metadata
     # addresses, and sends a report. If Ray renames the method, this fails before anything starts.
     patch.object(Node, "start_api_server").start()
     try:
-        params = RayParams(**options, **socket_names(sockets), include_dashboard=False, no_monitor=True)
+        params = RayParams(
+            **options, **socket_names(sockets), include_dashboard=False, no_monitor=True
+        )
         # With `spawn_reaper`, the kernel kills the node's processes if this one is killed.
         node = Node(params, head=options["gcs_address"] is None, spawn_reaper=True)
     except Exception as error:

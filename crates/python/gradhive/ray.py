@@ -64,7 +64,9 @@ def run(
 
         def start_node(head_address: str | None) -> _Node:
             options_json = json.dumps({**options, "gcs_address": head_address})
-            process = started.enter_context(_child(["node", options_json], variables, subprocess.PIPE))
+            process = started.enter_context(
+                _child(["node", options_json], variables, subprocess.PIPE)
+            )
             return _Node(process, copy.name, connect_timeout)
 
         # A node that is too slow names itself, so the others wait for longer than it does.
@@ -195,7 +197,9 @@ class _Node:
         return bool(select.select([self._output], [], [], timeout)[0])
 
     def _read_message(self) -> dict[str, str]:
-        message: dict[str, str] = json.loads(self._output.readline() or '{"failure": "it was killed"}')
+        message: dict[str, str] = json.loads(
+            self._output.readline() or '{"failure": "it was killed"}'
+        )
         if "failure" in message:
             raise Error(f"the Ray node of {self._name} has failed: {message['failure']}")
         return message

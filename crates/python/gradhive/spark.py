@@ -177,7 +177,9 @@ def _token_variable(plan: _slot.Plan) -> dict[str, str]:
     return {"GRADHIVE_TOKEN": token} if token else {}
 
 
-def _run_stage(context: SparkContext, plan: _slot.Plan, user: Mapping[str, str]) -> list[tuple[int, str]]:
+def _run_stage(
+    context: SparkContext, plan: _slot.Plan, user: Mapping[str, str]
+) -> list[tuple[int, str]]:
     """Each slot's exit status and error, by rank."""
     variables = {**user, **_token_variable(plan)}
     slots = context.parallelize(range(plan.num_workers), plan.num_workers).barrier()
@@ -196,14 +198,19 @@ def _run_stage(context: SparkContext, plan: _slot.Plan, user: Mapping[str, str])
 
 
 def _run_slot(
-    plan: _slot.Plan, certificates: Mapping[str, str], variables: Mapping[str, str], _: Iterable[int]
+    plan: _slot.Plan,
+    certificates: Mapping[str, str],
+    variables: Mapping[str, str],
+    _: Iterable[int],
 ) -> list[tuple[int, tuple[int, str]]]:
     task = BarrierTaskContext.get()
     rank = task.partitionId()
     host = _host_of(task.getTaskInfos()[rank].address)
     # Spark clears these folders, even after a task that was killed.
     scratch = os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
-    with plan.joined([f"--rank={rank}"], host, certificates, scratch, {**variables, **_gpus()}) as slot:
+    with plan.joined(
+        [f"--rank={rank}"], host, certificates, scratch, {**variables, **_gpus()}
+    ) as slot:
         status, why = _slot.relay(slot)
     if not _slot.SUCCEEDED <= status <= _slot.STOPPED:
         # It was ended by a signal, so a retry can help. It can't if the job itself failed.

@@ -120,7 +120,7 @@ impl Cluster {
                 "HDFS at {namenode} doesn't answer ({why}); run the same command again once its NameNode and DataNodes do"
             ),
             false => format!(
-                "the NameNode at {namenode} doesn't answer ({why}); check that it runs, and the URL and HADOOP_CONF_DIR"
+                "the NameNode at {namenode} doesn't answer ({why}); check that it runs, and HADOOP_CONF_DIR. A path in the default cluster has three slashes, as in hdfs:///PATH"
             ),
         })
     }
@@ -179,9 +179,12 @@ fn from_java(class: &str, said: &str) -> io::Error {
         "DSQuotaExceededException" | "NSQuotaExceededException" => {
             io::Error::new(ErrorKind::QuotaExceeded, why.to_string())
         }
-        "SafeModeException" | "RetriableException" | "StandbyException" => Fault::transient(
-            format!("the NameNode isn't ready ({why}); run the same command again once it is"),
+        "StandbyException" => Fault::transient(
+            "the NameNode is a standby; in the URL give its name service, which finds the active one, and check that there is one",
         ),
+        "SafeModeException" | "RetriableException" => Fault::transient(format!(
+            "the NameNode isn't ready ({why}); run the same command again once it is"
+        )),
         "IOException" if why.contains("datanode") => lacks_datanodes(&why),
         "IOException" | "NotReplicatedYetException" | "LeaseExpiredException" => {
             Fault::transient(format!("HDFS failed ({why}); run the same command again"))

@@ -73,7 +73,7 @@ impl Config {
         let name = Some(name).filter(|name| !name.is_empty()).or(default).ok_or_else(|| {
             io::Error::other(
                 "it names no cluster, and fs.defaultFS names none in HDFS; \
-                 write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR",
+                 write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR to the folder that has core-site.xml",
             )
         })?;
         let has_port = name.rsplit_once(':').is_some_and(|(_, port)| !port.ends_with(']'));
