@@ -18,7 +18,7 @@ pub struct Args {
     /// An export, a checkpoint, or a job's folder
     #[arg(long, value_name = "DIR", required_unless_present = "follow", conflicts_with = "follow")]
     pub model: Option<PathBuf>,
-    /// Files, folders, globs, or s3:// or hdfs:// URLs to score it on [default with --follow: the job's]
+    /// Files, folders, globs or URLs to score it on [default with --follow: the job's]
     #[arg(long, value_name = "PATHS", required_unless_present = "follow")]
     pub validation_data: Option<PathList>,
     /// Print each result as a line of JSON

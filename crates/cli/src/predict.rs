@@ -24,10 +24,10 @@ pub struct Args {
     /// An export, a checkpoint, or a job's folder
     #[arg(long, value_name = "DIR")]
     model: PathBuf,
-    /// Files, folders, globs, or s3:// or hdfs:// URLs to predict; they need no label
+    /// Files, folders, globs or URLs; they need no label
     #[arg(long, value_name = "PATHS")]
     prediction_data: PathList,
-    /// A .csv or .parquet file, or its s3:// or hdfs:// URL. It gets a row for each input row, in order
+    /// A .csv or .parquet file, or its URL. It gets a row for each input row, in order
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
     /// Columns of the input to put before the predictions

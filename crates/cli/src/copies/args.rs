@@ -107,7 +107,7 @@ impl CommonArgs {
 
 #[derive(Debug, clap::Args)]
 pub struct JoinArgs {
-    /// How many copies, besides those of --roles [default: from srun]
+    /// Copies besides --roles [default: from srun]
     #[arg(long, value_name = "N")]
     pub num_workers: Option<u32>,
     #[command(flatten)]
