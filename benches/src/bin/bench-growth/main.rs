@@ -108,7 +108,12 @@ fn table((rows, optimizer): (u64, &str)) -> Result<()> {
 /// An export begins by making its folder, and ends by writing `model.json` there.
 fn export(rows: u64) -> Result<()> {
     let scratch = tempfile::tempdir()?;
-    let flags = [format!("--minibatch-size={MINIBATCH}"), "--num-epochs=1".to_owned()];
+    let one_epoch = (rows / IDS).div_ceil(2 * MINIBATCH);
+    let flags = [
+        format!("--minibatch-size={MINIBATCH}"),
+        "--grads-to-wait=2".to_owned(),
+        format!("--max-steps={one_epoch}"),
+    ];
     let job = clocked_job(scratch.path(), rows / IDS, IDS)?.0.args(flags);
     let cluster = job.workers(2).servers(SERVERS).start()?;
     while !cluster.has_ended() {
