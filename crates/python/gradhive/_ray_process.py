@@ -20,7 +20,7 @@ from ray._private.parameter import RayParams
 POLL_S = 0.2
 
 
-def socket_names(folder: str) -> dict[str, str]:
+def socket_names(folder: str) -> dict[str, Any]:
     """Left to Ray, nodes that start together on one machine would pick the same names."""
     return {f"{owner}_socket_name": f"{folder}/{owner}" for owner in ("raylet", "plasma_store")}
 

@@ -52,8 +52,10 @@ impl Detector {
                 {
                     return Ok(None);
                 }
-                // The store is away, which has nothing to do with the log that was looked for.
-                Err((_, error)) if is_remote(&real) && store::is_transient(&error) => {
+                // The store is away or badly set up, which has nothing to do with the log that was looked for.
+                Err((_, error))
+                    if is_remote(&real) && error.kind() != ErrorKind::PermissionDenied =>
+                {
                     return Err(unreadable(&real, &error));
                 }
                 found => found.map_err(|(log, error)| unreadable(&log, &error))?,
