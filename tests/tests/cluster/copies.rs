@@ -17,7 +17,8 @@ fn a_pod_has_a_users_name_and_room_in_shared_memory() {
         "cat > script",
         br#"head -c 100M /dev/zero > /dev/shm/batch && echo "I am $USER""#,
     );
-    run(&space, "--num-workers 1", "sh /shared/script").wait().expect(0, "I am gradhive");
+    let ended = run(&space, "--num-workers 1", "sh /shared/script").wait().expect(0, "succeeded");
+    assert!(ended.stdout.contains("I am gradhive"), "{}", ended.stdout);
 }
 
 #[test]
