@@ -14,6 +14,8 @@ ROOT = Path(__file__).parents[2]
 MARK = "GRADHIVE_TEST_SANDBOX"
 # Only turns a hang into a failure.
 PATIENCE_S = 900
+# Runs the command after it in a network that has only loopback.
+ONLY_LOOPBACK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +58,10 @@ def processes():
                 line = (folder / "cmdline").read_bytes().replace(b"\0", b" ")
                 found.append((int(folder.name), line.decode(errors="replace")))
     return found
+
+
+def exported(job_dir):
+    """The weights that a job exported, by file name."""
+    files = {file.name: file.read_bytes() for file in Path(job_dir, "model").glob("*.safetensors")}
+    assert files
+    return files

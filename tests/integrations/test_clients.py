@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from conftest import run
+from conftest import ONLY_LOOPBACK, run
 
 import gradhive
 
@@ -24,9 +24,8 @@ def test_a_real_client_gets_the_scores_of_predict(client, ways):
     expected = job.load().predict(pd.DataFrame(asked))["probability"].tolist()
 
     python = Path(sys.prefix).parent / client / "bin/python"
-    apart = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     script = Path(__file__).with_name("serving_client.py")
-    found = json.loads(run(*apart, python, script, client, "job").stdout)
+    found = json.loads(run(*ONLY_LOOPBACK, python, script, client, "job").stdout)
     assert len(found) == ways
     for way, scores in found.items():
         assert scores == pytest.approx(expected, abs=1e-6), way

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
-from conftest import PATIENCE_S, ROOT, processes, run, wait_until
+from conftest import PATIENCE_S, ROOT, exported, processes, run, wait_until
 from hadoop import SERVICE, hadoop
 
 from gradhive.yarn import application
@@ -52,12 +52,6 @@ def put(hdfs, folder):
 def write_rows(path, count=2000):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text("x,y\n" + "".join(f"v{n % 10},{int(n % 10 < 4)}\n" for n in range(count)))
-
-
-def exported(job_dir):
-    files = {file.name: file.read_bytes() for file in Path(job_dir, "model").glob("*.safetensors")}
-    assert files
-    return files
 
 
 def read_until(process, text):

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pyspark
 import pytest
-from conftest import PATIENCE_S, ROOT, processes, run, wait_until
+from conftest import ONLY_LOOPBACK, PATIENCE_S, ROOT, processes, run, wait_until
 
-APART = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 EXAMPLE = ROOT / "examples/ray/nodes.py"
 START = """
 import os, pathlib, runpy, sys, time
@@ -65,7 +64,7 @@ def settings(tmp_path, monkeypatch):
 def command(way, script, copies=3):
     Path("script.py").write_text(START + script + "\n" + UNDER[way])
     launcher = ["gradhive", "run", f"--num-workers={copies}", "--"] if way == "run" else []
-    return [*APART, *launcher, sys.executable, "script.py"]
+    return [*ONLY_LOOPBACK, *launcher, sys.executable, "script.py"]
 
 
 @pytest.mark.parametrize("way", UNDER)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, processes, run, wait_until
+from conftest import ROOT, exported, processes, run, wait_until
 from machines import two_machines
 
 CENSUS = ROOT / "examples/census.toml"
@@ -77,10 +77,6 @@ def printed(output):
 
 def ours(word="gradhive"):
     return [pid for pid, line in processes() if word in Path(line.split()[0]).name]
-
-
-def exported(job_dir):
-    return {file.name: file.read_bytes() for file in Path(job_dir, "model").glob("*.safetensors")}
 
 
 def test_a_ddp_script_trains_on_two_nodes(login):
@@ -152,4 +148,4 @@ def test_the_example_survives_a_requeue_with_the_same_bytes(login):
     assert json.loads(Path("job/summary.json").read_text())["records_trained"] == 20 * 32561
     assert not ours()
     run("gradhive", "train", *job, "--job-dir=local")
-    assert exported("job") == exported("local") != {}
+    assert exported("job") == exported("local")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pyspark
 import pytest
-from conftest import MARK, ROOT, processes, run, wait_until
+from conftest import MARK, ROOT, exported, processes, run, wait_until
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import SparkSession, functions
 
@@ -100,10 +100,6 @@ def executor_of(pid):
 def gpus_of(pid):
     variables = Path(f"/proc/{pid}/environ").read_text().split("\0")
     return dict(each.partition("=")[::2] for each in variables)["CUDA_VISIBLE_DEVICES"]
-
-
-def exported(job_dir):
-    return {file.name: file.read_bytes() for file in Path(job_dir, "model").glob("*.safetensors")}
 
 
 def test_census_survives_a_killed_executor_and_the_same_call_finds_it_done(spark, tmp_path, capfd):
