@@ -52,14 +52,10 @@ def write_parquet(csv: Path) -> Path:
 
 def run_peer(peer: str, workload: str, *flags: str, shape: Shape | None = None) -> Run:
     command = [*python_for(peer), str(HERE / "peers/bench.py"), peer, workload, *flags]
-    # A worker of Paddle's sometimes ends with a segmentation fault.
-    for _ in range(4 if peer == "paddle-ps" else 1):
-        with open_link(shape) if shape else nullcontext() as link:
-            done = subprocess.run(
-                link.carry(command) if link else command, capture_output=True, text=True
-            )
-        if not done.returncode:
-            break
+    with open_link(shape) if shape else nullcontext() as link:
+        done = subprocess.run(
+            link.carry(command) if link else command, capture_output=True, text=True
+        )
     if done.returncode:
         sys.exit(f"{done.stderr}\nerror: `{' '.join(command)}` failed")
     result = json.loads(done.stdout)

@@ -9,6 +9,7 @@ It can't run the workload's optimizer, so compare its AUC with care:
 """
 
 import builtins
+import itertools
 import os
 import signal
 import threading
@@ -31,8 +32,9 @@ from paddle.static import Variable
 BATCH, WIDTH = wl.BATCH["ctr"], wl.WIDTH["ctr"]
 # The accumulators' start. Paddle multiplies row gradients by the number of ids pushed.
 G0 = 100.0
-# One for each step of the C++ loop, which halts when nobody listens.
+# One for each step of the C++ loop.
 losses: Queue[float] = Queue(maxsize=2)
+steps_done = itertools.count(1)
 
 
 def join(job: Job) -> None:
@@ -139,6 +141,13 @@ def text_file(job: Job) -> Path:
     return target
 
 
+def hand_over(job: Job, loss: LoDTensor) -> None:
+    """Halts the C++ loop in its last step. It would crash if it began a pass during the evaluation."""
+    losses.put(np.array(loss).item())
+    if next(steps_done) == job.minibatches // job.workers:
+        threading.Event().wait()
+
+
 def barrier(job: Job, name: str) -> None:
     Path(f"{name}-{job.index}").touch()
     while len(list(Path().glob(f"{name}-*"))) < job.workers:
@@ -183,7 +192,7 @@ def main() -> None:
     )
     logits = deepfm(lookup(ids), x)
     loss = F.binary_cross_entropy_with_logits(logits, y)
-    static.py_func(lambda value: losses.put(np.array(value).item()), loss, None)
+    static.py_func(lambda value: hand_over(job, value), loss, None)
     minimize(job, loss)
     if job.role == "ps":
         fleet.init_server()
