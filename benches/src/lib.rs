@@ -59,3 +59,23 @@ pub fn memory_bytes(pid: u32, key: &str) -> Result<f64> {
     let figure = status.split(key).nth(1).and_then(|rest| rest.split_whitespace().next());
     Ok(1024.0 * figure.ok_or("the process has ended")?.parse::<f64>()?)
 }
+
+/// The middle one of some figures, of which there is at least one.
+pub fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
+    let mut figures = Vec::from_iter(figures);
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
+/// Runs the parts of a benchmark that are `asked` for, or else `all` of them.
+pub fn run_parts(
+    asked: &[String],
+    all: &[&str],
+    run: impl FnMut(&str) -> Result<()>,
+) -> Result<()> {
+    if let Some(part) = asked.iter().find(|part| !all.contains(&part.as_str())) {
+        return Err(format!("there is no part called {part:?}; choose from {all:?}").into());
+    }
+    let is_wanted = |part: &&str| asked.is_empty() || asked.iter().any(|own| own == part);
+    all.iter().copied().filter(is_wanted).try_for_each(run)
+}

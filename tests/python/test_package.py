@@ -15,6 +15,8 @@ import torch
 from conftest import export, run
 
 import gradhive
+import gradhive.rendezvous
+import gradhive.testing
 
 SETTINGS = dict(
     model_def="deepfm",
@@ -159,3 +161,17 @@ def test_a_split_holds_out_the_same_records_in_any_format(clicks, split_by):
     assert jobs[0].summary["records_evaluated"] == 0.3 * len(table)
     assert all(export(job.job_dir) == export(jobs[0].job_dir) for job in jobs)
     assert all(job.metrics == jobs[0].metrics for job in jobs)
+
+
+@pytest.mark.parametrize("url", ["hdfs://lake/clicks", "s3://bucket/clicks"])
+def test_a_url_that_pathlib_has_shortened_is_refused_wherever_a_path_is_taken(url):
+    for use in [
+        lambda path: gradhive.train(training_data=path, model_def="lr"),
+        lambda path: gradhive.train(training_data="a.csv", model_def="lr", job_dir=path),
+        gradhive.train,
+        gradhive.load,
+        gradhive.testing.Cluster,
+        lambda path: gradhive.rendezvous.join(2, job_dir=path),
+    ]:
+        with pytest.raises(gradhive.Error, match="drops a slash"):
+            use(Path(url))

@@ -34,14 +34,16 @@ impl Clocked {
     }
 }
 
-/// Record number n, which is its label, has `each` rows of its own, of width 16 under Adagrad.
+/// Record number n, which is its label, has `each` rows of its own, of width 16 under Adagrad. If the
+/// table is to have only so many `rows`, the ids begin again after those.
 fn add_table(setup: &mut Setup, each: u64) -> Result<()> {
     setup.optimizer("adagrad".parse()?);
+    let rows: u64 = setup.param("rows", i64::MAX as u64)?;
     setup.table(Table::new("rows", 16, ["own"]));
     setup.transform(move |batch, _| {
         let mut ids = Ids::default();
         for &record in batch.labels() {
-            ids.push_list((0..each).map(|n| (each * record as u64 + n, 1.0)));
+            ids.push_list((0..each).map(|n| ((each * record as u64 + n) % rows, 1.0)));
         }
         batch.set_ids("own", ids)
     });

@@ -9,6 +9,8 @@ use gradhive_core::{Applied, Generation};
 use gradhive_storage::{CheckpointId, Decisions, Recovery};
 use serde::{Deserialize, Serialize};
 
+use crate::layout::Layout;
+
 /// The summary lists this many recoveries, the latest. `events.jsonl` has them all.
 const MAX_RECOVERIES: usize = 200;
 
@@ -26,9 +28,15 @@ pub struct Instance {
 /// The processes whose memory has the job's present model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LoadedModel {
-    /// In the order of the placement.
+    /// Servers by their ids, or workers by their ranks.
     #[serde(rename = "seats")]
     pub instances: Vec<Instance>,
+    /// Which of the servers have which shard.
+    #[serde(default)]
+    pub layout: Layout,
+    /// The generation in which they made the copies of their last move, or 0.
+    #[serde(default)]
+    pub moved_in: Generation,
     /// The generation in which they were loaded. One that reports another has been loaded since.
     pub loaded_in: Generation,
     /// Of the model, the plan and the cuts that they were loaded for.
@@ -42,6 +50,9 @@ pub(crate) struct LoadedModel {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct UnfinishedCheckpoint {
     pub id: CheckpointId,
+    /// The one that it builds on.
+    #[serde(default)]
+    pub parent: Option<CheckpointId>,
     pub applied: Applied,
     pub decisions: Decisions,
 }

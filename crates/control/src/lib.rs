@@ -11,6 +11,7 @@ mod cluster;
 mod config;
 mod coordinator;
 mod journal;
+mod layout;
 mod messages;
 mod outbox;
 mod requests;
@@ -26,6 +27,6 @@ pub use messages::{
 };
 pub use requests::{
     Answer, Bulk, Call, DataInfo, Holding, Observation, Opened, Request, RequestId, RestoreStatus,
-    Rewound, Source, SplitInfo, StoreOp,
+    Rewound, SnapshotSize, Source, SplitInfo, StoreOp,
 };
 pub use worker::{Exchange, Next, PullReply, Pulled, Work, WorkerProtocol};

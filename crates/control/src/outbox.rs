@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
 
-use gradhive_core::{Error, PlacedShard, Placement, Result, Task};
+use gradhive_core::{Error, Generation, Holder, PlacedShard, Placement, Result, ShardRef, Task};
 use gradhive_storage::EventKind;
 
 use crate::messages::Action;
@@ -76,21 +76,33 @@ impl Outbox {
         self.push(Action::Tell(kind, message.to_string()));
     }
 
-    /// Makes a call to every holder of `placement`. `call` is given the holder's place in
-    /// [`Placement::holders`], and its shard.
+    /// Makes a call to every copy in `placement`. `call` is given the copy's place in
+    /// [`Placement::copies`], and its shard.
     pub(crate) fn call_each<T>(
         &mut self,
         placement: &Placement,
         call: impl Fn(usize, &PlacedShard) -> Call,
     ) -> Pending<T> {
-        let shards = placement.shards.iter();
-        let copies = shards.flat_map(|shard| shard.copies.iter().map(move |copy| (shard, copy)));
-        self.send(copies.enumerate().map(|(place, (shard, copy))| {
-            Request::Call(placement.generation, copy.clone(), call(place, shard))
+        let generation = placement.generation;
+        self.send(placement.copies().enumerate().map(|(place, (shard, holder))| {
+            let call = call(place, &placement.shards[shard.0 as usize]);
+            Request::Call(ShardRef { generation, shard }, holder.clone(), call)
         }))
     }
 
-    /// Makes the same call to every holder of `placement`.
+    /// Makes a call that is for a whole process, whichever shards it has, to each of `holders`.
+    pub(crate) fn call_holders<'a, T>(
+        &mut self,
+        generation: Generation,
+        holders: impl IntoIterator<Item = &'a Holder>,
+        call: Call,
+    ) -> Pending<T> {
+        let request =
+            |to: &Holder| Request::Call(ShardRef::first(generation), to.clone(), call.clone());
+        self.send(holders.into_iter().map(request))
+    }
+
+    /// Makes the same call to every copy in `placement`.
     pub(crate) fn call_all<T>(&mut self, placement: &Placement, call: Call) -> Pending<T> {
         self.call_each(placement, |_, _| call.clone())
     }

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{Applied, Generation, Holder, Placement, Plan, StepSet, Task};
+use gradhive_core::{Applied, Generation, Holder, Placement, Plan, ShardRef, StepSet, Task};
 use gradhive_model::Schema;
 use gradhive_model::metrics::{FixedMetric, Metric};
-use gradhive_model::spec::{ModelSpec, ShardConfig};
+use gradhive_model::spec::{FillRound, ModelSpec, ShardConfig};
 use gradhive_model::warm_start::Reshaping;
 use gradhive_storage::{
-    CheckpointId, Code, CodeRecord, Contents, Manifest, MetricsLine, Retention, ShardFile,
+    ChainSize, CheckpointId, Code, CodeRecord, Contents, Manifest, MetricsLine, Retention,
+    ShardFile,
 };
 
 use crate::journal::Journal;
@@ -28,9 +29,9 @@ pub struct RequestId {
 /// One piece of I/O.
 #[derive(Clone, Debug)]
 pub enum Request {
-    /// A call to a process that holds a shard, in this generation. It is safe to repeat, and is retried
+    /// A call to a process that holds a shard, about this one. It is safe to repeat, and is retried
     /// until it is answered or cancelled.
-    Call(Generation, Holder, Call),
+    Call(ShardRef, Holder, Call),
     /// An operation on the job's folder. These run one at a time, in the order that they were sent.
     Store(StoreOp),
     /// Work that may take minutes, and runs beside everything else.
@@ -41,9 +42,12 @@ pub enum Request {
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Call {
-    /// Move to the call's generation, and say what you hold. Gives [`Answer::Holding`].
-    Adopt,
-    /// Drop everything, and start with an empty shard.
+    /// Move to the call's generation, with the copies that you made in generation `moved_in` if you have
+    /// yet to use them, and say what you hold. Gives [`Answer::Holding`].
+    Adopt { moved_in: Generation, keeps_checkpoint: bool },
+    /// Make a round of copying. Gives [`Answer::Found`] once it is done, or after a moment.
+    Fill(Box<FillRound>),
+    /// Drop what earlier generations loaded, and start with an empty shard.
     Load(Box<ShardConfig>),
     /// Read the checkpoint in `folder`. Gives [`Answer::Restore`].
     Restore { folder: PathBuf, reshapings: Vec<Reshaping> },
@@ -54,12 +58,15 @@ pub enum Call {
     Advance { limit: u64, rate_scale: f64 },
     /// Say how far you are, once at `await_version` or after a moment. Gives [`Answer::Observation`].
     Observe { await_version: u64 },
-    /// Apply no more steps, for the checkpoint of this number. Gives [`Answer::Applied`].
+    /// Say how large your file would be, whole and as an increment of `parent`. Gives [`Answer::Size`].
+    Measure { parent: PathBuf },
+    /// Apply no more steps, in the pause of this number. Gives [`Answer::Applied`].
     Pause { serial: u64 },
     /// While paused, catch up with the `steps` that other servers have. Gives [`Answer::Applied`].
     Align { serial: u64, steps: StepSet },
-    /// Start writing to `folder`, if there is one, and end the pause unless told to stay in it.
-    Save { serial: u64, folder: Option<PathBuf>, stay_paused: bool },
+    /// Start writing to `folder`, if there is one, and end the pause unless told to stay in it. With a
+    /// `parent`, write only what has changed since that checkpoint.
+    Save { serial: u64, folder: Option<PathBuf>, parent: Option<PathBuf>, stay_paused: bool },
     /// Describe your file in `folder`, if it is written within a moment. Gives [`Answer::Saved`].
     Saved { folder: PathBuf },
 }
@@ -85,12 +92,19 @@ pub enum StoreOp {
     ListCheckpoints,
     /// Read a checkpoint's manifest. Gives [`Answer::Opened`].
     OpenCheckpoint(CheckpointId),
+    /// Gives [`Answer::Chain`].
+    MeasureChain(CheckpointId),
     /// Move a damaged checkpoint out of the way. Gives [`Answer::Path`].
     SetAside(CheckpointId),
     /// Make the folder that the servers will write to.
     BeginCheckpoint(CheckpointId),
     /// Write the manifest that makes a checkpoint complete.
-    CommitCheckpoint { id: CheckpointId, contents: Box<Contents>, files: Vec<ShardFile> },
+    CommitCheckpoint {
+        id: CheckpointId,
+        parent: Option<CheckpointId>,
+        contents: Box<Contents>,
+        files: Vec<ShardFile>,
+    },
     /// Remove the checkpoints that are no longer needed. Gives [`Answer::Checkpoints`].
     Prune(Retention),
     /// Open the model that the job scores, or else starts from. Gives [`Answer::Source`].
@@ -169,7 +183,11 @@ answers! {
     Path(PathBuf),
     /// A saved model.
     Source(Arc<Source>),
-    /// Whether it is there.
+    /// How large a shard's next file would be.
+    Size(SnapshotSize),
+    /// How large a checkpoint's chain is, unless it is damaged.
+    Chain(Option<ChainSize>),
+    /// Whether it is there, or done.
     Found(bool),
     /// The indexed data.
     Data(Arc<DataInfo>),
@@ -184,10 +202,21 @@ answers! {
 pub struct Holding {
     /// The generation in which it was last loaded, or 0 if it holds nothing.
     pub loaded_in: Generation,
+    /// The generation in which it made the copies of its last move since then, or 0.
+    pub moved_in: Generation,
     /// The steps that it has applied.
     pub version: u64,
     /// For a worker's copy, the lanes that had pushed the next step when its group ended.
     pub held_lanes: Vec<u32>,
+}
+
+/// How large a shard's file in a checkpoint would be.
+#[derive(Clone, Copy, Debug)]
+pub struct SnapshotSize {
+    /// With all its rows.
+    pub whole_bytes: u64,
+    /// With those that changed since the parent, if the copy knows which they are.
+    pub increment_bytes: Option<u64>,
 }
 
 /// How far a server has got in reading a checkpoint.

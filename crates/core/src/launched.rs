@@ -31,6 +31,8 @@ pub struct Member {
     pub stage: Stage,
     /// 0 unless it is on this machine.
     pub pid: u32,
+    /// The machine that has taken it, if the launcher has several.
+    pub node: Option<String>,
     /// What keeps it from running, and the remedy: a sentence with the process as its subject.
     pub hindrance: Option<String>,
 }

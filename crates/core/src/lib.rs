@@ -23,12 +23,14 @@ pub use error::{
     Error, ErrorKind, Result, count, near_miss, printable, quoted, sanitize, unknown_name,
     unknown_name_with_hint,
 };
-pub use ids::{Generation, LeaseId, MinibatchId, Role, ServerId, WorkerId};
+pub use ids::{Generation, LeaseId, MinibatchId, Role, ServerId, ShardId, WorkerId};
 pub use initializer::Initializer;
 pub use launched::{BROKEN_TIMEOUT, Exit, Member, Stage};
 pub use optimizer::{Method, Optimizer};
 pub use params::Params;
-pub use placement::{DENSE_ALIGNMENT, Holder, PARTITIONS, PlacedShard, Placement, ShardRange};
+pub use placement::{
+    DENSE_ALIGNMENT, Holder, PARTITIONS, PlacedShard, Placement, ShardRange, ShardRef,
+};
 pub use plan::{Cut, Plan};
 pub use schedule::{Plateau, Schedule};
 pub use task::{EVALUATION_TASK_RECORDS, Lease, Task};

@@ -27,6 +27,8 @@ pub struct Status {
     pub recoveries: u64,
     /// The processes that the master is in touch with.
     pub members: Vec<Role>,
+    /// How many copies each shard has. Empty while the servers are being loaded, and with all-reduce.
+    pub shard_copies: Vec<u32>,
 }
 
 impl Status {
@@ -43,6 +45,7 @@ impl Status {
             records_total: progress.records_total,
             checkpoint_version: progress.checkpoint_version,
             recoveries: progress.recoveries,
+            shard_copies: progress.shard_copies,
         }
     }
 }

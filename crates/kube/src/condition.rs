@@ -52,7 +52,8 @@ pub(crate) fn is_overdue(pod: &Pod, now: Timestamp) -> bool {
 /// How far a pod that hasn't ended is. `event` is the latest about it.
 pub(crate) fn member(role: Role, pod: &Pod, event: Option<&Event>) -> Member {
     let kind = role.parts().0;
-    let at = |stage, hindrance: Option<String>| Member { stage, pid: 0, hindrance };
+    let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
+    let at = |stage, hindrance| Member { stage, pid: 0, node: node.cloned(), hindrance };
     if own_status(pod)
         .and_then(|status| status.state.as_ref())
         .is_some_and(|state| state.running.is_some())

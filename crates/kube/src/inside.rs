@@ -10,14 +10,16 @@ use gradhive_process::{JsonLine, say};
 use gradhive_rpc::Token;
 use gradhive_storage::{JobFolder, JobStatus, KubernetesJob, Summary};
 use k8s_openapi::api::core::v1::{Pod, Secret};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::api::{ListParams, PostParams};
+use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use tonic::transport::server::TcpIncoming;
 
 use crate::api::{self, Refusal};
-use crate::manifests::{BRIEF, Brief};
+use crate::manifests::{BRIEF, Brief, least_servers};
 use crate::names::{JobName, MASTER_PORT, TERMINATION_LOG, is_owned_by, uid_selector};
 use crate::{secret, spec};
 
@@ -135,6 +137,21 @@ impl MasterPod {
 
     pub(crate) fn silence(&self) -> Duration {
         self.brief.job_spec.timeouts.silence_timeout.0
+    }
+
+    /// Fits the job's disruption budget, if it has one, to so many `servers`. It tries until that works.
+    pub(crate) async fn fit_budget(self, servers: u32) {
+        let (replicas, name) =
+            (self.brief.job_spec.settings.ps_replicas, self.name.of(Role::Master));
+        let patch = Patch::Merge(json!({"spec": least_servers(servers, replicas)}));
+        let all = Api::<PodDisruptionBudget>::default_namespaced(self.client);
+        while replicas > 1
+            && let Err(refusal) = api::call(all.patch(&name, &PatchParams::default(), &patch)).await
+            && refusal.code() != Some(404)
+        {
+            tracing::warn!("can't change the disruption budget {name}. {refusal}");
+            tokio::time::sleep(REFUSAL_TIMEOUT).await;
+        }
     }
 
     pub(crate) fn pod_of(&self, role: Role) -> Pod {

@@ -86,8 +86,8 @@ impl Ledger {
                 };
                 Member {
                     stage,
-                    pid: 0,
                     hindrance: Some(format!("{role} can't be created. {refusal}")),
+                    ..Member::default()
                 }
             }
         };

@@ -4,6 +4,7 @@ use gradhive_core::{Error, Result, Role, quoted};
 use gradhive_launch::JobSpec;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ConfigMap, PodTemplateSpec, ServiceAccount};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::rbac::v1::{self as rbac, RoleBinding};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -43,7 +44,15 @@ pub struct Manifests {
     pub(crate) role: rbac::Role,
     pub(crate) binding: RoleBinding,
     pub(crate) config: ConfigMap,
+    /// Only with `--ps-replicas`.
+    pub(crate) budget: Option<PodDisruptionBudget>,
     pub(crate) job: Job,
+}
+
+/// A disruption budget that lets all but one copy of a shard go. Kubernetes can't count the pods that no
+/// workload of its own controls, so this must follow the number of `servers`.
+pub(crate) fn least_servers(servers: u32, replicas: u32) -> serde_json::Value {
+    json!({"minAvailable": (servers + 1).saturating_sub(replicas)})
 }
 
 impl Manifests {
@@ -85,15 +94,23 @@ impl Manifests {
             json!({"name": own, "namespace": settings.namespace, "labels": name.labels()});
         let rule = |resource: &str, verbs: &[&str]| json!({"apiGroups": [""], "resources": [resource], "verbs": verbs});
         let exits = |action: &str, codes: &[u8]| json!({"action": action, "onExitCodes": {"containerName": crate::names::CONTAINER, "operator": "In", "values": codes}});
+        let mut rules = vec![
+            rule("pods", &["create", "delete", "list", "watch"]),
+            // Only they say why a volume isn't mounted.
+            rule("events", &["list"]),
+            rule("secrets", &["create"]),
+            json!({"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"], "resourceNames": [name.secret()]}),
+        ];
+        let budget = (settings.ps_replicas > 1).then(|| {
+            rules.push(json!({"apiGroups": ["policy"], "resources": ["poddisruptionbudgets"], "verbs": ["patch"], "resourceNames": [own]}));
+            let mut spec = least_servers(settings.num_ps_pods, settings.ps_replicas);
+            spec["selector"] = json!({"matchLabels": name.server_labels()});
+            typed(json!({"metadata": metadata, "spec": spec}))
+        });
         Ok(Self {
+            budget,
             account: (account == own).then(|| typed(json!({"metadata": metadata}))),
-            role: typed(json!({"metadata": metadata, "rules": [
-                rule("pods", &["create", "delete", "list", "watch"]),
-                // Only they say why a volume isn't mounted.
-                rule("events", &["list"]),
-                rule("secrets", &["create"]),
-                {"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"], "resourceNames": [name.secret()]},
-            ]})),
+            role: typed(json!({"metadata": metadata, "rules": rules})),
             binding: typed(json!({
                 "metadata": metadata,
                 "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": own},
@@ -120,7 +137,8 @@ impl Manifests {
     /// For `kubectl apply`.
     pub fn to_yaml(&self) -> Result<String> {
         let account = self.account.iter().map(|account| json!(account));
-        let all = account.chain([
+        let budget = self.budget.iter().map(|budget| json!(budget));
+        let all = account.chain(budget).chain([
             json!(self.role),
             json!(self.binding),
             json!(self.config),

@@ -70,6 +70,13 @@ impl JobName {
         self.labels().into_iter().chain(own).collect()
     }
 
+    /// What the pods of all the job's servers have.
+    pub(crate) fn server_labels(&self) -> BTreeMap<String, String> {
+        let mut labels = self.pod_labels(Role::Server(0));
+        labels.remove(INDEX_LABEL);
+        labels
+    }
+
     pub(crate) fn selector(&self) -> String {
         format!("{JOB_LABEL}={}", self.0)
     }

@@ -118,8 +118,8 @@ impl ClusterJob {
             (None, _) if job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true)) => {
                 Phase::Waiting(Member {
                     stage: Stage::Pulling,
-                    pid: 0,
                     hindrance: Some("the Job is suspended".into()),
+                    ..Member::default()
                 })
             }
             (None, Some(pod)) if condition::is_overdue(pod, Timestamp::now()) => {

@@ -132,6 +132,8 @@ struct Pods {
     placed: BTreeMap<String, Instant>,
     /// When slow pods are next asked about, and how many have been.
     asking: (Instant, usize),
+    /// The number of servers that the disruption budget was last set for, and the task that sets it.
+    budget: Option<(u32, AbortHandle)>,
 }
 
 impl MasterPod {
@@ -166,6 +168,7 @@ impl Pods {
             killed,
             placed,
             asking,
+            budget: None,
         };
         pods.hear(News::Listed(found));
         pods
@@ -272,6 +275,13 @@ impl Launcher for Pods {
         self.ledger.expect(role);
         self.creations.insert(role, self.tasks.spawn(self.caller.clone().create(role, pod)));
         Ok(())
+    }
+
+    fn note_servers(&mut self, in_use: u32) {
+        if in_use > 0 && self.budget.as_ref().is_none_or(|(known, _)| *known != in_use) {
+            let task = self.tasks.spawn(self.master.clone().fit_budget(in_use));
+            self.budget.replace((in_use, task)).inspect(|(_, earlier)| earlier.abort());
+        }
     }
 
     fn terminate(&mut self, role: Role) {

@@ -8,6 +8,7 @@ use gradhive_core::{Error, Result, Role};
 use gradhive_launch::{JobSpec, PYTHON_VARIABLES, PYTHON_WORKER, Plugin};
 use gradhive_process::TOKEN_VARIABLE;
 use gradhive_process::pod::{HEALTH_PORT, IP_VARIABLE, JOB_VARIABLE};
+use gradhive_rpc::HOLDING;
 use k8s_openapi::DeepMerge;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec};
 use serde::de::DeserializeOwned;
@@ -131,7 +132,7 @@ pub(crate) fn restricted() -> PodTemplateSpec {
 fn defaults(job_spec: &JobSpec, name: &JobName, role: Role) -> PodTemplateSpec {
     let probe = |failures| json!({"grpc": {"port": HEALTH_PORT}, "periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": failures});
     let is_master = role == Role::Master;
-    typed(json!({"spec": {
+    let mut pod = json!({"spec": {
         "serviceAccountName": is_master.then(|| name.of(role)),
         "automountServiceAccountToken": is_master,
         // For as long as a server waits for its checkpoint.
@@ -142,7 +143,16 @@ fn defaults(job_spec: &JobSpec, name: &JobName, role: Role) -> PodTemplateSpec {
             "readinessProbe": probe(3),
             "livenessProbe": probe(6),
         }],
-    }}))
+    }});
+    if matches!(role, Role::Server(_)) && job_spec.settings.ps_replicas > 1 {
+        let apart = json!({"labelSelector": {"matchLabels": name.server_labels()}, "topologyKey": "kubernetes.io/hostname"});
+        pod["spec"]["affinity"] = json!({"podAntiAffinity": {
+            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}],
+        }});
+        let readiness = &mut pod["spec"]["containers"][0]["readinessProbe"];
+        (readiness["grpc"]["service"], readiness["periodSeconds"]) = (HOLDING.into(), 2.into());
+    }
+    typed(pod)
 }
 
 fn from_flags(settings: &Settings, role: Role, own: &RoleFlags) -> Result<PodTemplateSpec> {

@@ -76,6 +76,9 @@ impl ClusterJob {
         self.create_owned(&manifests.role, (&name, uid)).await?;
         self.create_owned(&manifests.binding, (&name, uid)).await?;
         self.create_owned(&manifests.config, (&name, uid)).await?;
+        if let Some(budget) = &manifests.budget {
+            self.create_owned(budget, (&name, uid)).await?;
+        }
         self.rehearse(manifests, uid).await?;
         self.resume(&name).await
     }

@@ -16,6 +16,9 @@ pub trait Launcher {
     /// Starts `role`, and doesn't wait for it.
     fn start(&mut self, role: Role) -> Result<()>;
 
+    /// Hears, again and again, how many servers the model is divided among.
+    fn note_servers(&mut self, _in_use: u32) {}
+
     /// Asks `role` to end.
     fn terminate(&mut self, role: Role);
 

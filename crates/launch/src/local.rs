@@ -110,8 +110,11 @@ impl LocalProcesses {
 
 impl Launcher for LocalProcesses {
     fn members(&self) -> BTreeMap<Role, Member> {
-        let member =
-            |process: &Marked| Member { stage: Stage::Running, pid: process.pid, hindrance: None };
+        let member = |process: &Marked| Member {
+            stage: Stage::Running,
+            pid: process.pid,
+            ..Member::default()
+        };
         self.running.iter().map(|(&role, process)| (role, member(process))).collect()
     }
 

@@ -110,9 +110,9 @@ impl Executor {
         match request {
             Request::Store(operation) => self.master.store.carry_out(operation),
             Request::Bulk(work) => bulk(self.master.clone(), self.data.clone(), work).boxed(),
-            Request::Call(generation, to, call) => {
-                let peer = self.connect(generation, to);
-                async move { calls::call(&peer?, generation, &call).await }.boxed()
+            Request::Call(at, to, call) => {
+                let peer = self.connect(at.generation, to);
+                async move { calls::call(&peer?, at, &call).await }.boxed()
             }
         }
     }

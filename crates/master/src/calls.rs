@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use gradhive_control::{Answer, Call, Holding, Observation, RestoreStatus};
-use gradhive_core::{Error, Generation, Holder, Result, Role};
+use gradhive_control::{Answer, Call, Holding, Observation, RestoreStatus, SnapshotSize};
+use gradhive_core::{Error, Generation, Holder, Result, Role, ShardRef};
 use gradhive_rpc::{Peer, ServerClient, Token, Wire, proto, steps_to_wire};
 use tonic::{Code, Response, Status};
 
@@ -25,8 +25,13 @@ pub(crate) fn retry_time(role: Role, silence_timeout: Duration) -> Duration {
 
 /// What a process holds, from its answer to `Adopt`.
 pub fn holding(answer: proto::AdoptResponse) -> Holding {
-    let proto::AdoptResponse { loaded_in, version, held_lanes } = answer;
-    Holding { loaded_in: Generation(loaded_in), version, held_lanes }
+    let proto::AdoptResponse { loaded_in, moved_in, version, held_lanes } = answer;
+    Holding {
+        loaded_in: Generation(loaded_in),
+        moved_in: Generation(moved_in),
+        version,
+        held_lanes,
+    }
 }
 
 /// A server's counters, from its answer to `Observe`.
@@ -43,18 +48,19 @@ pub fn observation(answer: proto::ObserveResponse) -> Observation {
     }
 }
 
+/// The size of a shard's next file, from its answer to `Measure`.
+pub fn snapshot_size(answer: proto::MeasureResponse) -> SnapshotSize {
+    SnapshotSize { whole_bytes: answer.whole_bytes, increment_bytes: answer.increment_bytes }
+}
+
 /// Makes `call`, with retries.
-pub(crate) async fn call(
-    peer: &Peer<ServerClient>,
-    generation: Generation,
-    call: &Call,
-) -> Result<Answer> {
+pub(crate) async fn call(peer: &Peer<ServerClient>, at: ShardRef, call: &Call) -> Result<Answer> {
     let deadline = match call {
-        Call::Load(_) => LOAD_DEADLINE,
+        Call::Load(_) | Call::Fill(_) => LOAD_DEADLINE,
         Call::Regroup { .. } => COPY_DEADLINE,
         _ => DEADLINE,
     };
-    let error = match peer.call(deadline, |client| attempt(client, generation.0, call)).await {
+    let error = match peer.call(deadline, |client| attempt(client, at, call)).await {
         Ok(answer) => return Ok(answer),
         Err(error) => error,
     };
@@ -70,23 +76,34 @@ pub(crate) async fn call(
     }
 }
 
-async fn attempt(mut client: ServerClient, generation: u64, call: &Call) -> Result<Answer, Status> {
+async fn attempt(mut client: ServerClient, at: ShardRef, call: &Call) -> Result<Answer, Status> {
+    let (generation, shard) = (at.generation.0, at.shard.0);
     let text = |folder: &Path| folder.to_string_lossy().into_owned();
     let applied = |answer: Response<proto::PauseResponse>| {
         Answer::Applied(answer.into_inner().applied.unwrap_or_default().into())
     };
     Ok(match *call {
-        Call::Adopt => Answer::Holding(holding(
-            client.adopt(proto::AdoptRequest { generation }).await?.into_inner(),
-        )),
+        Call::Adopt { moved_in: Generation(moved_in), keeps_checkpoint } => {
+            let request = proto::AdoptRequest { generation, moved_in, keeps_checkpoint };
+            Answer::Holding(holding(client.adopt(request).await?.into_inner()))
+        }
+        Call::Fill(ref round) => {
+            let request: proto::FillRequest = round.to_wire();
+            Answer::Found(client.fill(request).await?.get_ref().done)
+        }
+        Call::Measure { ref parent } => {
+            let request = proto::MeasureRequest { generation, shard, parent: text(parent) };
+            Answer::Size(snapshot_size(client.measure(request).await?.into_inner()))
+        }
         Call::Load(ref config) => {
-            client.load(proto::LoadRequest { generation, config: config.to_wire() }).await?;
+            client.load(proto::LoadRequest { generation, shard, config: config.to_wire() }).await?;
             Answer::Done
         }
         Call::Restore { ref folder, ref reshapings } => {
             let (folder, reshapings) = (text(folder), reshapings.to_wire());
-            let answer =
-                client.restore(proto::RestoreRequest { generation, folder, reshapings }).await?;
+            let answer = client
+                .restore(proto::RestoreRequest { generation, shard, folder, reshapings })
+                .await?;
             Answer::Restore(if answer.get_ref().done {
                 RestoreStatus::Done
             } else {
@@ -100,29 +117,33 @@ async fn attempt(mut client: ServerClient, generation: u64, call: &Call) -> Resu
             Answer::Done
         }
         Call::Advance { limit, rate_scale } => {
-            client.advance(proto::AdvanceRequest { generation, limit, rate_scale }).await?;
+            client.advance(proto::AdvanceRequest { generation, shard, limit, rate_scale }).await?;
             Answer::Done
         }
         Call::Observe { await_version } => {
             let answer =
-                client.observe(proto::ObserveRequest { generation, await_version }).await?;
+                client.observe(proto::ObserveRequest { generation, shard, await_version }).await?;
             Answer::Observation(observation(answer.into_inner()))
         }
         Call::Pause { serial } => {
-            applied(client.pause(proto::PauseRequest { generation, serial }).await?)
+            applied(client.pause(proto::PauseRequest { generation, shard, serial }).await?)
         }
         Call::Align { serial, ref steps } => {
             let steps = steps_to_wire(steps.clone());
-            applied(client.align(proto::AlignRequest { generation, serial, steps }).await?)
+            applied(client.align(proto::AlignRequest { generation, shard, serial, steps }).await?)
         }
-        Call::Save { serial, ref folder, stay_paused } => {
-            let folder = folder.as_deref().map(text).unwrap_or_default();
-            client.save(proto::SaveRequest { generation, serial, folder, stay_paused }).await?;
+        Call::Save { serial, ref folder, ref parent, stay_paused } => {
+            let [folder, parent] =
+                [folder, parent].map(|own| own.as_deref().map(text).unwrap_or_default());
+            client
+                .save(proto::SaveRequest { generation, shard, serial, folder, parent, stay_paused })
+                .await?;
             Answer::Done
         }
         Call::Saved { ref folder } => {
-            let answer =
-                client.saved(proto::SavedRequest { generation, folder: text(folder) }).await?;
+            let answer = client
+                .saved(proto::SavedRequest { generation, shard, folder: text(folder) })
+                .await?;
             Answer::Saved(Wire::from_wire(answer.into_inner().file)?)
         }
     })

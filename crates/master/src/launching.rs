@@ -25,6 +25,7 @@ pub(crate) async fn keep_launching(
                 break;
             }
         }
+        launcher.note_servers(master.read(|coordinator| coordinator.servers_in_use()));
         if let Ok(exit) = tokio::time::timeout(INTERVAL, launcher.next_exit()).await {
             master.notify(Event::Exited(exit));
         }

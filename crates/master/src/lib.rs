@@ -22,6 +22,6 @@ mod step_times;
 mod store;
 mod store_thread;
 
-pub use calls::{holding, observation};
+pub use calls::{holding, observation, snapshot_size};
 pub use role::{Args, run};
 pub use store::{Curves, JobStore};

@@ -85,8 +85,17 @@ impl JobStore {
             },
             StoreOp::SetAside(id) => checkpoints.set_aside(id).map(Answer::Path),
             StoreOp::BeginCheckpoint(id) => checkpoints.begin(id).map(|_| Answer::Done),
-            StoreOp::CommitCheckpoint { id, contents, files } => {
-                Checkpoint::commit(&checkpoints.location(id), *contents, files)
+            StoreOp::MeasureChain(id) => {
+                let opened = Checkpoint::open(checkpoints.location(id))
+                    .inspect_err(|flaw| tracing::warn!("{flaw}. The next checkpoint is whole"));
+                Ok(Answer::Chain(opened.ok().map(|checkpoint| checkpoint.size())))
+            }
+            StoreOp::CommitCheckpoint { id, parent, contents, files } => {
+                let parent = parent.map(|own| Checkpoint::open(checkpoints.location(own)));
+                let parent = parent.transpose().map_err(|flaw| {
+                    Error::failed(flaw).within("a checkpoint can't be completed")
+                })?;
+                Checkpoint::commit(&checkpoints.location(id), (*contents, files), parent)
                     .map(|()| Answer::Done)
             }
             StoreOp::Prune(retention) => checkpoints

@@ -60,6 +60,12 @@ pub fn seconds_left(progress: &ProgressResponse) -> Option<f64> {
     progress.samples_per_s.map(|rate| records as f64 * (1.0 / rate + progress.pause_s_per_record))
 }
 
+/// The shards that have fewer copies than they should.
+fn short_shards(progress: &ProgressResponse) -> Vec<usize> {
+    let is_short = |&shard: &usize| progress.shard_copies[shard] < progress.wanted_copies;
+    (0..progress.shard_copies.len()).filter(is_short).collect()
+}
+
 fn merged(mut object: Value, more: Value) -> Value {
     if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
         object.extend(more);
@@ -128,6 +134,7 @@ impl Report {
             "checkpoint_version": progress.checkpoint_version,
             "recoveries": progress.recoveries,
             "notes": progress.notes,
+            "short_shards": short_shards(progress),
             "advice": checkup.advice,
             "processes": self.processes().map(process).collect::<Vec<_>>(),
         })

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use gradhive_model::partition::{PARTITIONS, partition_of};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::USAGE_VALUES;
 use crate::bounds::{Cull, touch, usage};
@@ -11,7 +11,7 @@ use crate::slab::Slab;
 
 /// Each id with its count and last step. They expire and are evicted as rows are.
 #[derive(Debug)]
-pub struct Candidates {
+pub(crate) struct Candidates {
     min_count: u32,
     partitions: Vec<Mutex<Slab>>,
     /// Leaves out the entries of ids that have got their rows, which stay with a count of 0.
@@ -38,32 +38,32 @@ impl Candidates {
     }
 
     pub(crate) fn evict(&self, partition: usize, cull: Cull) {
-        let slab = &mut self.partitions[partition].lock();
-        if cull.has_work(slab) {
-            let count = |slab: &Slab| {
-                slab.index().iter().map(|(_, slot)| waits(slab.row(slot))).sum::<u64>()
-            };
-            let before = count(slab);
-            cull.apply(slab);
-            self.waiting.fetch_sub(before - count(slab), Relaxed);
+        if cull.has_work(&self.slab(partition)) {
+            self.rearrange(partition, |slab| _ = cull.apply(slab));
         }
+    }
+
+    /// Lets `edit` add and remove a partition's entries, and counts them again.
+    pub(crate) fn rearrange(&self, partition: usize, edit: impl FnOnce(&mut Slab)) {
+        let count =
+            |slab: &Slab| slab.index().iter().map(|(_, slot)| waits(slab.row(slot))).sum::<u64>();
+        let slab = &mut self.slab(partition);
+        let before = count(slab);
+        edit(slab);
+        self.waiting.fetch_add(count(slab).wrapping_sub(before), Relaxed);
     }
 
     pub(crate) fn count(&self) -> u64 {
         self.waiting.load(Relaxed)
     }
 
-    pub(crate) fn each(&self, act: impl Fn(&mut Slab)) {
-        self.partitions.iter().for_each(|slab| act(&mut slab.lock()));
+    /// For whatever leaves its entries as they are.
+    pub(crate) fn slab(&self, partition: usize) -> MutexGuard<'_, Slab> {
+        self.partitions[partition].lock()
     }
 
-    /// As [`TableShard::read_snapshot`](crate::TableShard::read_snapshot).
-    pub fn read_snapshot(&self, partition: usize, ids: &mut Vec<u64>, rows: &mut Vec<f32>) {
-        self.partitions[partition].lock().read_snapshot(ids, rows);
-    }
-
-    /// Takes what [`Self::read_snapshot`] gave.
-    pub fn restore(&self, ids: &[u64], rows: &[f32]) {
+    /// Sets the entries of `ids`.
+    pub(crate) fn restore(&self, ids: &[u64], rows: &[f32]) {
         for (&id, saved) in ids.iter().zip(rows.chunks_exact(USAGE_VALUES)) {
             self.edit(id, |row| row.copy_from_slice(saved));
         }
@@ -72,7 +72,7 @@ impl Candidates {
     fn edit<T>(&self, id: u64, edit: impl FnOnce(&mut [f32]) -> T) -> T {
         let mut slab = self.partitions[partition_of(id)].lock();
         let slot = slab.index().find(id).unwrap_or_else(|| slab.insert(id));
-        slab.copy_on_write([slot]);
+        slab.prepare_change([slot].into_iter());
         let row = slab.row_mut(slot);
         let (before, outcome) = (waits(row), edit(row));
         if waits(row) != before {

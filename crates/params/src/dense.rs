@@ -132,6 +132,11 @@ impl DenseShard {
         self.len
     }
 
+    /// The size of its values and their state.
+    pub fn bytes(&self) -> u64 {
+        self.pieces.iter().map(|piece| size_of_val(&piece.state.read().cell[..]) as u64).sum()
+    }
+
     /// Appends the values in `range` of the share to `out`.
     pub fn read(&self, range: Range<usize>, out: &mut Vec<f32>) {
         let base = out.len();

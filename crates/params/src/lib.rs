@@ -5,6 +5,7 @@
 mod bounds;
 mod candidates;
 mod dense;
+mod frozen;
 mod index;
 mod kernel;
 mod located;
@@ -15,11 +16,12 @@ mod sorted;
 mod spread;
 mod sums;
 mod table;
+mod tracking;
 
 pub use bounds::USAGE_VALUES;
-pub use candidates::Candidates;
 pub use dense::{Contribution, DensePiece, DenseShard};
 pub use kernel::Rule;
 pub use sorted::SortedRows;
 pub use sums::RowContribution;
-pub use table::{Missing, TableShard};
+pub use table::{Missing, Scope, TableShard};
+pub use tracking::{ChangeSet, PartitionChanges, Tracker};

@@ -2,26 +2,12 @@
 
 use gradhive_model::prefetch::prefetch;
 
+use crate::frozen::Frozen;
 use crate::index::Index;
+use crate::tracking::{ChangeSet, Delta, Tracker};
 
 /// Rows are allocated up to this many values at a time, so growth copies little but the index.
 const CHUNK_VALUES: usize = 1 << 14;
-
-/// Every partition has one such chunk partly filled.
-const KEPT_CHUNK_VALUES: usize = 4096;
-
-/// What is needed to read a slab as it was: the earlier contents of the rows changed since.
-///
-/// Rows, not pages: updates are so scattered that nearly every page would soon be copied.
-#[derive(Debug)]
-struct Frozen {
-    rows: usize,
-    /// A bit for each row.
-    is_kept: Vec<u64>,
-    slots: Vec<u32>,
-    /// In chunks, so that growth copies nothing and wastes little.
-    kept: Vec<Vec<f32>>,
-}
 
 /// How rows lie in chunks.
 #[derive(Clone, Copy, Debug)]
@@ -79,8 +65,9 @@ pub(crate) struct Slab {
     /// The first grows by doubling, so that a small table stays small.
     chunks: Vec<Vec<f32>>,
     frozen: Option<Box<Frozen>>,
-    /// The ids and rows as they were frozen, once rows have moved.
-    set_aside: Option<(Vec<u64>, Vec<f32>)>,
+    /// What was frozen, once rows have moved.
+    set_aside: Option<Box<ChangeSet>>,
+    deltas: Vec<(Tracker, Delta)>,
     partition: usize,
 }
 
@@ -92,6 +79,7 @@ impl Slab {
             chunks: Vec::new(),
             frozen: None,
             set_aside: None,
+            deltas: Vec::new(),
             partition,
         }
     }
@@ -143,92 +131,125 @@ impl Slab {
     pub(crate) fn retain(&mut self, stays: impl Fn(u64, &[f32]) -> bool) -> usize {
         let mut copied = 0;
         if self.frozen.is_some() {
-            let (mut ids, mut rows) = (Vec::new(), Vec::new());
-            let earlier = self.read_snapshot(&mut ids, &mut rows);
-            copied = ids.len() - earlier;
-            self.set_aside = Some((ids, rows));
+            let (snapshot, earlier) = self.read_snapshot();
+            copied = snapshot.ids.len() - earlier;
+            self.set_aside = Some(snapshot.into());
         }
-        let mut ids = vec![0; self.index.len()];
-        self.index.iter().for_each(|(id, slot)| ids[slot as usize] = id);
-        let old = std::mem::replace(self, Self::new(self.shape.stride, self.partition));
-        self.set_aside = old.set_aside;
+        let (ids, stride) = (self.ids_by_slot(self.index.len()), self.shape.stride);
+        let old = std::mem::replace(self, Self::new(stride, self.partition));
+        let mut stayed = Vec::with_capacity(ids.len());
         // A chunk at a time, so that each is freed for the next.
-        let mut ids = ids.into_iter();
         for chunk in old.chunks {
-            for (row, id) in chunk
-                .chunks_exact(self.shape.stride)
-                .zip(&mut ids)
-                .filter(|&(row, id)| stays(id, row))
-            {
-                let slot = self.insert(id);
-                self.row_mut(slot).copy_from_slice(row);
+            for row in chunk.chunks_exact(stride) {
+                let id = ids[stayed.len()];
+                stayed.push(stays(id, row));
+                if stayed.last() == Some(&true) {
+                    let slot = self.insert(id);
+                    self.row_mut(slot).copy_from_slice(row);
+                }
             }
         }
+        (self.set_aside, self.deltas) = (old.set_aside, old.deltas);
+        self.deltas.iter_mut().for_each(|(_, delta)| delta.retain(&ids, &stayed));
         copied
     }
 
-    /// From now on, [`Self::copy_on_write`] preserves rows for [`Self::read_snapshot`].
-    pub(crate) fn freeze(&mut self) {
-        let rows = self.index.len();
-        let frozen =
-            || Frozen { rows, is_kept: vec![0; rows.div_ceil(64)], slots: vec![], kept: vec![] };
-        self.frozen = (rows > 0).then(|| Box::new(frozen()));
-    }
-
-    /// Call before changing rows: it copies those that a snapshot still needs, and returns how many.
+    /// Call before changing rows. It notes them for each tracker, copies those that a snapshot still
+    /// needs, and returns how many those are.
     #[inline]
-    pub(crate) fn copy_on_write(&mut self, slots: impl IntoIterator<Item = u32>) -> usize {
-        if self.frozen.is_none() {
-            return 0;
+    pub(crate) fn prepare_change(&mut self, slots: impl Iterator<Item = u32> + Clone) -> usize {
+        for (_, delta) in &mut self.deltas {
+            slots.clone().for_each(|slot| delta.mark(slot));
         }
-        slots.into_iter().filter(|&slot| self.keep_frozen(slot)).count()
+        let Some(frozen) = &mut self.frozen else { return 0 };
+        let rows = View(&self.chunks[..], self.shape);
+        slots.filter(|&slot| frozen.keep(slot, rows.row(slot))).count()
     }
 
-    fn keep_frozen(&mut self, slot: u32) -> bool {
-        let (source, start) = self.shape.place(slot);
-        let Some(frozen) = &mut self.frozen else { return false };
-        let (at, bit) = (slot as usize, 1 << (slot % 64));
-        if at >= frozen.rows || frozen.is_kept[at / 64] & bit != 0 {
-            return false;
+    /// Counts the changes for `tracker` from now on, and gives those that it had. To a new tracker,
+    /// every row has changed.
+    pub(crate) fn restart(&mut self, tracker: Tracker) -> Delta {
+        let fresh = Delta::none(self.index.len());
+        match self.deltas.iter_mut().find(|(own, _)| *own == tracker) {
+            Some((_, delta)) => std::mem::replace(delta, fresh),
+            None => {
+                self.deltas.push((tracker, fresh));
+                Delta::default()
+            }
         }
-        frozen.is_kept[at / 64] |= bit;
-        let chunk_rows = KEPT_CHUNK_VALUES.div_ceil(self.shape.stride);
-        let chunk = frozen.slots.len() / chunk_rows;
-        if chunk == frozen.kept.len() {
-            frozen.kept.push(Vec::with_capacity(chunk_rows.min(frozen.rows) * self.shape.stride));
-        }
-        let row = &self.chunks[source][start..][..self.shape.stride];
-        frozen.kept[chunk].extend_from_slice(row);
-        frozen.slots.push(slot);
-        true
     }
 
-    /// Replaces `ids` and `rows` with the slab as it was frozen. Returns how many had been copied.
-    pub(crate) fn read_snapshot(&mut self, ids: &mut Vec<u64>, rows: &mut Vec<f32>) -> usize {
-        if let Some(set_aside) = self.set_aside.take() {
-            (*ids, *rows) = set_aside;
-            return ids.len();
+    pub(crate) fn untrack(&mut self, is_done: impl Fn(Tracker) -> bool) {
+        self.deltas.retain(|&(tracker, _)| !is_done(tracker));
+    }
+
+    /// The size of all its ids and rows, and of those that have changed for `tracker`.
+    pub(crate) fn bytes(&self, tracker: Tracker) -> (u64, u64) {
+        let (rows, id) = (self.index.len(), size_of::<u64>());
+        let delta = self.deltas.iter().find(|(own, _)| *own == tracker);
+        let (changed, removed) =
+            delta.map_or((rows, 0), |(_, delta)| (delta.count(rows), delta.removed.len()));
+        let row = id + self.shape.stride * size_of::<f32>();
+        ((rows * row) as u64, (changed * row + removed * id) as u64)
+    }
+
+    /// The changes since the last call for `tracker`.
+    pub(crate) fn take_changes(&mut self, tracker: Tracker) -> ChangeSet {
+        let delta = self.restart(tracker);
+        self.read(&delta, self.index.len()).0
+    }
+
+    /// From now on, [`Self::prepare_change`] preserves the `wanted` rows for [`Self::read_snapshot`].
+    pub(crate) fn freeze(&mut self, wanted: Delta) {
+        let rows = self.index.len();
+        let is_needed = wanted.count(rows) > 0 || !wanted.removed.is_empty();
+        self.frozen = is_needed.then(|| Frozen::new(rows, wanted).into());
+    }
+
+    /// The rows as they were frozen, and how many of them had been copied.
+    pub(crate) fn read_snapshot(&mut self) -> (ChangeSet, usize) {
+        if let Some(snapshot) = self.set_aside.take() {
+            let copied = snapshot.ids.len();
+            return (*snapshot, copied);
         }
-        ids.clear();
-        rows.clear();
-        let Some(frozen) = self.frozen.take() else { return 0 };
-        ids.resize(frozen.rows, 0);
-        for (id, slot) in self.index.iter().filter(|&(_, slot)| (slot as usize) < frozen.rows) {
-            ids[slot as usize] = id;
-        }
-        self.chunks.iter().for_each(|chunk| rows.extend_from_slice(chunk));
-        rows.truncate(frozen.rows * self.shape.stride);
-        let kept = frozen.kept.iter().flat_map(|chunk| chunk.chunks_exact(self.shape.stride));
-        for (&slot, row) in frozen.slots.iter().zip(kept) {
-            rows[slot as usize * self.shape.stride..][..self.shape.stride].copy_from_slice(row);
-        }
-        frozen.slots.len()
+        let Some(frozen) = self.frozen.take() else { return Default::default() };
+        let (mut snapshot, slots) = self.read(&frozen.wanted, frozen.rows);
+        frozen.undo(&mut snapshot, &slots, self.shape.stride);
+        (snapshot, frozen.kept_rows())
     }
 
     /// Stops preserving rows. Returns how many had been copied.
     pub(crate) fn forget(&mut self) -> usize {
-        let moved = self.set_aside.take().map_or(0, |(ids, _)| ids.len());
-        moved + self.frozen.take().map_or(0, |frozen| frozen.slots.len())
+        let moved = self.set_aside.take().map_or(0, |snapshot| snapshot.ids.len());
+        moved + self.frozen.take().map_or(0, |frozen| frozen.kept_rows())
+    }
+
+    /// Those of the first `rows` that `delta` includes, and their slots, which ascend.
+    fn read(&self, delta: &Delta, rows: usize) -> (ChangeSet, Vec<u32>) {
+        let (slots, ids): (Vec<u32>, Vec<u64>) = match delta.count(rows) {
+            0 => Default::default(),
+            count if count == rows => ((0..rows as u32).collect(), self.ids_by_slot(rows)),
+            _ => {
+                let is_wanted =
+                    |&(slot, _): &(u32, u64)| delta.includes(slot) && slot < rows as u32;
+                let all = self.index.iter().map(|(id, slot)| (slot, id));
+                let mut found = Vec::from_iter(all.filter(is_wanted));
+                found.sort_unstable_by_key(|&(slot, _)| slot);
+                found.into_iter().unzip()
+            }
+        };
+        let mut values = Vec::with_capacity(slots.len() * self.shape.stride);
+        slots.iter().for_each(|&slot| values.extend_from_slice(self.row(slot)));
+        (ChangeSet { removed: delta.removed.clone(), ids, rows: values }, slots)
+    }
+
+    /// The ids of the first `rows`.
+    fn ids_by_slot(&self, rows: usize) -> Vec<u64> {
+        let mut ids = vec![0; rows];
+        for (id, slot) in self.index.iter().filter(|&(_, slot)| (slot as usize) < rows) {
+            ids[slot as usize] = id;
+        }
+        ids
     }
 
     /// Starts loading the place of the next few `rows`.

@@ -6,7 +6,7 @@ use gradhive_core::random::{Purpose, Rng};
 use gradhive_model::Table;
 use gradhive_model::partition::{PARTITIONS, partition_of};
 use gradhive_model::spec::Bounds;
-use gradhive_params::{Missing, TableShard};
+use gradhive_params::{Missing, PartitionChanges, Scope, TableShard, Tracker};
 
 type Contents = BTreeMap<(bool, u64), Vec<u32>>;
 
@@ -18,19 +18,17 @@ fn table(bounds: Bounds) -> TableShard {
 
 /// The rows and candidates of a frozen table, which also go `into` another in reverse order.
 fn snapshot_of(table: &TableShard, into: &TableShard) -> Contents {
-    let (mut all, mut ids, mut values) = (Contents::new(), Vec::new(), Vec::new());
+    let mut all = Contents::new();
     let bits = |row: &[f32]| row.iter().map(|value| value.to_bits()).collect();
     for partition in 0..PARTITIONS {
-        table.read_snapshot(partition, &mut ids, &mut values);
-        for (&id, row) in ids.iter().zip(values.chunks(table.stride())).rev() {
+        let PartitionChanges { rows, candidates } = table.read_snapshot(partition);
+        for (&id, row) in rows.ids.iter().zip(rows.rows.chunks(table.stride())).rev() {
             into.restore(&[id], row, table.stride(), true);
             all.insert((true, id), bits(row));
         }
-        if let Some((own, other)) = table.candidates().zip(into.candidates()) {
-            own.read_snapshot(partition, &mut ids, &mut values);
-            other.restore(&ids, &values);
-            all.extend(ids.iter().zip(values.chunks(2)).map(|(&id, row)| ((false, id), bits(row))));
-        }
+        into.restore_candidates(&candidates.ids, &candidates.rows);
+        let counts = candidates.ids.iter().zip(candidates.rows.chunks(2));
+        all.extend(counts.map(|(&id, row)| ((false, id), bits(row))));
     }
     all
 }
@@ -71,7 +69,7 @@ fn limits_hold_at_every_step_and_a_checkpoint_taken_meanwhile_leads_to_the_same_
         let mut seen: BTreeMap<u64, (u32, u64)> = BTreeMap::new();
         for number in 0..60 {
             if number == 35 {
-                live.freeze();
+                live.freeze(0..PARTITIONS, Scope::Whole);
             }
             for id in step(&live, seed, number) {
                 seen.insert(id, (seen.get(&id).map_or(1, |own| own.0 + 1), number));
@@ -97,7 +95,7 @@ fn limits_hold_at_every_step_and_a_checkpoint_taken_meanwhile_leads_to_the_same_
         assert_eq!(live.kept_bytes(), 0);
         (35..60).for_each(|number| drop(step(&restored, seed, number)));
         let [a, b] = [live, restored].map(|own| {
-            own.freeze();
+            own.freeze(0..PARTITIONS, Scope::Whole);
             snapshot_of(&own, &table(bounds))
         });
         assert!(a == b, "seed {seed}");
@@ -105,6 +103,65 @@ fn limits_hold_at_every_step_and_a_checkpoint_taken_meanwhile_leads_to_the_same_
             a.keys().filter(|(is_row, _)| !is_row).count() as u64
                 <= bounds.max_rows.map_or(u64::MAX, |rows| 2 * rows)
         );
+    }
+}
+
+/// All that a table holds, read by a tracker that is used only once.
+fn contents(table: &TableShard) -> (Contents, u64) {
+    let (tracker, mut all) = (Tracker::Copy { attempt: 0, server: 9 }, Contents::new());
+    for partition in 0..PARTITIONS {
+        let PartitionChanges { rows, candidates } = table.take_changes(tracker, partition);
+        for (is_row, set, stride) in [(true, rows, table.stride()), (false, candidates, 2)] {
+            let bits =
+                set.rows.chunks(stride).map(|row| row.iter().map(|own| own.to_bits()).collect());
+            all.extend(set.ids.iter().map(|&id| (is_row, id)).zip(bits));
+        }
+    }
+    table.untrack(0..PARTITIONS, |own| own == tracker);
+    (all, table.waiting_ids())
+}
+
+#[test]
+fn change_sets_that_are_read_while_a_table_trains_rebuild_it_for_each_reader() {
+    const COPY: Tracker = Tracker::Copy { attempt: 1, server: 0 };
+    for seed in 0..16u64 {
+        let some = |bit: u64| seed >> bit & 1 == 1;
+        let bounds = Bounds {
+            min_count: some(1).then_some(2),
+            max_age: some(2).then_some(8),
+            max_rows: some(3).then_some(600),
+        };
+        let [live, saved, copied, moved] = [(); 4].map(|()| table(bounds));
+        let (mut rng, mut steps) = (Rng::new(seed, Purpose::Row, &[]), 0..);
+        let mut train = |chance: usize, rng: &mut Rng| {
+            if rng.below(chance) == 0 {
+                step(&live, seed, steps.next().unwrap());
+            }
+        };
+        for round in 0..8 {
+            (0..3).for_each(|_| train(1, &mut rng));
+            let (whole, changed) = live.snapshot_bytes(0..PARTITIONS);
+            live.freeze(0..PARTITIONS, if round == 0 { Scope::Whole } else { Scope::Changed });
+            let (then, mut bytes) = (contents(&live), 0);
+            for partition in 0..PARTITIONS {
+                train(100, &mut rng);
+                let snapshot = live.read_snapshot(partition);
+                for set in [&snapshot.rows, &snapshot.candidates] {
+                    bytes += 8 * (set.removed.len() + set.ids.len()) + 4 * set.rows.len();
+                }
+                saved.apply_changes(partition, &snapshot);
+                copied.apply_changes(partition, &live.take_changes(COPY, partition));
+            }
+            assert!(
+                contents(&saved) == then && live.kept_bytes() == 0,
+                "seed {seed}, round {round}"
+            );
+            assert!(bytes as u64 == changed && (seed > 1 || round < 4 || changed < whole / 2));
+        }
+        (0..PARTITIONS).for_each(|own| copied.apply_changes(own, &live.take_changes(COPY, own)));
+        moved.take_partitions(&copied, 0..PARTITIONS);
+        assert!(contents(&moved) == contents(&live), "seed {seed}");
+        assert_eq!(contents(&copied), Default::default());
     }
 }
 

@@ -10,7 +10,9 @@ use gradhive_model::Table;
 use gradhive_model::floats::unaligned;
 use gradhive_model::partition::partition_of;
 use gradhive_model::spec::{ModelSpec, TensorSpec};
-use gradhive_params::{Contribution, DensePiece, DenseShard, Missing, RowContribution, TableShard};
+use gradhive_params::{
+    ChangeSet, Contribution, DensePiece, DenseShard, Missing, RowContribution, Scope, TableShard,
+};
 use proptest::prelude::*;
 
 /// Written by `optimizer_reference.py`.
@@ -153,16 +155,15 @@ fn a_frozen_table_reads_as_it_was_and_keeps_only_the_rows_that_change() {
     let dump = |rows: &TableShard| {
         let mut all = BTreeMap::new();
         for partition in 0..gradhive_model::partition::PARTITIONS {
-            let (mut ids, mut values) = (Vec::new(), Vec::new());
-            rows.read_snapshot(partition, &mut ids, &mut values);
+            let ChangeSet { ids, rows: values, .. } = rows.read_snapshot(partition).rows;
             all.extend(ids.into_iter().zip(values.chunks(rows.stride()).map(<[f32]>::to_vec)));
         }
         all
     };
     rows.apply(&ids[..4000], &[1.0; 8000], 1.0, 0);
-    rows.freeze();
+    rows.freeze(0..gradhive_model::partition::PARTITIONS, Scope::Whole);
     let before = dump(&rows);
-    rows.freeze();
+    rows.freeze(0..gradhive_model::partition::PARTITIONS, Scope::Whole);
     (1..4).for_each(|step| rows.apply(&ids[3000..], &[1.0; 4000], 1.0, step));
     assert_eq!(rows.kept_bytes(), 1000 * 4 * rows.stride());
     assert!(before.len() == 4000 && dump(&rows) == before && rows.kept_bytes() == 0);

@@ -34,5 +34,6 @@ pub use marked::{Marked, find_marked, is_live_leader, kill_orphans, mark};
 pub use probe::{MetricsSnapshot, Probe, bytes_until_killed};
 pub use signals::Signals;
 pub use tuning::{
-    advise_huge_pages, skip_library_destructors, spawn_yielding, tune_allocator, tune_process,
+    advise_huge_pages, release_free_memory, skip_library_destructors, spawn_yielding,
+    tune_allocator, tune_process,
 };

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use gradhive_core::Result;
+use tokio::sync::Notify;
 
 /// Holds the UID of the pod's Job.
 pub const JOB_VARIABLE: &str = "GRADHIVE_KUBERNETES_JOB";
@@ -10,6 +11,8 @@ pub const JOB_VARIABLE: &str = "GRADHIVE_KUBERNETES_JOB";
 pub const IP_VARIABLE: &str = "GRADHIVE_POD_IP";
 /// Where every role answers health checks.
 pub const HEALTH_PORT: u16 = 7002;
+
+static HOLDS_SHARDS: Notify = Notify::const_new();
 
 /// The pod that this process is in.
 #[derive(Clone, Debug)]
@@ -36,6 +39,12 @@ impl OwnPod {
 /// The first thing that a role does, in a pod or not.
 pub fn begin_role() -> Result<()> {
     crate::signals::obey_signals_as_init();
-    OwnPod::find()
-        .map_or(Ok(()), |pod| gradhive_rpc::serve_health(SocketAddr::new(pod.ip, HEALTH_PORT)))
+    OwnPod::find().map_or(Ok(()), |pod| {
+        gradhive_rpc::serve_health(SocketAddr::new(pod.ip, HEALTH_PORT), HOLDS_SHARDS.notified())
+    })
+}
+
+/// Lets a server's pod count as ready. Until then, a disruption budget keeps the other copies in place.
+pub fn note_holding() {
+    HOLDS_SHARDS.notify_one();
 }

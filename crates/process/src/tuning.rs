@@ -34,6 +34,15 @@ pub fn tune_allocator() {
     ADVISED.store(heap_end(), Relaxed);
 }
 
+/// Gives the kernel the free memory in the middle of the heap, which a dropped shard leaves much of.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes the allocator's lock, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Runs `work` on a thread of the lowest priority, which leaves its core as soon as another wakes.
 pub fn spawn_yielding<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,

@@ -1,4 +1,4 @@
-//! Work on a checkpoint or an export that outlasts a call.
+//! Work on a checkpoint, an export or a new copy that outlasts a call.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,6 +15,9 @@ pub trait Storage: Send + Sync {
 
     /// Runs `work`, and doesn't wait for it.
     fn spawn(&self, work: Box<dyn FnOnce() + Send>);
+
+    /// Drops shards, which for large ones takes too long to wait for.
+    fn discard(&self, _shards: Box<dyn Send>) {}
 }
 
 /// A disk or a bucket, as the path says, and a thread for each piece of work.
@@ -28,12 +31,19 @@ impl Storage for RealStorage {
     fn spawn(&self, work: Box<dyn FnOnce() + Send>) {
         std::thread::spawn(work);
     }
+
+    fn discard(&self, shards: Box<dyn Send>) {
+        std::thread::spawn(move || {
+            drop(shards);
+            gradhive_process::release_free_memory();
+        });
+    }
 }
 
 /// A handle that any number of calls can ask for the outcome.
 #[derive(Clone, Debug)]
 pub struct BackgroundTask<T> {
-    /// The folder or the file that it works on.
+    /// The folder or the file that it works on, if any.
     pub(crate) path: PathBuf,
     outcome: watch::Receiver<Option<Result<T, Status>>>,
 }
@@ -43,9 +53,18 @@ impl<T: Clone + Send + Sync + 'static> BackgroundTask<T> {
         (storage, path): (&Arc<dyn Storage>, PathBuf),
         work: impl FnOnce(&Location) -> Result<T, Status> + Send + 'static,
     ) -> Self {
-        let ((sender, outcome), location) = (watch::channel(None), storage.locate(&path));
-        storage.spawn(Box::new(move || drop(sender.send_replace(Some(work(&location))))));
-        Self { path, outcome }
+        let location = storage.locate(&path);
+        Self { path, ..Self::spawn(storage, move || work(&location)) }
+    }
+
+    /// For work that uses no file.
+    pub(crate) fn spawn(
+        storage: &Arc<dyn Storage>,
+        work: impl FnOnce() -> Result<T, Status> + Send + 'static,
+    ) -> Self {
+        let (sender, outcome) = watch::channel(None);
+        storage.spawn(Box::new(move || drop(sender.send_replace(Some(work())))));
+        Self { path: PathBuf::new(), outcome }
     }
 
     pub(crate) fn is_running(&self) -> bool {

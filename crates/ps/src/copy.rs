@@ -1,48 +1,53 @@
-//! Gives one worker's copy of the model, with its optimizer state, to another worker.
+//! The two ends of a `Copy` call.
 
-use gradhive_core::Generation;
-use gradhive_model::floats::Floats;
+use std::sync::Arc;
+
+use gradhive_core::{Generation, ShardRange, ShardRef};
 use gradhive_model::spec::ShardConfig;
-use gradhive_params::DensePiece;
-use gradhive_rpc::proto::{Chunk, CopyResponse};
-use gradhive_rpc::{Payload, Wire};
+use gradhive_params::Tracker;
+use gradhive_rpc::Wire;
+use gradhive_rpc::proto::{CopyRequest, CopyResponse};
 use tonic::Status;
 
-use crate::loaded::Loaded;
+use crate::copy_messages::{dense_message, dense_pieces, receive, row_messages};
 use crate::refusal::require;
 use crate::server::Server;
 use crate::shard::Shard;
 
-/// The messages of a copy. The master lets no step be applied meanwhile, and they are encoded as the
-/// connection takes them.
+/// The messages that `request` asks for. Each partition is read only when the connection takes it.
 pub fn send_copy(
-    server: &Server,
-    generation: Generation,
-) -> Result<impl Iterator<Item = CopyResponse> + use<>, Status> {
-    server.within(generation, |loaded| Ok(messages(loaded)))
+    server: Arc<Server>,
+    request: CopyRequest,
+) -> Result<impl Iterator<Item = Result<CopyResponse, Status>>, Status> {
+    let at = ShardRef::new(request.generation, request.shard);
+    let range: ShardRange = Wire::from_wire(request.range)?;
+    let loaded_in = server.generations().1.0;
+    let (config, dense) = server.within(at, |loaded| {
+        let config = ShardConfig { start: loaded.shard.applied(), ..loaded.shard.config().clone() };
+        let held = &config.range.partitions;
+        let is_held = held.start <= range.partitions.start && range.partitions.end <= held.end;
+        require(is_held || range.partitions.is_empty(), "the partitions are another shard's")?;
+        Ok((config, dense_pieces(&loaded.shard, &range.dense)))
+    })?;
+    let tracker = Tracker::Copy { attempt: request.attempt, server: request.reader };
+    let tables = config.spec.tables.len();
+    let places = range.partitions.flat_map(move |own| (0..tables).map(move |table| (table, own)));
+    let rows = places.flat_map(move |(table, partition)| {
+        let changes =
+            server.within(at, |own| Ok(own.shard.tables()[table].take_changes(tracker, partition)));
+        match changes {
+            Ok(changes) => row_messages((table, partition), changes).into_iter().map(Ok).collect(),
+            Err(refusal) => vec![Err(refusal)],
+        }
+    });
+    let first = CopyResponse { config: config.to_wire(), loaded_in, ..Default::default() };
+    Ok([first].into_iter().chain(dense.into_iter().map(dense_message)).map(Ok).chain(rows))
 }
 
-fn messages(loaded: &Loaded) -> impl Iterator<Item = CopyResponse> + use<> {
-    let config = ShardConfig { start: loaded.shard.applied(), ..loaded.shard.config().clone() };
-    let first = CopyResponse {
-        config: config.to_wire(),
-        loaded_in: loaded.loaded_in.0,
-        ..Default::default()
-    };
-    let message = |DensePiece { tensor, range, updates, cell }| CopyResponse {
-        tensor: tensor as u32,
-        start: range.start as u64,
-        end: range.end as u64,
-        updates,
-        chunk: Some(Chunk::of_values(Floats::new(cell.to_vec()))),
-        ..Default::default()
-    };
-    [first].into_iter().chain(loaded.shard.dense().snapshot().into_iter().map(message))
-}
-
-/// Puts a model together from those messages.
+/// Puts a worker's whole model together from those messages.
 pub struct CopyReceiver {
-    loaded: Loaded,
+    shard: Shard,
+    loaded_in: Generation,
     /// The weights that have yet to come.
     missing: usize,
 }
@@ -52,33 +57,23 @@ impl CopyReceiver {
     pub fn new(first: &CopyResponse) -> Result<Self, Status> {
         let shard = Shard::new(Wire::from_wire(first.config.clone())?)?;
         let missing = shard.config().spec.tensors.iter().map(|tensor| tensor.values()).sum();
-        Ok(Self { loaded: Loaded::new(Generation(first.loaded_in), shard), missing })
+        Ok(Self { shard, loaded_in: Generation(first.loaded_in), missing })
     }
 
     /// Takes a later one.
     pub fn add(&mut self, message: CopyResponse) -> Result<(), Status> {
-        let CopyResponse { tensor, start, end, updates, chunk, .. } = message;
-        let (tensor, range, shard) =
-            (tensor as usize, start as usize..end as usize, &self.loaded.shard);
-        let mut payload = Payload::default();
-        payload.add(&chunk.unwrap_or_default())?;
-        let fits = shard.config().spec.tensors.get(tensor).is_some_and(|own| {
-            let slots = 1 + own.optimizer.as_ref().map_or(0, |optimizer| optimizer.state_slots());
-            !range.is_empty()
-                && range.end <= own.values()
-                && payload.values.len() == slots * range.len()
-        });
-        require(fits, "a piece of the copy fits no tensor")?;
-        self.missing = self.missing.saturating_sub(range.len());
-        shard.dense().restore(&DensePiece { tensor, range, updates, cell: payload.values.into() });
+        let values = message.end.saturating_sub(message.start) as usize;
+        receive(&self.shard, message)?;
+        self.missing = self.missing.saturating_sub(values);
         Ok(())
     }
 
-    /// The model, if all of it came.
-    pub fn finish(self) -> Result<Loaded, Status> {
-        match self.missing {
-            0 => Ok(self.loaded),
-            _ => Err(Status::unavailable("the copy was cut short")),
+    /// Makes it the model of `server` in `generation`, if all of it came.
+    pub fn install(self, server: &Server, generation: Generation) -> Result<(), Status> {
+        if self.missing > 0 {
+            return Err(Status::unavailable("the copy was cut short"));
         }
+        tracing::info!(%generation, version = self.shard.version(), "copied the model from another worker");
+        server.install((generation, self.loaded_in), self.shard)
     }
 }

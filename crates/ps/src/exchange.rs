@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gradhive_core::Generation;
+use gradhive_core::{Generation, ShardRef};
 use gradhive_model::spec::ShardConfig;
 use gradhive_rpc::proto::exchange_request::Header;
 use gradhive_rpc::proto::exchange_response::{self, Outcome};
@@ -45,7 +45,7 @@ impl Recipient {
             return Ok(Self::Slice(slice));
         }
         server.check_addressee(header.server)?;
-        let loaded = server.loaded(generation)?;
+        let loaded = server.loaded(ShardRef::new(header.generation, header.shard))?;
         header.push.iter().try_for_each(|push| loaded.headroom.admit(&loaded.shard, &push.rows))?;
         Ok(Self::Shard(loaded))
     }
@@ -58,22 +58,41 @@ impl Recipient {
         }
     }
 
-    /// Takes the push and the confirmations.
-    fn accept(self, header: Header, mut received: Received) -> Result<Accepted, Refusal> {
+    /// Takes the push and the confirmations, unless their generation has ended while they arrived.
+    fn accept(
+        self,
+        server: &Server,
+        header: Header,
+        mut received: Received,
+    ) -> Result<Accepted, Status> {
+        let (at, mut staleness) = (ShardRef::new(header.generation, header.shard), None);
         let asked = match (self, header.gather) {
-            (Self::Shard(loaded), _) => match loaded.recall_ids(&header, &mut received)? {
-                true => loaded.accept(header, received).map(|pull| Asked::Pull(loaded, pull)),
-                false => Ok(Asked::WithUnknownTicket),
-            },
-            (Self::Slice(slice), Some(step)) => Ok(Asked::Gather(slice, step)),
-            (Self::Slice(slice), None) => slice.accept(header, received).map(|()| Asked::Nothing),
+            (Self::Shard(found), _) => server.within(at, |loaded| {
+                if !Arc::ptr_eq(loaded, &found) {
+                    return Err(Status::aborted("another model was loaded during the call"));
+                }
+                if !loaded.recall_ids(&header, &mut received)? {
+                    return Ok(Asked::WithUnknownTicket);
+                }
+                let pull;
+                (pull, staleness) = loaded.accept(header, received)?;
+                Ok(Asked::Pull(found, pull))
+            })?,
+            (Self::Slice(slice), Some(step)) => Asked::Gather(slice, step),
+            (Self::Slice(slice), None) => {
+                slice.accept(header, received).map(|()| Asked::Nothing)?
+            }
         };
-        asked.map(Accepted)
+        Ok(Accepted { asked, staleness })
     }
 }
 
 /// An exchange that has only to be answered.
-pub struct Accepted(Asked);
+pub struct Accepted {
+    asked: Asked,
+    /// Of the asynchronous push that it applied.
+    staleness: Option<u64>,
+}
 
 /// What is left of it to answer.
 enum Asked {
@@ -90,7 +109,7 @@ impl Accepted {
     pub fn whole(server: &Server, header: Header, chunks: Vec<Chunk>) -> Result<Self, Status> {
         let recipient = Recipient::of(server, &header)?;
         let received = Received::of_chunks(&header, recipient.config(), chunks)?;
-        Ok(recipient.accept(header, received)?)
+        recipient.accept(server, header, received)
     }
 
     /// Its reply in one piece.
@@ -104,9 +123,10 @@ impl Accepted {
     fn reply(
         self,
     ) -> (exchange_response::Header, Box<dyn Iterator<Item = Result<Chunk, Status>> + Send>) {
-        let (outcome, sum) = match self.0 {
+        let (outcome, sum) = match self.asked {
             Asked::Pull(loaded, pull) => {
                 let (header, chunks) = loaded.reply(pull);
+                let header = exchange_response::Header { staleness: self.staleness, ..header };
                 return (header, Box::new(chunks));
             }
             Asked::Gather(slice, step) => match slice.sum(step) {
@@ -122,7 +142,7 @@ impl Accepted {
 
     /// Waits a while for what it asks for, and returns how long that took.
     async fn wait(&self) -> Duration {
-        match &self.0 {
+        match &self.asked {
             // An early pull is of no use later. It lets the answer before it leave first, which a
             // worker is waiting for.
             Asked::Pull(_, Some(Pull { timing: Timing::Early, .. })) => {
@@ -165,7 +185,7 @@ pub(crate) async fn exchange(
         let lanes = recipient.config().plan.lanes as usize;
         is_large = received.value_count().max(loaded.shard.dense_values()) * lanes > INLINE_VALUES;
     }
-    let accept = || recipient.accept(header, received);
+    let accept = || recipient.accept(&server, header, received);
     let accepted = if is_large { tokio::task::block_in_place(accept) } else { accept() }?;
     let pushed = start.elapsed() - waited;
     waited += accepted.wait().await;

@@ -27,6 +27,8 @@ pub(crate) struct Headroom {
     /// The most that they can have grown since they were last added up, which takes every lock.
     uncounted_bytes: AtomicU64,
     last: Mutex<Measurement>,
+    /// Memory that it leaves free besides the reserve.
+    spare_bytes: u64,
 }
 
 /// The last time that memory was found to be enough.
@@ -37,6 +39,11 @@ struct Measurement {
 }
 
 impl Headroom {
+    /// For a copy that is being made. It gives up first, so that the shards in use don't have to.
+    pub(crate) fn of_new_copy() -> Self {
+        Self { spare_bytes: RESERVE_BYTES + 2 * LONGEST_STEP_BYTES, ..Self::default() }
+    }
+
     /// Counts a push with so many `rows` for each table, and runs [`Self::check`] when enough have come.
     pub(crate) fn admit(&self, shard: &Shard, rows: &[u32]) -> Result<(), Status> {
         let each = shard.tables().iter().zip(rows);
@@ -59,7 +66,7 @@ impl Headroom {
         if growth < (last.free_bytes / PARTS_OF_FREE).clamp(STEP_BYTES, LONGEST_STEP_BYTES) {
             return Ok(());
         }
-        let needed = RESERVE_BYTES + 2 * growth;
+        let needed = RESERVE_BYTES + self.spare_bytes + 2 * growth;
         match gradhive_process::bytes_until_killed() {
             // Smaller tables are not to blame for a machine that other programs have filled.
             Some(free) if free < needed && bytes >= RESERVE_BYTES => {

@@ -65,6 +65,11 @@ impl<P> Lanes<P> {
         self.accept(None, &all)
     }
 
+    /// A new generation may have a copy that lacks the held pushes, so each must be confirmed again.
+    pub(crate) fn forget_confirmations(&mut self) {
+        self.confirmed.fill(self.version);
+    }
+
     /// The next step to apply.
     pub(crate) fn version(&self) -> u64 {
         self.version

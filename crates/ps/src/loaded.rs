@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use gradhive_core::Generation;
+use gradhive_core::ShardId;
 use gradhive_model::warm_start::Reshaping;
-use gradhive_params::TableShard;
+use gradhive_params::{Scope, TableShard};
 use gradhive_rpc::Selection;
 use gradhive_rpc::proto::exchange_response::{self, Outcome};
-use gradhive_rpc::proto::{Chunk, exchange_request};
+use gradhive_rpc::proto::{Chunk, MeasureResponse, exchange_request};
 use gradhive_storage::{ShardFile, Unusable, WrittenFile};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
@@ -22,7 +22,7 @@ use crate::exporting::{self, Exports};
 use crate::headroom::Headroom;
 use crate::pulls::Pulls;
 use crate::received::Received;
-use crate::refusal::Refusal;
+use crate::refusal::{Refusal, require};
 use crate::reply::ReplyChunks;
 use crate::request::{Exchange, Pull};
 use crate::saving::{self, Snapshot};
@@ -33,9 +33,8 @@ use crate::waiters::Waiters;
 const KEPT_SHARE: usize = 8;
 const KEPT_BYTES: usize = 32 << 20;
 
-/// What a server holds, from one load to the next.
+/// One of the copies that a server holds.
 pub struct Loaded {
-    pub(crate) loaded_in: Generation,
     /// Its part of the model.
     pub shard: Shard,
     waiters: Waiters,
@@ -43,6 +42,10 @@ pub struct Loaded {
     exports: Exports,
     restoring: Mutex<Option<BackgroundTask<()>>>,
     saving: Mutex<Option<BackgroundTask<ShardFile>>>,
+    /// Tells the writer of that checkpoint to give up.
+    saving_called_off: AtomicBool,
+    /// The last checkpoint that it wrote or read. Its tables know what has changed since.
+    tracked_since: Mutex<Option<PathBuf>>,
     /// The most that rows kept for a checkpoint may take.
     room_bytes: AtomicUsize,
     pub(crate) headroom: Headroom,
@@ -52,16 +55,17 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub(crate) fn new(loaded_in: Generation, shard: Shard) -> Self {
+    pub(crate) fn new(shard: Shard) -> Self {
         let (restoring, saving, room_bytes, headroom, retired, group) = Default::default();
         Self {
-            loaded_in,
             waiters: Waiters::new(shard.version()),
             pulls: Pulls::default(),
             exports: Exports::default(),
             shard,
             restoring,
             saving,
+            saving_called_off: AtomicBool::default(),
+            tracked_since: Mutex::default(),
             room_bytes,
             headroom,
             retired,
@@ -83,12 +87,13 @@ impl Loaded {
         self.pulls.recall(header, received)
     }
 
-    /// Takes an exchange's push and confirmations, and gives what is left to answer.
+    /// Takes an exchange's push and confirmations, and gives what is left to answer, with the staleness
+    /// of an asynchronous push.
     pub(crate) fn accept(
         &self,
         header: exchange_request::Header,
         received: Received,
-    ) -> Result<Option<Pull>, Refusal> {
+    ) -> Result<(Option<Pull>, Option<u64>), Refusal> {
         let (ticket, omits_ids) =
             header.push.as_ref().map_or((0, false), |push| (push.ticket, push.omits_ids));
         let Exchange { push, confirmations, pull } =
@@ -96,10 +101,10 @@ impl Loaded {
         if let Some(push) = push.as_ref().filter(|_| !omits_ids) {
             self.pulls.note_push(&self.shard, push);
         }
-        self.shard.accept(push, &confirmations)?;
+        let staleness = self.shard.accept(push, &confirmations)?;
         self.pulls.forget(ticket);
         self.announce();
-        Ok(pull)
+        Ok((pull, staleness))
     }
 
     /// The reply to an exchange with `pull`, as the shard stands now.
@@ -163,6 +168,7 @@ impl Loaded {
     /// Makes all that hold it let go, so that its memory is free for the next.
     pub(crate) fn retire(&self) {
         self.retired.store(true, Relaxed);
+        self.call_off_saving();
         self.waiters.reach(u64::MAX);
         self.leave_group();
     }
@@ -204,7 +210,11 @@ impl Loaded {
                 no_room.is_none() && !loaded.retired.load(Relaxed)
             };
             let restored = saving::restore(&loaded.shard, (source, &reshapings), may_go_on);
-            restored.inspect(|()| tracing::info!("read {}", source.path().display())).map_err(|unusable| {
+            if restored.is_ok() {
+                tracing::info!("read {}", source.path().display());
+                *loaded.tracked_since.lock() = Some(source.path().to_owned());
+            }
+            restored.map_err(|unusable| {
                 no_room.unwrap_or_else(|| match unusable {
                     Unusable::Damaged(why) => Status::data_loss(why),
                     Unusable::Refused(error) => Status::internal(format!(
@@ -216,11 +226,23 @@ impl Loaded {
         Ok(slot.insert(task).clone())
     }
 
-    /// Begins to write the model as it stands in pause `serial`, unless that has begun.
+    /// The size of its file in a checkpoint, whole and as an increment of `parent`.
+    pub(crate) fn measure(&self, parent: &Path) -> MeasureResponse {
+        let (whole_bytes, changed) = Snapshot::bytes(&self.shard);
+        MeasureResponse { whole_bytes, increment_bytes: self.tracks(parent).then_some(changed) }
+    }
+
+    fn tracks(&self, checkpoint: &Path) -> bool {
+        self.tracked_since.lock().as_deref() == Some(checkpoint)
+    }
+
+    /// Begins to write shard `id` as it stands in pause `serial`, unless that has begun. With a `parent`,
+    /// it writes only the rows that have changed since that checkpoint.
     pub(crate) fn save(
         self: &Arc<Self>,
-        serial: u64,
+        (id, serial): (ShardId, u64),
         (storage, folder): (&Arc<dyn Storage>, PathBuf),
+        parent: Option<&Path>,
     ) -> Result<(), Refusal> {
         let mut slot = self.saving.lock();
         match &*slot {
@@ -231,15 +253,26 @@ impl Loaded {
         let bytes = |table: &TableShard| table.rows() as usize * table.stride() * size_of::<f32>();
         let in_tables: usize = self.shard.tables().iter().map(bytes).sum();
         self.room_bytes.store(KEPT_BYTES.max(in_tables / KEPT_SHARE), Relaxed);
-        let snapshot = self.shard.while_paused(serial, || Snapshot::take(&self.shard))?;
+        require(
+            parent.is_none_or(|own| self.tracks(own)),
+            "it has other changes than the parent's",
+        )?;
+        let scope = if parent.is_some() { Scope::Changed } else { Scope::Whole };
+        let snapshot = self.shard.while_paused(serial, || Snapshot::take(&self.shard, scope))?;
+        *self.tracked_since.lock() = Some(folder.clone());
+        self.saving_called_off.store(false, Relaxed);
         let loaded = self.clone();
         *slot = Some(BackgroundTask::start((storage, folder), move |target| {
-            let written = snapshot.write(&loaded.shard, target, &loaded.retired);
+            let written = snapshot.write((&loaded.shard, id), target, &loaded.saving_called_off);
             written
                 .inspect(|_| tracing::debug!("wrote to {}", target.path().display()))
                 .map_err(|error| Status::internal(error.message))
         }));
         Ok(())
+    }
+
+    pub(crate) fn call_off_saving(&self) {
+        self.saving_called_off.store(true, Relaxed);
     }
 
     pub(crate) fn is_saving(&self) -> bool {

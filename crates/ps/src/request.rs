@@ -23,6 +23,8 @@ pub struct Push {
     pub(crate) step: u64,
     pub(crate) lane: u32,
     pub(crate) base_version: u64,
+    /// What it was at the primary, if this is a backup that must scale the push as the primary did.
+    pub(crate) staleness: Option<u64>,
     pub(crate) loss: LossValue,
     pub(crate) records: u64,
     pub(crate) absent: Vec<u32>,
@@ -138,6 +140,7 @@ fn check_push(
         absent,
         rows,
         omits_ids,
+        staleness,
         ..
     } = push;
     require(lane < config.plan.lanes_in(step), "the step has no such lane")?;
@@ -163,7 +166,19 @@ fn check_push(
         check_ids(&ids, &rows, config)?;
     }
     let loss = LossValue { mean: loss, denominator };
-    Ok(Push { step, lane, base_version, loss, records, absent, rows, ids, dense, gradients })
+    Ok(Push {
+        step,
+        lane,
+        base_version,
+        staleness,
+        loss,
+        records,
+        absent,
+        rows,
+        ids,
+        dense,
+        gradients,
+    })
 }
 
 fn check_ids(mut ids: &[u64], rows: &[u32], config: &ShardConfig) -> Result<(), Refusal> {

@@ -11,6 +11,7 @@ use tokio::time::{sleep, timeout};
 use tonic::Code;
 
 use crate::background::RealStorage;
+use crate::fetching::OtherServers;
 use crate::presence::{Contact, Presence};
 use crate::server::Server;
 use crate::service::Service;
@@ -63,10 +64,19 @@ fn run_role(mut args: Args) -> Result<()> {
     let (presence, timeouts) =
         (Arc::new(Presence::new(gradhive_process::incarnation())), args.role.timeouts);
     let server = Arc::new(Server::new(id, Arc::new(RealStorage)));
-    let service =
-        Arc::new(Service { server: server.clone(), presence: presence.clone(), regroup: None });
+    let sources = OtherServers {
+        token: token.clone(),
+        master: master.clone(),
+        silence: timeouts.silence_timeout.0,
+    };
+    let service = Arc::new(Service {
+        server: server.clone(),
+        presence: presence.clone(),
+        regroup: None,
+        sources: Some(Arc::new(sources)),
+    });
     args.role.serve_metrics((Role::Server(id.0), &presence.probe), move |snapshot| {
-        server.held().inspect(|(_, loaded)| crate::metrics::fill(snapshot, &loaded.shard));
+        crate::metrics::fill(snapshot, &server.copies());
     });
     let serving =
         crate::threads::spread(incoming, |connections| service.serve(connections, &token));

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use gradhive_core::{Error, Result};
+use gradhive_core::{Error, Result, ShardId};
 use gradhive_model::warm_start::{Inheritance, Reshaping};
-use gradhive_params::{DensePiece, TableShard};
+use gradhive_params::{DensePiece, Scope, Tracker};
 use gradhive_storage::store::Location;
 use gradhive_storage::{Checkpoint, Part, ShardFile, ShardWriter, Unusable};
 
@@ -17,62 +17,64 @@ pub(crate) struct Snapshot {
     dense: Vec<DensePiece>,
 }
 
-fn go_on(called_off: &AtomicBool) -> Result<()> {
-    if called_off.load(Relaxed) { Err(Error::failed("another model was loaded")) } else { Ok(()) }
-}
-
 impl Snapshot {
     /// No step may be applied during this call.
-    pub(crate) fn take(shard: &Shard) -> Self {
-        shard.tables().iter().for_each(TableShard::freeze);
+    pub(crate) fn take(shard: &Shard, scope: Scope) -> Self {
+        let partitions = &shard.config().range.partitions;
+        shard.tables().iter().for_each(|table| table.freeze(partitions.clone(), scope));
         Self { dense: shard.dense().snapshot() }
+    }
+
+    /// The bytes of one in each [`Scope`]. An increment has all the dense weights too.
+    pub(crate) fn bytes(shard: &Shard) -> (u64, u64) {
+        let (dense, partitions) = (shard.dense().bytes(), &shard.config().range.partitions);
+        let tables = shard.tables().iter().map(|table| table.snapshot_bytes(partitions.clone()));
+        tables.fold((dense, dense), |sum, own| (sum.0 + own.0, sum.1 + own.1))
     }
 
     pub(crate) fn write(
         self,
-        shard: &Shard,
+        (shard, id): (&Shard, ShardId),
         folder: &Location,
         called_off: &AtomicBool,
     ) -> Result<ShardFile> {
-        let written = self.write_blocks(shard, folder, called_off);
-        shard.tables().iter().for_each(TableShard::forget);
+        let written = self.write_blocks((shard, id), folder, called_off);
+        let partitions = &shard.config().range.partitions;
+        shard.tables().iter().for_each(|table| table.forget(partitions.clone()));
         written?.finish()
     }
 
     fn write_blocks(
         self,
-        shard: &Shard,
+        (shard, id): (&Shard, ShardId),
         folder: &Location,
         called_off: &AtomicBool,
     ) -> Result<ShardWriter> {
-        let config = shard.config();
-        let mut writer = ShardWriter::new(folder, config.server)?;
+        let go_on = || match called_off.load(Relaxed) {
+            true => Err(Error::failed("the checkpoint was given up")),
+            false => Ok(()),
+        };
+        let mut writer = ShardWriter::new(folder, id)?;
         // The dense pieces go first, since a step has to copy any that is still to be written.
         for DensePiece { tensor, range, updates, cell } in self.dense {
-            go_on(called_off)?;
+            go_on()?;
             writer.add(Part::Dense { tensor, range, updates }, &[], &cell)?;
         }
-        let (mut ids, mut values) = (Vec::new(), Vec::new());
-        for partition in config.range.partitions.clone() {
-            for (table, rows) in shard.tables().iter().enumerate() {
-                go_on(called_off)?;
-                rows.read_snapshot(partition, &mut ids, &mut values);
-                if !ids.is_empty() {
-                    writer.add(
-                        Part::Rows { table, partition, rows: ids.len(), stride: rows.stride() },
-                        &ids,
-                        &values,
-                    )?;
-                }
-                if let Some(waiting) = rows.candidates() {
-                    waiting.read_snapshot(partition, &mut ids, &mut values);
-                    if !ids.is_empty() {
-                        writer.add(
-                            Part::Candidates { table, partition, rows: ids.len() },
-                            &ids,
-                            &values,
-                        )?;
+        for partition in shard.config().range.partitions.clone() {
+            for (table, own) in shard.tables().iter().enumerate() {
+                go_on()?;
+                let (changes, stride) = (own.read_snapshot(partition), own.stride());
+                for (candidates, set) in [(false, changes.rows), (true, changes.candidates)] {
+                    if let rows @ 1.. = set.removed.len() {
+                        let part = Part::Removed { table, partition, rows, candidates };
+                        writer.add(part, &set.removed, &[])?;
                     }
+                    let part = match (set.ids.len(), candidates) {
+                        (0, _) => continue,
+                        (rows, false) => Part::Rows { table, partition, rows, stride },
+                        (rows, true) => Part::Candidates { table, partition, rows },
+                    };
+                    writer.add(part, &set.ids, &set.rows)?;
                 }
             }
         }
@@ -93,66 +95,52 @@ pub(crate) fn restore(
     let mut gathered = BTreeMap::<usize, Gathered>::new();
     let (starts, share) = (config.spec.tensor_ranges(), &config.range.dense);
     let partitions = config.range.partitions.clone();
-    for file in checkpoint.shards() {
-        let file = file?;
-        for block in file.blocks() {
-            if !may_go_on() {
-                return Err(Unusable::Refused(Error::failed("the reading was called off")));
-            }
-            gradhive_process::advise_huge_pages();
-            match block.part.clone() {
-                Part::Dense { tensor, range, updates } => {
-                    let Some(heir) = heirs.tensors[tensor] else { continue };
-                    let (whole, is_reshaped) = (
-                        &starts[heir.index],
-                        Reshaping::find(reshapings, &saved.tensors[tensor]).is_some(),
-                    );
-                    let reach = if is_reshaped { 0..whole.len() } else { range.clone() };
-                    if whole.start + reach.start >= share.end
-                        || share.start >= whole.start + reach.end
-                    {
-                        continue;
-                    }
-                    let (_, mut cell) = file.read(block)?;
-                    cell.truncate(if heir.keeps_state { cell.len() } else { range.len() });
-                    let updates = if heir.keeps_state { updates } else { 0 };
-                    if is_reshaped {
-                        let values = saved.tensors[tensor].values();
-                        gathered.entry(tensor).or_default().add((range, values), &cell, updates);
-                    } else {
-                        let cell = cell.into();
-                        shard.dense().restore(&DensePiece {
-                            tensor: heir.index,
-                            range,
-                            updates,
-                            cell,
-                        });
-                    }
+    let blocks = checkpoint.blocks(partitions.clone())?;
+    for (block, part) in blocks.parts().enumerate() {
+        if !may_go_on() {
+            return Err(Unusable::Refused(Error::failed("the reading was called off")));
+        }
+        gradhive_process::advise_huge_pages();
+        match part.clone() {
+            Part::Dense { tensor, range, updates } => {
+                let Some(heir) = heirs.tensors[tensor] else { continue };
+                let (whole, is_reshaped) = (
+                    &starts[heir.index],
+                    Reshaping::find(reshapings, &saved.tensors[tensor]).is_some(),
+                );
+                let reach = if is_reshaped { 0..whole.len() } else { range.clone() };
+                if whole.start + reach.start >= share.end || share.start >= whole.start + reach.end
+                {
+                    continue;
                 }
-                Part::Candidates { table, partition, .. } => {
-                    let heir = heirs.tables[table].filter(|_| partitions.contains(&partition));
-                    if let Some(waiting) =
-                        heir.and_then(|heir| shard.tables()[heir.index].candidates())
-                    {
-                        let (ids, rows) = file.read(block)?;
-                        waiting.restore(&ids, &rows);
-                    }
-                }
-                Part::Rows { table, partition, stride, .. } => {
-                    if let Some(heir) =
-                        heirs.tables[table].filter(|_| partitions.contains(&partition))
-                    {
-                        let (ids, rows) = file.read(block)?;
-                        shard.tables()[heir.index].restore(&ids, &rows, stride, heir.keeps_state);
-                        if saved.tables[table].optimizer != config.spec.tables[heir.index].optimizer
-                        {
-                            shard.tables()[heir.index].fit_state(&ids);
-                        }
-                    }
+                let (_, mut cell) = blocks.read(block)?;
+                cell.truncate(if heir.keeps_state { cell.len() } else { range.len() });
+                let updates = if heir.keeps_state { updates } else { 0 };
+                if is_reshaped {
+                    let values = saved.tensors[tensor].values();
+                    gathered.entry(tensor).or_default().add((range, values), &cell, updates);
+                } else {
+                    let cell = cell.into();
+                    shard.dense().restore(&DensePiece { tensor: heir.index, range, updates, cell });
                 }
             }
+            Part::Candidates { table, .. } => {
+                let Some(heir) = heirs.tables[table] else { continue };
+                let (ids, counts) = blocks.read(block)?;
+                shard.tables()[heir.index].restore_candidates(&ids, &counts);
+            }
+            Part::Rows { table, stride, .. } => {
+                let Some(heir) = heirs.tables[table] else { continue };
+                let (ids, rows) = blocks.read(block)?;
+                shard.tables()[heir.index].restore(&ids, &rows, stride, heir.keeps_state);
+                if saved.tables[table].optimizer != config.spec.tables[heir.index].optimizer {
+                    shard.tables()[heir.index].fit_state(&ids);
+                }
+            }
+            Part::Removed { .. } => {}
         }
     }
+    shard.tables().iter().for_each(|table| table.track(Tracker::Checkpoint, partitions.clone()));
     for (index, (tensor, heir)) in saved.tensors.iter().zip(&heirs.tensors).enumerate() {
         let Some(heir) = heir else { continue };
         let reshaping = Reshaping::find(reshapings, tensor);

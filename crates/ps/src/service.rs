@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, Stream};
 use futures_util::{StreamExt, TryStreamExt};
-use gradhive_core::{Applied, Generation};
+use gradhive_core::{Applied, Generation, ShardRef};
 use gradhive_rpc::proto::parameter_server_server::{ParameterServer, ParameterServerServer};
 use gradhive_rpc::proto::{self, read_request, write_request};
 use gradhive_rpc::{
@@ -21,9 +21,10 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::copy::send_copy;
 use crate::exchange::exchange;
+use crate::filling::Sources;
 use crate::presence::Presence;
 use crate::refusal::Refusal;
-use crate::server::Server;
+use crate::server::{SaveOrder, Server};
 
 /// The longest that a call of the master's is held.
 const MOMENT: Duration = Duration::from_millis(200);
@@ -41,6 +42,8 @@ pub(crate) struct Service {
     pub presence: Arc<Presence>,
     /// Only a worker's service has one.
     pub regroup: Option<Regroup>,
+    /// Only a server's has them.
+    pub sources: Option<Arc<dyn Sources>>,
 }
 
 impl Service {
@@ -87,55 +90,76 @@ impl ParameterServer for Service {
     }
 
     async fn load(&self, request: Request<proto::LoadRequest>) -> Answer<proto::LoadResponse> {
-        let proto::LoadRequest { generation, config } = request.into_inner();
+        let proto::LoadRequest { generation, shard, config } = request.into_inner();
         let config = Wire::from_wire(config)?;
-        block_in_place(|| self.server.load(Generation(generation), config))?;
+        block_in_place(|| self.server.load(ShardRef::new(generation, shard), config))?;
         self.presence.note_loaded();
         Ok(Response::new(proto::LoadResponse {}))
     }
 
     async fn adopt(&self, request: Request<proto::AdoptRequest>) -> Answer<proto::AdoptResponse> {
-        let generation = Generation(request.into_inner().generation);
-        block_in_place(|| self.server.adopt(generation)).map(Response::new)
+        let proto::AdoptRequest { generation, moved_in, keeps_checkpoint } = request.into_inner();
+        let generations = (Generation(generation), Generation(moved_in));
+        block_in_place(|| self.server.adopt(generations, keeps_checkpoint)).map(Response::new)
+    }
+
+    async fn fill(&self, request: Request<proto::FillRequest>) -> Answer<proto::FillResponse> {
+        let sources = self.sources.as_ref().ok_or(Refusal::Malformed("it is a worker"))?;
+        let round = Wire::from_wire(request.into_inner())?;
+        let task = block_in_place(|| self.server.fill(round, sources))?;
+        self.presence.note_loaded();
+        Ok(Response::new(proto::FillResponse { done: task.await_outcome(MOMENT).await?.is_some() }))
+    }
+
+    async fn measure(
+        &self,
+        request: Request<proto::MeasureRequest>,
+    ) -> Answer<proto::MeasureResponse> {
+        let proto::MeasureRequest { generation, shard, parent } = request.into_inner();
+        let at = ShardRef::new(generation, shard);
+        block_in_place(|| self.server.measure(at, parent.as_ref())).map(Response::new)
     }
 
     async fn restore(
         &self,
         request: Request<proto::RestoreRequest>,
     ) -> Answer<proto::RestoreResponse> {
-        let proto::RestoreRequest { generation, folder, reshapings } = request.into_inner();
+        let proto::RestoreRequest { generation, shard, folder, reshapings } = request.into_inner();
         let reshapings = Wire::from_wire(reshapings)?;
-        let task = self.server.restore(Generation(generation), folder.into(), reshapings)?;
+        let task =
+            self.server.restore(ShardRef::new(generation, shard), folder.into(), reshapings)?;
         Ok(Response::new(proto::RestoreResponse {
             done: task.await_outcome(MOMENT).await?.is_some(),
         }))
     }
 
     async fn pause(&self, request: Request<proto::PauseRequest>) -> Answer<proto::PauseResponse> {
-        let proto::PauseRequest { generation, serial } = request.into_inner();
-        paused(block_in_place(|| self.server.pause(Generation(generation), serial))?)
+        let proto::PauseRequest { generation, shard, serial } = request.into_inner();
+        paused(block_in_place(|| self.server.pause(ShardRef::new(generation, shard), serial))?)
     }
 
     async fn align(&self, request: Request<proto::AlignRequest>) -> Answer<proto::PauseResponse> {
-        let proto::AlignRequest { generation, serial, steps } = request.into_inner();
-        let (generation, steps) = (Generation(generation), steps_from_wire(&steps));
+        let proto::AlignRequest { generation, shard, serial, steps } = request.into_inner();
+        let (at, steps) = (ShardRef::new(generation, shard), steps_from_wire(&steps));
         let version = steps.count();
-        block_in_place(|| self.server.align(generation, serial, steps))?;
-        let loaded = self.server.loaded(generation)?;
+        block_in_place(|| self.server.align(at, serial, steps))?;
+        let loaded = self.server.loaded(at)?;
         loaded.await_version(version, ALIGN_WAIT).await;
         paused(loaded.shard.applied())
     }
 
     async fn save(&self, request: Request<proto::SaveRequest>) -> Answer<proto::SaveResponse> {
-        let proto::SaveRequest { generation, serial, folder, stay_paused } = request.into_inner();
-        let folder = (!folder.is_empty()).then(|| folder.into());
-        block_in_place(|| self.server.save((Generation(generation), serial), folder, stay_paused))?;
+        let proto::SaveRequest { generation, shard, serial, folder, parent, stay_paused } =
+            request.into_inner();
+        let [folder, parent] = [folder, parent].map(|path| (!path.is_empty()).then(|| path.into()));
+        let order = SaveOrder { serial, folder, parent, stay_paused };
+        block_in_place(|| self.server.save(ShardRef::new(generation, shard), order))?;
         Ok(Response::new(proto::SaveResponse {}))
     }
 
     async fn saved(&self, request: Request<proto::SavedRequest>) -> Answer<proto::SavedResponse> {
-        let proto::SavedRequest { generation, folder } = request.into_inner();
-        let task = self.server.saving(Generation(generation), folder.as_ref())?;
+        let proto::SavedRequest { generation, shard, folder } = request.into_inner();
+        let task = self.server.saving(ShardRef::new(generation, shard), folder.as_ref())?;
         let file = task.await_outcome(MOMENT).await?.to_wire();
         Ok(Response::new(proto::SavedResponse { file }))
     }
@@ -143,8 +167,10 @@ impl ParameterServer for Service {
     async fn write(&self, request: Request<proto::WriteRequest>) -> Answer<proto::WriteResponse> {
         let request = request.into_inner();
         self.server.check_addressee(request.server)?;
-        let (loaded, mut payload) =
-            (self.server.loaded(Generation(request.generation))?, Payload::default());
+        let (loaded, mut payload) = (
+            self.server.loaded(ShardRef::new(request.generation, request.shard))?,
+            Payload::default(),
+        );
         payload.add(&request.chunk.unwrap_or_default())?;
         match request.target.ok_or(Refusal::Malformed("the write has no target"))? {
             write_request::Target::DenseOffset(at) => {
@@ -160,7 +186,7 @@ impl ParameterServer for Service {
 
     async fn read(&self, request: Request<proto::ReadRequest>) -> Answer<Self::ReadStream> {
         let request = request.into_inner();
-        let shard = &self.server.loaded(Generation(request.generation))?.shard;
+        let shard = &self.server.loaded(ShardRef::new(request.generation, request.shard))?.shard;
         let payload = match request.source.ok_or(Refusal::Malformed("the read has no source"))? {
             read_request::Source::Dense(at) => {
                 shard.read_dense(at.start as usize..at.end as usize)?
@@ -176,9 +202,10 @@ impl ParameterServer for Service {
         &self,
         request: Request<proto::ExportRowsRequest>,
     ) -> Answer<proto::ExportRowsResponse> {
-        let proto::ExportRowsRequest { generation, table, partitions, file } = request.into_inner();
+        let proto::ExportRowsRequest { generation, shard, table, partitions, file } =
+            request.into_inner();
         let rows = (table as usize, Wire::from_wire(partitions)?);
-        let task = self.server.export_rows(Generation(generation), rows, file.into())?;
+        let task = self.server.export_rows(ShardRef::new(generation, shard), rows, file.into())?;
         let outcome = task.await_outcome(MOMENT).await?;
         let done = outcome.is_some();
         Ok(Response::new(proto::ExportRowsResponse { done, file: outcome.flatten().to_wire() }))
@@ -188,9 +215,12 @@ impl ParameterServer for Service {
         &self,
         request: Request<proto::AdvanceRequest>,
     ) -> Answer<proto::AdvanceResponse> {
-        let proto::AdvanceRequest { generation, limit, rate_scale } = request.into_inner();
-        block_in_place(|| self.server.advance(Generation(generation), limit, rate_scale))?;
+        let proto::AdvanceRequest { generation, shard, limit, rate_scale } = request.into_inner();
+        block_in_place(|| {
+            self.server.advance(ShardRef::new(generation, shard), limit, rate_scale)
+        })?;
         tracing::debug!(limit, rate_scale, "advanced");
+        gradhive_process::pod::note_holding();
         Ok(Response::new(proto::AdvanceResponse {}))
     }
 
@@ -199,9 +229,10 @@ impl ParameterServer for Service {
         request: Request<proto::ObserveRequest>,
     ) -> Answer<proto::ObserveResponse> {
         let request = request.into_inner();
-        let loaded = self.server.loaded(Generation(request.generation))?;
+        let loaded = self.server.loaded(ShardRef::new(request.generation, request.shard))?;
         loaded.await_version(request.await_version, MOMENT).await;
-        block_in_place(|| self.server.observe(Generation(request.generation))).map(Response::new)
+        block_in_place(|| self.server.observe(ShardRef::new(request.generation, request.shard)))
+            .map(Response::new)
     }
 
     async fn regroup(
@@ -214,8 +245,10 @@ impl ParameterServer for Service {
     }
 
     async fn copy(&self, request: Request<proto::CopyRequest>) -> Answer<Self::CopyStream> {
-        let messages = send_copy(&self.server, Generation(request.into_inner().generation))?;
-        Ok(Response::new(stream::iter(messages.map(Ok)).boxed()))
+        let mut messages = send_copy(self.server.clone(), request.into_inner())?;
+        // A whole partition is read at once.
+        let messages = std::iter::from_fn(move || block_in_place(|| messages.next()));
+        Ok(Response::new(stream::iter(messages).boxed()))
     }
 
     async fn ping(&self, request: Request<proto::PingRequest>) -> Answer<proto::ServerState> {
@@ -223,8 +256,7 @@ impl ParameterServer for Service {
         if !ping.from_worker {
             self.presence.hear(ping.job_ended || ping.dismissed == state.incarnation);
         }
-        let rows =
-            self.server.held().map_or(0, |(_, loaded)| loaded.shard.table_rows().iter().sum());
+        let rows = self.server.copies().iter().flat_map(|own| own.shard.table_rows()).sum();
         Ok(Response::new(proto::ServerState { rows, ..state }))
     }
 }

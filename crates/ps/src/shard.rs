@@ -36,7 +36,18 @@ enum Mode {
     Asynchronous(Mutex<StepSet>),
 }
 
-/// A server's state in one generation.
+impl Mode {
+    fn new(ShardConfig { plan, sync_tolerance, start, .. }: &ShardConfig) -> Self {
+        match *sync_tolerance {
+            Some(tolerance) => {
+                Self::Synchronous(Lanes::new(*plan, tolerance, start.steps.floor()).into())
+            }
+            None => Self::Asynchronous(start.steps.clone().into()),
+        }
+    }
+}
+
+/// One copy of a shard.
 #[derive(Debug)]
 pub struct Shard {
     config: ShardConfig,
@@ -73,17 +84,18 @@ impl Shard {
         Ok(Self {
             dense: DenseShard::new(spec, range.dense.clone()),
             tables: spec.tables.iter().map(|table| TableShard::new(table, config.seed)).collect(),
-            mode: match config.sync_tolerance {
-                Some(tolerance) => {
-                    Mode::Synchronous(Lanes::new(plan, tolerance, steps.floor()).into())
-                }
-                None => Mode::Asynchronous(steps.clone().into()),
-            },
+            mode: Mode::new(&config),
             gate: RwLock::default(),
             staleness: Mutex::default(),
             applied: config.start.clone().into(),
             config,
         })
+    }
+
+    /// The same weights, which have been brought to `start` by other means than steps.
+    pub(crate) fn standing_at(self, start: Applied) -> Self {
+        let config = ShardConfig { start: start.clone(), ..self.config };
+        Self { mode: Mode::new(&config), applied: start.into(), config, ..self }
     }
 
     /// What it was made from.
@@ -188,18 +200,21 @@ impl Shard {
         self.apply_confirmed(&self.gate.read());
     }
 
-    /// Ends any pause, for a new generation. That may be a new master's, which numbers its pauses from 1.
-    pub fn forget_pauses(&self) {
+    /// Ends any pause, since the next generation may be a new master's, which numbers its pauses from 1.
+    pub fn begin_generation(&self) {
         self.gate.write().forget_pauses();
-        self.apply_confirmed(&self.gate.read());
+        if let Mode::Synchronous(lanes) = &self.mode {
+            lanes.lock().forget_confirmations();
+        }
     }
 
-    /// Takes a push and confirmations, and applies whatever they make ready.
+    /// Takes a push and confirmations, and applies whatever they make ready. Gives the staleness of an
+    /// asynchronous push that it applied.
     pub fn accept(
         &self,
         push: Option<Push>,
         confirmations: &[Confirmation],
-    ) -> Result<(), Refusal> {
+    ) -> Result<Option<u64>, Refusal> {
         // Held throughout, so that a pause never finds a step half applied.
         let gate = self.gate.read();
         let confirmed = confirmations.iter().filter_map(|c| c.until.checked_sub(1));
@@ -215,9 +230,7 @@ impl Shard {
             }
             (Mode::Asynchronous(ledger), Some(push)) => {
                 let is_new = ledger.lock().insert(push.step);
-                if is_new {
-                    self.apply(&[push], gate.rate_scale);
-                }
+                return Ok(is_new.then(|| self.apply(&[push], gate.rate_scale)));
             }
             (Mode::Synchronous(lanes), push) => {
                 lanes
@@ -226,7 +239,7 @@ impl Shard {
                 self.apply_confirmed(&gate);
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn apply_confirmed(&self, gate: &Gate) {
@@ -266,13 +279,14 @@ impl Shard {
         Ok(())
     }
 
-    /// Makes one step from `pushes`, each weighted by its share of the denominators.
-    fn apply(&self, pushes: &[Push], rate_scale: f64) {
+    /// Makes one step from `pushes`, each weighted by its share of the denominators. Gives their staleness.
+    fn apply(&self, pushes: &[Push], rate_scale: f64) -> u64 {
         let denominator = denominator(pushes);
         // Rows count the steps of earlier jobs too, for their ages and for Adam.
         let step = self.config.prior_steps.saturating_add(pushes[0].step);
         let version = self.version();
-        let staleness = pushes.iter().map(|push| version.saturating_sub(push.base_version)).sum();
+        let age = |push: &Push| push.staleness.unwrap_or(version.saturating_sub(push.base_version));
+        let staleness = pushes.iter().map(age).fold(0, u64::saturating_add);
         // A step whose records all weigh nothing has no gradient.
         if denominator > 0.0 {
             let factor = rate_scale * self.rate_factor(pushes, staleness);
@@ -295,6 +309,7 @@ impl Shard {
         }
         self.tables.iter().for_each(|table| table.evict(step));
         self.record(pushes, staleness);
+        staleness
     }
 
     fn record(&self, pushes: &[Push], staleness: u64) {
@@ -397,7 +412,7 @@ impl Shard {
         Ok(Payload { ids, values })
     }
 
-    fn table(&self, index: usize) -> Result<&TableShard, Refusal> {
+    pub(crate) fn table(&self, index: usize) -> Result<&TableShard, Refusal> {
         self.tables.get(index).ok_or(Refusal::Malformed("no such table"))
     }
 }

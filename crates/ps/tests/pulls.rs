@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use gradhive_core::{Generation, Plan, ServerId, ShardRange};
+use gradhive_core::{Generation, Plan, ServerId, ShardRange, ShardRef};
 use gradhive_model::Table;
 use gradhive_model::floats::Floats;
 use gradhive_model::partition::partition_of;
@@ -50,8 +50,8 @@ fn server(max_age: Option<u32>) -> Server {
         prior_steps: 0,
     };
     let server = Server::new(ServerId(0), Arc::new(Unused));
-    server.load(Generation(0), config).unwrap();
-    server.advance(Generation(0), 8, 1.0).unwrap();
+    server.load(ShardRef::first(Generation(0)), config).unwrap();
+    server.advance(ShardRef::first(Generation(0)), 8, 1.0).unwrap();
     server
 }
 

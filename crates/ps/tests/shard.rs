@@ -39,7 +39,7 @@ fn push(shard: &Shard, push: Push, gradient: f32) -> Result<(), Refusal> {
     let header = Header { push: Some(push), ..Header::default() };
     let chunks = Payload { ids: vec![], values: vec![gradient] }.into_chunks();
     let received = Received::of_chunks(&header, shard.config(), chunks).unwrap();
-    shard.accept(Exchange::new(header, received, shard.config())?.push, &[])
+    shard.accept(Exchange::new(header, received, shard.config())?.push, &[]).map(drop)
 }
 
 fn weight(shard: &Shard) -> f32 {

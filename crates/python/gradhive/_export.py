@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def _anchored(path: StrPath) -> str:
-    text = os.fspath(path)
+    text = _tables.text_of(path)
     return text if "://" in text or text.startswith("hdfs:/") else os.path.abspath(text)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from . import _native
 from ._native import Error
-from ._tables import StrPath
+from ._tables import StrPath, text_of
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,9 @@ class Places:
 
     def shared(self, path: StrPath, name: str) -> str:
         """`path` as every slot can use it, whatever its working folder."""
-        if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
+        if not isinstance(path, str | os.PathLike) or not (text := text_of(path)):
             raise Error(f"`{name}` must be a path or a URL, not {path!r}")
         if text.startswith("hdfs:/") and not text.startswith("hdfs://"):
-            if not isinstance(path, str):
-                raise Error(f"a Path drops a slash from a URL; give `{name}` as a string")
             # That is how Hadoop prints it.
             text = "hdfs://" + text.removeprefix("hdfs:")
         if text.startswith("file:/"):

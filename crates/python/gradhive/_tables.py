@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -19,11 +20,19 @@ Table: TypeAlias = Any
 Data: TypeAlias = StrPath | Sequence[StrPath] | Table
 
 
+def text_of(path: StrPath) -> str:
+    """Refuses a URL that has been through `pathlib`, since it would name another place."""
+    text = os.fspath(path)
+    if not isinstance(path, str) and re.match(r"(hdfs|s3a?):/(?!/)", text):
+        raise Error(f"a Path drops a slash from a URL, which gave {text}; give the URL as a string")
+    return text
+
+
 def paths_in(data: Data) -> list[str] | None:
     """The paths that `data` is, or None if it is a table."""
     items: Sequence[Any] = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(item, str | os.PathLike) for item in items):
-        return [os.fspath(item) for item in items]
+        return [text_of(item) for item in items]
     return None
 
 

@@ -73,13 +73,13 @@ def arguments(
         keys_json = json.dumps(keys, default=_plain, allow_nan=False)
     except ValueError as error:
         raise Error(f"a setting is not finite ({error}); give a number") from None
-    file = [] if job_file is None else ["--", os.fspath(job_file)]
+    file = [] if job_file is None else ["--", _tables.text_of(job_file)]
     return ["train", "--json", f"--keys-json={keys_json}", *flags, *file]
 
 
 def _plain(value: object) -> object:
     if isinstance(value, os.PathLike):
-        return os.fspath(value)
+        return _tables.text_of(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     raise Error(

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from . import _programs, _train
 from ._native import Error
-from ._tables import StrPath
+from ._tables import StrPath, text_of
 
 try:
     from airflow.sdk import BaseOperator, Context
@@ -287,7 +287,10 @@ def _words(name: str, words: Sequence[object]) -> list[str]:
         raise AirflowFailException(
             f"`{name}` is {words!r}; give a list of its words, since no shell splits it"
         )
-    return [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in words]
+    try:
+        return [text_of(word) if isinstance(word, os.PathLike) else str(word) for word in words]
+    except Error as error:
+        raise AirflowFailException(f"`{name}`: {error}") from None
 
 
 def _mapping(name: str, given: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -92,6 +92,8 @@ def gradhive_train(
     with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
         folder = Path(lasting or Path(scratch, "job"))
         keys.update(job_dir=folder, tensorboard_dir=folder / "tensorboard")
+        # The checkpoint is copied out of the job's folder, so it can't build on others there.
+        keys.update(checkpoint_increments=0)
         try:
             job = gradhive.train(job_file or None, flags=[*map(str, restored(flags or []))], **keys)
         except gradhive.Error as error:
@@ -107,9 +109,15 @@ def gradhive_train(
         }
         if not (exported := [name for name in saved if name[0] == step]):
             sys.exit(f"error: {folder} has lost its checkpoint of step {step}; use a new `job_dir`")
+        best = saved[max(exported)]
+        if "builds_on" in json.loads((best / "checkpoint.json").read_bytes())["checkpoint"]:
+            sys.exit(
+                f"error: {best} holds only the rows that changed, so it can't be an output; "
+                "use a new `job_dir`, and no --checkpoint-increments"
+            )
         for source, output in [
             (folder / "model", model),
-            (saved[max(exported)], checkpoint),
+            (best, checkpoint),
             (folder / "tensorboard", tensorboard),
         ]:
             # An earlier try may have left a part.

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from ._native import Error, Link
+from ._tables import text_of
 
 __all__ = ["Member", "Rendezvous", "current", "join"]
 
@@ -149,6 +150,8 @@ def join(
     if not isinstance(roles, Mapping | None):
         raise Error(f'`roles` is {roles!r}; give each role\'s count, as in {{"ps": 2}}')
     given = {**locals(), "roles": list((roles or {}).items())}
+    if isinstance(job_dir, os.PathLike):
+        given["job_dir"] = text_of(job_dir)
     try:
         return Rendezvous(Link.join(given))
     except TypeError as error:

@@ -14,7 +14,7 @@ from typing import Literal
 
 from . import _native, _programs
 from ._native import Error
-from ._tables import StrPath
+from ._tables import StrPath, text_of
 
 __all__ = ["Cluster", "Outcome", "Status"]
 
@@ -34,6 +34,8 @@ class Status:
     recoveries: int
     members: list[str]
     """The roles that the master is in touch with."""
+    shard_copies: list[int]
+    """How many copies each shard has. Empty while servers are loaded, and with all-reduce."""
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,10 @@ class Cluster:
         listed = [args] if isinstance(args, str | os.PathLike) else args
         self._patience_s = patience_s
         self._cluster = _native.Cluster(
-            [os.fspath(arg) for arg in listed],
+            [text_of(arg) for arg in listed],
             (workers, servers),
             launcher,
-            (_programs.FOLDER, None if job_dir is None else os.fspath(job_dir)),
+            (_programs.FOLDER, None if job_dir is None else text_of(job_dir)),
             (silence_timeout_s, patience_s),
         )
 

@@ -93,6 +93,7 @@ impl Cluster {
                 "records_total": status.records_total,
                 "checkpoint_version": status.checkpoint_version,
                 "recoveries": status.recoveries,
+                "shard_copies": status.shard_copies,
                 "members": Vec::from_iter(status.members.iter().map(|role| role.name())),
             })
         };

@@ -33,3 +33,13 @@ pub fn reachable_address(bound: SocketAddr) -> io::Result<SocketAddr> {
     });
     Ok(best.map_or(bound, |own| SocketAddr::new(own.ip(), bound.port())))
 }
+
+/// A server that listens on every address of the master's machine is reached as the `master` is.
+pub fn reachable(addr: &str, master: &str) -> String {
+    let everywhere =
+        addr.parse::<std::net::SocketAddr>().ok().filter(|own| own.ip().is_unspecified());
+    match everywhere.zip(master.rsplit_once(':')) {
+        Some((server, (host, _))) => format!("{host}:{}", server.port()),
+        None => addr.to_owned(),
+    }
+}

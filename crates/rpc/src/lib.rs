@@ -25,11 +25,11 @@ pub mod proto {
     tonic::include_proto!("gradhive.v1");
 }
 
-pub use addresses::{default_interface, reachable_address};
+pub use addresses::{default_interface, reachable, reachable_address};
 pub use auth::{Guard, PROTOCOL_VERSION, Token, check_protocol};
 pub use cause::root_cause;
 pub use exchange::{Answering, Inbound, Outbound, Reply, UnreadReply, route_exchanges};
-pub use listen::{allow_many_connections, cannot_listen, listen, serve_health, server};
+pub use listen::{HOLDING, allow_many_connections, cannot_listen, listen, serve_health, server};
 pub use payload::{CHUNK_BYTES, Payload, Values};
 pub use peer::{CallError, MasterClient, Peer, RendezvousClient, ServerClient, busy};
 pub use selection::Selection;

@@ -8,6 +8,7 @@ use gradhive_core::{Error, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
+use tonic_health::ServingStatus;
 
 use crate::Token;
 
@@ -44,9 +45,16 @@ pub fn cannot_listen(addr: SocketAddr, error: &std::io::Error) -> Error {
     }
 }
 
+/// The name of a health check that passes only once a server has copies of shards in use.
+pub const HOLDING: &str = "holding";
+
 /// Answers `grpc.health.v1` on `addr`, for as long as the process lives. It has a port of its own
 /// because Kubernetes' probes can't speak TLS, and a thread because a busy role is not a dead one.
-pub fn serve_health(addr: SocketAddr) -> Result<()> {
+/// [`HOLDING`] passes once `holds` has ended.
+pub fn serve_health(
+    addr: SocketAddr,
+    holds: impl Future<Output = ()> + Send + 'static,
+) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|e| Error::failed(format!("can't start a runtime: {e}")))?;
     let context = runtime.enter();
@@ -54,7 +62,12 @@ pub fn serve_health(addr: SocketAddr) -> Result<()> {
         .map_err(|e| Error::input(format!("can't answer health checks on {addr}: {e}")))?;
     drop(context);
     std::thread::spawn(move || {
-        let (_reporter, health) = tonic_health::server::health_reporter();
+        let (reporter, health) = tonic_health::server::health_reporter();
+        runtime.spawn(async move {
+            reporter.set_service_status(HOLDING, ServingStatus::NotServing).await;
+            holds.await;
+            reporter.set_service_status(HOLDING, ServingStatus::Serving).await;
+        });
         runtime.block_on(Server::builder().serve_with_incoming(health, incoming))
     });
     Ok(())

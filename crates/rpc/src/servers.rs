@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use gradhive_core::{Generation, Placement, Result, ServerId, ShardRange};
+use gradhive_core::{Generation, Placement, Result, ServerId, ShardId, ShardRange};
 use gradhive_model::partition::partition_of;
 use gradhive_storage::WrittenFile;
 
@@ -28,16 +28,17 @@ fn deadline(bytes: usize) -> Duration {
 /// An exchange's request: what it asks, and its ids and gradients.
 pub type Message = (exchange_request::Header, Vec<Chunk>);
 
-/// The holders of a placement. Each is known by its place in [`Placement::holders`], which for a server
-/// is its id, and for a worker's copy its rank.
+/// The copies of a placement. Each is known by its place in [`Placement::copies`], which for a primary is
+/// its shard's number, and for a worker's copy its rank.
 #[derive(Clone)]
 pub struct Servers {
     channels: Vec<Peer<Signed>>,
     /// On the same channels.
     peers: Vec<Peer<ServerClient>>,
     pools: Vec<Arc<StreamPool>>,
-    /// The part of the model that is read from each, and written to it.
+    /// The part of the model that is read from each and written to it. The backups come last, and have none.
     ranges: Vec<ShardRange>,
+    addressees: Vec<(ServerId, ShardId)>,
     generation: Generation,
 }
 
@@ -45,24 +46,27 @@ impl Servers {
     /// Connects lazily, with `timeout` as for [`Peer::master`].
     pub fn new(placement: &Placement, token: &Token, timeout: Duration) -> Result<Self> {
         let channels = placement.holders().map(|holder| Peer::signed(holder, token, timeout));
-        Ok(Self::on(
-            channels.collect::<Result<_>>()?,
-            placement.push_ranges(),
-            placement.generation,
-        ))
-    }
-
-    fn on(channels: Vec<Peer<Signed>>, ranges: Vec<ShardRange>, generation: Generation) -> Self {
-        let peers = channels.iter().map(Peer::generated).collect();
-        let pools = channels.iter().map(|_| Arc::default()).collect();
-        Self { channels, peers, pools, ranges, generation }
+        let channels: Vec<_> = channels.collect::<Result<_>>()?;
+        Ok(Self {
+            peers: channels.iter().map(Peer::generated).collect(),
+            pools: channels.iter().map(|_| Arc::default()).collect(),
+            channels,
+            ranges: placement.push_ranges(),
+            addressees: placement.addressees().collect(),
+            generation: placement.generation,
+        })
     }
 
     /// The same channels, with calls that are retried for another length of time.
     #[must_use]
     pub fn retried_for(&self, longest: Duration) -> Self {
-        let channels = self.channels.iter().map(|peer| peer.retried_for(longest)).collect();
-        Self::on(channels, self.ranges.clone(), self.generation)
+        let channels = Vec::from_iter(self.channels.iter().map(|peer| peer.retried_for(longest)));
+        Self {
+            peers: channels.iter().map(Peer::generated).collect(),
+            pools: channels.iter().map(|_| Arc::default()).collect(),
+            channels,
+            ..self.clone()
+        }
     }
 
     /// The generation that every call carries.
@@ -70,14 +74,24 @@ impl Servers {
         self.generation
     }
 
-    /// How many there are.
-    pub fn count(&self) -> u32 {
-        self.peers.len() as u32
+    /// How many of them are not backups.
+    pub fn primaries(&self) -> usize {
+        self.ranges.len()
     }
 
-    /// Each with its id.
+    /// The id of the server that has the copy in `place`.
+    pub fn id_at(&self, place: ServerId) -> ServerId {
+        self.addressees[place.0 as usize].0
+    }
+
+    /// Each with its server's id.
     pub fn iter(&self) -> impl Iterator<Item = (ServerId, &Peer<ServerClient>)> {
-        (0..).map(ServerId).zip(&self.peers)
+        self.addressees.iter().map(|&(id, _)| id).zip(&self.peers)
+    }
+
+    /// The shard of the copy in `place`.
+    pub fn shard_at(&self, place: ServerId) -> u32 {
+        self.addressees[place.0 as usize].1.0
     }
 
     /// Makes one exchange with `server`, whose reply may hold up to `reply_values`. A `follower` goes
@@ -92,8 +106,9 @@ impl Servers {
         let sent: usize = request.1.iter().map(prost::Message::encoded_len).sum();
         let deadline = deadline(sent + reply_values * size_of::<f32>());
         let (generation, place) = (self.generation.0, server.0 as usize);
+        let (shard, server) = (self.shard_at(server), self.id_at(server).0);
         let framed = move |(header, chunks): Message| {
-            let header = exchange_request::Header { generation, server: server.0, ..header };
+            let header = exchange_request::Header { generation, server, shard, ..header };
             Outbound::new(&header, chunks.into_iter().map(Ok))
         };
         let (peer, pool) = (self.channels[place].clone(), self.pools[place].clone());
@@ -131,7 +146,7 @@ impl Servers {
         rows: &[f32],
     ) -> Result<(), CallError> {
         let target = write_request::Target::Table(table as u32);
-        let mut pending = vec![Payload::default(); self.peers.len()];
+        let mut pending = vec![Payload::default(); self.ranges.len()];
         for (&id, row) in ids.iter().zip(rows.chunks(width)) {
             let server = self.holder_of(partition_of(id));
             let payload = &mut pending[server.0 as usize];
@@ -141,10 +156,8 @@ impl Servers {
             payload.ids.push(id);
             payload.values.extend_from_slice(row);
         }
-        let rest = self
-            .iter()
-            .zip(pending)
-            .map(|((server, _), payload)| self.write(server, target, payload));
+        let rest =
+            (0..).zip(pending).map(|(place, payload)| self.write(ServerId(place), target, payload));
         try_join_all(rest).await.map(drop)
     }
 
@@ -188,6 +201,7 @@ impl Servers {
     ) -> Result<Option<WrittenFile>> {
         let request = &proto::ExportRowsRequest {
             generation: self.generation.0,
+            shard: self.shard_at(server),
             table: table as u32,
             partitions: partitions.to_wire(),
             file: file.to_string_lossy().into_owned(),
@@ -212,8 +226,8 @@ impl Servers {
         &self,
         range: Range<usize>,
     ) -> impl Iterator<Item = (ServerId, usize, Range<usize>)> {
-        self.iter().filter_map(move |(server, _)| {
-            let share = &self.ranges[server.0 as usize].dense;
+        (0..).map(ServerId).zip(&self.ranges).filter_map(move |(server, own)| {
+            let share = &own.dense;
             let part = share.start.max(range.start)..share.end.min(range.end);
             (!part.is_empty()).then_some((server, share.start, part))
         })
@@ -227,8 +241,13 @@ impl Servers {
         payload: Payload,
     ) -> Result<(), CallError> {
         let (generation, chunk) = (self.generation.0, payload.into_chunks().pop());
-        let request =
-            &proto::WriteRequest { generation, server: server.0, target: Some(target), chunk };
+        let request = &proto::WriteRequest {
+            generation,
+            server: self.id_at(server).0,
+            shard: self.shard_at(server),
+            target: Some(target),
+            chunk,
+        };
         let attempt = |mut client: ServerClient| async move { client.write(request.clone()).await };
         self.peers[server.0 as usize].call(deadline(CHUNK_BYTES), attempt).await.map(drop)
     }
@@ -239,7 +258,8 @@ impl Servers {
         source: read_request::Source,
     ) -> Result<Payload, CallError> {
         const LARGE_PARTITION_BYTES: usize = 1 << 30;
-        let request = proto::ReadRequest { generation: self.generation.0, source: Some(source) };
+        let (generation, shard) = (self.generation.0, self.shard_at(server));
+        let request = proto::ReadRequest { generation, shard, source: Some(source) };
         let attempt = |mut client: ServerClient| async move {
             let (mut chunks, mut payload) =
                 (client.read(request).await?.into_inner(), Payload::default());

@@ -78,7 +78,7 @@ fn token() -> Token {
 
 fn connect(addr: SocketAddr) -> Servers {
     let server = Holder { role: Role::Server(0), addr: addr.to_string() };
-    Servers::new(&Placement::sharded(Generation(1), 0, vec![server]), &token(), TIMEOUT).unwrap()
+    Servers::new(&Placement::new(Generation(1), 0, vec![vec![server]]), &token(), TIMEOUT).unwrap()
 }
 
 fn gather(step: u64) -> Message {

@@ -16,8 +16,8 @@ pub mod store;
 mod token;
 
 pub use checkpoint::{
-    Block, Checkpoint, CheckpointId, CheckpointStore, Contents, Part, Retention, ShardFile,
-    ShardReader, ShardWriter, Unusable,
+    Blocks, ChainSize, Checkpoint, CheckpointId, CheckpointStore, Contents, Part, Retention,
+    ShardFile, ShardWriter, Unusable,
 };
 pub use code::{Code, CodeRecord, PluginRun, other_code_to_score, other_code_to_train};
 pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart, WrittenFile, write_rows};

@@ -1,10 +1,9 @@
 //! How a worker reaches the servers, and what it makes of not reaching them.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use gradhive_core::{Error, Placement, Result};
-use gradhive_rpc::{CallError, MasterClient, Peer, Servers, Token};
+use gradhive_rpc::{CallError, MasterClient, Peer, Servers, Token, reachable};
 use tonic::Code;
 
 /// Why a piece of work was not finished.
@@ -43,17 +42,17 @@ pub(crate) struct ServerAccess {
 
 impl ServerAccess {
     pub(crate) fn connect(&self, placement: &Placement) -> Result<Servers> {
-        let (given, count) = (self.addrs.len(), placement.holders().count());
+        // A job has as many shards as servers.
+        let (given, count) = (self.addrs.len(), placement.shards.len());
         if given != 0 && given != count {
             return Err(Error::input(format!(
                 "--ps-addrs has {given} servers, but the job has {count}"
             )));
         }
         let mut placement = placement.clone();
-        let holders = placement.shards.iter_mut().flat_map(|shard| &mut shard.copies);
-        for (place, holder) in holders.enumerate() {
-            holder.addr =
-                self.addrs.get(place).cloned().unwrap_or_else(|| self.reachable(&holder.addr));
+        for holder in placement.shards.iter_mut().flat_map(|shard| &mut shard.copies) {
+            let given = self.addrs.get(holder.role.parts().1 as usize).cloned();
+            holder.addr = given.unwrap_or_else(|| reachable(&holder.addr, &self.master.addr()));
         }
         // Twice as long as the master waits, so that a lost server is the master's to deal with.
         Ok(Servers::new(&placement, &self.token, self.silence)?.retried_for(2 * self.silence))
@@ -73,15 +72,6 @@ impl ServerAccess {
             None | Some(Code::InvalidArgument) => Duration::from_secs(1),
             Some(Code::OutOfRange) if !self.addrs.is_empty() => Duration::from_secs(1),
             Some(_) => 2 * self.silence,
-        }
-    }
-
-    /// A server that listens on every address of the master's machine is reached as the master is.
-    fn reachable(&self, addr: &str) -> String {
-        let everywhere = addr.parse::<SocketAddr>().ok().filter(|addr| addr.ip().is_unspecified());
-        match everywhere.zip(self.master.addr().rsplit_once(':')) {
-            Some((server, (host, _))) => format!("{host}:{}", server.port()),
-            None => addr.to_owned(),
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Sends a worker's requests to the servers, and keeps track of how those calls fare.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{join_all, try_join_all};
 use gradhive_core::ServerId;
+use gradhive_core::settings::Settings;
 use gradhive_ps::Replica;
 use gradhive_rpc::proto::PingRequest;
 use gradhive_rpc::proto::exchange_response::Outcome;
@@ -41,7 +43,7 @@ impl LinkStatus {
         let servers = self.servers.lock();
         let peers = servers.iter().flat_map(Servers::iter);
         let lost = peers.filter(|(_, peer)| peer.failing_for() >= Some(UNREACHABLE_AFTER));
-        lost.map(|(id, _)| id.0).collect()
+        BTreeSet::from_iter(lost.map(|(id, _)| id.0)).into_iter().collect()
     }
 
     /// Pings each server whose last call failed. The master gives no work to a worker that can't reach
@@ -84,24 +86,52 @@ pub(crate) struct Link {
     /// In an all-reduce job, the worker's own copy of the model, which is called with no socket.
     replica: Option<Replica>,
     status: LinkStatus,
+    /// Whether a push is scaled by its staleness when it arrives, which each copy would find to be another.
+    scales_on_arrival: bool,
 }
 
 impl Link {
-    pub(crate) fn new(servers: Servers, replica: Option<Replica>, status: LinkStatus) -> Self {
+    pub(crate) fn new(
+        (servers, replica): (Servers, Option<Replica>),
+        settings: &Settings,
+        status: LinkStatus,
+    ) -> Self {
         *status.servers.lock() = replica.is_none().then(|| servers.clone());
-        Self { servers, replica, status }
+        let scales_on_arrival = settings.use_async && settings.lr_staleness_modulation;
+        Self { servers, replica, status, scales_on_arrival }
     }
 
     /// Makes all of `requests` at once, and gives their replies in order. Each is followed by the `early`
     /// one in its place, if there is one.
     pub(crate) async fn send(
         &self,
+        mut requests: Vec<ServerRequest>,
+        early: Vec<ServerRequest>,
+    ) -> Result<Vec<Answer>, CallError> {
+        if !self.scales_on_arrival {
+            return self.send_at_once(requests, early).await;
+        }
+        // The backups go second, and are told what their primaries found.
+        let mut backups = requests.split_off(self.servers.primaries());
+        let mut answers = self.send_at_once(requests, early).await?;
+        for request in &mut backups {
+            let primary = self.servers.shard_at(ServerId(request.header.server));
+            let found = answers[primary as usize].0.header.staleness;
+            request.header.push.iter_mut().for_each(|push| push.staleness = found);
+        }
+        answers.extend(self.send_at_once(backups, Vec::new()).await?);
+        Ok(answers)
+    }
+
+    async fn send_at_once(
+        &self,
         requests: Vec<ServerRequest>,
         early: Vec<ServerRequest>,
     ) -> Result<Vec<Answer>, CallError> {
         let mut early = early.into_iter();
         let timed = |request: ServerRequest| {
-            self.status.time(ServerId(request.header.server), self.exchange(request, early.next()))
+            let server = self.servers.id_at(ServerId(request.header.server));
+            self.status.time(server, self.exchange(request, early.next()))
         };
         try_join_all(Vec::from_iter(requests.into_iter().map(timed))).await
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use gradhive_core::random::{Purpose, Rng, mix};
 use gradhive_core::settings::{Settings, WirePrecision};
-use gradhive_core::{DENSE_ALIGNMENT, Generation, Placement, ServerId, ShardRange};
+use gradhive_core::{DENSE_ALIGNMENT, Generation, Placement, ServerId, ShardId, ShardRange};
 use gradhive_model::engine::{RowGradients, Update};
 use gradhive_model::floats::Floats;
 use gradhive_model::lookup::Lookup;
@@ -48,6 +48,8 @@ pub struct Packer {
     generation: Generation,
     /// The part of each gradient that goes to each holder.
     push_ranges: Vec<ShardRange>,
+    /// The place of each backup, and its shard.
+    backups: Vec<(usize, ShardId)>,
 }
 
 impl Packer {
@@ -60,6 +62,7 @@ impl Packer {
             seed: settings.seed,
             generation: placement.generation,
             push_ranges: placement.push_ranges(),
+            backups: placement.backups().collect(),
         }
     }
 
@@ -101,10 +104,15 @@ impl Packer {
                 rows: counts,
                 ticket,
                 omits_ids,
+                staleness: None,
             });
             request
         };
-        Push(self.push_ranges.iter().enumerate().map(part).collect())
+        let mut requests = Vec::from_iter(self.push_ranges.iter().enumerate().map(part));
+        for &(place, shard) in &self.backups {
+            requests.push(requests[shard.0 as usize].for_backup(ServerId(place as u32)));
+        }
+        Push(requests)
     }
 }
 

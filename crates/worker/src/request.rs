@@ -8,7 +8,7 @@ use gradhive_rpc::proto::exchange_request::Header;
 /// Where a request goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {
-    /// The holder with this place in the placement.
+    /// The copy with this place in the placement.
     Holder(ServerId),
     /// The worker's own copy of the model, which answers all its pulls in an all-reduce job.
     OwnCopy,
@@ -34,6 +34,14 @@ impl ServerRequest {
         let header = Header { generation: generation.0, server, ..Header::default() };
         let (gradients, pushed_ids, pulled_ids, reply_values) = Default::default();
         Self { to, header, gradients, pushed_ids, pulled_ids, reply_values }
+    }
+
+    /// The same push for the backup in `place`, which answered no pull and so gave no ticket.
+    pub(crate) fn for_backup(&self, place: ServerId) -> Self {
+        let mut request = Self { to: Destination::Holder(place), ..self.clone() }.with_ids();
+        request.header.server = place.0;
+        request.header.push.iter_mut().for_each(|push| push.ticket = 0);
+        request
     }
 
     /// What is sent.

@@ -46,6 +46,8 @@ pub struct Router<'a> {
     has_trained: bool,
     /// Where each part of the weights is read from.
     sources: Vec<(Destination, ShardRange)>,
+    /// They get every confirmation, and a pull of nothing, which waits for its step as any other does.
+    backups: Vec<Destination>,
     /// That of the last pull.
     pub basis: Basis,
     /// The last early pull, once it has its replies.
@@ -83,6 +85,10 @@ impl<'a> Router<'a> {
             },
             early: None,
             sources,
+            backups: placement
+                .backups()
+                .map(|(place, _)| Destination::Holder(ServerId(place as u32)))
+                .collect(),
             rate_scale: 1.0,
             stored: Vec::new(),
         }
@@ -124,6 +130,17 @@ impl<'a> Router<'a> {
                 self.add_pull(request, range, pull).ticket =
                     early.map_or(0, |own| own.ticket(server));
             }
+        }
+        for &backup in &self.backups {
+            let mut request = ServerRequest::new(backup, self.generation);
+            request.header.confirmations.clone_from(&requests[0].header.confirmations);
+            request.header.pull = pull.map(|pull| exchange_request::Pull {
+                step: pull.step,
+                evaluation: pull.evaluation,
+                rows: vec![0; pull.lookups.len()],
+                ..Default::default()
+            });
+            requests.push(request);
         }
         requests
     }

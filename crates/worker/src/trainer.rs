@@ -124,7 +124,8 @@ impl<'a> Trainer<'a> {
         self.control.enter(placement.generation);
         self.watch.discard(Instant::now());
         let servers = access.connect_to_push(placement)?;
-        let link = Link::new(servers, replica.cloned(), self.control.link_status());
+        let link =
+            Link::new((servers, replica.cloned()), self.settings, self.control.link_status());
         Ok(Session::new((self.settings, self.plan, self.spec), placement, link))
     }
 

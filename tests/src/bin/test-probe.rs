@@ -30,7 +30,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let source = Some(read_request::Source::Dense(read_request::Dense { start: 0, end: 1 }));
     let mut has_read = false;
     for generation in 1..10 {
-        if let Ok(answer) = client.read(ReadRequest { generation, source }).await {
+        if let Ok(answer) = client.read(ReadRequest { generation, shard: 0, source }).await {
             has_read |= answer.into_inner().message().await?.is_some();
         }
     }

@@ -82,6 +82,39 @@ fn the_export_is_the_same_after_every_kind_of_loss() {
 }
 
 #[test]
+fn with_two_copies_a_server_that_is_deleted_by_force_costs_no_step() {
+    const JOB: &str = "--num-epochs 40 --ps-replicas 2";
+    let space = Space::new();
+    let job = space.spawn(&format!("{JOB} --worker-resource-limit cpu=100m"));
+    let await_copies = |servers: usize| {
+        space.await_team(servers, 2);
+        wait_until("one server may go, and no more", || {
+            space.get("pdb/census-master").filter(|budget| {
+                budget["spec"]["minAvailable"] == servers - 1
+                    && budget["status"]["disruptionsAllowed"] == 1
+            })
+        });
+    };
+    for pod in ["census-ps-0", "census-ps-1"] {
+        await_copies(2);
+        space.replace(pod, || {
+            drop(space.kubectl(&format!("delete pod {pod} --force --grace-period 0")))
+        });
+    }
+    await_copies(2);
+    space.gradhive("scale census --num-ps-pods 3").expect(0, "");
+    await_copies(3);
+    space.gradhive("stop census").expect(0, "");
+    let said = job.wait().expect(3, "with the other copies").stderr;
+    assert!(!said.contains("loaded the checkpoint"), "{said}");
+    let recoveries = space.sandbox.summary("job").recoveries;
+    assert_eq!(Vec::from_iter(recoveries.iter().map(|own| own.steps_redone)), [0, 0]);
+
+    space.train(JOB).expect(0, "resuming from the checkpoint");
+    space.assert_export_is_a_local_runs("--num-epochs 40");
+}
+
+#[test]
 fn a_job_runs_on_the_workers_that_fit_and_servers_come_first() {
     let space = Space::new();
     let allow = |pods: u32| {

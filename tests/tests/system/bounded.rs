@@ -28,10 +28,9 @@ fn a_stream_of_new_ids_stays_under_the_limit_at_every_checkpoint() {
         );
         for (_, folder) in sandbox.checkpoints(job) {
             let checkpoint = gradhive_storage::Checkpoint::open(&folder).unwrap();
-            let blocks = checkpoint.shards().flat_map(|shard| shard.unwrap().blocks().to_vec());
-            let held = blocks.map(|block| {
-                if let gradhive_storage::Part::Rows { rows, .. } = block.part { rows } else { 0 }
-            });
+            let blocks = checkpoint.blocks(0..gradhive_core::PARTITIONS).unwrap();
+            let held =
+                (0..blocks.parts().count()).map(|number| blocks.read(number).unwrap().0.len());
             assert!(held.sum::<usize>() <= 3000);
         }
     }

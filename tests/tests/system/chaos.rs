@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use faults::{Delivered, SILENCE, run};
+use faults::{Delivered, SILENCE, Servers, run};
 use gradhive_harness::Builder;
 use gradhive_tests::{CLICKS, Sandbox, assert_visits, in_repo, optional_data};
 
@@ -20,6 +20,8 @@ const ROWS: u32 = 3001;
 const EPOCHS: u32 = 8;
 /// Most of a run is spent waiting for a timeout.
 const AT_ONCE: usize = 3;
+
+const ONE_COPY: Servers = Servers { count: 2, copies: 1 };
 
 fn seeds() -> Range<u64> {
     let text = std::env::var("GRADHIVE_CHAOS_SEEDS").unwrap_or("0..8".to_owned());
@@ -58,7 +60,7 @@ fn no_faults_change_the_bits_of_a_python_model() {
     assert!(calm.exit_code == Some(0) && calm.export.len() == 3);
     // Fewer, since each of its workers takes seconds to start.
     run_all(seeds().step_by(4), |seed| {
-        run((&noisy, 2), seed, |_, rough| {
+        run((&noisy, ONE_COPY), seed, |_, rough| {
             assert!(rough.export == calm.export && rough.metrics == calm.metrics, "seed {seed}")
         })
     });
@@ -66,21 +68,33 @@ fn no_faults_change_the_bits_of_a_python_model() {
 
 #[test]
 fn no_faults_change_the_bits_or_the_count_of_visits() {
+    check_bits_and_visits(seeds(), |_| ONE_COPY);
+}
+
+#[test]
+fn no_faults_change_them_with_two_copies_of_each_shard() {
+    check_bits_and_visits(seeds(), |seed| Servers { count: 2 + (seed / 4 % 2) as u32, copies: 2 });
+}
+
+/// The undisturbed job has one copy of each shard.
+fn check_bits_and_visits(seeds: Range<u64>, servers: fn(u64) -> Servers) {
     let sandbox = with_data();
     let job = |flags: &str| job(&sandbox, flags);
-    let noisy = job(&format!("{CLICKS} {NOISY} {OVERFITTING}"));
+    // Each record has a row of its own, so a checkpoint between two epochs' ends is an increment.
+    let sparse = CLICKS.replace("user,item", "user,item,row_id");
+    let noisy = job(&format!("{sparse} {NOISY} {OVERFITTING}"));
     let counting = format!("{ZOO} --model-def visits --validation-data test.csv --export last");
     let counters = ["--grads-to-wait 3", "--use-async", "--use-async --prefetch"]
         .map(|mode| job(&format!("{counting} {mode}")));
     let calm = noisy.start().unwrap().wait().unwrap();
     assert!(calm.exit_code == Some(0) && calm.export.len() == 3);
 
-    run_all(seeds(), |seed| match seed % 4 {
-        0 | 1 => run((&noisy, 2), seed, |_, rough| {
+    run_all(seeds, |seed| match seed % 4 {
+        0 | 1 => run((&noisy, servers(seed)), seed, |_, rough| {
             assert!(rough.export == calm.export && rough.metrics == calm.metrics, "seed {seed}")
         }),
         mode => run(
-            (&counters[mode as usize - 2 + usize::from(seed % 12 == 7)], 2),
+            (&counters[mode as usize - 2 + usize::from(seed % 12 == 7)], servers(seed)),
             seed,
             |cluster, _| assert_visits(cluster.job_dir(), (ROWS, EPOCHS)),
         ),
@@ -104,7 +118,7 @@ fn no_faults_change_the_bits_of_an_allreduce_job() {
     // Three of each eight seeds, the last of them on the CNN.
     run_all(seeds().filter(|seed| [0, 3, 6].contains(&(seed % 8))), |seed| {
         let (job, calm) = &models[usize::from(seed % 8 == 6) % models.len()];
-        run((job, 0), seed, |_, rough| {
+        run((job, Servers { count: 0, copies: 1 }), seed, |_, rough| {
             assert!(rough.export == calm.export && rough.metrics == calm.metrics, "seed {seed}")
         })
     });

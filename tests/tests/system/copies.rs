@@ -189,6 +189,26 @@ fn a_signal_reaches_the_command_while_the_host_is_frozen_and_a_timeout_cuts_a_li
 }
 
 #[test]
+fn a_command_gets_one_sigterm_whether_or_not_its_scheduler_signals_every_process() {
+    // It counts for longer than `join` would wait to pass a signal on.
+    let count =
+        "trap 'echo term' TERM; sleep 100000 & echo ready; wait; kill $!; sleep 3 & wait; wait";
+    let sandbox = with_script(count);
+    for signals_all in [false, true] {
+        let slurm = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
+        let slot = sandbox.spawn(&format!(
+            "{slurm} gradhive join --job-dir job{signals_all} --num-workers 1 -- sh script"
+        ));
+        slot.await_output("ready");
+        let mut pids = Vec::from_iter(sandbox.processes().into_iter().map(|(pid, _)| pid));
+        pids.retain(|&pid| signals_all || pid == slot.pid());
+        pids.into_iter().for_each(|pid| signal(pid, Signal::TERM));
+        assert_eq!(slot.wait().stdout.matches("term").count(), 1);
+        sandbox.await_no_process();
+    }
+}
+
+#[test]
 fn a_rank_that_is_missing_doubled_or_of_another_size_is_named_by_all() {
     for (flags, code, text) in [
         (["3 --rank 0 --connect-timeout 5", "3 --rank 2 --connect-timeout 5"], 1, "rank 1"),

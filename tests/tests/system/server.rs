@@ -67,7 +67,7 @@ async fn exchange(client: &mut ServerClient, messages: Vec<ExchangeRequest>) -> 
 }
 
 async fn load(client: &mut ServerClient, generation: u64, config: &ShardConfig) -> Code {
-    code(client.load(proto::LoadRequest { generation, config: config.to_wire() }).await)
+    code(client.load(proto::LoadRequest { shard: 0, generation, config: config.to_wire() }).await)
 }
 
 #[tokio::test]
@@ -92,17 +92,22 @@ async fn a_server_refuses_bad_requests_and_lives_on_unchanged() {
     check_credentials(channel).await;
     check_reads_and_writes(client).await;
     client
-        .advance(proto::AdvanceRequest { generation: GENERATION, limit: 2, rate_scale: 1.0 })
+        .advance(proto::AdvanceRequest {
+            shard: 0,
+            generation: GENERATION,
+            limit: 2,
+            rate_scale: 1.0,
+        })
         .await
         .unwrap();
     check_exchanges(client).await;
 
-    let holders = [0, 1].map(|id| Holder { role: Role::Server(id), addr: addr.clone() });
-    let placement = Placement::sharded(Generation(GENERATION), 4, holders.into());
+    let holder = Holder { role: Role::Server(0), addr: addr.clone() };
+    let placement = Placement::new(Generation(GENERATION), 4, vec![vec![holder]]);
     let servers = Servers::new(&placement, &token, Duration::ZERO).unwrap();
     let state = async |client: &mut ServerClient| {
         let totals = client
-            .observe(proto::ObserveRequest { generation: GENERATION, await_version: 0 })
+            .observe(proto::ObserveRequest { shard: 0, generation: GENERATION, await_version: 0 })
             .await;
         let totals = totals.unwrap().into_inner();
         (
@@ -119,15 +124,17 @@ async fn a_server_refuses_bad_requests_and_lives_on_unchanged() {
     }
     check_exchanges_in_one_call(client).await;
     assert_eq!(state(client).await, (1, 2, vec![-1.0, -2.0]));
-    let adopt = |generation| proto::AdoptRequest { generation };
+    let adopt = |generation| proto::AdoptRequest { generation, ..Default::default() };
     let held = client.adopt(adopt(GENERATION + 1)).await.unwrap().into_inner();
     assert_eq!((held.loaded_in, held.version), (GENERATION, 1));
     assert_eq!(exchange(client, messages(good())).await, Code::Aborted);
     assert_eq!(code(client.adopt(adopt(GENERATION)).await), Code::Aborted);
     let unpaused = proto::SaveRequest {
+        shard: 0,
         generation: GENERATION + 1,
         serial: 1,
         folder: "x".into(),
+        parent: String::new(),
         stay_paused: false,
     };
     assert_eq!(code(client.save(unpaused).await), Code::InvalidArgument);
@@ -184,7 +191,8 @@ async fn check_reads_and_writes(client: &mut ServerClient) {
         Some(Source::Partition(Partition { table: 1, partition: 0 })),
         Some(Source::Partition(Partition { table: 0, partition: 9999 })),
     ] {
-        let answer = client.read(proto::ReadRequest { generation: GENERATION, source }).await;
+        let answer =
+            client.read(proto::ReadRequest { shard: 0, generation: GENERATION, source }).await;
         assert_eq!(code(answer), Code::InvalidArgument, "{source:?}");
     }
     for target in
@@ -192,7 +200,13 @@ async fn check_reads_and_writes(client: &mut ServerClient) {
     {
         let chunk = good().1.into_chunks().pop();
         let answer = client
-            .write(proto::WriteRequest { generation: GENERATION, server: 0, target, chunk })
+            .write(proto::WriteRequest {
+                shard: 0,
+                generation: GENERATION,
+                server: 0,
+                target,
+                chunk,
+            })
             .await;
         assert_eq!(code(answer), Code::InvalidArgument, "{target:?}");
     }

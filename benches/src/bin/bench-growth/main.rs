@@ -8,7 +8,7 @@ use std::io::Write;
 use std::thread::sleep;
 use std::time::Duration;
 
-use gradhive_benches::{clocked_job, gaps, memory_bytes, now};
+use gradhive_benches::{clocked_job, gaps, memory_bytes, now, run_parts};
 use gradhive_harness::{Builder, Cluster, Launcher, Result, Role};
 use gradhive_storage::{Breakdown, JobFolder, Summary};
 
@@ -81,6 +81,7 @@ fn table((rows, optimizer): (u64, &str)) -> Result<()> {
     let (job, clock) = clocked_job(scratch.path(), 2 * rows / IDS, IDS)?;
     let flags = [
         "--min-workers=2".to_owned(),
+        "--checkpoint-interval=1h".to_owned(),
         format!("--minibatch-size={MINIBATCH}"),
         format!("--optimizer={optimizer}"),
     ];
@@ -148,12 +149,7 @@ fn main() -> Result<()> {
     let [_, job_file, rows, parts @ ..] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("give a job file and its training data, as `make bench-growth` does".into());
     };
-    let parts = if parts.is_empty() {
-        PARTS.into()
-    } else {
-        Vec::from_iter(parts.iter().map(String::as_str))
-    };
-    parts.into_iter().try_for_each(|part| match part {
+    run_parts(parts, &PARTS, |part| match part {
         "data" => [1, 10].into_iter().try_for_each(|copies| data(job_file, rows, copies)),
         "table" => {
             [(5_000_000, "adagrad"), (50_000_000, "adagrad"), (50_000_000, "rowwise_adagrad")]
@@ -162,7 +158,6 @@ fn main() -> Result<()> {
         }
         "export" => export(20_000_000),
         "dense" => [10, 100].into_iter().try_for_each(dense),
-        "crowd" => [true, false].into_iter().try_for_each(crowd::measure),
-        _ => Err(format!("there is no part called {part:?}; choose from {PARTS:?}").into()),
+        _ => [true, false].into_iter().try_for_each(crowd::measure),
     })
 }

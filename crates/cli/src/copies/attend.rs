@@ -19,9 +19,15 @@ use super::Interruptions;
 use super::args::CommonArgs;
 use super::child::{Child, Group, Nursery};
 use super::output::Relay;
+use super::slurm::SlurmTask;
 
 /// How long an interrupted command waits for a slow reader of its output.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// How long a copy's SIGTERM is held back, in case whoever ends the job sends it one too. Slurm may reach
+/// another node first, and that slot then ends the meeting.
+const SIGNAL_SPREAD: Duration = Duration::from_millis(50);
+const SLURM_SIGNAL_SPREAD: Duration = Duration::from_secs(1);
 
 pub struct Task<'a> {
     pub args: &'a CommonArgs,
@@ -42,6 +48,14 @@ struct Crew {
     terminate_at: Option<Instant>,
     kill_at: Option<Instant>,
     was_ended: bool,
+}
+
+impl Crew {
+    /// Has those that run get SIGTERM after `delay`, unless they are to get it sooner.
+    fn end_after(&mut self, delay: Duration) {
+        let time = Instant::now() + delay;
+        self.terminate_at = Some(self.terminate_at.map_or(time, |earlier| earlier.min(time)));
+    }
 }
 
 async fn until(time: Option<Instant>) {
@@ -67,10 +81,13 @@ impl Task<'_> {
             Ok(signal) = signals.wait_for(Option::is_some) => return Err(signal.clone().expect("it was waited for").0),
         };
         let (mut crew, mut outcome) = (Crew::default(), None);
+        let spread =
+            if SlurmTask::from_env()?.is_some() { SLURM_SIGNAL_SPREAD } else { SIGNAL_SPREAD };
         while outcome.is_none() || !crew.groups.is_empty() {
             let now = Instant::now;
             tokio::select! {
                 Some(Ok((copy, status, child))) = crew.exits.join_next() => {
+                    crew.was_ended |= self.nursery.were_all_signalled();
                     crew.stragglers.spawn(child.retire(self.args.stop_timeout.0));
                     crew.groups.remove(&copy);
                     let was_ended = crew.was_ended && !status.success();
@@ -79,17 +96,18 @@ impl Task<'_> {
                 Ok(()) = signals.changed() => match signals.borrow().clone() {
                     Some((signal, false)) => {
                         slot.object(&signal);
-                        crew.terminate_at = Some(now());
+                        crew.end_after(spread);
                     }
                     _ => (crew.kill_at, crew.was_ended) = (Some(now()), true),
                 },
                 () = until(deadline) => {
                     let limit = deadline.take().and(self.args.timeout).expect("it set the deadline");
                     slot.object(&Error::failed(format!("the job ran past --timeout {limit}")));
-                    crew.terminate_at = Some(now());
+                    crew.end_after(Duration::ZERO);
                 }
                 () = until(crew.terminate_at) => {
-                    crew.groups.values().for_each(|group| group.terminate());
+                    let end = if self.nursery.were_all_signalled() { Group::note_terminated } else { Group::terminate };
+                    crew.groups.values().for_each(end);
                     (crew.terminate_at, crew.was_ended) = (None, true);
                     crew.kill_at.get_or_insert(now() + self.args.stop_timeout.0);
                 }
@@ -101,11 +119,14 @@ impl Task<'_> {
                     Cue::Start(briefing) => self.start(&request, &briefing, &mut slot, &mut crew),
                     Cue::End(has_succeeded) => {
                         let linger = self.args.helper_linger.filter(|_| has_succeeded);
-                        crew.terminate_at = Some(now() + linger.map_or(Duration::ZERO, |linger| linger.0));
+                        crew.end_after(linger.map_or(spread, |linger| linger.0));
                     }
                     Cue::Restart(cause) if self.is_narrator => say(&format!("warning: {cause}. All copies start again")),
                     Cue::Restart(_) => {}
-                    Cue::Over(end) => (outcome, crew.terminate_at) = (Some(end), (!crew.was_ended).then(now)),
+                    Cue::Over(end) => {
+                        outcome = Some(end);
+                        crew.end_after(spread);
+                    }
                 },
             }
         }

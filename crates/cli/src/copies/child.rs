@@ -1,9 +1,10 @@
 //! Processes that never outlive this one, nor does the rest of their process groups.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Write};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -20,7 +21,10 @@ const POLL: Duration = Duration::from_millis(20);
 const STRAGGLER_GRACE: Duration = Duration::from_secs(1);
 
 /// Starts children, each in a group of its own, and tells a reaper of them.
-pub struct Nursery(Arc<ChildStdin>);
+pub struct Nursery {
+    to_reaper: Arc<ChildStdin>,
+    reaper: RefCell<std::process::Child>,
+}
 
 impl Nursery {
     pub fn new() -> Result<Self> {
@@ -30,7 +34,17 @@ impl Nursery {
             command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         let mut reaper =
             reaper.map_err(|e| Error::failed(format!("can't start a process: {e}")))?;
-        Ok(Self(reaper.stdin.take().expect("it is piped").into()))
+        Ok(Self {
+            to_reaper: reaper.stdin.take().expect("it is piped").into(),
+            reaper: reaper.into(),
+        })
+    }
+
+    /// Whether SIGTERM was sent to every process below this one, as Slurm and systemd do. Nobody has a
+    /// reason to send it to the reaper alone.
+    pub fn were_all_signalled(&self) -> bool {
+        let status = self.reaper.borrow_mut().try_wait().ok().flatten();
+        status.and_then(|status| status.signal()) == Some(Signal::TERM.as_raw())
     }
 
     /// Call it on the main thread, whose end the child doesn't outlive.
@@ -41,7 +55,7 @@ impl Nursery {
         command.process_group(0).stdin(Stdio::null());
         let process = tokio::process::Command::from(command).spawn()?;
         let group = Group::new(process.id().expect("a new child has an id") as i32);
-        let child = Child { process, group, reaper: self.0.clone() };
+        let child = Child { process, group, reaper: self.to_reaper.clone() };
         child.tell_reaper(child.group.id);
         Ok(child)
     }
@@ -64,6 +78,11 @@ impl Group {
             // It may be frozen.
             [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| self.signal(signal));
         }
+    }
+
+    /// It has had its SIGTERM from elsewhere.
+    pub fn note_terminated(&self) {
+        self.was_terminated.store(true, Relaxed);
     }
 
     pub fn kill(&self) {

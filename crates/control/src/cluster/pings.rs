@@ -98,6 +98,13 @@ impl Pinger {
             return Ok(());
         };
         members.servers.note_ping(id, ping.incarnation, answered, now);
+        // With other copies at hand, a server that no launcher watches isn't waited for either.
+        let is_spare = config.settings.ps_replicas > 1
+            && members.serving().is_some_and(|all| all.outlives(|other| other == role));
+        if target.refusals >= 2 && !is_launched && is_spare && is_same(members) {
+            let cause = format!("{role} stopped answering at {addr}");
+            members.lose(Loss::new(role, Departure::Vanished, cause), now);
+        }
         let is_named = !config.server_addrs.is_empty();
         match outcome {
             Ok(PingAnswer { incarnation, pid, leaving })

@@ -287,6 +287,8 @@ impl Reconciler {
                 ExitEffect::GoOn
             }
             Role::Worker(_) => ExitEffect::Stop(failure),
+            // The other copies may still be saved.
+            _ if config.settings.ps_replicas > 1 => ExitEffect::Stop(failure),
             _ => ExitEffect::Fail(failure),
         }
     }

@@ -89,9 +89,11 @@ impl AtCut {
             }
             self.state = State::AwaitingCheckpoint;
         }
-        // If a server is lost while it writes, the job goes back and comes to this version again. A
-        // worker's copy can be lost with no rollback, so its checkpoint must be complete now.
-        let must_complete = is_needed && run.placement().is_on_workers();
+        // If a shard's only copy is lost while it writes, the job goes back and comes to this version
+        // again. One of several can be lost with no rollback, so its checkpoint must be complete now.
+        let (placement, only_copies) =
+            (run.placement(), run.placement().backups().next().is_none());
+        let must_complete = is_needed && (placement.is_on_workers() || !only_copies);
         wait_until(if must_complete {
             run.checkpoints.is_idle()
         } else {

@@ -1,26 +1,27 @@
 //! Takes checkpoints, beside whichever phase the job is in.
 //!
-//! The primaries are paused, and each catches up with the steps that any other has applied, so that the
-//! checkpoint is of one exact version. They then go on training while they write it. Last, the master
-//! writes the manifest, which makes it complete.
+//! The primaries are [paused](super::pause) at one exact version. They then go on training while they write
+//! it. Last, the master writes the manifest, which makes it complete.
 
 use std::time::{Duration, Instant};
 
-use gradhive_core::{Applied, Placement, Role, StepSet, WorkerId};
+use gradhive_core::settings::Settings;
+use gradhive_core::{Applied, Placement, Role, WorkerId};
 use gradhive_storage::{CheckpointId, Contents, Decisions, Manifest, Retention, ShardFile};
 
+use super::increments::Weighing;
 use super::job::Job;
-use super::position::Position;
+use super::pause::{Pause, RETRY};
 use super::run::best_version;
 use crate::journal::UnfinishedCheckpoint;
 use crate::outbox::{Attempt, Halt, Pending};
 use crate::requests::{Call, StoreOp};
 
-/// Between tries, when an asynchronous job's servers could not be brought to one version.
-pub(super) const RETRY: Duration = Duration::from_secs(1);
-/// How long paused asynchronous servers wait for pushes in flight. It doubles while that fails.
-const ALIGN_TIMEOUT: Duration = Duration::from_millis(150);
-const MAX_DOUBLINGS: u32 = 5;
+/// By default the next checkpoint begins this many times as long after the last as that one took. So they
+/// would cost 2% of the job's speed even if it stood still for all of each.
+const SPACING: u32 = 50;
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(10);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
 /// The live page lists this many, the latest.
 const LISTED: usize = 50;
 
@@ -35,12 +36,12 @@ pub(super) enum AfterSave {
 #[derive(Debug)]
 enum State {
     Idle,
-    Pausing(Pending<Applied>),
-    /// Waits for each to have these steps.
-    Aligning(StepSet, Pending<Applied>),
+    Weighing(Weighing),
+    /// With the checkpoint that the new one builds on, if any.
+    Pausing(Pause, Option<CheckpointId>),
     /// Ends the pause with nothing written: they could not be aligned, or this version is saved already.
     Skipping(Pending<()>),
-    MakingFolder(UnfinishedCheckpoint, Pending<()>),
+    MakingFolder(UnfinishedCheckpoint, Pending<()>, Pause),
     Snapshotting(UnfinishedCheckpoint, Pending<()>),
     /// Asks again and again whether they have written their files.
     Writing(Pending<Option<ShardFile>>),
@@ -51,30 +52,33 @@ enum State {
 #[derive(Debug)]
 pub(super) struct Checkpoints {
     state: State,
-    /// Numbers the pauses, so that a server can tell a late copy of a call from a new one.
-    serial: u64,
+    /// Only a table has rows that stay as they are.
+    has_tables: bool,
     after_save: AfterSave,
     began_at: Instant,
-    paused_at: Instant,
+    /// From the beginning of the last one until it was complete.
+    took: Duration,
     /// When the next checkpoint by time is due.
     due_at: Instant,
     /// Tries in a row that could not align the servers.
     failed_tries: u32,
     /// The last checkpoint that was begun or loaded.
     latest: Option<(Applied, Decisions)>,
+    last_complete: Option<CheckpointId>,
 }
 
 impl Checkpoints {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(super) fn new(has_tables: bool, now: Instant) -> Self {
         Self {
             state: State::Idle,
-            serial: 0,
+            has_tables,
             after_save: AfterSave::Resume,
             began_at: now,
-            paused_at: now,
+            took: Duration::ZERO,
             due_at: now,
             failed_tries: 0,
             latest: None,
+            last_complete: None,
         }
     }
 
@@ -107,10 +111,16 @@ impl Checkpoints {
 
     /// Begins a checkpoint of the servers as they stand. None may be under way.
     pub(super) fn begin(&mut self, job: &mut Job, placement: &Placement, after_save: AfterSave) {
-        (self.serial, self.after_save, self.began_at) =
-            (self.serial + 1, after_save, job.clock.real);
-        let pause = Call::Pause { serial: self.serial };
-        self.state = State::Pausing(job.outbox.call_all(&placement.primaries(), pause));
+        (self.after_save, self.began_at) = (after_save, job.clock.real);
+        let may_build_on = self.has_tables && job.config.settings.checkpoint_increments > 0;
+        self.state = match self.last_complete.filter(|_| may_build_on) {
+            Some(parent) => State::Weighing(Weighing::begin(job, &placement.primaries(), parent)),
+            None => self.pause(job, placement, None),
+        };
+    }
+
+    fn pause(&self, job: &mut Job, placement: &Placement, parent: Option<CheckpointId>) -> State {
+        State::Pausing(Pause::begin(job, placement.primaries(), self.failed_tries), parent)
     }
 
     /// Drops the calls under way, since their generation is ending. The journal has any checkpoint that
@@ -137,15 +147,18 @@ impl Checkpoints {
         complete: &[CheckpointId],
         keeps_timer: bool,
     ) {
-        publish(job, complete);
+        self.publish(job, complete);
         if !keeps_timer {
-            self.due_at = job.clock.real + job.config.settings.checkpoint_interval.0;
+            self.due_at = job.clock.real + interval(&job.config.settings, self.took);
         }
         self.state = match job.journal.unfinished.as_ref().map(|unfinished| unfinished.id) {
             None => State::Idle,
             // An earlier master got as far as the manifest.
             Some(id) if complete.contains(&id) => prune(job),
-            Some(id) => ask_for_files(job, placement, id),
+            Some(id) => {
+                self.began_at = job.clock.real;
+                ask_for_files(job, placement, id)
+            }
         };
     }
 
@@ -157,26 +170,26 @@ impl Checkpoints {
         describe: impl Fn(&Job, u64) -> Manifest,
     ) -> Attempt<()> {
         loop {
-            self.state = match &self.state {
+            self.state = match &mut self.state {
                 State::Idle => return Err(Halt::Waiting),
-                State::Pausing(pausing) => {
-                    let position = Position::of(job.outbox.answers(pausing)?);
-                    // The wait for pushes starts now, however long the pause took.
-                    self.paused_at = job.clock.real;
-                    self.align(job, placement, position.anywhere.clone(), position)
+                State::Weighing(weighing) => {
+                    let parent = weighing.advance(job)?;
+                    self.pause(job, placement, parent)
                 }
-                State::Aligning(steps, aligning) => {
-                    let position = Position::of(job.outbox.answers(aligning)?);
-                    self.align(job, placement, steps.clone(), position)
+                State::Pausing(pause, _) => {
+                    let applied = pause.advance(job)?;
+                    self.after_pause(job, placement, applied)
                 }
                 State::Skipping(resuming) => {
                     job.outbox.answers(resuming)?;
                     State::Idle
                 }
-                State::MakingFolder(checkpoint, making) => {
+                State::MakingFolder(checkpoint, making, pause) => {
                     job.outbox.answer(making)?;
-                    let folder = Some(job.config.checkpoint_path(checkpoint.id));
-                    State::Snapshotting(checkpoint.clone(), self.save(job, placement, folder))
+                    let path = |id| job.config.checkpoint_path(id);
+                    let folders = (Some(path(checkpoint.id)), checkpoint.parent.map(path));
+                    let saving = pause.save(job, folders, self.after_save == AfterSave::StayPaused);
+                    State::Snapshotting(checkpoint.clone(), saving)
                 }
                 State::Snapshotting(checkpoint, saving) => {
                     job.outbox.answers(saving)?;
@@ -189,7 +202,8 @@ impl Checkpoints {
                 }
                 State::Writing(asking) => {
                     let files = job.outbox.answers(asking)?.into_iter().collect::<Option<_>>();
-                    let UnfinishedCheckpoint { id, applied, decisions } = unfinished(job).clone();
+                    let UnfinishedCheckpoint { id, parent, applied, decisions } =
+                        unfinished(job).clone();
                     let Some(files) = files else {
                         self.state = ask_for_files(job, placement, id);
                         continue;
@@ -198,20 +212,25 @@ impl Checkpoints {
                     let contents = Box::new(Contents { model, applied, prior_steps, decisions });
                     State::Committing(job.outbox.store(StoreOp::CommitCheckpoint {
                         id,
+                        parent,
                         contents,
                         files,
                     }))
                 }
                 State::Committing(committing) => {
                     job.outbox.answer(committing)?;
-                    tracing::info!("completed checkpoint {}", unfinished(job).id);
+                    self.took = job.clock.real - self.began_at;
+                    self.due_at = self.began_at + interval(&job.config.settings, self.took);
+                    let UnfinishedCheckpoint { id, parent, .. } = unfinished(job);
+                    let parent = parent.map(tracing::field::display);
+                    tracing::info!(parent, took = ?self.took, "completed checkpoint {id}");
                     prune(job)
                 }
                 State::Pruning(pruning) => {
                     let (kept, before) =
                         (job.outbox.answer(pruning)?, job.progress.checkpoint_version);
                     job.journal.unfinished = None;
-                    publish(job, &kept);
+                    self.publish(job, &kept);
                     if job.progress.checkpoint_version > before {
                         // A new checkpoint resets the relaunch counts. A worker that is no member keeps
                         // its count, or one that can never join would be relaunched for ever.
@@ -226,51 +245,49 @@ impl Checkpoints {
         }
     }
 
-    /// What follows from the `position` of paused servers that should all have `steps`.
-    fn align(
+    /// What follows once the paused servers all have the `applied` steps, or can't be brought to any.
+    fn after_pause(
         &mut self,
         job: &mut Job,
         placement: &Placement,
-        steps: StepSet,
-        position: Position,
+        applied: Option<Applied>,
     ) -> State {
-        let (now, serial) = (job.clock.real, self.serial);
-        if !position.is_aligned() {
-            // A synchronous server catches up at once. An asynchronous one waits for the pushes that it
-            // lacks, which never come if their worker has died.
-            if now - self.paused_at <= ALIGN_TIMEOUT * (1 << self.failed_tries.min(MAX_DOUBLINGS)) {
-                let align = Call::Align { serial, steps: steps.clone() };
-                return State::Aligning(steps, job.outbox.call_all(&placement.primaries(), align));
-            }
+        let State::Pausing(pause, parent) = std::mem::replace(&mut self.state, State::Idle) else {
+            unreachable!("it is called in that state")
+        };
+        let Some(applied) = applied else {
             tracing::warn!("a push had reached only some servers, so the checkpoint is put off");
-            (self.failed_tries, self.due_at) = (self.failed_tries + 1, now + RETRY);
-            self.after_save = AfterSave::Resume;
-            return State::Skipping(self.save(job, placement, None));
-        }
+            (self.failed_tries, self.due_at) = (self.failed_tries + 1, job.clock.real + RETRY);
+            return State::Skipping(pause.resume(job));
+        };
         self.failed_tries = 0;
-        self.due_at = self.began_at + job.config.settings.checkpoint_interval.0;
-        let state = (position.least, job.journal.decisions.clone());
+        self.due_at = self.began_at + interval(&job.config.settings, self.took);
+        let state = (applied, job.journal.decisions.clone());
         if self.latest.as_ref() == Some(&state) {
-            return State::Skipping(self.save(job, placement, None));
+            let stay_paused = self.after_save == AfterSave::StayPaused;
+            return State::Skipping(pause.save(job, (None, None), stay_paused));
         }
-        let (applied, decisions) = state;
-        let id =
-            CheckpointId { version: applied.version(), generation: placement.generation, serial };
+        let ((applied, decisions), generation) = (state, placement.generation);
+        let id = CheckpointId { version: applied.version(), generation, serial: pause.serial };
         let making = job.outbox.store(StoreOp::BeginCheckpoint(id));
-        State::MakingFolder(UnfinishedCheckpoint { id, applied, decisions }, making)
+        State::MakingFolder(UnfinishedCheckpoint { id, parent, applied, decisions }, making, pause)
     }
 
-    fn save(
-        &self,
-        job: &mut Job,
-        placement: &Placement,
-        folder: Option<std::path::PathBuf>,
-    ) -> Pending<()> {
-        let stay_paused = self.after_save == AfterSave::StayPaused;
-        job.outbox.call_all(
-            &placement.primaries(),
-            Call::Save { serial: self.serial, folder, stay_paused },
-        )
+    fn publish(&mut self, job: &mut Job, complete: &[CheckpointId]) {
+        let listed = &complete[complete.len().saturating_sub(LISTED)..];
+        self.last_complete = complete.last().copied();
+        job.progress.checkpoints = listed.iter().map(|id| id.version).collect();
+        job.progress.checkpoint_version = self.last_complete.map(|id| id.version);
+    }
+}
+
+/// From the beginning of one checkpoint, which `took` so long, to that of the next.
+fn interval(settings: &Settings, took: Duration) -> Duration {
+    match settings.checkpoint_interval {
+        Some(given) => given.0,
+        // Frequent ones would fill the disk of a job that keeps them all.
+        None if settings.keep_checkpoint_max == 0 => LONGEST_INTERVAL,
+        None => (took * SPACING).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL),
     }
 }
 
@@ -288,10 +305,4 @@ fn prune(job: &mut Job) -> State {
     let best = best_version(job, &unfinished(job).decisions);
     let retention = Retention { latest: job.config.settings.keep_checkpoint_max, best };
     State::Pruning(job.outbox.store(StoreOp::Prune(retention)))
-}
-
-fn publish(job: &mut Job, complete: &[CheckpointId]) {
-    let listed = &complete[complete.len().saturating_sub(LISTED)..];
-    job.progress.checkpoints = listed.iter().map(|id| id.version).collect();
-    job.progress.checkpoint_version = complete.last().map(|id| id.version);
 }

@@ -1,10 +1,11 @@
-//! Leaves the present servers with nothing lost: to stop, to change their number, or because one has
-//! been told to end. They take a last checkpoint, and apply nothing after it.
+//! Leaves the present servers with nothing lost: to stop, because one has been told to end, or to change
+//! their number when they can't copy from each other. They take a last checkpoint, and apply nothing after it.
 
 use gradhive_core::{Error, Holder, Role};
 
-use super::checkpoints::{AfterSave, RETRY};
+use super::checkpoints::AfterSave;
 use super::job::Job;
+use super::pause::RETRY;
 use super::run::Run;
 use super::status::Activity;
 use crate::cluster::{Departure, Loss};
@@ -33,12 +34,25 @@ pub(super) enum Drained {
     NotYet,
 }
 
-/// Whether a server that holds a shard has been told to end, or another number of them is ready.
+/// Whether a shard's last copy is on a server that has been told to end, or another number of servers is
+/// ready and the model can't be moved to them.
 pub(super) fn must_leave_servers(job: &Job, run: &Run) -> bool {
-    let in_use =
-        run.holders.iter().filter(|(role, _)| matches!(role, Role::Server(_))).count() as u32;
     let (servers, wanted) = (&job.members.servers, job.members.wanted.servers);
-    servers.leaving().any(|id| id < in_use) || (wanted != in_use && servers.first(wanted).is_some())
+    let cannot_move = !run.is_live || run.mover.has_given_up();
+    !can_spare_leaving_servers(job, run)
+        || (cannot_move && wanted != run.layout.0.len() as u32 && servers.first(wanted).is_some())
+}
+
+fn can_spare_leaving_servers(job: &Job, run: &Run) -> bool {
+    let leaving = Vec::from_iter(job.members.servers.leaving().map(Role::Server));
+    leaving.is_empty() || run.placement().outlives(|role| leaving.contains(&role))
+}
+
+/// Lets the servers that have been told to end go at once, if the job has other copies of all they hold.
+pub(super) fn dismiss_spare_servers(job: &mut Job, run: &Run) {
+    if can_spare_leaving_servers(job, run) {
+        dismiss_leaving_servers(job, "holds nothing that the others lack");
+    }
 }
 
 impl Draining {
@@ -67,7 +81,7 @@ impl Draining {
             *self = Self::Journaling;
         }
         job.sync_journal()?;
-        dismiss_leaving_servers(job, run);
+        dismiss_leaving_servers(job, "has handed over its share");
         Ok(Drained::Released)
     }
 }
@@ -101,12 +115,15 @@ fn after_checkpoint(job: &mut Job, run: &mut Run) -> Option<Drained> {
     }
 }
 
-fn dismiss_leaving_servers(job: &mut Job, run: &Run) {
+fn dismiss_leaving_servers(job: &mut Job, why: &str) {
     for id in Vec::from_iter(job.members.servers.leaving()) {
-        let Some((role, instance)) = run.holders.get(id as usize) else { continue };
-        let cause = format!("{role} was asked to end, and has handed over its share");
-        job.members.lose(Loss::new(*role, Departure::Preempted, cause), job.clock.awake);
-        let server = Holder { role: *role, addr: instance.addr.clone() };
+        let (role, Some(instance)) = (Role::Server(id), job.members.servers.get(id).cloned())
+        else {
+            continue;
+        };
+        let cause = format!("{role} was asked to end, and {why}");
+        job.members.lose(Loss::new(role, Departure::Preempted, cause), job.clock.awake);
+        let server = Holder { role, addr: instance.addr };
         job.outbox.push(Action::Dismiss(server, instance.incarnation));
     }
 }

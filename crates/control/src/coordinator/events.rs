@@ -328,6 +328,8 @@ mod tests {
             };
             let loaded = LoadedModel {
                 instances: Vec::new(),
+                layout: Default::default(),
+                moved_in: Generation(0),
                 loaded_in: Generation(2),
                 digest: 0,
                 are_replicas: false,

@@ -144,7 +144,7 @@ impl Finishing {
 
             State::CountingRows(counting) => {
                 let Position { rows: table_rows, waiting_ids, .. } =
-                    Position::observed(job.outbox.answers(counting)?);
+                    Position::observed(job.outbox.answers(counting)?, run.placement());
                 let names = run.spec.tables.iter().map(|table| table.name.clone());
                 job.summary.table_rows = names.clone().zip(table_rows.iter().copied()).collect();
                 job.summary.table_waiting_ids =

@@ -9,6 +9,7 @@ use super::run::Run;
 use super::status::Activity;
 use super::watchdog::{ConnectTimer, no_worker};
 use crate::journal::Instance;
+use crate::layout::Layout;
 use crate::outbox::{Attempt, Halt, wait_until};
 
 /// For an earlier master's workers to find this one. They try several times a second.
@@ -37,21 +38,27 @@ impl Gathering {
         Self { timer: ConnectTimer::start(job), rejoin_until: job.now() + wait }
     }
 
-    pub(super) fn advance(&mut self, job: &mut Job) -> Attempt<Holders> {
-        if job.config.settings.is_allreduce() { self.workers(job) } else { self.servers(job) }
+    /// Gives the holders, and which of them are to have which shard.
+    pub(super) fn advance(&mut self, job: &mut Job) -> Attempt<(Holders, Layout)> {
+        match job.config.settings.is_allreduce() {
+            true => Ok((self.workers(job)?, Layout::default())),
+            false => self.servers(job),
+        }
     }
 
-    /// The servers that hold the model, if they all live, and else as many as are wanted.
-    fn servers(&mut self, job: &mut Job) -> Attempt<Holders> {
-        let earlier = earlier_holders(job);
-        let all_live = !earlier.is_empty() && earlier.iter().all(|own| job.members.has(own));
-        let count = if all_live { earlier.len() as u32 } else { job.members.wanted.servers };
-        if let Some(servers) = job.members.servers.first(count) {
-            job.members.servers_in_use = count;
-            return Ok((0..).map(Role::Server).zip(servers).collect());
-        }
+    /// The servers that hold the model, if every shard still has a copy, and else as many as are wanted.
+    fn servers(&mut self, job: &mut Job) -> Attempt<(Holders, Layout)> {
+        let layout = surviving_copies(job)
+            .unwrap_or_else(|| Layout::plain(job.members.wanted.servers as usize));
+        let (ids, servers) = (layout.servers(), &job.members.servers);
+        let Some(id) = ids.iter().find(|&&id| !servers.answers(id)) else {
+            let holders =
+                ids.iter().filter_map(|&id| Some((Role::Server(id), servers.get(id)?.clone())));
+            let holders = holders.collect();
+            job.members.servers_in_use = layout.0.len() as u32;
+            return Ok((holders, layout));
+        };
         wait_until(self.timer.has_run_out(job))?;
-        let id = (0..count).find(|&id| !job.members.servers.answers(id)).unwrap_or(0);
         let usual = format!(
             "check that gradhive-ps --ps-id {id} was started, its log, and its --master-addr"
         );
@@ -83,6 +90,12 @@ impl Gathering {
         wait_until(self.timer.has_run_out(job))?;
         Err(Halt::Failed(no_worker(job)))
     }
+}
+
+/// The copies on servers that are still part of the job, unless some shard has none.
+pub(super) fn surviving_copies(job: &Job) -> Option<Layout> {
+    let loaded = job.journal.loaded.as_ref()?;
+    loaded.layout.among(|id| job.members.servers.get(id) == loaded.instances.get(id as usize))
 }
 
 /// Those that the journal says hold the model.

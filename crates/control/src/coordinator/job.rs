@@ -70,6 +70,8 @@ pub(super) struct Job {
     pub summary: Summary,
     /// The first reason to end the job after a checkpoint.
     pub stop: Option<Error>,
+    /// How many times this master has paused servers.
+    pub pauses: u64,
     pub journal: Journal,
     /// The journal as it was last sent to the store, and the number of that request.
     last_write: (Journal, u64),
@@ -101,6 +103,7 @@ impl Job {
             progress,
             summary: Summary::default(),
             stop: None,
+            pauses: 0,
             last_write: (journal.clone(), 0),
             journal,
             config,

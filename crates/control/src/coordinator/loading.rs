@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use gradhive_core::{Applied, Error, Generation, Role, ServerId};
+use gradhive_core::{Applied, Error, Generation, Role, ServerId, ShardRange};
 use gradhive_model::spec::ShardConfig;
 use gradhive_model::warm_start::{Inheritance, Reshaping, list_mismatches};
 use gradhive_storage::{CheckpointId, Contents, Unusable};
@@ -19,20 +19,27 @@ pub(super) fn load_empty(
     start: &Applied,
     prior_steps: u64,
 ) -> Pending<()> {
-    let settings = &job.config.settings;
+    let whole = shard_config(job, run, start.clone(), prior_steps);
     job.outbox.call_each(&run.placement().primaries(), |_, shard| {
-        Call::Load(Box::new(ShardConfig {
-            server: ServerId(if let Role::Server(id) = shard.copies[0].role { id } else { 0 }),
-            range: shard.range.clone(),
-            spec: (*run.spec).clone(),
-            plan: run.data.plan,
-            seed: settings.seed,
-            sync_tolerance: (!settings.use_async).then_some(settings.sync_version_tolerance),
-            staleness_modulation: settings.lr_staleness_modulation,
-            start: start.clone(),
-            prior_steps,
-        }))
+        let server = ServerId(if let Role::Server(id) = shard.copies[0].role { id } else { 0 });
+        Call::Load(Box::new(ShardConfig { server, range: shard.range.clone(), ..whole.clone() }))
     })
+}
+
+/// That of a lone server, which has the whole model.
+pub(super) fn shard_config(job: &Job, run: &Run, start: Applied, prior_steps: u64) -> ShardConfig {
+    let settings = &job.config.settings;
+    ShardConfig {
+        server: ServerId(0),
+        range: ShardRange::whole(run.spec.dense_len()),
+        spec: (*run.spec).clone(),
+        plan: run.data.plan,
+        seed: settings.seed,
+        sync_tolerance: (!settings.use_async).then_some(settings.sync_version_tolerance),
+        staleness_modulation: settings.lr_staleness_modulation,
+        start,
+        prior_steps,
+    }
 }
 
 /// Has the primaries read a checkpoint into their empty shards.

@@ -4,7 +4,8 @@
 //! Starting ─▶ Gathering ─▶ Recovering ─▶ Locating ─▶ Training ⇄ AtCut ─▶ Finishing ─▶ Ended
 //!                 ▲                          └─────▶ Scoring (evaluate, predict) ────▶ Ended
 //!                 ├── a holder of the model is lost, in any later phase
-//!                 ├── Draining: scaling, or a server's notice. A stop goes from there to Ended
+//!                 ├── Switching: new copies of shards are ready, for a lost server or another size
+//!                 ├── Draining: the notice of a server with a shard's only copy. A stop goes from there to Ended
 //!                 └── Failing: an error that a loss turns out to explain. Otherwise it goes to Ended
 //! ```
 
@@ -15,15 +16,16 @@ use gradhive_core::{Error, ErrorKind, Result, Role};
 use super::Coordinator;
 use super::at_cut::{AfterCut, AtCut};
 use super::blame::MAX_ATTEMPTS;
-use super::draining::{Drained, Draining};
+use super::draining::{Drained, Draining, dismiss_spare_servers, must_leave_servers};
 use super::evaluation::Evaluating;
 use super::finishing::Finishing;
-use super::gathering::Gathering;
+use super::gathering::{Gathering, surviving_copies};
 use super::job::Job;
 use super::position::Position;
-use super::recovery::Recovering;
+use super::recovery::{Recovered, Recovering};
 use super::run::Run;
 use super::starting::Starting;
+use super::switching::{Switched, Switching};
 use super::training::Training;
 use crate::outbox::{Attempt, Halt, Pending, wait_until};
 use crate::requests::{Bulk, Call, Observation};
@@ -51,6 +53,8 @@ pub(super) enum Phase {
     Finishing(Finishing),
     /// All the work of a job that only scores a saved model.
     Scoring(Evaluating),
+    /// Pauses the job, to go on with the new copies that servers have made.
+    Switching(Switching),
     /// Takes a last checkpoint, in order to stop or to move to other servers.
     Draining(Draining),
     /// A task has killed too many workers. This finds out which rows it reads, and keeps the cause of
@@ -93,15 +97,22 @@ impl Phase {
     fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Self> {
         Ok(match self {
             Self::Gathering(gathering) => {
-                run.holders = gathering.advance(job)?;
+                (run.holders, run.layout) = gathering.advance(job)?;
                 Self::Recovering(Recovering::begin(job))
             }
-            Self::Recovering(recovering) => {
-                recovering.advance(job, run)?;
-                Self::working(job, run)
-            }
+            Self::Recovering(recovering) => match recovering.advance(job, run)? {
+                Recovered::Loaded if run.is_live && job.config.settings.ps_replicas > 1 => {
+                    Self::Switching(Switching::AwaitingCopies)
+                }
+                Recovered::Loaded | Recovered::Adopted => Self::working(job, run),
+                Recovered::NotWithThese => Self::gathering(job, run),
+            },
+            Self::Switching(switching) => match switching.advance(job, run)? {
+                Switched::Moved => Self::gathering(job, run),
+                Switched::NotYet => Self::working(job, run),
+            },
             Self::Locating(observing) => {
-                let position = Position::observed(job.outbox.answers(observing)?);
+                let position = Position::observed(job.outbox.answers(observing)?, run.placement());
                 Self::from_position(job, run, position)
             }
             Self::Training(training) => {
@@ -146,6 +157,21 @@ impl Phase {
         })
     }
 
+    /// Whether the model is in use, and the phase may be left for any reason.
+    fn is_working(&self) -> bool {
+        match self {
+            Self::Switching(switching) => !switching.has_begun(),
+            _ => matches!(
+                self,
+                Self::Locating(_)
+                    | Self::Training(_)
+                    | Self::AtCut(_)
+                    | Self::Finishing(_)
+                    | Self::Scoring(_)
+            ),
+        }
+    }
+
     /// A phase to go to at once, whatever this one is in the middle of.
     fn interruption(&self, job: &mut Job, run: &mut Run) -> Option<Self> {
         if matches!(self, Self::Starting(_) | Self::Gathering(_) | Self::Ended(_)) {
@@ -154,6 +180,9 @@ impl Phase {
         // The export is stored whatever happens now, so the job must not end as if it weren't.
         if matches!(self, Self::Finishing(finishing) if finishing.is_publishing()) {
             return None;
+        }
+        if self.is_working() && job.stop.is_none() {
+            dismiss_spare_servers(job, run);
         }
         if !run.holders.iter().all(|(role, instance)| job.members.instance(*role) == Some(instance))
         {
@@ -165,18 +194,21 @@ impl Phase {
             }
             return Some(Self::gathering(job, run));
         }
-        let is_working = matches!(
-            self,
-            Self::Locating(_)
-                | Self::Training(_)
-                | Self::AtCut(_)
-                | Self::Finishing(_)
-                | Self::Scoring(_)
-        );
-        if !is_working || run.drain_after.is_some_and(|at| job.now() < at) {
+        if !self.is_working() {
+            return None;
+        }
+        if run.is_live && !matches!(self, Self::Finishing(_)) {
+            super::mover::advance(job, run);
+        }
+        if run.drain_after.is_some_and(|at| job.now() < at) {
             None
-        } else if job.stop.is_some() || super::draining::must_leave_servers(job, run) {
+        } else if job.stop.is_some() || must_leave_servers(job, run) {
             Some(Self::Draining(Draining::begin(job)))
+        } else if matches!(self, Self::Training(_))
+            && run.mover.is_ready(job)
+            && run.checkpoints.is_idle()
+        {
+            Some(Self::Switching(Switching::AwaitingCopies))
         } else {
             // A new worker of an all-reduce job copies the model from the others, with no checkpoint.
             (job.members.replicas().count() > run.holders.len()).then(|| Self::gathering(job, run))
@@ -268,11 +300,12 @@ impl Coordinator {
             return None;
         }
         let may_hold_steps = job.journal.loaded.as_ref().is_some_and(|loaded| {
-            let mut alive = loaded.instances.iter().map(|instance| job.members.has(instance));
             match loaded.are_replicas {
                 // An earlier master's workers may have yet to join this one.
-                true => !job.progress.started || alive.any(|is_alive| is_alive),
-                false => alive.all(|is_alive| is_alive),
+                true => {
+                    !job.progress.started || loaded.instances.iter().any(|own| job.members.has(own))
+                }
+                false => surviving_copies(job).is_some(),
             }
         });
         let wait = job.config.silence_timeout.0.min(ADOPTION_WAIT);

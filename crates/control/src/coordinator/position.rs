@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gradhive_core::{Applied, StepSet};
+use gradhive_core::{Applied, Placement, StepSet};
 
 use crate::requests::Observation;
 
@@ -35,10 +35,14 @@ impl Position {
         Self { least, anywhere, each, ..Self::default() }
     }
 
-    pub(super) fn observed(all: Vec<Observation>) -> Self {
+    /// From the answer of each copy in `placement`.
+    pub(super) fn observed(all: Vec<Observation>, placement: &Placement) -> Self {
+        // They come first, and have each row once.
+        let primaries = &all[..placement.shards.len()];
         let is_held = |lane: &u32| all.iter().all(|own| own.held_lanes.contains(lane));
-        let rows = |table: usize| all.iter().filter_map(|own| own.rows.get(table)).sum();
-        let waiting = |table: usize| all.iter().filter_map(|own| own.waiting_ids.get(table)).sum();
+        let rows = |table: usize| primaries.iter().filter_map(|own| own.rows.get(table)).sum();
+        let waiting =
+            |table: usize| primaries.iter().filter_map(|own| own.waiting_ids.get(table)).sum();
         Self {
             held_lanes: all[0].held_lanes.iter().copied().filter(is_held).collect(),
             rows: (0..all[0].rows.len()).map(rows).collect(),

@@ -1,6 +1,6 @@
 //! Gets the job's model into the memory of the processes that were gathered.
 //!
-//! This one path serves the start, a resume, a lost server, a lost master and a change of size. It
+//! This one path serves the start, a resume, a lost server, a lost master and the end of a move. It
 //! begins a new *generation*, which makes the holders refuse every call of the old one. If every shard
 //! still has a copy in memory, the holders are *adopted* as they stand, and only minibatches in flight
 //! are redone. Otherwise the model is [reloaded](super::reload) from a checkpoint.
@@ -13,6 +13,7 @@ use gradhive_model::warm_start::Inheritance;
 
 use super::blame::MAX_ATTEMPTS;
 use super::checkpoints::AfterSave;
+use super::gathering::surviving_copies;
 use super::job::Job;
 use super::loading::{Filling, load_empty};
 use super::position::Position;
@@ -21,6 +22,7 @@ use super::run::Run;
 use super::status::Activity;
 use crate::cluster::Departure;
 use crate::journal::{LoadedModel, digest};
+use crate::layout::Layout;
 use crate::outbox::{Attempt, Pending, wait_until};
 use crate::requests::{Call, Holding, Observation, Rewound, Source, StoreOp};
 
@@ -39,7 +41,7 @@ enum State {
     /// lost with its writer, the journal must say so first.
     Choosing,
     Reloading(Reloading),
-    /// Only for shards with several copies. A reload gave workers a placement with just the primaries, so
+    /// Only in an all-reduce job. A reload gave workers a placement with just the primaries, so
     /// the full one needs another generation.
     ClaimingAgain(Pending<Generation>),
     AdoptingAgain(Pending<Holding>),
@@ -57,6 +59,15 @@ enum State {
     OpeningModel(Pending<Arc<Source>>),
     Emptying(Arc<Source>, Pending<()>),
     Filling(Filling),
+}
+
+/// How a recovery ended.
+pub(super) enum Recovered {
+    Adopted,
+    /// Each shard has only its primary so far.
+    Loaded,
+    /// The servers were gathered for copies that they turn out not to have, and a load needs others.
+    NotWithThese,
 }
 
 /// What the holders had in memory when they were adopted.
@@ -86,13 +97,16 @@ impl Recovering {
         Self { state, found: Found::default() }
     }
 
-    pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<()> {
+    pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Recovered> {
         while let Some(next) = self.next_step(job, run)? {
             self.state = next;
         }
+        if let State::Choosing = self.state {
+            return Ok(Recovered::NotWithThese);
+        }
         job.members.serve(run.placement().clone());
         job.progress.started = true;
-        Ok(())
+        Ok(if self.found.is_adopted { Recovered::Adopted } else { Recovered::Loaded })
     }
 
     /// `None` once recovery is complete.
@@ -102,7 +116,13 @@ impl Recovering {
             State::ClaimingGeneration(claiming) => {
                 run.place(job.outbox.answer(claiming)?);
                 match job.config.model_to_score() {
-                    None => State::Adopting(job.outbox.call_all(run.placement(), Call::Adopt)),
+                    None => {
+                        let earlier = job.journal.loaded.as_ref().map(|loaded| &loaded.layout);
+                        if earlier.is_some_and(|own| !own.primaries().eq(run.layout.primaries())) {
+                            lose_checkpoint(job, run);
+                        }
+                        State::Adopting(run.adopt(job))
+                    }
                     Some(path) => {
                         let open = StoreOp::OpenSource { path: path.to_owned(), to_train: false };
                         State::OpeningModel(job.outbox.store(open))
@@ -120,6 +140,11 @@ impl Recovering {
                     return Ok(Some(regroup(job, run, found)));
                 }
                 job.journal.loaded = None;
+                if !run.placement().is_on_workers()
+                    && run.layout != Layout::plain(run.holders.len())
+                {
+                    return Ok(None);
+                }
                 State::Reloading(Reloading::begin(job))
             }
             State::Reloading(reloading) => {
@@ -132,7 +157,7 @@ impl Recovering {
             }
             State::ClaimingAgain(claiming) => {
                 run.place(job.outbox.answer(claiming)?);
-                State::AdoptingAgain(job.outbox.call_all(run.placement(), Call::Adopt))
+                State::AdoptingAgain(run.adopt(job))
             }
             State::AdoptingAgain(adopting) => {
                 job.outbox.answers(adopting)?;
@@ -148,7 +173,7 @@ impl Recovering {
                 State::Observing(job.outbox.call_all(run.placement(), observe))
             }
             State::Observing(observing) => {
-                let position = Position::observed(job.outbox.answers(observing)?);
+                let position = Position::observed(job.outbox.answers(observing)?, run.placement());
                 if run.placement().is_on_workers() {
                     account_for_lost_copies(job, run, found, &position)?;
                 }
@@ -205,7 +230,9 @@ fn model_digest(job: &Job, run: &Run) -> u64 {
 /// shard its primary.
 fn find_model(job: &mut Job, run: &mut Run, holdings: Vec<Holding>) -> Found {
     let (earlier, digest) = (job.journal.loaded.as_ref(), model_digest(job, run));
-    let was_loaded = |own: &Holding| earlier.is_some_and(|all| all.loaded_in == own.loaded_in);
+    let was_loaded = |own: &Holding| {
+        earlier.is_some_and(|all| (all.loaded_in, all.moved_in) == (own.loaded_in, own.moved_in))
+    };
     let reached = holdings.iter().filter(|own| was_loaded(own)).map(|own| own.version).max();
     let furthest = holdings.iter().max_by_key(|own| own.version);
     let held_lanes = furthest.map(|own| own.held_lanes.clone()).unwrap_or_default();
@@ -220,11 +247,15 @@ fn find_model(job: &mut Job, run: &mut Run, holdings: Vec<Holding>) -> Found {
         ranked.sort_by_key(|(version, (_, own))| (Reverse(*version), Some(own) != members.first()));
         ranked[0].0.is_some()
     } else {
-        // In the same order too, since `--ps-addrs` may now list them in another.
-        ranked.iter().map(|(_, (_, own))| own).eq(members)
+        // One that was lost may have come back since they were gathered.
+        let gathered = run.layout.servers();
+        let survivors =
+            surviving_copies(job).and_then(|all| all.among(|id| gathered.contains(&id)));
+        survivors.as_ref() == Some(&run.layout)
             && ranked.iter().all(|(version, _)| version.is_some())
     };
-    let keeps_primary = is_adopted && Some(&ranked[0].1.1) == members.first();
+    let has_other_primary =
+        run.placement().is_on_workers() && Some(&ranked[0].1.1) != members.first();
     let versions;
     (versions, run.holders) = ranked.into_iter().unzip();
     run.place(run.placement().generation);
@@ -237,10 +268,17 @@ fn find_model(job: &mut Job, run: &mut Run, holdings: Vec<Holding>) -> Found {
         held_lanes,
         loaded_in: earlier.map_or(0, |all| all.loaded_in.0),
     };
-    if !keeps_primary && job.journal.unfinished.take().is_some() {
-        run.checkpoints.note_lost(job);
+    if !is_adopted || has_other_primary {
+        lose_checkpoint(job, run);
     }
     found
+}
+
+/// Gives up any checkpoint that is being written, since one of its writers is no longer a primary.
+fn lose_checkpoint(job: &mut Job, run: &mut Run) {
+    if job.journal.unfinished.take().is_some() {
+        run.checkpoints.note_lost(job);
+    }
 }
 
 /// Has workers that hold copies form a group, in which any that is behind first copies the primary.
@@ -257,8 +295,15 @@ fn regroup(job: &mut Job, run: &Run, found: &Found) -> State {
 }
 
 fn record_holders(job: &mut Job, run: &Run, found: &Found) -> State {
+    let (instances, moved_in) = match job.journal.loaded.take().filter(|own| !own.are_replicas) {
+        // A lost server keeps its place in the list, but none in the layout.
+        Some(earlier) => (earlier.instances, earlier.moved_in),
+        None => (run.holders.iter().map(|(_, instance)| instance.clone()).collect(), Generation(0)),
+    };
     job.journal.loaded = Some(LoadedModel {
-        instances: run.holders.iter().map(|(_, instance)| instance.clone()).collect(),
+        instances,
+        layout: run.layout.clone(),
+        moved_in,
         loaded_in: Generation(found.loaded_in),
         digest: model_digest(job, run),
         are_replicas: run.placement().is_on_workers(),
@@ -305,7 +350,20 @@ fn report(job: &mut Job, run: &mut Run, found: &Found) -> Result<(), Error> {
         _ if is_least => format!("at least {} will be redone", count(redone, "step")),
         _ => format!("{} will be redone", count(redone, "step")),
     };
+    let (has_moved, copies) = (std::mem::take(&mut run.has_moved), job.config.settings.ps_replicas);
+    let is_short = run.layout.0.iter().any(|own| own.len() < copies as usize);
     let news = match (found.is_adopted, is_first) {
+        (true, false) if is_short => {
+            Some(format!("going on from step {version} with the other copies: no step is redone"))
+        }
+        (true, _) if has_moved => {
+            let what = match copies {
+                1 => "the model is now".to_owned(),
+                _ => format!("each shard now has {copies} copies,"),
+            };
+            let cost = if version > 0 { ": no step is redone" } else { "" };
+            Some(format!("{what} on {holders}{cost}"))
+        }
         (true, _) if on_workers => Some(format!(
             "going on from step {version} with {holders}: at most that step is redone"
         )),

@@ -12,7 +12,7 @@ use super::run::Run;
 use super::warm_start;
 use crate::cluster::Policy;
 use crate::outbox::{Attempt, Halt, Pending};
-use crate::requests::{Call, Holding, Source, StoreOp};
+use crate::requests::{Holding, Source, StoreOp};
 
 #[derive(Debug)]
 pub(super) struct Reloading {
@@ -103,10 +103,7 @@ impl Reloading {
             }
             State::ClaimingGeneration(reshapings, claiming) => {
                 run.place(job.outbox.answer(claiming)?);
-                State::Adopting(
-                    std::mem::take(reshapings),
-                    job.outbox.call_all(run.placement(), Call::Adopt),
-                )
+                State::Adopting(std::mem::take(reshapings), run.adopt(job))
             }
             State::Adopting(reshapings, adopting) => {
                 job.outbox.answers(adopting)?;

@@ -14,10 +14,12 @@ use super::findings::Findings;
 use super::job::Job;
 use super::judge::Judge;
 use super::meter::Meter;
+use super::mover::Mover;
 use super::position::Position;
 use crate::journal::Instance;
-use crate::outbox::{Attempt, Halt, wait_until};
-use crate::requests::DataInfo;
+use crate::layout::Layout;
+use crate::outbox::{Attempt, Halt, Pending, wait_until};
+use crate::requests::{Call, DataInfo, Holding};
 
 /// The job's model, and what follows from it and the data.
 #[derive(Debug)]
@@ -28,9 +30,14 @@ pub(super) struct Run {
     pub meter: Meter,
     pub findings: Findings,
     pub checkpoints: Checkpoints,
+    pub mover: Mover,
+    /// A move has ended, and the user has yet to be told.
+    pub has_moved: bool,
     blame: Blame,
-    /// The processes that hold the model, or are being given it, in the order of the placement.
+    /// The processes that hold the model, or are being given it. Workers are in the order of their ranks.
     pub holders: Vec<(Role, Instance)>,
+    /// Which of them has which shard. Empty in an all-reduce job.
+    pub layout: Layout,
     /// Absent before the first recovery has claimed a generation.
     placement: Option<Placement>,
     /// Whether the holders have the job's present model, and so are worth a checkpoint.
@@ -66,7 +73,10 @@ impl Run {
             judge: Judge::new(&job.config.settings, &spec, &data.schema)?,
             meter: Meter::new(job.clock.real),
             findings: Findings::default(),
-            checkpoints: Checkpoints::new(job.clock.real),
+            checkpoints: Checkpoints::new(!spec.tables.is_empty(), job.clock.real),
+            mover: Mover::default(),
+            has_moved: false,
+            layout: Layout::default(),
             blame: Blame::default(),
             holders: Vec::new(),
             placement: None,
@@ -83,23 +93,41 @@ impl Run {
         self.placement.as_ref().expect("recovery places the model before anything uses it")
     }
 
-    /// Divides the model among the holders, under a new `generation`. Servers each get a shard of it,
-    /// and the workers of an all-reduce job each get a copy.
+    /// Divides the model among the holders, under a new `generation`. Servers get the shards that the layout
+    /// gives them, and the workers of an all-reduce job each get a copy.
     pub(super) fn place(&mut self, generation: Generation) {
         let holder =
             |(role, own): &(Role, Instance)| Holder { role: *role, addr: own.addr.clone() };
-        let (holders, dense_len) =
-            (Vec::from_iter(self.holders.iter().map(holder)), self.spec.dense_len());
-        self.placement = Some(match holders[0].role {
-            Role::Worker(_) => Placement::replicated(generation, dense_len, holders),
-            _ => Placement::sharded(generation, dense_len, holders),
+        let server = |id| {
+            let found = self.holders.iter().find(|(role, _)| *role == Role::Server(id));
+            &found.expect("the layout is of the holders").1
+        };
+        self.placement = Some(match self.holders[0].0 {
+            Role::Worker(_) => {
+                let copies = self.holders.iter().map(holder).collect();
+                Placement::new(generation, self.spec.dense_len(), vec![copies])
+            }
+            _ => place_on_servers(generation, &self.spec, &self.layout, server),
         });
+    }
+
+    /// Moves every holder to the placement's generation. They answer in the order of [`Self::holders`].
+    pub(super) fn adopt(&self, job: &mut Job) -> Pending<Holding> {
+        let adopt = Call::Adopt {
+            moved_in: job.journal.loaded.as_ref().map_or(Generation(0), |loaded| loaded.moved_in),
+            keeps_checkpoint: job.journal.unfinished.is_some(),
+        };
+        let holder =
+            |(role, own): &(Role, Instance)| Holder { role: *role, addr: own.addr.clone() };
+        let holders = Vec::from_iter(self.holders.iter().map(holder));
+        job.outbox.call_holders(self.placement().generation, &holders, adopt)
     }
 
     /// Has the workers drop their work, and leaves the holders alone until the next recovery.
     pub(super) fn suspend(&mut self, job: &mut Job) {
         self.is_live = false;
         self.checkpoints.interrupt();
+        self.mover.interrupt();
         job.members.suspend(job.clock.awake);
     }
 
@@ -167,6 +195,18 @@ impl Run {
             job.journal.startup_s.get_or_insert(elapsed_s);
         }
     }
+}
+
+/// The placement of a `layout`, in which each id stands for that `server`.
+pub(super) fn place_on_servers<'a>(
+    generation: Generation,
+    spec: &ModelSpec,
+    layout: &Layout,
+    server: impl Fn(u32) -> &'a Instance,
+) -> Placement {
+    let holder = |&id: &u32| Holder { role: Role::Server(id), addr: server(id).addr.clone() };
+    let copies = layout.0.iter().map(|ids| ids.iter().map(holder).collect()).collect();
+    Placement::new(generation, spec.dense_len(), copies)
 }
 
 /// The version that would be exported in place of the last, going by `decisions`.

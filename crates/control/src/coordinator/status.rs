@@ -7,6 +7,7 @@ use gradhive_storage::{Evaluation, Summary};
 
 use super::Coordinator;
 use super::run::best_version;
+use crate::layout::Layout;
 use crate::wording;
 
 /// What a job is doing.
@@ -84,7 +85,7 @@ impl Coordinator {
             return None;
         }
         let is_away = |&id: &u32| !members.servers.answers(id) || is_silent(Role::Server(id));
-        if let Some(id) = (0..members.servers_in_use).find(is_away) {
+        if let Some(id) = self.awaited_servers().find(is_away) {
             return Some(format!("ps {id} isn't answering"));
         }
         let (silent, heard): (Vec<_>, Vec<_>) =
@@ -156,6 +157,7 @@ impl Coordinator {
         let roles = BTreeSet::from_iter(roles);
         let has_spares = activity == Activity::Training
             && wording::spares(settings, self.working_workers()).is_some();
+        let holding = BTreeSet::from_iter(self.awaited_servers());
         let word = |role: Role| match role {
             Role::Worker(id) if lost.contains(&role) && !members.scheduler.has(WorkerId(id)) => {
                 "lost"
@@ -165,7 +167,7 @@ impl Coordinator {
             Role::Server(id) if members.servers.get(id).is_some() => match () {
                 () if !members.servers.answers(id) => "silent",
                 () if members.servers.leaving().any(|other| other == id) => "leaving",
-                () if self.is_loading() || id >= members.servers_in_use => "loading",
+                () if self.is_loading() || !holding.contains(&id) => "loading",
                 () => "serving",
             },
             Role::Worker(id) if members.scheduler.has(WorkerId(id)) => {
@@ -191,6 +193,37 @@ impl Coordinator {
         self.job.members.servers_in_use
     }
 
+    /// The servers that no step can be taken without.
+    fn awaited_servers(&self) -> impl Iterator<Item = u32> {
+        let members = &self.job.members;
+        let layout =
+            self.run.as_ref().filter(|_| members.serving().is_some()).map(|run| &run.layout);
+        layout.map_or_else(|| (0..members.servers_in_use).collect(), Layout::servers).into_iter()
+    }
+
+    /// How many copies each shard on servers has, or none while they are being loaded, and how many it should have.
+    pub fn shard_copies(&self) -> (Vec<u32>, u32) {
+        let shards = self.run.iter().filter(|run| run.is_live).flat_map(|run| &run.layout.0);
+        (shards.map(|own| own.len() as u32).collect(), self.job.config.settings.ps_replicas)
+    }
+
+    /// Which shards are short of a copy, in words.
+    fn shortage(&self) -> Option<String> {
+        let (copies, wanted) = self.shard_copies();
+        let short = (0..).zip(copies).filter(|&(_, own)| own < wanted);
+        let short = Vec::from_iter(short.map(|(shard, _): (u32, _)| shard.to_string()));
+        let shards = match short.len() {
+            0 => return None,
+            1 => format!("shard {} is", short[0]),
+            _ => format!("shards {} are", short.join(", ")),
+        };
+        let servers = &self.job.members.servers;
+        Some(match (0..self.servers_in_use()).find(|&id| !servers.answers(id)) {
+            Some(id) => format!("{shards} short of a copy until ps {id} is back"),
+            None => format!("{shards} short of a copy, which is being made"),
+        })
+    }
+
     /// What the job is waiting for, or doing out of the ordinary, in words.
     pub fn notes(&self) -> Vec<String> {
         const MOST_HINDRANCES: usize = 10;
@@ -199,11 +232,17 @@ impl Coordinator {
         let spares = wording::spares(&self.job.config.settings, self.working_workers());
         let scaling = (in_use != 0 && wanted != in_use)
             .then(|| format!("moving from {} to {wanted}", gradhive_core::count(in_use, "server")));
-        let silent = (0..in_use).filter(|&id| !members.servers.answers(id));
+        let silent = self.awaited_servers().filter(|&id| !members.servers.answers(id));
         let silent = silent.map(|id| format!("ps {id} isn't answering, and the job waits for it"));
         let launched = self.job.reconciler.launched().values();
         let hindrances = launched.filter_map(|own| own.hindrance.clone()).take(MOST_HINDRANCES);
-        spares.into_iter().chain(scaling).chain(silent).chain(hindrances).collect()
+        spares
+            .into_iter()
+            .chain(scaling)
+            .chain(self.shortage())
+            .chain(silent)
+            .chain(hindrances)
+            .collect()
     }
 
     /// The job's summary as it stands, but for how it ended and how long it took.

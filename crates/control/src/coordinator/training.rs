@@ -61,14 +61,15 @@ impl Training {
                 State::Watching(deaths, _)
                     if deaths.is_empty() && !job.open_losses.workers.is_empty() => {}
                 State::Watching(deaths, watching) => {
-                    let position = Position::observed(job.outbox.answers(watching)?);
+                    let position =
+                        Position::observed(job.outbox.answers(watching)?, run.placement());
                     run.observe(job, &position);
                     run.assign_blame(job, std::mem::take(deaths), Some(&position))?;
                     self.reports.note(job, run, &position, position.least.version() == self.cut);
                     if position.floor() >= self.cut {
                         return Ok(position);
                     }
-                    if run.checkpoints.is_due(job) {
+                    if run.checkpoints.is_due(job) && !run.mover.has_converged(job) {
                         let placement = run.placement().clone();
                         run.checkpoints.begin(job, &placement, AfterSave::Resume);
                     }

@@ -64,6 +64,16 @@ impl Settings {
             !self.is_allreduce() && self.num_ps_pods == 0,
             "--num-ps-pods is 0; it must be at least 1, unless --distribution-strategy is allreduce",
         )?;
+        refuse_if(
+            self.is_allreduce() && self.ps_replicas > 1,
+            "--ps-replicas needs servers, and with allreduce every worker has a copy already; drop it",
+        )?;
+        if self.ps_replicas > self.num_ps_pods.max(1) {
+            return Err(Error::input(format!(
+                "--ps-replicas is {0}, but --num-ps-pods is {1}, and each copy of a shard needs a server of its own; give at least {0} servers, or fewer replicas",
+                self.ps_replicas, self.num_ps_pods
+            )));
+        }
         let wide = |value: u32| Some(u64::from(value));
         for (flag, value, least, most) in [
             ("seed", Some(self.seed), 0, ANY),
@@ -77,6 +87,8 @@ impl Settings {
             ("num-workers", wide(self.num_workers), 1, 4096),
             ("min-workers", wide(self.min_workers), 1, self.num_workers.into()),
             ("num-ps-pods", wide(self.num_ps_pods), 0, MAX_SERVERS),
+            ("ps-replicas", wide(self.ps_replicas), 1, MAX_SERVERS),
+            ("checkpoint-increments", wide(self.checkpoint_increments), 0, 256),
             ("grads-to-wait", self.grads_to_wait.and_then(wide), 1, 4096),
             ("sync-version-tolerance", wide(self.sync_version_tolerance), 0, 1024),
             ("get-model-steps", wide(self.get_model_steps), 1, u32::MAX.into()),

@@ -7,7 +7,7 @@ use super::keys::KEYS;
 
 /// Settings that don't change what is learnt, and so may differ when a job is resumed. Nor do
 /// those of Kubernetes and of monitoring.
-const FREE: [&str; 19] = [
+const FREE: [&str; 21] = [
     "job_dir",
     "job_name",
     "timeout",
@@ -22,11 +22,13 @@ const FREE: [&str; 19] = [
     "num_workers",
     "min_workers",
     "num_ps_pods",
+    "ps_replicas",
     "launcher",
     "max_relaunches",
     "distribution_strategy",
     "checkpoint_steps",
     "checkpoint_interval",
+    "checkpoint_increments",
     "keep_checkpoint_max",
 ];
 

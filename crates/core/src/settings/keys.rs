@@ -228,6 +228,8 @@ settings! {
         min_workers: u32 = 1, flag(u32, value_name = "N");
         /// Server processes [default: 1, or 0 with allreduce]
         num_ps_pods: u32 = 1, flag(u32, value_name = "N");
+        /// Copies of each shard, on different servers. With 2 or more, a lost server costs no steps [default: 1]
+        ps_replicas: u32 = 1, flag(u32, value_name = "N");
         /// How gradients are exchanged: through servers, or for a model with no tables, among the workers [default: parameter-server]
         distribution_strategy: Strategy, flag(Strategy, value_name = "NAME");
         /// Who starts the servers and workers [default: local; none for gradhive-master]
@@ -290,11 +292,13 @@ settings! {
         get_model_steps: u32 = 1, flag(u32, value_name = "N");
     }
     "Checkpoints" {
-        /// Checkpoint this often, as well as after each epoch [default: 5m]
-        checkpoint_interval: Span = Span(Duration::from_secs(300)), flag(Span, value_name = "TIME");
+        /// Checkpoint this often, as well as after each epoch [default: as often as 2% of the time allows, from 10s to 5m]
+        checkpoint_interval: Option<Span>, flag(Span, value_name = "TIME");
         /// Also checkpoint every N steps
         checkpoint_steps: Option<u64>, flag(u64, value_name = "N");
-        /// Keep this many of the latest checkpoints, and the best; 0 keeps all [default: 3]
+        /// Let up to N checkpoints in a row hold only the rows that changed; 0 writes each one whole [default: 32]
+        checkpoint_increments: u32 = 32, flag(u32, value_name = "N");
+        /// Keep this many of the latest checkpoints, the best, and any that they build on; 0 keeps all [default: 3]
         keep_checkpoint_max: u32 = 3, flag(u32, value_name = "N");
         /// Start from the weights of this job folder, checkpoint or export
         checkpoint_dir_for_init: Option<PathBuf>, flag(PathBuf, value_name = "DIR");

@@ -81,6 +81,16 @@ fn fill(snapshot: &mut MetricsSnapshot, master: &Master) {
     ] {
         snapshot.put(name, help, value);
     }
+    for (shard, &copies) in progress.shard_copies.iter().enumerate() {
+        let (shard, missing) = (shard.to_string(), progress.wanted_copies.saturating_sub(copies));
+        let help = "The copies that a shard lacks of --ps-replicas.";
+        snapshot.put_with(
+            "gradhive_shard_missing_copies",
+            help,
+            &[("shard", &shard)],
+            missing.into(),
+        );
+    }
     for (metric, &value) in &evaluation.unwrap_or_default().metrics {
         snapshot.put_with(
             "gradhive_validation",

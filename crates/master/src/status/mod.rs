@@ -38,7 +38,7 @@ pub(crate) fn progress(master: &Master) -> ProgressResponse {
 
 /// The job's progress without its processes and notes.
 fn figures(coordinator: &Coordinator) -> ProgressResponse {
-    let own = coordinator.progress();
+    let (own, (shard_copies, wanted_copies)) = (coordinator.progress(), coordinator.shard_copies());
     let (phase, activity) = match own.activity {
         Activity::ReadingData => (Phase::ReadingData, "reading the data"),
         Activity::WaitingForWorkers => (Phase::WaitingForWorkers, "waiting for workers"),
@@ -65,6 +65,8 @@ fn figures(coordinator: &Coordinator) -> ProgressResponse {
         ending: coordinator.is_ending(),
         checkpoint_version: own.checkpoint_version,
         recoveries: coordinator.journal().recoveries.len() as u64,
+        shard_copies,
+        wanted_copies,
         processes: Vec::new(),
         notes: Vec::new(),
     }

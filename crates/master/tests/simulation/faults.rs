@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use gradhive_control::Event;
+use gradhive_control::{Coordinator, Event};
 use gradhive_core::{Error, Role};
 
-use crate::network::{MASTER, Pid};
+use crate::network::{MASTER, Pid, pid_of};
 use crate::scenario::{JOB_DIR, SILENCE, pick};
-use crate::world::World;
+use crate::world::{LOST_DURING_REFILL, World};
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -36,6 +36,9 @@ impl World {
 
     pub fn inject_fault(&mut self) {
         use Fault::*;
+        if self.scenario.loses_only_spares {
+            return self.lose_a_spare_server();
+        }
         let common = [Kill, Terminate, Freeze, KillMaster, FreezeMaster, Scale];
         let rare = [Kill, Stop, PowerCut, BreakLink, FailStore, SlowStore, DamageCheckpoint];
         let fault = pick(&mut self.net.rng, &[&common[..], &common, &rare].concat());
@@ -45,6 +48,13 @@ impl World {
         let (now, until) = (self.net.now, self.net.now + length);
         self.trace(|| format!("FAULT {fault:?} ({victim:?}, {length:?})"));
         self.deaths += u32::from(matches!(fault, Kill | Freeze | Terminate | Scale));
+        let is_server =
+            victim.is_some_and(|pid| matches!(self.processes[&pid].role, Role::Server(_)));
+        let is_filling =
+            |own: &Coordinator| own.notes().iter().any(|note| note.contains("being made"));
+        if matches!(fault, Kill) && is_server && self.coordinator().is_some_and(is_filling) {
+            self.note(LOST_DURING_REFILL);
+        }
         match (fault, victim) {
             (Kill, Some(pid)) => self.remove(pid, false),
             (Terminate, Some(pid)) => self.terminate(pid),
@@ -68,8 +78,9 @@ impl World {
             }
             (Scale, _) => {
                 self.scenario.workers = pick(&mut self.net.rng, &[1, 2, 3, 4]);
-                self.scenario.servers =
-                    pick(&mut self.net.rng, &[1, 2, 3]) * u32::from(self.scenario.servers > 0);
+                self.scenario.servers = pick(&mut self.net.rng, &[1, 2, 3, 4])
+                    .max(self.scenario.replicas)
+                    * u32::from(self.scenario.servers > 0);
                 let (workers, servers) = (Some(self.scenario.workers), Some(self.scenario.servers));
                 self.tell_master(Event::Scale {
                     workers,
@@ -88,8 +99,26 @@ impl World {
             }
             (SlowStore, _) => self.net.slow_store_until = now + 2 * length,
             // A job that exports its best model can't do without that checkpoint.
-            (DamageCheckpoint, _) if self.scenario.exports_last => self.damage_latest_checkpoint(),
+            (DamageCheckpoint, _) if self.scenario.exports_last => self.damage_a_checkpoint(),
             (DamageCheckpoint, _) => {}
+        }
+    }
+
+    fn coordinator(&self) -> Option<&Coordinator> {
+        Some(&self.processes.get(&self.master)?.master.as_ref()?.coordinator)
+    }
+
+    fn lose_a_spare_server(&mut self) {
+        let is_whole = self.coordinator().is_some_and(|own| {
+            let (copies, is_alive) =
+                (own.shard_copies().0, |pid| self.processes.contains_key(&pid));
+            let all_live = own.servers().all(|(server, ..)| is_alive(pid_of(&server)));
+            all_live && !copies.is_empty() && copies.iter().all(|&count| count > 1)
+        });
+        if let Some(pid) =
+            self.pick_process(|role| matches!(role, Role::Server(_))).filter(|_| is_whole)
+        {
+            self.remove(pid, false);
         }
     }
 
@@ -114,14 +143,17 @@ impl World {
         }
     }
 
-    fn damage_latest_checkpoint(&mut self) {
+    fn damage_a_checkpoint(&mut self) {
         let (prefix, mut contents) = (format!("{JOB_DIR}/checkpoints/step-"), self.store.0.lock());
         let mut shards = contents
             .files
             .iter_mut()
             .filter(|(path, _)| path.starts_with(&prefix) && path.ends_with(".bin"));
-        if let Some((_, bytes)) = shards.next_back() {
-            std::sync::Arc::make_mut(bytes)[0] ^= 1;
+        // One of the latest files, which may be a link that later checkpoints build on.
+        if let Some((_, bytes)) = shards.nth_back(pick(&mut self.net.rng, &[0, 0, 2, 5])) {
+            let place = self.net.rng.below(bytes.len());
+            std::sync::Arc::make_mut(bytes)[place] ^= 1;
+            self.has_damage = true;
         }
     }
 }

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradhive_control::{Answer, Call, RestoreStatus};
-use gradhive_core::{Generation, Placement, Role, ServerId};
-use gradhive_master::{holding, observation};
+use gradhive_core::{Placement, Role, ServerId, ShardRef};
+use gradhive_master::{holding, observation, snapshot_size};
 use gradhive_params::Contribution;
-use gradhive_ps::{Accepted, CopyReceiver, Round, Server, Storage, send_copy};
-use gradhive_rpc::Values;
-use gradhive_rpc::proto::Chunk;
+use gradhive_ps::{Accepted, CopyReceiver, Round, SaveOrder, Server, Sources, Storage, send_copy};
 use gradhive_rpc::proto::exchange_request::{Confirmation, Header};
 use gradhive_rpc::proto::exchange_response::Outcome;
+use gradhive_rpc::proto::{Chunk, CopyRequest, CopyResponse};
+use gradhive_rpc::{Values, Wire};
 use gradhive_storage::store::Location;
 use parking_lot::Mutex;
 use tonic::{Code, Status};
@@ -39,6 +39,29 @@ impl Storage for Backlog {
     }
 }
 
+/// What background work can reach as it runs.
+#[derive(Default)]
+struct Reachable(Mutex<Routes>);
+
+/// The servers that answer, and after how many messages a connection breaks.
+type Routes = (BTreeMap<Pid, Arc<Server>>, Option<usize>);
+
+impl Sources for Reachable {
+    fn fetch(
+        &self,
+        from: &gradhive_core::Holder,
+        (request, _): (CopyRequest, bool),
+        take: &mut dyn FnMut(CopyResponse) -> Result<(), Status>,
+    ) -> Result<(), Status> {
+        let (servers, breaks_after) = &*self.0.lock();
+        let source =
+            servers.get(&pid_of(from)).ok_or(Status::internal("the source doesn't answer"))?;
+        let messages = send_copy(source.clone(), request)?;
+        messages.take(breaks_after.unwrap_or(usize::MAX)).try_for_each(|message| take(message?))?;
+        breaks_after.map_or(Ok(()), |_| Err(Status::internal("the connection broke")))
+    }
+}
+
 /// A worker's part in an all-reduce.
 struct Group {
     placement: Placement,
@@ -51,6 +74,7 @@ pub struct Holder {
     pid: Pid,
     pub server: Arc<Server>,
     backlog: Arc<Backlog>,
+    reachable: Arc<Reachable>,
     /// The calls that are waiting for something, each until when.
     held: Vec<(Rc<Rpc>, Instant)>,
     group: Option<Group>,
@@ -67,7 +91,15 @@ impl Holder {
             Role::Server(id) => Server::new(ServerId(id), backlog.clone()),
             _ => Server::replica(backlog.clone()),
         };
-        Self { pid, server: server.into(), backlog, held: Vec::new(), group: None, sabotage }
+        let (reachable, held, group) = Default::default();
+        Self { pid, server: server.into(), backlog, reachable, held, group, sabotage }
+    }
+
+    /// Does background `work`, which can read from the `servers` that are awake.
+    pub fn run(&self, work: impl FnOnce(), servers: BTreeMap<Pid, Arc<Server>>, net: &mut Network) {
+        *self.reachable.0.lock() = (servers, net.happens().then(|| net.rng.below(12)));
+        work();
+        *self.reachable.0.lock() = Default::default();
     }
 
     pub fn take_request(&mut self, rpc: Rc<Rpc>, net: &mut Network, peers: Peers) {
@@ -112,7 +144,7 @@ impl Holder {
         let Some(Group { placement, round, gathers }) = &mut self.group else { return };
         let generation = placement.generation;
         let (Ok(slice), Ok(loaded)) =
-            (self.server.slice(generation), self.server.loaded(generation))
+            (self.server.slice(generation), self.server.loaded(ShardRef::first(generation)))
         else {
             gathers.keys().for_each(|&id| _ = net.close(id));
             return self.group = None;
@@ -145,33 +177,38 @@ impl Holder {
         net: &mut Network,
         peers: Peers,
     ) -> bool {
-        let current = self.server.held().map(|(generation, _)| generation);
-        let believed = |given: Generation| match (self.sabotage, current) {
-            (Some(Sabotage::NoFencing), Some(current)) => given.max(current),
+        let current = self.server.generations().0;
+        let believed = |given: ShardRef| match self.sabotage {
+            Some(Sabotage::NoFencing) => {
+                ShardRef { generation: given.generation.max(current), ..given }
+            }
             _ => given,
         };
         // As in the real service, the counters are added up only once the wait is over.
-        if let Body::Control(generation, Call::Observe { await_version }) = &rpc.body
-            && let Ok(loaded) = self.server.loaded(believed(*generation))
+        if let Body::Control(at, Call::Observe { await_version }) = &rpc.body
+            && let Ok(loaded) = self.server.loaded(believed(*at))
             && loaded.shard.version() < *await_version
             && !must_answer
         {
             return false;
         }
         let (reply, is_final) = match &rpc.body {
-            Body::Control(generation, call) => {
-                let answer = self.control(believed(*generation), call, peers);
+            Body::Control(at, call) => {
+                let answer = self.control(believed(*at), call, peers);
                 let is_final = answer.as_ref().map_or(true, |answer| satisfies(call, answer));
                 (Reply::Control(answer), is_final)
             }
-            Body::WriteDense(generation, values) => {
-                let loaded = self.server.loaded(believed(*generation));
+            Body::WriteDense(at, values) => {
+                let loaded = self.server.loaded(believed(*at));
                 let written = loaded.and_then(|loaded| Ok(loaded.shard.write_dense(0, values)?));
                 (Reply::Control(written.map(|()| Answer::Done)), true)
             }
             Body::Exchange(header, chunks) => {
-                let reply =
-                    self.exchange(believed(Generation(header.generation)), header.clone(), chunks);
+                let reply = self.exchange(
+                    believed(ShardRef::new(header.generation, header.shard)),
+                    header.clone(),
+                    chunks,
+                );
                 let is_final =
                     !reply.as_ref().is_ok_and(|own| own.header.outcome() == Outcome::NotYet);
                 (Reply::Exchange(reply), is_final)
@@ -191,45 +228,42 @@ impl Holder {
         true
     }
 
-    fn control(
-        &mut self,
-        generation: Generation,
-        call: &Call,
-        peers: Peers,
-    ) -> Result<Answer, Status> {
+    fn control(&mut self, at: ShardRef, call: &Call, peers: Peers) -> Result<Answer, Status> {
         let (server, done) = (&self.server, |()| Answer::Done);
         match call.clone() {
-            Call::Adopt => server.adopt(generation).map(holding).map(Answer::Holding),
-            Call::Load(config) => server.load(generation, *config).map(done),
-            Call::Restore { folder, reshapings } => Ok(Answer::Restore(
-                match server.restore(generation, folder, reshapings)?.outcome() {
+            Call::Adopt { moved_in, keeps_checkpoint } => {
+                let adopted = server.adopt((at.generation, moved_in), keeps_checkpoint);
+                adopted.map(holding).map(Answer::Holding)
+            }
+            Call::Fill(round) => {
+                let task = server.fill(*round, &(self.reachable.clone() as Arc<dyn Sources>))?;
+                Ok(Answer::Found(task.outcome()?.is_some()))
+            }
+            Call::Measure { parent } => {
+                server.measure(at, &parent).map(snapshot_size).map(Answer::Size)
+            }
+            Call::Load(config) => server.load(at, *config).map(done),
+            Call::Restore { folder, reshapings } => {
+                Ok(Answer::Restore(match server.restore(at, folder, reshapings)?.outcome() {
                     Ok(Some(())) => RestoreStatus::Done,
                     Ok(None) => RestoreStatus::Reading,
                     Err(why) if why.code() == Code::DataLoss => {
                         RestoreStatus::Damaged(why.message().into())
                     }
                     Err(other) => return Err(other),
-                },
-            )),
+                }))
+            }
             Call::Regroup { placement, rank, copy } => {
                 self.regroup(placement, (rank, copy), peers).map(done)
             }
-            Call::Advance { limit, rate_scale } => {
-                server.advance(generation, limit, rate_scale).map(done)
+            Call::Advance { limit, rate_scale } => server.advance(at, limit, rate_scale).map(done),
+            Call::Observe { .. } => server.observe(at).map(observation).map(Answer::Observation),
+            Call::Pause { serial } => server.pause(at, serial).map(Answer::Applied),
+            Call::Align { serial, steps } => server.align(at, serial, steps).map(Answer::Applied),
+            Call::Save { serial, folder, parent, stay_paused } => {
+                server.save(at, SaveOrder { serial, folder, parent, stay_paused }).map(done)
             }
-            Call::Observe { .. } => {
-                server.observe(generation).map(observation).map(Answer::Observation)
-            }
-            Call::Pause { serial } => server.pause(generation, serial).map(Answer::Applied),
-            Call::Align { serial, steps } => {
-                server.align(generation, serial, steps).map(Answer::Applied)
-            }
-            Call::Save { serial, folder, stay_paused } => {
-                server.save((generation, serial), folder, stay_paused).map(done)
-            }
-            Call::Saved { folder } => {
-                server.saving(generation, &folder)?.outcome().map(Answer::Saved)
-            }
+            Call::Saved { folder } => server.saving(at, &folder)?.outcome().map(Answer::Saved),
         }
     }
 
@@ -246,26 +280,30 @@ impl Holder {
         if copy {
             let source = peers(pid_of(&placement.shards[0].copies[0]));
             let source = source.ok_or_else(|| Status::unavailable("the source doesn't answer"))?;
-            let mut messages = send_copy(&source, generation)?;
-            let mut receiver = CopyReceiver::new(&messages.next().unwrap())?;
-            messages.try_for_each(|message| receiver.add(message))?;
-            self.server.install(generation, receiver.finish()?)?;
+            let range = placement.shards[0].range.to_wire();
+            let request = CopyRequest { generation: generation.0, range, ..Default::default() };
+            let mut messages = send_copy(source, request)?;
+            let mut receiver = CopyReceiver::new(&messages.next().unwrap()?)?;
+            messages.try_for_each(|message| receiver.add(message?))?;
+            receiver.install(&self.server, generation)?;
         }
         self.server.join_group((&placement, ServerId(rank)), |_| Default::default())?;
-        let round =
-            Round::new(&*self.server.slice(generation)?, &self.server.loaded(generation)?.shard);
+        let round = Round::new(
+            &*self.server.slice(generation)?,
+            &self.server.loaded(ShardRef::first(generation))?.shard,
+        );
         self.group = Some(Group { placement, round, gathers: BTreeMap::new() });
         Ok(())
     }
 
     fn exchange(
         &self,
-        generation: Generation,
+        at: ShardRef,
         mut header: Header,
         chunks: &[Chunk],
     ) -> Result<gradhive_rpc::Reply, Status> {
-        let loaded = self.server.loaded(generation)?;
-        header.generation = generation.0;
+        let loaded = self.server.loaded(at)?;
+        header.generation = at.generation.0;
         match (self.sabotage, &header.push) {
             (Some(Sabotage::NoConfirmation), Some(push)) => {
                 header.confirmations.push(Confirmation { lane: push.lane, until: push.step + 1 });
@@ -290,7 +328,10 @@ impl Holder {
 fn satisfies(call: &Call, answer: &Answer) -> bool {
     match (call, answer) {
         (Call::Align { steps, .. }, Answer::Applied(applied)) => applied.steps == *steps,
-        (_, Answer::Restore(RestoreStatus::Reading) | Answer::Saved(None)) => false,
+        (
+            _,
+            Answer::Restore(RestoreStatus::Reading) | Answer::Saved(None) | Answer::Found(false),
+        ) => false,
         _ => true,
     }
 }

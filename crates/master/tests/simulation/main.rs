@@ -114,6 +114,28 @@ fn the_undisturbed_job_lowers_its_rate_and_exports_an_earlier_model() {
     }
 }
 
+#[test]
+fn a_server_whose_shards_have_other_copies_is_lost_with_no_rollback() {
+    let scenario = |seed: u64| {
+        let mode = [Mode::Synchronous, Mode::Asynchronous, Mode::Prefetching][seed as usize % 3];
+        let (servers, replicas) = (2 + (seed % 2) as u32, 2);
+        // An export of the best model loads its checkpoint, and a server that is lost then is missed.
+        let (loses_only_spares, exports_last) = (true, true);
+        Scenario {
+            mode,
+            servers,
+            replicas,
+            loses_only_spares,
+            exports_last,
+            ..Scenario::of_seed(seed)
+        }
+        .made_valid()
+    };
+    let (flaws, tally) = run_all(0..300, scenario);
+    assert_eq!((flaws, tally.get(world::ROLLED_BACK)), (BTreeMap::new(), None));
+    assert!(tally[world::FAILED_OVER] >= 200, "{tally:?}");
+}
+
 fn assert_needed(sabotage: Sabotage, mode: Mode) {
     let scenario =
         |seed| Scenario { sabotage: Some(sabotage), mode, ..Scenario::of_seed(seed) }.made_valid();

@@ -12,12 +12,16 @@ use gradhive_control::{
 use gradhive_core::settings::Span;
 use gradhive_core::{Error, Generation, Result, WorkerId};
 use gradhive_master::{Curves, JobStore};
-use gradhive_storage::{JobFolder, LeaderLease, MetricsLine};
+use gradhive_storage::{
+    Checkpoint, CheckpointId, CheckpointStore, EventKind, JobFolder, LeaderLease, MetricsLine,
+};
 
 use crate::model::{self, RECORDS};
 use crate::network::{Assignment, Body, Input, Network, Pid, Reply, Rpc, pid_of};
 use crate::scenario::{SILENCE, Sabotage, Scenario};
 
+pub const WROTE_INCREMENT: &str = "completing the increment";
+pub const READ_CHAIN: &str = "opening the chain of";
 const HOLD: Duration = Duration::from_millis(500);
 
 struct NoCurves;
@@ -34,6 +38,7 @@ pub struct Master {
     pub lease: Arc<LeaderLease>,
     scenario: Scenario,
     store: JobStore,
+    checkpoints: CheckpointStore,
     /// The first is under way.
     store_queue: VecDeque<(RequestId, StoreOp)>,
     /// The generation in which the journal was last written.
@@ -74,6 +79,7 @@ impl Master {
             pid,
             coordinator: Coordinator::new(config, journal, Progress::default(), net.now),
             store: JobStore::new(folder, lease.clone(), Arc::new(NoCurves)),
+            checkpoints: folder.checkpoints(),
             journal_in: Generation(0),
             lease,
             scenario,
@@ -96,9 +102,8 @@ impl Master {
 
     fn begin(&mut self, action: Action, net: &mut Network) {
         match action {
-            Action::Send(id, Request::Call(generation, to, call)) => {
-                self.calls
-                    .insert(net.call(self.pid, pid_of(&to), Body::Control(generation, call)), id);
+            Action::Send(id, Request::Call(at, to, call)) => {
+                self.calls.insert(net.call(self.pid, pid_of(&to), Body::Control(at, call)), id);
             }
             Action::Send(id, Request::Store(operation)) => {
                 self.store_queue.push_back((id, operation));
@@ -161,6 +166,16 @@ impl Master {
         let is_dropped = self.scenario.sabotage == Some(Sabotage::NoJournal)
             && matches!(operation, StoreOp::WriteJournal(_))
             && std::mem::replace(&mut self.journal_in, generation) == generation;
+        let news = match operation {
+            StoreOp::CommitCheckpoint { id, parent: Some(_), .. } => {
+                Some(format!("{WROTE_INCREMENT} {id}"))
+            }
+            StoreOp::OpenCheckpoint(id) if self.is_increment(id) => {
+                Some(format!("{READ_CHAIN} {id}"))
+            }
+            _ => None,
+        };
+        self.for_the_world.extend(news.map(|news| Action::Tell(EventKind::Other, news)));
         let answer = match operation {
             _ if is_dropped => Ok(Answer::Done),
             // The world has read the model from the servers, and no files were written.
@@ -168,6 +183,11 @@ impl Master {
             operation => self.store.run(operation),
         };
         self.notify(Event::Answered(id, answer), net);
+    }
+
+    fn is_increment(&self, id: CheckpointId) -> bool {
+        let opened = Checkpoint::open(self.checkpoints.location(id));
+        opened.is_ok_and(|checkpoint| checkpoint.size().increments > 0)
     }
 
     /// Runs what is left in the store's queue, as the master does before it writes its summary.

@@ -44,9 +44,14 @@ fn make_spec(has_tables: bool) -> ModelSpec {
         optimizer: Some(optimizer.parse().unwrap()),
     };
     let visits = Table::new("visits", 1, ["record"]).with_initializer("zeros".parse().unwrap());
+    let mut aging = Table::new("aging", 1, ["record"]).with_optimizer("adagrad".parse().unwrap());
+    aging.bounds.max_age = Some(1);
     let tables = [
         visits.with_optimizer(COUNTER.parse().unwrap()),
         Table::new("learnt", 2, ["shared"]).with_optimizer("adam(lr=0.1)".parse().unwrap()),
+        // Most of the model's bytes, of which a step changes few enough for an increment.
+        Table::new("wide", 256, ["record"]).with_optimizer("adam(lr=0.1)".parse().unwrap()),
+        aging,
     ];
     ModelSpec {
         tensors: OPTIMIZERS.into_iter().enumerate().map(tensor).collect(),

@@ -8,7 +8,7 @@ use gradhive_control::{
     Answer, Applicant, Call, Event, Heartbeat, Identity, Instance, Refusal, TaskResult,
 };
 use gradhive_core::random::{Purpose, Rng};
-use gradhive_core::{Generation, Holder, Lease, LeaseId, Placement};
+use gradhive_core::{Generation, Holder, Lease, LeaseId, Placement, ShardRef};
 use gradhive_rpc::proto::Chunk;
 use gradhive_rpc::proto::exchange_request::Header;
 use tonic::Status;
@@ -32,9 +32,9 @@ pub enum Body {
     Done { worker: Identity, generation: Generation, lease: LeaseId, result: TaskResult },
     Leave(Identity),
 
-    Control(Generation, Call),
+    Control(ShardRef, Call),
     Exchange(Header, Vec<Chunk>),
-    WriteDense(Generation, Vec<f32>),
+    WriteDense(ShardRef, Vec<f32>),
 }
 
 #[derive(Debug)]
@@ -197,7 +197,7 @@ impl Network {
         Some(self.up_to(most_ms))
     }
 
-    fn happens(&mut self) -> bool {
+    pub fn happens(&mut self) -> bool {
         self.lossiness > 0 && self.rng.below(1000) < self.lossiness
     }
 }

@@ -45,6 +45,9 @@ pub struct Scenario {
     pub exports_last: bool,
     pub workers: u32,
     pub servers: u32,
+    pub replicas: u32,
+    /// Its only faults are losses of servers whose shards all have another copy.
+    pub loses_only_spares: bool,
     pub checkpoint_interval: Duration,
     pub checkpoint_steps: Option<u64>,
     pub faults: u32,
@@ -61,6 +64,8 @@ impl Scenario {
             exports_last: false,
             workers: 1,
             servers: 1,
+            replicas: 1,
+            loses_only_spares: false,
             checkpoint_interval: Duration::from_secs(300),
             checkpoint_steps: None,
             faults: 0,
@@ -80,9 +85,11 @@ impl Scenario {
             has_tables: true,
             exports_last: pick(rng, &[false, true]),
             workers: pick(rng, &[1, 2, 3, 4]),
-            servers: pick(rng, &[1, 2, 3]),
+            servers: pick(rng, &[1, 2, 3, 4]),
+            replicas: pick(rng, &[1, 2, 2, 3]),
+            loses_only_spares: false,
             checkpoint_interval: Duration::from_millis(pick(rng, &[100, 400, 300_000])),
-            checkpoint_steps: pick(rng, &[None, None, Some(5)]),
+            checkpoint_steps: pick(rng, &[None, None, Some(5), Some(1)]),
             faults: 1 + rng.below(12) as u32,
             lossiness: pick(rng, &[0, 20, 100]),
             sabotage: None,
@@ -96,6 +103,7 @@ impl Scenario {
         Self {
             has_tables: has_servers,
             servers: self.servers.max(1) * u32::from(has_servers),
+            replicas: if has_servers { self.replicas.min(self.servers.max(1)) } else { 1 },
             ..self
         }
     }
@@ -119,10 +127,11 @@ impl Scenario {
             },
             num_workers: self.workers,
             num_ps_pods: self.servers,
+            ps_replicas: self.replicas,
             use_async: self.is_async(),
             prefetch: self.mode == Mode::Prefetching,
             export: self.exports_last.then_some(Export::Last),
-            checkpoint_interval: Span(self.checkpoint_interval),
+            checkpoint_interval: Some(Span(self.checkpoint_interval)),
             checkpoint_steps: self.checkpoint_steps,
             keep_checkpoint_max: 2,
             max_relaunches: 100,

@@ -7,7 +7,7 @@ use gradhive_control::{
     Applicant, Exchange, Heartbeat, Identity, Next, Pulled, Refusal, TaskResult, Work,
     WorkerProtocol,
 };
-use gradhive_core::{Generation, LeaseId, Placement, WorkerId};
+use gradhive_core::{Generation, LeaseId, Placement, ShardId, ShardRef, WorkerId};
 use gradhive_model::engine::{Engine, Wanted};
 use gradhive_model::metrics::MetricState;
 use gradhive_model::spec::ModelSpec;
@@ -52,6 +52,14 @@ impl Calls {
         };
         self.replies.into_iter().map(close).collect()
     }
+}
+
+/// Names the server and the shard of `request`, as the real connections do.
+fn addressed(request: &ServerRequest, placement: &Placement) -> Body {
+    let (mut header, chunks) = request.message();
+    let (server, shard) = placement.addressees().nth(header.server as usize).unwrap();
+    (header.server, header.shard) = (server.0, shard.0);
+    Body::Exchange(header, chunks)
 }
 
 /// What a worker holds in one generation.
@@ -197,8 +205,8 @@ impl Worker {
                 let place = calls.place_of(rpc.id).unwrap();
                 calls.replies[place] = match reply {
                     Reply::Exchange(Ok(own)) if own.header.outcome() == Outcome::UnknownTicket => {
-                        let (header, chunks) = calls.requests[place].clone().with_ids().message();
-                        (net.call(rpc.from, rpc.to, Body::Exchange(header, chunks)), None)
+                        let request = calls.requests[place].clone().with_ids();
+                        (net.call(rpc.from, rpc.to, addressed(&request, &session.placement)), None)
                     }
                     reply => (rpc.id, Some(reply)),
                 };
@@ -327,8 +335,7 @@ impl Worker {
                         pid_of(session.placement.holders().nth(id.0 as usize).unwrap())
                     }
                 };
-                let (header, chunks) = request.message();
-                net.call(self.pid(), to, Body::Exchange(header, chunks))
+                net.call(self.pid(), to, addressed(request, &session.placement))
             });
             Calls::new(exchange, ids, requests.clone())
         };
@@ -372,9 +379,9 @@ impl Worker {
             }
             Work::Initialize { .. } => {
                 let (weights, placement) = (Model::first_weights(self.spec), &session.placement);
-                let calls = placement.shards.iter().map(|shard| {
+                let calls = (0..).map(ShardId).zip(&placement.shards).map(|(id, shard)| {
                     let write = Body::WriteDense(
-                        placement.generation,
+                        ShardRef { generation: placement.generation, shard: id },
                         weights[shard.range.dense.clone()].to_vec(),
                     );
                     net.call(self.pid(), pid_of(&shard.copies[0]), write)

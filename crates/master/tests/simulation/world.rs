@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 use gradhive_control::{
     Action, Answer, Bulk, Event, Instance, Ping, PingAnswer, ProcessCommand, Refusal, Request,
 };
-use gradhive_core::{Error, ErrorKind, Exit, Member, Placement, Result, Role, Stage, WorkerId};
+use gradhive_core::{
+    Error, ErrorKind, Exit, Member, Placement, Result, Role, ShardRef, Stage, WorkerId,
+};
 use gradhive_ps::Server;
 use gradhive_storage::store::Fence;
-use gradhive_storage::{JobFolder, MetricsLine};
+use gradhive_storage::{Checkpoint, JobFolder, MetricsLine};
 
 use crate::holder::Holder;
-use crate::master::Master;
+use crate::master::{Master, READ_CHAIN, WROTE_INCREMENT};
 use crate::model::Export;
 use crate::network::{Body, Input, MASTER, Network, Pid, Reply, pid_of};
 use crate::scenario::{JOB_DIR, SILENCE, Sabotage, Scenario};
@@ -29,12 +31,23 @@ static TRACES: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("GRADHIVE_SIMULATION_TRACE").is_some());
 
 pub const RATE_LOWERED: &str = "the learning rate is now";
+pub const FAILED_OVER: &str = "with the other copies";
+pub const ROLLED_BACK: &str = "loaded the checkpoint of step";
+pub const LOST_DURING_REFILL: &str = "a server is killed during a refill";
 /// Parts of the master's messages and of errors. A long run must see each, or it has missed a path.
-pub const NOTABLE: [&str; 15] = [
+pub const NOTABLE: [&str; 23] = [
     RATE_LOWERED,
+    FAILED_OVER,
+    LOST_DURING_REFILL,
+    WROTE_INCREMENT,
+    READ_CHAIN,
+    "holds only what changed",
+    "each shard now has",
+    "the model is now on",
+    "holds nothing that the others lack",
     "with the same servers",
     "at most that step is redone",
-    "loaded the checkpoint of step",
+    ROLLED_BACK,
     "resuming from the checkpoint",
     "was silent for",
     "was asked to end",
@@ -83,6 +96,8 @@ pub struct World {
     launched: BTreeMap<Role, Pid>,
     /// The faults so far that may have ended a process. Three deaths in a row may rightly fail a job.
     pub deaths: u32,
+    /// Whether a checkpoint has been damaged.
+    pub has_damage: bool,
     /// The store's failures that had happened when the command was last run.
     failures_before: u32,
     export: Option<Export>,
@@ -103,6 +118,7 @@ impl World {
             predecessor: None,
             launched,
             deaths: 0,
+            has_damage: false,
             failures_before: 0,
             export: None,
             seen,
@@ -126,6 +142,10 @@ impl World {
             return Err("it never ended".into());
         }
         self.store.0.lock().calls_until_failure = None;
+        let checkpoints = self.folder().checkpoints();
+        for id in checkpoints.list().unwrap().into_iter().filter(|_| !self.has_damage) {
+            Checkpoint::open(checkpoints.location(id)).map_err(|flaw| flaw.to_string())?;
+        }
         let evaluation = |line| match line {
             MetricsLine::Evaluation { model_version, metrics, .. } => {
                 Some((model_version, metrics["loss"]))
@@ -148,7 +168,7 @@ impl World {
         }
     }
 
-    fn note(&mut self, message: &str) {
+    pub fn note(&mut self, message: &str) {
         self.trace(|| message.to_owned());
         self.seen.extend(NOTABLE.into_iter().filter(|part| message.contains(part)));
     }
@@ -278,7 +298,10 @@ impl World {
                     .transpose()?;
             }
             (Input::Request(rpc), _) => holder.as_mut().unwrap().take_request(rpc, net, &peers),
-            (Input::Background(work), _) => work(),
+            (Input::Background(work), _) => {
+                let awake = servers.keys().filter_map(|&other| Some((other, peers(other)?)));
+                holder.as_ref().unwrap().run(work, awake.collect(), net)
+            }
             _ => {}
         }
         worker.iter_mut().for_each(|worker| worker.settle(net));
@@ -439,8 +462,11 @@ impl World {
 
     fn read_model(&self, from: &Placement, version: u64) -> Option<Result<Export>> {
         let mut export = Export { version, ..Export::default() };
-        for shard in &from.shards {
-            let loaded = match self.servers.get(&pid_of(&shard.copies[0]))?.loaded(from.generation)
+        for (id, shard) in (0..).zip(&from.shards) {
+            let loaded = match self
+                .servers
+                .get(&pid_of(&shard.copies[0]))?
+                .loaded(ShardRef::new(from.generation.0, id))
             {
                 Ok(loaded) => loaded,
                 Err(status) => return Some(Err(Error::failed(format!("{:?}", status.code())))),

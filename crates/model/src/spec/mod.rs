@@ -6,6 +6,6 @@ mod shard_config;
 
 pub use declaration::{Declaration, Variable};
 pub use model::{ModelSpec, TensorSpec};
-pub use shard_config::ShardConfig;
+pub use shard_config::{FillRound, ShardConfig};
 
 pub use crate::table::Bounds;

@@ -1,6 +1,6 @@
 //! What the master loads a server with.
 
-use gradhive_core::{Applied, Plan, ServerId, ShardRange};
+use gradhive_core::{Applied, Generation, Placement, Plan, ServerId, ShardRange};
 
 use super::ModelSpec;
 
@@ -25,4 +25,23 @@ pub struct ShardConfig {
     pub start: Applied,
     /// Steps trained by the jobs that this one was warm-started from.
     pub prior_steps: u64,
+}
+
+/// One round of a *move*, in which servers make the copies that they are to hold next while the job trains.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FillRound {
+    /// Where the model is.
+    pub from: Placement,
+    /// Where it is to be. `None` drops the copies that were being made.
+    pub to: Option<Placement>,
+    /// A later attempt drops what an earlier one had made.
+    pub attempt: u64,
+    /// Round 0 copies every row, and each later one those that changed meanwhile.
+    pub round: u64,
+    /// Every copy is paused at the start of `config`, so this round makes the new ones exact.
+    pub is_last: bool,
+    /// That of the whole model.
+    pub config: ShardConfig,
+    /// The generation in which the model was loaded.
+    pub loaded_in: Generation,
 }

@@ -9,10 +9,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gradhive_core::{Error, Generation, Placement, Result, ServerId};
+use gradhive_core::{Error, Generation, Placement, Result, ServerId, ShardRange};
 use gradhive_rpc::proto::exchange_request::Header;
 use gradhive_rpc::proto::{Chunk, CopyRequest, RegroupRequest};
-use gradhive_rpc::{CallError, Reply, ServerClient, Servers, Token};
+use gradhive_rpc::{CallError, Reply, ServerClient, Servers, Token, Wire};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -21,7 +21,6 @@ use tonic::Status;
 use crate::background::RealStorage;
 use crate::copy::CopyReceiver;
 use crate::exchange::exchange_locally;
-use crate::loaded::Loaded;
 use crate::presence::Presence;
 use crate::server::Server;
 use crate::service::{Regroup, Service};
@@ -48,15 +47,22 @@ impl Drop for Withdrawal<'_> {
 
 /// The model of the first of `peers`, whole or not at all. If that one can't be reached, this worker
 /// must go, and not the job, so it keeps trying and shows its `trouble`.
-async fn fetch_copy(peers: &Servers, trouble: &Trouble) -> Result<Loaded, Status> {
-    let request = CopyRequest { generation: peers.generation().0 };
+async fn fetch_copy(
+    (peers, whole): (&Servers, &ShardRange),
+    trouble: &Trouble,
+) -> Result<CopyReceiver, Status> {
+    let request = CopyRequest {
+        generation: peers.generation().0,
+        range: whole.to_wire(),
+        ..Default::default()
+    };
     let attempt = |mut client: ServerClient| async move {
         let mut messages = client.copy(request).await?.into_inner();
         let mut copy = CopyReceiver::new(&messages.message().await?.unwrap_or_default())?;
         while let Some(message) = messages.message().await? {
             copy.add(message)?;
         }
-        copy.finish()
+        Ok(copy)
     };
     let (_, source) = peers.iter().next().expect("a group has a first rank");
     let _withdrawal = Withdrawal(trouble);
@@ -94,7 +100,7 @@ impl Replica {
         let own = replica.clone();
         let regroup: Regroup = Box::new(move |request| Box::pin(own.clone().regroup(request)));
         let presence = Arc::new(Presence::new(incarnation));
-        let service = Arc::new(Service { server, presence, regroup: Some(regroup) });
+        let service = Arc::new(Service { server, presence, regroup: Some(regroup), sources: None });
         runtime.spawn(service.serve(incoming, token)?);
         drop(context);
         Ok((replica, addr, runtime))
@@ -109,9 +115,8 @@ impl Replica {
         let peers =
             (self.reach)(&placement).map_err(|error| Status::invalid_argument(error.message))?;
         if request.copy {
-            let copied = fetch_copy(&peers, &self.trouble).await?;
-            tracing::info!(%generation, version = copied.shard.version(), "copied the model from another worker");
-            self.server.install(generation, copied)?;
+            let copied = fetch_copy((&peers, &placement.shards[0].range), &self.trouble).await?;
+            copied.install(&self.server, generation)?;
         }
         self.server.join_group((&placement, rank), |slice| {
             self.trouble.send_replace(None);
@@ -165,7 +170,7 @@ mod tests {
             addr: addr.to_string(),
         };
         let holders = (0..).zip([source.local_addr().unwrap(), addr]).map(holder).collect();
-        let placement = Some((&Placement::replicated(Generation(1), 0, holders)).into());
+        let placement = Some((&Placement::new(Generation(1), 0, vec![holders])).into());
         std::thread::spawn(move || source.incoming().for_each(drop));
 
         let (request, mut trouble) =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
-use gradhive_core::{Error, ServerId};
+use gradhive_core::{Error, ServerId, ShardRef};
 use gradhive_rpc::proto::exchange_request::Header;
 use gradhive_rpc::proto::exchange_response::Outcome;
 use gradhive_rpc::{Servers, Values};
@@ -23,7 +23,7 @@ const OUT_OF_STEP: Duration = Duration::from_millis(50);
 /// Takes step after step, until the plan or the generation ends.
 pub(super) async fn run(server: Arc<Server>, slice: Arc<Slice>, peers: Servers, trouble: Trouble) {
     let generation = peers.generation();
-    let Ok(loaded) = server.loaded(generation) else { return };
+    let Ok(loaded) = server.loaded(ShardRef::first(generation)) else { return };
     let (mut round, is_large) =
         (Round::new(&slice, &loaded.shard), loaded.shard.dense_values() > INLINE_VALUES);
     while round.step() < slice.config.plan.steps() {

@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use gradhive_core::settings::WirePrecision;
-use gradhive_core::{Applied, Initializer, Optimizer, Plan, Schedule, ServerId, ShardRange};
+use gradhive_core::{
+    Applied, Generation, Initializer, Optimizer, Placement, Plan, Schedule, ServerId, ShardRange,
+};
 use gradhive_model::Table;
 use gradhive_model::metrics::Metric;
-use gradhive_model::spec::{Bounds, ModelSpec, ShardConfig, TensorSpec};
+use gradhive_model::spec::{Bounds, FillRound, ModelSpec, ShardConfig, TensorSpec};
 use gradhive_model::warm_start::{Axis, Reshaping};
 use gradhive_storage::{Code, ShardFile, WrittenFile};
 use serde::Serialize;
@@ -26,6 +28,9 @@ wire_struct!(Plan as proto::Plan {
 });
 wire_struct!(ShardConfig as proto::ShardConfig {
     server, range, spec, plan, seed, sync_tolerance, staleness_modulation, start, prior_steps,
+});
+wire_struct!(FillRound as proto::FillRequest {
+    from, to, attempt, round, is_last, config, loaded_in,
 });
 wire_struct!(ShardRange as proto::ShardRange { dense, partitions });
 wire_struct!(Range<usize> as proto::Range { start, end });
@@ -75,6 +80,27 @@ impl Wire<u32> for ServerId {
         Ok(Self(id))
     }
 }
+
+impl Wire<u64> for Generation {
+    fn to_wire(&self) -> u64 {
+        self.0
+    }
+
+    fn from_wire(number: u64) -> Result<Self, Status> {
+        Ok(Self(number))
+    }
+}
+
+impl Wire<proto::Placement> for Placement {
+    fn to_wire(&self) -> proto::Placement {
+        self.into()
+    }
+
+    fn from_wire(message: proto::Placement) -> Result<Self, Status> {
+        message.try_into()
+    }
+}
+wire_required!(Placement as proto::Placement);
 
 impl Wire<Option<proto::Applied>> for Applied {
     fn to_wire(&self) -> Option<proto::Applied> {

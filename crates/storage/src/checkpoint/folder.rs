@@ -1,5 +1,6 @@
 //! A job's `checkpoints/` folder. Only files that a checkpoint is made of are ever removed from it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -30,7 +31,7 @@ impl fmt::Display for CheckpointId {
 }
 
 impl CheckpointId {
-    fn parse(name: &str) -> Option<Self> {
+    pub(super) fn parse(name: &str) -> Option<Self> {
         let mut numbers = name.strip_prefix("step-")?.split('-').map(|part| part.parse().ok());
         let (version, generation) = (numbers.next()??, Generation(numbers.next()??));
         Some(Self { version, generation, serial: numbers.next()?? })
@@ -38,7 +39,7 @@ impl CheckpointId {
     }
 }
 
-/// Which completed checkpoints to keep.
+/// Which completed checkpoints to keep, besides those that these build on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Retention {
     /// Those of this many versions, the latest. 0 keeps every version.
@@ -134,26 +135,72 @@ impl CheckpointStore {
             };
             if retention.is_some_and(is_needless) { needless.push(id) } else { kept.push(id) }
         }
-        let abandoned = Vec::from_iter(
+        let mut abandoned = Vec::from_iter(
             incomplete.into_iter().filter(|&id| id.generation <= own && in_progress != Some(id)),
         );
+        if let Some(oldest) = needless.iter().chain(&abandoned).min() {
+            let later = Vec::from_iter(kept.iter().copied().filter(|id| id > oldest));
+            let mut needed = self.links_of(&later)?;
+            if retention.is_some_and(|own| own.latest > 1) {
+                needed.extend(self.spare_chain(&kept, &needless, &needed)?);
+            }
+            kept.extend(needless.extract_if(.., |id| needed.contains(id)));
+            abandoned.retain(|id| !needed.contains(id));
+        }
+        // All the manifests go first, so that no listed checkpoint ever lacks a link.
+        if needless.len() > 1 {
+            self.0
+                .remove_all(needless.iter().map(|id| Path::new(&id.to_string()).join(MANIFEST)))?;
+        }
         let remove_each = |ids: &[CheckpointId]| self.0.each(ids, &|&id| self.remove(id));
         // A server may still be writing to an abandoned one. The next call tries that one again.
         let (removals, _) = self.0.both(|| remove_each(&needless), || remove_each(&abandoned));
         removals.into_iter().collect::<Result<()>>()?;
-        kept.reverse();
+        kept.sort();
         Ok(kept)
+    }
+
+    /// The checkpoints that any of `ids` builds on. One whose manifest is damaged can't be loaded, and so needs none.
+    fn links_of(&self, ids: &[CheckpointId]) -> Result<BTreeSet<CheckpointId>> {
+        let mut links = BTreeSet::new();
+        for opened in self.0.each(ids, &|&id| Checkpoint::open_manifest(self.location(id))) {
+            match opened {
+                Ok(own) => links.extend(own.builds_on().filter_map(CheckpointId::parse)),
+                Err(Unusable::Damaged(_)) => {}
+                Err(Unusable::Refused(error)) => return Err(error),
+            }
+        }
+        Ok(links)
+    }
+
+    /// If the two latest checkpoints share a file, damage to it would leave the job with neither. This
+    /// then gives the links of the chain before theirs. `kept` and `needless` have the latest first.
+    fn spare_chain(
+        &self,
+        kept: &[CheckpointId],
+        needless: &[CheckpointId],
+        needed: &BTreeSet<CheckpointId>,
+    ) -> Result<BTreeSet<CheckpointId>> {
+        let Some(latest) = kept.first().filter(|_| !needed.is_empty()) else {
+            return Ok(BTreeSet::new());
+        };
+        let base = self.links_of(&[*latest])?.first().copied();
+        let earlier = kept.iter().chain(needless).filter(|&&id| Some(id) < base).max();
+        let Some(&last) = earlier else { return Ok(BTreeSet::new()) };
+        Ok(self.links_of(&[last])?.into_iter().chain([last]).collect())
     }
 
     /// Keeps a damaged checkpoint under a name that no job uses, and returns that.
     pub fn set_aside(&self, id: CheckpointId) -> Result<PathBuf> {
         let (folder, aside) = (self.location(id), self.0.join(format!("{DAMAGED}{id}")));
-        if folder.store().has_folders() {
+        let later = Vec::from_iter(self.list()?.into_iter().filter(|&other| other > id));
+        if folder.store().has_folders() && !self.links_of(&later)?.contains(&id) {
             folder.change_folder(FolderChange::Rename(aside.path()))?;
         } else {
-            // Moving an object means copying it, which takes long and fails above 5 GB. So only the
-            // manifest moves, and the shards stay where they are.
+            // Only the manifest moves. A later checkpoint may need only sound blocks of the files. And
+            // moving an object means copying it, which takes long and fails above 5 GB.
             let (from, to) = (folder.join(MANIFEST), aside.join(MANIFEST));
+            aside.change_folder(FolderChange::Make)?;
             folder.store().copy(from.path(), to.path()).map_err(|e| unwritable(to.path(), e))?;
             from.remove()?;
         }

@@ -1,17 +1,23 @@
-//! A checkpoint: a file from each server, and `checkpoint.json`, which is written last.
-//! See docs/formats.md.
+//! A checkpoint: a file for each shard, and `checkpoint.json`, which is written last.
+//!
+//! An *increment* has only the rows that changed since its parent. It needs the files of all the links of
+//! its *chain*, which begins with a whole checkpoint. See docs/formats.md.
 
+mod blocks;
 mod folder;
 mod shard;
 
 use std::fmt::Display;
+use std::ops::Range;
 use std::path::Path;
 
+pub use blocks::Blocks;
 pub use folder::{CheckpointId, CheckpointStore, Retention};
+use gradhive_core::paths::is_remote;
 use gradhive_core::{Applied, Error, Result, quoted};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-pub use shard::{Block, Part, ShardFile, ShardReader, ShardWriter};
+pub use shard::{Part, ShardFile, ShardWriter};
 
 use crate::checksum::checksum;
 use crate::export::{FORMAT_VERSION, Manifest};
@@ -27,6 +33,15 @@ pub enum Unusable {
     Damaged(String),
     /// It may well be whole, so it must not be passed over.
     Refused(Error),
+}
+
+impl Display for Unusable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Damaged(why) => why.fmt(f),
+            Self::Refused(error) => error.fmt(f),
+        }
+    }
 }
 
 impl From<Unusable> for Error {
@@ -76,6 +91,28 @@ struct Body {
     #[serde(flatten)]
     contents: Contents,
     files: Vec<ShardFile>,
+    /// The earlier links of its chain, the whole one first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    builds_on: Vec<Link>,
+}
+
+/// A checkpoint that a later one builds on. Only its files are needed, and not its manifest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Link {
+    /// Beside that of the later one.
+    folder: String,
+    files: Vec<ShardFile>,
+}
+
+/// What it takes to load a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChainSize {
+    /// The links after the whole one.
+    pub increments: u32,
+    /// Of all links.
+    pub files: usize,
+    /// Of those files.
+    pub bytes: u64,
 }
 
 /// `checkpoint.json`.
@@ -95,8 +132,13 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Completes the checkpoint in `folder`, where the servers have written and synced `files`.
-    pub fn commit(folder: &Location, contents: Contents, files: Vec<ShardFile>) -> Result<()> {
+    /// Completes the checkpoint in `folder`, where the servers have written and synced `files`. An
+    /// increment has a `parent`, which is in the folder beside it.
+    pub fn commit(
+        folder: &Location,
+        (contents, files): (Contents, Vec<ShardFile>),
+        parent: Option<Self>,
+    ) -> Result<()> {
         let manifest = folder.join(MANIFEST);
         let sizes = folder.sizes(files.iter().map(|file| &file.name))?;
         if let Some((file, _)) = files.iter().zip(sizes).find(|(_, size)| size.is_none()) {
@@ -109,6 +151,7 @@ impl Checkpoint {
             format_version: Some(FORMAT_VERSION),
             contents,
             files,
+            builds_on: parent.map(Self::into_links).unwrap_or_default(),
         });
         let checkpoint =
             text.and_then(RawValue::from_string).map_err(|e| unwritable(manifest.path(), e))?;
@@ -119,13 +162,78 @@ impl Checkpoint {
         folder.parent().change_folder(FolderChange::Sync)
     }
 
-    /// Reads and checks the manifest, and the size of each file. Blocks are checked as they are read.
+    fn into_links(self) -> Vec<Link> {
+        let name = self.folder.path().file_name().unwrap_or_default().to_string_lossy();
+        let own = Link { folder: name.into_owned(), files: self.body.files };
+        self.body.builds_on.into_iter().chain([own]).collect()
+    }
+
+    /// Reads and checks the manifest, and the size of each file of its chain. Blocks are checked as they
+    /// are read.
     pub fn open(folder: impl Into<Location>) -> Result<Self, Unusable> {
+        let checkpoint = Self::open_manifest(folder.into())?;
+        let files = checkpoint.files();
+        let paths = Vec::from_iter(files.iter().map(|(_, at, file)| at.path().join(&file.name)));
+        let sizes = checkpoint.folder.store().sizes(&paths);
+        for (((age, _, file), path), size) in files.iter().zip(&paths).zip(sizes) {
+            let flaw = match size {
+                Ok(size) if size == file.bytes => continue,
+                Ok(size) => damaged(path, format!("it has {size} bytes, not {}", file.bytes)),
+                Err(error) => failed_read(path, &error),
+            };
+            return Err(checkpoint.of_link(*age, flaw));
+        }
+        Ok(checkpoint)
+    }
+
+    /// Says what `flaw` has to do with this checkpoint, if it is in the link so many before it.
+    fn of_link(&self, age: usize, flaw: Unusable) -> Unusable {
+        match flaw {
+            Unusable::Damaged(why) if age > 0 => Unusable::Damaged(format!(
+                "{} holds only what changed since the checkpoints beside it that it builds on, and {why}",
+                self.folder().display()
+            )),
+            other => other,
+        }
+    }
+
+    /// Each file of its chain with its folder, and how many links before this one it is. The newest come first.
+    fn files(&self) -> Vec<(usize, Location, &ShardFile)> {
+        let name = self.folder().file_name().and_then(|name| name.to_str());
+        // Another name may be `.` or a symbolic link, whose parent only the disk knows.
+        let beside = match name.and_then(CheckpointId::parse).is_some() || is_remote(self.folder())
+        {
+            true => self.folder.parent(),
+            false => self.folder.join(".."),
+        };
+        let mut all =
+            Vec::from_iter(self.body.files.iter().map(|own| (0, self.folder.clone(), own)));
+        for (age, link) in (1..).zip(self.body.builds_on.iter().rev()) {
+            all.extend(link.files.iter().map(|file| (age, beside.join(&link.folder), file)));
+        }
+        all
+    }
+
+    /// The names of the folders that it builds on, the whole checkpoint's first.
+    pub fn builds_on(&self) -> impl Iterator<Item = &str> {
+        self.body.builds_on.iter().map(|link| link.folder.as_str())
+    }
+
+    /// Of its whole chain.
+    pub fn size(&self) -> ChainSize {
+        let files = self.files();
+        ChainSize {
+            increments: self.body.builds_on.len() as u32,
+            files: files.len(),
+            bytes: files.iter().map(|(.., file)| file.bytes).sum(),
+        }
+    }
+
+    fn open_manifest(folder: Location) -> Result<Self, Unusable> {
         #[derive(Deserialize)]
         struct Version {
             format_version: u32,
         }
-        let folder = folder.into();
         let path = folder.path().join(MANIFEST);
         let bytes = folder.store().read(&path).map_err(|e| unreadable(&path, &e))?;
         let Version { format_version } =
@@ -146,16 +254,11 @@ impl Checkpoint {
             return Err(damaged(&path, "its format version is not that of its contents"));
         }
         body.contents.model.check().map_err(|e| damaged(&path, e))?;
-        if let Some(file) = body.files.iter().find(|file| file.name.contains('/')) {
-            return Err(damaged(&path, format!("{} is outside its folder", quoted(&file.name))));
-        }
-        let paths = Vec::from_iter(body.files.iter().map(|file| folder.path().join(&file.name)));
-        for ((file, path), size) in body.files.iter().zip(&paths).zip(folder.store().sizes(&paths))
-        {
-            let size = size.map_err(|e| failed_read(path, &e))?;
-            if size != file.bytes {
-                return Err(damaged(path, format!("it has {size} bytes, not {}", file.bytes)));
-            }
+        let links = body.builds_on.iter();
+        let files = links.clone().flat_map(|link| &link.files).chain(&body.files);
+        let mut names = files.map(|file| &file.name).chain(links.map(|link| &link.folder));
+        if let Some(name) = names.find(|name| name.contains('/') || *name == "..") {
+            return Err(damaged(&path, format!("{} is outside its folder", quoted(name))));
         }
         Ok(Self { folder, body })
     }
@@ -170,16 +273,14 @@ impl Checkpoint {
         &self.body.contents
     }
 
-    pub(crate) fn entries(&self) -> &[ShardFile] {
-        &self.body.files
+    /// Every file of its chain.
+    pub(crate) fn entries(&self) -> Vec<&ShardFile> {
+        self.files().into_iter().map(|(.., file)| file).collect()
     }
 
-    /// Each server's file.
-    pub fn shards(&self) -> impl Iterator<Item = Result<ShardReader, Unusable>> {
-        self.body
-            .files
-            .iter()
-            .map(|file| ShardReader::open(&self.folder, file, &self.contents().model.spec))
+    /// Its dense weights, and the rows of some `partitions`.
+    pub fn blocks(&self, partitions: Range<usize>) -> Result<Blocks<'_>, Unusable> {
+        Blocks::open(self, partitions)
     }
 }
 

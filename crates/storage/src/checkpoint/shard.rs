@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::path::PathBuf;
 
-use gradhive_core::{Error, Result, ServerId};
+use gradhive_core::{Error, Result, ShardId};
 use gradhive_model::partition::PARTITIONS;
 use gradhive_model::spec::ModelSpec;
 use serde::{Deserialize, Serialize};
@@ -40,6 +40,8 @@ pub enum Part {
     Rows { table: usize, partition: usize, rows: usize, stride: usize },
     /// The ids of a partition that have no row yet, then the count and last step of each.
     Candidates { table: usize, partition: usize, rows: usize },
+    /// Only in an increment: the ids that have left a partition's rows, or else its candidates.
+    Removed { table: usize, partition: usize, rows: usize, candidates: bool },
 }
 
 impl Part {
@@ -58,6 +60,9 @@ impl Part {
                 let fits = table < spec.tables.len() && partition < PARTITIONS;
                 fits.then_some((rows, rows.checked_mul(USAGE_VALUES)?))
             }
+            Self::Removed { table, partition, rows, .. } => {
+                (table < spec.tables.len() && partition < PARTITIONS).then_some((rows, 0))
+            }
             Self::Rows { table, partition, rows, stride } => {
                 let table = spec.tables.get(table)?;
                 let cell =
@@ -71,7 +76,7 @@ impl Part {
 
 /// An entry of the index.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Block {
+pub(super) struct Block {
     /// What it holds.
     #[serde(flatten)]
     pub part: Part,
@@ -98,13 +103,13 @@ pub struct ShardWriter {
 }
 
 impl ShardWriter {
-    /// Begins `server`'s file. The master has made `folder`, so a server whose checkpoint was
+    /// Begins the file of `shard`. The master has made `folder`, so a server whose checkpoint was
     /// given up leaves nothing behind.
-    pub fn new(folder: &Location, server: ServerId) -> Result<Self> {
-        let path = folder.path().join(format!("shard-{:05}.bin", server.0));
+    pub fn new(folder: &Location, shard: ShardId) -> Result<Self> {
+        let path = folder.path().join(format!("shard-{:05}.bin", shard.0));
         let file = folder.store().create_bulk(&path).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => Error::failed(format!(
-                "ps {server} can't see {}; servers need the job folder at the master's path",
+                "the server of shard {shard} can't see {}; servers need the job folder at the master's path",
                 folder.path().display()
             )),
             _ => unwritable(&path, error),
@@ -138,7 +143,7 @@ impl ShardWriter {
 
 /// A server's file, whose index has been checked.
 #[derive(Debug)]
-pub struct ShardReader {
+pub(super) struct ShardReader {
     path: PathBuf,
     file: Reader,
     blocks: Vec<Block>,
@@ -170,12 +175,12 @@ impl ShardReader {
     }
 
     /// The index.
-    pub fn blocks(&self) -> &[Block] {
+    pub(super) fn blocks(&self) -> &[Block] {
         &self.blocks
     }
 
     /// A block's ids and values.
-    pub fn read(&self, block: &Block) -> Result<(Vec<u64>, Vec<f32>), Unusable> {
+    pub(super) fn read(&self, block: &Block) -> Result<(Vec<u64>, Vec<f32>), Unusable> {
         let (mut ids, mut values) = (vec![0u64; block.ids], vec![0f32; block.values]);
         let values_offset = block.offset + size_of_val(ids.as_slice()) as u64;
         self.file

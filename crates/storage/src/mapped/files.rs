@@ -119,7 +119,7 @@ impl WeightFiles {
         let (spec, folder) = (&checkpoint.contents().model.spec, checkpoint.folder());
         let no_room = |error| no_room(folder, &error);
         // All at once, since a running job may remove the checkpoint before it has been read.
-        let shards = checkpoint.shards().collect::<Result<Vec<_>, _>>()?;
+        let blocks = checkpoint.blocks(0..PARTITIONS)?;
         let (mut all, copy) =
             (Self::new(spec.tables.len()), tempfile::tempfile().map_err(no_room)?);
         let (mut out, mut end) = (BufWriter::with_capacity(HUGE_PAGE_BYTES, &copy), 0);
@@ -127,11 +127,9 @@ impl WeightFiles {
             end += bytes.len();
             out.write_all(bytes).map(|()| end - bytes.len()..end).map_err(no_room)
         };
-        for (shard, block) in
-            shards.iter().flat_map(|own| own.blocks().iter().map(move |block| (own, block)))
-        {
-            let (ids, values) = shard.read(block)?;
-            match block.part.clone() {
+        for (number, part) in blocks.parts().enumerate() {
+            let (ids, values) = blocks.read(number)?;
+            match part.clone() {
                 Part::Dense { tensor, range, .. } => {
                     let offset = write(bytemuck::cast_slice(&values[..range.len()]))?.start;
                     all.layout.dense.push(DensePart { tensor, values: range, file: 0, offset });
@@ -157,7 +155,7 @@ impl WeightFiles {
                         partitions,
                     });
                 }
-                Part::Candidates { .. } => {}
+                Part::Candidates { .. } | Part::Removed { .. } => {}
             }
         }
         out.into_inner().map_err(|error| no_room(error.into_error()))?;

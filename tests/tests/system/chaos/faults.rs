@@ -44,6 +44,13 @@ pub enum Fault {
     CutLink,
 }
 
+/// The servers that a job starts with, and how many copies of each shard they keep.
+#[derive(Clone, Copy)]
+pub struct Servers {
+    pub count: u32,
+    pub copies: u32,
+}
+
 pub type Delivered = Vec<(Moment, Fault, Role)>;
 
 struct Run<'a> {
@@ -57,6 +64,7 @@ struct Run<'a> {
     launcher: Launcher,
     /// Of workers and of servers.
     counts: (u32, u32),
+    copies: u32,
     /// The share of the job by which the next fault is due.
     due: f64,
     /// Whether these processes have met a failing disk, which may rightly fail the job.
@@ -193,7 +201,8 @@ impl<'a> Run<'a> {
             Scale => {
                 // The master answers once it has stored the new size, so no write may be held up.
                 disk.may_export.store(true, SeqCst);
-                let counts = (self.pick(&[1, 2, 3]), self.pick(&[1, 2, 3]) * servers.min(1));
+                let counts = (self.pick(&[1, 2, 3]), self.pick(&[0, 1, 2]) + self.copies);
+                let counts = (counts.0, counts.1 * servers.min(1));
                 let is_new = counts != self.counts && cluster.scale(counts.0, counts.1).is_ok();
                 self.counts = if is_new { counts } else { self.counts };
                 disk.may_export.store(false, SeqCst);
@@ -265,7 +274,7 @@ impl<'a> Run<'a> {
 
 /// Runs `job` to its end under the faults of `seed`, and hands the result to `check`.
 pub fn run(
-    (job, servers): (&Builder, u32),
+    (job, servers): (&Builder, Servers),
     seed: u64,
     check: impl Fn(&Cluster, &Outcome),
 ) -> Delivered {
@@ -275,14 +284,16 @@ pub fn run(
 }
 
 fn attempt(
-    (job, servers): (&Builder, u32),
+    (job, servers): (&Builder, Servers),
     seed: u64,
     check: impl Fn(&Cluster, &Outcome),
 ) -> Delivered {
     let launcher = [Launcher::Train, Launcher::Relaunching][(seed / 4 + seed) as usize % 2];
     let (scratch, disk) = (tempfile::tempdir().unwrap(), Disk::default());
     let folder = [scratch.path().join("job")];
+    let Servers { count: servers, copies } = servers;
     let job = job.clone().servers(servers).launcher(launcher).job_dir(&folder[0]);
+    let job = job.args((copies > 1).then(|| format!("--ps-replicas={copies}")));
     let follow = |cluster: Cluster| {
         let mut run = Run {
             cluster: &cluster,
@@ -293,6 +304,7 @@ fn attempt(
             rng: Rng::new(seed, Purpose::Minibatch, &[]),
             launcher,
             counts: (2, servers),
+            copies,
             due: 0.0,
             may_fail: false,
             delivered: Vec::new(),
@@ -311,7 +323,7 @@ fn attempt(
         assert_eq!(outcome.exit_code, Some(0), "seed {seed}: {}", outcome.cause);
         check(&cluster, &outcome);
         if launcher == Launcher::Train {
-            let roles = (0..3).flat_map(|id| [Role::Server(id), Role::Worker(id)]);
+            let roles = (0..4).flat_map(|id| [Role::Server(id), Role::Worker(id)]);
             let left = roles.chain([Role::Master]).filter(|&role| cluster.pid(role).is_some());
             assert_eq!(Vec::from_iter(left), [], "seed {seed}");
         }

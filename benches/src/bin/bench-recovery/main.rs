@@ -1,13 +1,18 @@
-//! Measures how long training stands still after a SIGKILL and during a checkpoint of a 2 GB table,
-//! and what the default checkpoints cost.
+//! Measures what losses, checkpoints, copies of shards and moves cost a job.
+
+mod large;
+mod overheads;
 
 use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
-use gradhive_benches::{clocked_job, gaps, memory_bytes, now};
+use gradhive_benches::{clocked_job, gaps, memory_bytes, now, run_parts};
 use gradhive_harness::{Cluster, Launcher, Result, Role};
 
+const PARTS: [&str; 7] =
+    ["interval", "kills", "checkpoint", "increments", "failover", "moves", "overheads"];
+const MODES: [&str; 2] = ["--use-async=false", "--use-async=true"];
 const ROUNDS: usize = 7;
 /// A row of width 16 with its Adagrad state and usage.
 const ROW_BYTES: u64 = 136;
@@ -47,7 +52,10 @@ fn large_checkpoint(mode: &str) -> Result<()> {
     const RECORDS: u64 = 256 * 1024;
     let (scratch, ids) = (tempfile::tempdir()?, (2u64 << 30).div_ceil(RECORDS * ROW_BYTES));
     let (job, clock) = clocked_job(scratch.path(), RECORDS, ids)?;
-    let cluster = job.args([mode, "--keep-checkpoint-max=1"]).workers(2).start()?;
+    let cluster = job
+        .args([mode, "--keep-checkpoint-max=1", "--checkpoint-interval=1h"])
+        .workers(2)
+        .start()?;
     let full = cluster
         .wait_until("the table is full", |status| status.records_trained >= RECORDS * 19 / 20)?;
     // Read just before the checkpoint can begin, and scaled up for the rows still to come.
@@ -71,7 +79,7 @@ fn large_checkpoint(mode: &str) -> Result<()> {
     Ok(())
 }
 
-/// What the default checkpoints, one an epoch, cost the job in `job_file`.
+/// What the default checkpoints cost the job in `job_file`: one an epoch, or one every 10 s if that is more.
 ///
 /// That is far less than two runs differ by. So one run takes them often, and its speed around
 /// them is compared with its speed between them.
@@ -119,19 +127,25 @@ fn default_cost(job_file: &str, data: &str) -> Result<()> {
     let (lost, epoch) =
         ((sums[1].1 - sums[1].0 / rate) / checkpoints, (last.records_total / 1000) as f64 / rate);
     println!(
-        "{job_file}: each of {checkpoints} checkpoints cost {lost:.3} s of training, which is {:.1}% of an epoch of {epoch:.1} s",
-        100.0 * lost / epoch
+        "{job_file}: each of {checkpoints} checkpoints cost {lost:.3} s of training, which is {:.1}% of the time between two; an epoch takes {epoch:.1} s",
+        100.0 * lost / (epoch / (epoch / 10.0).ceil())
     );
     Ok(())
 }
 
 fn main() -> Result<()> {
-    const MODES: [&str; 2] = ["--use-async=false", "--use-async=true"];
-    let [_, job_file, data] = &std::env::args().collect::<Vec<_>>()[..] else {
+    let [_, job_file, data, parts @ ..] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("give a job file and its training data, as `make bench-recovery` does".into());
     };
-    default_cost(job_file, data)?;
-    MODES.into_iter().try_for_each(|mode| kills(mode, 2))?;
-    kills(MODES[0], 1)?;
-    MODES.into_iter().try_for_each(large_checkpoint)
+    run_parts(parts, &PARTS, |part| match part {
+        "interval" => default_cost(job_file, data),
+        "kills" => [(MODES[0], 2), (MODES[1], 2), (MODES[0], 1)]
+            .into_iter()
+            .try_for_each(|(mode, workers)| kills(mode, workers)),
+        "checkpoint" => MODES.into_iter().try_for_each(large_checkpoint),
+        "increments" => large::increments(),
+        "failover" => large::failover(),
+        "moves" => large::moves(),
+        _ => overheads::measure(job_file, data),
+    })
 }

@@ -1,7 +1,10 @@
 //! One server's rows of an embedding table.
 
+mod changes;
+
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+pub use changes::Scope;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Initializer, Optimizer};
 use gradhive_model::Table;
@@ -12,13 +15,14 @@ use gradhive_model::values::Namespace;
 use parking_lot::{Mutex, RwLock};
 
 use crate::bounds::{Cull, usage};
+use crate::candidates::Candidates;
 use crate::kernel::fit_state_to_weights;
 use crate::located::{AHEAD, Located, Recent};
 use crate::rows::{Rows, Updated};
 use crate::slab::Slab;
 use crate::spread::spread;
 use crate::sums::Sums;
-use crate::{Candidates, RowContribution, Rule, SortedRows, USAGE_VALUES};
+use crate::{RowContribution, Rule, SortedRows, USAGE_VALUES};
 
 /// About what an id takes in a partition's index.
 const INDEX_BYTES: u64 = 17;
@@ -239,11 +243,6 @@ impl TableShard {
         }
     }
 
-    /// The ids that wait for a row, if the table has a `min_count`.
-    pub fn candidates(&self) -> Option<&Candidates> {
-        self.candidates.as_ref()
-    }
-
     /// Sets the weights of `ids`.
     pub fn write(&self, ids: &[u64], rows: &[f32]) {
         self.change(
@@ -275,6 +274,11 @@ impl TableShard {
         );
     }
 
+    /// Takes the counts of ids that wait for a row, unless the table has no `min_count`.
+    pub fn restore_candidates(&self, ids: &[u64], counts: &[f32]) {
+        self.candidates.iter().for_each(|waiting| waiting.restore(ids, counts));
+    }
+
     /// Makes the optimizer state of restored rows agree with their weights.
     pub fn fit_state(&self, ids: &[u64]) {
         self.change(
@@ -287,31 +291,6 @@ impl TableShard {
                 })
             },
         );
-    }
-
-    /// Lets each partition be read later as it is now, while updates go on.
-    pub fn freeze(&self) {
-        self.partitions.iter().for_each(|slab| slab.write().freeze());
-        self.candidates.iter().for_each(|waiting| waiting.each(Slab::freeze));
-    }
-
-    /// Replaces `ids` and `rows` with a partition as it was frozen, in whole rows. It works once.
-    pub fn read_snapshot(&self, partition: usize, ids: &mut Vec<u64>, rows: &mut Vec<f32>) {
-        self.kept_rows
-            .fetch_sub(self.partitions[partition].write().read_snapshot(ids, rows), Relaxed);
-    }
-
-    /// Undoes [`Self::freeze`] for the partitions that weren't read.
-    pub fn forget(&self) {
-        for slab in &self.partitions {
-            self.kept_rows.fetch_sub(slab.write().forget(), Relaxed);
-        }
-        self.candidates.iter().for_each(|waiting| waiting.each(|slab| _ = slab.forget()));
-    }
-
-    /// Memory that holds the earlier contents of frozen rows.
-    pub fn kept_bytes(&self) -> usize {
-        self.kept_rows.load(Relaxed) * self.stride() * size_of::<f32>()
     }
 
     /// The ids and weights of one partition, in no order.
@@ -357,7 +336,7 @@ impl TableShard {
                     place.slot = self.find_or_create(&mut slab, id, &admits);
                 }
             }
-            let kept = slab.copy_on_write(own.iter().filter_map(|place| place.slot));
+            let kept = slab.prepare_change(own.iter().filter_map(|place| place.slot));
             if kept > 0 {
                 self.kept_rows.fetch_add(kept, Relaxed);
             }
