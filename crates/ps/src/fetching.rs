@@ -9,6 +9,9 @@ use tonic::Status;
 
 use crate::filling::Sources;
 
+/// The timer is no finer than about this.
+const SHORTEST_REST: Duration = Duration::from_millis(2);
+
 /// The other servers of a job.
 pub(crate) struct OtherServers {
     pub token: Token,
@@ -28,7 +31,6 @@ impl Sources for OtherServers {
         let failed = |why: &dyn std::fmt::Display| Status::internal(why.to_string());
         let master = self.master.as_ref().map(Peer::addr).unwrap_or_default();
         let from = Holder { addr: reachable(&from.addr, &master), ..from.clone() };
-        let rest: f64 = std::env::var("REST").map_or(1.0, |own| own.parse().unwrap());
         gradhive_process::runtime(0).map_err(|e| failed(&e))?.block_on(async {
             let peer = Peer::holder(&from, &self.token, self.silence).map_err(|e| failed(&e))?;
             let attempt = |mut client: ServerClient| async move { client.copy(request).await };
@@ -40,8 +42,9 @@ impl Sources for OtherServers {
             while let Some(message) = messages.message().await.map_err(broken)? {
                 let start = Instant::now();
                 take(message)?;
-                owed += start.elapsed().mul_f64(rest);
-                if !is_urgent && owed >= Duration::from_millis(2) {
+                // It rests for as long as it works, which leaves training most of its speed.
+                owed += start.elapsed();
+                if !is_urgent && owed >= SHORTEST_REST {
                     tokio::time::sleep(std::mem::take(&mut owed)).await;
                 }
             }

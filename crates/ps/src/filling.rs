@@ -132,7 +132,10 @@ impl Filling {
             if round.round <= self.round.round {
                 return Ok(task.clone());
             }
-            require(self.is_round_done() && !self.round.is_last, "the last round has not ended")?;
+            require(
+                self.is_round_done() && !self.round.is_last,
+                "the round before is still under way, or was the last",
+            )?;
         }
         self.round = round.clone();
         let (new, sources, called_off) =

@@ -220,6 +220,7 @@ impl ParameterServer for Service {
             self.server.advance(ShardRef::new(generation, shard), limit, rate_scale)
         })?;
         tracing::debug!(limit, rate_scale, "advanced");
+        // The master advances only the copies that are in use, so this one is filled.
         gradhive_process::pod::note_holding();
         Ok(Response::new(proto::AdvanceResponse {}))
     }

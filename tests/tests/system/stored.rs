@@ -125,3 +125,17 @@ fn a_stopped_job_with_the_first_id_hash_resumes_to_the_export_that_it_would_have
     let manifest = std::fs::read_to_string(sandbox.path("job/model/model.json")).unwrap();
     assert!(manifest.contains("\"format_version\": 3") && manifest.contains("xxh3-v1"));
 }
+
+#[test]
+fn a_stored_chain_of_increments_scores_as_it_did_and_resumes() {
+    let sandbox = stored("3-chain");
+    let (_, last) = sandbox.checkpoints("job").pop().unwrap();
+    assert!(gradhive_storage::Checkpoint::open(&last).unwrap().size().increments > 0);
+    assert_scores_as_it_did(&sandbox);
+    sandbox
+        .run("gradhive train job/job.toml --max-steps 30")
+        .expect(0, "resuming from the checkpoint");
+    sandbox.train("straight", "job/job.toml --max-steps 30");
+    let values = |job| sandbox.weights(job).into_values().flatten().map(f64::from);
+    assert_close(values("job"), values("straight"));
+}

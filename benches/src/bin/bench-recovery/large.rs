@@ -124,8 +124,12 @@ fn bytes(folder: &Path) -> Result<u64> {
 pub fn increments() -> Result<()> {
     const WHOLE_AT: u64 = STEPS_TO_FILL + 10;
     let large = Large::new()?;
-    let whole_bytes = bytes(&large.train_to(WHOLE_AT, "")?)?;
+    large.train_to(WHOLE_AT, "")?;
     let whole = large.kills("SIGKILL, one copy, whole checkpoint", &large.start("")?, 1)?;
+
+    // Another job, since a job's last step can't be lowered again.
+    let large = Large::new()?;
+    let whole_bytes = bytes(&large.train_to(WHOLE_AT, "")?)?;
     let increment_bytes = bytes(&large.train_to(WHOLE_AT + 10, "")?)?;
     println!(
         "with 1% of the rows changed, a checkpoint has {increment_bytes} bytes: {:.2}% of a whole one's {whole_bytes}",

@@ -45,7 +45,10 @@ pub(super) fn must_leave_servers(job: &Job, run: &Run) -> bool {
 
 fn can_spare_leaving_servers(job: &Job, run: &Run) -> bool {
     let leaving = Vec::from_iter(job.members.servers.leaving().map(Role::Server));
-    leaving.is_empty() || run.placement().outlives(|role| leaving.contains(&role))
+    // One that has stopped answering may be about to be lost.
+    let is_silent = |role| matches!(role, Role::Server(id) if !job.members.servers.answers(id));
+    leaving.is_empty()
+        || run.placement().outlives(|role| leaving.contains(&role) || is_silent(role))
 }
 
 /// Lets the servers that have been told to end go at once, if the job has other copies of all they hold.

@@ -76,12 +76,12 @@ impl Restoring {
 
 /// Fills the primaries' empty shards from another job's export or checkpoint.
 #[derive(Debug)]
-pub(super) enum Filling {
+pub(super) enum Importing {
     FromCheckpoint(Restoring),
     FromExport(Pending<()>),
 }
 
-impl Filling {
+impl Importing {
     pub(super) fn begin(
         job: &mut Job,
         run: &Run,

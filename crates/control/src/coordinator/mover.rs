@@ -45,7 +45,7 @@ pub(super) struct Move {
 
 impl Move {
     fn ask(&mut self, job: &mut Job) {
-        self.asking = Some(send(job, &self.round));
+        self.asking = Some(send(job, &servers_of(&self.round), &self.round));
     }
 
     fn begin_round(&mut self, job: &mut Job) {
@@ -81,10 +81,13 @@ impl Move {
     }
 }
 
-/// To every server that has a copy, or is to have one.
-fn send(job: &mut Job, round: &FillRound) -> Pending<bool> {
+/// Every server that has a copy, or is to have one.
+fn servers_of(round: &FillRound) -> BTreeSet<Holder> {
     let placements = [&round.from].into_iter().chain(&round.to);
-    let servers = BTreeSet::<&Holder>::from_iter(placements.flat_map(|own| own.holders()));
+    placements.flat_map(|own| own.holders()).cloned().collect()
+}
+
+fn send(job: &mut Job, servers: &BTreeSet<Holder>, round: &FillRound) -> Pending<bool> {
     job.outbox.call_holders(round.from.generation, servers, Call::Fill(round.clone().into()))
 }
 
@@ -156,8 +159,9 @@ impl Mover {
             ));
         }
         self.attempts += 1;
+        let servers = servers_of(&failed.round);
         let round = FillRound { to: None, attempt: self.attempts, is_last: false, ..failed.round };
-        self.clearing = Some(send(job, &round));
+        self.clearing = Some(send(job, &servers, &round));
     }
 }
 
@@ -200,7 +204,7 @@ fn begin(job: &mut Job, run: &mut Run) -> Option<Move> {
         config: shard_config(job, run, Applied::default(), job.journal.prior_steps),
         loaded_in,
     };
-    let (since, asking) = (job.clock.real, Some(send(job, &round)));
+    let (since, asking) = (job.clock.real, Some(send(job, &servers_of(&round), &round)));
     Some(Move { layout, servers, round, since, last_took: None, has_converged: false, asking })
 }
 

@@ -15,7 +15,7 @@ use super::blame::MAX_ATTEMPTS;
 use super::checkpoints::AfterSave;
 use super::gathering::surviving_copies;
 use super::job::Job;
-use super::loading::{Filling, load_empty};
+use super::loading::{Importing, load_empty};
 use super::position::Position;
 use super::reload::Reloading;
 use super::run::Run;
@@ -58,7 +58,7 @@ enum State {
     // A job that only scores a saved model takes these steps after the first.
     OpeningModel(Pending<Arc<Source>>),
     Emptying(Arc<Source>, Pending<()>),
-    Filling(Filling),
+    Importing(Importing),
 }
 
 /// How a recovery ended.
@@ -101,6 +101,7 @@ impl Recovering {
         while let Some(next) = self.next_step(job, run)? {
             self.state = next;
         }
+        // It stops there if the copies that were left can't be adopted, since a load needs all the servers.
         if let State::Choosing = self.state {
             return Ok(Recovered::NotWithThese);
         }
@@ -214,9 +215,9 @@ impl Recovering {
                 job.outbox.answers(emptying)?;
                 job.progress.epoch = source.manifest.epochs;
                 job.summary.model_version = source.manifest.model_version;
-                State::Filling(Filling::begin(job, run, source, Vec::new()))
+                State::Importing(Importing::begin(job, run, source, Vec::new()))
             }
-            State::Filling(filling) => return filling.advance(job, run).map(|()| None),
+            State::Importing(importing) => return importing.advance(job, run).map(|()| None),
         }))
     }
 }
@@ -356,14 +357,10 @@ fn report(job: &mut Job, run: &mut Run, found: &Found) -> Result<(), Error> {
         (true, false) if is_short => {
             Some(format!("going on from step {version} with the other copies: no step is redone"))
         }
-        (true, _) if has_moved => {
-            let what = match copies {
-                1 => "the model is now".to_owned(),
-                _ => format!("each shard now has {copies} copies,"),
-            };
-            let cost = if version > 0 { ": no step is redone" } else { "" };
-            Some(format!("{what} on {holders}{cost}"))
-        }
+        (true, _) if has_moved => Some(match copies {
+            1 => format!("the model is now on {holders}: no step is redone"),
+            _ => format!("each shard now has {copies} copies, on {holders}"),
+        }),
         (true, _) if on_workers => Some(format!(
             "going on from step {version} with {holders}: at most that step is redone"
         )),

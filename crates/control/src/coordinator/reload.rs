@@ -7,7 +7,7 @@ use gradhive_model::warm_start::Reshaping;
 use gradhive_storage::{CheckpointId, Decisions};
 
 use super::job::Job;
-use super::loading::{Filling, LoadingCheckpoint, load_empty};
+use super::loading::{Importing, LoadingCheckpoint, load_empty};
 use super::run::Run;
 use super::warm_start;
 use crate::cluster::Policy;
@@ -42,7 +42,7 @@ enum State {
     /// In a new generation, a worker that was thought dead can't write first weights over the saved ones.
     ClaimingGeneration(Vec<Reshaping>, Pending<Generation>),
     Adopting(Vec<Reshaping>, Pending<Holding>),
-    Filling(Filling),
+    Importing(Importing),
 }
 
 impl Reloading {
@@ -108,10 +108,10 @@ impl Reloading {
             State::Adopting(reshapings, adopting) => {
                 job.outbox.answers(adopting)?;
                 let reshapings = std::mem::take(reshapings);
-                State::Filling(Filling::begin(job, run, self.source(), reshapings))
+                State::Importing(Importing::begin(job, run, self.source(), reshapings))
             }
-            State::Filling(filling) => {
-                filling.advance(job, run).map_err(of_warm_start)?;
+            State::Importing(importing) => {
+                importing.advance(job, run).map_err(of_warm_start)?;
                 self.remarks.iter().for_each(|remark| job.outbox.tell(remark));
                 return Ok(None);
             }

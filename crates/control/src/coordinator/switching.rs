@@ -82,6 +82,8 @@ impl Switching {
 }
 
 fn commit(job: &mut Job, run: &mut Run, Move { layout, servers, .. }: Move) -> Switching {
+    // The new servers are needed from now on, even if the job is scaled down again at once.
+    job.members.servers_in_use = job.members.servers_in_use.max(servers.len() as u32);
     let loaded = job.journal.loaded.as_mut().expect("the servers hold the job");
     (loaded.instances, loaded.layout, loaded.moved_in) =
         (servers, layout, run.placement().generation);

@@ -18,7 +18,7 @@ struct Piece {
     block: Block,
 }
 
-/// The blocks that a whole checkpoint would have. The files are open, so they may be pruned meanwhile.
+/// The blocks that a whole checkpoint would have. The files are open, so on a disk they may be pruned meanwhile.
 #[derive(Debug)]
 pub struct Blocks<'a> {
     checkpoint: &'a Checkpoint,

@@ -47,9 +47,9 @@ impl Display for Unusable {
 impl From<Unusable> for Error {
     fn from(unusable: Unusable) -> Self {
         match unusable {
-            Unusable::Damaged(why) => {
-                Self::input(format!("{why}; name an earlier one from the same checkpoints/ folder"))
-            }
+            Unusable::Damaged(why) => Self::input(format!(
+                "{why}; copy it again, or name an earlier one from the same checkpoints/ folder"
+            )),
             Unusable::Refused(error) => error,
         }
     }
@@ -124,7 +124,7 @@ struct Envelope {
     checkpoint: Box<RawValue>,
 }
 
-/// A whole checkpoint on disk.
+/// A complete checkpoint on disk.
 #[derive(Debug)]
 pub struct Checkpoint {
     folder: Location,
@@ -190,7 +190,7 @@ impl Checkpoint {
     fn of_link(&self, age: usize, flaw: Unusable) -> Unusable {
         match flaw {
             Unusable::Damaged(why) if age > 0 => Unusable::Damaged(format!(
-                "{} holds only what changed since the checkpoints beside it that it builds on, and {why}",
+                "{} holds only what changed, and needs the folders in `builds_on` of its {MANIFEST} beside it, but {why}",
                 self.folder().display()
             )),
             other => other,
