@@ -142,7 +142,7 @@ def text_file(job: Job) -> Path:
 
 
 def hand_over(job: Job, loss: LoDTensor) -> None:
-    """Halts the C++ loop in its last step. It would crash if it began a pass during the evaluation."""
+    """Halts the C++ loop in its last step, since a pass during the evaluation would crash."""
     losses.put(np.array(loss).item())
     if next(steps_done) == job.minibatches // job.workers:
         threading.Event().wait()

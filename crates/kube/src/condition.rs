@@ -255,7 +255,7 @@ mod tests {
         };
         assert_eq!(
             after("Normal", "Pulling"),
-            Member { stage: Stage::Pulling, ..Member::default() }
+            Member { stage: Stage::Pulling, node: Some("n".into()), ..Member::default() }
         );
         assert!(
             after("Warning", "FailedAttachVolume").hindrance.unwrap().contains("ReadWriteMany")

@@ -75,6 +75,25 @@ fn a_drain_with_no_force_loses_no_step() {
 }
 
 #[test]
+fn the_copies_of_a_shard_are_on_two_nodes_and_a_drain_reloads_nothing() {
+    let Some((space, _turn)) = with_spare_node() else { return };
+    let spec = json!({"tolerations": [{"key": "spare", "operator": "Exists"}]});
+    space.sandbox.write("any.yaml", json!({"spec": spec}).to_string());
+    let job =
+        space.spawn(&format!("{} --ps-replicas 2 --ps-pod-template any.yaml", crate::ENDLESS));
+    job.await_output("each shard now has 2 copies");
+    space.await_team(2, 2);
+    assert_eq!(on_spare(&space, "ps"), 1);
+
+    space.kubectl("drain spare");
+    job.await_output("holds nothing that the others lack");
+    space.await_team(2, 2);
+    space.gradhive("stop census").expect(0, "");
+    let said = job.wait().expect(3, "with the other copies").stderr;
+    assert!(!said.contains("loaded the checkpoint"), "{said}");
+}
+
+#[test]
 fn a_python_plugin_trains_on_another_node_than_its_servers() {
     let Some((space, _turn)) = with_spare_node() else { return };
     write_template(&space, "spare.yaml", prefers_spare());

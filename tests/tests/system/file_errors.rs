@@ -194,8 +194,8 @@ fn a_failed_look_at_the_best_checkpoint_or_at_their_folder_removes_nothing() {
     let best = format!("step-{BEST_STEP:09}");
     let is_best_manifest =
         |call: &FileCall| is_masters(call, "stat", &best) && call.path.ends_with("checkpoint.json");
-    // Once it is whole, pruning and then the sweep of unfinished checkpoints each look at it.
-    for number in [2, 3] {
+    // Each pruning looks at it. The second call only asks its size, to read what it builds on.
+    for number in [1, 3] {
         let verdict = FRESH.try_failing(|call| is_best_manifest(call) && call.number == number);
         assert_eq!(verdict, Verdict::SucceededWhenRunAgain);
     }

@@ -149,7 +149,8 @@ fn a_job_in_s3_outlives_its_master_a_stop_and_a_damaged_checkpoint_with_the_bits
     let logs = gradhive("logs s3://bucket/job").wait().expect(0, "").stdout;
     assert!(logs.contains("worker-0") && logs.contains("ps-1"), "{logs}");
     assert!(!logs.contains("built lr"), "{logs}");
-    let latest = logs.rsplit("completed checkpoint ").next().unwrap().lines().next().unwrap();
+    let latest =
+        logs.rsplit("completed checkpoint ").next().unwrap().split_whitespace().next().unwrap();
     s3.put(&format!("job/checkpoints/{latest}/shard-00001.bin"), "damaged");
     gradhive(&train).wait().expect(0, "is damaged");
     for (name, bytes) in sandbox.export_files("local") {

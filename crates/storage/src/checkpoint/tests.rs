@@ -232,7 +232,7 @@ fn a_missing_or_damaged_link_is_named_and_one_that_is_set_aside_still_serves_the
 
     let is_named = || {
         let Err(Unusable::Damaged(why)) = read(&last) else { return false };
-        why.contains(&format!("{} is damaged", file.display())) && why.contains("builds on")
+        why.contains(&format!("{} is damaged", file.display())) && why.contains("`builds_on`")
     };
     flip(5);
     assert!(is_named());
