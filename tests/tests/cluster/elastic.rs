@@ -107,6 +107,7 @@ fn with_two_copies_a_server_that_is_deleted_by_force_costs_no_step() {
     space.gradhive("stop census").expect(0, "");
     let said = job.wait().expect(3, "with the other copies").stderr;
     assert!(!said.contains("loaded the checkpoint"), "{said}");
+    space.fetch();
     let recoveries = space.sandbox.summary("job").recoveries;
     assert_eq!(Vec::from_iter(recoveries.iter().map(|own| own.steps_redone)), [0, 0]);
 
