@@ -98,7 +98,8 @@ pub enum StoreOp {
     SetAside(CheckpointId),
     /// Make the folder that the servers will write to.
     BeginCheckpoint(CheckpointId),
-    /// Write the manifest that makes a checkpoint complete.
+    /// Write the manifest that makes a checkpoint complete. Gives [`Answer::Found`]: whether the chain
+    /// that it builds on is still there, without which nothing is written.
     CommitCheckpoint {
         id: CheckpointId,
         parent: Option<CheckpointId>,

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant, SystemTime};
 use gradhive_core::{Error, Result, Role, printable};
 use gradhive_launch::JobSpec;
 use gradhive_process::pod::OwnPod;
-use gradhive_process::{JsonLine, say};
+use gradhive_process::{JsonLine, TimeoutArgs, say};
 use gradhive_rpc::Token;
 use gradhive_storage::{JobFolder, JobStatus, KubernetesJob, Summary};
-use k8s_openapi::api::core::v1::{Pod, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{ListParams, Patch, PatchParams, PostParams};
@@ -19,8 +19,10 @@ use serde_json::json;
 use tonic::transport::server::TcpIncoming;
 
 use crate::api::{self, Refusal};
-use crate::manifests::{BRIEF, Brief, least_servers};
-use crate::names::{JobName, MASTER_PORT, TERMINATION_LOG, is_owned_by, uid_selector};
+use crate::manifests::{Brief, another_version, least_servers};
+use crate::names::{
+    JobName, MASTER_PORT, NAME_VARIABLE, TERMINATION_LOG, is_owned_by, uid_selector,
+};
 use crate::{secret, spec};
 
 /// Kubernetes keeps only so many bytes of [`TERMINATION_LOG`].
@@ -60,15 +62,21 @@ async fn persist<T>(timeout: Duration, attempt: impl AsyncFn() -> Result<T, Refu
     }
 }
 
+/// Asks the API server, since a volume comes from the node's cache, which may still hold the ConfigMap of
+/// an earlier job with this name. The master would then train with that job's settings.
+async fn read_brief(client: &Client, name: &JobName) -> Result<Brief> {
+    let (all, name) = (Api::<ConfigMap>::default_namespaced(client.clone()), name.of(Role::Master));
+    let timeout = TimeoutArgs::default().connect_timeout.0;
+    Brief::of(&persist(timeout, async || api::call(all.get(&name)).await).await?)
+}
+
 impl MasterPod {
     /// Reads the job spec, gets or makes the job's Secret, and finds the pods that there are.
     pub async fn enter(own: OwnPod) -> Result<(Self, JobSpec)> {
-        let text = std::fs::read_to_string(format!("{}/{BRIEF}", spec::MOUNT));
-        let brief = Brief::parse(
-            &text.map_err(|e| Error::input(format!("can't read the job's ConfigMap: {e}")))?,
-        )?;
+        let name = JobName::new(&std::env::var(NAME_VARIABLE).map_err(|_| another_version())?)?;
+        let client = api::connect_from_pod()?;
+        let brief = read_brief(&client, &name).await?;
         let job_spec = JobSpec { began: SystemTime::now(), ..brief.job_spec.clone() };
-        let (name, client) = (JobName::new(&job_spec.settings.job_name)?, api::connect_from_pod()?);
         let (secrets, timeout) = (
             Api::<Secret>::default_namespaced(client.clone()),
             job_spec.timeouts.connect_timeout.0,

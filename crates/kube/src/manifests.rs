@@ -13,7 +13,7 @@ use crate::names::{JobName, is_dns_label};
 use crate::spec::{pod_template, typed};
 
 /// The ConfigMap's key.
-pub(crate) const BRIEF: &str = "brief.json";
+const BRIEF: &str = "brief.json";
 pub(crate) const BRIEF_VERSION: u32 = 1;
 
 /// All that the master's pod is told.
@@ -27,12 +27,18 @@ pub(crate) struct Brief {
 }
 
 impl Brief {
-    pub(crate) fn parse(json: &str) -> Result<Self> {
-        let brief = serde_json::from_str::<Self>(json)
-            .ok()
-            .filter(|brief| brief.format_version == BRIEF_VERSION);
-        brief.ok_or_else(|| Error::input("the job was submitted by another version of gradhive; use one version for the command and the images"))
+    pub(crate) fn of(config: &ConfigMap) -> Result<Self> {
+        let json = config.data.as_ref().and_then(|data| data.get(BRIEF));
+        json.and_then(|json| serde_json::from_str::<Self>(json).ok())
+            .filter(|brief| brief.format_version == BRIEF_VERSION)
+            .ok_or_else(another_version)
     }
+}
+
+pub(crate) fn another_version() -> Error {
+    Error::input(
+        "the job was submitted by another version of gradhive; use one version for the command and the images",
+    )
 }
 
 /// A job's objects, checked as far as they can be without a cluster.
@@ -100,6 +106,7 @@ impl Manifests {
             rule("events", &["list"]),
             rule("secrets", &["create"]),
             json!({"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"], "resourceNames": [name.secret()]}),
+            json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get"], "resourceNames": [own]}),
         ];
         let budget = (settings.ps_replicas > 1).then(|| {
             rules.push(json!({"apiGroups": ["policy"], "resources": ["poddisruptionbudgets"], "verbs": ["patch"], "resourceNames": [own]}));

@@ -7,13 +7,15 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::ResourceExt;
 
-const JOB_LABEL: &str = "gradhive/job";
+pub(crate) const JOB_LABEL: &str = "gradhive/job";
 const ROLE_LABEL: &str = "gradhive/role";
 const INDEX_LABEL: &str = "gradhive/index";
 /// Tells a Job's pods from those of an earlier one with its name.
 pub(crate) const UID_LABEL: &str = "gradhive/job-uid";
 /// Annotates a Job until all that it needs has been created.
 pub(crate) const SUBMITTING: &str = "gradhive/submitting";
+/// Tells the master its job's name, by which it finds its ConfigMap.
+pub(crate) const NAME_VARIABLE: &str = "GRADHIVE_KUBERNETES_NAME";
 /// The container that runs the role.
 pub(crate) const CONTAINER: &str = "gradhive";
 /// Kubernetes keeps this file in the pod's status when the container ends.

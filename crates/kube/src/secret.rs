@@ -28,7 +28,8 @@ pub(crate) fn generate(name: &JobName, job_uid: &str, has_tls: bool) -> Result<S
         owner_references: Some(vec![name.owner(job_uid)]),
         ..Default::default()
     };
-    Ok(Secret { metadata, data: Some(data), immutable: Some(true), ..Default::default() })
+    // Not immutable, since a node would then go on giving pods an earlier job's Secret of this name.
+    Ok(Secret { metadata, data: Some(data), ..Default::default() })
 }
 
 pub(crate) fn token(secret: &Secret) -> Result<Token> {

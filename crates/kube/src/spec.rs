@@ -14,11 +14,14 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::names::{CONTAINER, JobName, MASTER_PORT, SERVER_PORT, TERMINATION_LOG, UID_LABEL};
+use crate::names::{
+    CONTAINER, JOB_LABEL, JobName, MASTER_PORT, NAME_VARIABLE, SERVER_PORT, TERMINATION_LOG,
+    UID_LABEL,
+};
 use crate::secret::TOKEN_KEY;
 use crate::{flags, template};
 
-/// Where the master finds its ConfigMap, and the others the Secret.
+/// Where servers and workers find the Secret.
 pub(crate) const MOUNT: &str = "/etc/gradhive";
 /// The images' user.
 const USER: u32 = 65532;
@@ -197,13 +200,14 @@ fn essentials(job_spec: &JobSpec, name: &JobName, role: Role) -> PodTemplateSpec
         field(JOB_VARIABLE, &format!("metadata.labels['{uid_label}']")),
     ];
     let mut ports = vec![json!({"name": "health", "containerPort": HEALTH_PORT})];
-    let volume = match role {
-        Role::Master => json!({"name": CONTAINER, "configMap": {"name": name.of(role)}}),
-        _ => {
-            env.push(json!({"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": name.secret(), "key": TOKEN_KEY}}}));
-            json!({"name": CONTAINER, "secret": {"secretName": name.secret()}})
-        }
-    };
+    let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
+    if role == Role::Master {
+        env.push(field(NAME_VARIABLE, &format!("metadata.labels['{JOB_LABEL}']")));
+    } else {
+        env.push(json!({"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": name.secret(), "key": TOKEN_KEY}}}));
+        volumes.push(json!({"name": CONTAINER, "secret": {"secretName": name.secret()}}));
+        mounts.push(json!({"name": CONTAINER, "mountPath": MOUNT, "readOnly": true}));
+    }
     let command = match (role, Plugin::in_image(&job_spec.settings)) {
         (Role::Worker(_), Plugin::Program(program)) => vec![literal(&program.to_string_lossy())],
         (Role::Worker(_), Plugin::Python) => {
@@ -229,13 +233,13 @@ fn essentials(job_spec: &JobSpec, name: &JobName, role: Role) -> PodTemplateSpec
         "metadata": {"labels": name.pod_labels(role), "annotations": annotations},
         "spec": {
             "restartPolicy": "Never",
-            "volumes": [volume],
+            "volumes": volumes,
             "containers": [{
                 "name": CONTAINER,
                 "command": command,
                 "env": env,
                 "ports": ports,
-                "volumeMounts": [{"name": CONTAINER, "mountPath": MOUNT, "readOnly": true}],
+                "volumeMounts": mounts,
                 "terminationMessagePath": TERMINATION_LOG,
                 "terminationMessagePolicy": "FallbackToLogsOnError",
             }],

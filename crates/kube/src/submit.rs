@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::manifests::{BRIEF, Brief};
+use crate::manifests::Brief;
 use crate::names::SUBMITTING;
 use crate::outside::unless_gone;
 use crate::{ClusterJob, Manifests, Phase, api, spec};
@@ -137,10 +137,7 @@ impl ClusterJob {
     /// Refuses to follow a running job that is another.
     async fn check_same(&self, manifests: &Manifests) -> Result<()> {
         let config = api::call(self.api::<ConfigMap>().get(&self.name.of(Role::Master))).await?;
-        let mut running =
-            Brief::parse(config.data.unwrap_or_default().get(BRIEF).map_or("", String::as_str))?
-                .job_spec
-                .settings;
+        let mut running = Brief::of(&config)?.job_spec.settings;
         let mut given = manifests.brief.job_spec.settings.clone();
         // Its master may have taken the lanes from the folder, so only those that both name are compared.
         if running.grads_to_wait.is_none() || given.grads_to_wait.is_none() {

@@ -92,11 +92,17 @@ impl JobStore {
             }
             StoreOp::CommitCheckpoint { id, parent, contents, files } => {
                 let parent = parent.map(|own| Checkpoint::open(checkpoints.location(own)));
-                let parent = parent.transpose().map_err(|flaw| {
-                    Error::failed(flaw).within("a checkpoint can't be completed")
-                })?;
-                Checkpoint::commit(&checkpoints.location(id), (*contents, files), parent)
-                    .map(|()| Answer::Done)
+                match parent.transpose() {
+                    Ok(parent) => {
+                        Checkpoint::commit(&checkpoints.location(id), (*contents, files), parent)
+                            .map(|()| Answer::Found(true))
+                    }
+                    Err(Unusable::Damaged(why)) => {
+                        tracing::warn!("{why}. The checkpoint is taken again, whole");
+                        Ok(Answer::Found(false))
+                    }
+                    Err(Unusable::Refused(error)) => Err(error),
+                }
             }
             StoreOp::Prune(retention) => checkpoints
                 .clean(self.lease.generation(), Some(retention), None)

@@ -44,6 +44,22 @@ fn census_exports_a_local_runs_bytes_and_deleting_the_job_removes_the_rest() {
 }
 
 #[test]
+fn a_job_with_an_ended_ones_name_gets_its_own_settings_and_credentials() {
+    let space = Space::new();
+    space.train("--max-steps 1 --job-dir /shared/first").expect(0, "");
+    // A node caches what any of its pods has mounted, as a master's pod that has just ended once did.
+    let volumes = json!([
+        {"name": "config", "configMap": {"name": "census-master"}},
+        {"name": "secret", "secret": {"secretName": "census-credentials"}},
+    ]);
+    let mounts =
+        ["config", "secret"].map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
+    space.start_pod("lingering", json!({"volumes": volumes, "mounts": mounts}));
+    space.train("").expect(0, "epoch 5, step 640");
+    space.assert_export_is_a_local_runs("");
+}
+
+#[test]
 fn the_manifests_run_the_job_and_users_text_stays_text() {
     let space = Space::new();
     let folder = "/shared/$(GRADHIVE_POD_IP)$$:#{a}\"'";

@@ -1,5 +1,7 @@
 //! What other pods can and can't do to a job.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
 use crate::ENDLESS;
@@ -42,7 +44,7 @@ fn only_the_jobs_certificate_reaches_its_parameters_and_no_secret_is_shown() {
     space.kubectl("wait pod -l gradhive/job=census --for condition=Ready --timeout 900s");
     let as_master = format!("--as system:serviceaccount:{}:census-master", space.name);
     let rights = space.kubectl(&format!("auth can-i --list {as_master}"));
-    let rights = Vec::from_iter(
+    let rights = BTreeSet::from_iter(
         rights
             .lines()
             .filter(|line| !line.starts_with([' ', 'R']) && !line.starts_with("self"))
@@ -54,8 +56,11 @@ fn only_the_jobs_certificate_reaches_its_parameters_and_no_secret_is_shown() {
             "pods [] [] [create delete list watch]",
             "secrets [] [] [create]",
             "secrets [] [census-credentials] [get]",
+            "configmaps [] [census-master] [get]",
             "events [] [] [list]"
         ]
+        .map(str::to_owned)
+        .into()
     );
     space.shell(
         "census-worker-0",

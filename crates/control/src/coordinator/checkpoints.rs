@@ -45,7 +45,7 @@ enum State {
     Snapshotting(UnfinishedCheckpoint, Pending<()>),
     /// Asks again and again whether they have written their files.
     Writing(Pending<Option<ShardFile>>),
-    Committing(Pending<()>),
+    Committing(Pending<bool>),
     Pruning(Pending<Vec<CheckpointId>>),
 }
 
@@ -121,6 +121,13 @@ impl Checkpoints {
 
     fn pause(&self, job: &mut Job, placement: &Placement, parent: Option<CheckpointId>) -> State {
         State::Pausing(Pause::begin(job, placement.primaries(), self.failed_tries), parent)
+    }
+
+    /// An increment is of no use if a link of its chain went while it was written.
+    fn begin_again_whole(&mut self, job: &mut Job, placement: &Placement) {
+        (job.journal.unfinished, self.latest) = (None, None);
+        job.write_journal();
+        self.state = self.pause(job, placement, None);
     }
 
     /// Drops the calls under way, since their generation is ending. The journal has any checkpoint that
@@ -218,7 +225,10 @@ impl Checkpoints {
                     }))
                 }
                 State::Committing(committing) => {
-                    job.outbox.answer(committing)?;
+                    if !job.outbox.answer(committing)? {
+                        self.begin_again_whole(job, placement);
+                        continue;
+                    }
                     self.took = job.clock.real - self.began_at;
                     self.due_at = self.began_at + interval(&job.config.settings, self.took);
                     let UnfinishedCheckpoint { id, parent, .. } = unfinished(job);

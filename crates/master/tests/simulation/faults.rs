@@ -1,13 +1,15 @@
 //! What goes wrong.
 
+use std::path::Path;
 use std::time::Duration;
 
 use gradhive_control::{Coordinator, Event};
 use gradhive_core::{Error, Role};
 
 use crate::network::{MASTER, Pid, pid_of};
+use crate::notable::LOST_DURING_REFILL;
 use crate::scenario::{JOB_DIR, SILENCE, pick};
-use crate::world::{LOST_DURING_REFILL, World};
+use crate::world::World;
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -150,10 +152,21 @@ impl World {
             .iter_mut()
             .filter(|(path, _)| path.starts_with(&prefix) && path.ends_with(".bin"));
         // One of the latest files, which may be a link that later checkpoints build on.
-        if let Some((_, bytes)) = shards.nth_back(pick(&mut self.net.rng, &[0, 0, 2, 5])) {
+        let Some((path, bytes)) = shards.nth_back(pick(&mut self.net.rng, &[0, 0, 2, 5])) else {
+            return;
+        };
+        self.has_damage = true;
+        if self.net.rng.below(2) == 0 {
             let place = self.net.rng.below(bytes.len());
             std::sync::Arc::make_mut(bytes)[place] ^= 1;
-            self.has_damage = true;
+        } else {
+            // A file that goes before its checkpoint is complete looks like a folder that isn't shared,
+            // which rightly fails the job.
+            let (path, manifest) =
+                (path.clone(), Path::new(path).with_file_name("checkpoint.json"));
+            if contents.files.contains_key(manifest.to_str().unwrap()) {
+                contents.files.remove(&path);
+            }
         }
     }
 }

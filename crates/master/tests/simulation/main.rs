@@ -12,6 +12,7 @@ mod holder;
 mod master;
 mod model;
 mod network;
+mod notable;
 mod scenario;
 mod store;
 mod worker;
@@ -26,6 +27,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use scenario::{Mode, Sabotage, Scenario};
 use world::{Ending, World};
+
+const DEFAULT_SEEDS: u64 = 5000;
 
 /// What one worker and one server make of a synchronous job with no faults, by whether the model has
 /// tables and whether the last one is exported.
@@ -84,16 +87,16 @@ fn run_all(
 
 #[test]
 fn no_faults_change_the_bits_or_the_count_of_visits() {
-    let text = std::env::var("GRADHIVE_SIMULATION_SEEDS").unwrap_or("0..5000".to_owned());
+    let text = std::env::var("GRADHIVE_SIMULATION_SEEDS").unwrap_or(format!("0..{DEFAULT_SEEDS}"));
     let (start, end) = text.split_once("..").expect("the seeds are a range, as in 0..1000");
     let seeds: Range<u64> = start.parse().unwrap()..end.parse().unwrap();
     let (flaws, tally) = run_all(seeds.clone(), Scenario::of_seed);
     eprintln!("seeds {seeds:?}: {tally:#?}");
     let first = Vec::from_iter(flaws.iter().take(20));
     assert!(flaws.is_empty(), "{} seeds failed: {first:#?}", flaws.len());
-    // A fault that never happens proves nothing.
-    if seeds.count() >= 1000 {
-        let missed = world::NOTABLE.iter().filter(|what| !tally.contains_key(*what));
+    // A fault that never happens proves nothing. The rarest come up a few times in the default seeds.
+    if seeds.start == 0 && seeds.end >= DEFAULT_SEEDS {
+        let missed = notable::NOTABLE.iter().filter(|what| !tally.contains_key(*what));
         assert_eq!(Vec::from_iter(missed), [&""; 0]);
     }
 }
@@ -110,7 +113,7 @@ fn a_seed_always_gives_the_same_run() {
 fn the_undisturbed_job_lowers_its_rate_and_exports_an_earlier_model() {
     for [best, last] in &*UNDISTURBED {
         assert!(best.export.version < last.export.version, "{:?}", best.evaluations);
-        assert!(best.seen.contains(world::RATE_LOWERED), "{:?}", best.evaluations);
+        assert!(best.seen.contains(notable::RATE_LOWERED), "{:?}", best.evaluations);
     }
 }
 
@@ -132,8 +135,8 @@ fn a_server_whose_shards_have_other_copies_is_lost_with_no_rollback() {
         .made_valid()
     };
     let (flaws, tally) = run_all(0..300, scenario);
-    assert_eq!((flaws, tally.get(world::ROLLED_BACK)), (BTreeMap::new(), None));
-    assert!(tally[world::FAILED_OVER] >= 200, "{tally:?}");
+    assert_eq!((flaws, tally.get(notable::ROLLED_BACK)), (BTreeMap::new(), None));
+    assert!(tally[notable::FAILED_OVER] >= 200, "{tally:?}");
 }
 
 fn assert_needed(sabotage: Sabotage, mode: Mode) {

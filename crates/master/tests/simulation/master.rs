@@ -18,10 +18,9 @@ use gradhive_storage::{
 
 use crate::model::{self, RECORDS};
 use crate::network::{Assignment, Body, Input, Network, Pid, Reply, Rpc, pid_of};
+use crate::notable::{CHAIN_WENT, READ_CHAIN, WROTE_INCREMENT};
 use crate::scenario::{SILENCE, Sabotage, Scenario};
 
-pub const WROTE_INCREMENT: &str = "completing the increment";
-pub const READ_CHAIN: &str = "opening the chain of";
 const HOLD: Duration = Duration::from_millis(500);
 
 struct NoCurves;
@@ -176,12 +175,16 @@ impl Master {
             _ => None,
         };
         self.for_the_world.extend(news.map(|news| Action::Tell(EventKind::Other, news)));
+        let is_commit = matches!(operation, StoreOp::CommitCheckpoint { .. });
         let answer = match operation {
             _ if is_dropped => Ok(Answer::Done),
             // The world has read the model from the servers, and no files were written.
             StoreOp::PublishExport(_) => self.lease.confirm().map(|()| Answer::Done),
             operation => self.store.run(operation),
         };
+        if is_commit && matches!(answer, Ok(Answer::Found(false))) {
+            self.for_the_world.push(Action::Tell(EventKind::Other, CHAIN_WENT.into()));
+        }
         self.notify(Event::Answered(id, answer), net);
     }
 

@@ -16,9 +16,10 @@ use gradhive_storage::store::Fence;
 use gradhive_storage::{Checkpoint, JobFolder, MetricsLine};
 
 use crate::holder::Holder;
-use crate::master::{Master, READ_CHAIN, WROTE_INCREMENT};
+use crate::master::Master;
 use crate::model::Export;
 use crate::network::{Body, Input, MASTER, Network, Pid, Reply, pid_of};
+use crate::notable::NOTABLE;
 use crate::scenario::{JOB_DIR, SILENCE, Sabotage, Scenario};
 use crate::store::MemoryStore;
 use crate::worker::Worker;
@@ -29,37 +30,6 @@ const REGISTER_INTERVAL: Duration = Duration::from_millis(500);
 const TIME_TO_END: Duration = Duration::from_secs(300);
 static TRACES: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("GRADHIVE_SIMULATION_TRACE").is_some());
-
-pub const RATE_LOWERED: &str = "the learning rate is now";
-pub const FAILED_OVER: &str = "with the other copies";
-pub const ROLLED_BACK: &str = "loaded the checkpoint of step";
-pub const LOST_DURING_REFILL: &str = "a server is killed during a refill";
-/// Parts of the master's messages and of errors. A long run must see each, or it has missed a path.
-pub const NOTABLE: [&str; 23] = [
-    RATE_LOWERED,
-    FAILED_OVER,
-    LOST_DURING_REFILL,
-    WROTE_INCREMENT,
-    READ_CHAIN,
-    "holds only what changed",
-    "each shard now has",
-    "the model is now on",
-    "holds nothing that the others lack",
-    "with the same servers",
-    "at most that step is redone",
-    ROLLED_BACK,
-    "resuming from the checkpoint",
-    "was silent for",
-    "was asked to end",
-    "has handed over its share",
-    "scaling to",
-    "saved a checkpoint of step",
-    "is damaged",
-    "can't reach ps",
-    "the store is down",
-    "another master has taken over",
-    "stopped answering",
-];
 
 /// What a job that succeeded left.
 #[derive(Clone, Debug, PartialEq)]
