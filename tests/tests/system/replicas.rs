@@ -140,6 +140,21 @@ fn a_job_moves_to_more_servers_and_to_fewer_with_no_checkpoint() {
 }
 
 #[test]
+fn servers_that_cannot_reach_each_other_move_through_a_checkpoint() {
+    let sandbox = with_clicks(ROWS);
+    let cluster = start(bounded(&sandbox), 2);
+    (0..2).for_each(|id| cluster.cut_link(Role::Server(id), Role::Server(2)).unwrap());
+    cluster.scale(1, 3).unwrap();
+    wait_until("it gives up copying", || {
+        events(&cluster).contains("moves through a checkpoint instead").then_some(())
+    });
+    train_on(&cluster, "it has moved", |status| status.shard_copies == [1; 3]);
+    cluster.thaw(WORKER);
+    assert_same_bits(&cluster);
+    assert!(recoveries(&cluster).iter().all(|own| own.steps_redone == 0), "{}", events(&cluster));
+}
+
+#[test]
 fn the_shards_that_lack_a_copy_are_shown_while_the_job_trains_on() {
     let sandbox = with_clicks(ROWS);
     let job = bounded(&sandbox).job_dir(sandbox.path("job"));
