@@ -94,9 +94,13 @@ fn no_faults_change_the_bits_or_the_count_of_visits() {
     eprintln!("seeds {seeds:?}: {tally:#?}");
     let first = Vec::from_iter(flaws.iter().take(20));
     assert!(flaws.is_empty(), "{} seeds failed: {first:#?}", flaws.len());
-    // A fault that never happens proves nothing. The rarest come up a few times in the default seeds.
-    if seeds.start == 0 && seeds.end >= DEFAULT_SEEDS {
-        let missed = notable::NOTABLE.iter().filter(|what| !tally.contains_key(*what));
+    // A fault that never happens proves nothing.
+    let count = seeds.count() as u64;
+    if count >= 1000 {
+        // That one comes up in fewer than one seed in a thousand.
+        let is_due = |what: &str| what != notable::CHAIN_WENT || count >= DEFAULT_SEEDS;
+        let missed =
+            notable::NOTABLE.iter().filter(|what| is_due(what) && !tally.contains_key(*what));
         assert_eq!(Vec::from_iter(missed), [&""; 0]);
     }
 }
