@@ -29,7 +29,7 @@ INTEGRATIONS_ENV := $(abspath $(BIN))/integrations
 CLIENTS := kserve tritonclient
 STAND_IN := $(abspath $(BIN))/cuda-stand-in
 TRITON_ENV := $(abspath $(BIN))/triton
-PYTEST := "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
+PYTEST := GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" "$(PYTHON_ENV)/bin/pytest" -p no:cacheprovider tests/python
 # The Rust tests that train on real data for minutes. `make test-scores` runs them.
 SCORES := examples::frappe examples::fashion_mnist
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
@@ -45,13 +45,13 @@ check-machine:
 libtorch:
 	@$(PYTHON) scripts/find_libtorch.py > /dev/null
 
-# Only the programs that a job runs, and mostly unoptimized, so they get a folder of their own.
+# Only the programs that a job runs, without the Kafka client, and mostly unoptimized, so they get a folder of their own.
 # With --workspace and the same build folder, a later `make build` reuses most of the libraries.
 # Cargo knows that variable from 1.91 on. An older one keeps the whole build in the demo's folder.
 demo:
 	@$(PYTHON) scripts/check_machine.py --demo
 	@$(PYTHON) scripts/find_libtorch.py --to-run-here > /dev/null
-	CARGO_BUILD_BUILD_DIR="$(abspath $(TARGET))" cargo build $(CARGO_FLAGS) --config scripts/demo.toml \
+	CARGO_BUILD_BUILD_DIR="$(abspath $(TARGET))" cargo build $(CARGO_FLAGS) --no-default-features --config scripts/demo.toml \
 		--target-dir "$(TARGET)/demo" $(addprefix --bin=gradhive,-master -ps -worker) --bin=gradhive
 	"$(TARGET)/demo/release/gradhive" train examples/census.toml
 	@echo "That was a quick build, which trains slowly. \`make install\` builds gradhive for real work."
@@ -87,7 +87,7 @@ test: build test-tools test-python
 		--test-threads $$(($$(nproc) + 3)) $(addprefix --skip ,$(SCORES))
 
 # The package's types are checked here, where it is installed beside PyTorch's.
-test-python: python-env stand-in
+test-python: python-env stand-in test-tools
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" crates/python/gradhive crates/cli/templates/python/model.py benches/zoo examples/finetune examples/mlflow
 	"$(PYTHON_ENV)/bin/mypy" --cache-dir "$(PYTHON_ENV)/mypy" examples/two_tower
 	$(PYTEST) -n 2 --dist worksteal -m 'not scores and not template and not other_torch' $(ARGS)

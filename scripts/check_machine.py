@@ -25,6 +25,9 @@ def missing_programs() -> list[str]:
         ("cargo", "Rust", "install it with rustup"),
         (os.environ.get("CC") or "cc", "a C compiler", compilers),
         (os.environ.get("CXX") or "c++", "a C++ compiler", compilers),
+        # The Kafka client is built with OpenSSL, whose build needs these two.
+        ("make", "GNU make", compilers),
+        ("perl", "Perl", "install your system's perl package"),
     ]
     return [
         f"it needs {what}, and `{command}` is not on PATH; {remedy}"

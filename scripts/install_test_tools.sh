@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Puts what some tests compare with in the folder $1: a Python with test-requirements.txt, and
-# SeaweedFS, an S3 server. Tests whose tool is missing say that they are skipped.
+# Puts what some tests compare with in the folder $1: a Python with test-requirements.txt,
+# SeaweedFS, an S3 server, and Tansu, a Kafka broker. Tests whose tool is missing say that they are skipped.
 set -uo pipefail
 tools=$1
 mkdir -p "$tools"
@@ -20,4 +20,11 @@ if [[ ! -e $tools/weed ]]; then
             ln -sf seaweedfs/bin/weed "$tools/weed"
     fi
     [[ -e $tools/weed ]] || echo "warning: no S3 server; put SeaweedFS's weed, or micromamba, on PATH" >&2
+fi
+
+# Only its protocol matters to the tests, so it is built without optimization, which saves many minutes.
+if [[ ! -e $tools/tansu/bin/tansu ]]; then
+    env -u CARGO_TARGET_DIR CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_DEBUG=0 \
+        cargo install --quiet tansu@0.6.0 --locked --features libsql,dynostore --root "$tools/tansu" ||
+        echo "warning: no Kafka broker; \`cargo install tansu\` failed" >&2
 fi

@@ -144,7 +144,8 @@ fn report_stop(summary: Summary, version: u64, was_over: bool) -> Result<()> {
             gradhive_core::printable(&summary.cause)
         )),
         JobStatus::Stopped => print(&format!(
-            "The job has stopped. The same `gradhive train` resumes it from {saved}.\n"
+            "The job has stopped{}. The same `gradhive train` resumes it from {saved}.\n",
+            summary.exported_version.map_or("", |_| ", and has exported its model")
         )),
         JobStatus::Succeeded => print("The job succeeded before it could be stopped.\n"),
         JobStatus::Failed => Err(Error::failed(summary.cause).within("the job failed")),

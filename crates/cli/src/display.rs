@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use gradhive_core::count;
 use gradhive_launch::JobSpec;
 use gradhive_model::metrics::Skew;
 use gradhive_monitor::{clock, seconds_left};
@@ -58,6 +59,11 @@ impl Display {
     pub fn progress(&mut self, progress: &ProgressResponse) {
         if self.has_caller {
             crate::caller::show_progress(progress, &status(progress));
+        } else if !self.bar.is_hidden() && progress.stream.is_some() {
+            self.bar.set_style(
+                ProgressStyle::with_template("{wide_msg}").expect("the template is valid"),
+            );
+            self.bar.set_message(status(progress));
         } else if !self.bar.is_hidden() {
             self.bar.set_length(progress.records_total.max(1));
             self.bar.set_position(progress.records_trained);
@@ -68,7 +74,9 @@ impl Display {
         {
             let percent = 100 * u128::from(progress.records_trained)
                 / u128::from(progress.records_total.max(1));
-            self.line(&format!("{percent}%, {}", status(progress)));
+            let share =
+                if progress.stream.is_some() { String::new() } else { format!("{percent}%, ") };
+            self.line(&format!("{share}{}", status(progress)));
             self.last_plain = Some(Instant::now());
         }
     }
@@ -85,6 +93,17 @@ pub fn status(progress: &ProgressResponse) -> String {
     let Some((loss, rate)) = progress.loss.zip(progress.samples_per_s) else {
         return activity.clone();
     };
+    if let Some(stream) = &progress.stream {
+        let lag = stream
+            .lag_records
+            .map(|lag| count(lag, "record"))
+            .or(stream.lag_files.map(|lag| count(lag, "file")));
+        let lag = lag.map_or(String::new(), |lag| format!(", {lag} behind"));
+        return format!(
+            "{activity}, {} records so far, loss {loss:.4}{lag}",
+            HumanCount(progress.records_trained)
+        );
+    }
     let place = if progress.phase() == Phase::Training {
         format!("epoch {epoch}/{epochs}")
     } else {

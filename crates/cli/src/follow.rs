@@ -122,7 +122,7 @@ pub fn run(mut args: Args) -> Result<(), Failure> {
 fn take_defaults(args: &mut Args, job: Settings) {
     if args.validation_data.is_none() {
         args.validation_data = Some(job.validation_data);
-        args.scoring.max_bad_records.get_or_insert(job.max_bad_records);
+        args.scoring.max_bad_records.get_or_insert(job.max_bad_records.count());
     }
 }
 

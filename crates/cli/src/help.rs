@@ -6,12 +6,12 @@ use crate::Command;
 
 const GROUPS: [(&str, &[&str]); 3] = [
     ("Train and use models", &["train", "evaluate", "predict", "serve", "inspect"]),
-    ("Watch and change a job", &["status", "dashboard", "logs", "scale", "stop"]),
+    ("Watch and change a job", &["status", "dashboard", "logs", "scale", "publish", "stop"]),
     ("Run other programs, and set up", &["run", "join", "zoo", "certs", "completions"]),
 ];
 
 /// Each is what follows `gradhive COMMAND`.
-const EXAMPLES: [(&str, &[&str]); 14] = [
+const EXAMPLES: [(&str, &[&str]); 15] = [
     (
         "train",
         &[
@@ -27,6 +27,7 @@ const EXAMPLES: [(&str, &[&str]); 14] = [
     ("dashboard", &["jobs/clicks", "clicks --namespace team"]),
     ("logs", &["jobs/clicks --role worker --id 0 --follow"]),
     ("scale", &["jobs/clicks --num-workers 8 --num-ps-pods 4"]),
+    ("publish", &["jobs/clicks --checkpoint 52000", "jobs/clicks --resume"]),
     ("stop", &["jobs/clicks"]),
     ("run", &["--num-workers 4 -- python train.py --epochs 3"]),
     (
@@ -49,8 +50,7 @@ const EXAMPLES: [(&str, &[&str]); 14] = [
 
 pub fn command() -> clap::Command {
     let mut root = Command::command();
-    let mut overview =
-        "{about}\nUsage: gradhive COMMAND, or gradhive COMMAND --help\n\n".to_owned();
+    let mut overview = "{about}\nUsage: gradhive COMMAND, or gradhive COMMAND --help\n".to_owned();
     for (heading, names) in GROUPS {
         overview += &format!("{heading}:\n");
         for command in names.iter().filter_map(|name| root.find_subcommand(name)) {

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use gradhive_core::settings::{JobFlags, LabelNames, LabelType, NameList, PathList, Settings};
+use gradhive_core::settings::{
+    BadRecordLimit, JobFlags, LabelNames, LabelType, NameList, PathList, Settings,
+};
 use gradhive_core::{Error, Result};
 use gradhive_data::{BadRecords, Inspection, Notes};
 use indicatif::HumanCount;
@@ -67,6 +69,11 @@ pub fn run(args: Args) -> Result<()> {
         positive_label,
         spelling,
     } = args;
+    if path.0.iter().any(|own| gradhive_core::settings::TopicUrl::of(own).is_some()) {
+        return Err(Error::input(
+            "`inspect` reads files; save some of the topic's records as JSON Lines, and name that",
+        ));
+    }
     let (job_file, training_data) = match &path.0[..] {
         [only]
             if only.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) =>
@@ -83,7 +90,7 @@ pub fn run(args: Args) -> Result<()> {
         weight,
         dense_features,
         sparse_features,
-        max_bad_records,
+        max_bad_records: max_bad_records.map(BadRecordLimit::Count),
         positive_label,
         ..spelling.into_flags()
     };
@@ -98,7 +105,7 @@ pub fn run(args: Args) -> Result<()> {
     let whole = Settings { validation_split: None, ..settings.clone() };
     let mut found = gradhive_data::inspect(&whole, head)?;
     if found.error.is_none() && settings.validation_split.is_some() {
-        let bad = &mut BadRecords::new(settings.max_bad_records);
+        let bad = &mut BadRecords::new(settings.max_bad_records.count());
         let tried =
             gradhive_data::fit(&settings, bad, &mut Notes::default()).and_then(|(schema, own)| {
                 gradhive_data::index_held_out(&own, &schema, (&settings, bad))

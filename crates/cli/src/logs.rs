@@ -53,9 +53,11 @@ impl Merged<'_> {
         let args = self.args;
         for role in self.folder.logs().roles()?.into_iter().filter(|&role| args.wants(role)) {
             let (path, earlier) = (self.folder.logs().path(role), self.sources.remove(&role));
-            let (offset, line, time) =
+            let (mut offset, line, time) =
                 earlier.map(|old| (old.offset, old.line, old.time)).unwrap_or_default();
             let opened = Reader::open(&path).and_then(|file| {
+                // A log that has grown too long loses its older half.
+                offset = offset.min(file.size());
                 let mut stream = file.stream();
                 stream.seek(SeekFrom::Start(offset)).map(|_| stream)
             });

@@ -17,6 +17,7 @@ mod model_args;
 mod observer;
 mod plugin;
 mod predict;
+mod publish;
 mod remote;
 mod scoring;
 mod scratch;
@@ -54,6 +55,8 @@ enum Command {
     Dashboard(dashboard::Args),
     /// Change the number of workers or servers of a running job
     Scale(control::ScaleArgs),
+    /// Show what a stream serves, or send it back to a checkpoint
+    Publish(publish::Args),
     /// Take a checkpoint and end a job
     Stop(control::StopArgs),
     /// Print the logs of a job's processes
@@ -106,6 +109,7 @@ fn main() -> ExitCode {
             display::print(&help::completions(shell)).map_err(Failure::Own)
         }
         Command::Scale(args) => control::scale(args).map_err(Failure::Own),
+        Command::Publish(args) => publish::run(args).map_err(Failure::Own),
         Command::Stop(args) => control::stop(args).map_err(Failure::Own),
         Command::Logs(args) => logs::run(args).map_err(Failure::Own),
         Command::Zoo(command) => zoo::run(command).map_err(Failure::Own),

@@ -5,7 +5,7 @@ use gradhive_core::{Applied, Result};
 use gradhive_launch::records_total;
 use gradhive_model::metrics::Metric;
 use gradhive_monitor::{Checkup, Details, History, Report};
-use gradhive_rpc::proto::{Process, ProgressResponse};
+use gradhive_rpc::proto::{Process, ProgressResponse, StreamProgress};
 use gradhive_storage::{Contents, JobFolder, Recovery};
 
 use crate::cluster::{self, Link};
@@ -124,9 +124,21 @@ fn from_folder(folder: &JobFolder, is_running: bool) -> Result<ProgressResponse>
         records_trained: applied.records,
         recoveries: recoveries(folder)?.len() as u64,
         checkpoint_version: folder.checkpoints().latest_version()?,
+        stream: stream_from_folder(folder)?,
         processes: marked.into_iter().map(process).collect(),
         ..ProgressResponse::default()
     })
+}
+
+fn stream_from_folder(folder: &JobFolder) -> Result<Option<StreamProgress>> {
+    if !folder.settings()?.is_some_and(|job| job.is_stream()) {
+        return Ok(None);
+    }
+    Ok(Some(StreamProgress {
+        published_version: folder.published().to_serve()?.map(|own| own.version()),
+        hold: folder.published().hold()?.map(|own| own.why),
+        ..StreamProgress::default()
+    }))
 }
 
 fn details_from_folder(folder: &JobFolder, with_history: bool) -> Result<Details> {

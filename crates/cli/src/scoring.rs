@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::sync::Arc;
 
-use gradhive_core::settings::{JobFlags, Launcher, NameList, PathList};
+use gradhive_core::settings::{BadRecordLimit, JobFlags, Launcher, NameList, PathList};
 use gradhive_core::{Error, ErrorKind, Result};
 use gradhive_data::JobData;
 use gradhive_launch::JobSpec;
@@ -103,7 +103,7 @@ impl Scoring {
             data_reader: args.data_reader,
             minibatch_size: args.minibatch_size,
             validation_data: Some(data),
-            max_bad_records: args.max_bad_records,
+            max_bad_records: args.max_bad_records.map(BadRecordLimit::Count),
             num_workers: args.num_workers,
             num_ps_pods: args.num_ps_pods,
             ..args.spelling.into_flags()

@@ -79,13 +79,17 @@ fn in_words(report: &Report, page: Option<String>) -> String {
     // Otherwise no master has said how far the job is, and its folder is out of reach or has no index yet.
     if progress.records_total > 0 || steps > 0 {
         let (trained, total) = (HumanCount(records), HumanCount(progress.records_total));
+        let of_total =
+            if progress.stream.is_some() { String::new() } else { format!(" of {total}") };
         let saved =
             progress.checkpoint_version.map_or("none".to_owned(), |step| format!("step {step}"));
         text += &format!(
-            "step {steps}, {trained} of {total} records\nlatest checkpoint: {saved}\nrecoveries: {}\n",
+            "step {steps}, {trained}{of_total} records\nlatest checkpoint: {saved}\nrecoveries: {}\n",
             progress.recoveries
         );
     }
+    let published = progress.stream.as_ref().and_then(|stream| stream.published_version);
+    text.extend(published.map(|step| format!("published: step {step}\n")));
     if let Some(Breakdown { read, pull, compute, push, wait }) = details.checkup.step_ms {
         text += &format!(
             "ms a minibatch: read {read:.2}, pull {pull:.2}, compute {compute:.2}, push {push:.2}, wait {wait:.2}\n"
@@ -93,8 +97,12 @@ fn in_words(report: &Report, page: Option<String>) -> String {
     }
     if let Some(latest) = &details.evaluation {
         let scores = latest.metrics.iter().map(|(name, value)| format!("{name} {value:.4}"));
+        let scored = match progress.stream {
+            Some(_) => format!("the last {} records", HumanCount(latest.records)),
+            None => "validation".to_owned(),
+        };
         text += &format!(
-            "validation at step {}: {}\n",
+            "{scored} at step {}: {}\n",
             latest.model_version,
             Vec::from_iter(scores).join(", ")
         );

@@ -131,9 +131,12 @@ impl Supervisor {
         };
         let (resume_state, (((), summary), held)) =
             folder.both(|| job_spec.examine(), look_for_master)?;
-        // `gradhive stop` came while there was no master.
-        if let Some(summary) =
-            summary.filter(|summary| summary.status == JobStatus::Stopped && self.events.is_some())
+        // `gradhive stop` came while there was no master, or the stream that was followed has run dry.
+        let has_ended = |summary: &Summary| match summary.status {
+            JobStatus::Succeeded => self.job_spec.settings.is_stream(),
+            status => status == JobStatus::Stopped,
+        };
+        if let Some(summary) = summary.filter(|summary| has_ended(summary) && self.events.is_some())
         {
             return Ok(Some(self.outcome(summary)?));
         }

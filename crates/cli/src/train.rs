@@ -89,14 +89,21 @@ fn check_callback(JobSpec { settings, caller, .. }: &JobSpec) -> Result<()> {
 
 fn train_here(job_spec: JobSpec, as_json: bool) -> Result<(), Failure> {
     let (folder, timeout) = (job_spec.folder(), job_spec.settings.timeout);
-    let can_go_on = |end: Summary| {
+    let can_go_on = |end: &Summary| {
         end.status == JobStatus::Stopped
             || timeout.is_some_and(|limit| end.elapsed_s >= limit.0.as_secs_f64())
     };
     let summary = supervise::run(job_spec).inspect_err(|_| {
-        if folder.has_progress() == Ok(true) && folder.summary().is_ok_and(|end| end.is_some_and(can_go_on)) {
+        let Some(end) = folder.summary().ok().flatten().filter(can_go_on) else { return };
+        let exported = match end.exported_version {
+            Some(version) => {
+                format!("The model of step {version} is in {}", folder.model().display())
+            }
+            None => "The job is unfinished, and has exported nothing new".to_owned(),
+        };
+        if folder.has_progress() == Ok(true) {
             say(&format!(
-                "The job is unfinished, and has exported nothing new. To resume it, run this again with --job-dir {}",
+                "{exported}. To resume it, run this again with --job-dir {}",
                 folder.path().display()
             ));
         }
@@ -155,11 +162,15 @@ fn report(summary: &Summary, folder: &JobFolder, as_json: bool) -> Result<()> {
         text += &advice_on_speed(summary, folder);
     }
     if let Some(version) = summary.exported_version.filter(|_| !summary.metrics.is_empty()) {
-        text += &format!(
-            "On the validation data, at step {version}:\n{}{}",
-            metrics_table(&summary.metrics),
-            skew_lines(&summary.skew)
-        );
+        let scored = match folder.settings()?.is_some_and(|job| job.is_stream()) {
+            true => format!(
+                "On the last {} records, each before it was trained on",
+                HumanCount(summary.records_evaluated)
+            ),
+            false => format!("On the validation data, at step {version}"),
+        };
+        text +=
+            &format!("{scored}:\n{}{}", metrics_table(&summary.metrics), skew_lines(&summary.skew));
     }
     print(&sanitize(&format!("{text}The model is in {}\n", folder.model().display())))
 }

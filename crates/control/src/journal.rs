@@ -75,6 +75,9 @@ pub struct Journal {
     /// Each kind of processor that a worker has joined with.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub processors: BTreeSet<String>,
+    /// A stream's checkpoints that are kept for longer, each with its time in seconds since 1970.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) milestones: Vec<(CheckpointId, f64)>,
 }
 
 impl Journal {

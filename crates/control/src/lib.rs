@@ -19,7 +19,7 @@ pub mod wording;
 mod worker;
 
 pub use config::{JobConfig, Purpose};
-pub use coordinator::{Activity, Assignment, Coordinator, Progress};
+pub use coordinator::{Activity, Assignment, Coordinator, Progress, StreamProgress};
 pub use journal::{Instance, Journal, digest};
 pub use messages::{
     Action, Applicant, Event, Heartbeat, Identity, Ping, PingAnswer, ProcessCommand, Processor,
@@ -27,6 +27,6 @@ pub use messages::{
 };
 pub use requests::{
     Answer, Bulk, Call, DataInfo, Holding, Observation, Opened, Request, RequestId, RestoreStatus,
-    Rewound, SnapshotSize, Source, SplitInfo, StoreOp,
+    Rewound, SnapshotSize, Source, SplitInfo, StoreOp, StreamInfo,
 };
 pub use worker::{Exchange, Next, PullReply, Pulled, Work, WorkerProtocol};

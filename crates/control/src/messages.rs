@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gradhive_core::stream::Offsets;
 use gradhive_core::{Error, Exit, Generation, Holder, LeaseId, Member, Result, Role, WorkerId};
 use gradhive_model::metrics::MetricState;
 use gradhive_model::spec::ModelSpec;
@@ -80,6 +81,8 @@ pub enum Action {
     Tell(EventKind, String),
     /// This process is gone, so drop its measurements.
     Forget(Role),
+    /// A checkpoint has all of a stream before these offsets, so let the stream's other readers know.
+    Commit(Offsets),
 }
 
 /// What a launcher can do to a process.
@@ -171,7 +174,7 @@ pub struct Heartbeat {
 pub enum TaskResult {
     /// Nothing to report: the servers have the result.
     None,
-    /// The sums of an evaluation, or the values of the model's own metrics.
+    /// The sums of an evaluation or of a stream's records, or the values of the model's own metrics.
     Scores(Box<MetricState>),
     /// Where a warm start's weights go.
     Reshapings(Vec<Reshaping>),

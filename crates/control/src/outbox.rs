@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
 
+use gradhive_core::stream::{Arrival, StreamOp};
 use gradhive_core::{Error, Generation, Holder, PlacedShard, Placement, Result, ShardRef, Task};
 use gradhive_storage::EventKind;
 
@@ -35,6 +36,14 @@ pub(crate) type Attempt<T> = std::result::Result<T, Halt>;
 /// Goes on only once `condition` holds.
 pub(crate) fn wait_until(condition: bool) -> Attempt<()> {
     if condition { Ok(()) } else { Err(Halt::Waiting) }
+}
+
+/// For work that runs beside the phases, and so halts none except by failing.
+pub(crate) fn beside(attempt: Attempt<()>) -> Attempt<()> {
+    match attempt {
+        Err(Halt::Waiting) => Ok(()),
+        other => other,
+    }
 }
 
 /// Requests whose answers will each be a `T`. Dropping it cancels those that are still under way.
@@ -113,6 +122,10 @@ impl Outbox {
 
     pub(crate) fn bulk<T>(&mut self, work: Bulk) -> Pending<T> {
         self.send([Request::Bulk(work)])
+    }
+
+    pub(crate) fn stream(&mut self, operation: StreamOp) -> Pending<Arrival> {
+        self.send([Request::Stream(operation)])
     }
 
     /// Sends a write that the caller need not wait for, and returns its number.

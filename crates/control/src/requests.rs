@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use gradhive_core::settings::Settings;
+use gradhive_core::stream::{Arrival, Offsets, Page, PageId, StreamOp};
 use gradhive_core::{Applied, Generation, Holder, Placement, Plan, ShardRef, StepSet, Task};
 use gradhive_model::Schema;
 use gradhive_model::metrics::{FixedMetric, Metric};
 use gradhive_model::spec::{FillRound, ModelSpec, ShardConfig};
 use gradhive_model::warm_start::Reshaping;
 use gradhive_storage::{
-    ChainSize, CheckpointId, Code, CodeRecord, Contents, Manifest, MetricsLine, Retention,
-    ShardFile,
+    ChainSize, CheckpointId, Code, CodeRecord, Contents, Hold, Manifest, MetricsLine, Publication,
+    Retention, ShardFile, WrittenFile,
 };
 
 use crate::journal::Journal;
@@ -36,6 +37,8 @@ pub enum Request {
     Store(StoreOp),
     /// Work that may take minutes, and runs beside everything else.
     Bulk(Bulk),
+    /// An operation on the job's stream. These too run one at a time, in order. Gives [`Answer::Arrival`].
+    Stream(StreamOp),
 }
 
 /// A call to a server, or to a worker's copy of the model. `server.proto` has the details of each.
@@ -69,6 +72,9 @@ pub enum Call {
     Save { serial: u64, folder: Option<PathBuf>, parent: Option<PathBuf>, stay_paused: bool },
     /// Describe your file in `folder`, if it is written within a moment. Gives [`Answer::Saved`].
     Saved { folder: PathBuf },
+    /// Start writing what has changed to `file`, if there is one, and count the changes from now on if
+    /// told to. No step may be under way. Gives [`Answer::Written`], which has the file once a repeat finds it stored.
+    Publish { serial: u64, tracks: bool, file: Option<PathBuf> },
 }
 
 /// An operation on the job's folder, or a quick read of a saved model.
@@ -106,14 +112,27 @@ pub enum StoreOp {
         contents: Box<Contents>,
         files: Vec<ShardFile>,
     },
-    /// Remove the checkpoints that are no longer needed. Gives [`Answer::Checkpoints`].
-    Prune(Retention),
+    /// Remove the checkpoints that are no longer needed. A stream keeps those that it has published too.
+    /// Gives [`Answer::Checkpoints`].
+    Prune { retention: Retention, keeps_served: bool },
     /// Open the model that the job scores, or else starts from. Gives [`Answer::Source`].
     OpenSource { path: PathBuf, to_train: bool },
     /// Make the files of the last [`Bulk::Export`] the job's export.
     PublishExport(Box<Manifest>),
     /// Whether the folder has a sound export of this version. Gives [`Answer::Found`].
     VerifyExport(u64),
+    /// Write segments that are leaving the journal.
+    WritePage(PageId, Box<Page>),
+    /// Make the folder that the servers will write change sets to.
+    PreparePublished,
+    /// Write `published/latest.json`, and if it `prunes`, remove the change sets that it no longer lists.
+    Publish { publication: Publication, prunes: bool },
+    /// Gives [`Answer::Hold`].
+    ReadHold,
+    /// Stop the publishing, unless that has been done.
+    WriteHold(Hold),
+    /// Cut down a stream's metrics, if they have grown too long.
+    ThinMetrics,
 }
 
 /// Work that reads the data, or moves a whole model.
@@ -196,6 +215,12 @@ answers! {
     FixedMetrics(Vec<FixedMetric>),
     /// Words for a message.
     Text(String),
+    /// What a stream gave.
+    Arrival(Arrival),
+    /// A server's file of a change set, once it is stored.
+    Written(Option<WrittenFile>),
+    /// Why the job may not publish, if it may not.
+    Hold(Option<Hold>),
 }
 
 /// What a process has in its memory.
@@ -284,8 +309,10 @@ pub struct DataInfo {
     pub schema: Arc<Schema>,
     /// The steps of training, or for a job that only scores, the minibatches of its data.
     pub plan: Plan,
-    /// Absent if the job only scores.
+    /// Absent if the job only scores. A stream's is empty.
     pub training: Option<SplitInfo>,
+    /// Only for a stream.
+    pub stream: Option<StreamInfo>,
     /// The data to evaluate on.
     pub validation: Option<SplitInfo>,
     /// Bad records that were left out.
@@ -296,6 +323,15 @@ pub struct DataInfo {
     pub code: Code,
     /// The model of the job's latest checkpoint, if it is being resumed.
     pub resumed_spec: Option<ModelSpec>,
+}
+
+/// Where a stream begins and ends.
+#[derive(Clone, Debug, Default)]
+pub struct StreamInfo {
+    /// Those of its first records.
+    pub offsets: Arc<Offsets>,
+    /// For a replay, the steps that the other job took.
+    pub last_step: Option<u64>,
 }
 
 /// The training data, or the validation data.
@@ -311,4 +347,11 @@ pub struct SplitInfo {
     pub window_minibatches: u64,
     /// For each dense feature, how many of its values are outside the range of training.
     pub out_of_range: BTreeMap<String, f64>,
+}
+
+impl SplitInfo {
+    /// A stream's minibatches are as cheap to read in any order.
+    pub fn of_stream() -> Self {
+        Self { window_minibatches: u64::MAX, ..Self::default() }
+    }
 }

@@ -24,14 +24,15 @@ pub(crate) fn training(settings: &Settings, plan: &Plan) -> Vec<String> {
         true => format!("asynchronous, {} records a step", plan.minibatch_size),
         false => format!("synchronous, {lanes} × {} records a step", plan.minibatch_size),
     };
-    let (steps, team) = (count(plan.steps(), "step"), team(workers, settings.num_ps_pods));
+    let steps = if plan.is_endless() { "a stream".to_owned() } else { count(plan.steps(), "step") };
+    let team = team(workers, settings.num_ps_pods);
     let mut lines = vec![format!("{}: {steps} on {team}, {mode}", settings.model_def)];
     if plan.steps() < FEW_STEPS && settings.num_epochs == 1 && settings.max_steps.is_none() {
         lines.push("note: few models learn much in so few steps; give more --num-epochs".into());
     }
     lines.extend(spares(settings, workers).map(|note| format!("note: {note}")));
     let is_shared = workers > 1 && settings.minibatch_size() == settings.default_minibatch_size();
-    if is_shared && plan.epoch_steps() >= MANY_STEPS {
+    if is_shared && plan.epoch_steps() >= MANY_STEPS && !plan.is_endless() {
         lines.push("note: minibatches are small by default, so that several workers learn as much as one; on this much data, a larger --minibatch-size is faster".into());
     }
     if !settings.use_async && settings.records_per_task.is_some() {

@@ -16,6 +16,7 @@ mod plan;
 pub mod random;
 mod schedule;
 pub mod settings;
+pub mod stream;
 mod task;
 
 pub use applied::{Applied, StepSet};

@@ -11,6 +11,9 @@ use crate::MinibatchId;
 /// Enough to tell a model from a constant, and quick to score.
 const LATE_RECORDS: u64 = 1 << 14;
 
+/// More than any stream will have, and few enough for the arithmetic not to overflow.
+const ENDLESS_RECORDS: u64 = 1 << 62;
+
 /// The steps of a job. An asynchronous job has one lane, so a step is a minibatch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
@@ -41,6 +44,22 @@ impl Plan {
     /// A plan with no step limit that evaluates each epoch.
     pub fn new(records: u64, minibatch_size: u64, lanes: u32, epochs: u64) -> Self {
         Self { records, minibatch_size, lanes, epochs, max_steps: None, evaluation_steps: None }
+    }
+
+    /// A stream's plan: one epoch that never ends. Its segments say which records make each step.
+    pub fn endless(minibatch_size: u64, lanes: u32) -> Self {
+        let records = ENDLESS_RECORDS.next_multiple_of(minibatch_size * u64::from(lanes));
+        Self::new(records, minibatch_size, lanes, 1)
+    }
+
+    /// Whether it is a stream's.
+    pub fn is_endless(&self) -> bool {
+        self.records >= ENDLESS_RECORDS
+    }
+
+    /// Records in a full step.
+    pub fn step_records(&self) -> u64 {
+        self.minibatch_size.saturating_mul(self.lanes.into())
     }
 
     /// Whether the other methods can be called: a plan from the wire may hold zeros.
@@ -86,14 +105,13 @@ impl Plan {
 
     /// Records in the job. If it ends inside an epoch, up to one minibatch too many.
     pub fn total_records(&self) -> u64 {
-        let step_records = self.minibatch_size.saturating_mul(self.lanes.into());
-        let partial = self.steps() % self.epoch_steps() * step_records;
+        let partial = self.steps() % self.epoch_steps() * self.step_records();
         self.epoch_of(self.steps()).saturating_mul(self.records).saturating_add(partial)
     }
 
     /// The job's last steps, whose records stand in for validation data where there is none.
     pub fn late_steps(&self) -> Range<u64> {
-        let enough = LATE_RECORDS.div_ceil(self.minibatch_size.saturating_mul(self.lanes.into()));
+        let enough = LATE_RECORDS.div_ceil(self.step_records());
         // At least two, since an epoch's last may have a single record.
         let len = (self.steps() / 4).min(enough).max(2).min(self.epoch_steps());
         self.steps().saturating_sub(len)..self.steps()

@@ -30,6 +30,8 @@ pub enum Purpose {
     Holdout = 7,
     /// The rounding of a minibatch's gradients under `--wire-precision int8`.
     Rounding = 8,
+    /// The order of the records in a stream's segment.
+    SegmentOrder = 9,
 }
 
 /// A seeded stream of random numbers.

@@ -89,6 +89,17 @@ impl Schedule {
         shaped * ((step + 1) as f64 / self.warmup_steps.max(1) as f64).min(1.0)
     }
 
+    /// Whether it goes by epochs, or by an end that the job doesn't have, if `plan` is a stream's.
+    #[doc(hidden)]
+    pub fn needs_an_end(&self, plan: &Plan) -> bool {
+        match &self.shape {
+            Shape::Constant => false,
+            Shape::Plateau(_) => true,
+            Shape::Piecewise { epochs, .. } => !epochs.is_empty(),
+            Shape::Cosine { steps, .. } => steps.is_none() && plan.max_steps.is_none(),
+        }
+    }
+
     #[doc(hidden)]
     pub fn plateau(&self) -> Option<Plateau> {
         match self.shape {

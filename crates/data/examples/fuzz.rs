@@ -38,7 +38,11 @@ fn read(bytes: &[u8], job: &str) {
     let text = format!("training_data = 'a-images-idx3'\n{job}");
     let file = JobFile { path: "job.toml".as_ref(), text: &text };
     let settings = Settings::resolve(Some(file), Default::default(), FOLDER.path()).unwrap();
-    match fit(&settings, &mut BadRecords::new(settings.max_bad_records), &mut Notes::default()) {
+    match fit(
+        &settings,
+        &mut BadRecords::new(settings.max_bad_records.count()),
+        &mut Notes::default(),
+    ) {
         Err(error) => {
             assert!(error.message.contains("/a-") || error.message.contains(['`', '[']), "{error}")
         }

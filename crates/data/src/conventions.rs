@@ -1,6 +1,6 @@
 //! How a file writes its text, numbers and dates, where the same characters could mean two things.
 
-use gradhive_core::settings::{DateOrder, DecimalMark};
+use gradhive_core::settings::{DateOrder, DecimalMark, Settings};
 use gradhive_model::Schema;
 use gradhive_model::values::IdHash;
 use serde::{Deserialize, Serialize};
@@ -36,4 +36,16 @@ pub(crate) struct Conventions {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_days_in_milliseconds: bool,
     pub rules: Rules,
+}
+
+impl Conventions {
+    /// For records that come one at a time. Unlike a file's, the others have no say in how each is read.
+    pub(crate) fn of_lone_records(schema: &Schema, settings: &Settings) -> Self {
+        Self {
+            decimal_mark: settings.decimal_mark,
+            date_order: settings.date_order.or(schema.date_order),
+            rules: Rules::of(schema),
+            ..Self::default()
+        }
+    }
 }

@@ -38,7 +38,8 @@ pub struct Column {
 
 /// Reads the training data of `settings` through, and keeps its first `head` rows.
 pub fn inspect(settings: &Settings, head: usize) -> Result<Inspection> {
-    let (mut notes, allowed) = (Notes::default(), BadRecords::new(settings.max_bad_records));
+    let (mut notes, allowed) =
+        (Notes::default(), BadRecords::new(settings.max_bad_records.count()));
     let mut files = open_to_fit(settings, None, &mut notes)?;
     let labels = match roles::labels(&mut files, settings) {
         Err(_) if settings.label.is_none() => {

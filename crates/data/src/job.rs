@@ -60,16 +60,35 @@ impl Split {
 pub struct JobData {
     /// The features, with their fitted transforms.
     pub schema: Arc<Schema>,
-    /// Absent when a saved model is being scored.
+    /// Absent when a saved model is being scored, and for a stream.
     pub training: Option<Split>,
     /// Absent without `--validation-data` or `--validation-split`.
     pub validation: Option<Split>,
     /// Whether the saved model that is being scored was trained in standard units.
     #[serde(default)]
     pub standard_units: bool,
+    /// A stream's plan. Workers get its minibatches from the master.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stream: Option<Plan>,
 }
 
 impl JobData {
+    /// With no data yet.
+    pub fn new(schema: impl Into<Arc<Schema>>, standard_units: bool) -> Self {
+        Self {
+            schema: schema.into(),
+            training: None,
+            validation: None,
+            standard_units,
+            stream: None,
+        }
+    }
+
+    /// Whether the job trains, rather than scores a saved model.
+    pub fn trains(&self) -> bool {
+        self.training.is_some() || self.stream.is_some()
+    }
+
     /// The splits that have files of their own, by name. One that was held out has the training files.
     fn with_own_files(&self) -> impl Iterator<Item = (&'static str, &Dataset)> {
         let splits = [("training", &self.training), ("validation", &self.validation)].into_iter();
@@ -130,6 +149,7 @@ impl JobData {
 
     /// The plan that the servers follow.
     pub fn plan(&self) -> Plan {
-        self.training.as_ref().or(self.validation.as_ref()).expect("a job has some data").plan
+        let split = self.training.as_ref().or(self.validation.as_ref());
+        self.stream.or(split.map(|split| split.plan)).expect("a job has some data")
     }
 }

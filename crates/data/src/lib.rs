@@ -38,6 +38,7 @@ mod sniff;
 mod source;
 mod stamp;
 mod statistics;
+pub mod stream;
 mod subset;
 mod survey;
 mod table_markers;

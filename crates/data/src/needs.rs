@@ -63,7 +63,16 @@ impl<'a> Needs<'a> {
 
 /// The columns that a record to predict must have, each once.
 pub(crate) fn predicted_from(schema: &Schema) -> Vec<String> {
+    distinct(schema, true)
+}
+
+/// Those that a record to train on must have.
+pub(crate) fn trained_from(schema: &Schema) -> Vec<String> {
+    distinct(schema, false)
+}
+
+fn distinct(schema: &Schema, is_unlabelled: bool) -> Vec<String> {
     let mut seen = std::collections::HashSet::new();
-    let names = Needs::of(schema, true).all.into_iter();
+    let names = Needs::of(schema, is_unlabelled).all.into_iter();
     names.filter(|name| seen.insert(*name)).map(str::to_owned).collect()
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use gradhive_core::paths::{CONVERTED, is_remote};
 use gradhive_core::settings::Settings;
+use gradhive_core::stream::FileMark;
 use gradhive_core::{Error, Result};
 use gradhive_storage::store::Reader;
 use rayon::prelude::*;
@@ -64,7 +65,12 @@ impl Stamp {
         })
     }
 
-    fn take(path: &Path) -> Result<Self> {
+    /// The same, as a stream keeps it.
+    pub(crate) fn into_mark(self) -> FileMark {
+        FileMark { bytes: self.bytes, modified: self.modified, xxh3: self.xxh3, is_finished: false }
+    }
+
+    pub(crate) fn take(path: &Path) -> Result<Self> {
         let stamp = |bytes, modified, xxh3| Self {
             path: path.to_owned(),
             bytes,

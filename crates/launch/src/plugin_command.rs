@@ -24,7 +24,7 @@ pub enum PluginCommand {
     /// Runs a few minibatches, and gives [`Findings`].
     Check {
         /// To take them from.
-        data: JobData,
+        data: Box<JobData>,
         /// Takes them in the opposite order.
         is_reversed: bool,
     },

@@ -26,7 +26,7 @@ impl JobSpec {
     pub fn examine(&mut self) -> Result<ResumeState> {
         let folder = self.folder();
         if !folder.is_job()? {
-            self.settings.pin_step(None);
+            self.pin_first_step()?;
             return Ok(ResumeState::New);
         }
         let earlier = folder.settings()?;
@@ -51,7 +51,9 @@ impl JobSpec {
             (Some(Ok(settings)), Some(earlier)) => {
                 self.settings = settings;
                 Ok(succeeded
-                    .filter(|_| !self.settings.is_longer_than(&earlier))
+                    .filter(|done| {
+                        !self.settings.is_longer_than(&earlier) && !self.goes_on_after(done)
+                    })
                     .map_or(ResumeState::Unfinished, |done| ResumeState::Succeeded(done.into())))
             }
             // A failed look doesn't show that the folder holds another job.
@@ -62,10 +64,27 @@ impl JobSpec {
                 folder.path().display()
             ))),
             _ => {
-                self.settings.pin_step(None);
+                self.pin_first_step()?;
                 Ok(ResumeState::New)
             }
         }
+    }
+
+    /// A replay's steps are those of the job that it replays, on any number of workers.
+    fn pin_first_step(&mut self) -> Result<()> {
+        let replayed = self.settings.replay.as_ref().map(|path| JobFolder::new(path).settings());
+        self.settings.pin_step(replayed.transpose()?.flatten().as_ref());
+        Ok(())
+    }
+
+    /// A stream that ran dry may have more by the time that its command is run again.
+    fn goes_on_after(&self, done: &Summary) -> bool {
+        let Settings { replay, max_steps, .. } = &self.settings;
+        let has_steps_left = max_steps.is_none_or(|most| done.model_version < most);
+        self.settings.is_stream()
+            && replay.is_none()
+            && has_steps_left
+            && self.predecessor.is_none()
     }
 
     /// Workers are checked as they join, but a job that has succeeded starts none.

@@ -102,7 +102,11 @@ impl Executor {
                 ));
             }
             // `launching` carries out `Process`, and `Master::handle` the others.
-            Action::Process(..) | Action::Wake(_) | Action::Tell(..) | Action::Forget(_) => {}
+            Action::Process(..)
+            | Action::Wake(_)
+            | Action::Tell(..)
+            | Action::Forget(_)
+            | Action::Commit(_) => {}
         }
     }
 
@@ -110,6 +114,13 @@ impl Executor {
         match request {
             Request::Store(operation) => self.master.store.carry_out(operation),
             Request::Bulk(work) => bulk(self.master.clone(), self.data.clone(), work).boxed(),
+            Request::Stream(operation) => self
+                .master
+                .stream
+                .get()
+                .expect("the data is read first")
+                .carry_out(operation)
+                .boxed(),
             Request::Call(at, to, call) => {
                 let peer = self.connect(at.generation, to);
                 async move { calls::call(&peer?, at, &call).await }.boxed()
@@ -183,7 +194,11 @@ async fn bulk(master: Arc<Master>, data: Arc<OnceLock<JobData>>, work: Bulk) -> 
             on_a_thread(move || read(&data).fixed_metrics(&metrics)).await.map(Answer::FixedMetrics)
         }
         Bulk::DescribeTask(task) => {
-            on_a_thread(move || Ok(Answer::Text(describe::task(&read(&data), &task)))).await
+            let stream = master.read(|coordinator| coordinator.journal().decisions.stream.clone());
+            on_a_thread(move || {
+                Ok(Answer::Text(describe::task(&read(&data), stream.as_ref(), &task)))
+            })
+            .await
         }
         Bulk::Import { to, folder, spec, reshapings } => {
             export::import(&connect(&to)?, folder, spec, reshapings).await.map(|()| Answer::Done)

@@ -72,6 +72,9 @@ pub(crate) async fn call(peer: &Peer<ServerClient>, at: ShardRef, call: &Call) -
         (Call::Saved { .. }, Some(Code::Internal)) => {
             Err(Error::failed(cause).within("a checkpoint failed"))
         }
+        (Call::Publish { .. }, Some(Code::Internal)) => {
+            Err(Error::failed(cause).within("publishing failed"))
+        }
         _ => Err(error.into()),
     }
 }
@@ -145,6 +148,13 @@ async fn attempt(mut client: ServerClient, at: ShardRef, call: &Call) -> Result<
                 .saved(proto::SavedRequest { generation, shard, folder: text(folder) })
                 .await?;
             Answer::Saved(Wire::from_wire(answer.into_inner().file)?)
+        }
+        Call::Publish { serial, tracks, ref file } => {
+            let file = file.as_deref().map(text).unwrap_or_default();
+            let answer = client
+                .publish(proto::PublishRequest { generation, shard, serial, tracks, file })
+                .await?;
+            Answer::Written(Wire::from_wire(answer.into_inner().file)?)
         }
     })
 }

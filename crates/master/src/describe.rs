@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use gradhive_core::stream::{Segment, StreamState};
 use gradhive_core::{MinibatchId, Task};
 use gradhive_data::{JobData, Split, describe_label};
 use gradhive_model::Schema;
@@ -24,7 +25,8 @@ pub(crate) fn data(data: &JobData) -> Vec<String> {
     [data.sizes(), data.training.iter().flat_map(|_| roles(&data.schema)).collect()].concat()
 }
 
-fn roles(schema: &Schema) -> Vec<String> {
+/// Each column's role.
+pub(crate) fn roles(schema: &Schema) -> Vec<String> {
     let labels =
         schema.labels.iter().map(|label| format!("{} ({})", label.name, describe_label(label)));
     let dense = schema.dense.iter().map(|feature| match feature.shape.as_slice() {
@@ -53,8 +55,8 @@ fn roles(schema: &Schema) -> Vec<String> {
         .collect()
 }
 
-/// What a task works on, down to the rows that it reads.
-pub(crate) fn task(data: &JobData, task: &Task) -> String {
+/// What a task works on, down to the rows that it reads. A job with a stream gives its state.
+pub(crate) fn task(data: &JobData, stream: Option<&StreamState>, task: &Task) -> String {
     let rows = |split: &Option<Split>, id: u64| {
         let mut reader = split.as_ref().expect("its task was assigned").reader(&data.schema);
         tracing::error!("minibatch {id} is {}", reader.describe(MinibatchId(id), usize::MAX));
@@ -64,6 +66,11 @@ pub(crate) fn task(data: &JobData, task: &Task) -> String {
         Task::Initialize => "the first weights".to_owned(),
         Task::Conclude { .. } => "the model's own metrics".to_owned(),
         Task::Compare { .. } => "the weights of the warm start".to_owned(),
+        Task::Train { ref steps, .. } if data.stream.is_some() => {
+            let segment = stream.and_then(|own| own.split_at(steps.start).1.first());
+            let records = segment.map_or("the stream".to_owned(), Segment::describe);
+            format!("step {}, whose records are among {records}", steps.end)
+        }
         Task::Train { lane, ref steps } => {
             let id =
                 data.plan().minibatch(steps.start, lane).expect("only a minibatch is blamed").0;

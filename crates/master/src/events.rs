@@ -13,8 +13,12 @@ enum Message {
 pub(crate) struct EventLog(mpsc::Sender<Message>);
 
 impl EventLog {
-    /// A write that fails is passed to `fail`.
-    pub(crate) fn start(folder: JobFolder, fail: impl Fn(Error) + Send + 'static) -> Self {
+    /// If it `trims` the file, the older events go once there are too many. A write that fails is passed to `fail`.
+    pub(crate) fn start(
+        folder: JobFolder,
+        trims: bool,
+        fail: impl Fn(Error) + Send + 'static,
+    ) -> Self {
         let (sender, inbox) = mpsc::channel();
         std::thread::spawn(move || {
             let mut outcome = Ok(());
@@ -28,8 +32,9 @@ impl EventLog {
                     }
                 }
                 if !events.is_empty() {
-                    outcome = outcome
-                        .and(folder.add_events(&events).inspect_err(|error| fail(error.clone())));
+                    let trimmed = if trims { folder.trim_events() } else { Ok(()) };
+                    let added = trimmed.and_then(|()| folder.add_events(&events));
+                    outcome = outcome.and(added.inspect_err(|error| fail(error.clone())));
                 }
                 waiters.into_iter().for_each(|waiter| drop(waiter.send(outcome.clone())));
             }

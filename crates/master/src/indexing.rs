@@ -1,7 +1,7 @@
 //! The job's data: read through once, and from then on taken from the job's folder.
 
 use gradhive_control::wording::allow_mismatches;
-use gradhive_control::{DataInfo, SplitInfo, digest};
+use gradhive_control::{DataInfo, SplitInfo, StreamInfo, digest};
 use gradhive_core::settings::Settings;
 use gradhive_core::{Result, Role};
 use gradhive_data::{BadRecords, JobData, Notes, Pinned, Split};
@@ -14,6 +14,7 @@ use gradhive_storage::{Code, Manifest, Saved};
 use crate::describe;
 use crate::master::Master;
 use crate::predictions::Predictions;
+use crate::streaming::{Opening, Stream};
 
 /// Names the layout of `index.json`. An index of any other is made again.
 const INDEX_LAYOUT: &str = concat!("2 of ", env!("CARGO_PKG_VERSION"));
@@ -43,9 +44,12 @@ pub(crate) fn index(master: &Master) -> Result<(JobData, DataInfo)> {
     };
     let (code, earlier) =
         master.folder.both(find_code, || master.folder.pinned_data::<Pinned>())?;
-    let data = match cached(master, earlier.as_ref())? {
-        Some(data) => data,
-        None => read(master, earlier, fitting(master, scored)?)?,
+    let (data, stream) = match cached(master, earlier.as_ref())? {
+        Some(data) => (data, None),
+        None if master.settings().is_stream() => {
+            open_stream(master).map(|(data, info)| (data, Some(info)))?
+        }
+        None => (read(master, earlier, fitting(master, scored)?)?, None),
     };
     if master.job_spec.predicts {
         let file =
@@ -62,7 +66,12 @@ pub(crate) fn index(master: &Master) -> Result<(JobData, DataInfo)> {
     let info = DataInfo {
         schema: data.schema.clone(),
         plan: data.plan(),
-        training: data.training.as_ref().map(split_info),
+        training: data
+            .training
+            .as_ref()
+            .map(split_info)
+            .or(stream.as_ref().map(|_| SplitInfo::of_stream())),
+        stream,
         validation: data.validation.as_ref().map(split_info),
         records_skipped: data
             .training
@@ -75,6 +84,18 @@ pub(crate) fn index(master: &Master) -> Result<(JobData, DataInfo)> {
         resumed_spec: master.resumed_from.as_ref().map(|contents| contents.model.spec.clone()),
     };
     master.description.send_replace(Some((to_json(&data), info.digest)));
+    Ok((data, info))
+}
+
+fn open_stream(master: &Master) -> Result<(JobData, StreamInfo)> {
+    let (stream, data, info) = Stream::open(&Opening {
+        settings: master.settings(),
+        folder: &master.folder,
+        lease: &master.lease,
+        connect_timeout: master.job_spec.timeouts.connect_timeout.0,
+        tell: &|line| master.tell(line),
+    })?;
+    master.stream.get_or_init(|| stream);
     Ok((data, info))
 }
 
@@ -147,7 +168,7 @@ fn read_through(
     predicts: bool,
 ) -> Result<(JobData, Vec<String>)> {
     let (mut notes, mut remark, mut bad) =
-        (Notes::default(), None, BadRecords::new(settings.max_bad_records));
+        (Notes::default(), None, BadRecords::new(settings.max_bad_records.count()));
     let standard_units = matches!(fitting, Fitting::Given(_, true));
     let is_resumed = matches!(fitting, Fitting::Resumed(_));
     let (schema, training) = match fitting {
@@ -191,5 +212,5 @@ fn read_through(
         .chain(remark)
         .collect();
     bad.found.iter().for_each(|record| tracing::warn!("skipped {record}"));
-    Ok((JobData { schema: schema.into(), training, validation, standard_units }, lines))
+    Ok((JobData { training, validation, ..JobData::new(schema, standard_units) }, lines))
 }

@@ -15,12 +15,14 @@ mod listeners;
 mod master;
 mod monitor;
 mod predictions;
+mod replay;
 mod role;
 mod service;
 mod status;
 mod step_times;
 mod store;
 mod store_thread;
+mod streaming;
 
 pub use calls::{holding, observation, snapshot_size};
 pub use role::{Args, run};

@@ -16,6 +16,7 @@ use gradhive_launch::{Caller, JobSpec};
 use gradhive_process::EVENT_TARGET;
 use gradhive_rpc::Token;
 use gradhive_storage::{Contents, EventKind, JobFolder, LeaderLease, time_now};
+use gradhive_stream::Committer;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 
@@ -25,6 +26,7 @@ use crate::predictions::Predictions;
 use crate::step_times::StepTimeTotals;
 use crate::store::JobStore;
 use crate::store_thread::StoreThread;
+use crate::streaming::Stream;
 
 /// What [`crate::actions`] is given to do, in order.
 pub(crate) enum Queued {
@@ -67,6 +69,8 @@ pub(crate) struct Master {
     pub description: watch::Sender<Option<Description>>,
     /// Where the outputs go, if the job predicts.
     pub predictions: OnceLock<Predictions>,
+    /// The job's stream, once it is open.
+    pub stream: OnceLock<Stream>,
     /// The job's summary, from the moment that the other processes may be told that it has ended.
     pub ending: watch::Sender<Option<gradhive_storage::Summary>>,
     coordinator: Mutex<Coordinator>,
@@ -112,10 +116,11 @@ impl Master {
                     lease.clone(),
                     monitor.clone(),
                 )),
-                events: EventLog::start(folder.clone(), fail),
+                events: EventLog::start(folder.clone(), job_spec.settings.is_stream(), fail),
                 step_times: Mutex::default(),
                 description: watch::Sender::new(None),
                 predictions: OnceLock::new(),
+                stream: OnceLock::new(),
                 ending: watch::Sender::new(None),
                 coordinator: coordinator.into(),
                 has_outcome: Notify::new(),
@@ -167,6 +172,9 @@ impl Master {
                 Action::Wake(worker) => self.waker(worker).notify_waiters(),
                 Action::Forget(role) => self.monitor.tracker.lock().forget(role),
                 Action::Tell(kind, message) => self.record_event(kind, message, &coordinator),
+                Action::Commit(offsets) => {
+                    self.committer().into_iter().for_each(|own| own.commit(offsets.clone()))
+                }
                 // It fails only once the runtime is being shut down.
                 other => drop(self.queue.send(Queued::Action(other))),
             }
@@ -175,6 +183,11 @@ impl Master {
             self.has_outcome.notify_one();
         }
         outcome
+    }
+
+    /// What tells a topic's brokers how far the job is.
+    pub(crate) fn committer(&self) -> Option<&dyn Committer> {
+        self.stream.get()?.committer.as_deref()
     }
 
     pub(crate) fn read<T>(&self, look: impl FnOnce(&Coordinator) -> T) -> T {

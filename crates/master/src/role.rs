@@ -184,7 +184,7 @@ fn lead(
         None => listeners::share_token(&job_spec, &folder),
     };
     let ((), (token, secret)) = folder.both(start_log, find_token)?;
-    gradhive_process::keep_shipping(&folder);
+    gradhive_process::look_after_logs(&folder, Role::Master);
     // It listens already, so calls that come before it serves only wait.
     let announce = || folder.both(|| folder.write_contact(&contact), || folder.events_end());
     let (((), first_event), (master, queue)) = folder
@@ -224,6 +224,7 @@ fn lead(
         let (outcome, was_signalled) = run_job(&master, launcher.as_mut(), &mut signals).await;
         let watchdog = conclusion::exit_if_it_hangs(&master, &outcome);
         let written = master.flush_store().await.and(master.events.flush());
+        master.committer().into_iter().for_each(|committer| committer.flush());
         let outcome = outcome.and_then(|cause| written.map(|()| cause));
         master.lease.check()?;
         // A signal meant for this process alone: another is started, which adopts the rest.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gradhive_control::{
     Action, Activity, Applicant, Event, Heartbeat, Identity, Instance, Refusal, TaskResult,
 };
-use gradhive_core::{Error, Generation, Holder, LeaseId, Role, Task, WorkerId};
+use gradhive_core::{Error, Generation, Holder, LeaseId, MinibatchId, Role, Task, WorkerId};
 use gradhive_launch::LoadedCode;
 use gradhive_model::spec::ModelSpec;
 use gradhive_rpc::proto::master_server;
@@ -176,6 +176,18 @@ impl master_server::Master for Service {
                 leases: assignment.leases.iter().cloned().map(Into::into).collect(),
             }))
         })
+    }
+
+    async fn minibatch(&self, request: Request<proto::MinibatchRequest>) -> Answer<proto::Records> {
+        let proto::MinibatchRequest { generation, minibatch } = request.into_inner();
+        // In another generation the same minibatch may have other records.
+        let is_current = self
+            .master
+            .read(|coordinator| coordinator.generation() == Some(Generation(generation)));
+        let stream = self.master.stream.get().filter(|_| is_current);
+        let records = stream.and_then(|own| own.held.minibatch(MinibatchId(minibatch)));
+        let records = records.ok_or_else(|| Status::failed_precondition("that lease has ended"))?;
+        Ok(Response::new(records.to_wire()))
     }
 
     async fn report(

@@ -104,9 +104,14 @@ impl JobStore {
                     Err(Unusable::Refused(error)) => Err(error),
                 }
             }
-            StoreOp::Prune(retention) => checkpoints
-                .clean(self.lease.generation(), Some(retention), None)
-                .map(Answer::Checkpoints),
+            StoreOp::Prune { mut retention, keeps_served } => {
+                if keeps_served {
+                    retention.pinned.extend(folder.published().checkpoints_in_use()?);
+                }
+                checkpoints
+                    .clean(self.lease.generation(), Some(retention), None)
+                    .map(Answer::Checkpoints)
+            }
             StoreOp::OpenSource { path, to_train } => {
                 let saved = if to_train { Saved::to_train(&path) } else { Saved::to_score(&path) }?;
                 Ok(Answer::Source(source_of(&saved).into()))
@@ -119,6 +124,25 @@ impl JobStore {
                 let export = Export::find_whole(&folder.model())?;
                 let export = export.filter(|export| export.manifest().model_version == version);
                 Ok(Answer::Found(export.map(|export| export.verify()).transpose()?.is_some()))
+            }
+            StoreOp::WritePage(id, page) => {
+                let log = folder.stream_log();
+                in_background(log.write_page(id, &page).and_then(|()| log.prune(id)))
+            }
+            StoreOp::PreparePublished => folder.published().prepare().map(|()| Answer::Done),
+            StoreOp::Publish { publication, prunes } => {
+                folder.published().publish(&publication, prunes).map(|()| Answer::Done)
+            }
+            StoreOp::ReadHold => folder.published().hold().map(Answer::Hold),
+            StoreOp::WriteHold(hold) => {
+                let published = folder.published();
+                in_background(published.hold().and_then(|held| {
+                    held.map_or_else(|| published.set_hold(Some(&hold)), |_| Ok(()))
+                }))
+            }
+            StoreOp::ThinMetrics => {
+                let redraw = |lines| self.curves.redraw(self.lease.generation(), lines);
+                in_background(folder.thin_metrics().map(|lines| lines.into_iter().for_each(redraw)))
             }
         }
     }

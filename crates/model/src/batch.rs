@@ -50,6 +50,35 @@ impl Ids {
         self.ends.push(self.values.len() as u32);
     }
 
+    /// Keeps only the first `records`.
+    #[doc(hidden)]
+    pub fn truncate(&mut self, records: usize) {
+        if records < self.records() {
+            let values = self.span(records).start;
+            self.values.truncate(values);
+            self.weights.truncate(values);
+            self.ends.truncate(records);
+        }
+    }
+
+    /// Its values, where each record's end, and their weights. The last two may be empty.
+    #[doc(hidden)]
+    pub fn parts(&self) -> (&[u64], &[u32], &[f32]) {
+        (&self.values, &self.ends, &self.weights)
+    }
+
+    /// The reverse of [`Self::parts`], if they fit together.
+    #[doc(hidden)]
+    pub fn from_parts(values: Vec<u64>, ends: Vec<u32>, weights: Vec<f32>) -> Option<Self> {
+        let fits = match ends.last() {
+            None => weights.is_empty(),
+            Some(&end) => {
+                ends.is_sorted() && end as usize == values.len() && weights.len() == values.len()
+            }
+        };
+        fits.then_some(Self { values, ends, weights })
+    }
+
     /// The number of records.
     pub fn records(&self) -> usize {
         if self.ends.is_empty() { self.values.len() } else { self.ends.len() }

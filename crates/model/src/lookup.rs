@@ -19,6 +19,12 @@ pub struct Lookup {
 }
 
 impl Lookup {
+    /// That of a minibatch with no records.
+    pub fn empty(table: &Table) -> Self {
+        let positions = vec![Vec::new(); table.features.len()];
+        Self { ids: Vec::new(), positions, partition_starts: vec![0; PARTITIONS + 1] }
+    }
+
     /// The positions in `ids` that belong to `partitions`.
     pub fn span(&self, partitions: Range<usize>) -> Range<usize> {
         let start_of = |partition: usize| self.partition_starts[partition] as usize;

@@ -46,6 +46,19 @@ impl Scaler {
         self.squash.map_or(value, |(centre, width)| libm::asinh((value - centre) / width))
     }
 
+    /// Lets later values go some way beyond the range of those that it was fitted to. A stream's first
+    /// records may all be of one hour or one month, and a column that is constant there may vary later.
+    #[doc(hidden)]
+    pub fn leave_room(&mut self) {
+        const RANGES: f64 = 2.0;
+        let mut range = self.high - self.low;
+        if self.is_constant() {
+            self.std = self.mean.abs().max(1.0);
+            range = 2.0 * self.std;
+        }
+        (self.low, self.high) = (self.low - RANGES * range, self.high + RANGES * range);
+    }
+
     /// Whether the column had one value or none. The model then sees the same for every value.
     pub fn is_constant(&self) -> bool {
         self.low == self.high

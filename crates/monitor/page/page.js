@@ -20,6 +20,7 @@ import { bytes, compact, count, duration, element, milliseconds, moment, prose, 
  * @typedef {{samples_per_s?: number, step_ms?: Breakdown, metrics: Scores, exported_version?: number}} Summary
  * @typedef {{status: string, cause?: string, activity?: string, model_version: number, records_trained: number,
  *   records_total: number, epoch: number, epochs: number, loss?: number, samples_per_s?: number,
+ *   stream?: {lag_records?: number, lag_files?: number, published_version?: number, hold?: string},
  *   seconds_left?: number, step_ms?: Breakdown, checkpoint_version?: number, recoveries: number, notes: string[],
  *   advice: {kind: string, message: string}[], summary?: Summary, details: Details}} Job
  */
@@ -80,6 +81,8 @@ function showFigures(job) {
   const { details, summary } = job;
   const done = job.status === "succeeded" ? 1 : job.records_trained / Math.max(job.records_total, 1);
   /** @type {HTMLProgressElement} */ (byId("bar")).value = done;
+  const { stream } = job;
+  byId("bar").hidden = Boolean(stream);
   const exported = summary?.exported_version;
   const [step, scores] = exported == null ? (details.history.evaluations.points.at(-1) ?? []) : [exported, summary?.metrics];
   const names = Object.keys(scores ?? {});
@@ -94,10 +97,12 @@ function showFigures(job) {
     : `at step ${count(step)}${best == null ? "" : best === step ? ", the best" : `; best at step ${count(best)}`}`;
   const speed = details.checkup.processes.reduce((sum, process) => sum + (process.samples_per_s ?? 0), 0);
   const figures = [
-    ["Progress", `${Math.floor(100 * done)}%`, epoch],
-    isRunning
-      ? ["Time left", duration(isStalled(job) ? null : job.seconds_left), `${duration(details.elapsed_s)} so far`]
-      : ["Time", duration(details.elapsed_s), "of its last run"],
+    stream
+      ? ["Published step", count(stream.published_version), stream.hold ? "publishing has stopped" : `of ${count(job.model_version)}, ${epoch}`]
+      : ["Progress", `${Math.floor(100 * done)}%`, epoch],
+    !isRunning ? ["Time", duration(details.elapsed_s), "of its last run"]
+      : stream ? ["Lag", count(stream.lag_records ?? stream.lag_files), `${stream.lag_files == null ? "records" : "files"} to train on`]
+      : ["Time left", duration(isStalled(job) ? null : job.seconds_left), `${duration(details.elapsed_s)} so far`],
     isRunning && job.loss != null
       ? ["Training loss", score(job.loss), "just now"]
       : ["Training loss", score(latest?.[1]), latest ? `up to step ${count(latest[0])}` : ""],

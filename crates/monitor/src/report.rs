@@ -57,7 +57,8 @@ pub struct Report {
 /// At the job's mean speed, with as much time for evaluations as they have taken so far.
 pub fn seconds_left(progress: &ProgressResponse) -> Option<f64> {
     let records = progress.records_total.saturating_sub(progress.records_trained);
-    progress.samples_per_s.map(|rate| records as f64 * (1.0 / rate + progress.pause_s_per_record))
+    let rate = progress.samples_per_s.filter(|_| progress.stream.is_none());
+    rate.map(|rate| records as f64 * (1.0 / rate + progress.pause_s_per_record))
 }
 
 /// The shards that have fewer copies than they should.
@@ -131,6 +132,13 @@ impl Report {
             "seconds_left": seconds_left(progress).filter(|_| self.is_running),
             "step_ms": checkup.step_ms,
             "evaluation": self.details.evaluation,
+            "stream": progress.stream.as_ref().map(|own| json!({
+                "lag_records": own.lag_records,
+                "lag_files": own.lag_files,
+                "published_version": own.published_version,
+                "hold": own.hold,
+                "outage": own.outage,
+            })),
             "checkpoint_version": progress.checkpoint_version,
             "recoveries": progress.recoveries,
             "notes": progress.notes,

@@ -21,6 +21,9 @@ const CANDIDATES_PER_ROW: u64 = 2;
 /// With no `max_rows`, so many may wait however few rows there are. They take about 200 MB.
 const LEAST_CANDIDATES: u64 = 1 << 23;
 
+/// Ages are differences of 32-bit steps, so a row must go before its own would wrap around.
+const OLDEST_AGE: u32 = 1 << 30;
+
 /// The count of updates and the last step, which end a row.
 pub(crate) fn usage(row: &[f32]) -> (u32, u32) {
     let usage = &row[row.len() - USAGE_VALUES..];
@@ -56,7 +59,8 @@ impl Cull {
             (step + partition).is_multiple_of((u64::from(max_age) / SWEEPS).max(1))
         };
         let share = |rows: u64| rows / partitions + u64::from(partition < rows % partitions);
-        Self { step, max_age: bounds.max_age.filter(is_due), max_rows: bounds.max_rows.map(share) }
+        let max_age = Some(bounds.max_age.unwrap_or(OLDEST_AGE)).filter(is_due);
+        Self { step, max_age, max_rows: bounds.max_rows.map(share) }
     }
 
     /// The same for the ids that wait for a row in a partition that has `rows`.

@@ -72,7 +72,7 @@ impl Candidates {
     fn edit<T>(&self, id: u64, edit: impl FnOnce(&mut [f32]) -> T) -> T {
         let mut slab = self.partitions[partition_of(id)].lock();
         let slot = slab.index().find(id).unwrap_or_else(|| slab.insert(id));
-        slab.prepare_change([slot].into_iter());
+        slab.prepare_change([(slot, id)].into_iter());
         let row = slab.row_mut(slot);
         let (before, outcome) = (waits(row), edit(row));
         if waits(row) != before {

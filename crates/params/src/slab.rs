@@ -154,22 +154,25 @@ impl Slab {
         copied
     }
 
-    /// Call before changing rows. It notes them for each tracker, copies those that a snapshot still
-    /// needs, and returns how many those are.
+    /// Call before changing `rows`, each of which is a slot and its id. It notes them for each tracker,
+    /// copies those that a snapshot still needs, and returns how many those are.
     #[inline]
-    pub(crate) fn prepare_change(&mut self, slots: impl Iterator<Item = u32> + Clone) -> usize {
+    pub(crate) fn prepare_change(
+        &mut self,
+        rows: impl Iterator<Item = (u32, u64)> + Clone,
+    ) -> usize {
         for (_, delta) in &mut self.deltas {
-            slots.clone().for_each(|slot| delta.mark(slot));
+            delta.mark_all(rows.clone());
         }
         let Some(frozen) = &mut self.frozen else { return 0 };
-        let rows = View(&self.chunks[..], self.shape);
-        slots.filter(|&slot| frozen.keep(slot, rows.row(slot))).count()
+        let stored = View(&self.chunks[..], self.shape);
+        rows.filter(|&(slot, _)| frozen.keep(slot, stored.row(slot))).count()
     }
 
     /// Counts the changes for `tracker` from now on, and gives those that it had. To a new tracker,
     /// every row has changed.
     pub(crate) fn restart(&mut self, tracker: Tracker) -> Delta {
-        let fresh = Delta::none(self.index.len());
+        let fresh = Delta::none_for(tracker, self.index.len());
         match self.deltas.iter_mut().find(|(own, _)| *own == tracker) {
             Some((_, delta)) => std::mem::replace(delta, fresh),
             None => {

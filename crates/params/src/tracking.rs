@@ -1,12 +1,14 @@
 //! Which of a partition's rows have changed or left since some moment.
 //!
-//! Checkpoints and new copies of a shard both read their changes through this.
+//! Checkpoints, new copies of a shard and what a stream publishes all read their changes through this.
 
 /// Names one reader of a table's changes. Each has its own moment from which they count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tracker {
     /// The next checkpoint.
     Checkpoint,
+    /// The next change set that a stream publishes.
+    Publication,
     /// Another server, which is making a copy.
     Copy {
         /// Counts the master's tries at moving shards.
@@ -47,16 +49,42 @@ pub(crate) struct Delta {
     changed: Vec<u64>,
     /// Only old rows are listed, so this never outgrows the table.
     pub removed: Vec<u64>,
+    /// The id of each row that has changed, for a tracker that reads too often to search the index for
+    /// them. Such a tracker counts a new row as an old one once it has listed it.
+    pub listed: Option<Vec<u64>>,
 }
 
 impl Delta {
     /// No changes yet, to so many `rows`.
     pub(crate) fn none(rows: usize) -> Self {
-        Self { old_rows: rows, changed: vec![0; rows.div_ceil(64)], removed: Vec::new() }
+        Self { old_rows: rows, changed: vec![0; rows.div_ceil(64)], ..Self::default() }
+    }
+
+    /// The same, for `tracker`.
+    pub(crate) fn none_for(tracker: Tracker, rows: usize) -> Self {
+        Self { listed: (tracker == Tracker::Publication).then(Vec::new), ..Self::none(rows) }
+    }
+
+    /// Notes that some `rows` change. Each is a slot and its id.
+    #[inline(always)]
+    pub(crate) fn mark_all(&mut self, rows: impl Iterator<Item = (u32, u64)>) {
+        let Some(listed) = &mut self.listed else {
+            return rows.for_each(|(slot, _)| self.mark(slot));
+        };
+        for (slot, id) in rows {
+            if slot as usize >= self.old_rows {
+                self.old_rows = slot as usize + 1;
+                self.changed.resize(self.old_rows.div_ceil(64), 0);
+            }
+            let (word, bit) = (&mut self.changed[slot as usize / 64], 1 << (slot % 64));
+            if std::mem::replace(word, *word | bit) & bit == 0 {
+                listed.push(id);
+            }
+        }
     }
 
     #[inline(always)]
-    pub(crate) fn mark(&mut self, slot: u32) {
+    fn mark(&mut self, slot: u32) {
         if (slot as usize) < self.old_rows {
             self.changed[slot as usize / 64] |= 1 << (slot % 64);
         }
@@ -76,7 +104,7 @@ impl Delta {
     /// Follows the rows to their new slots. `ids` and `stays` are by old slot.
     pub(crate) fn retain(&mut self, ids: &[u64], stays: &[bool]) {
         let mut moved = Self::none(stays[..self.old_rows].iter().filter(|&&own| own).count());
-        moved.removed = std::mem::take(&mut self.removed);
+        (moved.removed, moved.listed) = (std::mem::take(&mut self.removed), self.listed.take());
         let mut new_slot = 0;
         for slot in 0..self.old_rows {
             if !stays[slot] {

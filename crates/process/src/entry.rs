@@ -101,7 +101,7 @@ impl RoleArgs {
             self.log_level,
             folder.as_ref().map(|folder| folder.logs().open(role)).transpose()?,
         );
-        self.own_folder().iter().for_each(crate::keep_shipping);
+        self.own_folder().iter().for_each(|folder| crate::look_after_logs(folder, role));
         let Some((secret, addr)) = found else {
             tracing::info!("the job has ended");
             return Ok(None);

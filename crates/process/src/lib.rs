@@ -25,7 +25,7 @@ pub use args::{
 pub use entry::RoleArgs;
 pub use help::{parse_args, parse_args_as};
 pub use http::HttpPort;
-pub use lifecycle::{exit_with, incarnation, keep_shipping, runtime, timeout_awake};
+pub use lifecycle::{exit_with, incarnation, look_after_logs, runtime, timeout_awake};
 pub use log_queue::flush_log;
 pub use logging::{
     EVENT_TARGET, JsonLine, logs_json, say, say_without_waiting, set_log_format, start_logging,

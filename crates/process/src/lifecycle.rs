@@ -3,20 +3,20 @@
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use gradhive_core::{Error, Result};
+use gradhive_core::{Error, Result, Role};
 use tokio::runtime::{Builder, Runtime};
 
-/// Copies this machine's logs to a job folder in a remote store, for as long as the process lives.
-pub fn keep_shipping(folder: &gradhive_storage::JobFolder) {
-    if gradhive_core::paths::is_remote(folder.path()) {
-        let logs = folder.logs();
-        std::thread::spawn(move || {
-            loop {
-                std::thread::sleep(Duration::from_secs(10));
-                logs.ship();
-            }
-        });
-    }
+/// Keeps the log of `role` within its limit, and copies this machine's logs to a job folder in a remote
+/// store, for as long as the process lives.
+pub fn look_after_logs(folder: &gradhive_storage::JobFolder, role: Role) {
+    let logs = folder.logs();
+    std::thread::spawn(move || {
+        loop {
+            std::thread::sleep(Duration::from_secs(10));
+            logs.trim(role);
+            logs.ship();
+        }
+    });
 }
 
 /// A tokio runtime with `threads` of its own, or none but the caller's.

@@ -20,6 +20,7 @@ use crate::allreduce::Slice;
 use crate::background::{BackgroundTask, Storage};
 use crate::exporting::{self, Exports};
 use crate::headroom::Headroom;
+use crate::publishing::Publishing;
 use crate::pulls::Pulls;
 use crate::received::Received;
 use crate::refusal::{Refusal, require};
@@ -40,6 +41,7 @@ pub struct Loaded {
     waiters: Waiters,
     pulls: Pulls,
     exports: Exports,
+    pub(crate) publishing: Publishing,
     restoring: Mutex<Option<BackgroundTask<()>>>,
     saving: Mutex<Option<BackgroundTask<ShardFile>>>,
     /// Tells the writer of that checkpoint to give up.
@@ -61,6 +63,7 @@ impl Loaded {
             waiters: Waiters::new(shard.version()),
             pulls: Pulls::default(),
             exports: Exports::default(),
+            publishing: Publishing::default(),
             shard,
             restoring,
             saving,

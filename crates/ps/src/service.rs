@@ -23,6 +23,7 @@ use crate::copy::send_copy;
 use crate::exchange::exchange;
 use crate::filling::Sources;
 use crate::presence::Presence;
+use crate::publishing::PublishOrder;
 use crate::refusal::Refusal;
 use crate::server::{SaveOrder, Server};
 
@@ -162,6 +163,22 @@ impl ParameterServer for Service {
         let task = self.server.saving(ShardRef::new(generation, shard), folder.as_ref())?;
         let file = task.await_outcome(MOMENT).await?.to_wire();
         Ok(Response::new(proto::SavedResponse { file }))
+    }
+
+    async fn publish(
+        &self,
+        request: Request<proto::PublishRequest>,
+    ) -> Answer<proto::PublishResponse> {
+        let proto::PublishRequest { generation, shard, serial, tracks, file } =
+            request.into_inner();
+        let order = PublishOrder { serial, tracks, file: (!file.is_empty()).then(|| file.into()) };
+        let file = match block_in_place(|| {
+            self.server.publish(ShardRef::new(generation, shard), order)
+        })? {
+            Some(task) => task.await_outcome(MOMENT).await?.to_wire(),
+            None => None,
+        };
+        Ok(Response::new(proto::PublishResponse { file }))
     }
 
     async fn write(&self, request: Request<proto::WriteRequest>) -> Answer<proto::WriteResponse> {

@@ -133,15 +133,14 @@ pub fn score_files(
 fn index(program: &Program, is_unlabelled: bool, watcher: &dyn Watcher) -> Result<JobData> {
     let (mut settings, schema) = (program.settings.clone(), &program.model.inputs);
     gradhive_data::pin_tables(&mut settings)?;
-    let (mut notes, mut bad) = (Notes::default(), BadRecords::new(settings.max_bad_records));
+    let (mut notes, mut bad) =
+        (Notes::default(), BadRecords::new(settings.max_bad_records.count()));
     let paths = &settings.validation_data.0;
     let dataset =
         gradhive_data::index(paths, (schema, is_unlabelled), (&settings, &mut bad), &mut notes)?;
     let data = JobData {
-        schema: schema.clone().into(),
-        training: None,
         validation: Some(Split::validation(dataset, &settings)),
-        standard_units: program.model.spec.standard_units,
+        ..JobData::new(schema.clone(), program.model.spec.standard_units)
     };
     let lines = notes.into_lines().into_iter().chain(bad.describe("only the first are named"));
     let lines = lines.chain(data.repetition()).chain(data.sizes());

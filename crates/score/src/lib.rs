@@ -19,5 +19,5 @@ pub use channel::Channel;
 pub use child::{CheckInterrupt, ScorerError};
 pub use files::{Outcome, Purpose, Watcher, score_files};
 pub use program::Program;
-pub use scorer::{Scorer, Starting, Weights};
+pub use scorer::{Layer, Scorer, Starting, Weights};
 pub use tables::{TablePredictions, TablePredictor};

@@ -42,8 +42,8 @@ pub struct Built {
 pub enum Call<'a> {
     /// Maps some weights, and goes on using those that it has. Gives `()`.
     Stage {
-        /// Where they are.
-        layout: Cow<'a, Layout>,
+        /// Their layers, the lowest first. Each has a number, and a layout unless it is in use already.
+        layers: Vec<(u64, Option<Cow<'a, Layout>>)>,
         /// That they were trained for.
         epochs: u64,
         /// Whether to bring their pages in, in the background.

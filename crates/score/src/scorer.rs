@@ -1,6 +1,7 @@
 //! A scorer, as its parent sees it.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -17,6 +18,27 @@ use crate::protocol::{Behaviour, Built, Call, Scores, Start};
 /// How long a scorer may take to build its model. A job gives its workers as long to join.
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
+fn next_serial() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Relaxed)
+}
+
+/// Some weights that lie over any lower ones. The versions of a model that follows a stream share most of theirs.
+#[derive(Debug)]
+pub struct Layer {
+    /// Differs from that of any other in this process.
+    serial: u64,
+    /// Where they are.
+    pub files: WeightFiles,
+}
+
+impl Layer {
+    /// One that scorers have yet to map.
+    pub fn new(files: WeightFiles) -> Arc<Self> {
+        Arc::new(Self { serial: next_serial(), files })
+    }
+}
+
 /// One version of a model's weights, checked and open.
 #[derive(Debug)]
 pub struct Weights {
@@ -28,8 +50,8 @@ pub struct Weights {
     pub model_version: u64,
     /// Tells them from others that were trained for as many steps.
     pub digest: String,
-    /// Where they are.
-    pub files: WeightFiles,
+    /// The lowest first.
+    layers: Vec<Arc<Layer>>,
 }
 
 impl Weights {
@@ -40,14 +62,26 @@ impl Weights {
 
     /// The same, on no more than `threads`.
     pub fn open_with_threads(saved: &Saved, threads: usize) -> Result<Self> {
-        static OPENED: AtomicU64 = AtomicU64::new(0);
-        Ok(Self {
-            serial: OPENED.fetch_add(1, Relaxed),
-            epochs: saved.model().epochs,
-            model_version: saved.model().model_version,
-            digest: saved.digest(),
-            files: WeightFiles::open(saved, threads)?,
-        })
+        let (model, layer) = (saved.model(), Layer::new(WeightFiles::open(saved, threads)?));
+        Ok(Self::of_layers(vec![layer], (model.epochs, model.model_version), saved.digest()))
+    }
+
+    /// Those that `layers` make, the lowest first.
+    pub fn of_layers(
+        layers: Vec<Arc<Layer>>,
+        (epochs, model_version): (u64, u64),
+        digest: String,
+    ) -> Self {
+        Self { serial: next_serial(), epochs, model_version, digest, layers }
+    }
+
+    /// Fails if one of their files has been written to since it was checked.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.layers.iter().try_for_each(|layer| layer.files.check_unchanged())
+    }
+
+    fn layer_serials(&self) -> Vec<u64> {
+        self.layers.iter().map(|layer| layer.serial).collect()
     }
 }
 
@@ -85,7 +119,7 @@ impl Starting {
             }
         })??;
         child.timeout = None;
-        Ok(Scorer { child, metrics, staged: None, current: None })
+        Ok(Scorer { child, metrics, staged: None, current: None, current_layers: Vec::new() })
     }
 }
 
@@ -97,6 +131,8 @@ pub struct Scorer {
     /// The serials of the weights that it has mapped for later, and of those that it uses.
     staged: Option<u64>,
     current: Option<u64>,
+    /// The serials of the layers that it uses.
+    current_layers: Vec<u64>,
 }
 
 impl Scorer {
@@ -128,17 +164,21 @@ impl Scorer {
     pub fn switch_to(&mut self, weights: &Weights) -> Result<(), ScorerError> {
         if self.current != Some(weights.serial) {
             self.stage(weights, false)?;
-            (self.staged, self.current) = (None, None);
+            (self.staged, self.current, self.current_layers) = (None, None, Vec::new());
             self.call::<()>(&Call::Switch)?;
-            self.current = Some(weights.serial);
+            (self.current, self.current_layers) = (Some(weights.serial), weights.layer_serials());
         }
         Ok(())
     }
 
     fn stage(&mut self, weights: &Weights, warms: bool) -> Result<(), ScorerError> {
         if self.staged != Some(weights.serial) {
-            let layout = Cow::Borrowed(weights.files.layout());
-            self.call::<()>(&Call::Stage { layout, epochs: weights.epochs, warms })?;
+            let layers = weights.layers.iter().map(|layer| {
+                let is_new = !self.current_layers.contains(&layer.serial);
+                (layer.serial, is_new.then(|| Cow::Borrowed(layer.files.layout())))
+            });
+            let layers = layers.collect();
+            self.call::<()>(&Call::Stage { layers, epochs: weights.epochs, warms })?;
             self.staged = Some(weights.serial);
         }
         Ok(())

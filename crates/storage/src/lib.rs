@@ -10,9 +10,11 @@ mod folder;
 mod generations;
 mod logs;
 mod mapped;
+mod published;
 mod records;
 mod saved;
 pub mod store;
+mod stream_log;
 mod token;
 
 pub use checkpoint::{
@@ -24,10 +26,14 @@ pub use export::{Export, ExportWriter, Manifest, Plugin, TablePart, WrittenFile,
 pub use folder::JobFolder;
 pub use generations::{Generations, LeaderLease};
 pub use logs::Logs;
-pub use mapped::{Layout, MappedWeights, WeightFiles};
+pub use mapped::{Layout, MappedWeights, WeightFiles, read_rows};
+pub use published::{
+    Hold, Publication, Published, PublishedChanges, Series, ShardChanges, TableChanges,
+};
 pub use records::{
     Breakdown, Decisions, Evaluation, Event, EventKind, JobStatus, KubernetesJob, MasterContact,
     MetricsLine, Recovery, Summary, TrainLine, time_now,
 };
 pub use saved::Saved;
+pub use stream_log::{StreamLog, StreamStart};
 pub use token::{random_token, state_folder};

@@ -1,7 +1,7 @@
 //! A job's `logs/`. For a remote store they are written on each machine, and copied.
 
 use std::fs::{self, DirBuilder, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,9 @@ use gradhive_core::{Result, Role};
 
 use crate::checksum::checksum;
 use crate::store::{self, Location, Writer, unwritable};
+
+/// A log that has grown to this loses its older half, so that a job with no end can't fill its disk.
+const MOST_BYTES: u64 = 32 << 20;
 
 /// The logs of one job.
 #[derive(Clone, Debug)]
@@ -34,6 +37,12 @@ fn open_to_append(path: &Path) -> io::Result<File> {
 /// The length of a log, which is 0 before it is begun.
 fn length(path: &Path) -> io::Result<u64> {
     Ok(store::found(store::size(path))?.unwrap_or(0))
+}
+
+/// The whole lines in the later half of `text`.
+pub(crate) fn later_half(text: &[u8]) -> &[u8] {
+    let half = &text[text.len() / 2..];
+    &half[half.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1)..]
 }
 
 impl Logs {
@@ -74,6 +83,25 @@ impl Logs {
             open_to_append(&path)
         };
         attempt().map_err(|e| unwritable(&path, e))
+    }
+
+    /// Drops the older half of the log of `role`, if it is too long. No job fails for want of that.
+    pub fn trim(&self, role: Role) {
+        let path = self.local_path(role);
+        let attempt = || -> io::Result<()> {
+            if length(&path)? < MOST_BYTES {
+                return Ok(());
+            }
+            // In place, since the process's standard error may be the same file.
+            let (mut file, text) = (open_to_append(&path)?, fs::read(&path)?);
+            file.set_len(0)?;
+            file.write_all(
+                &[b"(the earlier lines of this log were dropped)\n", later_half(&text)].concat(),
+            )?;
+            // Only a log that is longer than its copy is shipped.
+            if is_remote(&self.0) { store::remove(&self.path(role)) } else { Ok(()) }
+        };
+        let _ = attempt();
     }
 
     /// Copies to a remote store the logs that have grown on this machine. No job fails for want of them.
@@ -120,5 +148,23 @@ impl Logs {
             checksum(store::identity(&self.0).as_encoded_bytes()),
         );
         std::env::temp_dir().join(format!("gradhive-logs-{user}-{job}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_log_keeps_its_later_half_and_its_writer_goes_on() {
+        let dir = tempfile::tempdir().unwrap();
+        let (logs, role) = (Logs::new(dir.path().to_owned()), Role::Worker(0));
+        let mut file = logs.open(role).unwrap();
+        file.write_all("a line\n".repeat(MOST_BYTES as usize / 6).as_bytes()).unwrap();
+        logs.trim(role);
+        file.write_all(b"the last\n").unwrap();
+        let text = fs::read_to_string(logs.path(role)).unwrap();
+        assert!(text.contains("dropped)\na line\n") && text.ends_with("a line\nthe last\n"));
+        assert!((MOST_BYTES / 2..MOST_BYTES).contains(&(text.len() as u64)));
     }
 }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use gradhive_core::stream::StreamState;
 use gradhive_core::{Error, ErrorKind};
 use gradhive_model::metrics::{Baseline, Skew};
 use serde::{Deserialize, Serialize};
@@ -112,7 +113,7 @@ pub struct Evaluation {
     pub baselines: BTreeMap<String, Baseline>,
 }
 
-/// What evaluations have decided so far.
+/// What the master has decided so far, and a rollback takes back: by evaluations, and of a stream's steps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Decisions {
     /// The last that was judged.
@@ -125,11 +126,21 @@ pub struct Decisions {
     pub since_best_or_lowering: u32,
     /// All reductions of the rate on a plateau, multiplied.
     pub rate_scale: f64,
+    /// Which of a stream's records make which steps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stream: Option<StreamState>,
 }
 
 impl Default for Decisions {
     fn default() -> Self {
-        Self { latest: None, best: None, since_best: 0, since_best_or_lowering: 0, rate_scale: 1.0 }
+        Self {
+            latest: None,
+            best: None,
+            since_best: 0,
+            since_best_or_lowering: 0,
+            rate_scale: 1.0,
+            stream: None,
+        }
     }
 }
 
@@ -172,6 +183,10 @@ pub struct TrainLine {
     pub staleness: Option<f64>,
     #[serde(default)]
     pub table_rows: BTreeMap<String, u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lag_records: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lag_files: Option<u64>,
 }
 
 /// Seconds since 1970, as `time` holds them.

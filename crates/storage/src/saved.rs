@@ -67,6 +67,10 @@ impl Saved {
         {
             let Some(latest) = store.list()?.pop().filter(|id| id.version > 0) else { continue };
             let latest = Checkpoint::open(store.location(latest))?;
+            // A stream says itself what may be served, in `published/`.
+            if latest.contents().decisions.stream.is_some() && folder.is_job()? {
+                return Ok(None);
+            }
             let wants_last =
                 folder.settings()?.is_some_and(|job| job.export == Some(settings::Export::Last));
             let best = latest.contents().decisions.best.as_ref().filter(|_| !wants_last);

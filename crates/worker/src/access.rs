@@ -9,7 +9,7 @@ use tonic::Code;
 /// Why a piece of work was not finished.
 #[derive(Debug)]
 pub(crate) enum Halt {
-    /// The job has moved on to another generation.
+    /// The job has moved on to another generation, or past the lease in hand.
     Superseded,
     /// Other workers may well fare better.
     Call(CallError),

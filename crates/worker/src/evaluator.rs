@@ -1,5 +1,7 @@
 //! Scores a minibatch of an evaluation, whose weights the engine has.
 
+use std::cell::Cell;
+
 use gradhive_core::{Error, MinibatchId, Result};
 use gradhive_data::{JobData, Split};
 use gradhive_model::engine::{Engine, Inputs, Wanted};
@@ -10,14 +12,21 @@ use crate::{culprit, gradient};
 
 pub(crate) struct Evaluator<'a> {
     spec: &'a ModelSpec,
-    /// Absent if the job scores the records of its late steps instead.
+    /// Absent if the job scores the records of its late steps instead, or those of a stream.
     validation: Option<Split>,
     trains: bool,
+    /// Whether an evaluation that nobody asked for has failed, which is logged once.
+    has_failed: Cell<bool>,
 }
 
 impl<'a> Evaluator<'a> {
     pub(crate) fn new(spec: &'a ModelSpec, data: &JobData) -> Self {
-        Self { spec, validation: data.validation.clone(), trains: data.training.is_some() }
+        Self {
+            spec,
+            validation: data.validation.clone(),
+            trains: data.trains(),
+            has_failed: Cell::new(false),
+        }
     }
 
     /// Adds `minibatch`, as the model of `version` scores it, to `score`.
@@ -31,7 +40,9 @@ impl<'a> Evaluator<'a> {
         match outcome {
             // Nobody asked for this evaluation, so a model need not be able to do it.
             Err(error) if self.validation.is_none() => {
-                tracing::warn!("the model can't be compared with a constant: {error}");
+                if !self.has_failed.replace(true) {
+                    tracing::warn!("the model can't score the records that it trains on: {error}");
+                }
                 Ok(())
             }
             outcome => outcome,

@@ -6,12 +6,15 @@ use std::sync::mpsc;
 
 use gradhive_control::Work;
 use gradhive_core::random::{Purpose, Rng};
-use gradhive_core::{Error, MinibatchId, Result};
+use gradhive_core::{Error, Generation, MinibatchId, Result};
 use gradhive_data::{BatchReader, JobData};
 use gradhive_model::engine::{Engine, Inputs, StagedInputs, Transform, guarded};
 use gradhive_model::lookup::{Deduplicator, Lookup};
 use gradhive_model::spec::ModelSpec;
 use gradhive_model::{Batch, Table};
+
+use crate::access::Halt;
+use crate::stream::StreamReader;
 
 /// Minibatches asked for ahead of time. More would leave the cache before they are used.
 const DEPTH: usize = 4;
@@ -56,25 +59,44 @@ impl Key {
 /// The compute thread's end.
 pub(crate) struct Feed {
     /// Each with the number of lanes that are being read in turn.
-    requests: mpsc::SyncSender<(Key, usize)>,
-    results: mpsc::Receiver<(Key, Result<Prepared>)>,
+    requests: mpsc::SyncSender<(Generation, Key, usize)>,
+    results: mpsc::Receiver<(Generation, Key, Result<Prepared, Halt>)>,
     /// What was asked for, and what of it has arrived.
-    wanted: HashMap<Key, Option<Result<Prepared>>>,
+    wanted: HashMap<Key, Option<Result<Prepared, Halt>>>,
+    generation: Generation,
 }
 
 impl Feed {
-    pub(crate) fn start(mut preparer: Preparer) -> Self {
-        let (requests, inbox) = mpsc::sync_channel::<(Key, usize)>(2 * DEPTH);
+    /// Training minibatches come from the `stream`, if the job has one.
+    pub(crate) fn start(mut preparer: Preparer, stream: Option<StreamReader>) -> Self {
+        let (requests, inbox) = mpsc::sync_channel::<(Generation, Key, usize)>(2 * DEPTH);
         // Holds no more than was requested.
         let (outbox, results) = mpsc::channel();
         std::thread::spawn(move || {
-            for (key, lanes) in inbox {
-                if outbox.send((key, preparer.prepare(key, lanes))).is_err() {
+            for (generation, key, lanes) in inbox {
+                let prepared = match &stream {
+                    Some(stream) => stream
+                        .read(generation, key.minibatch)
+                        .and_then(|batch| Ok(preparer.prepare_streamed(batch, key.minibatch)?)),
+                    None => preparer.prepare(key, lanes).map_err(Halt::from),
+                };
+                if outbox.send((generation, key, prepared)).is_err() {
                     return;
                 }
             }
         });
-        Self { requests, results, wanted: HashMap::new() }
+        Self { requests, results, wanted: HashMap::new(), generation: Generation(0) }
+    }
+
+    /// Drops what was read ahead. After a rollback, a stream's minibatches may have other records.
+    pub(crate) fn enter(&mut self, generation: Generation) {
+        (self.wanted, self.generation) = (HashMap::new(), generation);
+    }
+
+    fn receive(&mut self, (generation, key, prepared): (Generation, Key, Result<Prepared, Halt>)) {
+        if generation == self.generation {
+            self.wanted.entry(key).and_modify(|slot| *slot = Some(prepared));
+        }
     }
 
     /// Waits for the first of `upcoming`, and asks for those after it. Hand it back with
@@ -83,14 +105,14 @@ impl Feed {
         &mut self,
         upcoming: impl Iterator<Item = Work>,
         lanes: usize,
-    ) -> Result<Prepared> {
+    ) -> Result<Prepared, Halt> {
         let ended = || Error::failed("the data thread ended; see the worker's log");
         let keys: Vec<Key> = upcoming.filter_map(Key::of).take(DEPTH).collect();
         self.wanted.retain(|key, _| keys.contains(key));
         for &key in &keys {
             if let Entry::Vacant(entry) = self.wanted.entry(key) {
                 entry.insert(None);
-                self.requests.send((key, lanes)).map_err(|_| ended())?;
+                self.requests.send((self.generation, key, lanes)).map_err(|_| ended())?;
             }
         }
         loop {
@@ -98,15 +120,14 @@ impl Feed {
                 self.wanted.remove(&keys[0]);
                 return prepared;
             }
-            let (key, prepared) = self.results.recv().map_err(|_| ended())?;
-            self.wanted.entry(key).and_modify(|slot| *slot = Some(prepared));
+            self.receive(self.results.recv().map_err(|_| ended())?);
         }
     }
 
     /// The minibatch of `work`, if it has been asked for and is ready. This never waits.
     pub(crate) fn peek(&mut self, work: Work) -> Option<&Prepared> {
-        for (key, prepared) in self.results.try_iter() {
-            self.wanted.entry(key).and_modify(|slot| *slot = Some(prepared));
+        while let Ok(result) = self.results.try_recv() {
+            self.receive(result);
         }
         self.wanted.get(&Key::of(work)?)?.as_ref()?.as_ref().ok()
     }
@@ -155,6 +176,14 @@ impl Preparer {
             true => self.transformer.apply(batch, (self.seed, minibatch), Some(epoch)),
             false => self.transformer.for_evaluation(batch, minibatch),
         }
+    }
+
+    fn prepare_streamed(&mut self, batch: Batch, minibatch: MinibatchId) -> Result<Prepared> {
+        if batch.records() > 0 {
+            return self.transformer.apply(batch, (self.seed, minibatch), Some(0));
+        }
+        let lookups = self.transformer.tables.iter().map(Lookup::empty).collect();
+        Ok(Prepared { batch, lookups, staged: None })
     }
 }
 

@@ -1,7 +1,7 @@
 //! What is done to a minibatch's gradients before any of them is pushed.
 
 use gradhive_core::{Error, Result, quoted};
-use gradhive_model::engine::{Scored, Update};
+use gradhive_model::engine::{PendingUpdate, RowGradients, Scored, Update};
 use gradhive_model::floats::{Floats, all_finite};
 use gradhive_model::metrics::LossValue;
 use gradhive_model::spec::ModelSpec;
@@ -10,6 +10,14 @@ const REMEDY: &str =
     "lower --learning-rate, set --clip-norm, or look for extreme values in the data";
 /// Of one metric. The totals travel in a lease.
 const MOST_SUMS: usize = 1 << 16;
+
+/// The update of a minibatch that has no records. Its step needs a push from every lane all the same.
+pub fn no_update(spec: &ModelSpec) -> PendingUpdate {
+    let no_rows = |_| RowGradients { values: Floats::new(Vec::new()), present: Vec::new() };
+    let (dense, rows) =
+        (spec.tensors.iter().map(|_| None).collect(), spec.tables.iter().map(no_rows).collect());
+    Box::new(|| Ok(Update { loss: LossValue::default(), dense, rows }))
+}
 
 fn check_loss(loss: LossValue) -> Result<()> {
     if !(loss.denominator.is_finite() && loss.denominator >= 0.0) {

@@ -31,12 +31,14 @@ mod router;
 mod scorer;
 mod session;
 mod stopwatch;
+mod stream;
 mod trainer;
 mod units;
 
 pub use early::EarlyPull;
 pub use framework::Framework;
 pub use gradhive_launch::LoadedCode;
+pub use gradient::no_update;
 pub use pack::{Basis, Packer, Push};
 pub use processor::Processor;
 pub use request::{Destination, ServerRequest};

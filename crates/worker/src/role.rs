@@ -18,6 +18,7 @@ use crate::access::{Halt, ServerAccess};
 use crate::control::{self, Description, Master};
 use crate::framework::{Framework, build};
 use crate::host::{Host, HostArgs, cut_off};
+use crate::stream::StreamReader;
 use crate::trainer::Trainer;
 
 /// How long the compute thread gets to notice that the job has ended.
@@ -136,7 +137,12 @@ fn run(args: &Args, framework: &mut dyn Framework) -> Result<()> {
     let runtime = gradhive_process::runtime(settings.prefetch.into())?;
     let worked = {
         let _context = runtime.enter();
-        Trainer::new((&settings, &data, &spec), (engine, &*framework), &runtime, &control)
+        let stream = data.stream.map(|_| StreamReader {
+            master: master.peer.clone(),
+            runtime: control_runtime.handle().clone(),
+            schema: data.schema.clone(),
+        });
+        Trainer::new((&settings, &data, &spec), (engine, &*framework), (&runtime, &control), stream)
             .run(&access, replica.as_ref())
     };
     // A call that failed because the job was ending is no failure.

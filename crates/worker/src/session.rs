@@ -5,12 +5,12 @@ use std::sync::Arc;
 use futures_util::future::{join, join_all};
 use gradhive_control::{Exchange, Work, WorkerProtocol};
 use gradhive_core::settings::Settings;
-use gradhive_core::{LeaseId, Placement, Plan, Result};
+use gradhive_core::{Lease, LeaseId, Placement, Plan, Result};
 use gradhive_model::spec::ModelSpec;
 use gradhive_rpc::{Reply, UnreadReply};
 
 use crate::access::Halt;
-use crate::control::TaskResult;
+use crate::control::{Score, TaskResult};
 use crate::early::{EarlyPull, Payoff};
 use crate::feed::Prepared;
 use crate::link::{Answer, Link};
@@ -31,7 +31,7 @@ pub(crate) struct Session<'a> {
     pub unsent: Option<Box<dyn FnOnce() -> Result<Push> + Send>>,
     /// An early pull whose replies are on their way, by server.
     unread: Option<(EarlyPull, Vec<Option<UnreadReply>>)>,
-    /// What each lease that is not training has given so far.
+    /// What each lease has given so far, beside its gradients.
     pub results: Vec<(LeaseId, TaskResult)>,
 }
 
@@ -99,6 +99,17 @@ impl<'a> Session<'a> {
         self.unread = begun.map(|early| (early, unread));
         self.router.early = arrived.or(self.router.early.take());
         replies
+    }
+
+    /// Takes the master's list of what this worker holds.
+    pub(crate) fn assign(&mut self, leases: &[Lease]) {
+        self.protocol.assign(leases);
+        self.results.retain(|(own, _)| leases.iter().any(|lease| lease.id == *own));
+    }
+
+    /// The sums of `lease` so far.
+    pub(crate) fn take_score(&mut self, lease: LeaseId) -> Box<Score> {
+        if let TaskResult::Score(score) = self.take_result(lease) { score } else { Box::default() }
     }
 
     pub(crate) fn take_result(&mut self, lease: LeaseId) -> TaskResult {

@@ -24,6 +24,7 @@ use crate::link::Link;
 use crate::router::{Pull, pull_replies};
 use crate::session::Session;
 use crate::stopwatch::{Phase, ServerTimes, Stopwatch};
+use crate::stream::StreamReader;
 use crate::{compare, gradient};
 
 /// A model with its data and buffers. It outlives any one generation.
@@ -51,14 +52,14 @@ impl<'a> Trainer<'a> {
     pub(crate) fn new(
         (settings, data, spec): (&'a Settings, &'a JobData, &'a ModelSpec),
         (engine, framework): (Box<dyn Engine>, &'a dyn Framework),
-        runtime: &'a Runtime,
-        control: &'a Control,
+        (runtime, control): (&'a Runtime, &'a Control),
+        stream: Option<StreamReader>,
     ) -> Self {
         Self {
             settings,
             plan: data.plan(),
             spec,
-            feed: Feed::start(Preparer::new(data, (spec, &*engine), settings.seed)),
+            feed: Feed::start(Preparer::new(data, (spec, &*engine), settings.seed), stream),
             engine,
             framework,
             data,
@@ -87,7 +88,7 @@ impl<'a> Trainer<'a> {
                 if let (None, Some(placement)) = (&session, &assignment.placement) {
                     session = Some(self.open((access, replica), placement)?);
                 }
-                session.iter_mut().for_each(|own| own.protocol.assign(&assignment.leases));
+                session.iter_mut().for_each(|own| own.assign(&assignment.leases));
             }
             match session.as_mut().map_or(Ok(false), |session| self.step(session)) {
                 Ok(true) => {}
@@ -122,6 +123,7 @@ impl<'a> Trainer<'a> {
         placement: &Placement,
     ) -> Result<Session<'a>> {
         self.control.enter(placement.generation);
+        self.feed.enter(placement.generation);
         self.watch.discard(Instant::now());
         let servers = access.connect_to_push(placement)?;
         let link =
@@ -205,7 +207,7 @@ impl<'a> Trainer<'a> {
         session: &Session,
         exchange: &Exchange,
         skipped: usize,
-    ) -> Result<Option<Prepared>> {
+    ) -> Result<Option<Prepared>, Halt> {
         let (upcoming, runs) =
             (session.protocol.upcoming().skip(skipped), session.protocol.interleaved_runs());
         let prepared = exchange.pull.map(|_| self.feed.take(upcoming, runs)).transpose()?;
@@ -282,16 +284,19 @@ impl<'a> Trainer<'a> {
     ) -> Result<(), Halt> {
         let mut pulled = || session.pulled.take().expect("the protocol pulls before it computes");
         let result = match work {
-            Work::Train { step, lane, minibatch, .. } => {
+            Work::Train { lease, step, lane, minibatch } => {
                 let prepared = pulled();
+                if self.data.stream.is_some() && prepared.batch.records() > 0 {
+                    let (inputs, mut score) =
+                        (prepared.inputs((0, minibatch), 0), session.take_score(lease));
+                    self.evaluator.add(&mut *self.engine, (step, minibatch, inputs), &mut score)?;
+                    session.results.push((lease, TaskResult::Score(score)));
+                }
                 return self.train(session, (step, lane, minibatch), prepared, overlap);
             }
             Work::Evaluate { lease, version, epochs, minibatch, .. } => {
                 let prepared = pulled();
-                let mut score = match session.take_result(lease) {
-                    TaskResult::Score(score) => score,
-                    _ => Box::default(),
-                };
+                let mut score = session.take_score(lease);
                 let inputs = prepared.inputs((0, minibatch), epochs);
                 self.evaluator.add(&mut *self.engine, (version, minibatch, inputs), &mut score)?;
                 score.metrics.ids.add(&self.spec.tables, &prepared.lookups, &session.router.stored);
@@ -340,7 +345,10 @@ impl<'a> Trainer<'a> {
         let rate_factor = session.router.rate_scale * self.spec.schedule.factor(step, &self.plan);
         session.reuse.used();
         let launch = |this: &mut Self| {
-            let pending = this.engine.train(inputs).map_err(placed)?;
+            let pending = match inputs.batch.records() {
+                0 => gradient::no_update(this.spec),
+                _ => this.engine.train(inputs).map_err(placed)?,
+            };
             this.lap(Phase::Compute);
             Ok(pending)
         };
@@ -400,7 +408,9 @@ impl<'a> Trainer<'a> {
         let times = ServerTimes { push: Duration::ZERO, ..server_times(&replies) };
         self.watch.lap_exchange(times, Phase::Pull, Instant::now());
         let pulled = self.receive(session, exchange, pull, replies)?;
-        if let Some(next) = prepared.as_ref().filter(|_| pulled == Pulled::Weights) {
+        if let Some(next) =
+            prepared.as_ref().filter(|own| pulled == Pulled::Weights && own.batch.records() > 0)
+        {
             self.engine.upload_ahead(next.inputs((0, MinibatchId(0)), 0))?;
             self.is_uploaded = true;
         }

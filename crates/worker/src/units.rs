@@ -18,7 +18,7 @@ const DEVIATIONS: f32 = 2.0;
 
 pub(crate) fn are_standard(engine: &mut dyn Engine, data: &JobData) -> bool {
     // A saved model may be scored with another loss, which doesn't change what it has learnt.
-    if data.training.is_none() {
+    if !data.trains() {
         return data.standard_units;
     }
     if data.schema.labels.iter().all(|label| label.scale.is_none()) {

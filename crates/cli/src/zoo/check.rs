@@ -23,19 +23,16 @@ pub fn run(file: Option<PathBuf>, flags: JobFlags) -> Result<()> {
     let plugin = Plugin::prepare(settings.model_zoo.as_deref(), &settings.model_def)?;
     settings.validation_data.0.clear();
     let _converted = apply_reader(&mut settings, Some(&plugin))?;
-    let mut bad = BadRecords::new(settings.max_bad_records);
+    let mut bad = BadRecords::new(settings.max_bad_records.count());
     let (schema, dataset) = gradhive_data::fit(&settings, &mut bad, &mut Notes::default())?;
     let split = Some(Split::training(dataset, &settings));
-    let data = JobData {
-        schema: schema.into(),
-        training: split.clone(),
-        validation: split,
-        standard_units: false,
-    };
+    let data =
+        JobData { training: split.clone(), validation: split, ..JobData::new(schema, false) };
 
     let check = |is_reversed| {
         let output = || if is_reversed { Ok(Stdio::null()) } else { to_terminal() };
-        PluginCommand::Check { data: data.clone(), is_reversed }.run((&plugin, &settings), output)
+        PluginCommand::Check { data: data.clone().into(), is_reversed }
+            .run((&plugin, &settings), output)
     };
     let Findings { summary, mut problems, results } = check(false)?;
     // In another process and another order, which shows state that is kept between minibatches.

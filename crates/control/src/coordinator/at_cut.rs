@@ -39,8 +39,9 @@ pub(super) enum AfterCut {
 impl AtCut {
     pub(super) fn begin(job: &mut Job, run: &Run, position: Position) -> Self {
         let (version, plan) = (position.floor(), &run.data.plan);
-        let is_scheduled =
-            plan.cut_after(version - 1).is_some_and(|cut| cut.step == version && cut.evaluates);
+        let is_scheduled = plan
+            .cut_after(version.saturating_sub(1))
+            .is_some_and(|cut| cut.step == version && cut.evaluates);
         let is_judged = job.journal.decisions.judged_version() >= version;
         let state = match is_scheduled && !is_judged && run.data.validation.is_some() {
             true => {
@@ -108,6 +109,9 @@ impl AtCut {
 fn reason_to_finish(job: &Job, run: &Run, version: u64) -> Option<String> {
     if version >= run.data.plan.steps() {
         return Some(format!("finished {version} steps"));
+    }
+    if let Some(stream) = &run.stream {
+        return stream.reason_to_finish(job, version);
     }
     if job.reviewer.stops_at(version) {
         return Some("stopped early, as its callback asked".to_owned());

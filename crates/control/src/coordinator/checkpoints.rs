@@ -14,6 +14,7 @@ use super::job::Job;
 use super::pause::{Pause, RETRY};
 use super::run::best_version;
 use crate::journal::UnfinishedCheckpoint;
+use crate::messages::Action;
 use crate::outbox::{Attempt, Halt, Pending};
 use crate::requests::{Call, StoreOp};
 
@@ -64,7 +65,8 @@ pub(super) struct Checkpoints {
     failed_tries: u32,
     /// The last checkpoint that was begun or loaded.
     latest: Option<(Applied, Decisions)>,
-    last_complete: Option<CheckpointId>,
+    /// The latest last.
+    complete: Vec<CheckpointId>,
 }
 
 impl Checkpoints {
@@ -78,7 +80,7 @@ impl Checkpoints {
             due_at: now,
             failed_tries: 0,
             latest: None,
-            last_complete: None,
+            complete: Vec::new(),
         }
     }
 
@@ -99,6 +101,11 @@ impl Checkpoints {
         self.is_idle() && job.clock.real >= self.due_at
     }
 
+    /// The latest that are complete, or none while some of them may be being removed.
+    pub(super) fn complete(&self) -> &[CheckpointId] {
+        if matches!(self.state, State::Pruning(_)) { &[] } else { &self.complete }
+    }
+
     /// 0 unless the last one that was begun had to be put off.
     pub(super) fn failed_tries(&self) -> u32 {
         self.failed_tries
@@ -113,7 +120,7 @@ impl Checkpoints {
     pub(super) fn begin(&mut self, job: &mut Job, placement: &Placement, after_save: AfterSave) {
         (self.after_save, self.began_at) = (after_save, job.clock.real);
         let may_build_on = self.has_tables && job.config.settings.checkpoint_increments > 0;
-        self.state = match self.last_complete.filter(|_| may_build_on) {
+        self.state = match self.complete.last().copied().filter(|_| may_build_on) {
             Some(parent) => State::Weighing(Weighing::begin(job, &placement.primaries(), parent)),
             None => self.pause(job, placement, None),
         };
@@ -141,8 +148,8 @@ impl Checkpoints {
         self.latest = checkpoint;
     }
 
-    /// The one that was being written is lost with its writer, so another is due.
-    pub(super) fn note_lost(&mut self, job: &Job) {
+    /// Another is due at once, even if nothing has changed since the last one that was begun.
+    pub(super) fn make_due(&mut self, job: &Job) {
         (self.latest, self.due_at) = (None, job.clock.real);
     }
 
@@ -285,9 +292,9 @@ impl Checkpoints {
 
     fn publish(&mut self, job: &mut Job, complete: &[CheckpointId]) {
         let listed = &complete[complete.len().saturating_sub(LISTED)..];
-        self.last_complete = complete.last().copied();
+        self.complete = listed.to_vec();
         job.progress.checkpoints = listed.iter().map(|id| id.version).collect();
-        job.progress.checkpoint_version = self.last_complete.map(|id| id.version);
+        job.progress.checkpoint_version = complete.last().map(|id| id.version);
     }
 }
 
@@ -313,6 +320,27 @@ fn ask_for_files(job: &mut Job, placement: &Placement, id: CheckpointId) -> Stat
 fn prune(job: &mut Job) -> State {
     // The best model is the one that the new checkpoint knows of, since a rollback would go by that.
     let best = best_version(job, &unfinished(job).decisions);
-    let retention = Retention { latest: job.config.settings.keep_checkpoint_max, best };
-    State::Pruning(job.outbox.store(StoreOp::Prune(retention)))
+    let UnfinishedCheckpoint { id, applied, decisions, .. } = unfinished(job);
+    if let Some(offsets) =
+        decisions.stream.as_ref().map(|own| own.offsets_at(applied.steps.floor()))
+    {
+        keep_milestone(job, *id);
+        job.outbox.push(Action::Commit(offsets));
+    }
+    let pinned = job.journal.milestones.iter().map(|&(id, _)| id).collect();
+    let retention = Retention { latest: job.config.settings.keep_checkpoint_max, best, pinned };
+    let keeps_served = job.config.settings.is_stream();
+    State::Pruning(job.outbox.store(StoreOp::Prune { retention, keeps_served }))
+}
+
+/// A stream's latest checkpoints are only seconds apart, and a user may need hours to notice bad data.
+fn keep_milestone(job: &mut Job, id: CheckpointId) {
+    const APART_S: f64 = 3600.0;
+    const KEPT: usize = 3;
+    let (now, all) = (job.time_s(), &mut job.journal.milestones);
+    if id.version > 0 && all.last().is_none_or(|&(_, time)| now - time >= APART_S) {
+        all.push((id, now));
+        all.drain(..all.len().saturating_sub(KEPT));
+        job.write_journal();
+    }
 }

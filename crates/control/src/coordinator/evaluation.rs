@@ -39,10 +39,7 @@ impl Evaluating {
             totals.merge(&scores);
             scores = *totals;
         } else if !scores.own_sums.is_empty() {
-            // Only a worker has the code of the model's own metrics.
-            let bits = |sums: &Vec<f64>| sums.iter().map(|sum| sum.to_bits()).collect();
-            let sums = scores.own_sums.iter().map(bits).collect();
-            job.assign([Task::Conclude { sums }], Policy::Queue);
+            assign_conclusion(job, &scores);
             self.totals = Some(scores.into());
             return self.advance(job, run);
         }
@@ -54,6 +51,15 @@ impl Evaluating {
         metrics.retain(|name, _| !run.findings.is_left_out(name));
         Ok(Evaluation { model_version: self.version, records, metrics, skew, baselines })
     }
+}
+
+/// Has a worker make the model's own metrics of `totals`, since only a worker has their code.
+pub(super) fn assign_conclusion(job: &mut Job, totals: &MetricState) {
+    let bits = |sums: &Vec<f64>| sums.iter().map(|sum| sum.to_bits()).collect();
+    job.assign(
+        [Task::Conclude { sums: totals.own_sums.iter().map(bits).collect() }],
+        Policy::Queue,
+    );
 }
 
 fn validation_data(run: &Run) -> &SplitInfo {

@@ -219,6 +219,7 @@ fn complete_task(
             job.results.scores.add(0..1, *scores)
         }
         (Task::Compare { .. }, TaskResult::Reshapings(found)) => job.results.reshapings = found,
+        (Task::Train { .. }, TaskResult::Scores(scores)) => job.results.first_sight.merge(&scores),
         (Task::Initialize | Task::Train { .. }, _) => {}
         _ => return Err(Refusal::Invalid(Error::input("the report lacks its task's result"))),
     }

@@ -11,7 +11,7 @@ use super::loading::LoadingCheckpoint;
 use super::position::Position;
 use super::run::{Run, best_version};
 use super::status::Activity;
-use crate::outbox::{Attempt, Pending, wait_until};
+use crate::outbox::{Attempt, Halt, Pending, wait_until};
 use crate::requests::{Bulk, Call, Observation, StoreOp};
 
 #[derive(Debug)]
@@ -48,11 +48,15 @@ enum State {
 impl Finishing {
     pub(super) fn begin(job: &mut Job, run: &Run, position: &Position, reason: String) -> Self {
         let (last_version, plan) = (position.floor(), &run.data.plan);
-        let latest = job.journal.decisions.latest.clone().filter(|_| run.data.validation.is_some());
-        let chosen =
-            latest.unwrap_or(Evaluation { model_version: last_version, ..Evaluation::default() });
+        let is_scored = run.data.validation.is_some() || run.stream.is_some();
+        let latest = job.journal.decisions.latest.clone().filter(|_| is_scored);
+        let mut chosen = latest.unwrap_or_default();
+        // A stream's scores are of its latest records, and not of one version.
+        if run.data.validation.is_none() {
+            chosen.model_version = last_version;
+        }
         let mut state = State::AwaitingCheckpoint;
-        if let (Some(split), None) = (&run.data.training, &run.data.validation)
+        if let (Some(split), false) = (&run.data.training, is_scored)
             && Wanted::for_metrics(&run.spec.metrics).predictions
         {
             let minibatches = plan.late_minibatches().len() as u64;
@@ -96,6 +100,11 @@ impl Finishing {
             }
             State::AwaitingCheckpoint => {
                 job.set_activity(Activity::Exporting);
+                if run.stream.as_ref().is_some_and(|stream| !stream.has_published_all()) {
+                    // What it publishes may need a checkpoint to build on.
+                    run.checkpoint_if_due(job);
+                    return Err(Halt::Waiting);
+                }
                 wait_until(run.checkpoints.is_idle())?;
                 let decisions = &job.journal.decisions;
                 let is_earlier =

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gradhive_core::{Error, Role, Task};
+use gradhive_model::metrics::MetricState;
 use gradhive_model::warm_start::Reshaping;
 use gradhive_storage::{Recovery, Summary};
 
@@ -10,7 +11,7 @@ use super::admission::Admission;
 use super::blame::Death;
 use super::judge::Scores;
 use super::review::Reviewer;
-use super::status::{Activity, Progress};
+use super::status::{Activity, Progress, StreamProgress};
 use crate::cluster::{Counts, Loss, Membership, Policy, Reconciler};
 use crate::config::JobConfig;
 use crate::journal::Journal;
@@ -43,6 +44,8 @@ impl Clock {
 #[derive(Debug, Default)]
 pub(super) struct TaskResults {
     pub scores: Scores,
+    /// Of a stream's records, from just before they were trained on.
+    pub first_sight: MetricState,
     pub reshapings: Vec<Reshaping>,
 }
 
@@ -81,7 +84,7 @@ impl Job {
     pub(super) fn new(
         config: JobConfig,
         mut journal: Journal,
-        progress: Progress,
+        mut progress: Progress,
         now: Instant,
     ) -> Self {
         let settings = &config.settings;
@@ -90,6 +93,7 @@ impl Job {
         journal.loaded.take_if(|loaded| loaded.are_replicas != settings.is_allreduce());
         let servers = journal.loaded.as_ref().filter(|loaded| !loaded.are_replicas);
         let inherited = servers.map_or(&[][..], |loaded| &loaded.instances);
+        progress.stream = settings.is_stream().then(StreamProgress::default);
         let wanted = Counts { workers: settings.num_workers, servers: settings.num_ps_pods };
         Self {
             clock: Clock { start: now, real: now, awake: now },

@@ -6,6 +6,7 @@
 
 mod admission;
 mod at_cut;
+mod between_segments;
 mod blame;
 mod checkpoints;
 mod draining;
@@ -32,6 +33,7 @@ mod run;
 mod runs;
 mod starting;
 mod status;
+mod stream;
 mod switching;
 mod training;
 mod warm_start;
@@ -43,7 +45,7 @@ use gradhive_core::{Generation, Lease, Placement, Result};
 use job::Job;
 use phase::Phase;
 use run::Run;
-pub use status::{Activity, Progress};
+pub use status::{Activity, Progress, StreamProgress};
 use watchdog::Watchdog;
 
 use crate::cluster::Pinger;

@@ -8,6 +8,8 @@
 //!                 ├── Draining: the notice of a server with a shard's only copy. A stop goes from there to Ended
 //!                 └── Failing: an error that a loss turns out to explain. Otherwise it goes to Ended
 //! ```
+//!
+//! A stream goes round by `Training ─▶ Settling ─▶ AtCut ─▶ AwaitingRecords ─▶ Training`.
 
 use std::time::{Duration, Instant};
 
@@ -15,6 +17,7 @@ use gradhive_core::{Error, ErrorKind, Result, Role};
 
 use super::Coordinator;
 use super::at_cut::{AfterCut, AtCut};
+use super::between_segments::{Awaited, AwaitingRecords, Settling};
 use super::blame::MAX_ATTEMPTS;
 use super::draining::{Drained, Draining, dismiss_spare_servers, must_leave_servers};
 use super::evaluation::Evaluating;
@@ -49,6 +52,10 @@ pub(super) enum Phase {
     Training(Training),
     /// Evaluates and takes a checkpoint, while no step can be applied.
     AtCut(AtCut),
+    /// Takes a stream's scores for the segment that has just been trained.
+    Settling(Settling),
+    /// Waits until a stream's next segment is in the master's memory and in its journal.
+    AwaitingRecords(AwaitingRecords),
     /// Exports the best model.
     Finishing(Finishing),
     /// All the work of a job that only scores a saved model.
@@ -81,8 +88,19 @@ impl Phase {
 
     /// What servers at `position` need next.
     fn from_position(job: &mut Job, run: &mut Run, position: Position) -> Self {
-        match position.common_step() {
-            Some(_) => Self::AtCut(AtCut::begin(job, run, position)),
+        match (&run.stream, position.common_step()) {
+            (Some(stream), _) if stream.is_still(&position) => {
+                Self::Settling(Settling::new(position))
+            }
+            (None, Some(_)) => Self::AtCut(AtCut::begin(job, run, position)),
+            _ => Self::going_on(job, run, position),
+        }
+    }
+
+    /// What takes servers at `position` to the next cut.
+    fn going_on(job: &mut Job, run: &mut Run, position: Position) -> Self {
+        match run.stream {
+            Some(_) => Self::AwaitingRecords(AwaitingRecords::new(job, position)),
             None => Self::Training(Training::begin(job, run, position)),
         }
     }
@@ -120,12 +138,24 @@ impl Phase {
                 Self::from_position(job, run, position)
             }
             Self::AtCut(at_cut) => match at_cut.advance(job, run)? {
-                (position, AfterCut::GoOn) => Self::Training(Training::begin(job, run, position)),
+                (position, AfterCut::GoOn) => Self::going_on(job, run, position),
                 (position, AfterCut::Finish(why)) => {
                     Self::Finishing(Finishing::begin(job, run, &position, why))
                 }
             },
-            Self::Finishing(finishing) => Self::Ended(Ok(finishing.advance(job, run)?)),
+            Self::Settling(settling) => {
+                let position = settling.advance(job, run)?;
+                Self::AtCut(AtCut::begin(job, run, position))
+            }
+            Self::AwaitingRecords(awaiting) => match awaiting.advance(job, run)? {
+                (position, Awaited::Records) => Self::Training(Training::begin(job, run, position)),
+                (position, Awaited::Other) => Self::Settling(Settling::new(position)),
+            },
+            Self::Finishing(finishing) => {
+                let why = finishing.advance(job, run)?;
+                // A stream that is stopped exports its model, but is not over.
+                Self::Ended(job.stop.clone().filter(|_| run.stream.is_some()).map_or(Ok(why), Err))
+            }
             Self::Scoring(evaluating) => {
                 let evaluation = evaluating.advance(job, run)?;
                 run.findings.warn_of_skew(job, &evaluation.skew);
@@ -166,6 +196,8 @@ impl Phase {
                 Self::Locating(_)
                     | Self::Training(_)
                     | Self::AtCut(_)
+                    | Self::Settling(_)
+                    | Self::AwaitingRecords(_)
                     | Self::Finishing(_)
                     | Self::Scoring(_)
             ),
@@ -200,11 +232,15 @@ impl Phase {
         if run.is_live && !matches!(self, Self::Finishing(_)) {
             super::mover::advance(job, run);
         }
+        let stops_now =
+            job.stop.is_some() && !run.stream.as_mut().is_some_and(|stream| stream.winds_down(job));
         if run.drain_after.is_some_and(|at| job.now() < at) {
             None
-        } else if job.stop.is_some() || must_leave_servers(job, run) {
+        } else if stops_now || must_leave_servers(job, run) {
             Some(Self::Draining(Draining::begin(job)))
-        } else if matches!(self, Self::Training(_))
+        } else if job.stop.is_some() {
+            None
+        } else if matches!(self, Self::Training(_) | Self::AwaitingRecords(_))
             && run.mover.is_ready(job)
             && run.checkpoints.is_idle()
         {
@@ -273,7 +309,7 @@ impl Coordinator {
         }
         let attempt = match early_stop {
             Some(why) => Err(why.into()),
-            None => run.advance_checkpoint(job).and_then(|()| phase.advance(job, run)),
+            None => run.advance_beside(job).and_then(|()| phase.advance(job, run)),
         };
         match attempt {
             Ok(next) => Some(next),

@@ -196,6 +196,7 @@ impl Recovering {
                 run.publish(job);
                 (run.is_live, run.was_live) = (true, true);
                 report(job, run, found)?;
+                run.stream.as_mut().map_or(Ok(()), |stream| stream.resume(job, position))?;
                 if checkpoints.is_empty() && job.journal.unfinished.is_none() {
                     run.checkpoints.begin(job, &placement, AfterSave::Resume);
                 }
@@ -278,7 +279,7 @@ fn find_model(job: &mut Job, run: &mut Run, holdings: Vec<Holding>) -> Found {
 /// Gives up any checkpoint that is being written, since one of its writers is no longer a primary.
 fn lose_checkpoint(job: &mut Job, run: &mut Run) {
     if job.journal.unfinished.take().is_some() {
-        run.checkpoints.note_lost(job);
+        run.checkpoints.make_due(job);
     }
 }
 

@@ -9,16 +9,17 @@ use gradhive_model::spec::ModelSpec;
 use gradhive_storage::{Manifest, Plugin};
 
 use super::blame::{Blame, Death};
-use super::checkpoints::Checkpoints;
+use super::checkpoints::{AfterSave, Checkpoints};
 use super::findings::Findings;
 use super::job::Job;
 use super::judge::Judge;
 use super::meter::Meter;
 use super::mover::Mover;
 use super::position::Position;
+use super::stream::Stream;
 use crate::journal::Instance;
 use crate::layout::Layout;
-use crate::outbox::{Attempt, Halt, Pending, wait_until};
+use crate::outbox::{Attempt, Halt, Pending, beside, wait_until};
 use crate::requests::{Call, DataInfo, Holding};
 
 /// The job's model, and what follows from it and the data.
@@ -31,6 +32,8 @@ pub(super) struct Run {
     pub findings: Findings,
     pub checkpoints: Checkpoints,
     pub mover: Mover,
+    /// Only for a stream.
+    pub stream: Option<Stream>,
     /// A move has ended, and the user has yet to be told.
     pub has_moved: bool,
     blame: Blame,
@@ -70,6 +73,7 @@ impl Rollbacks {
 impl Run {
     pub(super) fn new(job: &Job, data: Arc<DataInfo>, spec: Arc<ModelSpec>) -> Result<Self> {
         Ok(Self {
+            stream: data.stream.as_ref().map(|_| Stream::new(job, &data, &spec)).transpose()?,
             judge: Judge::new(&job.config.settings, &spec, &data.schema)?,
             meter: Meter::new(job.clock.real),
             findings: Findings::default(),
@@ -128,20 +132,27 @@ impl Run {
         self.is_live = false;
         self.checkpoints.interrupt();
         self.mover.interrupt();
+        self.stream.iter_mut().for_each(Stream::interrupt);
         job.members.suspend(job.clock.awake);
     }
 
-    /// Lets any checkpoint that is under way go on. It runs beside the phases, so it never halts one
-    /// except by failing.
-    pub(super) fn advance_checkpoint(&mut self, job: &mut Job) -> Attempt<()> {
+    /// Lets what runs beside the phases go on: any checkpoint, and a stream's reading and publishing.
+    pub(super) fn advance_beside(&mut self, job: &mut Job) -> Attempt<()> {
         let (data, spec) = (&self.data, &self.spec);
         let Some(placement) = self.placement.as_ref().filter(|_| self.is_live) else {
             return Ok(());
         };
         let describe = |job: &Job, version| manifest(job, data, spec, version);
-        match self.checkpoints.advance(job, placement, describe) {
-            Err(Halt::Waiting) => Ok(()),
-            other => other,
+        beside(self.checkpoints.advance(job, placement, describe))?;
+        let checkpoints = &mut self.checkpoints;
+        self.stream.as_mut().map_or(Ok(()), |stream| stream.advance(job, placement, checkpoints))
+    }
+
+    /// Begins a checkpoint if one is due, unless a move is about to end.
+    pub(super) fn checkpoint_if_due(&mut self, job: &mut Job) {
+        if self.checkpoints.is_due(job) && !self.mover.has_converged(job) {
+            let placement = self.placement().clone();
+            self.checkpoints.begin(job, &placement, AfterSave::Resume);
         }
     }
 
@@ -180,6 +191,7 @@ impl Run {
     pub(super) fn observe(&mut self, job: &mut Job, position: &Position) {
         self.meter.observe(position.least.clone(), job.clock.real);
         self.blame.clear_applied(position);
+        self.stream.iter_mut().for_each(|stream| stream.observe(position));
         self.publish(job);
     }
 
@@ -188,7 +200,9 @@ impl Run {
         let (applied, elapsed_s) = (self.meter.latest(), job.elapsed().as_secs_f64());
         let progress = &mut job.progress;
         (progress.model_version, progress.records_trained) = (applied.version(), applied.records);
-        progress.epoch = self.data.plan.epoch_of(applied.version().saturating_sub(1)) + 1;
+        if self.stream.is_none() {
+            progress.epoch = self.data.plan.epoch_of(applied.version().saturating_sub(1)) + 1;
+        }
         (progress.loss, progress.samples_per_s) = (self.meter.loss(), self.meter.samples_per_s());
         progress.pause_s_per_record = self.meter.pause_s_per_record();
         if self.meter.is_warm() {

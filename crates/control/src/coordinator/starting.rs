@@ -35,8 +35,10 @@ impl Starting {
                     let data = job.outbox.answer(reading)?;
                     job.admission.open(data.digest, data.code.clone());
                     job.summary.records_skipped = data.records_skipped;
-                    job.progress.records_total = data.plan.total_records();
-                    job.progress.epochs = data.plan.steps().div_ceil(data.plan.epoch_steps());
+                    if data.stream.is_none() {
+                        job.progress.records_total = data.plan.total_records();
+                        job.progress.epochs = data.plan.steps().div_ceil(data.plan.epoch_steps());
+                    }
                     job.set_activity(Activity::WaitingForWorkers);
                     Self::AwaitingWorkers(data, ConnectTimer::start(job))
                 }

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gradhive_core::{Holder, Role, Stage, WorkerId};
+use gradhive_core::stream::Lag;
+use gradhive_core::{Generation, Holder, Role, Stage, WorkerId};
 use gradhive_storage::{Evaluation, Summary};
 
 use super::Coordinator;
@@ -24,6 +25,7 @@ pub enum Activity {
     Evaluating,
     SavingCheckpoint,
     Exporting,
+    WaitingForRecords,
 }
 
 /// How far a job is.
@@ -55,6 +57,21 @@ pub struct Progress {
     pub checkpoints: Vec<u64>,
     /// How many `master`, `ps` and `worker` processes this master has seen the job outlive.
     pub recoveries_by_role: BTreeMap<&'static str, u64>,
+    /// Only for a stream.
+    pub stream: Option<StreamProgress>,
+}
+
+/// How a stream's job stands.
+#[derive(Clone, Debug, Default)]
+pub struct StreamProgress {
+    /// What has come, and has yet to be trained on.
+    pub lag: Option<Lag>,
+    /// The step that can be served.
+    pub published_version: Option<u64>,
+    /// Why the job publishes nothing, if it may not.
+    pub hold: Option<String>,
+    /// Why the stream can't be read just now.
+    pub outage: Option<String>,
 }
 
 impl Coordinator {
@@ -108,6 +125,11 @@ impl Coordinator {
     /// Whether the servers are being given the model, so that workers can't use them.
     pub fn is_loading(&self) -> bool {
         self.job.members.serving().is_none()
+    }
+
+    /// That in which the workers have their leases, unless the servers are being given the model.
+    pub fn generation(&self) -> Option<Generation> {
+        self.job.members.serving().map(|placement| placement.generation)
     }
 
     /// How many workers can be given work.
@@ -236,12 +258,15 @@ impl Coordinator {
         let silent = silent.map(|id| format!("ps {id} isn't answering, and the job waits for it"));
         let launched = self.job.reconciler.launched().values();
         let hindrances = launched.filter_map(|own| own.hindrance.clone()).take(MOST_HINDRANCES);
+        let stream = self.job.progress.stream.clone().unwrap_or_default();
         spares
             .into_iter()
             .chain(scaling)
             .chain(self.shortage())
             .chain(silent)
             .chain(hindrances)
+            .chain(stream.outage.map(|why| format!("{why}; the job waits for it")))
+            .chain(stream.hold.map(|why| format!("nothing is published, since {why}")))
             .collect()
     }
 
@@ -252,6 +277,12 @@ impl Coordinator {
             // A job that only scores a model gives that model's version.
             model_version: job.summary.model_version.max(progress.model_version),
             records_trained: progress.records_trained,
+            records_skipped: job
+                .journal
+                .decisions
+                .stream
+                .as_ref()
+                .map_or(job.summary.records_skipped, |own| own.skipped),
             samples_per_s: progress.samples_per_s,
             recoveries: job.journal.recoveries.clone(),
             startup_s: job.journal.startup_s,

@@ -1,13 +1,12 @@
 //! Has the workers train up to the next cut.
 //!
 //! A *cut* is a step at which the job holds still: the servers refuse pushes beyond it. Cuts fall at the
-//! end of each epoch, at each evaluation, every `--checkpoint-steps`, and at the job's end. The servers
+//! end of each epoch, at each evaluation, every `--checkpoint-steps`, at the end of each of a stream's segments, and at the job's end. The servers
 //! say when one has been reached. The workers' reports only free them for other tasks.
 
 use gradhive_core::Task;
 
 use super::blame::Death;
-use super::checkpoints::AfterSave;
 use super::job::Job;
 use super::position::Position;
 use super::reports::Reports;
@@ -38,12 +37,15 @@ impl Training {
     pub(super) fn begin(job: &mut Job, run: &mut Run, position: Position) -> Self {
         // Servers that an earlier master had advanced may be anywhere before that master's cut.
         let from = position.floor().max(position.anywhere.end().saturating_sub(1));
-        let (cut, rate_scale) = (cut_after(job, run, from), job.journal.decisions.rate_scale);
+        let (mut cut, rate_scale) = (cut_after(job, run, from), job.journal.decisions.rate_scale);
+        if let Some(stream) = &mut run.stream {
+            cut = stream.begin_training(job, from..cut);
+        }
         job.set_activity(Activity::Training);
         run.meter.resume(job.clock.real);
         let advancing =
             job.outbox.call_all(run.placement(), Call::Advance { limit: cut, rate_scale });
-        let reports = Reports::new(run.meter.latest(), &position, job.clock.real);
+        let reports = Reports::new((&run.spec, run.data.plan), &position, job.clock.real);
         Self { cut, reports, state: State::Advancing(position, advancing) }
     }
 
@@ -65,14 +67,13 @@ impl Training {
                         Position::observed(job.outbox.answers(watching)?, run.placement());
                     run.observe(job, &position);
                     run.assign_blame(job, std::mem::take(deaths), Some(&position))?;
-                    self.reports.note(job, run, &position, position.least.version() == self.cut);
+                    if run.stream.is_none() {
+                        self.reports.note(job, &position, position.least.version() == self.cut);
+                    }
                     if position.floor() >= self.cut {
                         return Ok(position);
                     }
-                    if run.checkpoints.is_due(job) && !run.mover.has_converged(job) {
-                        let placement = run.placement().clone();
-                        run.checkpoints.begin(job, &placement, AfterSave::Resume);
-                    }
+                    run.checkpoint_if_due(job);
                 }
             }
             self.state = self.watch(job, run);
@@ -85,7 +86,7 @@ impl Training {
             () if !deaths.is_empty() => 0,
             // The meter starts from the first step, so that start-up isn't counted as slowness.
             () if !run.meter.is_warm() => self.cut.min(run.meter.latest().version() + 1),
-            () => self.cut.min(self.reports.due_at(run).max(run.meter.latest().version() + 1)),
+            () => self.cut.min(self.reports.due_at().max(run.meter.latest().version() + 1)),
         };
         State::Watching(
             deaths,

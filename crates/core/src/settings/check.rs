@@ -6,7 +6,7 @@ use crate::{Error, Result};
 /// Each server needs at least one of the table partitions.
 const MAX_SERVERS: u64 = 256;
 
-fn refuse_if(wrong: bool, message: &str) -> Result<()> {
+pub(super) fn refuse_if(wrong: bool, message: &str) -> Result<()> {
     if wrong { Err(Error::input(message)) } else { Ok(()) }
 }
 
@@ -44,6 +44,7 @@ impl Settings {
         )?;
         self.check_ranges()?;
         self.check_consistency()?;
+        self.check_stream()?;
         self.check_evaluation()
     }
 
@@ -81,7 +82,8 @@ impl Settings {
             ("minibatch-size", self.minibatch_size.and_then(wide), 1, 1 << 24),
             ("num-epochs", wide(self.num_epochs), 1, u32::MAX.into()),
             ("shuffle-block-records", self.shuffle_block_records.and_then(wide), 1, 1 << 20),
-            ("max-bad-records", wide(self.max_bad_records), 0, 1_000_000),
+            ("max-bad-records", wide(self.max_bad_records.count()), 0, 1_000_000),
+            ("metrics-window", self.metrics_window, 100, 1_000_000),
             ("max-steps", self.max_steps, 1, ANY),
             ("records-per-task", self.records_per_task, 1, ANY),
             ("num-workers", wide(self.num_workers), 1, 4096),

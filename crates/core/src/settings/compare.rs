@@ -7,7 +7,7 @@ use super::keys::KEYS;
 
 /// Settings that don't change what is learnt, and so may differ when a job is resumed. Nor do
 /// those of Kubernetes and of monitoring.
-const FREE: [&str; 21] = [
+const FREE: [&str; 27] = [
     "job_dir",
     "job_name",
     "timeout",
@@ -30,6 +30,12 @@ const FREE: [&str; 21] = [
     "checkpoint_interval",
     "checkpoint_increments",
     "keep_checkpoint_max",
+    "kafka_config",
+    "skip_deleted_records",
+    "idle_timeout",
+    "publish_interval",
+    "publish_guard",
+    "metrics_window",
 ];
 
 impl Settings {
@@ -39,6 +45,8 @@ impl Settings {
         let is_under = |key: &str, heading| KEYS.contains(&(heading, key));
         all.retain(|key, _| {
             !(FREE.contains(&key.as_str())
+                // A stream that has met too many can only go on with a higher limit.
+                || (key == "max_bad_records" && self.is_stream())
                 || is_under(key, "Kubernetes")
                 || is_under(key, "Monitoring"))
         });

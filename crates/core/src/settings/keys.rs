@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::sections::*;
+use super::stream::{BadRecordLimit, StartFrom};
 use super::values::*;
 use crate::{Error, Optimizer, Params, Result, Schedule, unknown_name};
 
@@ -122,7 +123,9 @@ fn typed<T: DeserializeOwned>(key: &str, value: toml::Value) -> Result<T> {
 }
 
 /// The flags that may stand without a value.
-pub(super) const SWITCHES: [&str; 9] = [
+pub(super) const SWITCHES: [&str; 11] = [
+    "--watch",
+    "--skip-deleted-records",
     "--dashboard",
     "--tensorboard",
     "--shuffle",
@@ -174,7 +177,7 @@ settings! {
         worker_threads: u32 = 1, flag(u32, value_name = "N");
     }
     "Data" {
-        /// Files, folders, globs, or s3:// or hdfs:// URLs to train on, comma-separated
+        /// Files, folders, globs, or s3:// or hdfs:// URLs to train on, comma-separated; or a topic, as kafka://HOST:PORT/TOPIC
         training_data: PathList, flag(PathList, value_name = "PATHS");
         /// The same, to evaluate on
         validation_data: PathList, flag(PathList, value_name = "PATHS");
@@ -210,8 +213,8 @@ settings! {
         shuffle: bool = true, flag(bool, value_name = "BOOL");
         /// Records that the shuffle reads together [default: chosen from the data]
         shuffle_block_records: Option<u32>, flag(u32, value_name = "N");
-        /// Skip and report up to this many malformed records [default: 0]
-        max_bad_records: u32, flag(u32, value_name = "N");
+        /// Skip and report up to this many malformed records, or in a stream a share such as 0.1% [default: 0]
+        max_bad_records: BadRecordLimit, flag(BadRecordLimit, value_name = "N");
         /// Records in a minibatch [default: 256 divided by --grads-to-wait, or with --use-async by --num-workers]
         minibatch_size: Option<u32>, flag(u32, value_name = "N");
         /// Passes over the data [default: 1]
@@ -220,6 +223,26 @@ settings! {
         max_steps: Option<u64>, flag(u64, value_name = "N");
         /// Records in an asynchronous task [default: chosen from the data]
         records_per_task: Option<u64>, flag(u64, value_name = "N");
+    }
+    "Streams" {
+        /// Go on training on the files that arrive in --training-data, each once
+        watch: bool, flag(bool, value_name = "BOOL");
+        /// Where a new job begins: earliest or latest, or in a topic also committed or a time in UTC [default: earliest]
+        start_from: Option<StartFrom>, flag(StartFrom, value_name = "WHERE");
+        /// A file of librdkafka's properties, one KEY=VALUE on each line, as for TLS and SASL
+        kafka_config: Option<PathBuf>, flag(PathBuf, value_name = "FILE");
+        /// Go on although records were deleted before the job had trained on them
+        skip_deleted_records: bool, flag(bool, value_name = "BOOL");
+        /// Export the model and succeed once no record has come for this long [default: never]
+        idle_timeout: Option<Span>, flag(Span, value_name = "TIME");
+        /// How often what has changed is published for `gradhive serve --follow` [default: 1s]
+        publish_interval: Option<Span>, flag(Span, value_name = "TIME");
+        /// Stop publishing if the loss jumps to this many times its recent highest; 0 never does [default: 1.5]
+        publish_guard: Option<f64>, flag(f64, value_name = "FACTOR");
+        /// The metrics are of this many records, the latest [default: 50000]
+        metrics_window: Option<u64>, flag(u64, value_name = "N");
+        /// Train on the same records in the same steps as the job in this folder did
+        replay: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
     }
     "Cluster" {
         /// Worker processes [default: 1]

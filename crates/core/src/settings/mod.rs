@@ -6,6 +6,7 @@ mod compare;
 mod keys;
 mod sections;
 mod step;
+mod stream;
 mod values;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use std::path::Path;
 pub use argv::normalize_args;
 pub use keys::{JobFlags, Settings};
 pub use sections::*;
+pub use stream::{BadRecordLimit, StartFrom, TopicUrl};
 pub use values::*;
 
 use crate::{Error, Result, quoted};
@@ -135,6 +137,8 @@ impl Settings {
             &mut self.model_zoo,
             &mut self.tensorboard_dir,
             &mut self.checkpoint_dir_for_init,
+            &mut self.kafka_config,
+            &mut self.replay,
             &mut self.master_pod_template,
             &mut self.ps_pod_template,
             &mut self.worker_pod_template,

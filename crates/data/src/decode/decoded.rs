@@ -58,6 +58,17 @@ impl Decoded {
         self.rest.dense.reserve_exact(records * schema.dense_width());
     }
 
+    /// Keeps only the first `records`, and nothing of one that was added in part.
+    pub(crate) fn truncate(&mut self, schema: &Schema, records: usize) {
+        let Columns { dense, sparse, labels, weights, groups } = &mut self.rest;
+        self.singles.truncate(records * (schema.sparse.len() - sparse.len()));
+        dense.truncate(records * schema.dense_width());
+        sparse.iter_mut().for_each(|ids| ids.truncate(records));
+        labels.iter_mut().for_each(|values| values.truncate(records));
+        weights.truncate(records);
+        groups.truncate(records);
+    }
+
     /// Drops the records and keeps their memory.
     pub(crate) fn clear(&mut self) {
         self.singles.clear();

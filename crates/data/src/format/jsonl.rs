@@ -149,14 +149,21 @@ pub(super) fn pack(json: &str, depth: usize, out: &mut Vec<u8>) -> Result<(), St
     Ok(())
 }
 
-pub(super) struct Jsonl {
+pub(crate) struct Jsonl {
     keys: Keys,
     line: Vec<u8>,
 }
 
 impl Jsonl {
-    pub(super) fn new(columns: &[String]) -> Self {
+    pub(crate) fn new(columns: &[String]) -> Self {
         Self { keys: Keys::new(columns), line: Vec::new() }
+    }
+
+    /// Makes `row` the record that a message's `value` is. That may have several lines.
+    pub(crate) fn read_value(&mut self, value: &[u8], row: &mut Row) -> Result<(), String> {
+        let value = value.strip_prefix(super::BYTE_ORDER_MARK).unwrap_or(value);
+        read_object(&mut self.keys, value, row)
+            .map_err(|why| why.replace("on each line", "in each record's value, in UTF-8"))
     }
 }
 
@@ -216,6 +223,35 @@ pub(crate) fn fill(
     Ok(())
 }
 
+/// Makes `row` the record that `json` is.
+#[inline]
+fn read_object(keys: &mut Keys, bytes: &[u8], row: &mut Row) -> Result<(), String> {
+    let (json, mended);
+    json = bytes.trim_ascii();
+    keys.begin(row, row.start);
+    // While keys are being found, a line that turns out to be malformed must add none.
+    let text = str::from_utf8(json).ok().filter(|_| keys.has_columns());
+    let set = |key, value: Value| {
+        let pack = |out: &mut Vec<u8>| {
+            value.pack(out);
+            Ok(())
+        };
+        keys.set(row, key, pack).ok()
+    };
+    if text.and_then(|line| flat_json::each_field(line, set)).is_some() {
+        return Ok(());
+    }
+    let object = match fields(json) {
+        Ok(object) => object,
+        Err(error) => {
+            mended = with_nan_as_null(json);
+            fields(&mended).map_err(|_| explained(error))?
+        }
+    };
+    keys.begin(row, row.start);
+    fill(&mut (keys, row), object, ("", 0))
+}
+
 impl Parser for Jsonl {
     fn next(
         &mut self,
@@ -224,36 +260,12 @@ impl Parser for Jsonl {
         row: &mut Row,
     ) -> Result<bool, Fault> {
         while self.skip(input, at, row)? {
-            let (line, mended);
-            line =
-                self.line.strip_prefix(super::BYTE_ORDER_MARK).unwrap_or(&self.line).trim_ascii();
-            if line.is_empty() {
-                continue;
+            let line = self.line.strip_prefix(super::BYTE_ORDER_MARK).unwrap_or(&self.line);
+            if !line.trim_ascii().is_empty() {
+                return read_object(&mut self.keys, line, row)
+                    .map(|()| true)
+                    .map_err(Fault::Malformed);
             }
-            self.keys.begin(row, row.start);
-            // While keys are being found, a line that turns out to be malformed must add none.
-            let text = str::from_utf8(line).ok().filter(|_| self.keys.has_columns());
-            let set = |key, value: Value| {
-                let pack = |out: &mut Vec<u8>| {
-                    value.pack(out);
-                    Ok(())
-                };
-                self.keys.set(row, key, pack).ok()
-            };
-            if text.and_then(|line| flat_json::each_field(line, set)).is_some() {
-                return Ok(true);
-            }
-            let object = match fields(line) {
-                Ok(object) => object,
-                Err(error) => {
-                    mended = with_nan_as_null(line);
-                    fields(&mended).map_err(|_| Fault::Malformed(explained(error)))?
-                }
-            };
-            self.keys.begin(row, row.start);
-            return fill(&mut (&mut self.keys, row), object, ("", 0))
-                .map(|()| true)
-                .map_err(Fault::Malformed);
         }
         Ok(false)
     }

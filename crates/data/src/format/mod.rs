@@ -88,7 +88,7 @@ impl Format {
     }
 
     /// Whether it is made of lines of text.
-    fn is_text(&self) -> bool {
+    pub(crate) fn is_text(&self) -> bool {
         self.is_untyped() || *self == Self::Jsonl
     }
 
@@ -97,7 +97,7 @@ impl Format {
         !self.is_untyped() && !matches!(self, Self::Idx(_))
     }
 
-    fn is_keyed(&self) -> bool {
+    pub(crate) fn is_keyed(&self) -> bool {
         matches!(self, Self::Jsonl | Self::Tfrecord | Self::Recordio)
     }
 }
@@ -184,6 +184,15 @@ impl DataFile {
             (Format::Idx(header), _) if column == 1 => &header.shape,
             (Format::Numpy(slots), Some(name)) => &slots[name].shape,
             _ => &[],
+        }
+    }
+
+    /// In a format whose records name their fields, takes any of `names` that it lacks as missing values.
+    pub(crate) fn allow_missing(&mut self, names: &[String]) {
+        let absent =
+            Vec::from_iter(names.iter().filter(|name| self.column(name).is_err()).cloned());
+        if self.format.is_keyed() {
+            keyed::unite(&mut self.columns, &absent);
         }
     }
 

@@ -18,7 +18,7 @@ use gradhive_model::values::Columns;
 use parking_lot::Mutex;
 pub use tensors::{Element, Tensors};
 
-use crate::conventions::{Conventions, Rules};
+use crate::conventions::Conventions;
 use crate::decode::{Decoded, Decoder};
 pub use crate::format::jsonl::{Text, with_nan_as_null};
 use crate::format::{DataFile, Row};
@@ -138,12 +138,7 @@ impl RequestReader {
     /// `settings` say how strings write numbers and dates. Unlike a file's, a request's other records
     /// have no say in that, so that a record's score doesn't depend on which it is sent with.
     pub fn new(schema: Arc<Schema>, settings: &Settings, most_records: usize) -> Result<Self> {
-        let conventions = Conventions {
-            decimal_mark: settings.decimal_mark,
-            date_order: settings.date_order.or(schema.date_order),
-            rules: Rules::of(&schema),
-            ..Conventions::default()
-        };
+        let conventions = Conventions::of_lone_records(&schema, settings);
         let file = DataFile::in_memory("the request", predicted_from(&schema), conventions);
         let kinds = file.columns.iter().map(|name| kind_of(name, &schema)).collect();
         let (mut places, mut inner_columns) = (HashMap::new(), HashMap::<_, Vec<_>>::new());

@@ -76,7 +76,7 @@ fn open(files: &[(&str, &[u8])], job: &str) -> Result<Data> {
     let file = JobFile { path: "job.toml".as_ref(), text: &text };
     let (settings, mut notes) =
         (Settings::resolve(Some(file), Default::default(), dir.path())?, Notes::default());
-    let mut bad = BadRecords::new(settings.max_bad_records);
+    let mut bad = BadRecords::new(settings.max_bad_records.count());
     let (schema, dataset) = fit(&settings, &mut bad, &mut notes)?;
     Ok(Data {
         _dir: dir,

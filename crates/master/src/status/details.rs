@@ -62,6 +62,10 @@ fn situation(
 
 /// Most tables have all their ids after one epoch. One that grows later may do so to the end.
 fn growing_for_s(progress: &ProgressResponse) -> f64 {
+    // A stream has no end, so the advice looks a day ahead.
+    if progress.stream.is_some() {
+        return 86_400.0;
+    }
     let epochs = if progress.epoch <= 1 { progress.epochs.max(1) } else { 1 };
     let until =
         ProgressResponse { records_total: progress.records_total / epochs, ..progress.clone() };

@@ -81,6 +81,38 @@ fn fill(snapshot: &mut MetricsSnapshot, master: &Master) {
     ] {
         snapshot.put(name, help, value);
     }
+    if let Some(stream) = &progress.stream {
+        let flag = |holds: bool| Some(f64::from(holds));
+        for (name, help, value) in [
+            (
+                "gradhive_stream_lag_records",
+                "A topic's records that have yet to be trained on.",
+                stream.lag_records.and_then(count),
+            ),
+            (
+                "gradhive_stream_lag_files",
+                "Watched files that have yet to be trained on.",
+                stream.lag_files.and_then(count),
+            ),
+            (
+                "gradhive_stream_outage",
+                "1 while the stream can't be read.",
+                flag(stream.outage.is_some()),
+            ),
+            (
+                "gradhive_published_step",
+                "The step that can be served.",
+                stream.published_version.and_then(count),
+            ),
+            (
+                "gradhive_publishing_held",
+                "1 while the guard or a user has stopped it.",
+                flag(stream.hold.is_some()),
+            ),
+        ] {
+            snapshot.put(name, help, value);
+        }
+    }
     for (shard, &copies) in progress.shard_copies.iter().enumerate() {
         let (shard, missing) = (shard.to_string(), progress.wanted_copies.saturating_sub(copies));
         let help = "The copies that a shard lacks of --ps-replicas.";

@@ -10,10 +10,11 @@ use std::time::Duration;
 pub(crate) use details::details;
 use gradhive_control::{Activity, Coordinator};
 use gradhive_core::Role;
+use gradhive_core::stream::Lag;
 use gradhive_monitor::{Report, page};
 use gradhive_process::HttpPort;
 use gradhive_rpc::proto::progress_response::Phase;
-use gradhive_rpc::proto::{Process, ProgressResponse};
+use gradhive_rpc::proto::{Process, ProgressResponse, StreamProgress};
 
 use crate::master::Master;
 
@@ -49,6 +50,7 @@ fn figures(coordinator: &Coordinator) -> ProgressResponse {
         Activity::Evaluating => (Phase::Evaluating, "evaluating"),
         Activity::SavingCheckpoint => (Phase::SavingCheckpoint, "saving a checkpoint"),
         Activity::Exporting => (Phase::Exporting, "exporting"),
+        Activity::WaitingForRecords => (Phase::WaitingForRecords, "waiting for records"),
     };
     ProgressResponse {
         activity: activity.to_owned(),
@@ -67,6 +69,13 @@ fn figures(coordinator: &Coordinator) -> ProgressResponse {
         recoveries: coordinator.journal().recoveries.len() as u64,
         shard_copies,
         wanted_copies,
+        stream: own.stream.clone().map(|stream| StreamProgress {
+            lag_records: stream.lag.and_then(Lag::records),
+            lag_files: stream.lag.and_then(Lag::files),
+            published_version: stream.published_version,
+            hold: stream.hold,
+            outage: stream.outage,
+        }),
         processes: Vec::new(),
         notes: Vec::new(),
     }

@@ -27,6 +27,10 @@ enum Fault {
     FailStore,
     SlowStore,
     DamageCheckpoint,
+    /// Of a stream's broker.
+    Outage,
+    /// A user stops a stream's publishing, or lets it go on.
+    Hold,
 }
 
 impl World {
@@ -43,7 +47,8 @@ impl World {
         }
         let common = [Kill, Terminate, Freeze, KillMaster, FreezeMaster, Scale];
         let rare = [Kill, Stop, PowerCut, BreakLink, FailStore, SlowStore, DamageCheckpoint];
-        let fault = pick(&mut self.net.rng, &[&common[..], &common, &rare].concat());
+        let of_stream = if self.scenario.is_stream { &[Outage, Hold, Hold][..] } else { &[] };
+        let fault = pick(&mut self.net.rng, &[&common[..], &common, &rare, of_stream].concat());
         let victim = self.pick_process(|role| role != Role::Master);
         // Some end before anyone gives up, and some after.
         let length = pick(&mut self.net.rng, &[SILENCE / 10, SILENCE * 3 / 4, SILENCE * 2]);
@@ -103,6 +108,13 @@ impl World {
             // A job that exports its best model can't do without that checkpoint.
             (DamageCheckpoint, _) if self.scenario.exports_last => self.damage_a_checkpoint(),
             (DamageCheckpoint, _) => {}
+            (Outage, _) => self.net.topic.down_until = until - self.net.start,
+            (Hold, _) => self.as_a_user(|folder| {
+                let hold =
+                    gradhive_storage::Hold { why: "a user said so".into(), checkpoint: None };
+                let is_held = folder.published().hold().unwrap().is_some();
+                folder.published().set_hold((!is_held).then_some(&hold)).unwrap();
+            }),
         }
     }
 

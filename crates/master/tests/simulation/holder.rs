@@ -10,7 +10,9 @@ use gradhive_control::{Answer, Call, RestoreStatus};
 use gradhive_core::{Placement, Role, ServerId, ShardRef};
 use gradhive_master::{holding, observation, snapshot_size};
 use gradhive_params::Contribution;
-use gradhive_ps::{Accepted, CopyReceiver, Round, SaveOrder, Server, Sources, Storage, send_copy};
+use gradhive_ps::{
+    Accepted, CopyReceiver, PublishOrder, Round, SaveOrder, Server, Sources, Storage, send_copy,
+};
 use gradhive_rpc::proto::exchange_request::{Confirmation, Header};
 use gradhive_rpc::proto::exchange_response::Outcome;
 use gradhive_rpc::proto::{Chunk, CopyRequest, CopyResponse};
@@ -264,6 +266,10 @@ impl Holder {
                 server.save(at, SaveOrder { serial, folder, parent, stay_paused }).map(done)
             }
             Call::Saved { folder } => server.saving(at, &folder)?.outcome().map(Answer::Saved),
+            Call::Publish { serial, tracks, file } => {
+                let writing = server.publish(at, PublishOrder { serial, tracks, file })?;
+                writing.map_or(Ok(None), |task| task.outcome()).map(Answer::Written)
+            }
         }
     }
 

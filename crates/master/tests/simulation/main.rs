@@ -2,12 +2,13 @@
 //!
 //! The coordinator, the worker's protocol and router, the servers with their tables, the all-reduce and
 //! the checkpoint files are the product's own. Only what surrounds them is made up: the network, the
-//! store, the launcher, the clock and the model.
+//! store, the launcher, the clock, a stream's topic and the model.
 //!
 //! `GRADHIVE_SIMULATION_SEEDS=0..1000000` chooses the seeds. A seed always gives the same run, and with
 //! `GRADHIVE_SIMULATION_TRACE=1` it is printed.
 
 mod faults;
+mod follower;
 mod holder;
 mod master;
 mod model;
@@ -15,6 +16,7 @@ mod network;
 mod notable;
 mod scenario;
 mod store;
+mod topic;
 mod worker;
 mod world;
 
@@ -44,10 +46,17 @@ static UNDISTURBED: LazyLock<[[Ending; 2]; 2]> = LazyLock::new(|| {
 /// Runs a job, and checks what it exported.
 fn check(scenario: Scenario, seed: u64) -> Result<Ending, String> {
     let ending = catch_unwind(|| World::new(scenario, seed).run()).map_err(|_| "it panicked")??;
-    let epochs = scenario.plan().epoch_of(ending.export.version);
+    let epochs = if scenario.is_stream {
+        model::EPOCHS
+    } else {
+        scenario.plan().epoch_of(ending.export.version)
+    };
     let visits = ending.export.visits();
     if visits.len() < model::RECORDS || visits.iter().any(|&count| count != epochs as f32) {
         return Err(format!("after {epochs} epochs, records were trained on {visits:?} times"));
+    }
+    if scenario.is_stream {
+        return check_replay(scenario, &ending).map(|()| ending);
     }
     let ends_of_epochs = (1..=model::EPOCHS).map(|epoch| epoch * scenario.plan().epoch_steps());
     if !ending.evaluations.iter().map(|(version, _)| *version).eq(ends_of_epochs) {
@@ -59,6 +68,24 @@ fn check(scenario: Scenario, seed: u64) -> Result<Ending, String> {
         return Err("the model is not that of the undisturbed job".into());
     }
     Ok(ending)
+}
+
+/// The segments in a synchronous stream's journal must give the same model, with no faults.
+fn check_replay(
+    Scenario { mode, has_tables, .. }: Scenario,
+    ending: &Ending,
+) -> Result<(), String> {
+    if !matches!(mode, Mode::Synchronous | Mode::AllReduce) {
+        return Ok(());
+    }
+    let mut world =
+        World::new(Scenario { has_tables, is_stream: true, ..Scenario::undisturbed() }, 0);
+    world.net.topic.history = Some(ending.segments.clone());
+    if world.run()?.export == ending.export {
+        Ok(())
+    } else {
+        Err("a replay gives another model".into())
+    }
 }
 
 /// What went wrong under each of `seeds` that failed, and how often each kind of fault and recovery came up.

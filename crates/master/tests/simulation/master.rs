@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use gradhive_control::{
     Action, Answer, Bulk, Coordinator, DataInfo, Event, JobConfig, Journal, Progress, Purpose,
-    Refusal, Request, RequestId, SplitInfo, StoreOp,
+    Refusal, Request, RequestId, SplitInfo, StoreOp, StreamInfo,
 };
 use gradhive_core::settings::Span;
+use gradhive_core::stream::Offsets;
 use gradhive_core::{Error, Generation, Result, WorkerId};
 use gradhive_master::{Curves, JobStore};
 use gradhive_storage::{
@@ -38,6 +39,8 @@ pub struct Master {
     scenario: Scenario,
     store: JobStore,
     checkpoints: CheckpointStore,
+    /// How far it has read its stream.
+    offsets: Offsets,
     /// The first is under way.
     store_queue: VecDeque<(RequestId, StoreOp)>,
     /// The generation in which the journal was last written.
@@ -80,6 +83,7 @@ impl Master {
             store: JobStore::new(folder, lease.clone(), Arc::new(NoCurves)),
             checkpoints: folder.checkpoints(),
             journal_in: Generation(0),
+            offsets: Offsets::new(),
             lease,
             scenario,
             store_queue,
@@ -112,13 +116,24 @@ impl Master {
             }
             Action::Send(id, Request::Bulk(work)) if !matches!(work, Bulk::Export { .. }) => {
                 let answer = match work {
-                    Bulk::ReadData => Answer::Data(self.data().into()),
+                    Bulk::ReadData => Answer::Data(self.data(net).into()),
                     Bulk::CheckMetrics(_) => Answer::FixedMetrics(Vec::new()),
                     other => Answer::Text(format!("{other:?}")),
                 };
                 let delay = net.up_to(100);
                 net.after(delay, self.pid, Input::Event(Event::Answered(id, Ok(answer)).into()));
             }
+            Action::Send(id, Request::Stream(operation)) => {
+                let reader = (self.lease.generation(), &mut self.offsets, self.scenario.plan());
+                let arrival = net.topic.run(operation, reader, net.now - net.start);
+                let delay = net.up_to(if arrival.segment.is_some() { 100 } else { 250 });
+                net.after(
+                    delay,
+                    self.pid,
+                    Input::Event(Event::Answered(id, Ok(Answer::Arrival(arrival))).into()),
+                );
+            }
+            Action::Commit(offsets) => net.topic.committed = offsets,
             Action::Cancel(number) => {
                 self.calls.retain(|&call, id| id.number != number || !net.close(call));
             }
@@ -128,7 +143,9 @@ impl Master {
         }
     }
 
-    fn data(&self) -> DataInfo {
+    fn data(&self, net: &Network) -> DataInfo {
+        let last_step =
+            net.topic.history.as_ref().and_then(|all| all.last()).map(|last| last.steps.end);
         let split = |records: u64| {
             Some(SplitInfo {
                 records,
@@ -142,7 +159,11 @@ impl Master {
             schema: model::SCHEMA.clone(),
             plan: self.scenario.plan(),
             training: split(RECORDS as u64),
-            validation: split(2),
+            validation: split(2).filter(|_| !self.scenario.is_stream),
+            stream: self
+                .scenario
+                .is_stream
+                .then(|| StreamInfo { last_step, ..StreamInfo::default() }),
             records_skipped: 0,
             digest: 0,
             code: Default::default(),

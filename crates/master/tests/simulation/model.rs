@@ -27,16 +27,21 @@ const OPTIMIZERS: [&str; 6] =
 pub static SCHEMA: LazyLock<Arc<Schema>> = LazyLock::new(|| {
     Schema::new(vec![], vec![], Label::new("y", LabelKind::Regression, vec![])).into()
 });
-/// Without tables and with them.
-static SPECS: LazyLock<[ModelSpec; 2]> = LazyLock::new(|| [false, true].map(make_spec));
+/// Without tables and with them, each for epochs and for a stream.
+static SPECS: LazyLock<[[ModelSpec; 2]; 2]> = LazyLock::new(|| {
+    [false, true].map(|has_tables| [false, true].map(|is_stream| make_spec(has_tables, is_stream)))
+});
 static MINIBATCHES: LazyLock<Vec<(Batch, Vec<Lookup>)>> =
     LazyLock::new(|| (0..RECORDS as u64).map(make_minibatch).collect());
 
-pub fn spec(has_tables: bool) -> &'static ModelSpec {
-    &SPECS[usize::from(has_tables)]
+static NO_LOOKUPS: LazyLock<Vec<Lookup>> =
+    LazyLock::new(|| spec(true, false).tables.iter().map(Lookup::empty).collect());
+
+pub fn spec(has_tables: bool, is_stream: bool) -> &'static ModelSpec {
+    &SPECS[usize::from(has_tables)][usize::from(is_stream)]
 }
 
-fn make_spec(has_tables: bool) -> ModelSpec {
+fn make_spec(has_tables: bool, is_stream: bool) -> ModelSpec {
     let tensor = |(number, optimizer): (usize, &str)| TensorSpec {
         name: format!("t{number}"),
         aliases: vec![],
@@ -57,7 +62,9 @@ fn make_spec(has_tables: bool) -> ModelSpec {
         tensors: OPTIMIZERS.into_iter().enumerate().map(tensor).collect(),
         tables: tables.into_iter().filter(|_| has_tables).collect(),
         // The factor is so near 1 that it changes a model's bits and leaves its counts readable.
-        schedule: "plateau(factor=0.999,patience=0)".parse().unwrap(),
+        schedule: if is_stream { "constant" } else { "plateau(factor=0.999,patience=0)" }
+            .parse()
+            .unwrap(),
         ..ModelSpec::default()
     }
 }
@@ -73,7 +80,7 @@ fn make_minibatch(record: u64) -> (Batch, Vec<Lookup>) {
         batch.set_ids(feature, ids).unwrap();
     }
     let lookup = |table| Deduplicator::default().lookup(&batch, table).unwrap();
-    let lookups = spec(true).tables.iter().map(lookup).collect();
+    let lookups = spec(true, false).tables.iter().map(lookup).collect();
     (batch, lookups)
 }
 
@@ -81,6 +88,11 @@ fn make_minibatch(record: u64) -> (Batch, Vec<Lookup>) {
 pub fn inputs(spec: &ModelSpec, minibatch: u64, epoch: u64) -> Inputs<'static> {
     let (batch, lookups) = &MINIBATCHES[minibatch as usize % RECORDS];
     Inputs { batch, lookups: &lookups[..spec.tables.len()], staged: None, seed: minibatch, epoch }
+}
+
+/// Those of the minibatch of this id, or of one that has no record.
+pub fn lookups(spec: &ModelSpec, minibatch: Option<u64>) -> &'static [Lookup] {
+    minibatch.map_or(&NO_LOOKUPS[..spec.tables.len()], |id| inputs(spec, id, 0).lookups)
 }
 
 pub struct Model {
@@ -180,5 +192,14 @@ impl Export {
         let in_tensors = tensors.flat_map(|(_, values)| &values[..RECORDS]);
         let in_table = self.rows.iter().filter(|(table, ..)| *table == 0).map(|(.., row)| &row[0]);
         in_tensors.chain(in_table).map(|count| count.round()).collect()
+    }
+
+    /// Whether every tensor and table that counts visits has the same counts, as those of one version do.
+    pub fn is_of_one_version(&self, has_tables: bool) -> bool {
+        let visits = self.visits();
+        let (in_tensors, in_table) = visits.split_at(3 * RECORDS);
+        let visited = in_tensors[..RECORDS].iter().filter(|&&count| count > 0.0);
+        in_tensors.chunks(RECORDS).all(|own| *own == in_tensors[..RECORDS])
+            && (!has_tables || visited.eq(in_table))
     }
 }

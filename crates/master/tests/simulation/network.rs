@@ -14,6 +14,7 @@ use gradhive_rpc::proto::exchange_request::Header;
 use tonic::Status;
 
 use crate::scenario::pick;
+use crate::topic::Topic;
 
 /// Names a process. It is also its incarnation and, as text, its address.
 pub type Pid = u64;
@@ -78,6 +79,7 @@ pub enum Input {
 
 pub struct Network {
     pub rng: Rng,
+    pub topic: Topic,
     pub start: Instant,
     pub now: Instant,
     /// Of every thousand messages, how many are lost, and as many repeated.
@@ -97,6 +99,7 @@ impl Network {
         let (now, (broken_links, due, open)) = (Instant::now(), Default::default());
         let rng = Rng::new(seed, Purpose::Minibatch, &[]);
         Self {
+            topic: Topic::default(),
             rng,
             start: now,
             now,

@@ -7,8 +7,15 @@ pub const RATE_LOWERED: &str = "the learning rate is now";
 pub const FAILED_OVER: &str = "with the other copies";
 pub const ROLLED_BACK: &str = "loaded the checkpoint of step";
 pub const LOST_DURING_REFILL: &str = "a server is killed during a refill";
+pub const FOLLOWED: &str = "serving has taken a change set";
+pub const STOPPED_STREAM: &str = "a stream that was stopped has exported";
 /// Parts of the master's messages and of errors. A long run must see each, or it has missed a path.
-pub const NOTABLE: [&str; 24] = [
+pub const NOTABLE: [&str; 29] = [
+    FOLLOWED,
+    "the broker is down",
+    "nothing more is published",
+    "publishing again",
+    STOPPED_STREAM,
     RATE_LOWERED,
     FAILED_OVER,
     LOST_DURING_REFILL,

@@ -43,6 +43,7 @@ pub struct Scenario {
     pub mode: Mode,
     pub has_tables: bool,
     pub exports_last: bool,
+    pub is_stream: bool,
     pub workers: u32,
     pub servers: u32,
     pub replicas: u32,
@@ -62,6 +63,7 @@ impl Scenario {
             mode: Mode::Synchronous,
             has_tables: true,
             exports_last: false,
+            is_stream: false,
             workers: 1,
             servers: 1,
             replicas: 1,
@@ -92,6 +94,7 @@ impl Scenario {
             checkpoint_steps: pick(rng, &[None, None, Some(5), Some(1)]),
             faults: 1 + rng.below(12) as u32,
             lossiness: pick(rng, &[0, 20, 100]),
+            is_stream: pick(rng, &[false, false, false, true]),
             sabotage: None,
         };
         scenario.made_valid()
@@ -113,14 +116,26 @@ impl Scenario {
     }
 
     pub fn plan(&self) -> Plan {
-        Plan::new(RECORDS as u64, 1, if self.is_async() { 1 } else { LANES }, EPOCHS)
+        let lanes = if self.is_async() { 1 } else { LANES };
+        if self.is_stream {
+            Plan::endless(1, lanes)
+        } else {
+            Plan::new(RECORDS as u64, 1, lanes, EPOCHS)
+        }
     }
 
     pub fn settings(&self) -> Settings {
         Settings {
             job_dir: Some(Path::new(JOB_DIR).to_owned()),
             launcher: Some(Launcher::Local),
-            validation_data: "validation".parse().unwrap(),
+            validation_data: if self.is_stream {
+                Default::default()
+            } else {
+                "validation".parse().unwrap()
+            },
+            watch: self.is_stream,
+            idle_timeout: self.is_stream.then_some(Span(SILENCE / 4)),
+            publish_interval: self.is_stream.then_some(Span(SILENCE / 4)),
             distribution_strategy: match self.mode {
                 Mode::AllReduce => Strategy::Allreduce,
                 _ => Strategy::ParameterServer,

@@ -13,7 +13,7 @@ use gradhive_model::metrics::MetricState;
 use gradhive_model::spec::ModelSpec;
 use gradhive_rpc::proto::exchange_response::Outcome;
 use gradhive_worker::{
-    Destination, EarlyPull, Packer, Pull, Push, Router, ServerRequest, pull_replies,
+    Destination, EarlyPull, Packer, Pull, Push, Router, ServerRequest, no_update, pull_replies,
 };
 use tonic::{Code, Status};
 
@@ -96,8 +96,10 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(pid: Pid, id: WorkerId, scenario: Scenario) -> Self {
-        let (identity, spec) =
-            (Identity { id, incarnation: pid }, model::spec(scenario.has_tables));
+        let (identity, spec) = (
+            Identity { id, incarnation: pid },
+            model::spec(scenario.has_tables, scenario.is_stream),
+        );
         let (news, revision, progress, session, is_leaving) = Default::default();
         Self {
             identity,
@@ -303,17 +305,28 @@ impl Worker {
         true
     }
 
-    fn pull_for(&self, exchange: &Exchange) -> Option<Pull<'static>> {
-        let (step, minibatch, evaluation) = match exchange.pull? {
-            Work::Train { step, minibatch, .. } => (step, minibatch, false),
-            Work::Evaluate { version, minibatch, .. } => (version, minibatch, true),
+    /// The id of the model's minibatch that `work` is on. A lane of a stream's short step has none.
+    fn minibatch_of(&self, work: Work, (session, net): (&Session, &Network)) -> Option<u64> {
+        match work {
+            Work::Train { step, lane, .. } if self.scenario.is_stream => {
+                net.topic.record(session.placement.generation, (step, lane), &self.scenario.plan())
+            }
+            Work::Train { minibatch, .. } | Work::Evaluate { minibatch, .. } => Some(minibatch.0),
+            other => unreachable!("{other:?}"),
+        }
+    }
+
+    fn pull_for(&self, work: Option<Work>, place: (&Session, &Network)) -> Option<Pull<'static>> {
+        let (step, evaluation) = match work? {
+            Work::Train { step, .. } => (step, false),
+            Work::Evaluate { version, .. } => (version, true),
             other => unreachable!("{other:?}"),
         };
         Some(Pull {
             step,
             dense: true,
             evaluation,
-            lookups: model::inputs(self.spec, minibatch.0, 0).lookups,
+            lookups: model::lookups(self.spec, self.minibatch_of(work?, place)),
         })
     }
 
@@ -322,8 +335,9 @@ impl Worker {
         if let Some((early, calls)) = session.early.take_if(|_| exchange.pull.is_some()) {
             session.router.early = Some(early.answered(calls.close(net)));
         }
-        let mut requests =
-            session.router.requests(&exchange.confirmations, self.pull_for(&exchange));
+        let [pull, early_pull] =
+            [exchange.pull, exchange.early_pull].map(|work| self.pull_for(work, (session, net)));
+        let mut requests = session.router.requests(&exchange.confirmations, pull);
         if let Some(push) = push {
             requests = push.carrying(requests);
         }
@@ -339,10 +353,8 @@ impl Worker {
             });
             Calls::new(exchange, ids, requests.clone())
         };
-        let early_work = exchange.early_pull;
         session.calls = Some(call(Some(exchange), requests));
-        if let Some(Work::Train { step, minibatch, .. }) = early_work {
-            let lookups = model::inputs(self.spec, minibatch.0, 0).lookups;
+        if let Some(Pull { step, lookups, .. }) = early_pull {
             let early = session.router.early_requests(step, lookups);
             session.early = early.map(|(early, requests)| (early, call(None, requests)));
         }
@@ -352,23 +364,28 @@ impl Worker {
         let Some(exchange) = calls.exchange.take() else { return };
         let replies = Vec::from_iter(calls.close(net).into_iter().map(Option::unwrap));
         if session.protocol.exchanged(&exchange, &pull_replies(&replies)) == Pulled::Weights {
-            session
-                .router
-                .unpack(self.pull_for(&exchange).unwrap(), replies, &mut self.model)
-                .unwrap();
+            let pull = self.pull_for(exchange.pull, (session, net)).unwrap();
+            session.router.unpack(pull, replies, &mut self.model).unwrap();
         }
     }
 
     fn compute(&mut self, session: &mut Session, work: Work, net: &mut Network) -> Option<Push> {
         match work {
-            Work::Train { step, lane, minibatch, .. } => {
-                let inputs = model::inputs(self.spec, minibatch.0, 0);
-                let (update, router) =
-                    (self.model.train(inputs).unwrap()().unwrap(), &session.router);
+            Work::Train { lease, step, lane, .. } => {
+                let minibatch = self.minibatch_of(work, (session, net));
+                let pending = match minibatch {
+                    Some(id) => self.model.train(model::inputs(self.spec, id, 0)).unwrap(),
+                    None => no_update(self.spec),
+                };
+                let (update, records) = (pending().unwrap(), minibatch.iter().count());
+                if self.scenario.is_stream {
+                    session.scores.entry(lease).or_default().add_loss(records, update.loss);
+                }
+                let contents = (records, model::lookups(self.spec, minibatch));
                 return Some(session.packer.pack(
                     (step, lane),
-                    &router.basis,
-                    (1, inputs.lookups),
+                    &session.router.basis,
+                    contents,
                     &update,
                 ));
             }

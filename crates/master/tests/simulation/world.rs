@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use gradhive_control::{
     Action, Answer, Bulk, Event, Instance, Ping, PingAnswer, ProcessCommand, Refusal, Request,
 };
+use gradhive_core::stream::{Segment, StreamState};
 use gradhive_core::{
     Error, ErrorKind, Exit, Member, Placement, Result, Role, ShardRef, Stage, WorkerId,
 };
@@ -15,13 +16,15 @@ use gradhive_ps::Server;
 use gradhive_storage::store::Fence;
 use gradhive_storage::{Checkpoint, JobFolder, MetricsLine};
 
+use crate::follower::Follower;
 use crate::holder::Holder;
 use crate::master::Master;
-use crate::model::Export;
+use crate::model::{Export, spec};
 use crate::network::{Body, Input, MASTER, Network, Pid, Reply, pid_of};
-use crate::notable::NOTABLE;
+use crate::notable::{FOLLOWED, NOTABLE, STOPPED_STREAM};
 use crate::scenario::{JOB_DIR, SILENCE, Sabotage, Scenario};
 use crate::store::MemoryStore;
+use crate::topic::PARTITION_RECORDS;
 use crate::worker::Worker;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -37,6 +40,8 @@ pub struct Ending {
     pub export: Export,
     /// The version and the loss of each evaluation in `metrics.jsonl`.
     pub evaluations: Vec<(u64, f64)>,
+    /// All that a stream has trained on.
+    pub segments: Vec<Segment>,
     /// Those of [`NOTABLE`] that came up.
     pub seen: BTreeSet<&'static str>,
     pub took: Duration,
@@ -71,6 +76,10 @@ pub struct World {
     /// The store's failures that had happened when the command was last run.
     failures_before: u32,
     export: Option<Export>,
+    follower: Follower,
+    /// How a stream stood when the job last ended, and whether it was free to publish.
+    last_state: Option<StreamState>,
+    was_publishing: bool,
     seen: BTreeSet<&'static str>,
     has_succeeded: bool,
 }
@@ -91,6 +100,9 @@ impl World {
             has_damage: false,
             failures_before: 0,
             export: None,
+            follower: Follower::default(),
+            last_state: None,
+            was_publishing: false,
             seen,
             has_succeeded: false,
         }
@@ -124,8 +136,66 @@ impl World {
         };
         let evaluations =
             self.folder().metrics().unwrap().into_iter().filter_map(evaluation).collect();
-        let export = self.export.ok_or("it succeeded with no export")?;
-        Ok(Ending { export, evaluations, seen: self.seen, took: self.net.now - self.net.start })
+        let export = self.export.take().ok_or("it succeeded with no export")?;
+        let segments =
+            if self.scenario.is_stream { self.check_stream(&export)? } else { Vec::new() };
+        Ok(Ending {
+            export,
+            evaluations,
+            segments,
+            seen: self.seen,
+            took: self.net.now - self.net.start,
+        })
+    }
+
+    /// Checks what a stream has left for serving and for its broker, and gives its segments.
+    fn check_stream(&mut self, export: &Export) -> Result<Vec<Segment>, String> {
+        let (folder, spec) = (self.folder(), spec(self.scenario.has_tables, true));
+        let mut fresh = Follower::default();
+        if self.was_publishing && !self.has_damage {
+            for follower in [&mut self.follower, &mut fresh] {
+                follower.look(&folder, spec).map_err(|error| error.message)?;
+                if follower.model() != *export {
+                    return Err(format!(
+                        "serving has step {}, or other weights than the export",
+                        follower.model().version
+                    ));
+                }
+            }
+        }
+        let (state, committed) = (self.last_state.as_ref().unwrap(), &self.net.topic.committed);
+        if committed.values().any(|own| own.next != PARTITION_RECORDS)
+            && self.net.topic.history.is_none()
+        {
+            return Err(format!("the committed offsets are {committed:?}"));
+        }
+        Ok(folder.stream_log().segments_until(state).unwrap())
+    }
+
+    /// Uses the job's folder, with none of the failures that are meant for the job.
+    pub fn as_a_user<T>(&self, act: impl FnOnce(&JobFolder) -> T) -> T {
+        let due = self.store.0.lock().calls_until_failure.take();
+        let outcome = act(&self.folder());
+        self.store.0.lock().calls_until_failure = due;
+        outcome
+    }
+
+    /// Lets serving look for a newer model, which must be whole.
+    fn follow(&mut self) -> Result<(), String> {
+        let (mut follower, has_tables) =
+            (std::mem::take(&mut self.follower), self.scenario.has_tables);
+        let found = self.as_a_user(|folder| follower.look(folder, spec(has_tables, true)));
+        self.seen.extend(follower.has_followed.then_some(FOLLOWED));
+        self.follower = follower;
+        match found {
+            Ok(Some(model)) if !model.is_of_one_version(has_tables) => {
+                Err(format!("serving mixes versions at step {}", model.version))
+            }
+            Err(error) if !self.has_damage => {
+                Err(format!("serving can't read what is published: {error}"))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn folder(&self) -> JobFolder {
@@ -322,6 +392,9 @@ impl World {
                 return Ok(());
             }
         };
+        if self.scenario.is_stream && matches!(input, Input::Timer) && self.net.rng.below(3) == 0 {
+            self.follow()?;
+        }
         let was_superseded = pid != self.master && self.is_superseded(&master);
         let changes_before = self.store.0.lock().changes;
         match input {
@@ -465,6 +538,15 @@ impl World {
     ) -> Result<(), String> {
         if let Some(master) = master {
             master.flush_store();
+            self.last_state.clone_from(&master.coordinator.journal().decisions.stream);
+            self.was_publishing =
+                master.coordinator.progress().stream.as_ref().is_some_and(|own| own.hold.is_none());
+            if outcome.is_err()
+                && self.scenario.is_stream
+                && master.coordinator.summary().exported_version.is_some()
+            {
+                self.note(STOPPED_STREAM);
+            }
             let _ = master.lease.write_journal(&master.coordinator.journal().clone().closed());
         }
         let Err(error) = outcome else {

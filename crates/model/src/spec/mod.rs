@@ -5,7 +5,7 @@ mod model;
 mod shard_config;
 
 pub use declaration::{Declaration, Variable};
-pub use model::{ModelSpec, TensorSpec};
+pub use model::{ModelSpec, TensorSpec, stream_table_rows};
 pub use shard_config::{FillRound, ShardConfig};
 
 pub use crate::table::Bounds;

@@ -14,6 +14,16 @@ use crate::table::Bounds;
 
 const MAX_TABLE_WIDTH: usize = 1 << 16;
 const MAX_DENSE_VALUES: usize = 1 << 40;
+/// In a stream, a table that the job gives no bound has at most so many rows, and so many weights. With
+/// Adam's state that is 4 GB at most. It can't go by the machine's memory, which a replay may not share.
+const STREAM_TABLE_ROWS: u64 = 10_000_000;
+const STREAM_TABLE_WEIGHTS: u64 = 320_000_000;
+
+/// The `max_rows` that a stream gives a table of this `width`, if that has no bound.
+#[doc(hidden)]
+pub fn stream_table_rows(width: usize) -> u64 {
+    STREAM_TABLE_ROWS.min(STREAM_TABLE_WEIGHTS / width.max(1) as u64)
+}
 
 /// A dense float32 tensor.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,6 +122,11 @@ impl ModelSpec {
             table.initializer = own.initializer.unwrap_or(table.initializer);
             if let Some(optimizer) = &mut table.optimizer {
                 override_optimizer(optimizer, &own.optimizer, own.learning_rate, own.weight_decay);
+            }
+        }
+        for table in self.tables.iter_mut().filter(|_| settings.is_stream()) {
+            if table.bounds.max_age.is_none() {
+                table.bounds.max_rows.get_or_insert(stream_table_rows(table.width));
             }
         }
         if let Some(schedule) = &settings.learning_rate_scheduler {

@@ -89,6 +89,8 @@ pub(super) fn add(line: &MetricsLine, out: &mut Vec<u8>) {
                 ("learning_rate", line.learning_rate),
                 ("samples_per_s", line.recent_samples_per_s.or(line.samples_per_s)),
                 ("staleness", line.staleness),
+                ("lag_records", line.lag_records.map(|lag| lag as f64)),
+                ("lag_files", line.lag_files.map(|lag| lag as f64)),
             ];
             let own =
                 own.into_iter().filter_map(|(name, value)| Some((format!("train/{name}"), value?)));

@@ -75,6 +75,7 @@ impl EventFiles {
             suffix,
             hparams: hparams::of(settings),
             is_leading: Box::new(is_leading),
+            last: None,
             target: None,
         };
         let noted = trouble.clone();
@@ -124,6 +125,8 @@ struct Scribe {
     /// Ends the names of this job's files.
     suffix: String,
     hparams: Vec<u8>,
+    /// The generation of the last file, and how many it had before that one.
+    last: Option<(Generation, u32)>,
     is_leading: Box<dyn Fn() -> bool + Send>,
     /// Absent after a write that failed, since nothing that follows half a record can be read.
     target: Option<Target>,
@@ -158,7 +161,12 @@ impl Scribe {
             return Ok(());
         }
         // TensorBoard reads files in the order of their names.
-        let name = format!("{PREFIX}{:010}{}", generation.0, self.suffix);
+        let again =
+            self.last.filter(|(own, _)| *own == generation).map_or(0, |(_, before)| before + 1);
+        self.last = Some((generation, again));
+        // A stream begins again within a generation, when its old lines are thinned out.
+        let mark = if again > 0 { format!("_{again:06}") } else { String::new() };
+        let name = format!("{PREFIX}{:010}{mark}{}", generation.0, self.suffix);
         let (path, bytes) = (self.folder.join(&name), format::file(&self.hparams, lines));
         store::make_folder(&self.folder)?;
         replace(&path, &bytes)?;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustc_hash::FxHashSet;
 
 use super::TableShard;
+use crate::located::Located;
 use crate::slab::Slab;
 use crate::tracking::{ChangeSet, Delta, PartitionChanges, Tracker};
 
@@ -81,6 +82,30 @@ impl TableShard {
         let rows = self.partitions[partition].write().take_changes(tracker);
         let waiting = self.candidates.as_ref().map(|own| own.slab(partition).take_changes(tracker));
         PartitionChanges { rows, candidates: waiting.unwrap_or_default() }
+    }
+
+    /// The weights of the rows of `partitions` that have changed since the last call, and the ids that have
+    /// lost theirs. Both go by partition, and then ascend as signed numbers. The first call gives nothing.
+    ///
+    /// Its time goes by the changes, and not by the table's size. No step may be applied meanwhile.
+    pub fn take_weights_to_publish(&self, partitions: Range<usize>) -> ChangeSet {
+        let (mut touched, mut changes) = (Vec::new(), ChangeSet::default());
+        for partition in partitions {
+            let delta = self.partitions[partition].write().restart(Tracker::Publication);
+            let mut ids = [delta.listed.unwrap_or_default(), delta.removed].concat();
+            ids.sort_unstable_by_key(|id| id.cast_signed());
+            ids.dedup();
+            touched.append(&mut ids);
+        }
+        changes.rows.reserve(touched.len() * self.width);
+        Located::new(&touched, &self.partitions, self.width, |at, row| match row {
+            Some(row) => {
+                changes.ids.push(touched[at]);
+                changes.rows.extend_from_slice(row);
+            }
+            None => changes.removed.push(touched[at]),
+        });
+        changes
     }
 
     /// Makes the `changes` that another copy of the table gave for `partition`.

@@ -336,7 +336,8 @@ impl TableShard {
                     place.slot = self.find_or_create(&mut slab, id, &admits);
                 }
             }
-            let kept = slab.prepare_change(own.iter().filter_map(|place| place.slot));
+            let rows = own.iter().zip(&ids[run.clone()]);
+            let kept = slab.prepare_change(rows.filter_map(|(place, &id)| Some((place.slot?, id))));
             if kept > 0 {
                 self.kept_rows.fetch_add(kept, Relaxed);
             }

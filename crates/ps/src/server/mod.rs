@@ -25,6 +25,7 @@ use crate::allreduce::{Round, Slice};
 use crate::background::{BackgroundTask, Storage};
 use crate::filling::Filling;
 use crate::loaded::Loaded;
+use crate::publishing::PublishOrder;
 use crate::refusal::require;
 use crate::shard::Shard;
 
@@ -260,6 +261,15 @@ impl Server {
     pub fn saving(&self, at: ShardRef, folder: &Path) -> Result<BackgroundTask<ShardFile>, Status> {
         let task = self.loaded(at)?.saving(folder);
         task.ok_or_else(|| Status::not_found("it isn't writing that checkpoint"))
+    }
+
+    /// Carries out `order` and gives `None`, or for a repeat gives the writing of its file.
+    pub fn publish(
+        &self,
+        at: ShardRef,
+        order: PublishOrder,
+    ) -> Result<Option<BackgroundTask<WrittenFile>>, Status> {
+        self.within(at, |own| Ok(own.publishing.take_order((&own.shard, &self.storage), order)))
     }
 
     /// Its slice of an all-reduce, if it is in the group of `generation`.

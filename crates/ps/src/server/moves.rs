@@ -37,6 +37,7 @@ impl Server {
             for loaded in held.shards.values() {
                 held_lanes = loaded.leave_group();
                 loaded.shard.begin_generation();
+                loaded.publishing.begin_generation(&loaded.shard);
                 forget_readers(loaded, u64::MAX);
                 if !keeps_checkpoint {
                     loaded.call_off_saving();

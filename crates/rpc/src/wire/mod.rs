@@ -3,6 +3,7 @@
 mod job;
 mod metrics;
 mod model;
+mod records;
 mod status;
 #[cfg(test)]
 mod tests;

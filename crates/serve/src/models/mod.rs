@@ -1,5 +1,6 @@
 //! The model that is being served: its queue, its workers, and the move to a newer one.
 
+mod follower;
 mod loader;
 mod pool;
 mod queue;

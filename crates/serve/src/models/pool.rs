@@ -111,7 +111,7 @@ impl Pool {
     /// Whether it can answer requests.
     pub(crate) fn is_sound(&self) -> bool {
         self.shared.broken.load(Relaxed) < self.shared.scorers.len()
-            && self.weights().files.check_unchanged().is_ok()
+            && self.weights().check_unchanged().is_ok()
     }
 
     /// Queues a request, which holds its `place` until it has had its `reply`.
@@ -268,7 +268,7 @@ impl Shared {
             (Wanted::PREDICTIONS, &batch[0].outputs),
         );
         let failed = |error: &Error| {
-            let status = match weights.files.check_unchanged() {
+            let status = match weights.check_unchanged() {
                 Ok(()) => StatusCode::INTERNAL_SERVER_ERROR,
                 Err(_) => StatusCode::SERVICE_UNAVAILABLE,
             };

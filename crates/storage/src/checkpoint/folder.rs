@@ -40,12 +40,14 @@ impl CheckpointId {
 }
 
 /// Which completed checkpoints to keep, besides those that these build on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Retention {
     /// Those of this many versions, the latest. 0 keeps every version.
     pub latest: u32,
     /// That of this version too.
     pub best: Option<u64>,
+    /// And these, which a stream serves or may be sent back to.
+    pub pinned: Vec<CheckpointId>,
 }
 
 /// The checkpoints of one job.
@@ -108,6 +110,11 @@ impl CheckpointStore {
         self.location(id).join(MANIFEST).exists()
     }
 
+    /// Adds a copy of another job's `checkpoint`.
+    pub fn adopt(&self, checkpoint: &Checkpoint) -> Result<()> {
+        checkpoint.copy_to(&self.0)
+    }
+
     /// Makes the folder that servers will write to.
     pub fn begin(&self, id: CheckpointId) -> Result<PathBuf> {
         self.location(id).change_folder(FolderChange::Make).map(|()| self.path(id))
@@ -128,12 +135,16 @@ impl CheckpointStore {
         let retention = retention.filter(|_| complete.iter().all(|id| id.generation <= own));
         let (mut kept, mut needless) = (Vec::<CheckpointId>::new(), Vec::new());
         for id in complete.into_iter().rev() {
-            let is_needless = |Retention { latest, best }| {
+            let is_needless = |&Retention { latest, best, ref pinned }: &Retention| {
                 let is_repeat = kept.last().is_some_and(|later| later.version == id.version);
                 let is_old = latest != 0 && kept.len() >= latest as usize;
-                is_repeat || (is_old && best != Some(id.version))
+                !pinned.contains(&id) && (is_repeat || (is_old && best != Some(id.version)))
             };
-            if retention.is_some_and(is_needless) { needless.push(id) } else { kept.push(id) }
+            if retention.as_ref().is_some_and(is_needless) {
+                needless.push(id)
+            } else {
+                kept.push(id)
+            }
         }
         let mut abandoned = Vec::from_iter(
             incomplete.into_iter().filter(|&id| id.generation <= own && in_progress != Some(id)),

@@ -219,6 +219,23 @@ impl Checkpoint {
         self.body.builds_on.iter().map(|link| link.folder.as_str())
     }
 
+    /// Copies it and what it builds on to another job's `checkpoints`.
+    fn copy_to(&self, checkpoints: &Location) -> Result<()> {
+        let files = self.files().into_iter().map(|(_, at, file)| (at, file.name.as_str()));
+        for (from, name) in files.chain([(self.folder.clone(), MANIFEST)]) {
+            let to = checkpoints.join(from.path().file_name().unwrap_or_default());
+            to.change_folder(FolderChange::Make)?;
+            let (from, to) = (from.join(name), to.join(name));
+            let source = store::Reader::open(from.clone());
+            let mut source = source.map_err(|e| store::unreadable(from.path(), &e))?.stream();
+            let copied = to.store().create(to.path()).and_then(|mut target| {
+                std::io::copy(&mut source, &mut target).and_then(|_| target.finish())
+            });
+            copied.map_err(|error| unwritable(to.path(), error))?;
+        }
+        Ok(())
+    }
+
     /// Of its whole chain.
     pub fn size(&self) -> ChainSize {
         let files = self.files();

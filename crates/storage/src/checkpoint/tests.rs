@@ -159,13 +159,15 @@ fn pruning_keeps_the_latest_the_best_and_whatever_is_not_ours() {
     let theirs = [store.path(id(1, 1)).join("notes.txt"), dir.path().join("step-1-copy")];
     theirs.iter().for_each(|path| fs::write(path, "mine").unwrap());
 
-    store.clean(Generation(0), Some(Retention { latest: 1, best: None }), None).unwrap();
+    store
+        .clean(Generation(0), Some(Retention { latest: 1, ..Retention::default() }), None)
+        .unwrap();
     assert!(
         store.list().unwrap().len() == 6
             && unfinished.iter().all(|path| path.try_exists().unwrap()),
         "a superseded master removes nothing"
     );
-    let retention = Some(Retention { latest: 2, best: Some(2) });
+    let retention = Some(Retention { latest: 2, best: Some(2), pinned: vec![] });
     let kept = store.clean(Generation(1), retention, Some(id(12, 8)));
     assert_eq!(kept, store.list());
     assert_eq!(store.list().unwrap(), [id(2, 2), id(4, 4), id(10, 6)]);
@@ -188,7 +190,11 @@ fn nothing_is_removed_or_passed_over_while_a_manifest_cannot_be_looked_at() {
     assert!(store.list().unwrap_err().message.contains("step-000000002-1-2/checkpoint.json"));
     assert!(store.latest_sound().is_err());
     assert!(store.clean(Generation(1), None, None).is_err());
-    assert!(store.clean(Generation(1), Some(Retention { latest: 1, best: None }), None).is_err());
+    assert!(
+        store
+            .clean(Generation(1), Some(Retention { latest: 1, ..Retention::default() }), None)
+            .is_err()
+    );
     assert!(folders.iter().all(|folder| folder.join("shard-00000.bin").try_exists().unwrap()));
 }
 
@@ -200,7 +206,9 @@ fn pruning_keeps_every_link_that_is_needed_and_one_chain_that_shares_none_with_t
     // Its files are still needed, although it now looks like one that was never completed.
     fs::remove_file(store.path(id(9, 1)).join(MANIFEST)).unwrap();
     let prune = |latest, best| {
-        let kept = store.clean(Generation(1), Some(Retention { latest, best }), None).unwrap();
+        let kept = store
+            .clean(Generation(1), Some(Retention { latest, best, pinned: vec![] }), None)
+            .unwrap();
         assert!(
             kept.iter().all(|&id| read(&store.path(id)).is_ok())
                 && Ok(&kept) == store.list().as_ref()
@@ -226,7 +234,9 @@ fn a_missing_or_damaged_link_is_named_and_one_that_is_set_aside_still_serves_the
     flip(0);
     assert!(read(&store.path(id(2, 1))).is_err());
     store.set_aside(id(2, 1)).unwrap();
-    store.clean(Generation(1), Some(Retention { latest: 1, best: None }), None).unwrap();
+    store
+        .clean(Generation(1), Some(Retention { latest: 1, ..Retention::default() }), None)
+        .unwrap();
     std::os::unix::fs::symlink(&last, dir.path().join("latest")).unwrap();
     assert_eq!(read(&dir.path().join("latest")).unwrap()[1].0, [1, 3, 2]);
 

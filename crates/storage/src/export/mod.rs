@@ -10,6 +10,7 @@ use gradhive_model::values::IdHash;
 use gradhive_model::{LabelKind, Schema};
 pub use read::{Export, TablePart};
 pub(crate) use read::{damaged, unreadable};
+pub(crate) use rows::safetensors_header;
 pub use rows::{WrittenFile, write_rows};
 use serde::{Deserialize, Serialize};
 pub use write::ExportWriter;

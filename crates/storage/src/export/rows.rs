@@ -15,8 +15,8 @@ use crate::store::{Location, NewFile, unwritable};
 /// Small enough to stay in the cache while it is checked, hashed and written.
 const PIECE_BYTES: usize = 128 << 10;
 
-/// What `model.json` says of a file's contents.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What a manifest says of a file's contents.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct WrittenFile {
     /// Its length.
     pub bytes: u64,
@@ -62,7 +62,6 @@ pub fn write_rows<'a>(
     out.finish().map_err(failed)
 }
 
-/// What comes before the tensors in a `.safetensors` file: the length of some JSON, and that JSON.
 fn header(table: &Table, rows: usize) -> Result<Vec<u8>> {
     let ids_end = rows * size_of::<i64>();
     let end = ids_end + rows * table.width * size_of::<f32>();
@@ -75,7 +74,12 @@ fn header(table: &Table, rows: usize) -> Result<Vec<u8>> {
         },
     ];
     let metadata = Metadata::new(None, tensor_names(table).into_iter().zip(tensors).collect());
-    let mut json = serde_json::to_vec(&metadata.map_err(Error::failed)?).map_err(Error::failed)?;
+    safetensors_header(&metadata.map_err(Error::failed)?)
+}
+
+/// What comes before the tensors in a `.safetensors` file: the length of some JSON, and that JSON.
+pub(crate) fn safetensors_header(metadata: &Metadata) -> Result<Vec<u8>> {
+    let mut json = serde_json::to_vec(metadata).map_err(Error::failed)?;
     json.resize(json.len().next_multiple_of(size_of::<i64>()), b' ');
     Ok([&(json.len() as u64).to_le_bytes(), &json[..]].concat())
 }

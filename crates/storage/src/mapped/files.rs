@@ -7,7 +7,6 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result, quoted};
 use gradhive_model::partition::{PARTITIONS, partition_of};
 use safetensors::Dtype;
@@ -16,10 +15,9 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::search::{Directory, DirectoryBuilder};
 use super::{DensePart, FileName, Layout, RowsPart, Stamp, check_unchanged};
-use crate::checkpoint::{Checkpoint, Part};
 use crate::export::{Export, FileEntry, damaged, unreadable};
 use crate::saved::Saved;
-use crate::store::Reader;
+use crate::store::{self, Reader};
 
 /// An export up to this size is copied, which takes little time and keeps it whole whatever is done
 /// to its folder.
@@ -28,7 +26,7 @@ const MOST_COPIED_BYTES: u64 = 128 << 20;
 const PIECE_BYTES: usize = 1 << 17;
 /// A copy that is written in pieces of this size may be cached and mapped as huge pages. Rows are
 /// too scattered for the TLB otherwise.
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(super) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A model's weights, in open files that have matched their checksums.
 #[derive(Debug)]
@@ -43,8 +41,10 @@ impl WeightFiles {
     pub fn open(saved: &Saved, threads: usize) -> Result<Self> {
         match saved {
             Saved::Export(export) => {
+                // Over a network each row would take a round trip, and an open file is lost if another
+                // machine removes it.
                 let bytes: u64 = export.entries().iter().map(|entry| entry.bytes).sum();
-                let copies = bytes <= MOST_COPIED_BYTES || is_on_network(export.folder());
+                let copies = bytes <= MOST_COPIED_BYTES || store::is_on_network(export.folder());
                 Self::of_export(export, copies, threads)
             }
             Saved::Checkpoint(checkpoint) => Self::of_checkpoint(checkpoint),
@@ -61,14 +61,17 @@ impl WeightFiles {
         check_unchanged(&self.layout.files, &self.files)
     }
 
-    fn new(tables: usize) -> Self {
-        Self {
-            files: Vec::new(),
-            layout: Layout { tables: vec![vec![]; tables], ..Layout::default() },
-        }
+    /// The size of all the files.
+    pub fn bytes(&self) -> u64 {
+        self.layout.files.iter().map(|name| name.stamp.bytes).sum()
     }
 
-    fn add_file(&mut self, file: File, stamp: Stamp, shown_path: PathBuf) {
+    /// It has no files yet.
+    pub(super) fn new(layout: Layout) -> Self {
+        Self { files: Vec::new(), layout }
+    }
+
+    pub(super) fn add_file(&mut self, file: File, stamp: Stamp, shown_path: PathBuf) {
         let open_path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into();
         self.layout.files.push(FileName { open_path, shown_path, stamp });
         self.files.push(file);
@@ -86,7 +89,7 @@ impl WeightFiles {
             ends.collect::<Result<Vec<_>>>()
         })?;
 
-        let mut all = Self::new(spec.tables.len());
+        let mut all = Self::new(Layout::empty(spec.tables.len()));
         for (file, (entry, checked)) in
             entries.iter().zip(checked.into_iter().flatten()).enumerate()
         {
@@ -112,69 +115,9 @@ impl WeightFiles {
         }
         all.check_unchanged().map(|()| all)
     }
-
-    /// A checkpoint's rows are in no order, and lie between their optimizer's state. So they are
-    /// written out again, a partition at a time.
-    fn of_checkpoint(checkpoint: &Checkpoint) -> Result<Self> {
-        let (spec, folder) = (&checkpoint.contents().model.spec, checkpoint.folder());
-        let no_room = |error| no_room(folder, &error);
-        // All at once, since a running job may remove the checkpoint before it has been read.
-        let blocks = checkpoint.blocks(0..PARTITIONS)?;
-        let (mut all, copy) =
-            (Self::new(spec.tables.len()), tempfile::tempfile().map_err(no_room)?);
-        let (mut out, mut end) = (BufWriter::with_capacity(HUGE_PAGE_BYTES, &copy), 0);
-        let mut write = |bytes: &[u8]| {
-            end += bytes.len();
-            out.write_all(bytes).map(|()| end - bytes.len()..end).map_err(no_room)
-        };
-        for (number, part) in blocks.parts().enumerate() {
-            let (ids, values) = blocks.read(number)?;
-            match part.clone() {
-                Part::Dense { tensor, range, .. } => {
-                    let offset = write(bytemuck::cast_slice(&values[..range.len()]))?.start;
-                    all.layout.dense.push(DensePart { tensor, values: range, file: 0, offset });
-                }
-                Part::Rows { table, partition, stride, .. } => {
-                    let mut order = Vec::from_iter(ids.into_iter().map(u64::cast_signed).zip(0..));
-                    order.sort_unstable();
-                    let sorted = Vec::from_iter(order.iter().map(|&(id, _)| id));
-                    let ids = write(bytemuck::cast_slice(&sorted))?;
-                    let mut rows = ids.end..ids.end;
-                    for (_, place) in order {
-                        let row = &values[place * stride..][..spec.tables[table].width];
-                        rows.end = write(bytemuck::cast_slice(row))?.end;
-                    }
-                    let mut directory = DirectoryBuilder::new(sorted.len());
-                    sorted.into_iter().for_each(|id| directory.add(id));
-                    let (directory, partitions) = (directory.finish(), partition..partition + 1);
-                    all.layout.tables[table].push(RowsPart {
-                        file: 0,
-                        ids,
-                        rows,
-                        directory,
-                        partitions,
-                    });
-                }
-                Part::Candidates { .. } | Part::Removed { .. } => {}
-            }
-        }
-        out.into_inner().map_err(|error| no_room(error.into_error()))?;
-        let stamp = Stamp::of(&copy).map_err(no_room)?;
-        all.add_file(copy, stamp, folder.to_owned());
-        Ok(all)
-    }
 }
 
-/// Over a network each row would take a round trip, and an open file is lost if another machine removes it.
-fn is_on_network(folder: &Path) -> bool {
-    /// As `statfs` numbers them: NFS, SMB in two versions, Ceph, Lustre, 9P, and anything behind FUSE.
-    const KINDS: [u32; 7] =
-        [0x6969, 0xff53_4d42, 0xfe53_4d42, 0xc3_6400, 0xbd0_0bd0, 0x102_1997, 0x6573_5546];
-    is_remote(folder)
-        || rustix::fs::statfs(folder).is_ok_and(|found| KINDS.contains(&(found.f_type as u32)))
-}
-
-fn no_room(source: &Path, error: &io::Error) -> Error {
+pub(super) fn no_room(source: &Path, error: &io::Error) -> Error {
     Error::failed(format!(
         "can't copy {} to {}: {error}; point TMPDIR at a folder with room",
         source.display(),

@@ -8,7 +8,7 @@ use gradhive_model::lookup::Lookup;
 use gradhive_model::prefetch::prefetch;
 use memmap2::{Advice, Mmap, UncheckedAdvice};
 
-use super::{Layout, check_unchanged};
+use super::{DensePart, Layout, check_unchanged};
 
 /// The kernel maps this much of the page cache at each fault.
 const FAULT_BYTES: usize = 64 << 10;
@@ -20,7 +20,7 @@ const ROWS_AHEAD: usize = 16;
 /// A model's weights. The kernel reads a page when it is needed, and may drop it again.
 #[derive(Debug)]
 pub struct MappedWeights {
-    layout: Layout,
+    pub(super) layout: Layout,
     files: Vec<File>,
     maps: Vec<Mmap>,
 }
@@ -82,32 +82,72 @@ impl MappedWeights {
         }
     }
 
-    /// Copies the rows of `lookup` from a saved `table` to `rows`, with zeros for each id that has
-    /// none. Returns which ids have one.
-    pub fn read_rows(&self, table: usize, lookup: &Lookup, rows: &mut [f32]) -> Vec<bool> {
-        let rows: &mut [u8] = bytemuck::cast_slice_mut(rows);
-        let row_bytes = rows.len() / lookup.ids.len().max(1);
-        let mut sources: Vec<Option<&[u8]>> = vec![None; lookup.ids.len()];
+    pub(super) fn dense_bytes(&self, part: &DensePart) -> &[u8] {
+        &self.maps[part.file][part.offset..][..part.values.len() * size_of::<f32>()]
+    }
+
+    /// The ids of a layer's `partition`, each with its row, which is empty if it was removed.
+    pub(super) fn rows_in(
+        &self,
+        table: usize,
+        partition: usize,
+    ) -> impl Iterator<Item = (i64, &[u8])> {
+        let parts = self.layout.tables[table].iter();
+        parts.filter(move |part| part.partitions.start == partition).flat_map(|part| {
+            let map = &self.maps[part.file];
+            let (ids, rows) = (map[part.ids.clone()].as_chunks().0, &map[part.rows.clone()]);
+            let row_bytes = rows.len() / ids.len();
+            let entry = move |(at, id): (usize, &[u8; 8])| {
+                (i64::from_le_bytes(*id), &rows[at * row_bytes..][..row_bytes])
+            };
+            ids.iter().enumerate().map(entry)
+        })
+    }
+
+    /// Points `sources` at the rows that it has for `lookup`, and clears those that it has removed.
+    fn find_rows<'a>(
+        &'a self,
+        (table, row_bytes): (usize, usize),
+        lookup: &Lookup,
+        sources: &mut [Option<&'a [u8]>],
+    ) {
         for part in &self.layout.tables[table] {
             let (map, span): (_, Range<usize>) =
                 (&self.maps[part.file], lookup.span(part.partitions.clone()));
+            if span.is_empty() {
+                continue;
+            }
             let (ids, stored) = (map[part.ids.clone()].as_chunks().0, &map[part.rows.clone()]);
             part.directory.find_all(ids, &lookup.ids[span.clone()], |wanted, place| {
-                sources[span.start + wanted] = Some(&stored[place * row_bytes..][..row_bytes]);
+                sources[span.start + wanted] =
+                    stored.get(place * row_bytes..(place + 1) * row_bytes);
             });
         }
-        for (at, source) in sources.iter().enumerate() {
-            if let Some(Some(later)) = sources.get(at + ROWS_AHEAD) {
-                prefetch(later.as_ptr().addr(), row_bytes);
-            }
-            let target = &mut rows[at * row_bytes..][..row_bytes];
-            match source {
-                Some(row) => target.copy_from_slice(row),
-                None => target.fill(0),
-            }
-        }
-        sources.iter().map(Option::is_some).collect()
     }
+}
+
+/// Copies the rows of `lookup` from a saved `table` to `rows`, with zeros for each id that has none.
+/// Returns which ids have one. The lowest of the `layers` comes first.
+pub fn read_rows<'a>(
+    layers: impl IntoIterator<Item = &'a MappedWeights>,
+    (table, lookup): (usize, &Lookup),
+    rows: &mut [f32],
+) -> Vec<bool> {
+    let rows: &mut [u8] = bytemuck::cast_slice_mut(rows);
+    let row_bytes = rows.len() / lookup.ids.len().max(1);
+    let mut sources = vec![None; lookup.ids.len()];
+    layers.into_iter().for_each(|own| own.find_rows((table, row_bytes), lookup, &mut sources));
+    for (at, source) in sources.iter().enumerate() {
+        if let Some(Some(later)) = sources.get(at + ROWS_AHEAD) {
+            prefetch(later.as_ptr().addr(), row_bytes);
+        }
+        let target = &mut rows[at * row_bytes..][..row_bytes];
+        match source {
+            Some(row) => target.copy_from_slice(row),
+            None => target.fill(0),
+        }
+    }
+    sources.iter().map(Option::is_some).collect()
 }
 
 impl Drop for MappedWeights {

@@ -2,8 +2,12 @@
 //!
 //! One process opens and checks the files ([`WeightFiles`]). Any number of others map them
 //! ([`MappedWeights`]), and so share one copy in the page cache.
+//!
+//! A model that follows a stream has several *layers* of such files. The lowest is a checkpoint, and each
+//! of the others hides the rows under it that have changed.
 
 mod files;
+mod layers;
 mod map;
 mod search;
 
@@ -13,7 +17,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 pub use files::WeightFiles;
-pub use map::MappedWeights;
+pub use map::{MappedWeights, read_rows};
 use serde::{Deserialize, Serialize};
 
 /// Where each weight is. Tensors and tables are numbered as in the saved model.
@@ -22,6 +26,12 @@ pub struct Layout {
     files: Vec<FileName>,
     dense: Vec<DensePart>,
     tables: Vec<Vec<RowsPart>>,
+}
+
+impl Layout {
+    fn empty(tables: usize) -> Self {
+        Self { tables: vec![vec![]; tables], ..Self::default() }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,6 +85,7 @@ struct RowsPart {
     file: usize,
     /// In bytes.
     ids: Range<usize>,
+    /// Empty if these ids have lost their rows.
     rows: Range<usize>,
     directory: search::Directory,
     /// It has no id outside these.

@@ -48,7 +48,7 @@ fn assert_reads(weights: &MappedWeights, model: &Manifest, stored: &[u64], wante
     let batch = columns.into_batch(model.inputs.clone().into());
     let lookup = Deduplicator::default().lookup(&batch, &model.spec.tables[0]).unwrap();
     let mut rows = vec![f32::NAN; 2 * lookup.ids.len()];
-    let found = weights.read_rows(0, &lookup, &mut rows);
+    let found = read_rows([weights], (0, &lookup), &mut rows);
     for ((&id, found), own) in lookup.ids.iter().zip(found).zip(rows.chunks(2)) {
         assert_eq!(
             (found, own),
@@ -113,5 +113,58 @@ fn any_flipped_bit_is_caught_before_a_weight_is_read() {
         fs::write(&path, bytes).unwrap();
         let error = WeightFiles::of_export(&export, at % 2 == 0, 1).unwrap_err();
         assert!(error.message.contains("is damaged"), "{error}");
+    }
+}
+
+#[test]
+fn layers_of_change_sets_read_as_the_latest_rows_however_they_are_merged() {
+    let dir = tempfile::tempdir().unwrap();
+    let model = export(&dir.path().join("model"), &[]).manifest().clone();
+    for seed in 0..20 {
+        let mut rng = Rng::new(seed, Purpose::Row, &[]);
+        let mut all = Vec::from_iter((0..600).map(|_| rng.bits()));
+        all.sort_by_key(|&id| (gradhive_model::partition::partition_of(id), id.cast_signed()));
+        let (mut expected, mut layers) = (std::collections::BTreeMap::new(), Vec::new());
+        for version in 0..12 {
+            let mut own = crate::TableChanges::default();
+            for &id in &all {
+                match rng.below(12) {
+                    0 | 1 => {
+                        own.ids.push(id);
+                        own.rows.extend([row(id)[0], version as f32]);
+                        expected.insert(id, [row(id)[0], version as f32]);
+                    }
+                    2 => own.removed.extend(expected.remove(&id).map(|_| id)),
+                    _ => {}
+                }
+            }
+            let dense = vec![version as f32; 3];
+            let changes = [crate::ShardChanges { dense_start: 0, dense, tables: vec![own] }];
+            layers.push(WeightFiles::of_changes(&changes, &model.spec, dir.path()).unwrap());
+            if rng.below(3) == 0 {
+                let start = rng.below(layers.len());
+                let run = start..start + 1 + rng.below(layers.len() - start);
+                let merged = WeightFiles::merged(&Vec::from_iter(&layers[run.clone()]), start == 0);
+                layers.splice(run, [merged.unwrap()]);
+            }
+
+            let map = |own: &WeightFiles| MappedWeights::new(own.layout().clone()).unwrap();
+            let maps = Vec::from_iter(layers.iter().map(map));
+            let sparse = vec![all.iter().copied().collect()];
+            let batch =
+                Columns { sparse, ..Columns::default() }.into_batch(model.inputs.clone().into());
+            let lookup = Deduplicator::default().lookup(&batch, &model.spec.tables[0]).unwrap();
+            let (mut rows, mut dense) = (vec![f32::NAN; 2 * all.len()], [f32::NAN; 3]);
+            let found = read_rows(&maps, (0, &lookup), &mut rows);
+            for ((id, found), own) in lookup.ids.iter().zip(found).zip(rows.chunks(2)) {
+                assert_eq!(
+                    found.then_some(own),
+                    expected.get(id).map(|row| &row[..]),
+                    "seed {seed}"
+                );
+            }
+            maps.last().unwrap().read_dense(&[0], &mut dense);
+            assert_eq!(dense, [version as f32; 3]);
+        }
     }
 }

@@ -223,6 +223,15 @@ pub fn files_under(
     if is_in_s3(url) { s3::objects_under(url) } else { hdfs::files_under(url, is_wanted) }
 }
 
+/// Whether other machines may be writing to `path`, unseen by this one's kernel.
+pub fn is_on_network(path: &Path) -> bool {
+    /// As `statfs` numbers them: NFS, SMB in two versions, Ceph, Lustre, 9P, and anything behind FUSE.
+    const KINDS: [u32; 7] =
+        [0x6969, 0xff53_4d42, 0xfe53_4d42, 0xc3_6400, 0xbd0_0bd0, 0x102_1997, 0x6573_5546];
+    gradhive_core::paths::is_remote(path)
+        || rustix::fs::statfs(path).is_ok_and(|found| KINDS.contains(&(found.f_type as u32)))
+}
+
 /// A file's contents.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     of(path).read(path)

@@ -32,8 +32,8 @@ pub(crate) fn run(framework: &mut dyn Framework) -> Result<()> {
     // An error on the socket means that the parent has gone, and so has anyone to tell.
     while let Ok(call) = answered.and_then(|()| channel.receive_call()) {
         answered = match call {
-            Call::Stage { layout, epochs, warms } => {
-                channel.answer(model.stage(layout.into_owned(), epochs, warms))
+            Call::Stage { layers, epochs, warms } => {
+                channel.answer(model.stage(layers, epochs, warms))
             }
             Call::IsWarm => channel.answer(Ok(model.is_warm())),
             Call::Switch => channel.answer(model.switch()),

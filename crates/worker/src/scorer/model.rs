@@ -1,5 +1,6 @@
 //! A scorer's model, with the weights that it uses and those that it will use next.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -15,7 +16,7 @@ use gradhive_model::values::Columns;
 use gradhive_model::warm_start::Inheritance;
 use gradhive_process::spawn_yielding;
 use gradhive_score::protocol::{Behaviour, Built, Scores, Start};
-use gradhive_storage::{Layout, MappedWeights, other_code_to_score};
+use gradhive_storage::{Layout, MappedWeights, other_code_to_score, read_rows};
 
 use crate::feed::{Prepared, Transformer};
 use crate::framework::{self, Framework};
@@ -23,8 +24,20 @@ use crate::probe::Probe;
 use crate::{culprit, gradient};
 
 struct Version {
-    weights: Arc<MappedWeights>,
+    /// The lowest first, each with the parent's number for it.
+    layers: Vec<(u64, Arc<MappedWeights>)>,
     epochs: u64,
+}
+
+impl Version {
+    fn layers(&self) -> impl Iterator<Item = &MappedWeights> {
+        self.layers.iter().map(|(_, layer)| &**layer)
+    }
+
+    /// Only an export is mapped where others can write to it, and that is always the lowest layer.
+    fn check_unchanged(&self) -> Result<()> {
+        self.layers().take(1).try_for_each(MappedWeights::check_unchanged)
+    }
 }
 
 pub(super) struct Model {
@@ -46,8 +59,8 @@ impl Model {
     pub(super) fn build(framework: &mut dyn Framework, start: Start) -> Result<Self> {
         let Start { settings, model: saved, folder, number } = &start;
         framework.prepare(settings, WorkerId(*number))?;
-        let (schema, standard_units) = (saved.inputs.clone().into(), saved.spec.standard_units);
-        let data = JobData { schema, training: None, validation: None, standard_units };
+        let (schema, standard_units) = (saved.inputs.clone(), saved.spec.standard_units);
+        let data = JobData::new(schema, standard_units);
         let mut code = LoadedCode::default();
         framework.add_code(settings, &mut code)?;
         let (engine, spec) = framework::build(framework, settings, &data)?;
@@ -83,17 +96,35 @@ impl Model {
         Built { metrics: self.spec.metrics.clone() }
     }
 
-    pub(super) fn stage(&mut self, layout: Layout, epochs: u64, warms: bool) -> Result<()> {
-        let weights = Arc::new(MappedWeights::new(layout)?);
-        // Of a model that doesn't fit, the last pages would only push out the first.
-        let fits = || {
-            gradhive_process::bytes_until_killed().is_some_and(|free| weights.bytes() < free / 2)
-        };
-        self.warming = (warms && fits()).then(|| {
-            let weights = weights.clone();
-            spawn_yielding(move || weights.fault_in())
+    pub(super) fn stage(
+        &mut self,
+        given: Vec<(u64, Option<Cow<Layout>>)>,
+        epochs: u64,
+        warms: bool,
+    ) -> Result<()> {
+        let (mut layers, mut new) = (Vec::new(), Vec::new());
+        for (number, layout) in given {
+            let mut in_use = self.current.iter().flat_map(|version| &version.layers);
+            let layer = match layout {
+                Some(layout) => Arc::new(MappedWeights::new(layout.into_owned())?),
+                None => {
+                    layers.push(in_use.find(|own| own.0 == number).expect("it is in use").clone());
+                    continue;
+                }
+            };
+            new.push(layer.clone());
+            layers.push((number, layer));
+        }
+        self.warming = warms.then(|| {
+            spawn_yielding(move || {
+                // Of a model that doesn't fit, the last pages would only push out the first.
+                let bytes: u64 = new.iter().map(|layer| layer.bytes()).sum();
+                if gradhive_process::bytes_until_killed().is_some_and(|free| bytes < free / 2) {
+                    new.iter().for_each(|layer| layer.fault_in());
+                }
+            })
         });
-        release(self.staged.replace(Version { weights, epochs }));
+        release(self.staged.replace(Version { layers, epochs }));
         Ok(())
     }
 
@@ -108,22 +139,24 @@ impl Model {
     }
 
     fn read_dense(&mut self) -> Result<()> {
-        let weights = &current(&self.current).weights;
+        let weights = current(&self.current);
         // Reading a file that has been cut short would kill the process.
         weights.check_unchanged()?;
-        weights.read_dense(&self.tensor_starts, self.engine.dense_mut());
+        let top = weights.layers().last().expect("weights have a layer");
+        top.read_dense(&self.tensor_starts, self.engine.dense_mut());
         weights.check_unchanged()
     }
 
     /// Writes the rows that a minibatch needs to the engine, and counts its ids.
     fn read_rows(&mut self, prepared: &Prepared) -> Result<IdCounts> {
-        let (weights, tables) = (&current(&self.current).weights, &self.spec.tables);
+        let (weights, tables) = (current(&self.current), &self.spec.tables);
         let places = row_ranges(&prepared.lookups, tables);
         let rows = self.engine.rows_mut(places.last().map_or(0, |last| last.end))?;
         weights.check_unchanged()?;
         let tasks = self.saved_tables.iter().zip(&prepared.lookups).zip(places);
-        let stored = tasks
-            .map(|((&table, lookup), place)| weights.read_rows(table, lookup, &mut rows[place]));
+        let stored = tasks.map(|((&table, lookup), place)| {
+            read_rows(weights.layers(), (table, lookup), &mut rows[place])
+        });
         let (stored, mut ids) = (Vec::from_iter(stored), IdCounts::default());
         weights.check_unchanged()?;
         ids.add(tables, &prepared.lookups, &stored);

@@ -1,5 +1,7 @@
 //! The job folder.
 
+mod lines;
+
 use std::io;
 use std::io::ErrorKind::{
     AlreadyExists, NotADirectory, NotFound, PermissionDenied, ReadOnlyFilesystem,
@@ -8,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gradhive_core::paths::{CONVERTED, has_other_scheme, is_in_s3, is_remote};
+use gradhive_core::paths::{CONVERTED, has_other_scheme, is_in_s3};
 use gradhive_core::settings::{JobFile, JobFlags, Settings};
 use gradhive_core::{Error, Generation, Result};
 use serde::de::DeserializeOwned;
@@ -19,11 +21,12 @@ use crate::code::{CodeRecord, NOTEBOOK_MODULE, PluginRun};
 use crate::export::MANIFEST;
 use crate::generations::Generations;
 use crate::logs::Logs;
-use crate::records::{Event, JobStatus, MasterContact, MetricsLine, Summary, TrainLine};
+use crate::published::Published;
+use crate::records::{JobStatus, MasterContact, Summary};
 use crate::store::{
-    self, Fault, Fence, FolderChange, Location, Reader, Readers, TEMPORARY, UNFINISHED_EXPORT,
-    unwritable,
+    self, Fault, Fence, FolderChange, Location, Readers, TEMPORARY, UNFINISHED_EXPORT, unwritable,
 };
+use crate::stream_log::StreamLog;
 use crate::token;
 
 const FORMAT_VERSION: u32 = 1;
@@ -32,6 +35,8 @@ const MARKER: &str = ".gradhive";
 const MODEL: &str = "model";
 const CHECKPOINTS: &str = "checkpoints";
 const GENERATIONS: &str = "generations";
+const PUBLISHED: &str = "published";
+const STREAM: &str = "stream";
 const LOGS: &str = "logs";
 const NOTEBOOK: &str = "notebook";
 const SETTINGS: &str = "job.toml";
@@ -96,6 +101,16 @@ impl JobFolder {
     /// Its checkpoints.
     pub fn checkpoints(&self) -> CheckpointStore {
         CheckpointStore::new(self.0.join(CHECKPOINTS))
+    }
+
+    /// What it has published, if it learns from a stream.
+    pub fn published(&self) -> Published {
+        Published::new(self.0.join(PUBLISHED))
+    }
+
+    /// Which records it has trained on, if it learns from a stream.
+    pub fn stream_log(&self) -> StreamLog {
+        StreamLog::new(self.0.join(STREAM))
     }
 
     /// Who has owned it.
@@ -193,6 +208,7 @@ impl JobFolder {
             .filter(|id| id.version == 0)
             .try_for_each(|id| checkpoints.remove(id))?;
         self.generations().remove_journals(own)?;
+        self.both(|| self.published().clear(), || self.stream_log().clear())?;
         // The reader's code may have changed.
         let converted = self.0.join(CONVERTED).names()?;
         self.remove(converted.iter().map(|name| Path::new(CONVERTED).join(name)))?;
@@ -372,78 +388,6 @@ impl JobFolder {
     /// Where TensorBoard's event files go, unless the job says otherwise.
     pub fn tensorboard(&self) -> PathBuf {
         self.path().join("tensorboard")
-    }
-
-    /// The whole lines of `metrics.jsonl`.
-    pub fn metrics(&self) -> Result<Vec<MetricsLine>> {
-        let bytes = self.0.join(METRICS).read()?.unwrap_or_default();
-        let lines = bytes.split(|&byte| byte == b'\n');
-        Ok(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect())
-    }
-
-    /// Adds to `metrics.jsonl`.
-    pub fn add_metrics(&self, lines: &[MetricsLine]) -> Result<()> {
-        self.0.join(METRICS).append_json(lines)
-    }
-
-    /// Drops the lines of `metrics.jsonl` that will be written again: those of training after
-    /// `version`, and of evaluations after `judged_version`. Returns the furthest step that it had,
-    /// and the lines that stand.
-    pub fn rewind_metrics(
-        &self,
-        version: u64,
-        judged_version: u64,
-    ) -> Result<(u64, Vec<MetricsLine>)> {
-        let file = self.0.join(METRICS);
-        let bytes = file.read()?.unwrap_or_default();
-        let (mut furthest, mut lines, mut kept) = (0, Vec::new(), Vec::new());
-        for text in bytes.split_inclusive(|&byte| byte == b'\n') {
-            let Ok(line) = serde_json::from_slice(text) else { continue };
-            let stands = match line {
-                MetricsLine::Train(TrainLine { model_version, .. }) => {
-                    furthest = furthest.max(model_version);
-                    model_version <= version
-                }
-                MetricsLine::Evaluation { model_version, .. } => model_version <= judged_version,
-            };
-            if stands {
-                kept.extend(text);
-                lines.push(line);
-            }
-        }
-        if kept.len() < bytes.len() {
-            file.write(&kept, Readers::Anyone)?;
-        }
-        Ok((furthest, lines))
-    }
-
-    /// The offset in `events.jsonl` of the next event.
-    pub fn events_end(&self) -> Result<u64> {
-        Ok(self.0.join(EVENTS).size()?.unwrap_or(0))
-    }
-
-    /// Adds to `events.jsonl`.
-    pub fn add_events(&self, events: &[Event]) -> Result<()> {
-        self.0.join(EVENTS).append_json(events)
-    }
-
-    /// The whole lines of `events.jsonl` after byte `offset`, which moves past them.
-    pub fn events_after(&self, offset: &mut u64) -> Result<Vec<Event>> {
-        let path = self.path().join(EVENTS);
-        let read = |file: Reader| file.range(file.size().min(*offset)..file.size());
-        let bytes = match Reader::open(self.0.join(EVENTS)).and_then(read) {
-            // In a remote store a new event replaces the file. The next call reads the new one.
-            Err(error)
-                if is_remote(&path) && error.kind() == io::ErrorKind::StaleNetworkFileHandle =>
-            {
-                return Ok(Vec::new());
-            }
-            read => store::named(&path, read)?.unwrap_or_default(),
-        };
-        let lines = bytes.split_inclusive(|&byte| byte == b'\n');
-        let whole =
-            lines.filter(|line| line.ends_with(b"\n")).inspect(|line| *offset += line.len() as u64);
-        Ok(whole.filter_map(|line| serde_json::from_slice(line).ok()).collect())
     }
 }
 
