@@ -123,7 +123,7 @@ pub enum StoreOp {
     VerifyExport(u64),
     /// Write segments that are leaving the journal.
     WritePage(PageId, Box<Page>),
-    /// Make the folder that the servers will write change sets to.
+    /// Make the folder that the servers will write change sets to. Gives [`Answer::Served`].
     PreparePublished,
     /// Write `published/latest.json`, and if it `prunes`, remove the change sets that it no longer lists.
     Publish { publication: Publication, prunes: bool },
@@ -221,6 +221,8 @@ answers! {
     Written(Option<WrittenFile>),
     /// Why the job may not publish, if it may not.
     Hold(Option<Hold>),
+    /// The version that a stream has to serve, if any.
+    Served(Option<u64>),
 }
 
 /// What a process has in its memory.

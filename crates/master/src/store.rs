@@ -129,7 +129,10 @@ impl JobStore {
                 let log = folder.stream_log();
                 in_background(log.write_page(id, &page).and_then(|()| log.prune(id)))
             }
-            StoreOp::PreparePublished => folder.published().prepare().map(|()| Answer::Done),
+            StoreOp::PreparePublished => {
+                folder.published().prepare()?;
+                Ok(Answer::Served(folder.published().to_serve()?.map(|own| own.version())))
+            }
             StoreOp::Publish { publication, prunes } => {
                 folder.published().publish(&publication, prunes).map(|()| Answer::Done)
             }

@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use gradhive_control::wording::allow_mismatches;
 use gradhive_control::{Answer, StreamInfo};
-use gradhive_core::settings::Settings;
+use gradhive_core::settings::{Settings, StartFrom};
 use gradhive_core::stream::{Arrival, Offsets, StreamOp};
 use gradhive_core::{Error, Plan, Result, count};
 use gradhive_data::stream::{fit_sample, is_named_by};
@@ -49,8 +49,7 @@ impl Stream {
                 let start = match &replayed {
                     Some(other) => other.start.clone(),
                     None => {
-                        let offsets =
-                            source.first_offsets(opening.connect_timeout, opening.tell)?;
+                        let offsets = first_offsets(&mut *source, opening)?;
                         StreamStart {
                             schema: first_schema(&mut *source, &offsets, opening)?,
                             offsets,
@@ -91,6 +90,21 @@ impl Stream {
                 .map(Answer::Arrival)
         }
     }
+}
+
+fn first_offsets(source: &mut dyn Source, opening: &Opening) -> Result<Offsets> {
+    let mut look_up = || source.first_offsets(opening.connect_timeout, opening.tell);
+    if opening.settings.start_from != Some(StartFrom::Latest) {
+        return look_up();
+    }
+    // The end moves on while the job waits for its schema, and a later master must not skip what came meanwhile.
+    let log = opening.folder.stream_log();
+    if let Some(offsets) = log.first_offsets()? {
+        return Ok(offsets);
+    }
+    let offsets = look_up()?;
+    log.write_first_offsets(offsets.clone())?;
+    Ok(offsets)
 }
 
 /// A warm start's own, unless the job names other columns, and else one that is fitted to the first records.

@@ -40,7 +40,12 @@ fn step(table: &TableShard, seed: u64, step: u64) -> BTreeSet<u64> {
         .map(|n| [50, 3000, usize::MAX][n % 3])
         .map(|bound| rng.below(bound) as u64)
         .collect();
-    let mut ids = Vec::from_iter(distinct.iter().copied());
+    step_with(table, &Vec::from_iter(distinct.iter().copied()), seed, step);
+    distinct
+}
+
+fn step_with(table: &TableShard, ids: &[u64], seed: u64, step: u64) {
+    let mut ids = ids.to_vec();
     ids.sort_by_key(|&id| partition_of(id));
     let mut pulled = Vec::new();
     table.read(&ids, Missing::Initial, &mut pulled);
@@ -53,7 +58,6 @@ fn step(table: &TableShard, seed: u64, step: u64) -> BTreeSet<u64> {
         step,
     );
     table.evict(step);
-    distinct
 }
 
 #[test]
@@ -200,4 +204,31 @@ fn ids_that_never_come_again_are_forgotten_even_with_no_other_bound() {
         assert_eq!(table.rows(), u64::from(step == 99));
     }
     assert!((SHARE - 1000..=SHARE).contains(&most), "{most}");
+}
+
+#[test]
+fn published_weights_rebuild_a_table_whose_steps_pass_2_to_the_32() {
+    for seed in 0..8u64 {
+        let bounds = Bounds {
+            min_count: (seed & 1 == 1).then_some(2),
+            max_age: (seed & 2 == 2).then_some(8),
+            max_rows: Some(600),
+        };
+        let (old, young, mut served) = (table(bounds), table(bounds), BTreeMap::new());
+        assert_eq!(old.take_weights_to_publish(0..PARTITIONS), Default::default());
+        for number in 0..40 {
+            let ids = Vec::from_iter(step(&young, seed, number));
+            step_with(&old, &ids, seed, (1 << 32) - 16 + number);
+            if number % 3 != 0 {
+                continue;
+            }
+            let changes = old.take_weights_to_publish(0..PARTITIONS);
+            served.retain(|id, _| !changes.removed.contains(id));
+            served.extend(changes.ids.into_iter().zip(changes.rows.into_iter().map(f32::to_bits)));
+            let rows = contents(&old).0.into_iter().filter(|((is_row, _), _)| *is_row);
+            let weights = BTreeMap::from_iter(rows.map(|((_, id), row)| (id, row[0])));
+            assert!(served == weights, "seed {seed}, step {number}");
+            assert_eq!(old.rows(), young.rows(), "seed {seed}, step {number}");
+        }
+    }
 }

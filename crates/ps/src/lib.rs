@@ -39,7 +39,7 @@ pub use copy::{CopyReceiver, send_copy};
 pub use exchange::Accepted;
 pub use filling::Sources;
 pub use loaded::Loaded;
-pub use publishing::PublishOrder;
+pub use publishing::PublishRequest;
 pub use received::Received;
 pub use refusal::Refusal;
 pub use replica::{Reach, Replica};

@@ -13,8 +13,8 @@ use crate::shard::Shard;
 
 /// What a server is to do about publishing, while no step is under way.
 #[derive(Clone, Debug)]
-pub struct PublishOrder {
-    /// Rises with each order in a generation.
+pub struct PublishRequest {
+    /// Rises with each request in a generation.
     pub serial: u64,
     /// Whether to count the changes from now on.
     pub tracks: bool,
@@ -22,16 +22,16 @@ pub struct PublishOrder {
     pub file: Option<PathBuf>,
 }
 
-/// The serial of the last order, and the writing of its file.
+/// The serial of the last request, and the writing of its file.
 #[derive(Default)]
 pub(crate) struct Publishing(Mutex<(u64, Option<BackgroundTask<WrittenFile>>)>);
 
 impl Publishing {
-    /// Carries out `order` and gives `None`, or for a repeat gives the writing of its file.
+    /// Carries out `request` and gives `None`, or for a repeat gives the writing of its file.
     pub(crate) fn take_order(
         &self,
         (shard, storage): (&Shard, &Arc<dyn Storage>),
-        PublishOrder { serial, tracks, file }: PublishOrder,
+        PublishRequest { serial, tracks, file }: PublishRequest,
     ) -> Option<BackgroundTask<WrittenFile>> {
         let mut last = self.0.lock();
         if serial <= last.0 {

@@ -23,7 +23,7 @@ use crate::copy::send_copy;
 use crate::exchange::exchange;
 use crate::filling::Sources;
 use crate::presence::Presence;
-use crate::publishing::PublishOrder;
+use crate::publishing::PublishRequest;
 use crate::refusal::Refusal;
 use crate::server::{SaveOrder, Server};
 
@@ -171,7 +171,8 @@ impl ParameterServer for Service {
     ) -> Answer<proto::PublishResponse> {
         let proto::PublishRequest { generation, shard, serial, tracks, file } =
             request.into_inner();
-        let order = PublishOrder { serial, tracks, file: (!file.is_empty()).then(|| file.into()) };
+        let order =
+            PublishRequest { serial, tracks, file: (!file.is_empty()).then(|| file.into()) };
         let file = match block_in_place(|| {
             self.server.publish(ShardRef::new(generation, shard), order)
         })? {

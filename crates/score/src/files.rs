@@ -113,7 +113,11 @@ pub fn score_files(
     }
     let warnings = [
         SkewWarnings::default().new_in(&skew),
-        baseline_warnings(&baselines, "the validation data", false),
+        baseline_warnings(
+            &baselines,
+            "the validation data",
+            "check that the data is like the training data",
+        ),
     ];
     warnings.iter().flatten().for_each(|line| watcher.tell(line));
     Ok(Outcome {

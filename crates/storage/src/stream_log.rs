@@ -9,6 +9,7 @@ use crate::published::{read_versioned, write_versioned};
 use crate::store::{FolderChange, Location};
 
 const START: &str = "start.json";
+const FIRST_OFFSETS: &str = "first-offsets.json";
 /// Each has up to about 20 KB.
 const KEPT_PAGES: u64 = 1024;
 
@@ -19,6 +20,11 @@ pub struct StreamStart {
     pub schema: Schema,
     /// What `--start-from` came to.
     pub offsets: Offsets,
+}
+
+#[derive(Serialize, Deserialize)]
+struct FirstOffsets {
+    offsets: Offsets,
 }
 
 /// The record of one job's stream.
@@ -51,6 +57,17 @@ impl StreamLog {
         write_versioned(&self.0.join(START), start)
     }
 
+    /// Where an earlier master found the stream's end, if it stored that and then waited for the schema.
+    pub fn first_offsets(&self) -> Result<Option<Offsets>> {
+        Ok(read_versioned(&self.0.join(FIRST_OFFSETS))?.map(|FirstOffsets { offsets }| offsets))
+    }
+
+    /// Stores that.
+    pub fn write_first_offsets(&self, offsets: Offsets) -> Result<()> {
+        self.0.change_folder(FolderChange::Make)?;
+        write_versioned(&self.0.join(FIRST_OFFSETS), FirstOffsets { offsets })
+    }
+
     /// Adds a page.
     pub fn write_page(&self, id: PageId, page: &Page) -> Result<()> {
         write_versioned(&self.0.join(page_name(id)), page)
@@ -79,7 +96,8 @@ impl StreamLog {
 
     /// Removes all that a job has put in it.
     pub(crate) fn clear(&self) -> Result<()> {
-        let is_ours = |name: &String| parse_name(name).is_some() || name == START;
+        let is_ours =
+            |name: &String| parse_name(name).is_some() || [START, FIRST_OFFSETS].contains(&&**name);
         self.0.remove_all(self.0.names()?.into_iter().filter(is_ours))
     }
 }

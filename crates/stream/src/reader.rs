@@ -11,7 +11,7 @@ use gradhive_data::stream::StreamRecords;
 use gradhive_model::Schema;
 
 use crate::held::HeldSegments;
-use crate::source::{Again, Reading, Source, Standing, deleted};
+use crate::source::{Reread, SegmentBuilder, Source, SourceStatus, deleted};
 
 const POLL: Duration = Duration::from_millis(10);
 /// With nothing to give, it answers after this long, so that the job's status stays fresh.
@@ -27,8 +27,10 @@ pub struct SegmentReader {
     plan: Plan,
     offsets: Offsets,
     held: Arc<HeldSegments>,
-    /// How long after a segment's first record it ends: if it has a whole step's, and at the latest.
-    waits: (Duration, Duration),
+    /// A segment ends this long after its first record came, if it has enough for a step.
+    usual_wait: Duration,
+    /// It ends after this long with however few it has.
+    longest_wait: Duration,
     skips_deleted: bool,
     /// The segments to replay, by their first steps.
     history: Option<BTreeMap<u64, Segment>>,
@@ -56,7 +58,8 @@ impl SegmentReader {
             plan,
             offsets: Offsets::new(),
             held: HeldSegments::new(plan, settings).into(),
-            waits: ((interval / 10).min(second), (interval / 2).min(5 * second)),
+            usual_wait: (interval / 10).min(second),
+            longest_wait: (interval / 2).min(5 * second),
             skips_deleted: settings.skip_deleted_records && history.is_none(),
             history: history.map(by_step),
             warned: HashSet::new(),
@@ -90,9 +93,10 @@ impl SegmentReader {
 
     fn take(&mut self, first_step: u64, most_records: u64) -> Result<Arrival> {
         // After an error the job ends, or else seeks again.
-        let mut reading = Reading::new(self.schema.clone(), std::mem::take(&mut self.offsets));
-        self.gather(&mut reading, most_records)?;
-        let Reading { offsets, parts, forgotten, mut notes, .. } = reading;
+        let mut builder =
+            SegmentBuilder::new(self.schema.clone(), std::mem::take(&mut self.offsets));
+        self.gather(&mut builder, most_records)?;
+        let SegmentBuilder { offsets, parts, forgotten, mut notes, .. } = builder;
         self.offsets = offsets;
         let (mut records, mut ranges) = (StreamRecords::new(&self.schema), Vec::new());
         for (range, own) in parts {
@@ -107,27 +111,27 @@ impl SegmentReader {
         if sound > 0 {
             self.held.add(segment.clone(), records);
         }
-        let Standing { lag, is_caught_up, outage } = self.source.standing(&self.offsets);
+        let SourceStatus { lag, is_caught_up, outage } = self.source.status(&self.offsets);
         let segment =
             Some(segment).filter(|own| !(own.ranges.is_empty() && own.forgotten.is_empty()));
         Ok(Arrival { segment, bad_records, lag, is_caught_up, outage, notes })
     }
 
     /// Reads until the segment is full, or has waited long enough for more.
-    fn gather(&mut self, reading: &mut Reading, most_records: u64) -> Result<()> {
+    fn gather(&mut self, builder: &mut SegmentBuilder, most_records: u64) -> Result<()> {
         let (began, mut first_came, mut before) = (Instant::now(), None, 0);
         loop {
-            self.source.read_next(reading, (most_records - before).min(RECORDS_AT_A_TIME))?;
-            let (records, bytes) = reading.size();
+            self.source.read_next(builder, (most_records - before).min(RECORDS_AT_A_TIME))?;
+            let (records, bytes) = builder.size();
             if records >= most_records || bytes >= MOST_BYTES {
                 return Ok(());
             }
             let (since, limit) = match records {
                 0 => (began, MOMENT),
                 _ if records < self.plan.step_records() => {
-                    (*first_came.get_or_insert_with(Instant::now), self.waits.1)
+                    (*first_came.get_or_insert_with(Instant::now), self.longest_wait)
                 }
-                _ => (*first_came.get_or_insert_with(Instant::now), self.waits.0),
+                _ => (*first_came.get_or_insert_with(Instant::now), self.usual_wait),
             };
             if since.elapsed() >= limit {
                 return Ok(());
@@ -143,13 +147,13 @@ impl SegmentReader {
         if !self.held.renew(&segment) {
             let mut records = StreamRecords::new(&self.schema);
             match self.read_again(&segment, &mut records)? {
-                Again::Read => {}
-                Again::Later(why) => {
+                Reread::Read => {}
+                Reread::Later(why) => {
                     std::thread::sleep(MOMENT);
                     return Ok(Arrival { outage: Some(why), ..Arrival::default() });
                 }
                 // Without all of them, nothing says which of the others have been trained on already.
-                Again::Gone(why) if self.skips_deleted => {
+                Reread::Gone(why) if self.skips_deleted => {
                     let steps = &segment.steps;
                     notes.push(format!(
                         "warning: {why}; skipping what is left of the {} of steps {} to {}",
@@ -159,27 +163,27 @@ impl SegmentReader {
                     ));
                     records = StreamRecords::new(&self.schema);
                 }
-                Again::Gone(why) if self.history.is_some() => {
+                Reread::Gone(why) if self.history.is_some() => {
                     return Err(Error::input(format!("{why}, so the job can't be replayed")));
                 }
-                Again::Gone(why) => return Err(deleted(&why)),
+                Reread::Gone(why) => return Err(deleted(&why)),
             }
             self.held.add(segment.clone(), records);
         }
         Ok(Arrival { segment: Some(segment), notes, ..Arrival::default() })
     }
 
-    fn read_again(&mut self, segment: &Segment, records: &mut StreamRecords) -> Result<Again> {
+    fn read_again(&mut self, segment: &Segment, records: &mut StreamRecords) -> Result<Reread> {
         for range in segment.ranges.iter().filter(|range| range.start < range.end) {
             match self.source.read_again(range, records, &self.schema)? {
-                Again::Read => {}
+                Reread::Read => {}
                 other => return Ok(other),
             }
         }
         if records.records() as u64 == segment.records {
-            return Ok(Again::Read);
+            return Ok(Reread::Read);
         }
-        Ok(Again::Gone(format!(
+        Ok(Reread::Gone(format!(
             "{} had {}, and now has {}, as after compaction",
             segment.describe(),
             count(segment.records, "sound record"),

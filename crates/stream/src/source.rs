@@ -19,8 +19,8 @@ pub trait Source: Send {
     /// About the first `most` records from `offsets`, or those that have come so far.
     fn sample(&mut self, offsets: &Offsets, most: u64) -> Result<Sampled>;
 
-    /// Adds up to `most` of the records that have come since the offsets of `reading`.
-    fn read_next(&mut self, reading: &mut Reading, most: u64) -> Result<()>;
+    /// Adds up to `most` of the records that have come since the offsets of `builder`.
+    fn read_next(&mut self, builder: &mut SegmentBuilder, most: u64) -> Result<()>;
 
     /// Adds the records of `range`, which were read once before, to `out`.
     fn read_again(
@@ -28,10 +28,10 @@ pub trait Source: Send {
         range: &OffsetRange,
         out: &mut StreamRecords,
         schema: &Arc<Schema>,
-    ) -> Result<Again>;
+    ) -> Result<Reread>;
 
     /// How much there is after `offsets`.
-    fn standing(&mut self, offsets: &Offsets) -> Standing;
+    fn status(&mut self, offsets: &Offsets) -> SourceStatus;
 
     /// What tells others how far the job is, if the source has such a thing.
     fn committer(&self) -> Option<Arc<dyn Committer>> {
@@ -50,7 +50,7 @@ pub trait Committer: Send + Sync {
 
 /// What came of reading a range again.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Again {
+pub enum Reread {
     Read,
     /// The source can't be reached, for this reason.
     Later(String),
@@ -66,14 +66,14 @@ pub struct Sampled {
 }
 
 #[derive(Debug, Default)]
-pub struct Standing {
+pub struct SourceStatus {
     pub lag: Option<Lag>,
     pub is_caught_up: bool,
     pub outage: Option<String>,
 }
 
 /// A segment as it is being read.
-pub struct Reading {
+pub struct SegmentBuilder {
     pub schema: Arc<Schema>,
     /// After all that has been read so far.
     pub offsets: Offsets,
@@ -82,7 +82,7 @@ pub struct Reading {
     pub notes: Vec<String>,
 }
 
-impl Reading {
+impl SegmentBuilder {
     pub fn new(schema: Arc<Schema>, offsets: Offsets) -> Self {
         Self { schema, offsets, parts: Vec::new(), forgotten: Vec::new(), notes: Vec::new() }
     }

@@ -336,3 +336,18 @@ class Prices(nn.Module):
     @staticmethod
     def errors(outputs, batch):
         return (outputs["prediction"][:, 0] - batch.labels).abs()
+
+
+class Tally(nn.Module):
+    """Each gradient moves a record's row in `visits` by exactly 1. The rest learns as usual."""
+
+    def __init__(self, setup):
+        super().__init__()
+        counter = "rmsprop(lr=1,alpha=0,eps=1e-20)"
+        setup.table("visits", 1, ["id"], initializer="zeros", optimizer=counter)
+        setup.table("embedding", 4, ["user", "item"])
+        self.head = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+    def forward(self, batch, cx):
+        visits = cx.table("visits").flatten(1)
+        return self.head(cx.table("embedding").flatten(1)) + visits - visits.detach()

@@ -17,6 +17,7 @@ fn each_help_fits_a_screen_and_the_topics_hold_every_flag() {
         "dashboard",
         "logs",
         "scale",
+        "publish",
         "stop",
         "run",
         "join",

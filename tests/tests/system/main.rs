@@ -37,6 +37,7 @@ mod same_bits;
 mod server;
 mod slots;
 mod stored;
+mod streams;
 mod tls;
 mod warm_start;
 mod zoo;

@@ -161,7 +161,7 @@ impl Checkpoints {
         complete: &[CheckpointId],
         keeps_timer: bool,
     ) {
-        self.publish(job, complete);
+        self.show_progress(job, complete);
         if !keeps_timer {
             self.due_at = job.clock.real + interval(&job.config.settings, self.took);
         }
@@ -247,7 +247,7 @@ impl Checkpoints {
                     let (kept, before) =
                         (job.outbox.answer(pruning)?, job.progress.checkpoint_version);
                     job.journal.unfinished = None;
-                    self.publish(job, &kept);
+                    self.show_progress(job, &kept);
                     if job.progress.checkpoint_version > before {
                         // A new checkpoint resets the relaunch counts. A worker that is no member keeps
                         // its count, or one that can never join would be relaunched for ever.
@@ -290,7 +290,7 @@ impl Checkpoints {
         State::MakingFolder(UnfinishedCheckpoint { id, parent, applied, decisions }, making, pause)
     }
 
-    fn publish(&mut self, job: &mut Job, complete: &[CheckpointId]) {
+    fn show_progress(&mut self, job: &mut Job, complete: &[CheckpointId]) {
         let listed = &complete[complete.len().saturating_sub(LISTED)..];
         self.complete = listed.to_vec();
         job.progress.checkpoints = listed.iter().map(|id| id.version).collect();

@@ -95,7 +95,7 @@ fn after_checkpoint(job: &mut Job, run: &mut Run) -> Option<Drained> {
     let saved = run.checkpoints.latest().filter(|_| run.is_live && failed_tries == 0).cloned();
     if let Some(applied) = &saved {
         run.meter.observe(applied.clone(), job.clock.real);
-        run.publish(job);
+        run.show_progress(job);
     }
     match (job.stop.clone(), failed_tries) {
         (None, 0) => None,

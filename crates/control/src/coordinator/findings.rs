@@ -59,7 +59,16 @@ pub(super) fn report_scores(job: &mut Job, data: &DataInfo, evaluation: Evaluati
         Some(_) => "the validation data",
         None => "the last training records",
     };
-    for line in baseline_warnings(&baselines, scored, data.training.is_some()) {
+    let remedy = match data.training {
+        _ if job.config.settings.is_stream() => {
+            "check the features and the label, or let it see more records, or try another --learning-rate"
+        }
+        Some(_) => {
+            "check the features and the label, or try more or fewer --num-epochs, or another --learning-rate"
+        }
+        None => "check that the data is like the training data",
+    };
+    for line in baseline_warnings(&baselines, scored, remedy) {
         job.outbox.tell(line);
     }
     let summary = &mut job.summary;

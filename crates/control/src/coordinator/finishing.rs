@@ -101,7 +101,8 @@ impl Finishing {
             State::AwaitingCheckpoint => {
                 job.set_activity(Activity::Exporting);
                 if run.stream.as_ref().is_some_and(|stream| !stream.has_published_all()) {
-                    // What it publishes may need a checkpoint to build on.
+                    // What it publishes may need a checkpoint to build on, which a move would put off.
+                    run.mover.interrupt();
                     run.checkpoint_if_due(job);
                     return Err(Halt::Waiting);
                 }

@@ -193,7 +193,7 @@ impl Recovering {
                 let placement = run.placement().clone();
                 run.checkpoints.resume(job, &placement, &checkpoints, keeps_timer);
                 run.meter.restart(position.least.clone(), job.clock.real);
-                run.publish(job);
+                run.show_progress(job);
                 (run.is_live, run.was_live) = (true, true);
                 report(job, run, found)?;
                 run.stream.as_mut().map_or(Ok(()), |stream| stream.resume(job, position))?;

@@ -71,7 +71,12 @@ impl Reloading {
                     return Ok(Some(self.try_latest(job, run, earlier)));
                 };
                 run.checkpoints.note_loaded(Some((contents.applied, contents.decisions.clone())));
-                job.journal.decisions = contents.decisions;
+                let before = std::mem::replace(&mut job.journal.decisions, contents.decisions);
+                if let Some((state, before)) =
+                    job.journal.decisions.stream.as_mut().zip(before.stream)
+                {
+                    super::stream::requeue_files(state, &before);
+                }
                 job.journal.prior_steps = contents.prior_steps;
                 self.loaded_in = run.placement().generation;
                 return Ok(None);

@@ -192,11 +192,11 @@ impl Run {
         self.meter.observe(position.least.clone(), job.clock.real);
         self.blame.clear_applied(position);
         self.stream.iter_mut().for_each(|stream| stream.observe(position));
-        self.publish(job);
+        self.show_progress(job);
     }
 
     /// Shows the meter's figures as the job's progress.
-    pub(super) fn publish(&self, job: &mut Job) {
+    pub(super) fn show_progress(&self, job: &mut Job) {
         let (applied, elapsed_s) = (self.meter.latest(), job.elapsed().as_secs_f64());
         let progress = &mut job.progress;
         (progress.model_version, progress.records_trained) = (applied.version(), applied.records);

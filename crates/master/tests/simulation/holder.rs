@@ -11,7 +11,7 @@ use gradhive_core::{Placement, Role, ServerId, ShardRef};
 use gradhive_master::{holding, observation, snapshot_size};
 use gradhive_params::Contribution;
 use gradhive_ps::{
-    Accepted, CopyReceiver, PublishOrder, Round, SaveOrder, Server, Sources, Storage, send_copy,
+    Accepted, CopyReceiver, PublishRequest, Round, SaveOrder, Server, Sources, Storage, send_copy,
 };
 use gradhive_rpc::proto::exchange_request::{Confirmation, Header};
 use gradhive_rpc::proto::exchange_response::Outcome;
@@ -267,7 +267,7 @@ impl Holder {
             }
             Call::Saved { folder } => server.saving(at, &folder)?.outcome().map(Answer::Saved),
             Call::Publish { serial, tracks, file } => {
-                let writing = server.publish(at, PublishOrder { serial, tracks, file })?;
+                let writing = server.publish(at, PublishRequest { serial, tracks, file })?;
                 writing.map_or(Ok(None), |task| task.outcome()).map(Answer::Written)
             }
         }

@@ -45,14 +45,8 @@ impl SkewWarnings {
 pub fn baseline_warnings(
     baselines: &BTreeMap<String, Baseline>,
     scored: &str,
-    is_training: bool,
+    remedy: &str,
 ) -> Vec<String> {
-    let remedy = match is_training {
-        true => {
-            "check the features and the label, or try more or fewer --num-epochs, or another --learning-rate"
-        }
-        false => "check that the data is like the training data",
-    };
     let unbeaten = baselines.iter().filter(|(_, baseline)| !baseline.is_beaten);
     let warning = |(label, Baseline { metric, model, constant, .. }): (&String, &Baseline)| {
         format!(

@@ -25,7 +25,7 @@ use crate::allreduce::{Round, Slice};
 use crate::background::{BackgroundTask, Storage};
 use crate::filling::Filling;
 use crate::loaded::Loaded;
-use crate::publishing::PublishOrder;
+use crate::publishing::PublishRequest;
 use crate::refusal::require;
 use crate::shard::Shard;
 
@@ -267,7 +267,7 @@ impl Server {
     pub fn publish(
         &self,
         at: ShardRef,
-        order: PublishOrder,
+        order: PublishRequest,
     ) -> Result<Option<BackgroundTask<WrittenFile>>, Status> {
         self.within(at, |own| Ok(own.publishing.take_order((&own.shard, &self.storage), order)))
     }

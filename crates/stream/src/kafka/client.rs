@@ -16,16 +16,16 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Keeps the last thing that went wrong with a connection, since a call itself only says that it timed out.
 #[derive(Default)]
-pub(super) struct Complaints(Mutex<Option<Complaint>>);
+pub(super) struct LastError(Mutex<Option<ConnectionError>>);
 
 #[derive(Clone, Debug)]
-pub(super) struct Complaint {
+pub(super) struct ConnectionError {
     pub why: String,
     /// A broker was reached and said no, so waiting won't help.
     pub is_refusal: bool,
 }
 
-impl ClientContext for Complaints {
+impl ClientContext for LastError {
     // Whatever matters comes as an error too.
     fn log(&self, _: RDKafkaLogLevel, _: &str, message: &str) {
         tracing::debug!("librdkafka: {message}");
@@ -36,31 +36,36 @@ impl ClientContext for Complaints {
         let code = error.rdkafka_error_code();
         if !matches!(code, Some(AllBrokersDown | PartitionEOF)) {
             let is_refusal = matches!(code, Some(Authentication | SSL));
-            *self.0.lock() = Some(Complaint { why: printable(reason), is_refusal });
+            *self.0.lock() = Some(ConnectionError { why: printable(reason), is_refusal });
         }
     }
 }
 
-impl ConsumerContext for Complaints {}
+impl ConsumerContext for LastError {}
 
 pub(super) struct Client {
-    pub consumer: Arc<BaseConsumer<Complaints>>,
+    pub consumer: Arc<BaseConsumer<LastError>>,
     pub topic: String,
 }
 
 impl Client {
     pub(super) fn new(config: &ClientConfig, topic: &str) -> Result<Self> {
-        let consumer = config.create_with_context(Complaints::default()).map_err(|error| {
+        let consumer = config.create_with_context(LastError::default()).map_err(|error| {
             Error::input(format!("{}; check --kafka-config", printable(&error.to_string())))
         })?;
         Ok(Self { consumer: Arc::new(consumer), topic: topic.to_owned() })
     }
 
     /// Takes the errors that have come on the connection, and gives the last.
-    pub(super) fn take_complaint(&self) -> Option<Complaint> {
-        // A line of the log ends a poll with nothing, as an empty queue does.
+    pub(super) fn take_error(&self) -> Option<ConnectionError> {
+        // A line of the log ends a poll with nothing, as an empty queue does. So this can't tell when it has
+        // had them all, and polls for more than come between two calls.
         for _ in 0..64 {
-            let _ = self.consumer.poll(Duration::ZERO);
+            let polled = self.consumer.poll(Duration::ZERO);
+            assert!(
+                !matches!(polled, Some(Ok(_))),
+                "each partition's records have their own queue"
+            );
         }
         self.consumer.context().0.lock().take()
     }
@@ -94,6 +99,11 @@ impl Client {
     ) -> KafkaResult<BTreeMap<i32, u64>> {
         let asked = self.list(partitions.iter().map(|&own| (own, place)))?;
         numbers(&self.consumer.offsets_for_times(asked, TIMEOUT)?)
+    }
+
+    /// The offset after all that this client has been given of `partition`, records and markers alike.
+    pub(super) fn position(&self, partition: i32) -> Option<u64> {
+        numbers(&self.consumer.position().ok()?).ok()?.remove(&partition)
     }
 
     /// The group's offset in each of `partitions` that it has one for.

@@ -27,6 +27,9 @@ const DEFAULTS: [(&str, &str); 7] = [
     ("reconnect.backoff.max.ms", "1000"),
 ];
 
+/// A consumer's properties that have no dot in their names.
+const PLAIN_KEYS: [&str; 2] = ["debug", "log_level"];
+
 pub(super) fn client_config(url: TopicUrl, settings: &Settings) -> Result<ClientConfig> {
     let folder = settings.job_dir.as_deref().and_then(Path::file_name).unwrap_or_default();
     let mut config = ClientConfig::new();
@@ -50,8 +53,14 @@ fn add_properties(config: &mut ClientConfig, text: &str) -> Result<(), (usize, S
         if line.is_empty() || line.starts_with(['#', '!']) {
             continue;
         }
+        // In `sasl.password: abc==`, what comes before the first `=` must not be shown as a key.
+        let is_key =
+            |key: &str| key.trim().chars().all(|c| c.is_ascii_alphanumeric() || "._".contains(c));
+        let pair = line.split_once('=').filter(|(key, _)| {
+            key.contains('.') && is_key(key) || PLAIN_KEYS.contains(&key.trim())
+        });
         let (key, value) =
-            line.split_once('=').ok_or((number, "write it as KEY=VALUE".to_owned()))?;
+            pair.ok_or((number, "write it as KEY=VALUE, with a key of librdkafka's".to_owned()))?;
         let (key, value) = (key.trim().to_ascii_lowercase(), value.trim());
         if FIXED.iter().any(|&(own, fixed)| own == key && fixed != value) {
             let why = "since it trains on each record once; remove the line, and see --start-from";
@@ -89,6 +98,9 @@ mod tests {
             ("sasl.pasword=hunter2", "No such configuration property"),
             ("security.protocol=hunter2", "Invalid value"),
             ("hunter2", "KEY=VALUE"),
+            ("hunter2==", "KEY=VALUE"),
+            ("sasl.password: hunter2==", "KEY=VALUE"),
+            ("sasl.password hunter2==", "KEY=VALUE"),
             ("auto.offset.reset=hunter2", "--start-from"),
         ] {
             let (number, why) = add_properties(&mut config, &format!("\n{line}")).unwrap_err();

@@ -3,8 +3,9 @@
 //! The job joins no consumer group. It reads every partition itself, from the offsets in its own journal.
 
 mod client;
+mod committer;
 mod config;
-mod lookout;
+mod monitor;
 mod partitions;
 
 use std::collections::BTreeMap;
@@ -12,16 +13,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use client::{Client, TIMEOUT};
+use committer::GroupCommitter;
 use gradhive_core::settings::{Settings, StartFrom, TopicUrl};
 use gradhive_core::stream::{Lag, Offset, OffsetRange, Offsets};
 use gradhive_core::{Error, Result, printable, quoted};
 use gradhive_data::stream::{Sample, StreamRecords, ValueReader};
 use gradhive_model::Schema;
-use lookout::Lookout;
+use monitor::TopicMonitor;
 use partitions::{Partitions, Pause};
 use rdkafka::error::KafkaResult;
 
-use crate::source::{Again, Committer, Reading, Sampled, Source, Standing, Tell, deleted};
+use crate::source::{
+    Committer, Reread, Sampled, SegmentBuilder, Source, SourceStatus, Tell, deleted,
+};
 
 const POLL: Duration = Duration::from_millis(50);
 /// Of a sample's values.
@@ -34,12 +38,15 @@ pub(crate) struct Topic {
     settings: Settings,
     group: String,
     partitions: Partitions,
-    lookout: Arc<Lookout>,
+    monitor: Arc<TopicMonitor>,
     values: Option<ValueReader>,
     /// The partition that was read last.
     turn: i32,
     /// The values that have been sampled by their partitions and offsets.
     sampled: BTreeMap<(i32, u64), Vec<u8>>,
+    /// How far each partition has been sampled.
+    sampled_until: BTreeMap<i32, u64>,
+    committer: Arc<GroupCommitter>,
 }
 
 fn place(topic: &str, partition: i32, offset: u64) -> String {
@@ -53,11 +60,14 @@ fn next_of(offsets: &Offsets, partition: i32) -> u64 {
 impl Topic {
     pub(crate) fn new(url: TopicUrl, settings: &Settings) -> Result<Self> {
         let config = config::client_config(url, settings)?;
+        let client = Arc::new(Client::new(&config, url.topic)?);
         Ok(Self {
             url: url.to_string(),
             settings: settings.clone(),
             group: config.get("group.id").unwrap_or_default().to_owned(),
-            lookout: Lookout::start(Client::new(&config, url.topic)?),
+            monitor: TopicMonitor::start(client.clone()),
+            committer: GroupCommitter::start(client),
+            sampled_until: BTreeMap::new(),
             partitions: Partitions::new(config, url.topic)?,
             values: None,
             turn: -1,
@@ -67,7 +77,7 @@ impl Topic {
 
     /// The partitions that can be read just now.
     fn readable(&self) -> Vec<i32> {
-        let known = self.lookout.known.lock();
+        let known = self.monitor.known.lock();
         known.ends.keys().copied().filter(|_| known.trouble.is_none()).collect()
     }
 
@@ -135,7 +145,7 @@ impl Topic {
     }
 
     fn outage(&self) -> Option<String> {
-        let known = self.lookout.known.lock();
+        let known = self.monitor.known.lock();
         let is_stuck = known.seen_at.is_some_and(|at| at.elapsed() > 3 * TIMEOUT);
         let why = known.trouble.as_ref().map(|own| own.why.as_str());
         Some(format!(
@@ -151,7 +161,7 @@ impl Source for Topic {
         let (began, mut has_told) = (Instant::now(), false);
         loop {
             let (partitions, trouble) =
-                (self.readable(), self.lookout.known.lock().trouble.clone());
+                (self.readable(), self.monitor.known.lock().trouble.clone());
             let found = (!partitions.is_empty()).then(|| self.look_up_start(&partitions, tell));
             let why = match (found, &trouble) {
                 (Some(Ok(all)), _) => {
@@ -180,19 +190,24 @@ impl Source for Topic {
         let (mut after, partitions) = (offsets.clone(), self.readable());
         let mut bytes: usize = self.sampled.values().map(Vec::len).sum();
         for &partition in &partitions {
-            let last = self.sampled.range((partition, 0)..(partition + 1, 0)).next_back();
-            let mut next = last.map_or(next_of(offsets, partition), |(&(_, offset), _)| offset + 1);
+            let start = *self.sampled_until.entry(partition).or_insert(next_of(offsets, partition));
             // A topic's partitions may differ, so each gets its turn.
             let mut room = most.div_ceil(partitions.len() as u64);
             let pause =
-                self.partitions.read((partition, next), Duration::ZERO, |offset, value| {
+                self.partitions.read((partition, start), Duration::ZERO, |offset, value| {
                     self.sampled.insert((partition, offset), value.to_vec());
-                    (next, room, bytes) = (offset + 1, room - 1, bytes + value.len());
+                    (room, bytes) = (room - 1, bytes + value.len());
                     room > 0 && bytes < MOST_SAMPLE_BYTES
                 })?;
+            let mut next = self.partitions.next(partition).unwrap_or(start);
             if let Pause::OutOfRange { low, high } = pause {
-                return Err(deleted(&self.why_gone((partition, next), (low, high))));
+                if !self.settings.skip_deleted_records {
+                    return Err(deleted(&self.why_gone((partition, next), (low, high))));
+                }
+                // Training meets the same gap, and warns of it.
+                next = next.clamp(low, high);
             }
+            self.sampled_until.insert(partition, next);
             after.insert(partition.to_string(), Offset { next, file: None });
         }
         let first = self.sampled.keys().next().copied().unwrap_or_default();
@@ -200,22 +215,22 @@ impl Source for Topic {
         Ok(Sampled {
             sample: Sample::Values(self.sampled.values().cloned().collect(), first),
             records: self.sampled.len() as u64,
-            is_all: self.standing(&after).is_caught_up || bytes >= MOST_SAMPLE_BYTES,
+            is_all: self.status(&after).is_caught_up || bytes >= MOST_SAMPLE_BYTES,
         })
     }
 
-    fn read_next(&mut self, reading: &mut Reading, mut most: u64) -> Result<()> {
+    fn read_next(&mut self, builder: &mut SegmentBuilder, mut most: u64) -> Result<()> {
         self.sampled.clear();
         let mut partitions = self.readable();
         let (share, turn) = (most.div_ceil(partitions.len().max(1) as u64), self.turn);
         // Each gets an equal share, in turn, so that the steps of a backlog mix them all.
         partitions.sort_by_key(|&own| own <= turn);
         for partition in partitions {
-            let (name, mut records) = (partition.to_string(), StreamRecords::new(&reading.schema));
-            let (start, mut room) = (reading.next_of(&name), share.min(most));
+            let (name, mut records) = (partition.to_string(), StreamRecords::new(&builder.schema));
+            let (start, mut room) = (builder.next_of(&name), share.min(most));
             let (end, pause) = self.decode(
                 (partition, start, Duration::ZERO),
-                (&reading.schema, &mut records),
+                (&builder.schema, &mut records),
                 |_| {
                     (room, most) = (room - 1, most - 1);
                     room > 0
@@ -227,20 +242,27 @@ impl Source for Topic {
                 if !self.settings.skip_deleted_records {
                     return Err(deleted(&why));
                 }
-                reading.notes.push(format!(
+                builder.notes.push(format!(
                     "warning: {why}; going on from offset {}",
                     start.clamp(low, high)
                 ));
-                reading.jump(OffsetRange { end: start.clamp(low, high), ..range });
-            } else if end > start {
-                reading.add(range, records);
+                builder.jump(OffsetRange { end: start.clamp(low, high), ..range });
+            } else {
+                let next = self.partitions.next(partition).unwrap_or(end);
+                if end > start {
+                    builder.add(range.clone(), records);
+                }
+                // Retention may delete a marker, and an offset before it would then look like a loss.
+                if next > end {
+                    builder.jump(OffsetRange { end: next, ..range });
+                }
             }
             self.turn = partition;
             if most == 0 {
                 break;
             }
         }
-        reading.notes.extend(self.lookout.known.lock().commit_warning.take().map(|why| {
+        builder.notes.extend(self.committer.take_warning().map(|why| {
             format!(
                 "warning: can't commit offsets to the group {} ({why}), so lag monitors won't see the \
                  job; training goes on. Name another as group.id in --kafka-config",
@@ -255,12 +277,12 @@ impl Source for Topic {
         range: &OffsetRange,
         out: &mut StreamRecords,
         schema: &Arc<Schema>,
-    ) -> Result<Again> {
+    ) -> Result<Reread> {
         let partition = range.partition.parse().map_err(Error::failed)?;
         let (mut next, mut moved_at) = (range.start, Instant::now());
         while next < range.end {
             if let Some(why) = self.outage().filter(|_| moved_at.elapsed() > TIMEOUT) {
-                return Ok(Again::Later(why));
+                return Ok(Reread::Later(why));
             }
             let (end, pause) = self
                 .decode((partition, next, POLL), (schema, out), |offset| offset + 1 < range.end)?;
@@ -270,13 +292,13 @@ impl Source for Topic {
             }
             match pause {
                 Pause::OutOfRange { low, high } => {
-                    return Ok(Again::Gone(self.why_gone((partition, next), (low, high))));
+                    return Ok(Reread::Gone(self.why_gone((partition, next), (low, high))));
                 }
                 Pause::AtEnd => {
-                    return Ok(Again::Gone(self.why_gone((partition, range.end), (0, next))));
+                    return Ok(Reread::Gone(self.why_gone((partition, range.end), (0, next))));
                 }
                 Pause::Trouble(why) if moved_at.elapsed() > TIMEOUT => {
-                    return Ok(Again::Later(
+                    return Ok(Reread::Later(
                         self.outage().unwrap_or(format!("can't read {}: {why}", self.url)),
                     ));
                 }
@@ -286,25 +308,25 @@ impl Source for Topic {
         }
         // Its last record has gone, and one from beyond its end has come in its place.
         let gone = || {
-            Again::Gone(format!(
+            Reread::Gone(format!(
                 "{}, {}: the broker has removed some of the records",
                 self.url,
                 range.describe()
             ))
         };
-        Ok(if next == range.end { Again::Read } else { gone() })
+        Ok(if next == range.end { Reread::Read } else { gone() })
     }
 
-    fn standing(&mut self, offsets: &Offsets) -> Standing {
+    fn status(&mut self, offsets: &Offsets) -> SourceStatus {
         // The connection's errors must be taken, or they would pile up.
-        self.partitions.client().take_complaint();
-        let (mut outage, known) = (self.outage(), self.lookout.known.lock());
+        self.partitions.client().take_error();
+        let (mut outage, known) = (self.outage(), self.monitor.known.lock());
         let (mut unread, mut is_caught_up) =
             (0, known.seen_at.is_some_and(|at| at.elapsed() < FRESH));
         for (&partition, &end) in &known.ends {
             let next = next_of(offsets, partition);
             match self.partitions.state(partition, next) {
-                // A transaction's marker takes an offset, and is no record.
+                // What is left is an open transaction's.
                 Some(Pause::AtEnd) => continue,
                 Some(Pause::Trouble(why)) if next < end => {
                     outage.get_or_insert_with(|| {
@@ -317,10 +339,10 @@ impl Source for Topic {
             is_caught_up &= next >= end;
         }
         let lag = known.seen_at.map(|_| Lag::Records(unread));
-        Standing { lag, is_caught_up: is_caught_up && outage.is_none(), outage }
+        SourceStatus { lag, is_caught_up: is_caught_up && outage.is_none(), outage }
     }
 
     fn committer(&self) -> Option<Arc<dyn Committer>> {
-        Some(self.lookout.clone())
+        Some(self.committer.clone())
     }
 }

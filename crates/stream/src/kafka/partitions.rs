@@ -9,7 +9,7 @@ use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, Message, Offset};
 
-use super::client::{Client, Complaints, TIMEOUT};
+use super::client::{Client, LastError, TIMEOUT};
 
 /// Why a partition gave no more records.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub(super) enum Pause {
 }
 
 struct Cursor {
-    queue: PartitionQueue<Complaints>,
+    queue: PartitionQueue<LastError>,
     next: u64,
     state: Pause,
     /// Whether the partition is known to have had `next`, or to end there.
@@ -55,6 +55,12 @@ impl Partitions {
         self.cursors.get(&partition).filter(|own| own.next == offset).map(|own| &own.state)
     }
 
+    /// The offset that `partition` is read from next. It may be more than one past its last record, since
+    /// the marker that ends a transaction takes an offset too.
+    pub(super) fn next(&self, partition: i32) -> Option<u64> {
+        self.cursors.get(&partition).map(|own| own.next)
+    }
+
     /// Gives `take` the offset and the value of each record from `offset` on, for as long as it returns
     /// true. It waits up to `wait` for the first.
     pub(super) fn read(
@@ -68,8 +74,9 @@ impl Partitions {
             (&self.client, self.cursors.get_mut(&partition).expect("it was sought"));
         // Not every broker refuses an offset that it lacks, so this asks.
         if !cursor.is_in_range {
-            cursor.state = match client.consumer.fetch_watermarks(&client.topic, partition, TIMEOUT)
-            {
+            let ask = || client.consumer.fetch_watermarks(&client.topic, partition, TIMEOUT);
+            // This client may have yet to hear of a partition that is new.
+            cursor.state = match ask().or_else(|_| client.partitions().and_then(|_| ask())) {
                 Ok((low, high)) if (low..=high).contains(&(offset as i64)) => Pause::ForNow,
                 Ok((low, high)) => {
                     Pause::OutOfRange { low: low.max(0) as u64, high: high.max(0) as u64 }
@@ -91,7 +98,10 @@ impl Partitions {
                         break;
                     }
                 }
-                Err((KafkaError::PartitionEOF(_), _)) => cursor.state = Pause::AtEnd,
+                Err((KafkaError::PartitionEOF(_), _)) => {
+                    cursor.state = Pause::AtEnd;
+                    cursor.next = cursor.next.max(client.position(partition).unwrap_or(0));
+                }
                 Err((_, Some(AutoOffsetReset | OffsetOutOfRange | LogTruncation))) => {
                     (cursor.state, cursor.is_in_range, cursor.is_stopped) =
                         (Pause::ForNow, false, true);

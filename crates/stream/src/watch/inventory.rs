@@ -16,6 +16,10 @@ const LOCAL_INTERVAL: Duration = Duration::from_millis(100);
 const REMOTE_INTERVAL: Duration = Duration::from_secs(1);
 /// A file may go while its folder is being listed, so only a longer trouble is an outage.
 const BRIEF_TROUBLE: Duration = Duration::from_secs(2);
+/// The journal and each checkpoint have an entry for every file that has been read and is still there.
+const MOST_FILES: usize = 100_000;
+/// Stands for the folder itself among the names of its files.
+const FOLDER: &str = "";
 
 pub(super) struct Inventory {
     /// All the files, as they were last listed.
@@ -24,19 +28,22 @@ pub(super) struct Inventory {
     pub newcomers: BTreeMap<String, Newcomer>,
     /// The files that it has read and that are no longer there, each with when it was missed.
     pub absent: BTreeMap<String, Instant>,
+    /// Those that `--start-from latest` passed over, and that have changed since. They are new after all.
+    pub rewritten: BTreeSet<String>,
     /// How files looked when they were last found to have their old contents, if that isn't as their marks say.
     touched: HashMap<String, Look>,
     /// The remote file that was checked last.
     checked: String,
     due_at: Instant,
-    /// Since when the folder can't be read, and why.
-    trouble: Option<(Instant, String)>,
+    /// Since when the folder or a file can't be read, and why.
+    troubles: BTreeMap<String, (Instant, String)>,
 }
 
 impl Inventory {
     pub(super) fn new() -> Self {
-        let (listed, newcomers, absent, touched, checked, trouble) = Default::default();
-        Self { listed, newcomers, absent, touched, checked, due_at: Instant::now(), trouble }
+        let (listed, newcomers, absent, touched, checked, troubles) = Default::default();
+        let (rewritten, due_at) = (BTreeSet::new(), Instant::now());
+        Self { listed, newcomers, absent, rewritten, touched, checked, due_at, troubles }
     }
 
     pub(super) fn list(settings: &Settings) -> Result<BTreeSet<String>> {
@@ -57,12 +64,20 @@ impl Inventory {
         let interval = if is_far { REMOTE_INTERVAL } else { LOCAL_INTERVAL };
         self.due_at = now + interval;
         match Self::list(settings) {
-            Ok(listed) => (self.listed, self.trouble) = (listed, None),
+            Ok(listed) => self.listed = listed,
             Err(error) => {
-                self.note_trouble(&error);
+                self.note_trouble(FOLDER, error.message);
                 return Ok(false);
             }
         }
+        if self.listed.len() > MOST_FILES {
+            return Err(Error::input(format!(
+                "--training-data has {} files, and --watch keeps track of {MOST_FILES} at most; move away \
+                 those that have been trained on, or write fewer and larger files, and run the job again",
+                self.listed.len()
+            )));
+        }
+        self.troubles.retain(|name, _| self.listed.contains(name));
         let Self { listed, newcomers, absent, touched, .. } = self;
         newcomers.retain(|name, _| listed.contains(name) && !offsets.contains_key(name));
         for name in listed.iter().filter(|name| !offsets.contains_key(*name)) {
@@ -73,7 +88,7 @@ impl Inventory {
             }
         }
         absent.retain(|name, _| !listed.contains(name) && offsets.contains_key(name));
-        touched.retain(|name, _| listed.contains(name));
+        touched.retain(|name, _| offsets.contains_key(name));
         for name in offsets.keys().filter(|name| !listed.contains(*name)) {
             absent.entry(name.clone()).or_insert(now);
         }
@@ -91,7 +106,11 @@ impl Inventory {
         let next = remote.iter().find(|(name, _)| **name > self.checked).or(remote.first());
         self.checked = next.map(|(name, _)| (*name).clone()).unwrap_or_default();
         for (name, offset) in local.iter().chain(next) {
-            offset.file.as_ref().map_or(Ok(None), |mark| self.verify(name, mark).map(Some))?;
+            match offset.file.as_ref().map(|mark| self.verify(name, mark)) {
+                Some(Err(_)) if offset.next == 0 => _ = self.rewritten.insert((*name).clone()),
+                Some(Err(error)) => return Err(error),
+                _ => {}
+            }
         }
         Ok(())
     }
@@ -119,19 +138,43 @@ impl Inventory {
         Ok(true)
     }
 
-    pub(super) fn note_trouble(&mut self, error: &Error) {
-        let since = self.trouble.take().map_or(Instant::now(), |(since, _)| since);
-        self.trouble = Some((since, error.message.clone()));
+    /// The file that has gone and that `mark` is of, if there is one.
+    pub(super) fn old_name(&self, mark: &FileMark, offsets: &Offsets) -> Option<String> {
+        // The time tells it from a new file with the same contents.
+        let is_same = |name: &&String| {
+            offsets.get(*name).and_then(|own| own.file.as_ref()).is_some_and(|old| {
+                let modified = self.touched.get(*name).map_or(old.modified, |look| look.1);
+                (old.bytes, &old.xxh3, modified) == (mark.bytes, &mark.xxh3, mark.modified)
+            })
+        };
+        self.absent.keys().find(is_same).cloned()
+    }
+
+    /// A warning, if the folder has half of the files that it may have.
+    pub(super) fn crowding(&self) -> Option<String> {
+        (self.listed.len() > MOST_FILES / 2).then(|| {
+            format!(
+                "warning: --training-data has over {} files, and the job fails at {MOST_FILES}; move away \
+                 those that have been trained on",
+                MOST_FILES / 2
+            )
+        })
+    }
+
+    pub(super) fn note_trouble(&mut self, name: &str, why: String) {
+        self.troubles.entry(name.to_owned()).or_insert((Instant::now(), String::new())).1 = why;
+    }
+
+    pub(super) fn end_trouble(&mut self, name: &str) {
+        self.troubles.remove(name);
     }
 
     pub(super) fn has_trouble(&self) -> bool {
-        self.trouble.is_some()
+        !self.troubles.is_empty()
     }
 
     pub(super) fn outage(&self) -> Option<String> {
-        self.trouble
-            .clone()
-            .filter(|(since, _)| since.elapsed() >= BRIEF_TROUBLE)
-            .map(|(_, why)| why)
+        let lasting = self.troubles.values().find(|(since, _)| since.elapsed() >= BRIEF_TROUBLE);
+        lasting.map(|(_, why)| why.clone())
     }
 }

@@ -3,6 +3,7 @@
 mod inventory;
 mod readiness;
 
+use std::ops::Bound;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use gradhive_model::Schema;
 use inventory::Inventory;
 use readiness::{Readiness, look_at};
 
-use crate::source::{Again, Reading, Sampled, Source, Standing, Tell, deleted};
+use crate::source::{Reread, Sampled, SegmentBuilder, Source, SourceStatus, Tell, deleted};
 
 /// A file that has been gone for this long leaves the journal. One that is back sooner, as after a
 /// volume was mounted again, isn't trained on twice.
@@ -28,6 +29,8 @@ pub(crate) struct Folder {
     open: Option<(String, FileMark, FileCursor)>,
     /// Whether a file may be ready. Otherwise none is looked at before the next listing.
     may_have_more: bool,
+    /// Of too many files.
+    has_warned: bool,
 }
 
 impl Folder {
@@ -37,6 +40,7 @@ impl Folder {
             inventory: Inventory::new(),
             open: None,
             may_have_more: true,
+            has_warned: false,
         }
     }
 
@@ -60,15 +64,18 @@ impl Folder {
         let needs_check =
             is_new || read.is_err() || !gradhive_core::paths::is_remote(Path::new(name));
         if needs_check && !self.inventory.verify(name, mark)? {
+            let why = read.err().map_or(format!("can't read {name}"), |error| error.message);
+            self.inventory.note_trouble(name, why);
             return Ok(None);
         }
         let cursor = match read {
             Err(error) if error.kind == ErrorKind::Failed => {
-                self.inventory.note_trouble(&error);
+                self.inventory.note_trouble(name, error.message);
                 return Ok(None);
             }
             read => read?,
         };
+        self.inventory.end_trouble(name);
         let file = Some(FileMark { is_finished: cursor.is_at_end, ..mark.clone() });
         let range = OffsetRange { partition: name.to_owned(), start, end: cursor.rows, file };
         self.open = (!cursor.is_at_end).then(|| (name.to_owned(), mark.clone(), cursor));
@@ -76,57 +83,80 @@ impl Folder {
     }
 
     /// Carries a file's offset over to its new name, if it has only been renamed. Says whether it has.
-    fn follow_rename(&mut self, (name, mark): (&str, &FileMark), reading: &mut Reading) -> bool {
-        let is_same = |old: &&String| {
-            let known = reading.offsets.get(*old).and_then(|own| own.file.as_ref());
-            known.is_some_and(|own| FileMark { is_finished: false, ..own.clone() } == *mark)
-        };
-        let Some(old) = self.inventory.absent.keys().find(is_same).cloned() else { return false };
-        let Offset { next, file } = reading.offsets[&old].clone();
+    fn follow_rename(
+        &mut self,
+        (name, mark): (&str, &FileMark),
+        builder: &mut SegmentBuilder,
+    ) -> bool {
+        let Some(old) = self.inventory.old_name(mark, &builder.offsets) else { return false };
+        let Offset { next, file } = builder.offsets[&old].clone();
         let finished = file.clone().map(|own| FileMark { is_finished: true, ..own });
         self.inventory.absent.remove(&old);
-        reading.jump(OffsetRange { partition: old, start: next, end: next, file: finished });
-        reading.jump(OffsetRange { partition: name.to_owned(), start: next, end: next, file });
+        builder.jump(OffsetRange { partition: old, start: next, end: next, file: finished });
+        builder.jump(OffsetRange { partition: name.to_owned(), start: next, end: next, file });
         true
     }
 
     /// The first new file that is ready, with its mark.
-    fn next_newcomer(&mut self, reading: &mut Reading) -> Option<(String, FileMark)> {
-        let mut after = String::new();
-        loop {
-            let mut rest = self.inventory.newcomers.range_mut(after..);
-            let (name, _) = rest
-                .by_ref()
-                .map(|(name, own)| (name, own.readiness(Path::new(name), &self.settings)))
-                .find(|(_, readiness)| matches!(readiness, Ok(Readiness::Ready(_))))?;
-            after = name.clone();
-            let mark = file_mark(Path::new(&after)).ok()?;
-            if !self.follow_rename((&after, &mark), reading) {
-                return Some((after, mark));
+    fn next_newcomer(
+        &mut self,
+        builder: &mut SegmentBuilder,
+    ) -> Result<Option<(String, FileMark)>> {
+        let mut after = Bound::Unbounded;
+        while let Some((name, newcomer)) =
+            self.inventory.newcomers.range_mut((after, Bound::Unbounded)).next()
+        {
+            let name = name.clone();
+            after = Bound::Excluded(name.clone());
+            let path = Path::new(&name);
+            match newcomer.readiness(path, &self.settings) {
+                Ok(Readiness::Ready(_)) => {}
+                Ok(_) => {
+                    self.inventory.end_trouble(&name);
+                    continue;
+                }
+                Err(error) => {
+                    self.inventory.note_trouble(&name, format!("can't read {name}: {error}"));
+                    continue;
+                }
             }
-            self.inventory.newcomers.remove(&after);
+            match file_mark(path) {
+                Ok(mark) if self.follow_rename((&name, &mark), builder) => {
+                    self.inventory.newcomers.remove(&name);
+                    self.inventory.end_trouble(&name);
+                }
+                Ok(mark) => return Ok(Some((name, mark))),
+                // It has only just gone, or its store is away.
+                Err(error) if error.kind == ErrorKind::Failed || look_at(path).is_err() => {
+                    self.inventory.note_trouble(&name, error.message);
+                }
+                Err(error) => return Err(error),
+            }
         }
+        Ok(None)
     }
 
-    /// Deals with the files that have gone.
-    fn miss(&mut self, reading: &mut Reading) -> Result<()> {
+    fn handle_missing_files(&mut self, builder: &mut SegmentBuilder) -> Result<()> {
         for (name, since) in &self.inventory.absent {
-            let Some(Offset { next, file: Some(mark) }) = reading.offsets.get(name).cloned() else {
+            let Some(Offset { next, file: Some(mark) }) = builder.offsets.get(name).cloned() else {
                 continue;
             };
-            if mark.is_finished && since.elapsed() >= FORGOTTEN_AFTER {
-                reading.forget(name.clone());
+            // A volume that isn't mounted looks like an empty folder, however long that lasts.
+            let is_forgotten =
+                since.elapsed() >= FORGOTTEN_AFTER && !self.inventory.listed.is_empty();
+            if mark.is_finished && is_forgotten {
+                builder.forget(name.clone());
             } else if !mark.is_finished
-                && self.inventory.newcomers.values().all(|own| own.is_empty())
+                && self.inventory.newcomers.values().all(|own| own.bytes() != mark.bytes)
             {
                 // No new file is left that could be this one under another name.
-                let why = format!("{name} is gone, with its rows after row {next}");
+                let why = format!("{name} is gone, with its rows from row {} on", next + 1);
                 if !self.settings.skip_deleted_records {
                     return Err(deleted(&why));
                 }
-                reading.notes.push(format!("warning: {why}"));
+                builder.notes.push(format!("warning: {why}"));
                 let file = Some(FileMark { is_finished: true, ..mark });
-                reading.jump(OffsetRange { partition: name.clone(), start: next, end: next, file });
+                builder.jump(OffsetRange { partition: name.clone(), start: next, end: next, file });
             }
         }
         Ok(())
@@ -134,7 +164,12 @@ impl Folder {
 
     /// The file that has been read in part, and is still there.
     fn unfinished(&self, offsets: &Offsets) -> Option<(String, FileMark)> {
-        let marks = offsets.iter().filter_map(|(name, own)| Some((name, own.file.as_ref()?)));
+        // It is nearly always the open one, and there may be very many others.
+        let open = self.open.as_ref().and_then(|(name, ..)| offsets.get_key_value(name));
+        let marks = open
+            .into_iter()
+            .chain(offsets)
+            .filter_map(|(name, own)| Some((name, own.file.as_ref()?)));
         let mut begun =
             marks.filter(|(name, mark)| !mark.is_finished && self.inventory.listed.contains(*name));
         begun.next().map(|(name, mark)| (name.clone(), mark.clone()))
@@ -174,25 +209,34 @@ impl Source for Folder {
         Ok(Sampled { sample: Sample::Files(paths), records, is_all })
     }
 
-    fn read_next(&mut self, reading: &mut Reading, most: u64) -> Result<()> {
-        if self.inventory.refresh(&self.settings, &reading.offsets)? {
-            self.miss(reading)?;
+    fn read_next(&mut self, builder: &mut SegmentBuilder, most: u64) -> Result<()> {
+        if self.inventory.refresh(&self.settings, &builder.offsets)? {
+            self.handle_missing_files(builder)?;
+            std::mem::take(&mut self.inventory.rewritten)
+                .into_iter()
+                .for_each(|own| builder.forget(own));
+            if !self.has_warned
+                && let Some(warning) = self.inventory.crowding()
+            {
+                builder.notes.push(warning);
+                self.has_warned = true;
+            }
             self.may_have_more = true;
         }
         if !std::mem::take(&mut self.may_have_more) {
             return Ok(());
         }
-        let Some((name, mark)) =
-            self.unfinished(&reading.offsets).or_else(|| self.next_newcomer(reading))
-        else {
-            return Ok(());
+        let next = match self.unfinished(&builder.offsets) {
+            None => self.next_newcomer(builder)?,
+            begun => begun,
         };
+        let Some((name, mark)) = next else { return Ok(()) };
         let (rows, mut records) =
-            ((reading.next_of(&name), most), StreamRecords::new(&reading.schema));
+            ((builder.next_of(&name), most), StreamRecords::new(&builder.schema));
         if let Some(range) =
-            self.read_rows((&name, &mark), rows, (&reading.schema, &mut records))?
+            self.read_rows((&name, &mark), rows, (&builder.schema, &mut records))?
         {
-            reading.add(range, records);
+            builder.add(range, records);
             self.inventory.newcomers.remove(&name);
             self.may_have_more = true;
         }
@@ -204,26 +248,26 @@ impl Source for Folder {
         range: &OffsetRange,
         out: &mut StreamRecords,
         schema: &Arc<Schema>,
-    ) -> Result<Again> {
+    ) -> Result<Reread> {
         let OffsetRange { partition: name, start, end, file } = range;
         let mark = file.as_ref().expect("a file's range has its mark");
         if self.read_rows((name, mark), (*start, end - start), (schema, out))?.is_some() {
-            return Ok(Again::Read);
+            return Ok(Reread::Read);
         }
         Ok(match look_at(Path::new(name)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-                Again::Gone(format!("{name} is gone, with its rows {} to {end}", start + 1))
+                Reread::Gone(format!("{name} is gone, with its rows {} to {end}", start + 1))
             }
-            Err(error) => Again::Later(format!("can't read {name}: {error}")),
-            Ok(_) => Again::Later(self.inventory.outage().unwrap_or(format!("can't read {name}"))),
+            Err(error) => Reread::Later(format!("can't read {name}: {error}")),
+            Ok(_) => Reread::Later(self.inventory.outage().unwrap_or(format!("can't read {name}"))),
         })
     }
 
-    fn standing(&mut self, offsets: &Offsets) -> Standing {
+    fn status(&mut self, offsets: &Offsets) -> SourceStatus {
         let is_begun = |own: &&Offset| own.file.as_ref().is_some_and(|mark| !mark.is_finished);
         let waiting = self.inventory.newcomers.values().filter(|own| !own.is_empty()).count();
         let files = (waiting + offsets.values().filter(is_begun).count()) as u64;
         let is_caught_up = files == 0 && !self.inventory.has_trouble();
-        Standing { lag: Some(Lag::Files(files)), is_caught_up, outage: self.inventory.outage() }
+        SourceStatus { lag: Some(Lag::Files(files)), is_caught_up, outage: self.inventory.outage() }
     }
 }

@@ -59,6 +59,10 @@ impl Newcomer {
         matches!(self.ending, Some((Ending::Empty, _)))
     }
 
+    pub(super) fn bytes(&self) -> u64 {
+        self.look.0
+    }
+
     /// Notes whether the file has changed.
     pub(super) fn look_again(&mut self, path: &Path) -> io::Result<()> {
         let look = look_at(path)?;

@@ -103,7 +103,15 @@ impl Intake {
         self.show_lag(job, steps.start);
         loop {
             if let Some((asking, is_new)) = &self.asking {
-                let (arrival, is_new) = (job.outbox.answer(asking)?, *is_new);
+                let (arrival, is_new) = (job.outbox.answer(asking), *is_new);
+                let arrival = match arrival {
+                    // What has been trained is saved first, since its records may not be there to read again.
+                    Err(Halt::Failed(error)) => {
+                        job.request_stop(error);
+                        return Err(Halt::Waiting);
+                    }
+                    arrival => arrival?,
+                };
                 self.asking = None;
                 self.receive(job, arrival, is_new.then_some((steps.start, generation)));
                 self.show_lag(job, steps.start);

@@ -10,11 +10,12 @@ mod intake;
 mod publisher;
 mod window;
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use gradhive_core::stream::StreamState;
+use gradhive_core::stream::{FileMark, Offset, StreamState};
 use gradhive_core::{Error, ErrorKind, Placement, Result, count, quoted};
 use gradhive_model::spec::{ModelSpec, stream_table_rows};
 use intake::Intake;
@@ -57,6 +58,24 @@ fn state(job: &mut Job) -> &mut StreamState {
 
 fn progress(job: &mut Job) -> &mut StreamProgress {
     job.progress.stream.get_or_insert_default()
+}
+
+/// Notes in a checkpoint's `state` the files that had been read `before` the job went back to it, as files
+/// that it has begun. Otherwise one that has been removed meanwhile would never be missed.
+pub(super) fn requeue_files(state: &mut StreamState, before: &StreamState) {
+    let identity = |mark: &FileMark| (mark.bytes, mark.modified, mark.xxh3.clone());
+    let known = state.offsets_at(u64::MAX);
+    // A file that was renamed is there under both names.
+    let mut seen =
+        HashSet::<_>::from_iter(known.values().filter_map(|own| own.file.as_ref()).map(identity));
+    for (name, offset) in before.offsets_at(u64::MAX) {
+        if let Some(mark) =
+            offset.file.filter(|own| !known.contains_key(&name) && seen.insert(identity(own)))
+        {
+            let file = Some(FileMark { is_finished: false, ..mark });
+            Arc::make_mut(&mut state.offsets).insert(name, Offset { next: 0, file });
+        }
+    }
 }
 
 impl Stream {

@@ -1,8 +1,8 @@
 //! Publishes what a stream has learnt, for `gradhive serve --follow`.
 //!
 //! The first time that the job is at rest in a generation, the holders begin to count their changes, and a
-//! checkpoint is taken. From then on they write a change set at rest whenever one is due. Only what the
-//! guard has seen is published, so a checkpoint that was taken during a segment waits for the next change set.
+//! checkpoint is taken. From then on they write a change set at rest whenever one is due. The guard has its
+//! say only between segments, so a checkpoint that was taken during one waits for the next change set.
 
 use std::time::{Duration, Instant};
 
@@ -30,8 +30,10 @@ struct Chain {
     version: u64,
     checkpoint: Option<CheckpointId>,
     changes: Vec<PublishedChanges>,
-    /// Whether it has changed since it was stored, and whether that has left some files needless.
-    unstored: Option<bool>,
+    /// Whether it has changed since it was stored.
+    is_unstored: bool,
+    /// Whether that has left some files needless.
+    needs_pruning: bool,
 }
 
 impl Chain {
@@ -54,7 +56,7 @@ impl Chain {
         let before = self.checkpoint.replace(id).map_or(0, |own| own.version);
         let old = self.changes.partition_point(|own| own.version <= before);
         self.changes.drain(..old.min(self.changes.len().saturating_sub(LEAST_KEPT)));
-        self.unstored = Some(true);
+        (self.is_unstored, self.needs_pruning) = (true, true);
     }
 
     fn needs_checkpoint(&self) -> bool {
@@ -67,8 +69,8 @@ impl Chain {
 #[derive(Debug)]
 enum State {
     Idle,
-    Preparing(Pending<()>),
-    /// The holders take an order, while no step may be under way. With the version of its files, if it has any.
+    Preparing(Pending<Option<u64>>),
+    /// The holders take a request, while no step may be under way. With the version of its files, if it has any.
     Copying(Option<u64>, Pending<Option<WrittenFile>>),
     /// Asks again and again whether they have written them.
     Writing(u64, Pending<Option<WrittenFile>>),
@@ -80,7 +82,7 @@ pub(super) struct Publisher {
     state: State,
     /// Present while the holders count their changes.
     chain: Option<Chain>,
-    /// Of the last order.
+    /// Of the last request.
     serial: u64,
     due_at: Instant,
     /// Whether the job may not publish. `None` until the folder has been asked.
@@ -117,9 +119,8 @@ impl Publisher {
 
     /// Whether it has nothing more to do for a job that rests at `version`.
     pub(super) fn has_published(&self, version: u64) -> bool {
-        let is_whole = |own: &Chain| {
-            own.version == version && own.checkpoint.is_some() && own.unstored.is_none()
-        };
+        let is_whole =
+            |own: &Chain| own.version == version && own.checkpoint.is_some() && !own.is_unstored;
         matches!(self.state, State::Idle)
             && (self.is_held == Some(true) || self.chain.as_ref().is_some_and(is_whole))
     }
@@ -176,22 +177,25 @@ impl Publisher {
             self.state = match &self.state {
                 State::Idle => self.begin(job, (placement, checkpoints), (rest, is_last))?,
                 State::Preparing(preparing) => {
-                    job.outbox.answer(preparing).map(|()| State::Idle)?
+                    progress(job).published_version = job.outbox.answer(preparing)?;
+                    State::Idle
                 }
                 &State::Copying(version, ref copying) => {
                     job.outbox.answers(copying)?;
                     version.map_or(State::Idle, |own| {
-                        State::Writing(own, self.order(job, placement, version))
+                        State::Writing(own, self.request(job, placement, version))
                     })
                 }
                 &State::Writing(version, ref asking) => {
                     match job.outbox.answers(asking)?.into_iter().collect() {
-                        None => State::Writing(version, self.order(job, placement, Some(version))),
+                        None => {
+                            State::Writing(version, self.request(job, placement, Some(version)))
+                        }
                         Some(files) => {
                             let chain = self.chain.as_mut().expect("it ends only while idle");
                             let from = std::mem::replace(&mut chain.version, version);
                             chain.changes.push(PublishedChanges { from, version, files });
-                            chain.unstored.get_or_insert(false);
+                            chain.is_unstored = true;
                             State::Idle
                         }
                     }
@@ -214,26 +218,18 @@ impl Publisher {
     ) -> Attempt<State> {
         let is_held = self.is_held.ok_or(Halt::Waiting)?;
         let Some(chain) = self.chain.as_mut().filter(|_| !is_held) else {
+            let is_tracking = self.chain.is_some();
             // While it may not publish, the ids that have left the tables would pile up.
-            let version = rest.filter(|_| is_held == self.chain.is_some()).ok_or(Halt::Waiting)?;
-            let series =
-                Series { generation: placement.generation, began_ms: (job.time_s() * 1e3) as u64 };
-            self.chain = (!is_held).then(|| Chain {
-                series,
-                version,
-                checkpoint: None,
-                changes: Vec::new(),
-                unstored: None,
-            });
-            self.serial += 1;
-            return Ok(State::Copying(None, self.order(job, placement, None)));
+            wait_until(is_tracking == is_held)?;
+            return Ok(self.toggle_tracking(job, placement, rest.ok_or(Halt::Waiting)?));
         };
         chain.move_checkpoint(checkpoints.complete());
-        if let Some(checkpoint) = chain.checkpoint
-            && let Some(prunes) = chain.unstored.take()
-            // A new model's first weights are random, and only a warm start's are worth serving.
-            && (chain.version > 0 || job.config.settings.checkpoint_dir_for_init.is_some())
-        {
+        // A new model's first weights are random, and only a warm start's are worth serving.
+        let is_worth_serving =
+            chain.version > 0 || job.config.settings.checkpoint_dir_for_init.is_some();
+        let has_news = std::mem::take(&mut chain.is_unstored) && is_worth_serving;
+        if let Some(checkpoint) = chain.checkpoint.filter(|_| has_news) {
+            let prunes = std::mem::take(&mut chain.needs_pruning);
             let publication =
                 Publication { series: chain.series, checkpoint, changes: chain.changes.clone() };
             return Ok(State::Storing(
@@ -259,11 +255,26 @@ impl Publisher {
             if job.now() < self.due_at + interval { self.due_at.min(job.now()) } else { job.now() }
                 + interval;
         self.serial += 1;
-        Ok(State::Copying(Some(version), self.order(job, placement, Some(version))))
+        Ok(State::Copying(Some(version), self.request(job, placement, Some(version))))
     }
 
-    /// Sends the present order, which has files if it has a `version`.
-    fn order(
+    /// Has the holders begin to count their changes from `version`, in a new series, or stop if they do.
+    fn toggle_tracking(&mut self, job: &mut Job, placement: &Placement, version: u64) -> State {
+        let began_ms = (job.time_s() * 1e3) as u64;
+        self.chain = self.chain.is_none().then(|| Chain {
+            series: Series { generation: placement.generation, began_ms },
+            version,
+            checkpoint: None,
+            changes: Vec::new(),
+            is_unstored: false,
+            needs_pruning: false,
+        });
+        self.serial += 1;
+        State::Copying(None, self.request(job, placement, None))
+    }
+
+    /// Sends the present request, which has files if it has a `version`.
+    fn request(
         &self,
         job: &mut Job,
         placement: &Placement,
