@@ -194,8 +194,8 @@ def brokering():
         broker.kill()
 
 
-def mock_topic():
+def mock_topic(config=None):
     """In librdkafka's mock cluster. Unlike Tansu, it deletes a partition's records beyond 5 MB."""
-    producer = Producer({"test.mock.num.brokers": 1, "log_level": 0})
+    producer = Producer({"test.mock.num.brokers": 1, "log_level": 0, **(config or {})})
     (broker,) = producer.list_topics("clicks", 600).brokers.values()
     return Topic(f"{broker.host}:{broker.port}", producer)

@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from confluent_kafka import Producer
+from confluent_kafka import Consumer, TopicPartition
 from conftest import export, run
 from streaming import (
     LR,
@@ -162,15 +162,26 @@ def test_a_new_job_skips_from_committed_offsets_that_retention_has_passed():
     assert summary()["records_trained"] == 2000 - kept_from
 
 
-def test_the_offsets_of_a_transactional_topic_end_after_its_last_marker(broker):
-    topic = broker.create(1)
-    topic.producer = Producer({"bootstrap.servers": broker.addr, "transactional.id": "t"})
+def test_an_offset_beyond_a_partitions_end_is_an_error():
+    topic = mock_topic()
+    topic.send(events(0, 1000))
+    consumer = Consumer({"bootstrap.servers": topic.addr, "group.id": "gradhive-job"})
+    consumer.commit(offsets=[TopicPartition("clicks", 0, 5000)], asynchronous=False)
+    consumer.close()
+    flags = [*LR, topic.flag, "--job-dir=job", "--start-from=committed", "--idle-timeout=20s"]
+    assert "now ends at 1000" in run("gradhive", "train", *flags, code=2).stderr
+
+
+def test_the_offsets_of_a_transactional_topic_end_after_its_last_marker():
+    topic = mock_topic({"transactional.id": "t"})
     topic.producer.init_transactions(60)
     for start in (0, 600):
         topic.producer.begin_transaction()
         topic.send(events(start, start + 600))
         topic.producer.commit_transaction(60)
-    run("gradhive", "train", *TALLY, topic.flag, DRY, "--job-dir=job")
+    # The mock cluster gives its markers no sound checksum.
+    Path("kafka").write_text("check.crcs=false")
+    run("gradhive", "train", *TALLY, topic.flag, DRY, "--job-dir=job", "--kafka-config=kafka")
     assert_each_once(1200)
     assert topic.committed("gradhive-job", [0]) == [1202]
 

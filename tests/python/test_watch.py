@@ -217,14 +217,8 @@ def test_the_guard_stops_publishing_bad_data_and_a_user_sends_serving_back_and_l
         job.trains(45_056)
         job.kill("master")
         held = job.has(lambda status: status["recoveries"] == 1 and status["stream"]["hold"])
-        # A few records that came before the stretch was full may have been published.
-        version = json.loads(Path("job/published/latest.json").read_text())["changes"][-1][
-            "version"
-        ]
-        assert good <= version < good + 4 and served(server, version) == pytest.approx(
-            sound, abs=0.1
-        )
-        assert held["stream"]["published_version"] == version
+        version = held["stream"]["published_version"]
+        assert version <= good and served(server, version) == pytest.approx(sound, abs=0.1)
 
         assert (
             "give one of 0, 40, "
@@ -232,7 +226,8 @@ def test_the_guard_stops_publishing_bad_data_and_a_user_sends_serving_back_and_l
         )
         assert "sent back to step 40" in run("gradhive", "publish", "job", "--checkpoint=40").stdout
         (checkpoint,) = Path("job/checkpoints").glob("step-*0040-*")
-        assert served(server, 40) == scores(checkpoint)
+        with serving(checkpoint) as fixed:
+            assert served(server, 40) == served(fixed, 40) != sound
         run("gradhive", "publish", "job", "--resume")
         latest = served(server, job.publishes(45_056))
         job.stop()

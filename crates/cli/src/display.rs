@@ -96,7 +96,7 @@ pub fn status(progress: &ProgressResponse) -> String {
     if let Some(stream) = &progress.stream {
         let lag = stream
             .lag_records
-            .map(|lag| count(lag, "record"))
+            .map(|lag| format!("{} record{}", HumanCount(lag), if lag == 1 { "" } else { "s" }))
             .or(stream.lag_files.map(|lag| count(lag, "file")));
         let lag = lag.map_or(String::new(), |lag| format!(", {lag} behind"));
         return format!(

@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<()> {
             "Nothing more is published, since {}. --resume ends that.\n",
             printable(&hold.why)
         ),
-        None => "The job publishes what it learns, while it runs.\n".to_owned(),
+        None => "While the job runs, it publishes its latest model.\n".to_owned(),
     };
     print(&format!("{text}checkpoints, for --checkpoint: {}\n", steps(&folder)?))
 }

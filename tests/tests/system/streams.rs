@@ -5,7 +5,7 @@ use std::fs;
 
 use gradhive_storage::store::Location;
 use gradhive_storage::{Checkpoint, Contents, ShardFile};
-use gradhive_tests::{CLICKS, S3Server, Sandbox, clicks, signal};
+use gradhive_tests::{CLICKS, S3Server, Sandbox, clicks, signal, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -13,14 +13,21 @@ use serde_json::{Value, json};
 fn a_watched_bucket_is_trained_on_once_through_a_lost_server() {
     let Some(s3) = S3Server::start() else { return };
     let (sandbox, variables) = (Sandbox::default(), s3.variables());
-    s3.put("in/day=1/a.csv", clicks(1500, 1));
+    s3.put("in/day-1/a.csv", clicks(1500, 1));
     let flags = "--training-data s3://bucket/in --watch --job-dir s3://bucket/job --model-def lr";
     let flags = format!("{} {flags}", columns());
     let job = sandbox.spawn(&format!("{variables} gradhive train {flags}"));
-    job.await_output("1,500 records so far");
-    s3.put("in/day=2/a.csv", clicks(700, 2));
+    let await_records = |records: u64| {
+        let command = format!("{variables} gradhive status s3://bucket/job --json");
+        wait_until("the records", || {
+            let status = serde_json::from_str::<Value>(&sandbox.run(&command).stdout).ok()?;
+            (status["records_trained"] == records).then_some(())
+        });
+    };
+    await_records(1500);
+    s3.put("in/day-2/a.csv", clicks(700, 2));
     signal(sandbox.pid_of("--ps-id=0"), Signal::KILL);
-    job.await_output("2,200 records so far");
+    await_records(2200);
     sandbox.run(&format!("{variables} gradhive stop s3://bucket/job")).expect(0, "exported");
     job.wait().expect(3, "");
 

@@ -35,7 +35,9 @@ impl Settling {
     }
 
     pub(super) fn advance(&mut self, job: &mut Job, run: &mut Run) -> Attempt<Position> {
-        stream(run).come_to_rest(job, &self.position);
+        if let Some(stream) = &mut run.stream {
+            stream.come_to_rest(job, &self.position, &run.checkpoints);
+        }
         // A job that has no worker can still be stopped.
         if job.members.scheduler.workers() > 0 {
             run.await_tasks(job)?;

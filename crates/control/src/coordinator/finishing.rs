@@ -107,6 +107,12 @@ impl Finishing {
                     return Err(Halt::Waiting);
                 }
                 wait_until(run.checkpoints.is_idle())?;
+                if let Some(why) = job.progress.stream.as_ref().and_then(|own| own.hold.clone()) {
+                    job.outbox.tell(format!(
+                        "warning: the export is of the last step, which was not published, since {why}; \
+                         `gradhive serve --follow` keeps to what was published"
+                    ));
+                }
                 let decisions = &job.journal.decisions;
                 let is_earlier =
                     best_version(job, decisions).is_some_and(|best| best != self.last_version);

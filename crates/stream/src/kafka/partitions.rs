@@ -72,12 +72,17 @@ impl Partitions {
         self.seek(partition, offset)?;
         let (client, cursor) =
             (&self.client, self.cursors.get_mut(&partition).expect("it was sought"));
-        // Not every broker refuses an offset that it lacks, so this asks.
+        // Not every broker refuses an offset that it has deleted, so this asks. Some report too low an end, so an
+        // offset beyond that is out of range only once the broker has refused it.
         if !cursor.is_in_range {
             let ask = || client.consumer.fetch_watermarks(&client.topic, partition, TIMEOUT);
             // This client may have yet to hear of a partition that is new.
             cursor.state = match ask().or_else(|_| client.partitions().and_then(|_| ask())) {
-                Ok((low, high)) if (low..=high).contains(&(offset as i64)) => Pause::ForNow,
+                Ok((low, high))
+                    if offset as i64 >= low && (offset as i64 <= high || !cursor.is_stopped) =>
+                {
+                    Pause::ForNow
+                }
                 Ok((low, high)) => {
                     Pause::OutOfRange { low: low.max(0) as u64, high: high.max(0) as u64 }
                 }

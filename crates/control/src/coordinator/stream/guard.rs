@@ -16,30 +16,53 @@ const RECENT: usize = 4;
 /// A loss near 0 doubles by chance, so a rise must be at least this.
 const LEAST_RISE: f64 = 0.05;
 
-/// Ends a stretch at `applied` if it is long enough. Says why if its loss is over `factor` times the highest lately.
+/// Says why, if the loss since the last stretch is over `factor` times the highest lately. Ends a stretch
+/// at `applied` if it is long enough.
 pub(super) fn judge(losses: &mut Losses, applied: &Applied, factor: Option<f64>) -> Option<String> {
-    let (records, sums) = (applied.records, (applied.loss_sum, applied.denominator_sum));
-    if records < losses.records + STRETCH_RECORDS || sums.1 <= losses.sums.1 {
-        return None;
-    }
-    let mean = (sums.0 - losses.sums.0) / (sums.1 - losses.sums.1);
+    let mean = mean_since(losses, applied)?;
     let earlier = &losses.means[..losses.means.len().saturating_sub(RECENT)];
     let highest = earlier.iter().copied().reduce(f64::max).filter(|_| losses.means.len() >= FEWEST);
+    // A part of a stretch is judged as if the rest would be sound, so a large rise needn't wait for it.
+    let share =
+        (applied.records.saturating_sub(losses.records) as f64 / STRETCH_RECORDS as f64).min(1.0);
     let is_exceeded = |&(highest, factor): &(f64, f64)| {
-        mean - highest > ((factor - 1.0) * highest.abs()).max(LEAST_RISE)
+        (mean - highest) * share > ((factor - 1.0) * highest.abs()).max(LEAST_RISE)
     };
     let exceeded = highest.zip(factor).filter(is_exceeded);
-    // A loss that has stopped the publishing counts at once, so that it can't do so again if the user accepts it.
-    let times = if exceeded.is_some() { RECENT + 1 } else { 1 };
-    losses.means.extend(std::iter::repeat_n(mean, times));
-    losses.means.drain(..losses.means.len().saturating_sub(REMEMBERED));
-    (losses.records, losses.sums) = (records, sums);
+    match exceeded {
+        Some(_) => end_stretch(losses, applied, vec![mean; FEWEST]),
+        None if share == 1.0 => {
+            let kept = &losses.means[losses.means.len().saturating_sub(REMEMBERED - 1)..];
+            end_stretch(losses, applied, [kept, &[mean]].concat());
+        }
+        None => {}
+    }
     exceeded.map(|(highest, _)| {
         format!(
             "the loss rose to {mean:.4} by step {}, where it had lately been {highest:.4} at most",
             applied.version()
         )
     })
+}
+
+/// For a job that may not publish. Only its latest stretch is remembered, since that is the loss which a
+/// user accepts by letting it go on. An incident that is over would otherwise hide the next one.
+pub(super) fn follow(losses: &mut Losses, applied: &Applied) {
+    let is_whole = applied.records >= losses.records + STRETCH_RECORDS;
+    if let Some(mean) = mean_since(losses, applied).filter(|_| is_whole) {
+        end_stretch(losses, applied, vec![mean; FEWEST]);
+    }
+}
+
+fn mean_since(losses: &Losses, applied: &Applied) -> Option<f64> {
+    let (loss_sum, denominator_sum) = losses.sums;
+    let denominator = applied.denominator_sum - denominator_sum;
+    (denominator > 0.0).then(|| (applied.loss_sum - loss_sum) / denominator)
+}
+
+fn end_stretch(losses: &mut Losses, applied: &Applied, means: Vec<f64>) {
+    let sums = (applied.loss_sum, applied.denominator_sum);
+    *losses = Losses { means, records: applied.records, sums };
 }
 
 #[cfg(test)]
@@ -60,6 +83,24 @@ mod tests {
 
     fn first_alarm(means: &[f64], factor: Option<f64>) -> Option<usize> {
         alarms(means, factor).first().copied()
+    }
+
+    #[test]
+    fn a_large_rise_is_seen_in_part_of_a_stretch_and_again_after_an_earlier_one() {
+        let (mut losses, mut applied) = (Losses::default(), Applied::default());
+        let mut train = |records: u64, mean: f64, is_held: bool| {
+            applied.records += records;
+            applied.loss_sum += mean * records as f64;
+            applied.denominator_sum += records as f64;
+            if is_held {
+                follow(&mut losses, &applied);
+            }
+            judge(&mut losses, &applied, Some(1.5)).is_some()
+        };
+        assert!(!(0..10).any(|_| train(1024, 0.3, false)));
+        assert!(!train(10, 2.0, false) && train(300, 2.0, false));
+        assert!(!train(5000, 2.0, true) && !train(5000, 0.3, true));
+        assert!(train(300, 2.0, false));
     }
 
     #[test]

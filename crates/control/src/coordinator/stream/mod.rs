@@ -45,6 +45,8 @@ pub(super) struct Stream {
     cut: u64,
     /// The version, while the job is at rest.
     rest: Option<u64>,
+    /// The version at which the guard's present stretch began, as far as this master has seen.
+    stretch_began: u64,
     /// When a stop no longer waits for the segments that are in the journal.
     stop_deadline: Option<Instant>,
     /// The tables that the user has been told are nearly full.
@@ -96,6 +98,7 @@ impl Stream {
             floor: 0,
             cut: 0,
             rest: None,
+            stretch_began: 0,
             stop_deadline: None,
             full_tables: Vec::new(),
         })
@@ -124,7 +127,7 @@ impl Stream {
         if position.floor() < self.floor {
             self.window.clear();
         }
-        (self.floor, self.cut) = (position.floor(), 0);
+        (self.floor, self.cut, self.stretch_began) = (position.floor(), 0, position.floor());
         self.reports = Some(Reports::new((&self.spec, self.data.plan), position, job.clock.real));
         self.intake.resume(job, self.floor);
         self.publisher.resume(job);
@@ -176,14 +179,16 @@ impl Stream {
     }
 
     /// They are, from now until [`Self::begin_training`].
-    pub(super) fn come_to_rest(&mut self, job: &mut Job, position: &Position) {
+    pub(super) fn come_to_rest(
+        &mut self,
+        job: &mut Job,
+        position: &Position,
+        checkpoints: &Checkpoints,
+    ) {
         self.floor = position.floor();
         if self.rest.replace(self.floor).is_none() {
             self.intake.note_trained(job, self.floor);
-            let factor = job.config.settings.publish_guard();
-            if let Some(why) = guard::judge(&mut state(job).losses, &position.least, factor) {
-                self.publisher.hold(job, why);
-            }
+            self.guard(job, position, checkpoints);
             if let Some(news) = self.newly_full(position) {
                 job.outbox.tell(format!(
                     "note: {news}; those that have gone unused the longest make room"
@@ -191,6 +196,29 @@ impl Stream {
             }
         }
         self.report(job, position);
+    }
+
+    /// Stops the publishing if the loss has jumped.
+    fn guard(&mut self, job: &mut Job, position: &Position, checkpoints: &Checkpoints) {
+        let (factor, began) = (job.config.settings.publish_guard(), self.stretch_began);
+        let published = progress(job).published_version;
+        let losses = &mut state(job).losses;
+        let why = match self.publisher.is_held() {
+            true => {
+                guard::follow(losses, &position.least);
+                None
+            }
+            false => guard::judge(losses, &position.least, factor),
+        };
+        if losses.records == position.least.records {
+            self.stretch_began = self.floor;
+        }
+        if let Some(why) = why {
+            // If some of the stretch has been published, serving goes back to before it. Step 0 has learnt nothing.
+            let all = checkpoints.complete().iter().copied().chain(self.publisher.checkpoint());
+            let sound = all.filter(|id| (1..=began).contains(&id.version)).max();
+            self.publisher.hold(job, why, sound.filter(|_| published > Some(began)));
+        }
     }
 
     /// Adds a line to the metrics, if one is due.

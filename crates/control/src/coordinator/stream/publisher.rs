@@ -125,9 +125,19 @@ impl Publisher {
             && (self.is_held == Some(true) || self.chain.as_ref().is_some_and(is_whole))
     }
 
-    /// Stops publishing, for this reason, until a user lets it go on.
-    pub(super) fn hold(&mut self, job: &mut Job, why: String) {
-        let hold = Hold { why, checkpoint: None };
+    /// The one that its change sets follow.
+    pub(super) fn checkpoint(&self) -> Option<CheckpointId> {
+        self.chain.as_ref()?.checkpoint
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.is_held == Some(true)
+    }
+
+    /// Stops publishing, for this reason, until a user lets it go on. Any `checkpoint` is served meanwhile.
+    pub(super) fn hold(&mut self, job: &mut Job, why: String, checkpoint: Option<CheckpointId>) {
+        let back = checkpoint.map(|id| format!(", and serving went back to step {}", id.version));
+        let hold = Hold { why: why + &back.unwrap_or_default(), checkpoint };
         // An answer that is on its way is from before this.
         self.reading_hold = None;
         job.outbox.store_in_background(StoreOp::WriteHold(hold.clone()));
