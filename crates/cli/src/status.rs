@@ -28,7 +28,9 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Show it again every 2 s, until the job ends
-    #[arg(long, short)]
+    // `train` has a switch of this name, so a bare one comes here as `--watch=true`.
+    #[arg(long, short, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_name = "BOOL", hide_possible_values = true)]
     watch: bool,
 }
 

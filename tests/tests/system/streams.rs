@@ -20,7 +20,8 @@ fn a_watched_bucket_is_trained_on_once_through_a_lost_server() {
     let await_records = |records: u64| {
         let command = format!("{variables} gradhive status s3://bucket/job --json");
         wait_until("the records", || {
-            let status = serde_json::from_str::<Value>(&sandbox.run(&command).stdout).ok()?;
+            let status =
+                serde_json::from_str::<Value>(&sandbox.spawn(&command).wait().stdout).ok()?;
             (status["records_trained"] == records).then_some(())
         });
     };
@@ -28,7 +29,10 @@ fn a_watched_bucket_is_trained_on_once_through_a_lost_server() {
     s3.put("in/day-2/a.csv", clicks(700, 2));
     signal(sandbox.pid_of("--ps-id=0"), Signal::KILL);
     await_records(2200);
-    sandbox.run(&format!("{variables} gradhive stop s3://bucket/job")).expect(0, "exported");
+    sandbox
+        .spawn(&format!("{variables} gradhive stop s3://bucket/job"))
+        .wait()
+        .expect(0, "exported");
     job.wait().expect(3, "");
 
     let read = |key| serde_json::from_slice::<Value>(&s3.get(key).expect(key)).unwrap();

@@ -26,7 +26,9 @@ enum State {
     AwaitingReview,
     /// Begins a checkpoint if one is called for, once the last has got far enough.
     BeginningCheckpoint,
-    AwaitingCheckpoint,
+    AwaitingCheckpoint {
+        was_needed: bool,
+    },
 }
 
 /// Whether training goes on after a cut.
@@ -76,6 +78,10 @@ impl AtCut {
             self.state = State::BeginningCheckpoint;
         }
         let is_needed = needs_checkpoint(job, run, version);
+        // A stream may run dry or be stopped while it waits here, and must not end without its checkpoint.
+        if is_needed && matches!(self.state, State::AwaitingCheckpoint { was_needed: false }) {
+            self.state = State::BeginningCheckpoint;
+        }
         if let State::BeginningCheckpoint = self.state {
             wait_until(if is_needed {
                 run.checkpoints.is_idle()
@@ -88,7 +94,7 @@ impl AtCut {
                 let placement = run.placement().clone();
                 run.checkpoints.begin(job, &placement, AfterSave::Resume);
             }
-            self.state = State::AwaitingCheckpoint;
+            self.state = State::AwaitingCheckpoint { was_needed: is_needed };
         }
         // If a shard's only copy is lost while it writes, the job goes back and comes to this version
         // again. One of several can be lost with no rollback, so its checkpoint must be complete now.

@@ -119,7 +119,7 @@ fn any_flipped_bit_is_caught_before_a_weight_is_read() {
 #[test]
 fn layers_of_change_sets_read_as_the_latest_rows_however_they_are_merged() {
     let dir = tempfile::tempdir().unwrap();
-    let model = export(&dir.path().join("model"), &[]).manifest().clone();
+    let model = export(&dir.path().join("model"), &[vec![1]]).manifest().clone();
     for seed in 0..20 {
         let mut rng = Rng::new(seed, Purpose::Row, &[]);
         let mut all = Vec::from_iter((0..600).map(|_| rng.bits()));
