@@ -11,11 +11,12 @@ from conftest import ROOT, run
 CHECK = [sys.executable, ROOT / "scripts/check_machine.py"]
 
 
-@pytest.mark.parametrize(
-    ("absent", "told"), [("cargo", "Rust"), ("cc", "a C compiler"), ("c++", "a C++ compiler")]
-)
+TOOLS = {"cargo": "Rust", "cc": "a C compiler", "c++": "a C++ compiler", "perl": "Perl"}
+
+
+@pytest.mark.parametrize(("absent", "told"), TOOLS.items())
 def test_a_missing_compiler_is_named(absent, told):
-    for name in {"cargo", "cc", "c++"} - {absent}:
+    for name in {*TOOLS, "make"} - {absent}:
         Path(name).symlink_to(shutil.which(name))
     said = run(*CHECK, code=1, env={"PATH": os.getcwd(), "CARGO_TARGET_DIR": os.getcwd()}).stderr
     assert f"it needs {told}, and `{absent}` is not on PATH" in said and said.count("error") == 1

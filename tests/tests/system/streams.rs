@@ -29,15 +29,13 @@ fn a_watched_bucket_is_trained_on_once_through_a_lost_server() {
     s3.put("in/day-2/a.csv", clicks(700, 2));
     signal(sandbox.pid_of("--ps-id=0"), Signal::KILL);
     await_records(2200);
-    sandbox
-        .spawn(&format!("{variables} gradhive stop s3://bucket/job"))
-        .wait()
-        .expect(0, "exported");
+    sandbox.spawn(&format!("{variables} gradhive stop s3://bucket/job")).wait().expect(0, "");
     job.wait().expect(3, "");
 
     let read = |key| serde_json::from_slice::<Value>(&s3.get(key).expect(key)).unwrap();
     let (summary, latest) = (read("job/summary.json"), read("job/published/latest.json"));
     assert_eq!(summary["records_trained"], 2200);
+    assert_eq!(summary["exported_version"], summary["model_version"]);
     assert_eq!(latest["checkpoint"]["version"], summary["model_version"]);
 }
 
