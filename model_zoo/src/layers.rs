@@ -45,6 +45,14 @@ pub fn sizes(setup: &mut Setup, key: &str, default: &[usize]) -> Result<Vec<usiz
     Ok(sizes)
 }
 
+/// The parameter `dropout`.
+pub fn dropout(setup: &mut Setup, default: f64) -> Result<f64> {
+    match setup.param("dropout", default)? {
+        share if (0.0..1.0).contains(&share) => Ok(share),
+        _ => Err("--model-params: `dropout` needs a value in [0, 1)".into()),
+    }
+}
+
 /// A parameter that lists some of the job's features.
 pub fn features(setup: &mut Setup, key: &str) -> Result<Vec<String>> {
     #[derive(serde::Deserialize)]
@@ -166,11 +174,7 @@ impl Hidden {
         inputs: usize,
         widths: &[usize],
     ) -> Result<Self> {
-        let (batch_norm, dropout) =
-            (setup.param("batch_norm", false)?, setup.param("dropout", 0.0)?);
-        if !(0.0..1.0).contains(&dropout) {
-            return Err("--model-params: `dropout` needs a value in [0, 1)".into());
-        }
+        let (batch_norm, dropout) = (setup.param("batch_norm", false)?, dropout(setup, 0.0)?);
         let (mut layers, mut outputs) = (Vec::new(), inputs);
         for (index, &width) in widths.iter().enumerate() {
             let norm = batch_norm

@@ -13,6 +13,7 @@ mod lr;
 mod mmoe;
 mod mobilenet_v2;
 mod resnet;
+mod sasrec;
 mod two_tower;
 mod vision;
 mod wide_deep;
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
         .with("din", din::Din::new)
         .with("mmoe", mmoe::Mmoe::new)
         .with("two_tower", two_tower::TwoTower::new)
+        .with("sasrec", sasrec::SasRec::new)
         .with("cnn", cnn::Cnn::new)
         .with("resnet", resnet::new)
         .with("mobilenet_v2", mobilenet_v2::new)

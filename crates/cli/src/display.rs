@@ -22,17 +22,6 @@ pub struct Display {
     has_caller: bool,
 }
 
-impl gradhive_score::Watcher for Display {
-    fn tell(&self, line: &str) {
-        self.line(line);
-    }
-
-    fn progress(&self, records: u64, total: u64) {
-        self.bar.set_length(total);
-        self.bar.set_position(records);
-    }
-}
-
 impl Display {
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("{bar:20.cyan/blue} {percent:>3}% {wide_msg}");
@@ -50,6 +39,12 @@ impl Display {
 
     pub fn line(&self, text: &str) {
         self.bar.suspend(|| say(text));
+    }
+
+    /// Shows that `records` of `total` have been scored.
+    pub fn scored(&self, records: u64, total: u64) {
+        self.bar.set_length(total);
+        self.bar.set_position(records);
     }
 
     pub fn clear(&self) {

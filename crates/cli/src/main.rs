@@ -18,6 +18,7 @@ mod observer;
 mod plugin;
 mod predict;
 mod publish;
+mod recommend;
 mod remote;
 mod scoring;
 mod scratch;
@@ -45,6 +46,8 @@ enum Command {
     Evaluate(evaluate::Args),
     /// Write a model's prediction for each row of some data
     Predict(predict::Args),
+    /// Write the best items for each user, or the users' and items' vectors
+    Recommend(recommend::Args),
     /// Answer requests for predictions, over HTTP and gRPC
     Serve(serve::Args),
     /// Show how data would be read
@@ -100,6 +103,7 @@ fn main() -> ExitCode {
             None => follow::run(args),
         },
         Command::Predict(args) => predict::run(args),
+        Command::Recommend(args) => recommend::run(args).map_err(Failure::Own),
         Command::Serve(args) => serve::run(args).map_err(Failure::Own),
         Command::Scorer(args) => predict::describe_scorer(&args).map_err(Failure::Own),
         Command::Inspect(args) => inspect::run(*args).map_err(Failure::Own),

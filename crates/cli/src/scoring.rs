@@ -1,8 +1,10 @@
-//! What `evaluate` and `predict` share: they score files, in workers that map the model or on servers that load it.
+//! What `evaluate`, `predict` and `recommend` share: they score files, in workers that map the model or on servers that load it.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use gradhive_core::settings::{BadRecordLimit, JobFlags, Launcher, NameList, PathList};
 use gradhive_core::{Error, ErrorKind, Result};
@@ -10,7 +12,7 @@ use gradhive_data::JobData;
 use gradhive_launch::JobSpec;
 use gradhive_model::metrics::Metric;
 use gradhive_process::Signals;
-use gradhive_score::{Outcome, Program, Purpose, score_files};
+use gradhive_score::{Order, Outcome, Program, Purpose, Watcher, Written, recommend, score_files};
 use gradhive_storage::{Evaluation, Manifest, Saved, Summary};
 use tempfile::TempDir;
 
@@ -62,6 +64,18 @@ pub struct MeasureArgs {
     /// One of the model's named losses [default: as in training]
     #[arg(long, value_name = "NAME")]
     loss: Option<String>,
+    /// Files with the items that ndcg@K and hit@K rank [default: the model's catalogue]
+    #[arg(long, value_name = "PATHS")]
+    candidates: Option<PathList>,
+    /// Of a log, score only each user's last N events
+    #[arg(long, value_name = "N")]
+    hold_out_last: Option<u32>,
+}
+
+impl MeasureArgs {
+    pub fn with_candidates(candidates: Option<PathList>) -> Self {
+        Self { candidates, ..Self::default() }
+    }
 }
 
 /// The metrics of training, and `gauc` if it suits a `group` that is given.
@@ -87,7 +101,7 @@ impl Scoring {
     pub fn new(
         saved: Arc<Saved>,
         data: PathList,
-        MeasureArgs { metrics, group, eval_metrics_fn, loss }: MeasureArgs,
+        MeasureArgs { metrics, group, eval_metrics_fn, loss, candidates, hold_out_last }: MeasureArgs,
         args: ScoringArgs,
     ) -> Result<Self> {
         let (scratch, model) = (scratch_folder("gradhive-evaluate-")?, saved.model());
@@ -100,6 +114,8 @@ impl Scoring {
             group,
             eval_metrics_fn,
             loss,
+            candidates,
+            hold_out_last,
             data_reader: args.data_reader,
             minibatch_size: args.minibatch_size,
             validation_data: Some(data),
@@ -171,33 +187,78 @@ impl Scoring {
         })
     }
 
-    /// Scores on another thread, so that a signal needn't wait for a long read or a stuck model.
     fn run_without_servers(&self, outputs: Vec<String>) -> Result<Outcome> {
-        let JobSpec { settings, predicts, inherits_metrics, .. } = self.job_spec.clone();
-        let program = Program::new(&self.job_spec.plugin()?, settings, &self.saved)?;
-        let (saved, path) = (self.saved.clone(), self.job_spec.folder().predictions());
+        let JobSpec { predicts, inherits_metrics, .. } = self.job_spec;
         let no_room = |error| Error::failed(format!("can't write in TMPDIR: {error}"));
-        let mut raw = BufWriter::new(File::create(path).map_err(no_room)?);
-        let (sender, outcome) = tokio::sync::oneshot::channel();
-        let display = Arc::new(Display::new());
+        let mut raw =
+            BufWriter::new(File::create(self.job_spec.folder().predictions()).map_err(no_room)?);
+        self.until_signal(Duration::ZERO, move |program, saved, scratch, watcher| {
+            let purpose = match predicts {
+                true => Purpose::Predict { outputs: &outputs, raw: &mut raw },
+                false => Purpose::Evaluate { inherits_metrics },
+            };
+            let outcome = score_files(program, saved, (purpose, scratch), watcher)?;
+            raw.flush().map(|()| outcome).map_err(no_room)
+        })
+    }
+
+    pub fn recommend(&self, order: Order) -> Result<Written> {
+        /// In that time it removes its unfinished files.
+        const GRACE: Duration = Duration::from_secs(2);
+        if self.has_servers {
+            return Err(Error::input(
+                "`recommend` reads the model's files itself; drop --num-ps-pods",
+            ));
+        }
+        self.until_signal(GRACE, move |program, saved, scratch, watcher| {
+            recommend(program, saved, (&order, scratch), watcher)
+        })
+    }
+
+    /// Does `work` on another thread, so that a signal needn't wait for a long read or a stuck model.
+    /// After one, the work has so much `grace` to end by itself.
+    fn until_signal<T: Send + 'static>(
+        &self,
+        grace: Duration,
+        work: impl FnOnce(&Program, &Saved, &Path, &dyn Watcher) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let program =
+            Program::new(&self.job_spec.plugin()?, self.job_spec.settings.clone(), &self.saved)?;
+        let (saved, scratch) = (self.saved.clone(), self.scratch.path().to_owned());
+        let (sender, mut outcome) = tokio::sync::oneshot::channel();
+        let shown = Arc::new(Shown { display: Display::new(), signal: OnceLock::new() });
         gradhive_process::runtime(0)?.block_on(async {
-            let (mut signals, watcher) = (Signals::new()?, display.clone());
+            let (mut signals, watcher) = (Signals::new()?, shown.clone());
             std::thread::spawn(move || {
-                let purpose = match predicts {
-                    true => Purpose::Predict { outputs: &outputs, raw: &mut raw },
-                    false => Purpose::Evaluate { inherits_metrics },
-                };
-                let scored = score_files(&program, &saved, purpose, &*watcher);
-                sender
-                    .send(scored.and_then(|outcome| raw.flush().map(|()| outcome).map_err(no_room)))
-                    .is_ok()
+                sender.send(work(&program, &saved, &scratch, &*watcher)).is_ok()
             });
             let outcome = tokio::select! {
-                outcome = outcome => outcome.map_err(Error::failed)?,
-                signal = signals.next() => Err(signal),
+                outcome = &mut outcome => outcome.map_err(Error::failed)?,
+                signal = signals.next() => {
+                    let signal = shown.signal.get_or_init(|| signal).clone();
+                    let _ = tokio::time::timeout(grace, outcome).await;
+                    Err(signal)
+                }
             };
-            display.clear();
+            shown.display.clear();
             outcome
         })
+    }
+}
+
+/// Shows how far the work is, and ends it once there has been a signal.
+struct Shown {
+    display: Display,
+    signal: OnceLock<Error>,
+}
+
+impl Watcher for Shown {
+    fn tell(&self, line: &str) {
+        self.display.line(line);
+    }
+
+    fn progress(&self, records: u64, total: u64) -> Result<()> {
+        self.display.scored(records, total);
+        self.signal.get().cloned().map_or(Ok(()), Err)
     }
 }

@@ -147,6 +147,8 @@ pub enum Bulk {
     DescribeTask(Task),
     /// Write the weights of the export in `folder` to servers that were loaded with `spec`.
     Import { to: Placement, folder: PathBuf, spec: Arc<ModelSpec>, reshapings: Vec<Reshaping> },
+    /// Write the vectors of a table's `init_from` to those servers. Gives [`Answer::Text`], to be told.
+    Pretrained { to: Placement, spec: Arc<ModelSpec>, table: usize },
     /// Read the model of `version` from the servers, and write the files of its export.
     Export { from: Placement, spec: Arc<ModelSpec>, version: u64, table_rows: Vec<u64> },
 }

@@ -27,7 +27,7 @@ pub(crate) fn training(settings: &Settings, plan: &Plan) -> Vec<String> {
     let steps = if plan.is_endless() { "a stream".to_owned() } else { count(plan.steps(), "step") };
     let team = team(workers, settings.num_ps_pods);
     let mut lines = vec![format!("{}: {steps} on {team}, {mode}", settings.model_def)];
-    if plan.steps() < FEW_STEPS && settings.num_epochs == 1 && settings.max_steps.is_none() {
+    if plan.steps() < FEW_STEPS && plan.epochs == 1 && settings.max_steps.is_none() {
         lines.push("note: few models learn much in so few steps; give more --num-epochs".into());
     }
     lines.extend(spares(settings, workers).map(|note| format!("note: {note}")));

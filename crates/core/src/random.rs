@@ -32,6 +32,10 @@ pub enum Purpose {
     Rounding = 8,
     /// The order of the records in a stream's segment.
     SegmentOrder = 9,
+    /// The negatives of a sampled softmax.
+    Negatives = 10,
+    /// Which ids a feature's `dropout` hides.
+    IdDropout = 11,
 }
 
 /// A seeded stream of random numbers.

@@ -7,7 +7,7 @@ use gradhive_core::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 use crate::format::{DataFile, Format, Position};
-use crate::stamp::Stamp;
+use crate::stamp::{Pinned, Stamp};
 use crate::subset::Subset;
 
 /// Blocks are the unit of reading and of the first shuffle: small ones mix sorted data well.
@@ -117,6 +117,9 @@ pub struct Dataset {
     /// Present if it is one side of a `--validation-split`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) subset: Option<Subset>,
+    /// In a job for retrieval, the events that its records are to predict.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) targets: Option<u64>,
 }
 
 impl Dataset {
@@ -131,6 +134,7 @@ impl Dataset {
             is_unlabelled,
             out_of_range: BTreeMap::new(),
             subset: None,
+            targets: None,
         }
     }
 
@@ -142,6 +146,28 @@ impl Dataset {
     /// Whether it was held out of the training files.
     pub fn is_held_out(&self) -> bool {
         self.subset.as_ref().is_some_and(|subset| subset.is_held_out)
+    }
+
+    /// Whether its records were made from a log, and are no file of the user's.
+    pub(crate) fn has_histories(&self) -> bool {
+        self.files.iter().any(|indexed| indexed.file.format == Format::Histories)
+    }
+
+    /// Its files, as they were when they were indexed.
+    pub(crate) fn pinned(&self) -> Pinned {
+        Pinned {
+            files: self.files.iter().flat_map(|file| file.stamps.clone()).collect(),
+            ..Pinned::default()
+        }
+    }
+
+    /// `settings`, with what a job that trains on this takes from its size.
+    pub(crate) fn sized(&self, settings: &Settings) -> Settings {
+        let mut sized = settings.clone();
+        self.targets
+            .into_iter()
+            .for_each(|targets| sized.size_for_retrieval(self.records, targets));
+        sized
     }
 
     /// The number of records.

@@ -94,9 +94,9 @@ pub(crate) fn plan(
         (first_of(&DENSE_KEYS), first_of(&LIST_KEYS), first_of(&MAKING_KEYS));
     if let Some(making) = making_key {
         let allowed: &[&str] = if making == "cross" {
-            &["namespace", "pooling", "max_length"]
+            &["namespace", "dropout", "pooling", "max_length"]
         } else {
-            &["namespace", "column"]
+            &["namespace", "dropout", "column"]
         };
         if let Some(other) = given.iter().find(|key| **key != making && !allowed.contains(key)) {
             return Err(format!(
@@ -104,7 +104,7 @@ pub(crate) fn plan(
             ));
         }
     }
-    let sparse_key = making_key.or(list_key).or(first_of(&["namespace"]));
+    let sparse_key = making_key.or(list_key).or(first_of(&["namespace", "keep_values", "dropout"]));
     let is_dense = match (side, &file.format) {
         _ if making_key.is_some() => false,
         (Some(side), _) => side == Side::Dense,
@@ -165,6 +165,14 @@ pub(crate) fn plan(
                 separator: own.separator.clone().or(separator.filter(|_| is_list)),
                 ..recipe(own, is_list)?
             };
+            if own.dropout.is_some_and(|share| !(0.0..1.0).contains(&share)) {
+                return Err("needs a `dropout` of 0 or more, and below 1".into());
+            }
+            feature.dropout = own.dropout.map(|share| share as f32);
+            feature.keeps_values = own.keep_values == Some(true);
+            if feature.keeps_values && (file.has_pairs(column) || holds == Some(Holds::Vectors)) {
+                return Err("has indices and no values, so it takes no `keep_values`".into());
+            }
             Ok(Planned::Sparse(feature))
         }
     }

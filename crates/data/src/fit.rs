@@ -21,7 +21,7 @@ use crate::roles::Draft;
 use crate::scan::{finished, needed, project};
 use crate::sniff;
 use crate::statistics::Statistics;
-use crate::{Dataset, Notes, label, roles};
+use crate::{Dataset, Notes, arrivals, label, roles};
 
 /// Indexes the job's training data, and fits a schema to it.
 pub fn fit(
@@ -69,6 +69,10 @@ pub(crate) fn fit_draft(
     notes: &mut Notes,
 ) -> Result<(Schema, Dataset)> {
     let asked = label_settings(&draft.schema, settings)?;
+    // A warm start goes by what its source found, and a stream's first records are too few to tell.
+    let may_have_arrivals =
+        saved.is_none() && !settings.is_stream() && draft.schema.retrieval.is_none();
+    let with_all_columns = may_have_arrivals.then(|| files.clone());
     project(&mut files, &needed(Needs::of(&draft.schema, false), settings))?;
     sniff::settle(&mut files, (&draft.schema, false), settings, notes)?;
     let subset = holdout::training_side(&mut files, (settings, bad), notes)?;
@@ -86,7 +90,9 @@ pub(crate) fn fit_draft(
         let (dataset, statistics) = pass::run(&files, dataset, &fitting, &mut own_bad)?;
         let dataset = finished((dataset, statistics.has_weight), (&files, &schema), &own_bad)?;
         let mut room = own_bad.room();
-        for (number, census) in statistics.labels.iter().enumerate() {
+        for (number, census) in
+            statistics.labels.iter().enumerate().filter(|_| fitting.schema.has_label())
+        {
             let (name, strays) = (&fitting.schema.labels[number].name, &mut fitting.strays[number]);
             let before = saved.and_then(|saved| saved_label(saved, name, asked.len()));
             let mut label = loop {
@@ -117,9 +123,17 @@ pub(crate) fn fit_draft(
         }
         if is_clean {
             statistics.fit_features(&mut schema, &fitting.draft.options);
+            // A label that is always 1 stands in for none.
+            let is_dummy = statistics.labels[0]
+                .only_value()
+                .is_some_and(|value| label::number(value.as_bytes()) > Some(0.0));
+            schema.retrieval.iter_mut().for_each(|roles| roles.ranks |= is_dummy);
+            warn_of_dull_columns(&statistics, &schema, notes);
             refuse_inexact_codes(&schema, &fitting.draft)
                 .map_err(|e| e.within(files[0].path.display()))?;
-            warn_of_dull_columns(&statistics, &schema, notes);
+            if let Some(files) = with_all_columns {
+                arrivals::fit(&mut schema, (files, subset), settings, notes)?;
+            }
             if roles::are_inferred(settings) && saved.is_none() {
                 warn_of_unique_values(&schema, dataset.records(), notes);
             }
@@ -179,7 +193,8 @@ fn fit_label(
 }
 
 fn warn_of_dull_columns(statistics: &Statistics, schema: &Schema, notes: &mut Notes) {
-    for (label, census) in schema.labels.iter().zip(&statistics.labels) {
+    let ranks = schema.retrieval.as_ref().is_some_and(|roles| roles.ranks);
+    for (label, census) in schema.labels.iter().zip(&statistics.labels).filter(|_| !ranks) {
         if let Some(value) = census.only_value() {
             let (value, name) = (quoted(&value), quoted(&label.name));
             notes.add(format!("warning: every training label is {value} in {name}; check --label"));

@@ -26,7 +26,7 @@ pub(crate) fn training_side(
 }
 
 /// The time from which on the records come nearest to `share` of all, with some on each side.
-fn start_of_last(counts: &Counts, share: f64) -> Option<Time> {
+pub(crate) fn start_of_last(counts: &Counts, share: f64) -> Option<Time> {
     let mut later: u64 = counts.bins().map(|(count, _)| count).sum();
     let wanted = share * later as f64;
     let misses = counts.bins().map(|(count, earliest)| {

@@ -54,7 +54,7 @@ pub fn inspect(settings: &Settings, head: usize) -> Result<Inspection> {
         roles::assign(&mut files, &labels, (settings, None), &mut notes).map_err(&mut keep).ok();
     let mut schema = draft.as_ref().map(|draft| draft.schema.clone());
     if let Some(draft) = draft {
-        let read = match labels.is_empty() {
+        let read = match labels.is_empty() && draft.schema.retrieval.is_none() {
             true => count(&files, draft.schema, (settings, &mut bad), &mut notes),
             false => fit_draft(files.clone(), (draft, None), (settings, &mut bad), &mut notes).map(
                 |(fitted, dataset)| {
@@ -108,7 +108,7 @@ fn count(
 
 fn role(column: &str, schema: &Schema, is_fitted: bool) -> (&'static str, String) {
     let is = |name: &str| !name.is_empty() && name.eq_ignore_ascii_case(column);
-    if let Some(label) = schema.labels.iter().find(|label| is(&label.name)) {
+    if let Some(label) = schema.labels.iter().find(|label| is(&label.name) && schema.has_label()) {
         return ("label", if is_fitted { describe_label(label) } else { String::new() });
     }
     if let Some(feature) = schema.dense.iter().find(|feature| is(dense_column(feature))) {

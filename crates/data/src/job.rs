@@ -1,5 +1,6 @@
 //! Everything that a worker needs to read a job's minibatches.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use gradhive_core::settings::Settings;
@@ -8,7 +9,7 @@ use gradhive_model::Schema;
 use gradhive_model::metrics::{FixedMetric, Metric, Variety};
 use serde::{Deserialize, Serialize};
 
-use crate::{BatchReader, Dataset, Pinned, RecordOrder};
+use crate::{BatchReader, Dataset, Pinned, RankingFiles, RecordOrder};
 
 /// A dataset with the plan for going through it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,8 +24,10 @@ pub struct Split {
 impl Split {
     /// The job's training steps over `dataset`.
     pub fn training(dataset: impl Into<Arc<Dataset>>, settings: &Settings) -> Self {
-        let dataset = dataset.into();
-        let (size, epochs) = (settings.minibatch_size().into(), settings.num_epochs.into());
+        let dataset: Arc<Dataset> = dataset.into();
+        let settings = &dataset.sized(settings);
+        let (size, epochs) =
+            (settings.minibatch_size().into(), settings.num_epochs.unwrap_or(1).into());
         let plan = Plan {
             max_steps: settings.max_steps,
             evaluation_steps: settings.evaluation_steps,
@@ -70,6 +73,9 @@ pub struct JobData {
     /// A stream's plan. Workers get its minibatches from the master.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stream: Option<Plan>,
+    /// Present if the model recommends items. The histories are those of the validation data's users.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ranking: Option<RankingFiles>,
 }
 
 impl JobData {
@@ -81,6 +87,7 @@ impl JobData {
             validation: None,
             standard_units,
             stream: None,
+            ranking: None,
         }
     }
 
@@ -93,13 +100,34 @@ impl JobData {
     fn with_own_files(&self) -> impl Iterator<Item = (&'static str, &Dataset)> {
         let splits = [("training", &self.training), ("validation", &self.validation)].into_iter();
         let datasets = splits.filter_map(|(name, split)| Some((name, &*split.as_ref()?.dataset)));
-        datasets.filter(|(_, dataset)| !dataset.is_held_out())
+        datasets.filter(|(_, dataset)| !dataset.is_held_out() && !dataset.has_histories())
     }
 
     /// Its files, as they were when they were indexed.
     pub fn pinned(&self) -> Pinned {
-        let files = self.with_own_files().flat_map(|(_, dataset)| &dataset.files);
-        Pinned { files: files.flat_map(|file| file.stamps.clone()).collect(), ..Pinned::default() }
+        let mut pinned = Pinned::default();
+        self.with_own_files().for_each(|(_, dataset)| pinned.add(dataset.pinned()));
+        pinned
+    }
+
+    /// Whether all that was made of the data is still in the job's `folder` of assets.
+    pub fn has_assets_in(&self, folder: &Path) -> Result<bool> {
+        let splits =
+            self.training.iter().chain(&self.validation).filter(|own| own.dataset.has_histories());
+        let records =
+            splits.flat_map(|own| &own.dataset.files).map(|indexed| indexed.file.path.clone());
+        let ranking = self
+            .ranking
+            .iter()
+            .flat_map(|own| [own.catalogue.path.clone(), own.histories.path.clone()]);
+        for path in
+            records.chain(ranking).chain(self.schema.assets.keys().map(|name| folder.join(name)))
+        {
+            if !path.starts_with(folder) || !gradhive_storage::store::exists(&path)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// A line for the size of each split.
@@ -108,6 +136,13 @@ impl JobData {
         let size = |(name, split): (&str, &Option<Split>)| {
             let dataset = &split.as_ref()?.dataset;
             let name = if dataset.is_unlabelled() { "prediction" } else { name };
+            if let Some(targets) = dataset.targets.filter(|_| dataset.has_histories()) {
+                let records = count(dataset.records(), "record");
+                return Some(format!(
+                    "{name} data: {} to predict, in {records}",
+                    count(targets, "event")
+                ));
+            }
             let place = match dataset.is_held_out() {
                 true => "that are held out".to_owned(),
                 false => format!("in {}", count(dataset.files() as u64, "file")),

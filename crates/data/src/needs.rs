@@ -50,6 +50,7 @@ impl<'a> Needs<'a> {
                 schema
                     .labels
                     .iter()
+                    .filter(|_| schema.has_label())
                     .map(|label| &label.name)
                     .chain(&schema.weight)
                     .map(String::as_str),

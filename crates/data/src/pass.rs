@@ -51,6 +51,8 @@ pub(crate) trait Visitor: Sync {
 #[derive(Clone, Debug)]
 pub struct BadRecords {
     allowed: usize,
+    /// Whether `--max-bad-records` applies to the data.
+    is_skippable: bool,
     /// Each with its file and line.
     pub found: Vec<Error>,
 }
@@ -58,7 +60,12 @@ pub struct BadRecords {
 impl BadRecords {
     /// For `--max-bad-records`.
     pub fn new(allowed: u32) -> Self {
-        Self { allowed: allowed as usize, found: Vec::new() }
+        Self { allowed: allowed as usize, is_skippable: true, found: Vec::new() }
+    }
+
+    /// For a file that must be whole.
+    pub(crate) fn strict() -> Self {
+        Self { is_skippable: false, ..Self::new(0) }
     }
 
     /// Lines that name the first few, and give their number. `rest` says where any others are named.
@@ -81,6 +88,7 @@ impl BadRecords {
             return Ok(());
         }
         error.message += &match self.found.first() {
+            _ if !self.is_skippable => String::new(),
             None => ". --max-bad-records N skips such records".to_owned(),
             Some(first) => format!(
                 ". That is more than --max-bad-records {}; the first was {first}",

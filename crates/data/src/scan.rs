@@ -127,7 +127,7 @@ pub(crate) fn check(
 }
 
 /// Adds `files` to an empty dataset, and checks that each of its rows decodes under `schema`.
-fn fill(
+pub(crate) fn fill(
     dataset: Dataset,
     files: &[DataFile],
     schema: &Schema,

@@ -203,6 +203,16 @@ async fn bulk(master: Arc<Master>, data: Arc<OnceLock<JobData>>, work: Bulk) -> 
         Bulk::Import { to, folder, spec, reshapings } => {
             export::import(&connect(&to)?, folder, spec, reshapings).await.map(|()| Answer::Done)
         }
+        Bulk::Pretrained { to, spec, table } => {
+            let (own, job) =
+                (spec.tables[table].clone(), (master.settings().clone(), read(&data).schema));
+            let rows = crate::pretrained::load(&connect(&to)?, (table, own), job).await?;
+            let (name, rows) = (
+                gradhive_core::quoted(&spec.tables[table].name),
+                gradhive_core::count(rows, "vector"),
+            );
+            Ok(Answer::Text(format!("table {name} starts from {rows}")))
+        }
         Bulk::Export { from, spec, table_rows, .. } => {
             export::export(&master.store, &connect(&from)?, &spec, table_rows)
                 .await

@@ -27,14 +27,24 @@ pub(crate) fn data(data: &JobData) -> Vec<String> {
 
 /// Each column's role.
 pub(crate) fn roles(schema: &Schema) -> Vec<String> {
-    let labels =
-        schema.labels.iter().map(|label| format!("{} ({})", label.name, describe_label(label)));
+    let labels = schema
+        .labels
+        .iter()
+        .filter(|_| schema.has_label())
+        .map(|label| format!("{} ({})", label.name, describe_label(label)));
     let dense = schema.dense.iter().map(|feature| match feature.shape.as_slice() {
         [] => feature.name.clone(),
         shape => format!("{} {shape:?}", feature.name),
     });
+    let roles = schema.retrieval.as_ref().filter(|roles| roles.ranks);
+    let labels = Vec::from_iter(labels).into_iter();
     let lines = [
         ("label", listed(labels)),
+        ("user", listed(roles.and_then(|own| own.user.clone()).into_iter())),
+        (
+            "item",
+            listed(roles.map(|own| own.item_features.clone()).unwrap_or_default().into_iter()),
+        ),
         ("weight", listed(schema.weight.iter().cloned())),
         ("group", listed(schema.group.iter().cloned())),
         ("dense features", listed(dense)),

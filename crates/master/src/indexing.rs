@@ -4,12 +4,10 @@ use gradhive_control::wording::allow_mismatches;
 use gradhive_control::{DataInfo, SplitInfo, StreamInfo, digest};
 use gradhive_core::settings::Settings;
 use gradhive_core::{Result, Role};
-use gradhive_data::{BadRecords, JobData, Notes, Pinned, Split};
+use gradhive_data::{BadRecords, JobData, Notes, Pinned, Preparing, Split};
 use gradhive_launch::JobSpec;
-use gradhive_model::Schema;
-use gradhive_model::warm_start::inherit_schema;
 use gradhive_rpc::to_json;
-use gradhive_storage::{Code, Manifest, Saved};
+use gradhive_storage::{Code, Saved};
 
 use crate::describe;
 use crate::master::Master;
@@ -19,26 +17,13 @@ use crate::streaming::{Opening, Stream};
 /// Names the layout of `index.json`. An index of any other is made again.
 const INDEX_LAYOUT: &str = concat!("2 of ", env!("CARGO_PKG_VERSION"));
 
-/// Where the schema comes from.
-enum Fitting {
-    /// The training data.
-    Fresh,
-    /// The training data, with the transforms of a warm start's source.
-    Warm(Schema),
-    /// This job's own checkpoint.
-    Resumed(Schema),
-    /// A model that is only scored, and whether it predicts in standard units.
-    Given(Schema, bool),
-}
-
 /// Gets the data ready, and publishes it to workers. It blocks, perhaps for minutes.
 pub(crate) fn index(master: &Master) -> Result<(JobData, DataInfo)> {
     let scored = master.job_spec.evaluate_model.as_deref().map(Saved::to_score).transpose()?;
-    let scored = scored.as_ref().map(Saved::model);
     let find_code = || {
-        Ok(match scored {
+        Ok(match &scored {
             _ if master.settings().allow_changed_code => Code::default(),
-            Some(model) => model.plugin.code.clone(),
+            Some(saved) => saved.model().plugin.code.clone(),
             None => master.folder.code()?.unwrap_or_default().run.code,
         })
     };
@@ -49,7 +34,7 @@ pub(crate) fn index(master: &Master) -> Result<(JobData, DataInfo)> {
         None if master.settings().is_stream() => {
             open_stream(master).map(|(data, info)| (data, Some(info)))?
         }
-        None => (read(master, earlier, fitting(master, scored)?)?, None),
+        None => (read(master, earlier, scored.as_ref())?, None),
     };
     if master.job_spec.predicts {
         let file =
@@ -110,12 +95,15 @@ fn cached(master: &Master, pinned: Option<&Pinned>) -> Result<Option<JobData>> {
     let Some((_, mut data)) = index.filter(|(layout, _)| layout == INDEX_LAYOUT) else {
         return Ok(None);
     };
+    if !data.has_assets_in(master.folder.assets().path())? {
+        return Ok(None);
+    }
     // There may be more epochs now.
     data.training = data.training.map(|split| Split::training(split.dataset, master.settings()));
     Ok(Some(data))
 }
 
-fn read(master: &Master, earlier: Option<Pinned>, fitting: Fitting) -> Result<JobData> {
+fn read(master: &Master, earlier: Option<Pinned>, scored: Option<&Saved>) -> Result<JobData> {
     let mut job_spec = master.job_spec.clone();
     // A job whose index is made again reads the versions that it began with.
     job_spec.settings.table_versions = earlier.map(|pinned| pinned.tables).unwrap_or_default();
@@ -123,13 +111,14 @@ fn read(master: &Master, earlier: Option<Pinned>, fitting: Fitting) -> Result<Jo
     let (converted, sources) = convert(&job_spec)?.unzip();
     let settings = converted.as_ref().unwrap_or(&job_spec.settings);
     let tables = settings.table_versions.clone();
-    let (data, notes) = read_through(settings, fitting, job_spec.predicts)?;
+    let mut pinned = Pinned::default();
+    let (data, notes) = read_through(master, settings, scored, &mut pinned)?;
     notes
         .into_iter()
         .chain(data.repetition())
         .chain(describe::data(&data))
         .for_each(|line| master.tell(line));
-    let mut pinned = data.pinned();
+    pinned.add(data.pinned());
     gradhive_data::describe_versions(&tables).for_each(|line| master.tell(line));
     pinned.tables = tables;
     sources.into_iter().for_each(|sources| pinned.add(sources));
@@ -149,68 +138,36 @@ fn convert(job_spec: &JobSpec) -> Result<Option<(Settings, Pinned)>> {
     gradhive_launch::convert((&plugin, &job_spec.settings), folder.path(), output).map(Some)
 }
 
-fn fitting(master: &Master, scored: Option<&Manifest>) -> Result<Fitting> {
-    Ok(match (scored, &master.resumed_from, &master.settings().checkpoint_dir_for_init) {
-        (Some(model), ..) => Fitting::Given(model.inputs.clone(), model.spec.standard_units),
-        (None, Some(own), _) => Fitting::Resumed(own.model.inputs.clone()),
-        (None, None, Some(path)) => {
-            let source =
-                Saved::to_train(path).map_err(|error| error.within("--checkpoint-dir-for-init"))?;
-            Fitting::Warm(source.model().inputs.clone())
-        }
-        (None, None, None) => Fitting::Fresh,
-    })
-}
-
+/// Also gives what to tell of the data, and adds the files to `pinned` that only the master reads.
 fn read_through(
+    master: &Master,
     settings: &Settings,
-    fitting: Fitting,
-    predicts: bool,
+    scored: Option<&Saved>,
+    pinned: &mut Pinned,
 ) -> Result<(JobData, Vec<String>)> {
-    let (mut notes, mut remark, mut bad) =
-        (Notes::default(), None, BadRecords::new(settings.max_bad_records.count()));
-    let standard_units = matches!(fitting, Fitting::Given(_, true));
-    let is_resumed = matches!(fitting, Fitting::Resumed(_));
-    let (schema, training) = match fitting {
-        Fitting::Given(mut schema, _) => {
-            schema.group = settings.group.clone().or(schema.group);
-            (schema, None)
-        }
-        Fitting::Fresh => {
-            let (schema, dataset) = gradhive_data::fit(settings, &mut bad, &mut notes)?;
-            (schema, Some(dataset))
-        }
-        Fitting::Warm(saved) => {
-            let (mut schema, dataset) =
-                gradhive_data::fit_after(Some(&saved), (settings, &mut bad), &mut notes)?;
-            remark = allow_mismatches(settings, &inherit_schema(&mut schema, &saved))?;
-            (schema, Some(dataset))
-        }
-        Fitting::Resumed(own) => {
-            let paths = &settings.training_data.0;
-            let dataset =
-                gradhive_data::index_again(paths, &own, (settings, &mut bad), &mut notes)?;
-            (own, Some(dataset))
+    let (mut notes, mut bad) =
+        (Notes::default(), BadRecords::new(settings.max_bad_records.count()));
+    let folder = &master.folder.assets();
+    let mut preparing = Preparing { settings, folder, bad: &mut bad, notes: &mut notes, pinned };
+    let (data, mismatches) = match scored {
+        Some(saved) => (preparing.for_scoring(saved, master.job_spec.predicts)?, Vec::new()),
+        None => {
+            let resumed = master.resumed_from.as_ref().map(|own| own.model.inputs.clone());
+            // A resumed job needs its source only to make its assets again.
+            let needs_source = resumed.as_ref().is_none_or(|own| !own.assets.is_empty());
+            let source = settings
+                .checkpoint_dir_for_init
+                .as_deref()
+                .filter(|_| needs_source)
+                .map(Saved::to_train);
+            let source =
+                source.transpose().map_err(|error| error.within("--checkpoint-dir-for-init"))?;
+            preparing.for_training(resumed, source.as_ref())?
         }
     };
-    let held_out = training
-        .as_ref()
-        .map(|dataset| gradhive_data::index_held_out(dataset, &schema, (settings, &mut bad)));
-    let held_out = held_out.transpose()?.flatten();
-    let training = training.map(|dataset| Split::training(dataset, settings));
-    let paths = &settings.validation_data.0;
-    let validation = (!paths.is_empty()).then(|| match is_resumed {
-        true => gradhive_data::index_again(paths, &schema, (settings, &mut bad), &mut notes),
-        false => gradhive_data::index(paths, (&schema, predicts), (settings, &mut bad), &mut notes),
-    });
-    let validation = validation.transpose()?.or(held_out);
-    let validation = validation.map(|dataset| Split::validation(dataset, settings));
-    let lines = notes
-        .into_lines()
-        .into_iter()
-        .chain(bad.describe("the master's log names them all"))
-        .chain(remark)
-        .collect();
+    let remark = allow_mismatches(settings, &mismatches)?;
+    let lines =
+        notes.into_lines().into_iter().chain(bad.describe("the master's log names them all"));
     bad.found.iter().for_each(|record| tracing::warn!("skipped {record}"));
-    Ok((JobData { training, validation, ..JobData::new(schema, standard_units) }, lines))
+    Ok((data, lines.chain(remark).collect()))
 }

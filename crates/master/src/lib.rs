@@ -15,6 +15,7 @@ mod listeners;
 mod master;
 mod monitor;
 mod predictions;
+mod pretrained;
 mod replay;
 mod role;
 mod service;

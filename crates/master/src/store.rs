@@ -117,7 +117,8 @@ impl JobStore {
                 Ok(Answer::Source(source_of(&saved).into()))
             }
             StoreOp::PublishExport(manifest) => {
-                let files = self.export.take().expect("the files are written first");
+                let mut files = self.export.take().expect("the files are written first");
+                files.add_assets(&manifest.inputs, folder.assets().path())?;
                 files.finish(*manifest).map(|()| Answer::Done)
             }
             StoreOp::VerifyExport(version) => {

@@ -6,6 +6,7 @@
 mod batch;
 mod dates;
 mod hash;
+mod retrieval;
 mod scaler;
 mod schema;
 mod spelling;
@@ -18,6 +19,8 @@ pub mod floats;
 #[doc(hidden)]
 pub mod gather;
 #[doc(hidden)]
+pub mod item_counts;
+#[doc(hidden)]
 pub mod lookup;
 #[doc(hidden)]
 pub mod metrics;
@@ -26,7 +29,11 @@ pub mod partition;
 #[doc(hidden)]
 pub mod prefetch;
 #[doc(hidden)]
+pub mod ranking;
+#[doc(hidden)]
 pub mod raw;
+#[doc(hidden)]
+pub mod softmax;
 #[doc(hidden)]
 pub mod spec;
 #[doc(hidden)]
@@ -37,6 +44,7 @@ pub mod warm_start;
 pub use batch::{Batch, Ids};
 pub use gradhive_core::{Initializer, Optimizer, Schedule};
 pub use hash::{cross_id, value_id};
+pub use retrieval::Retrieval;
 pub use schema::{DenseFeature, Label, LabelKind, Schema, SparseFeature};
 pub use table::Table;
 

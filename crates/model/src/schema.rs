@@ -1,9 +1,12 @@
 //! The features and label of a job, with the transforms fitted to its training data.
 
+use std::collections::BTreeMap;
+
 use gradhive_core::settings::{DateOrder, Pooling};
 use serde::{Deserialize, Serialize};
 
 use crate::hash::IdHash;
+use crate::retrieval::Retrieval;
 use crate::scaler::Scaler;
 
 /// What every [`Batch`](crate::Batch) of a job holds.
@@ -37,6 +40,21 @@ pub struct Schema {
     #[doc(hidden)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub date_order: Option<DateOrder>,
+    /// Present if the job's model may recommend items.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retrieval: Option<Retrieval>,
+    /// The files that were made from the training data and belong to the model, by name.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub assets: BTreeMap<String, AssetStamp>,
+}
+
+/// The length and the checksum of one of [`Schema::assets`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct AssetStamp {
+    pub bytes: u64,
+    pub xxh3: String,
 }
 
 /// The first and the last of a run of libsvm indices, and the field that they are in, from 0.
@@ -89,6 +107,18 @@ pub struct SparseFeature {
     #[doc(hidden)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expected_unseen: Option<f64>,
+    /// The share of its ids that training reads as zeros, as if they were unseen.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dropout: Option<f32>,
+    /// Whether the job's log showed that new ids keep arriving.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_arrivals: bool,
+    /// Whether the model has the value of each of its ids.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_values: bool,
     #[doc(hidden)]
     #[serde(flatten)]
     pub recipe: Recipe,
@@ -193,6 +223,48 @@ impl Schema {
         self.labels.iter().map(Label::outputs).sum()
     }
 
+    /// False if every record is a positive, and [`Self::label`] is no column of the data.
+    pub fn has_label(&self) -> bool {
+        self.retrieval.as_ref().is_none_or(|retrieval| retrieval.has_label)
+    }
+
+    /// Whether it has a feature called `name`.
+    #[doc(hidden)]
+    pub fn has_feature(&self, name: &str) -> bool {
+        self.sparse_place(name).is_some() || self.dense.iter().any(|feature| feature.name == name)
+    }
+
+    /// The most items in a record's [history](Retrieval::HISTORY), if the records have one.
+    pub fn max_history(&self) -> Option<usize> {
+        self.retrieval.as_ref().filter(|roles| roles.has_histories())?;
+        let history = &self.sparse[self.sparse_place(Retrieval::HISTORY)?];
+        history.recipe.max_length.map(|length| length as usize)
+    }
+
+    /// The place of the sparse feature called `name`.
+    #[doc(hidden)]
+    pub fn sparse_place(&self, name: &str) -> Option<usize> {
+        self.sparse.iter().position(|feature| feature.name == name)
+    }
+
+    /// The same, with only the features whose names are `wanted`, and with no weight or group.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_only(&self, wanted: impl Fn(&String) -> bool) -> Self {
+        let mut part = Self { weight: None, group: None, ..self.clone() };
+        part.dense.retain(|feature| wanted(&feature.name));
+        part.sparse.retain(|feature| wanted(&feature.name));
+        part
+    }
+
+    /// The features of a retrieval job that describe the item, or else all the others.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn side(&self, is_item: bool) -> Self {
+        let of_item = self.retrieval.as_ref().map_or(&[][..], |own| &own.item_features);
+        self.with_only(|name| of_item.contains(name) == is_item)
+    }
+
     /// What `label`'s metric or output is called: `LABEL/name` if there are several.
     #[doc(hidden)]
     pub fn headed(&self, label: &Label, name: &str) -> String {
@@ -220,6 +292,8 @@ impl Schema {
             id_hash: IdHash::default(),
             libsvm_runs: Vec::new(),
             date_order: None,
+            retrieval: None,
+            assets: BTreeMap::new(),
         }
     }
 }
@@ -265,6 +339,9 @@ impl SparseFeature {
             namespace: namespace.to_owned(),
             multi_valued,
             expected_unseen: None,
+            dropout: None,
+            has_arrivals: false,
+            keeps_values: false,
             recipe: Recipe::default(),
         }
     }

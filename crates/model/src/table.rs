@@ -18,6 +18,9 @@ pub struct Table {
     pub initializer: Initializer,
     /// The model's optimizer, if absent.
     pub optimizer: Option<Optimizer>,
+    /// Whether its rows stay as they were loaded.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_frozen: bool,
     #[doc(hidden)]
     #[serde(flatten)]
     pub bounds: Bounds,
@@ -50,6 +53,7 @@ impl Table {
             features,
             initializer,
             optimizer: None,
+            is_frozen: false,
             bounds: Bounds::default(),
         }
     }
@@ -58,6 +62,12 @@ impl Table {
     #[must_use]
     pub fn with_initializer(self, initializer: Initializer) -> Self {
         Self { initializer, ..self }
+    }
+
+    /// Keeps its rows as the job's `init_from` or its warm start gave them.
+    #[must_use]
+    pub fn frozen(self) -> Self {
+        Self { is_frozen: true, ..self }
     }
 
     /// Gives the table an optimizer of its own.

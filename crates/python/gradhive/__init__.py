@@ -7,7 +7,7 @@ from ._export import Evaluation, Model, load
 from ._job import Job
 from ._native import VERSION as __version__
 from ._native import Error
-from ._schema import DenseFeature, Label, Schema, SparseFeature
+from ._schema import DenseFeature, Label, Retrieval, Schema, SparseFeature
 from ._train import train
 
 # PyTorch takes seconds to import, so what needs it is imported when it is first asked for.
@@ -18,6 +18,8 @@ _NEED_TORCH = {
     "value_id": "_batch",
     "Context": "_context",
     "Sequence": "_context",
+    "Embedding": "_embedding",
+    "EmbeddingBag": "_embedding",
     "linear_relu": "_linear",
     "Loss": "_loss",
     "Metric": "_metric",
@@ -28,6 +30,7 @@ _NEED_TORCH = {
 if TYPE_CHECKING:
     from ._batch import Batch, Ids, cross_id, value_id
     from ._context import Context, Sequence
+    from ._embedding import Embedding, EmbeddingBag
     from ._linear import linear_relu
     from ._loss import Loss
     from ._metric import Metric
@@ -46,6 +49,8 @@ __all__ = [
     "Batch",
     "Context",
     "DenseFeature",
+    "Embedding",
+    "EmbeddingBag",
     "Error",
     "Evaluation",
     "Ids",
@@ -54,6 +59,7 @@ __all__ = [
     "Loss",
     "Metric",
     "Model",
+    "Retrieval",
     "Schema",
     "Sequence",
     "Setup",

@@ -114,3 +114,11 @@ class Batch:
                 f"up to {counts.sum()}; make the three agree, with no length below 0"
             )
         self._minibatch.set_ids(feature, ids, counts, shares)
+
+    def sample_negatives(self, count: int, seed: int) -> None:
+        """Draw up to `count` distinct items, which all the records share as their negatives.
+
+        For `transform`: give it the context's `seed`, and name the feature `negatives` in the
+        items' table.
+        """
+        self._minibatch.sample_negatives(count, seed)

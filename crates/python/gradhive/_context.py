@@ -116,9 +116,17 @@ class Context:
 
     def sequence(self, feature: str) -> Sequence:
         """The rows of one feature, in order and not pooled."""
-        rows, lengths = self._minibatch.sequence(_empty, feature)
+        return self._sequence(None, feature)
+
+    def _sequence(self, of_table: str | None, feature: str) -> Sequence:
+        rows, lengths = self._minibatch.sequence(_empty, feature, of_table)
         mask = on_device(np.arange(rows.shape[1]) < lengths[:, None], self.device)
         return Sequence(self._keep(rows, None)[0], mask)
+
+    def negatives(self) -> Tensor:
+        """`[negatives, width]`: the row of each item that `Batch.sample_negatives` drew."""
+        count = self._minibatch.count_negatives()
+        return self.sequence("negatives").rows.flatten(0, 1)[:count]
 
     def _keep(self, vectors: Floats, scores: Floats | None) -> list[Tensor]:
         arrays = [vectors] if scores is None else [vectors, scores]

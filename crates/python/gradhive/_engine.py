@@ -19,6 +19,7 @@ from ._context import Context
 from ._guard import Guard
 from ._loss import Loss, find_prediction, in_data_units, prediction_of
 from ._native import Error, Minibatch
+from ._plain import PlainModel, has_swapped_layers
 from ._schema import schema_of
 from ._setup import LossFunction, Setup, TransformContext
 from ._variables import FlatVector, Floats, find_variables
@@ -30,28 +31,40 @@ LossValue = tuple[float, float]
 _NamedOutput = tuple[str, list[int], Floats]
 
 
-def _construct(model_class: type[nn.Module], setup: Setup, params: Mapping[str, Any]) -> nn.Module:
+def _construct(
+    model_class: type[nn.Module], setup: Setup, params: Mapping[str, Any]
+) -> tuple[nn.Module, bool]:
+    """The model, and whether it is a plain module, which takes no `setup`."""
     taken = list(inspect.signature(model_class).parameters.values())
-    is_missing = (
+    is_plain = (
         not taken or taken[0].name in params or taken[0].default not in (None, taken[0].empty)
     )
-    if is_missing or model_class.__init__ is nn.Module.__init__:
-        raise Error("its `__init__` must take a gradhive.Setup: def __init__(self, setup)")
+    needs_setup = Error(
+        "its `__init__` must take a gradhive.Setup: def __init__(self, setup); "
+        "or else it must have a gradhive.Embedding or gradhive.EmbeddingBag"
+    )
+    if model_class.__init__ is nn.Module.__init__:
+        raise needs_setup
+    first = [] if is_plain else [setup]
     if all(each.kind != each.VAR_KEYWORD for each in taken):
-        known = [each.name for each in taken[1:] if each.kind != each.VAR_POSITIONAL]
+        known = [each.name for each in taken[len(first) :] if each.kind != each.VAR_POSITIONAL]
         for key in params:
             if key not in known:
                 raise Error(f"model_params: {_native.unknown_name('parameter', key, known)}")
     try:
-        inspect.signature(model_class).bind(setup, **params)
+        inspect.signature(model_class).bind(*first, **params)
     except TypeError as error:
         raise Error(f"{error}; give it in --model-params") from None
-    model = model_class(setup, **params)
+    model = model_class(*first, **params)
+    if is_plain:
+        if not has_swapped_layers(model):
+            raise needs_setup
+        return model, True
     try:
         inspect.signature(model.forward).bind("batch", "cx")
     except TypeError:
         raise Error("its `forward` must take two arguments: def forward(self, batch, cx)") from None
-    return model
+    return model, False
 
 
 def _other_outputs(outputs: object, batch: Batch) -> list[_NamedOutput]:
@@ -106,7 +119,11 @@ class Engine:
         model_class = _plugin.find_model(job["model_zoo"], job["model_def"])
         setup = Setup(declaration, self._schema)
         self._seed(job["seed"])
-        self._model = _construct(model_class, setup, job["model_params"])
+        self._model, is_plain = _construct(model_class, setup, job["model_params"])
+        # What is called with `(batch, cx)`, and has the hooks.
+        self._runner: Callable[[Batch, Context], object] = (
+            PlainModel(self._model, setup, job["schema"]) if is_plain else self._model
+        )
         # Before the move, which would untie buffers.
         variables = find_variables(self._model)
         described = [(each.names, list(each.tensor.shape), each.learns) for each in variables]
@@ -132,7 +149,7 @@ class Engine:
 
     def _hook(self, name: str) -> Callable[..., Any] | None:
         """A method of the model's class. A layer or a tensor of the same name is not one."""
-        return getattr(self._model, name) if hasattr(type(self._model), name) else None
+        return getattr(self._runner, name) if hasattr(type(self._runner), name) else None
 
     def _seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
@@ -174,7 +191,7 @@ class Engine:
         self._is_training = None
 
     def _forward(self, cx: Context, standard_units: bool) -> object:
-        outputs = self._model(cx._batch, cx)
+        outputs = self._runner(cx._batch, cx)
         cx._batch._standard_units = standard_units
         return in_data_units(outputs, cx._batch) if standard_units else outputs
 

@@ -133,6 +133,36 @@ class Model:
             with _tables.called("the table", file):
                 return self.evaluate(file, **{"data_reader": "", "column_names": "", **flags})
 
+    def recommend(self, users: Data, *, top: int = 10, **flags: object) -> Table:
+        """What `gradhive recommend` writes: `top` rows of user, item, `rank` and `score` for each.
+
+        `users` is paths or a table, with the users or with a log of their events. A DataFrame gives
+        a DataFrame, and anything else an Arrow table. Keywords are flags of the command.
+        """
+        return self._recommend("output", users, {"top": top, **flags})
+
+    def user_vectors(self, users: Data, **flags: object) -> Table:
+        """As `recommend`, but a row with each user's `vector`. A user with no history has none."""
+        return self._recommend("user_vectors", users, flags)
+
+    def item_vectors(self, **flags: object) -> Table:
+        """An Arrow table with each item of the catalogue and its `vector`."""
+        return self._recommend("item_vectors", None, flags)
+
+    def _recommend(self, flag: str, users: Data | None, flags: Mapping[str, object]) -> Table:
+        import pyarrow.parquet
+
+        with tempfile.TemporaryDirectory(prefix="gradhive-") as scratch:
+            output, file = Path(scratch, "found.parquet"), Path(scratch, "table.parquet")
+            paths = None if users is None else _tables.paths_in(users)
+            if users is not None and paths is None:
+                _tables.write(_tables.to_arrow(users, self._columns), file)
+                paths, flags = [str(file)], {"data_reader": "", "column_names": "", **flags}
+            with _tables.called("the table", file):
+                self._run("recommend", {**flags, "prediction_data": paths, flag: output})
+            found = pyarrow.parquet.ParquetFile(output).read()
+        return found.to_pandas() if _tables.is_pandas(users) else found
+
     def _run(self, command: str, flags: Mapping[str, object]) -> dict[str, Any]:
         args = [command, "--json", *self._args(flags)]
         result: dict[str, Any] = json.loads(_programs.run(args, quiet=True))
@@ -149,6 +179,7 @@ class Model:
         features = [*inputs["dense"], *inputs["sparse"]]
         named = [each.get(key) for each in features for key in ("name", "column", "weights")]
         named += [part for each in features for part in each.get("cross", [])]
+        named.append(inputs.get("retrieval", {}).get("time"))
         whole = {name.strip().lower() for name in named if name}
         return whole | {name.partition(".")[0] for name in whole}
 
@@ -163,8 +194,38 @@ class Model:
             state |= dict.fromkeys([described["name"], *described.get("aliases", [])], tensor)
         return state
 
-    def table(self, name: str) -> "tuple[NDArray[np.int64], NDArray[np.float32]]":
-        """All of a table, read-only: its ids in ascending order, and `[ids, width]` rows."""
+    def table(
+        self, name: str, *, feature: str | None = None
+    ) -> "tuple[NDArray[Any], NDArray[np.float32]]":
+        """All of a table: its ids in ascending order, and `[ids, width]` rows.
+
+        If its features keep their values and share a namespace, it gives those values in place of
+        the ids. In any other table, name one `feature` that keeps them to get its values and rows.
+        """
+        import numpy as np
+
+        ids, rows = self._rows_by_id(name)
+        held = next(own["features"] for own in self._manifest["tables"] if own["name"] == name)
+        features = {
+            own["name"]: own for own in self._manifest["inputs"]["sparse"] if own["name"] in held
+        }
+        if feature is not None and feature not in features:
+            raise Error(_native.unknown_name("feature of that table", feature, list(features)))
+        chosen = [own for key, own in features.items() if feature in (None, key)]
+        namespaces = {own["namespace"] for own in chosen}
+        if len(namespaces) != 1 or not any(own.get("keeps_values") for own in chosen):
+            if feature is not None:
+                raise Error(f"`{feature}` has only ids; train with its `keep_values = true`")
+            return ids, rows
+        kept, texts, are_integers = self._export.values(namespaces.pop())
+        values = (
+            np.array(list(map(int, texts)), np.int64) if are_integers else np.array(texts, object)
+        )
+        _, with_rows, places = np.intersect1d(kept, ids, assume_unique=True, return_indices=True)
+        order = values[with_rows].argsort()
+        return values[with_rows[order]], rows[places[order]]
+
+    def _rows_by_id(self, name: str) -> "tuple[NDArray[np.int64], NDArray[np.float32]]":
         if name not in self._tables:
             names = [table["name"] for table in self._manifest["tables"]]
             if name not in names:
@@ -189,7 +250,7 @@ class Model:
         """
         import numpy as np
 
-        known, rows = self.table(self._table_of(feature, table))
+        known, rows = self._rows_by_id(self._table_of(feature, table))
         ids = self._ids(feature, values)
         places = known.searchsorted(ids)
         is_found = places < len(known)

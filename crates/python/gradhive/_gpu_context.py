@@ -90,10 +90,10 @@ class GpuContext(Context):
         return self._factorize_in_parts(name, self._minibatch.vector_length(name))
 
     def embedding(self, feature: str) -> Tensor:
-        return self._cut(self._minibatch.take_feature(feature, False)).squeeze(1)
+        return self._cut(self._minibatch.take_feature(feature)).squeeze(1)
 
-    def sequence(self, feature: str) -> Sequence:
-        take = self._minibatch.take_feature(feature, True)
+    def _sequence(self, of_table: str | None, feature: str) -> Sequence:
+        take = self._minibatch.take_sequence(feature, of_table)
         number, index, (column, _), _, length = take
         table, rows, records = self._tables[index], self._leaves[index], self._batch.records
         if table.lists is None:

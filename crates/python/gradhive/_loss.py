@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._batch import Batch
+from ._batch import Batch, on_device
 from ._native import Error
 
 
@@ -101,6 +101,46 @@ class Loss:
                 losses.append((head.squeeze(1) - truth).square())
         return Loss.per_record(sum(losses[1:], losses[0]), batch)
 
+    @staticmethod
+    def in_batch_softmax(users: Tensor, items: Tensor, batch: Batch) -> "Loss":
+        """A softmax in which each record's item competes with the other items of its minibatch.
+
+        `users` and `items` are `[records, width]`, and a score is the dot product of two vectors.
+        The scores are corrected for how often each item comes in the training data, and no item
+        competes with a copy of itself. Only positive records count, each by its sample weight.
+
+        A model of histories may give a pair of vectors for each item of each history instead: the
+        user's after that item, and that of the next item.
+        """
+        return _softmax(users, items, None, batch)
+
+    @staticmethod
+    def sampled_softmax(users: Tensor, items: Tensor, negatives: Tensor, batch: Batch) -> "Loss":
+        """As `in_batch_softmax`, but against the items that `Batch.sample_negatives` drew.
+
+        `negatives` has a vector for each row of `Context.negatives`.
+        """
+        return _softmax(users, items, negatives, batch)
+
     def plus(self, term: Tensor) -> "Loss":
         """Add a single value to the mean, such as a penalty or a second loss."""
         return Loss(self.mean + term, self.denominator)
+
+
+def _softmax(users: Tensor, items: Tensor, negatives: Tensor | None, batch: Batch) -> Loss:
+    if users.dim() != 2 or users.shape != items.shape:
+        raise Error(
+            f"the users have shape {list(users.shape)} and the items {list(items.shape)}; "
+            "give [records, width] for both"
+        )
+    parts = batch._minibatch.softmax(len(users), None if negatives is None else len(negatives))
+    total = float(parts[0].sum(dtype="float64"))
+    weights, offsets, hits, sources = (on_device(part, users.device) for part in parts)
+    with torch.autocast(users.device.type, enabled=False):
+        users, items = users.float(), items.float()
+        sampled = functional.embedding(sources, items) if negatives is None else negatives.float()
+        others = torch.addmm(offsets, users, sampled.t())
+        others = others.view(-1).index_fill(0, hits, -torch.inf).view_as(others)
+        own = (users * items).sum(1, keepdim=True)
+        losses = -torch.cat([own, others], 1).log_softmax(1)[:, 0]
+    return Loss((losses * weights).sum() / (total or 1.0), total)

@@ -78,10 +78,11 @@ def find_model(zoo: Zoo, model_def: str) -> "type[nn.Module]":
 
 
 def models(zoo: Zoo) -> list[str]:
-    """The classes whose constructor takes a `Setup`, or inherits from one that does."""
+    """The classes whose constructor takes a `Setup` or makes a table's layer, and their heirs."""
     classes = [(name, node) for name, node in definitions(zoo) if isinstance(node, ast.ClassDef)]
     constructors = {name: _constructor(node) for name, node in classes}
     found = {name for name, init in constructors.items() if init and _takes_setup(init)}
+    found |= {name for name, init in constructors.items() if init and _swaps_layers(init)}
     for _ in classes:
         bare = {name.rpartition(".")[2] for name in found}
         for name, node in classes:
@@ -97,6 +98,10 @@ def _constructor(node: ast.ClassDef) -> ast.FunctionDef | None:
 
 def _takes_setup(init: ast.FunctionDef) -> bool:
     return any("setup" in ast.unparse(argument).lower() for argument in init.args.args[1:2])
+
+
+def _swaps_layers(init: ast.FunctionDef) -> bool:
+    return "gradhive.Embedding" in ast.unparse(init)
 
 
 def definitions(zoo: Zoo) -> Iterator[tuple[str, ast.ClassDef | ast.FunctionDef]]:

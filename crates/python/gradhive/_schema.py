@@ -50,6 +50,18 @@ class Label:
 
 
 @dataclass(frozen=True)
+class Retrieval:
+    """Which features are the user's and which the item's, in a job that recommends items."""
+
+    user: str | None
+    item: str
+    item_features: tuple[str, ...]
+    """All that describe the item, with `item` among them."""
+    has_histories: bool
+    """Whether each record has the feature `history`: its user's earlier items, oldest first."""
+
+
+@dataclass(frozen=True)
 class Schema:
     """What every batch of a job holds."""
 
@@ -58,6 +70,8 @@ class Schema:
     labels: tuple[Label, ...]
     weight: str | None
     """The column of sample weights."""
+    retrieval: Retrieval | None = None
+    """Present if the job has `--events`."""
 
     @property
     def label(self) -> Label:
@@ -84,6 +98,11 @@ def _label_of(stored: Mapping[str, Any]) -> Label:
     return Label(stored["name"], stored["kind"], tuple(stored["classes"]), scale)
 
 
+def _retrieval_of(stored: Mapping[str, Any]) -> Retrieval:
+    features = tuple(stored["item_features"])
+    return Retrieval(stored["user"], stored["item"], features, stored["time"] is not None)
+
+
 def schema_of(stored: Mapping[str, Any]) -> Schema:
     dense, sparse, labels = stored["dense"], stored["sparse"], stored["labels"]
     return Schema(
@@ -91,4 +110,5 @@ def schema_of(stored: Mapping[str, Any]) -> Schema:
         tuple(SparseFeature(f["name"], f["namespace"], f["multi_valued"]) for f in sparse),
         tuple(map(_label_of, labels)),
         stored["weight"],
+        _retrieval_of(stored["retrieval"]) if "retrieval" in stored else None,
     )

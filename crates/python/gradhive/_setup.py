@@ -50,9 +50,13 @@ class Setup:
         *,
         initializer: str | None = None,
         optimizer: str | None = None,
+        frozen: bool = False,
     ) -> None:
-        """Declare an embedding table, in which the ids of these sparse features are looked up."""
-        self._declaration.table(name, width, _names(features), initializer, optimizer)
+        """Declare an embedding table, in which the ids of these sparse features are looked up.
+
+        A `frozen` one keeps the rows that the job's `init_from` or its warm start gave it.
+        """
+        self._declaration.table(name, width, _names(features), initializer, optimizer, frozen)
 
     def optimizer(self, optimizer: str) -> None:
         """Set that of every parameter and table that has none of its own. The default is Adam."""

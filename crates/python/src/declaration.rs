@@ -40,8 +40,10 @@ impl Declaration {
         features: Vec<String>,
         initializer: Option<&str>,
         optimizer: Option<&str>,
+        frozen: bool,
     ) -> PyResult<()> {
         let mut table = Table::new(name, width, features);
+        table.is_frozen = frozen;
         table.initializer = initializer.map_or(Ok(table.initializer), parsed)?;
         table.optimizer = optimizer.map(parsed).transpose()?;
         self.declared.tables.push(table);
@@ -51,7 +53,7 @@ impl Declaration {
     fn optimizer(&mut self, path: Option<String>, optimizer: &str) -> PyResult<()> {
         match path {
             Some(path) => self.declared.groups.push((path, parsed(optimizer)?)),
-            None => self.declared.optimizer = parsed(optimizer)?,
+            None => self.declared.optimizer = Some(parsed(optimizer)?),
         }
         Ok(())
     }

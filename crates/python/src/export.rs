@@ -4,9 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use gradhive_core::settings::Settings;
-use gradhive_core::{MinibatchId, Result, unknown_name};
+use gradhive_core::{Error, MinibatchId, Result, unknown_name};
 use gradhive_data::{BadRecords, Notes, Split};
 use gradhive_model::Schema;
+use gradhive_storage::assets::{self, KeptValues};
+use gradhive_storage::{JobFolder, Saved};
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
 
@@ -21,7 +23,17 @@ pub(crate) struct Export(gradhive_storage::Export);
 impl Export {
     #[new]
     fn open(py: Python, path: PathBuf) -> PyResult<Self> {
-        py.detach(|| gradhive_storage::Export::open(&path)).map(Self).map_err(raised)
+        let open = || {
+            if JobFolder::new(&path).held_checkpoint()?.is_some() {
+                let path = path.display();
+                return Err(Error::input(format!(
+                    "{path} is held back, and its export has learnt from what it is held back for; \
+                     `gradhive predict --model {path}` scores with the version that is served"
+                )));
+            }
+            gradhive_storage::Export::open(&path)
+        };
+        py.detach(open).map(Self).map_err(raised)
     }
 
     fn folder(&self) -> &std::ffi::OsStr {
@@ -55,6 +67,26 @@ impl Export {
         };
         py.detach(read).map_err(raised)?;
         Ok((ids.into_pyarray(py), rows.into_pyarray(py)))
+    }
+
+    /// The ids of a `namespace` whose values were kept, those values, and whether all are whole numbers.
+    fn values<'py>(
+        &self,
+        py: Python<'py>,
+        namespace: &str,
+    ) -> PyResult<(Vector<'py, i64>, Vec<String>, bool)> {
+        let read = || {
+            let asset = Saved::to_score(self.0.folder())?.asset(assets::VALUES);
+            asset.as_ref().map(KeptValues::read).transpose()
+        };
+        let kept = py.detach(read).map_err(raised)?;
+        let values = kept.and_then(|mut kept| kept.0.remove(namespace)).unwrap_or_default();
+        let text = |place| String::from_utf8_lossy(values.text(place)).into_owned();
+        Ok((
+            PyArray1::from_iter(py, values.ids().iter().map(|id| id.cast_signed())),
+            (0..values.ids().len()).map(text).collect(),
+            values.are_integers(),
+        ))
     }
 
     /// The id of `feature` in each record of `file`, by the code that makes them in training.

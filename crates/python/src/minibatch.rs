@@ -5,6 +5,7 @@ use std::sync::Arc;
 use gradhive_model::engine::{Inputs, RowGradients};
 use gradhive_model::gather::{PulledRows, Take, Tape, TapeGradient};
 use gradhive_model::lookup::Lookup;
+use gradhive_model::softmax::Softmax;
 use gradhive_model::{Batch, Ids, Table};
 use numpy::ndarray::Dimension;
 use numpy::{IntoPyArray, PyArray, PyArray1, PyArray2, PyArray3, PyArrayMethods, PyReadonlyArray1};
@@ -19,6 +20,9 @@ type Matrix<'py> = Bound<'py, PyArray2<f32>>;
 type Taken<'py, D> = (Bound<'py, PyArray<f32, D>>, Option<Matrix<'py>>);
 /// Of the vectors and the scores that one call gave.
 type Gradients<'py> = [Option<PyReadonlyArray1<'py, f32>>; 2];
+
+/// A [`Softmax`]'s weights and offsets, its hits as places in `[targets, sampled]`, and its sources.
+type SoftmaxParts<'py> = (Vector<'py, f32>, Vector<'py, f32>, Vector<'py, i64>, Vector<'py, i64>);
 
 /// Its number, its table, its features, its columns, and the length of a sequence.
 type NotedTake = (usize, usize, (usize, usize), (usize, usize), usize);
@@ -70,6 +74,19 @@ impl Minibatch {
     /// For each table, whether each distinct row is in any of the takes whose numbers were `used`.
     pub(crate) fn rows_in(&self, used: &[usize]) -> Vec<Vec<bool>> {
         Take::rows_in(used.iter().filter_map(|&number| self.takes.get(number)), &self.lookups)
+    }
+
+    fn refuse_if_pulled(&self, call: &str) -> PyResult<()> {
+        let message = || format!("the rows have been pulled already; call {call} in `transform`");
+        if self.is_pulled { Err(raised(message())) } else { Ok(()) }
+    }
+
+    /// A `table` is needed if the feature is in several.
+    fn sequence_in(&self, feature: &str, table: Option<&str>) -> PyResult<(Take, Vec<i64>)> {
+        let place = self.tables.iter().position(|own| Some(own.name.as_str()) == table);
+        let among = place.map_or(&self.tables[..], |place| &self.tables[place..=place]);
+        let (take, lengths) = Take::sequence(self.view().inputs, among, feature).map_err(raised)?;
+        Ok((Take { table: place.unwrap_or(take.table), ..take }, lengths))
     }
 
     fn note(&mut self, take: Take) -> NotedTake {
@@ -163,9 +180,7 @@ impl Minibatch {
         lengths: PyReadonlyArray1<i64>,
         weights: PyReadonlyArray1<f32>,
     ) -> PyResult<()> {
-        if self.is_pulled {
-            return Err(raised("the rows have been pulled already; call set_ids in `transform`"));
-        }
+        self.refuse_if_pulled("set_ids")?;
         let (lengths, weights) = (lengths.as_slice()?, weights.as_slice()?);
         let values = values.as_slice()?.iter().map(|id| id.cast_unsigned());
         let mut ids = Ids::default();
@@ -176,6 +191,33 @@ impl Minibatch {
             lengths.iter().for_each(|&len| ids.push_list(pairs.by_ref().take(len as usize)));
         }
         self.batch.set_ids(feature, ids).map_err(raised)
+    }
+
+    fn sample_negatives(&mut self, count: usize, seed: u64) -> PyResult<()> {
+        self.refuse_if_pulled("sample_negatives")?;
+        self.batch.sample_negatives(count, seed).map_err(raised)
+    }
+
+    fn count_negatives(&self) -> PyResult<usize> {
+        Ok(self.batch.negatives().map_err(raised)?.0.len())
+    }
+
+    /// Against so many sampled `negatives`, or else against the `targets` themselves.
+    fn softmax<'py>(
+        &self,
+        py: Python<'py>,
+        targets: usize,
+        negatives: Option<usize>,
+    ) -> PyResult<SoftmaxParts<'py>> {
+        let softmax = match negatives {
+            Some(vectors) => Softmax::sampled(&self.batch, targets, vectors),
+            None => Softmax::in_batch(&self.batch, targets),
+        };
+        let Softmax { weights, offsets, hits, sources } = softmax.map_err(raised)?;
+        let places = hits.iter().map(|&(target, column)| (target * offsets.len() + column) as i64);
+        let hits = PyArray1::from_iter(py, places);
+        let sources = PyArray1::from_iter(py, sources.iter().map(|&source| source as i64));
+        Ok((weights.into_pyarray(py), offsets.into_pyarray(py), hits, sources))
     }
 
     fn table<'py>(
@@ -201,9 +243,9 @@ impl Minibatch {
         &mut self,
         empty: &Bound<'py, PyAny>,
         feature: &str,
+        table: Option<&str>,
     ) -> PyResult<(Vectors<'py>, Vector<'py, i64>)> {
-        let (take, lengths) =
-            Take::sequence(self.view().inputs, &self.tables, feature).map_err(raised)?;
+        let (take, lengths) = self.sequence_in(feature, table)?;
         Ok((self.gather(empty, take, false)?.0, lengths.into_pyarray(empty.py())))
     }
 
@@ -214,12 +256,12 @@ impl Minibatch {
     }
 
     /// The same for one feature.
-    fn take_feature(&mut self, feature: &str, is_sequence: bool) -> PyResult<NotedTake> {
-        let take = match is_sequence {
-            true => Take::sequence(self.view().inputs, &self.tables, feature).map(|(take, _)| take),
-            false => Take::feature(&self.tables, feature),
-        };
-        Ok(self.note(take.map_err(raised)?))
+    fn take_feature(&mut self, feature: &str) -> PyResult<NotedTake> {
+        Ok(self.note(Take::feature(&self.tables, feature).map_err(raised)?))
+    }
+
+    fn take_sequence(&mut self, feature: &str, table: Option<&str>) -> PyResult<NotedTake> {
+        Ok(self.note(self.sequence_in(feature, table)?.0))
     }
 
     /// Of a table whose rows are each a vector followed by one weight.

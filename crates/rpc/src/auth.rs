@@ -14,7 +14,7 @@ use crate::Tls;
 const PROTOCOL_KEY: &str = "gradhive-protocol";
 /// Processes work together only if this is equal. Raise it whenever a process of the last release
 /// would misread a call, the settings or the schema, even by passing over a new field.
-pub const PROTOCOL_VERSION: &str = "5";
+pub const PROTOCOL_VERSION: &str = "6";
 const TOKEN_KEY: &str = "authorization";
 
 /// A job's secret, with its certificates if it has any. As an interceptor, it signs outgoing calls.

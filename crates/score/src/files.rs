@@ -6,18 +6,20 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 
 use gradhive_core::{EVALUATION_TASK_RECORDS, Error, MinibatchId, Result, quoted};
-use gradhive_data::{BadRecords, Dataset, JobData, Notes, Split};
+use gradhive_data::{BadRecords, Dataset, JobData, Notes, Pinned, Preparing, Split};
 use gradhive_model::engine::{NamedOutput, Scored, Wanted};
 use gradhive_model::metrics::{Metric, MetricState, Skew, SkewWarnings, baseline_warnings};
-use gradhive_model::{Batch, Schema};
+use gradhive_model::ranking::ItemVectors;
+use gradhive_model::{Batch, Retrieval, Schema};
 use gradhive_storage::{Evaluation, Saved};
 use parking_lot::Mutex;
 
-use crate::{Program, Scorer, ScorerError, Weights};
+use crate::{Program, Ranker, Scorer, ScorerError, Weights};
 
 /// A minibatch that ends so many scorers is to blame.
 const MOST_DEATHS: u32 = 3;
@@ -44,8 +46,8 @@ pub enum Purpose<'a> {
 pub trait Watcher: Sync {
     /// A remark or a warning.
     fn tell(&self, line: &str);
-    /// So many records of the `total` have been scored.
-    fn progress(&self, records: u64, total: u64);
+    /// So many records of the `total` have been scored. Fails if the user wants it to end.
+    fn progress(&self, records: u64, total: u64) -> Result<()>;
 }
 
 /// What scoring found.
@@ -59,21 +61,32 @@ pub struct Outcome {
 }
 
 /// Scores the validation data of the `program`'s settings, on as many scorers as they have workers.
+/// What it makes of the data goes in the folder `scratch`.
 pub fn score_files(
     program: &Program,
     saved: &Saved,
-    purpose: Purpose,
+    (purpose, scratch): (Purpose, &Path),
     watcher: &dyn Watcher,
 ) -> Result<Outcome> {
     // They build their models while the weights and the data are checked.
     let starting = (0..program.settings.num_workers).map(|number| program.start(number));
     let starting = starting.collect::<Result<Vec<_>>>()?;
     let weights = Weights::open(saved)?;
-    let data = index(program, matches!(purpose, Purpose::Predict { .. }), watcher)?;
+    let data =
+        index((program, saved), (matches!(purpose, Purpose::Predict { .. }), scratch), watcher)?;
     let split = data.validation.as_ref().expect("`index` has made it");
     let mut scorers = starting.into_iter().map(|own| own.wait()).collect::<Result<Vec<_>>>()?;
 
     let (metrics, mut left_out) = (scorers[0].metrics().to_vec(), Vec::new());
+    let ranker =
+        data.ranking.as_ref().map(|files| Ranker::open(data.schema.clone(), files)).transpose()?;
+    let ranks = metrics.iter().any(Metric::ranks_catalogue);
+    let items = ranker
+        .as_ref()
+        .filter(|_| ranks)
+        .map(|own| scorers[0].item_vectors(&weights, own))
+        .transpose()?;
+    let user_vectors = Vec::from_iter(items.iter().map(|_| Retrieval::USER_VECTORS.to_owned()));
     let (wanted, outputs, raw) = match purpose {
         Purpose::Predict { outputs, raw } => (Wanted::PREDICTIONS, outputs, Some(raw)),
         Purpose::Evaluate { inherits_metrics } => {
@@ -82,7 +95,7 @@ pub fn score_files(
                 watcher.tell(&fixed.leave_out(named)?);
                 left_out.push(fixed.name);
             }
-            (Wanted::for_metrics(&metrics), &[][..], None)
+            (Wanted::for_metrics(&metrics), &user_vectors[..], None)
         }
     };
     let pass = Pass {
@@ -92,6 +105,8 @@ pub fn score_files(
         split,
         metrics: &metrics,
         asked: (wanted, outputs),
+        ranker: ranker.as_ref(),
+        items: items.as_ref(),
         watcher,
         next_task: AtomicU64::new(0),
         has_failed: AtomicBool::new(false),
@@ -134,18 +149,18 @@ pub fn score_files(
 }
 
 /// Reads the data once, to check every row.
-fn index(program: &Program, is_unlabelled: bool, watcher: &dyn Watcher) -> Result<JobData> {
-    let (mut settings, schema) = (program.settings.clone(), &program.model.inputs);
+fn index(
+    (program, saved): (&Program, &Saved),
+    (predicts, scratch): (bool, &Path),
+    watcher: &dyn Watcher,
+) -> Result<JobData> {
+    let mut settings = program.settings.clone();
     gradhive_data::pin_tables(&mut settings)?;
     let (mut notes, mut bad) =
         (Notes::default(), BadRecords::new(settings.max_bad_records.count()));
-    let paths = &settings.validation_data.0;
-    let dataset =
-        gradhive_data::index(paths, (schema, is_unlabelled), (&settings, &mut bad), &mut notes)?;
-    let data = JobData {
-        validation: Some(Split::validation(dataset, &settings)),
-        ..JobData::new(schema.clone(), program.model.spec.standard_units)
-    };
+    let (folder, pinned) = (&scratch.into(), &mut Pinned::default());
+    let data = Preparing { settings: &settings, folder, bad: &mut bad, notes: &mut notes, pinned }
+        .for_scoring(saved, predicts)?;
     let lines = notes.into_lines().into_iter().chain(bad.describe("only the first are named"));
     let lines = lines.chain(data.repetition()).chain(data.sizes());
     lines
@@ -162,6 +177,9 @@ struct Pass<'a, 'w> {
     split: &'a Split,
     metrics: &'a [Metric],
     asked: (Wanted, &'a [String]),
+    ranker: Option<&'a Ranker>,
+    /// Present if a metric ranks the catalogue.
+    items: Option<&'a ItemVectors>,
     watcher: &'a dyn Watcher,
     /// The first minibatch of the next task.
     next_task: AtomicU64,
@@ -227,6 +245,7 @@ impl<'w> Pass<'_, 'w> {
         minibatches: mpsc::Receiver<(Range<u64>, MinibatchId, Result<Batch>)>,
     ) -> Result<()> {
         let mut found = Found::default();
+        self.ranker.into_iter().try_for_each(|ranker| scorer.count_items(ranker.counts()))?;
         for (task, id, batch) in minibatches {
             let batch = batch?;
             let scored = self.score((number, scorer), (id, &batch), &mut found.state)?;
@@ -234,6 +253,15 @@ impl<'w> Pass<'_, 'w> {
                 found.state.add_loss(batch.records(), scored.loss);
                 found.state.add_sums(&scored.sums);
                 found.state.add((self.schema, self.metrics), &scored.predictions, batch.columns());
+                if let Some((ranker, items)) = self.ranker.zip(self.items) {
+                    let records = (&batch, id.0 * self.split.plan.minibatch_size);
+                    ranker.add_ranks(
+                        (items, &scored.outputs),
+                        records,
+                        self.metrics,
+                        &mut found.state,
+                    )?;
+                }
             } else {
                 self.add_raw(batch.records(), &scored, &mut found.raw)?;
             }
@@ -259,6 +287,9 @@ impl<'w> Pass<'_, 'w> {
                     deaths += 1;
                     self.watcher.tell(&format!("warning: {error}; starting another"));
                     *scorer = self.program.start(number)?.wait()?;
+                    self.ranker
+                        .into_iter()
+                        .try_for_each(|ranker| scorer.count_items(ranker.counts()))?;
                 }
                 Err(ScorerError::Died(error)) => {
                     let rows = self.split.reader(self.schema).describe(id, ROWS_NAMED);
@@ -308,8 +339,7 @@ impl<'w> Pass<'_, 'w> {
         }
         let plan = self.split.plan;
         self.watcher
-            .progress(plan.records.min(totals.joined_until * plan.minibatch_size), plan.records);
-        Ok(())
+            .progress(plan.records.min(totals.joined_until * plan.minibatch_size), plan.records)
     }
 }
 

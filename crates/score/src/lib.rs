@@ -12,6 +12,8 @@ mod child;
 mod files;
 mod program;
 pub mod protocol;
+mod ranker;
+mod recommend;
 mod scorer;
 mod tables;
 
@@ -19,5 +21,7 @@ pub use channel::Channel;
 pub use child::{CheckInterrupt, ScorerError};
 pub use files::{Outcome, Purpose, Watcher, score_files};
 pub use program::Program;
+pub use ranker::{Query, Ranker};
+pub use recommend::{Order, Written, column_of, ranking_files, recommend};
 pub use scorer::{Layer, Scorer, Starting, Weights};
 pub use tables::{TablePredictions, TablePredictor};

@@ -9,6 +9,7 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, MinibatchId, quoted};
 use gradhive_data::Split;
 use gradhive_model::engine::{NamedOutput, Scored, Wanted};
+use gradhive_model::item_counts::ItemCounts;
 use gradhive_model::metrics::{IdCounts, Metric};
 use gradhive_model::values::Columns;
 use gradhive_storage::{Layout, Manifest};
@@ -55,6 +56,8 @@ pub enum Call<'a> {
     Switch,
     /// Tries the model on made-up records. Gives its [`Behaviour`].
     Probe,
+    /// Has every later loss go by these counts of the training items. Gives `()`.
+    CountItems(Cow<'a, ItemCounts>),
     /// Gives [`Scores`].
     Score {
         /// After the job's feature transforms, and before the model's own.

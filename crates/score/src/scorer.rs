@@ -1,13 +1,15 @@
 //! A scorer, as its parent sees it.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use gradhive_core::{Error, MinibatchId, Result};
 use gradhive_model::engine::Wanted;
+use gradhive_model::item_counts::ItemCounts;
 use gradhive_model::metrics::Metric;
+use gradhive_model::ranking::ItemVectors;
 use gradhive_model::values::Columns;
 use gradhive_storage::{Saved, WeightFiles};
 use serde::de::DeserializeOwned;
@@ -50,6 +52,8 @@ pub struct Weights {
     pub model_version: u64,
     /// Tells them from others that were trained for as many steps.
     pub digest: String,
+    /// The catalogue's under these weights, once a server has made them.
+    pub item_vectors: OnceLock<ItemVectors>,
     /// The lowest first.
     layers: Vec<Arc<Layer>>,
 }
@@ -72,7 +76,14 @@ impl Weights {
         (epochs, model_version): (u64, u64),
         digest: String,
     ) -> Self {
-        Self { serial: next_serial(), epochs, model_version, digest, layers }
+        Self {
+            serial: next_serial(),
+            epochs,
+            model_version,
+            digest,
+            item_vectors: OnceLock::new(),
+            layers,
+        }
     }
 
     /// Fails if one of their files has been written to since it was checked.
@@ -201,6 +212,11 @@ impl Scorer {
         let wanted = Wanted { outputs: !outputs.is_empty(), ..wanted };
         let (records, outputs) = (Cow::Borrowed(records), Cow::Borrowed(outputs));
         self.call(&Call::Score { records, minibatch, wanted, outputs })
+    }
+
+    /// Gives it the counts that the model's loss may go by.
+    pub fn count_items(&mut self, counts: &ItemCounts) -> Result<(), ScorerError> {
+        self.call(&Call::CountItems(Cow::Borrowed(counts)))
     }
 
     /// The model's own metrics, from the totals of their `sums`.

@@ -14,7 +14,7 @@ use serde_json::json;
 use tonic::Status;
 use tonic::body::Body;
 
-use crate::api::{Response, grpc, json_response, refusal_response, response, v1, v2};
+use crate::api::{Response, grpc, json_response, recommend, refusal_response, response, v1, v2};
 use crate::bodies::Bodies;
 use crate::refusal::Refusal;
 use crate::route::{Route, is_grpc};
@@ -119,6 +119,7 @@ impl Front {
                 response("text/plain; version=0.0.4; charset=utf-8", service.metrics_text().into())
             }
             Route::Predict(name) => v1::predict(service, name, body).await?,
+            Route::Recommend(name) => recommend::recommend(service, name, body).await?,
             Route::Infer(name, version) => {
                 v2::infer(service, (name, version), &request.headers, body).await?
             }

@@ -18,6 +18,7 @@ pub(crate) enum Route<'a> {
     ModelReady(&'a str, &'a str),
     ModelMetadata(&'a str, &'a str),
     Predict(&'a str),
+    Recommend(&'a str),
     Infer(&'a str, &'a str),
     /// With the name of the call.
     Grpc(&'a str),
@@ -34,9 +35,11 @@ impl<'a> Route<'a> {
             ["v2"] => Self::ServerMetadata,
             ["metrics"] => Self::Metrics,
             ["v1", "models"] => Self::Models,
-            ["v1", "models", last] => {
-                last.strip_suffix(":predict").map_or(Self::ModelReady(last, ""), Self::Predict)
-            }
+            ["v1", "models", last] => match last.rsplit_once(':') {
+                Some((name, "predict")) => Self::Predict(name),
+                Some((name, "recommend")) => Self::Recommend(name),
+                _ => Self::ModelReady(last, ""),
+            },
             ["v2", "models", name] => Self::ModelMetadata(name, ""),
             ["v2", "models", name, "ready"] => Self::ModelReady(name, ""),
             ["v2", "models", name, "infer"] => Self::Infer(name, ""),
@@ -62,7 +65,7 @@ impl<'a> Route<'a> {
     }
 
     fn has_body(self) -> bool {
-        matches!(self, Self::Predict(_) | Self::Infer(..) | Self::Grpc(_))
+        matches!(self, Self::Predict(_) | Self::Recommend(_) | Self::Infer(..) | Self::Grpc(_))
     }
 
     /// Probes can't show a token.
@@ -73,7 +76,7 @@ impl<'a> Route<'a> {
     /// What the metrics call it, if it asks for predictions.
     pub(crate) fn protocol(self) -> Option<&'static str> {
         match self {
-            Self::Predict(_) => Some("v1"),
+            Self::Predict(_) | Self::Recommend(_) => Some("v1"),
             Self::Infer(..) => Some("v2"),
             Self::Grpc("ModelInfer") => Some("grpc"),
             _ => None,

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gradhive_core::{quoted, unknown_name};
-use gradhive_data::request::{QUICK_BYTES, Request, RequestReader};
+use gradhive_data::request::{QUICK_BYTES, Records, Request, RequestReader};
 use gradhive_model::Schema;
 use http::StatusCode;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::metrics::Metrics;
 use crate::models::{Models, Pool, Predictions};
@@ -112,29 +112,14 @@ impl Service {
         write: impl FnOnce(Answer<T>) -> R,
     ) -> Result<R, Refusal> {
         let pool = self.pool(name, version)?;
-        let take = |places: usize| {
-            self.places
-                .clone()
-                .try_acquire_many_owned(places as u32)
-                .map_err(|_| Refusal::overloaded())
-        };
-        // Before any work, so that a refusal costs next to nothing.
-        let mut place = take(1)?;
+        let place = self.take_places(1)?;
         let Question { request, outputs, format } =
             self.work_on(bytes > QUICK_BYTES, || parse(&pool.reader)).await?;
         let named = named_outputs(&outputs, &pool.predicted)?;
         let records =
             self.work_on(pool.reader.may_be_slow(&request), || pool.reader.decode(request)).await?;
-        place.merge(take((records.size.values() / PLACE_VALUES).min(self.options.max_queue / 2))?);
-
-        let (reply, scores) = oneshot::channel();
-        pool.submit(records, named, reply, place);
-        let timeout = MODEL_TIMEOUTS * self.options.model_timeout.0;
-        let scores = tokio::time::timeout(timeout, scores).await.ok().and_then(Result::ok);
-        let scores = scores.ok_or_else(|| {
-            Refusal::unavailable("no worker got to the request in time; try again")
-        })??;
-        check_version(version, scores.model_version)?;
+        let scores = self.score(&pool, (records, named), place).await?;
+        check_version(version, scores.weights.model_version)?;
 
         let numbers =
             scores.raw.len() + scores.outputs.iter().map(|own| own.values.len()).sum::<usize>();
@@ -142,8 +127,34 @@ impl Service {
         Ok(self.work_on(NUMBER_BYTES * numbers > QUICK_BYTES, || write(answer)).await)
     }
 
+    /// Takes so many places in the queue. A request takes one before any work, so that a refusal costs next to nothing.
+    pub(crate) fn take_places(&self, places: usize) -> Result<OwnedSemaphorePermit, Refusal> {
+        self.places.clone().try_acquire_many_owned(places as u32).map_err(|_| Refusal::overloaded())
+    }
+
+    /// Has the `pool` score the `records` of a request that has a `place`, and give the `named` outputs too.
+    pub(crate) async fn score(
+        &self,
+        pool: &Pool,
+        (records, named): (Records, Vec<String>),
+        mut place: OwnedSemaphorePermit,
+    ) -> Result<Predictions, Refusal> {
+        place.merge(
+            self.take_places(
+                (records.size.values() / PLACE_VALUES).min(self.options.max_queue / 2),
+            )?,
+        );
+        let (reply, scores) = oneshot::channel();
+        pool.submit(records, named, reply, place);
+        let timeout = MODEL_TIMEOUTS * self.options.model_timeout.0;
+        let scores = tokio::time::timeout(timeout, scores).await.ok().and_then(Result::ok);
+        scores.ok_or_else(|| {
+            Refusal::unavailable("no worker got to the request in time; try again")
+        })?
+    }
+
     /// Does `work`. If it `may_be_slow`, this thread first hands its other requests to another.
-    async fn work_on<T>(&self, may_be_slow: bool, work: impl FnOnce() -> T) -> T {
+    pub(crate) async fn work_on<T>(&self, may_be_slow: bool, work: impl FnOnce() -> T) -> T {
         if !may_be_slow {
             return work();
         }

@@ -2,6 +2,7 @@
 //!
 //! Internal to gradhive: nothing here is a stable API. The formats are: see docs/formats.md.
 
+pub mod assets;
 mod checkpoint;
 mod checksum;
 mod code;
@@ -12,6 +13,7 @@ mod logs;
 mod mapped;
 mod published;
 mod records;
+mod safetensors_header;
 mod saved;
 pub mod store;
 mod stream_log;

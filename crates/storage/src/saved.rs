@@ -4,6 +4,7 @@ use std::path::Path;
 
 use gradhive_core::{Error, Result, settings};
 
+use crate::assets::{self, Asset};
 use crate::checkpoint::{self, Checkpoint, CheckpointStore};
 use crate::checksum::checksum;
 use crate::export::{self, Export, Manifest};
@@ -21,13 +22,18 @@ pub enum Saved {
 }
 
 impl Saved {
-    /// For scoring. A job folder gives its export, or else its latest checkpoint.
+    /// For scoring. A job folder gives its export, or else its latest checkpoint. While a stream is held
+    /// back, those have learnt from what it is held back for, so its folder gives the checkpoint that is served.
     pub fn to_score(path: &Path) -> Result<Self> {
         let folder = JobFolder::new(path);
-        for place in [path, &folder.model()] {
-            if exists(&place.join(export::MANIFEST))? {
-                return Export::open(place).map(Self::Export);
-            }
+        if exists(&path.join(export::MANIFEST))? {
+            return Export::open(path).map(Self::Export);
+        }
+        if let Some(held) = folder.held_checkpoint()? {
+            return Ok(Self::Checkpoint(Checkpoint::open(folder.checkpoints().location(held))?));
+        }
+        if exists(&folder.model().join(export::MANIFEST))? {
+            return Export::open(&folder.model()).map(Self::Export);
         }
         if exists(&path.join(checkpoint::MANIFEST))? {
             return Ok(Self::Checkpoint(Checkpoint::open(path)?));
@@ -102,6 +108,15 @@ impl Saved {
             Self::Export(export) => export.manifest(),
             Self::Checkpoint(checkpoint) => &checkpoint.contents().model,
         }
+    }
+
+    /// The asset called `name`, if the model has one.
+    pub fn asset(&self, name: &str) -> Option<Asset> {
+        let path = match self {
+            Self::Export(export) => export.asset_path(name),
+            Self::Checkpoint(checkpoint) => assets::of_checkpoint(checkpoint.folder()).join(name),
+        };
+        Some(Asset { path, stamp: self.model().inputs.assets.get(name)?.clone() })
     }
 
     /// Where it is.

@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor};
 use crate::layers::conv;
 use crate::rows::Rows;
 use crate::transfer::on_device;
-use crate::{Result, Table};
+use crate::{Result, Retrieval, Table};
 
 /// Gives [`Model::forward`](crate::Model::forward) its inputs. Gradients flow back to the rows
 /// behind any embedding taken from here. A row that the loss doesn't depend on is not updated.
@@ -133,6 +133,12 @@ impl<'a> Context<'a> {
     /// `[records, width]`: the row of one feature, or the weighted sum of its rows.
     pub fn embedding(&mut self, feature: &str) -> Result<Tensor> {
         Ok(self.rows.gather(Take::feature(self.tables, feature)?, false).0.squeeze_dim(1))
+    }
+
+    /// `[negatives, width]`: the row of each item that [`Batch::sample_negatives`](crate::Batch::sample_negatives) drew.
+    pub fn negatives(&mut self) -> Result<Tensor> {
+        let count = self.inputs.batch.negatives()?.0.len() as i64;
+        Ok(self.sequence(Retrieval::NEGATIVES)?.rows.flatten(0, 1).narrow(0, 0, count))
     }
 
     /// The rows of one feature, in order and not pooled.

@@ -52,6 +52,7 @@ mod outputs;
 mod records;
 mod rows;
 mod setup;
+mod softmax;
 mod transfer;
 mod units;
 mod weights;
@@ -59,8 +60,8 @@ mod zoo;
 
 pub use context::{Context, Sequence};
 pub use gradhive_model::{
-    Batch, DenseFeature, Error, Ids, Initializer, Label, LabelKind, Optimizer, Result, Schedule,
-    Schema, SparseFeature, Table, cross_id, value_id,
+    Batch, DenseFeature, Error, Ids, Initializer, Label, LabelKind, Optimizer, Result, Retrieval,
+    Schedule, Schema, SparseFeature, Table, cross_id, value_id,
 };
 pub use layers::linear_relu;
 pub use loss::Loss;
@@ -70,5 +71,5 @@ pub use outputs::Outputs;
 pub use records::Records;
 pub use setup::{Setup, TransformContext};
 pub use tch;
-pub use transfer::on_device;
+pub use transfer::{indices_on, on_device};
 pub use zoo::Zoo;

@@ -80,7 +80,7 @@ impl<'a> Setup<'a> {
 
     /// Sets the optimizer of every parameter and table that has none of its own. The default is Adam.
     pub fn optimizer(&mut self, optimizer: Optimizer) {
-        self.declared.optimizer = optimizer;
+        self.declared.optimizer = Some(optimizer);
     }
 
     /// Sets the optimizer of the parameter called `path`, or of those under it (`path.…`).

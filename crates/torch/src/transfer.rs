@@ -32,6 +32,11 @@ pub fn on_device(values: &[f32], device: Device) -> Tensor {
     ARRIVED.with_borrow(find).unwrap_or_else(send)
 }
 
+/// `indices` as a tensor on `device`, without waiting for the device.
+pub fn indices_on(indices: &[i64], device: Device) -> Tensor {
+    Tensor::from_slice(indices).to_device_(device, Kind::Int64, true, false)
+}
+
 /// While it lasts, [`on_device`] knows some of a batch's slices by their addresses.
 pub(crate) struct Arrived;
 

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use gradhive_core::{Error, MinibatchId, Result};
 use gradhive_data::{JobData, Split};
-use gradhive_model::engine::{Engine, Inputs, Wanted};
+use gradhive_model::engine::{Engine, Inputs, NamedOutput, Wanted};
 use gradhive_model::spec::ModelSpec;
 
 use crate::control::Score;
@@ -29,13 +29,14 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// Adds `minibatch`, as the model of `version` scores it, to `score`.
+    /// Adds `minibatch`, as the model of `version` scores it, to `score`. Gives the outputs that a
+    /// metric of the catalogue needs.
     pub(crate) fn add(
         &self,
         engine: &mut dyn Engine,
         (version, minibatch, inputs): (u64, MinibatchId, Inputs),
         score: &mut Score,
-    ) -> Result<()> {
+    ) -> Result<Vec<NamedOutput>> {
         let outcome = self.try_add(engine, (version, minibatch, inputs), score);
         match outcome {
             // Nobody asked for this evaluation, so a model need not be able to do it.
@@ -43,7 +44,7 @@ impl<'a> Evaluator<'a> {
                 if !self.has_failed.replace(true) {
                     tracing::warn!("the model can't score the records that it trains on: {error}");
                 }
-                Ok(())
+                Ok(Vec::new())
             }
             outcome => outcome,
         }
@@ -54,7 +55,7 @@ impl<'a> Evaluator<'a> {
         engine: &mut dyn Engine,
         (version, minibatch, inputs): (u64, MinibatchId, Inputs),
         score: &mut Score,
-    ) -> Result<()> {
+    ) -> Result<Vec<NamedOutput>> {
         let placed = |error: Error| {
             error.within(format!("evaluating version {version} (minibatch {minibatch})"))
         };
@@ -80,6 +81,6 @@ impl<'a> Evaluator<'a> {
             metrics.add_sums(&scored.sums);
             metrics.add((batch.schema(), &self.spec.metrics), &scored.predictions, batch.columns());
         }
-        Ok(())
+        Ok(scored.outputs)
     }
 }

@@ -2,16 +2,18 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use gradhive_control::Work;
 use gradhive_core::random::{Purpose, Rng};
 use gradhive_core::{Error, Generation, MinibatchId, Result};
 use gradhive_data::{BatchReader, JobData};
 use gradhive_model::engine::{Engine, Inputs, StagedInputs, Transform, guarded};
+use gradhive_model::item_counts::ItemCounts;
 use gradhive_model::lookup::{Deduplicator, Lookup};
 use gradhive_model::spec::ModelSpec;
 use gradhive_model::{Batch, Table};
+use gradhive_storage::assets::{Asset, Catalogue};
 
 use crate::access::Halt;
 use crate::stream::StreamReader;
@@ -145,6 +147,9 @@ pub(crate) struct Preparer {
     epoch_minibatches: u64,
     /// The last training minibatches, which a job with no validation data scores instead.
     late_minibatches: Vec<MinibatchId>,
+    /// That of a retrieval job, and the counts in it once they have been read.
+    catalogue: Option<Asset>,
+    item_counts: Option<Arc<ItemCounts>>,
 }
 
 impl Preparer {
@@ -156,6 +161,8 @@ impl Preparer {
             seed,
             epoch_minibatches: data.plan().epoch_minibatches(),
             late_minibatches: data.plan().late_minibatches(),
+            catalogue: data.ranking.as_ref().map(|files| files.catalogue.clone()),
+            item_counts: None,
         }
     }
 
@@ -165,21 +172,35 @@ impl Preparer {
         lanes: usize,
     ) -> Result<Prepared> {
         let late = self.late_minibatches.get(minibatch.0 as usize);
+        let hides_ids = training;
         let (minibatch, training) = match late {
             Some(&late) if !training && self.validation.is_none() => (late, true),
             _ => (minibatch, training),
         };
         let reader = if training { &mut self.training } else { &mut self.validation };
         let reader = reader.as_mut().ok_or_else(|| Error::failed("the job has no such data"))?;
-        let (batch, epoch) = (reader.read(minibatch, lanes)?, minibatch.0 / self.epoch_minibatches);
+        let (mut batch, epoch) =
+            (reader.read(minibatch, lanes)?, minibatch.0 / self.epoch_minibatches);
+        if let (Some(catalogue), None) = (&self.catalogue, &self.item_counts) {
+            self.item_counts = Some(Catalogue::read_counts(catalogue)?.into());
+        }
+        batch.set_item_counts(self.item_counts.clone());
+        if hides_ids {
+            self.hide_ids(&mut batch, minibatch);
+        }
         match training {
             true => self.transformer.apply(batch, (self.seed, minibatch), Some(epoch)),
             false => self.transformer.for_evaluation(batch, minibatch),
         }
     }
 
-    fn prepare_streamed(&mut self, batch: Batch, minibatch: MinibatchId) -> Result<Prepared> {
+    fn hide_ids(&self, batch: &mut Batch, minibatch: MinibatchId) {
+        batch.drop_ids(&mut Rng::new(self.seed, Purpose::IdDropout, &[minibatch.0]));
+    }
+
+    fn prepare_streamed(&mut self, mut batch: Batch, minibatch: MinibatchId) -> Result<Prepared> {
         if batch.records() > 0 {
+            self.hide_ids(&mut batch, minibatch);
             return self.transformer.apply(batch, (self.seed, minibatch), Some(0));
         }
         let lookups = self.transformer.tables.iter().map(Lookup::empty).collect();

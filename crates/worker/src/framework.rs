@@ -52,6 +52,16 @@ pub(crate) fn build(
     let mut spec = engine.spec().clone();
     spec.apply_settings(settings)?;
     spec.check()?;
+    let is_loaded = |name| settings.tables.get(name).is_some_and(|own| own.init_from.is_some());
+    let empty = spec.tables.iter().find(|table| table.is_frozen && !is_loaded(&table.name));
+    if let Some(table) =
+        empty.filter(|_| data.trains() && settings.checkpoint_dir_for_init.is_none())
+    {
+        return Err(Error::input(format!(
+            "table {} is frozen and has no rows to start from; give it an `init_from` in [tables], or give --checkpoint-dir-for-init",
+            quoted(&table.name)
+        )));
+    }
     spec.standard_units = crate::units::are_standard(&mut *engine, data);
     if spec.standard_units {
         engine.use_standard_units();

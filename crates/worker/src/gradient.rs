@@ -54,6 +54,16 @@ pub(crate) fn check_totals(sums: &[Vec<f64>]) -> Result<()> {
     Ok(())
 }
 
+/// Drops the gradients of the tables that are frozen.
+pub(crate) fn drop_frozen(update: &mut Update, spec: &ModelSpec) {
+    for (_, rows) in spec.tables.iter().zip(&mut update.rows).filter(|(table, _)| table.is_frozen) {
+        *rows = RowGradients {
+            values: Floats::new(Vec::new()),
+            present: vec![false; rows.present.len()],
+        };
+    }
+}
+
 /// Names the first tensor or table with a value that is not finite.
 pub(crate) fn check_update(update: &Update, spec: &ModelSpec) -> Result<()> {
     check_loss(update.loss)?;

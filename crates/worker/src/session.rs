@@ -6,6 +6,7 @@ use futures_util::future::{join, join_all};
 use gradhive_control::{Exchange, Work, WorkerProtocol};
 use gradhive_core::settings::Settings;
 use gradhive_core::{Lease, LeaseId, Placement, Plan, Result};
+use gradhive_model::ranking::ItemVectors;
 use gradhive_model::spec::ModelSpec;
 use gradhive_rpc::{Reply, UnreadReply};
 
@@ -33,6 +34,8 @@ pub(crate) struct Session<'a> {
     unread: Option<(EarlyPull, Vec<Option<UnreadReply>>)>,
     /// What each lease has given so far, beside its gradients.
     pub results: Vec<(LeaseId, TaskResult)>,
+    /// The catalogue's vectors, with the version of the model that made them.
+    pub item_vectors: Option<(u64, ItemVectors)>,
 }
 
 /// An exchange that has been answered.
@@ -61,6 +64,7 @@ impl<'a> Session<'a> {
             unsent: None,
             unread: None,
             results: Vec::new(),
+            item_vectors: None,
         }
     }
 

@@ -5,12 +5,12 @@ use std::process::Stdio;
 
 use gradhive_core::settings::JobFlags;
 use gradhive_core::{Error, Result, printable};
-use gradhive_data::{BadRecords, JobData, Notes, Split};
+use gradhive_data::{BadRecords, Notes, Pinned, Preparing};
 use gradhive_launch::{Findings, Plugin, PluginCommand};
 use gradhive_storage::store;
 
 use crate::display::print;
-use crate::plugin::{apply_reader, to_terminal};
+use crate::plugin::{apply_reader, scratch_folder, to_terminal};
 
 pub fn run(file: Option<PathBuf>, flags: JobFlags) -> Result<()> {
     let file = match file {
@@ -23,11 +23,13 @@ pub fn run(file: Option<PathBuf>, flags: JobFlags) -> Result<()> {
     let plugin = Plugin::prepare(settings.model_zoo.as_deref(), &settings.model_def)?;
     settings.validation_data.0.clear();
     let _converted = apply_reader(&mut settings, Some(&plugin))?;
-    let mut bad = BadRecords::new(settings.max_bad_records.count());
-    let (schema, dataset) = gradhive_data::fit(&settings, &mut bad, &mut Notes::default())?;
-    let split = Some(Split::training(dataset, &settings));
-    let data =
-        JobData { training: split.clone(), validation: split, ..JobData::new(schema, false) };
+    let (scratch, mut bad) =
+        (scratch_folder("gradhive-check-")?, BadRecords::new(settings.max_bad_records.count()));
+    let (folder, notes, pinned) =
+        (&scratch.path().into(), &mut Notes::default(), &mut Pinned::default());
+    let (mut data, _) = Preparing { settings: &settings, folder, bad: &mut bad, notes, pinned }
+        .for_training(None, None)?;
+    data.validation = data.training.clone();
 
     let check = |is_reversed| {
         let output = || if is_reversed { Ok(Stdio::null()) } else { to_terminal() };

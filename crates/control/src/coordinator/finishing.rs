@@ -109,8 +109,8 @@ impl Finishing {
                 wait_until(run.checkpoints.is_idle())?;
                 if let Some(why) = job.progress.stream.as_ref().and_then(|own| own.hold.clone()) {
                     job.outbox.tell(format!(
-                        "warning: the export is of the last step, which was not published, since {why}; \
-                         `gradhive serve --follow` keeps to what was published"
+                        "warning: model/ gets the last step, which was not published, since {why}; until you run \
+                         `gradhive publish --resume`, the job's folder stands for the checkpoint that is served"
                     ));
                 }
                 let decisions = &job.journal.decisions;

@@ -12,7 +12,7 @@ use super::run::Run;
 use super::warm_start;
 use crate::cluster::Policy;
 use crate::outbox::{Attempt, Halt, Pending};
-use crate::requests::{Holding, Source, StoreOp};
+use crate::requests::{Bulk, Holding, Source, StoreOp};
 
 #[derive(Debug)]
 pub(super) struct Reloading {
@@ -43,6 +43,9 @@ enum State {
     ClaimingGeneration(Vec<Reshaping>, Pending<Generation>),
     Adopting(Vec<Reshaping>, Pending<Holding>),
     Importing(Importing),
+
+    /// Last come the tables that start from a file. These are left, and the last is being written.
+    Pretraining(Vec<usize>, Pending<String>),
 }
 
 impl Reloading {
@@ -94,7 +97,9 @@ impl Reloading {
             }
             State::Initializing => {
                 run.await_tasks(job)?;
-                let Some(source) = &self.source else { return Ok(None) };
+                let Some(source) = &self.source else {
+                    return Ok(pretrain(job, run, self.pretrained(job, run)));
+                };
                 job.assign(warm_start::comparison(run, source), Policy::Queue);
                 State::Comparing
             }
@@ -118,9 +123,28 @@ impl Reloading {
             State::Importing(importing) => {
                 importing.advance(job, run).map_err(of_warm_start)?;
                 self.remarks.iter().for_each(|remark| job.outbox.tell(remark));
-                return Ok(None);
+                return Ok(pretrain(job, run, self.pretrained(job, run)));
+            }
+
+            State::Pretraining(tables, writing) => {
+                let line = job.outbox.answer(writing)?;
+                job.outbox.tell(line);
+                tables.pop();
+                return Ok(pretrain(job, run, std::mem::take(tables)));
             }
         }))
+    }
+
+    /// The tables that start from a file. What a warm start's source has learnt of one is not written over.
+    fn pretrained(&self, job: &Job, run: &Run) -> Vec<usize> {
+        let saved = self.source.iter().flat_map(|source| &source.manifest.spec.tables);
+        let tables = run.spec.tables.iter().enumerate().filter(|(_, table)| {
+            let is_saved =
+                saved.clone().any(|own| (&own.name, own.width) == (&table.name, table.width));
+            let own = job.config.settings.tables.get(&table.name);
+            own.is_some_and(|own| own.init_from.is_some()) && (table.is_frozen || !is_saved)
+        });
+        tables.map(|(number, _)| number).rev().collect()
     }
 
     fn source(&self) -> &Source {
@@ -152,6 +176,12 @@ impl Reloading {
         self.loaded_in = run.placement().generation;
         State::Emptying(load_empty(job, run, &Applied::default(), prior_steps))
     }
+}
+
+/// Begins on the last of `tables`, if there are any.
+fn pretrain(job: &mut Job, run: &Run, tables: Vec<usize>) -> Option<State> {
+    let (to, spec, table) = (run.placement().primaries(), run.spec.clone(), *tables.last()?);
+    Some(State::Pretraining(tables, job.outbox.bulk(Bulk::Pretrained { to, spec, table })))
 }
 
 /// Names the flag in an error about a warm start's source.

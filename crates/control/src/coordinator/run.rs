@@ -242,7 +242,7 @@ fn manifest(job: &Job, data: &DataInfo, spec: &ModelSpec, model_version: u64) ->
         model_version,
         epochs: data.plan.epoch_of(model_version),
         seed: settings.seed,
-        minibatch_size: settings.minibatch_size(),
+        minibatch_size: data.plan.minibatch_size as u32,
         column_names: settings.column_names.0.clone(),
         inputs: (*data.schema).clone(),
         spec: spec.clone(),

@@ -198,6 +198,11 @@ impl WorkerProtocol {
         Pulled::Nothing
     }
 
+    /// Gives up an evaluation that the servers have gone past while it was being computed.
+    pub fn abandon(&mut self, lease: LeaseId) {
+        self.agenda.abandon(lease);
+    }
+
     /// `work` is done. If it was training, its gradient is ready to be pushed.
     pub fn computed(&mut self, work: Work) {
         self.pulled.take_if(|pulled| *pulled == work);

@@ -45,12 +45,15 @@ impl Settings {
         self.check_ranges()?;
         self.check_consistency()?;
         self.check_stream()?;
+        self.check_events()?;
         self.check_evaluation()
     }
 
     /// Whether the job has data to evaluate on.
     pub fn has_validation(&self) -> bool {
-        !self.validation_data.0.is_empty() || self.validation_split.is_some()
+        !self.validation_data.0.is_empty()
+            || self.validation_split.is_some()
+            || self.hold_out_last.is_some()
     }
 
     /// Refuses numbers that are out of range.
@@ -80,7 +83,8 @@ impl Settings {
             ("seed", Some(self.seed), 0, ANY),
             ("worker-threads", wide(self.worker_threads), 1, 1024),
             ("minibatch-size", self.minibatch_size.and_then(wide), 1, 1 << 24),
-            ("num-epochs", wide(self.num_epochs), 1, u32::MAX.into()),
+            ("num-epochs", self.num_epochs.and_then(wide), 1, u32::MAX.into()),
+            ("hold-out-last", self.hold_out_last.and_then(wide), 1, u32::MAX.into()),
             ("shuffle-block-records", self.shuffle_block_records.and_then(wide), 1, 1 << 20),
             ("max-bad-records", wide(self.max_bad_records.count()), 0, 1_000_000),
             ("metrics-window", self.metrics_window, 100, 1_000_000),
@@ -183,9 +187,10 @@ impl Settings {
             (self.monitor.is_some(), "--monitor"),
             (self.export == Some(Export::Best), "--export best"),
         ] {
-            let message = format!(
-                "{flag} needs data to evaluate on; give --validation-data or --validation-split"
-            );
+            let split =
+                if self.has_histories() { "--hold-out-last 1" } else { "--validation-split" };
+            let message =
+                format!("{flag} needs data to evaluate on; give --validation-data or {split}");
             refuse_if(given && !self.has_validation(), &message)?;
         }
         Ok(())

@@ -101,11 +101,12 @@ mod tests {
 
     #[test]
     fn a_job_may_get_other_machines_and_more_epochs_but_nothing_else() {
-        let earlier = Settings { num_epochs: 3, max_steps: Some(9), ..Settings::default() };
-        let larger = Settings { num_epochs: 4, max_steps: None, num_ps_pods: 5, ..earlier.clone() };
+        let earlier = Settings { num_epochs: Some(3), max_steps: Some(9), ..Settings::default() };
+        let larger =
+            Settings { num_epochs: Some(4), max_steps: None, num_ps_pods: 5, ..earlier.clone() };
         assert!(larger.differences_from(&earlier).is_empty() && larger.is_longer_than(&earlier));
 
-        let other = Settings { num_epochs: 2, learning_rate: Some(0.5), ..earlier.clone() };
+        let other = Settings { num_epochs: Some(2), learning_rate: Some(0.5), ..earlier.clone() };
         assert_eq!(
             other.differences_from(&earlier),
             ["learning_rate was unset and is now 0.5", "num_epochs was 3 and is now 2"]

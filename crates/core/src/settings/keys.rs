@@ -123,7 +123,8 @@ fn typed<T: DeserializeOwned>(key: &str, value: toml::Value) -> Result<T> {
 }
 
 /// The flags that may stand without a value.
-pub(super) const SWITCHES: [&str; 11] = [
+pub(super) const SWITCHES: [&str; 12] = [
+    "--include-seen",
     "--watch",
     "--skip-deleted-records",
     "--dashboard",
@@ -155,7 +156,7 @@ settings! {
     "Model" {
         /// Your own models: a folder of Python modules, a crate, or its built program [default: the built-in ones]
         model_zoo: Option<PathBuf>, flag(PathBuf, value_name = "DIR");
-        /// The model: lr, wide_deep, dnn, fm, deepfm, dcn_v2, xdeepfm, final_mlp, dlrm, din, mmoe, two_tower, cnn, resnet, mobilenet_v2, or a plugin's: NAME in Rust, module.Class in Python
+        /// The model: lr, wide_deep, dnn, fm, deepfm, dcn_v2, xdeepfm, final_mlp, dlrm, din, mmoe, two_tower, sasrec, cnn, resnet, mobilenet_v2, or a plugin's: NAME in Rust, module.Class in Python
         model_def: String, flag(String, value_name = "NAME");
         /// Resume a job although its plugin's code has changed
         allow_changed_code: bool, flag(bool, value_name = "BOOL");
@@ -215,14 +216,24 @@ settings! {
         shuffle_block_records: Option<u32>, flag(u32, value_name = "N");
         /// Skip and report up to this many malformed records, or in a stream a share such as 0.1% [default: 0]
         max_bad_records: BadRecordLimit, flag(BadRecordLimit, value_name = "N");
-        /// Records in a minibatch [default: 256 divided by --grads-to-wait, or with --use-async by --num-workers]
+        /// Records in a minibatch [default: 256 divided by --grads-to-wait, or with --use-async by --num-workers; for retrieval, chosen from the data]
         minibatch_size: Option<u32>, flag(u32, value_name = "N");
-        /// Passes over the data [default: 1]
-        num_epochs: u32 = 1, flag(u32, value_name = "N");
+        /// Passes over the data [default: 1, or for retrieval chosen from the data]
+        num_epochs: Option<u32>, flag(u32, value_name = "N");
         /// Stop after this many steps, if the epochs haven't ended
         max_steps: Option<u64>, flag(u64, value_name = "N");
         /// Records in an asynchronous task [default: chosen from the data]
         records_per_task: Option<u64>, flag(u64, value_name = "N");
+    }
+    "Retrieval" {
+        /// The columns that a plugin's model recommends by: user=COLUMN,item=COLUMNS, and for histories also time=COLUMN
+        events: Option<Params>, flag(Params, value_name = "KEY=VALUE,…");
+        /// Files with the items that may be recommended, one in each row [default: those of the training data]
+        candidates: PathList, flag(PathList, value_name = "PATHS");
+        /// Hold out each user's last N events to evaluate on
+        hold_out_last: Option<u32>, flag(u32, value_name = "N");
+        /// Let items that a user has seen be recommended again
+        include_seen: bool, flag(bool, value_name = "BOOL");
     }
     "Streams" {
         /// Go on training on the files that arrive in --training-data, each once
@@ -331,7 +342,7 @@ settings! {
     "Evaluation" {
         /// Evaluate every N steps [default: every epoch]
         evaluation_steps: Option<u64>, flag(u64, value_name = "N");
-        /// The metrics to report: auc, logloss, accuracy, calibration, mae, rmse, gauc, recall@K, or a plugin's [default: the model's]
+        /// The metrics to report: auc, logloss, accuracy, calibration, mae, rmse, gauc, recall@K, ndcg@K, hit@K, or a plugin's [default: the model's]
         metrics: NameList, flag(NameList, value_name = "NAMES");
         /// One of the model's named sets of metrics; --metrics adds to it
         eval_metrics_fn: Option<String>, flag(String, value_name = "NAME");

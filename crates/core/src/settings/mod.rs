@@ -3,6 +3,7 @@
 mod argv;
 mod check;
 mod compare;
+mod events;
 mod keys;
 mod sections;
 mod step;
@@ -13,6 +14,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 pub use argv::normalize_args;
+pub use events::EventColumns;
 pub use keys::{JobFlags, Settings};
 pub use sections::*;
 pub use stream::{BadRecordLimit, StartFrom, TopicUrl};
@@ -132,6 +134,8 @@ impl Settings {
 
     fn anchor_paths(&mut self, base: &Path) {
         let lists = self.training_data.0.iter_mut().chain(&mut self.validation_data.0);
+        let vectors = self.tables.values_mut().filter_map(|table| table.init_from.as_mut());
+        let lists = lists.chain(&mut self.candidates.0).chain(vectors);
         let singles = [
             &mut self.job_dir,
             &mut self.model_zoo,

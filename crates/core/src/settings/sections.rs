@@ -1,6 +1,7 @@
 //! The tables of a job file: `[features.NAME]`, `[labels.NAME]` and `[tables.NAME]`.
 
 use std::num::{NonZeroU16, NonZeroU32};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -63,6 +64,8 @@ section! {
         pooling: Pooling,
         max_length: NonZeroU32,
         weights: String,
+        keep_values: bool,
+        dropout: f64,
     }
 }
 
@@ -81,5 +84,7 @@ section! {
         min_count: u32,
         max_age: u32,
         max_rows: u64,
+        init_from: PathBuf,
+        frozen: bool,
     }
 }

@@ -11,6 +11,18 @@ const STEP_RECORDS: u32 = 256;
 /// A default minibatch is never smaller, since batch norm needs several records.
 const LEAST_RECORDS: u32 = 8;
 
+// A retrieval job learns an item's vector only from that item's own events, so it needs many epochs of a
+// small log. Its records may be histories of any length, so its steps go by their targets.
+/// It trains on about so many targets in all, in no more than so many epochs.
+const RETRIEVAL_TARGETS: u64 = 30_000_000;
+const MOST_EPOCHS_OF_HISTORIES: u64 = 30;
+const MOST_EPOCHS_OF_PAIRS: u64 = 10;
+/// An epoch has about so many steps, if their size allows that.
+const RETRIEVAL_EPOCH_STEPS: u64 = 100;
+const MOST_STEP_TARGETS: u64 = 1024;
+/// A minibatch's targets may be each other's negatives, so more workers don't make it smaller than this.
+const LEAST_TARGETS: u64 = 128;
+
 impl Settings {
     /// Minibatches in a step.
     pub fn lanes(&self) -> u32 {
@@ -33,12 +45,32 @@ impl Settings {
         (STEP_RECORDS / at_once.max(1)).max(LEAST_RECORDS)
     }
 
+    /// Fills in the epochs and the minibatch size of a retrieval job, whose `records` hold so many `targets`.
+    pub fn size_for_retrieval(&mut self, records: u64, targets: u64) {
+        let most =
+            if self.has_histories() { MOST_EPOCHS_OF_HISTORIES } else { MOST_EPOCHS_OF_PAIRS };
+        self.num_epochs.get_or_insert(RETRIEVAL_TARGETS.div_ceil(targets).min(most) as u32);
+        let in_step = (targets / RETRIEVAL_EPOCH_STEPS).min(MOST_STEP_TARGETS);
+        let in_minibatch = (in_step / u64::from(self.lanes())).max(LEAST_TARGETS);
+        self.minibatch_size.get_or_insert((in_minibatch * records).div_ceil(targets) as u32);
+    }
+
     /// Fixes `grads_to_wait` and `minibatch_size`, so that they no longer follow the number of
     /// workers. A job that was begun `earlier` keeps its lanes, and the default size of its time.
+    /// What a retrieval job takes from its data is left open.
     pub fn pin_step(&mut self, earlier: Option<&Self>) {
         if !self.use_async {
             let lanes = earlier.and_then(|earlier| earlier.grads_to_wait).unwrap_or(self.lanes());
             self.grads_to_wait.get_or_insert(lanes);
+        }
+        let may_retrieve = self.may_retrieve();
+        if !may_retrieve || earlier.is_some_and(|earlier| earlier.num_epochs.is_some()) {
+            self.num_epochs.get_or_insert(1);
+        }
+        // With a label, an asynchronous job's size would go by its workers, which may change.
+        let goes_by_data = may_retrieve && (!self.use_async || self.has_histories());
+        if goes_by_data && earlier.is_none_or(|earlier| earlier.minibatch_size.is_none()) {
+            return;
         }
         // Stored jobs may have had a whole step's records in each minibatch by default, and an
         // asynchronous job may have begun with any number of workers.

@@ -245,7 +245,7 @@ impl Settings {
         }
         let scores_itself = "it scores each record before it trains on it. To score other data too, run `gradhive evaluate --follow`";
         for (given, flag, why) in [
-            (self.num_epochs > 1, "--num-epochs", "it trains on each record once"),
+            (self.num_epochs > Some(1), "--num-epochs", "it trains on each record once"),
             (self.has_validation(), "--validation-data or --validation-split", scores_itself),
             (self.evaluation_steps.is_some(), "--evaluation-steps", scores_itself),
             (

@@ -21,7 +21,7 @@ fn resolve(text: &str, args: &str) -> Result<Settings> {
 fn a_flag_beats_the_file_in_either_spelling() {
     let file = "minibatch-size = 8\nnum_epochs = 3\n[model_params]\ndim = 4\nhidden = [2]";
     let mut settings = resolve(file, "--minibatch_size 16 --model-params dim=5").unwrap();
-    assert_eq!((settings.minibatch_size(), settings.num_epochs), (16, 3));
+    assert_eq!((settings.minibatch_size(), settings.num_epochs), (16, Some(3)));
     assert_eq!(settings.model_params.get("dim", 0), Ok(5));
     assert_eq!(settings.model_params.get("hidden", vec![0]), Ok(vec![2]));
     assert_eq!(settings.job_name, "daily");

@@ -84,7 +84,12 @@ pub(super) fn entries(value: Value, column: &str) -> Result<Vec<(usize, f64)>, S
     Ok(entries)
 }
 
-fn flatten<T: Element>(value: Value, column: &str, out: &mut Vec<T>) -> Result<(), String> {
+/// Appends all the numbers in a cell, however many there are.
+pub(crate) fn flatten<T: Element>(
+    value: Value,
+    column: &str,
+    out: &mut Vec<T>,
+) -> Result<(), String> {
     // Commas separate the items, so they are no part of a number.
     let number = |value| Numbers::PLAIN.read(value, column).map(T::of);
     match value {

@@ -2,14 +2,14 @@
 
 use gradhive_core::Result;
 use gradhive_core::settings::Pooling;
-use gradhive_model::values::{Holds, IdHash, Namespace, Recipe, spell_category};
+use gradhive_model::values::{Holds, IdHash, Namespace, Recipe};
 use gradhive_model::{Schema, SparseFeature, cross_id};
 
 use super::array;
+use super::items::{each_item, list_cell, stored_ids};
 use super::number::{Numbers, in_column};
 use super::speller::Speller;
 use crate::format::{DataFile, Format, Row, libsvm};
-use crate::lists::{self, NoList};
 use crate::needs::{cross_part, dense_column, sparse_column};
 use crate::value::Value;
 
@@ -42,6 +42,8 @@ enum Kind {
         was_pairs: bool,
     },
     Cross(Vec<Source>),
+    /// The cell holds the ids themselves.
+    Stored,
 }
 
 /// Where one file has a feature, and how its ids are made.
@@ -62,6 +64,7 @@ impl Source {
         let (name, recipe) = (sparse_column(feature), &feature.recipe);
         let column = if recipe.cross.is_some() { 0 } else { file.column(name)? };
         let kind = match recipe {
+            _ if file.format == Format::Histories => Kind::Stored,
             Recipe { constant: Some(id), .. } => Kind::Constant(*id),
             Recipe { cross: Some(names), .. } => {
                 let source = |name: &String| {
@@ -183,6 +186,7 @@ impl Source {
                 .iter()
                 .try_fold(self.namespace.0, |id, part| Ok(cross_id(id, part.id(row, scratch)?))),
             Kind::Constant(id) => Ok(*id),
+            Kind::Stored => Ok(stored_ids(row.value(self.column)).next().unwrap_or_default()),
             Kind::Bucket(boundaries, numbers) => {
                 let number = numbers.read(row.value(self.column), &self.name)? as f32;
                 let bucket = boundaries.partition_point(|&boundary| boundary <= number);
@@ -204,6 +208,7 @@ impl Source {
             Kind::Single | Kind::Constant(_) | Kind::Bucket(..) => {
                 out.push((self.id(row, scratch)?, 1.0))
             }
+            Kind::Stored => out.extend(stored_ids(row.value(self.column)).map(|id| (id, 1.0))),
             Kind::Vector => {
                 let entries = array::entries(row.value(self.column), &self.name)?;
                 out.extend(
@@ -218,10 +223,7 @@ impl Source {
             }
             Kind::List { separator, keeps_text_whole, weights, id_hash, .. } => {
                 let splitting = (separator.as_deref(), *id_hash);
-                let cell = |column| match row.value(column) {
-                    Value::Text(text) if !keeps_text_whole => Value::Untyped(text.trim_ascii()),
-                    other => other,
-                };
+                let cell = |column| list_cell(row.value(column), *keeps_text_whole);
                 each_item((cell(self.column), &self.name), splitting, |item| {
                     self.hash(item, scratch).map(|id| out.push((id, 1.0)))
                 })?;
@@ -265,6 +267,24 @@ impl Source {
         out.iter_mut()
             .for_each(|pair| pair.1 = if divisor.is_normal() { pair.1 / divisor } else { 0.0 });
         Ok(())
+    }
+
+    /// Calls `visit` on each of a row's values, with its id. A cross or a bucket has none.
+    pub(super) fn each_value(
+        &self,
+        row: &Row,
+        mut visit: impl FnMut(u64, Value) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let (cell, mut scratch) = (row.value(self.column), Vec::new());
+        let mut visit = |value: Value| visit(self.hash(value, &mut scratch)?, value);
+        match &self.kind {
+            Kind::Single | Kind::Constant(_) => visit(cell),
+            Kind::List { separator, keeps_text_whole, id_hash, .. } => {
+                let cell = list_cell(cell, *keeps_text_whole);
+                each_item((cell, &self.name), (separator.as_deref(), *id_hash), visit)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn push_pairs(&self, row: &Row, scratch: &mut Vec<u8>, out: &mut List) -> Result<(), String> {
@@ -333,73 +353,4 @@ pub(super) fn refill_ids(
         *id = source.id(row, scratch)?;
     }
     Ok(())
-}
-
-/// Calls `visit` on each item of a list, in any of its spellings.
-fn each_item(
-    (value, column): (Value, &str),
-    (separator, id_hash): (Option<&[u8]>, IdHash),
-    mut visit: impl FnMut(Value) -> Result<(), String>,
-) -> Result<(), String> {
-    if let (Value::Untyped(text), IdHash::V2) = (value, id_hash)
-        && (separator.is_none() || !may_be_an_item(text))
-    {
-        match lists::bracketed(text, &mut Vec::new()) {
-            Ok(Value::List(items)) => return items.iter().try_for_each(visit),
-            Err(NoList::Shortened) => return Err(in_column(column, lists::SHORTENED)),
-            // What is written for a missing value is no list of one.
-            _ if spell_category(text).is_ok_and(|spelt| spelt.is_empty()) => return Ok(()),
-            _ => {}
-        }
-    }
-    let mut visit_text = |item: &[u8]| match item.trim_ascii() {
-        [] => Ok(()),
-        item => visit(Value::Untyped(item)),
-    };
-    match (value, separator) {
-        (Value::Missing, _) => Ok(()),
-        (Value::Untyped(text) | Value::Text(text), Some(separator)) => {
-            let mut start = 0;
-            let mut ends = memchr::memmem::find_iter(text, separator).chain([text.len()]);
-            ends.try_for_each(|end| {
-                visit_text(&text[std::mem::replace(&mut start, end + separator.len())..end])
-            })
-        }
-        // The first id hash took its items from brackets in this simpler way.
-        (Value::Untyped([b'[', inside @ .., b']']), None) if id_hash == IdHash::V1 => {
-            let mut quote = None;
-            // pandas writes `['a', 'b']`, and NumPy `['a' 'b']`.
-            let has_commas =
-                inside.contains(&b',') && !inside.contains(&b'\'') && !inside.contains(&b'"');
-            let mut items = inside.split(|&byte| match quote {
-                Some(open) => quote.take_if(|_| byte == open).is_some(),
-                None => {
-                    quote = Some(byte).filter(|byte| b"'\"".contains(byte));
-                    quote.is_some() || byte == b',' || (!has_commas && byte.is_ascii_whitespace())
-                }
-            });
-            items.try_for_each(visit_text)
-        }
-        (Value::Untyped(text), None) => text.split(|&byte| byte == b'|').try_for_each(visit_text),
-        (Value::Text(text), None) => visit_text(text),
-        (Value::List(items), _) => items.iter().try_for_each(|item| match item {
-            Value::List(_) if item.scalar().is_err() => {
-                Err(in_column(column, "holds a list inside its list; write it as one flat list"))
-            }
-            _ => visit(item),
-        }),
-        (Value::Pixels(bytes), _) => {
-            bytes.iter().try_for_each(|&byte| visit(Value::Single(byte.into())))
-        }
-        (single, _) => visit(single),
-    }
-}
-
-/// Whether brackets may belong to the items of a list that has a separator, as those of `[UNK]` do.
-fn may_be_an_item(text: &[u8]) -> bool {
-    match text {
-        [b'[', initial, ..] => initial.is_ascii_alphabetic() && !text.contains(&b','),
-        [initial, ..] => b"({".contains(initial),
-        [] => false,
-    }
 }

@@ -36,6 +36,12 @@ impl Decoded {
         self.rest.sparse.iter().map(|ids| ids.of(ids.records() - 1).len())
     }
 
+    /// The last record's id in the sparse feature at `place`, which has one in each record.
+    pub(crate) fn last_id(&self, schema: &Schema, place: usize) -> u64 {
+        let from_there = schema.sparse[place..].iter().filter(|feature| !feature.multi_valued);
+        self.singles[self.singles.len() - from_there.count()]
+    }
+
     /// All the records, in order.
     pub(crate) fn all(&self, schema: &Arc<Schema>) -> Columns {
         self.select(schema, &Vec::from_iter(0..self.records() as u32)).into_columns()

@@ -5,6 +5,7 @@ mod by_column;
 mod category;
 mod decoded;
 mod dense;
+mod items;
 pub(crate) mod number;
 pub(crate) mod speller;
 
@@ -17,8 +18,8 @@ pub(crate) use decoded::Decoded;
 use dense::DenseSource;
 pub(crate) use dense::is_scaled_per_element;
 use gradhive_core::{Result, quoted};
-use gradhive_model::Schema;
 use gradhive_model::values::{Columns, Namespace};
+use gradhive_model::{Schema, SparseFeature};
 use number::{Numbers, in_column};
 use speller::Speller;
 
@@ -78,6 +79,25 @@ pub(crate) struct Repeated {
     lists: Vec<bool>,
 }
 
+/// Reads the values of one sparse feature in one file.
+#[derive(Debug)]
+pub(crate) struct ValueReader(Source);
+
+impl ValueReader {
+    pub(crate) fn new(feature: &SparseFeature, schema: &Schema, file: &DataFile) -> Result<Self> {
+        Source::new(feature, schema, file).map(Self)
+    }
+
+    /// Calls `visit` on each value in `row`, with its id.
+    pub(crate) fn each(
+        &self,
+        row: &Row,
+        visit: impl FnMut(u64, Value) -> Result<(), String>,
+    ) -> Result<(), String> {
+        self.0.each_value(row, visit)
+    }
+}
+
 /// Decodes the rows of one file.
 #[derive(Debug)]
 pub(crate) struct Decoder {
@@ -105,7 +125,7 @@ impl Decoder {
             name.as_ref().filter(|_| !is_unlabelled).map(|name| file.column(name)).transpose()
         };
         let dense = schema.dense.iter().map(|feature| DenseSource::new(feature, file));
-        let labels = schema.labels.iter().filter(|_| !is_unlabelled);
+        let labels = schema.labels.iter().filter(|_| !is_unlabelled && schema.has_label());
         let quantiles = schema
             .sparse
             .iter()
@@ -202,7 +222,7 @@ impl Decoder {
                     let cell = (row.value(*column), self.schema.labels[number].name.as_str());
                     coder.code(&plain_text(cell, self.numbers, &mut self.scratch)?)?
                 }
-                None => 0.0,
+                None => f32::from(!self.schema.has_label()),
             });
         }
         Ok(())

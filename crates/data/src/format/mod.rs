@@ -59,6 +59,8 @@ pub(crate) enum Format {
     Parquet,
     Numpy(numpy::Slots),
     Images,
+    /// The packed rows that gradhive makes of a log. Each cell holds ids, and no values.
+    Histories,
 }
 
 impl Format {
@@ -79,6 +81,7 @@ impl Format {
             Self::Parquet => "parquet",
             Self::Numpy(_) => "numpy",
             Self::Images => "images",
+            Self::Histories => "histories",
         }
     }
 
@@ -305,7 +308,7 @@ impl DataFile {
             Format::Tfrecord | Format::Recordio => {
                 Box::new(example::Examples::new(&self.columns, self.format == Format::Tfrecord))
             }
-            Format::Parquet | Format::Numpy(_) | Format::Images => {
+            Format::Parquet | Format::Numpy(_) | Format::Images | Format::Histories => {
                 Box::new(packed::Packed(self.columns.len()))
             }
         };

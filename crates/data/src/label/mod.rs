@@ -15,6 +15,11 @@ const MAX_CLASSES: usize = 100_000;
 /// Of a label with more values than that, this many of the largest are counted as well.
 const LARGEST_KEPT: usize = 100;
 
+/// That of data in which every record is a positive. What a model predicts for it is a plain score.
+pub(crate) fn implied() -> Label {
+    Label::new("score", LabelKind::Regression, Vec::new())
+}
+
 pub(crate) fn number(text: &[u8]) -> Option<f32> {
     fast_float2::parse(text).ok().filter(|value: &f32| value.is_finite())
 }

@@ -2,7 +2,9 @@
 
 mod arrays;
 mod predicted;
+mod recommendations;
 mod sink;
+mod target;
 
 use std::io::Read;
 use std::ops::ControlFlow;
@@ -13,10 +15,13 @@ use gradhive_core::settings::Settings;
 use gradhive_core::{Error, Result, quoted};
 use gradhive_model::Schema;
 use gradhive_model::engine::NamedOutput;
-use gradhive_storage::store::{self, Writer};
+use gradhive_storage::store::Writer;
 pub use predicted::{Predicted, predictions};
 use predicted::{activate, predicted_columns};
+pub use recommendations::ListFile;
 use sink::{Kind, Sink};
+pub use target::Target;
+use target::unwritable;
 
 use crate::format::{DataFile, Row};
 use crate::scan::{open_to_read, project};
@@ -60,10 +65,6 @@ impl Input {
     }
 }
 
-fn unwritable(path: &Path, error: impl std::fmt::Display) -> Error {
-    Error::failed(format!("can't write {}: {error}", path.display()))
-}
-
 impl<'a> Output<'a> {
     /// Checks all that can be checked before the predictions are made. The data is the validation data of `settings`.
     /// The `kept` columns come before the predictions, and the model's `named` outputs after them.
@@ -73,34 +74,9 @@ impl<'a> Output<'a> {
         settings: &Settings,
         (kept, named): (&'a [String], &[String]),
     ) -> Result<Self> {
-        let refuse = |why: &str| Err(Error::input(format!("--output {} {why}", path.display())));
-        let is_parquet = match path
-            .extension()
-            .and_then(|extension| extension.to_str())
-            .map(str::to_lowercase)
-            .as_deref()
-        {
-            _ if gradhive_core::paths::has_other_scheme(path) => {
-                return refuse("is neither a file nor an s3:// or hdfs:// URL");
-            }
-            _ if store::metadata(path)?.is_some_and(|found| !found.is_file()) => {
-                return refuse("is a folder or a device; name a file");
-            }
-            Some("parquet" | "pq") => true,
-            Some("csv") | None => false,
-            Some(_) => return refuse("must end in .csv or .parquet"),
-        };
-        let input = Input::open((schema, settings), kept, is_parquet)?;
-        let real = |path: &Path| -> Result<_> {
-            Ok(store::named(path, path.canonicalize())?.unwrap_or_else(|| path.to_owned()))
-        };
-        for file in &input.files {
-            let is_same = store::are_one_file_in_hdfs([&file.path, path])
-                .map_err(|error| store::unreadable(path, &error))?;
-            if is_same || real(&file.path)? == real(path)? {
-                return refuse("is among the data to predict; name another file");
-            }
-        }
+        let target = Target::new(path, "--output")?;
+        let input = Input::open((schema, settings), kept, target.is_parquet)?;
+        target.keep_apart_from(input.files.iter().map(|file| file.path.as_path()))?;
         let mut names: Vec<String> =
             predicted_columns(schema).into_iter().map(|(name, _)| name).collect();
         let flags = named.iter().map(|name| (name, "--outputs"));
@@ -113,10 +89,7 @@ impl<'a> Output<'a> {
             }
             names.push(name.clone());
         }
-        let writer = Writer::new(path).map_err(|error| match store::is_transient(&error) {
-            true => unwritable(path, error),
-            false => Error::input(format!("{}; check --output", unwritable(path, error))),
-        })?;
+        let (writer, is_parquet) = (target.begin()?, target.is_parquet);
         let (path, settings) = (path.to_owned(), settings.clone());
         Ok(Self { path, writer, is_parquet, schema, settings, kept, input })
     }

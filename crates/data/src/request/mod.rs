@@ -81,6 +81,8 @@ pub struct RequestReader {
     most_records: usize,
     file: DataFile,
     kinds: Vec<ColumnKind>,
+    /// A column that an object may leave out.
+    optional: Option<usize>,
     /// Each column's place, by its name, and by that in lower case.
     places: HashMap<String, usize>,
     /// The places of columns like `outer.inner`, by each name of an object that they are in.
@@ -110,6 +112,32 @@ pub struct Records {
     pub size: Size,
 }
 
+impl Records {
+    /// Gives them the features of `other`, in place of their `own`. Then [measure](Self::measure) them again.
+    pub fn recast(&mut self, own: &Schema, other: &Schema) {
+        self.columns = self.columns.recast(own, other);
+        let count =
+            |name| own.dense.iter().zip(&self.out_of_range).find(|(known, _)| known.name == name);
+        self.out_of_range = other
+            .dense
+            .iter()
+            .map(|feature| count(&*feature.name).map_or(0, |(_, &count)| count))
+            .collect();
+    }
+
+    /// Sets their size, after their columns have changed.
+    pub fn measure(&mut self, schema: &Schema) {
+        let lists =
+            schema.sparse.iter().zip(&self.columns.sparse).filter(|(own, _)| own.multi_valued);
+        let longest =
+            lists.map(|(_, ids)| (0..ids.records()).map(|record| ids.of(record).len()).max());
+        self.size = Size {
+            longest: longest.map(Option::unwrap_or_default).collect(),
+            ..Size::of(schema, self.size.records)
+        };
+    }
+}
+
 /// What decides the memory that a model needs for some records.
 #[derive(Clone, Debug, Default)]
 pub struct Size {
@@ -122,6 +150,13 @@ pub struct Size {
 }
 
 impl Size {
+    /// Of so many records whose lists are all empty.
+    fn of(schema: &Schema, records: usize) -> Self {
+        let lists = schema.sparse.iter().filter(|feature| feature.multi_valued).count();
+        let width = schema.dense_width() + schema.sparse.len() - lists + schema.outputs();
+        Self { records, width, longest: vec![0; lists] }
+    }
+
     /// What counts against [`MOST_VALUES`].
     pub fn values(&self) -> usize {
         self.records * (self.width + self.longest.iter().sum::<usize>())
@@ -150,7 +185,22 @@ impl RequestReader {
         }
         places.extend(file.columns.iter().cloned().zip(0..));
         let decoders = Mutex::new(vec![Decoder::new(&schema, &file, true)?]);
-        Ok(Self { schema, most_records, file, kinds, places, inner_columns, decoders })
+        Ok(Self {
+            schema,
+            most_records,
+            file,
+            kinds,
+            optional: None,
+            places,
+            inner_columns,
+            decoders,
+        })
+    }
+
+    /// Lets a JSON object leave out the column `name`, which is then missing.
+    #[must_use]
+    pub fn with_optional(self, name: &str) -> Self {
+        Self { optional: self.place_of(name), ..self }
     }
 
     /// The columns that each record must have.
@@ -191,11 +241,7 @@ impl RequestReader {
     ) -> Result<Size, BadRequest> {
         let deadline = self.may_be_slow(&request).then(|| Instant::now() + LONGEST_DECODING);
         let Request { records, bytes, cells } = request;
-        let lists = self.schema.sparse.iter().filter(|feature| feature.multi_valued).count();
-        let width =
-            self.schema.dense_width() + self.schema.sparse.len() - lists + self.schema.outputs();
-        let (mut size, mut row) =
-            (Size { records, width, longest: vec![0; lists] }, Row::over(bytes));
+        let (mut size, mut row) = (Size::of(&self.schema, records), Row::over(bytes));
         let shared = decoder.shared(&|column| cells[column].len() == 1);
         for record in 0..records {
             row.set_cells(cells.iter().map(|own| own[record.min(own.len() - 1)].clone()));

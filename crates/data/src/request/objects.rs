@@ -64,7 +64,10 @@ impl Objects<'_> {
 
     /// A key that is left out is more often a mistake than a missing value, and would quietly
     /// change the score.
-    fn check_whole(&self) -> Result<(), String> {
+    fn check_whole(&mut self) -> Result<(), String> {
+        if let Some(column) = self.reader.optional.filter(|&column| !self.has(column)) {
+            self.put(column, |_| Ok(()))?;
+        }
         let words = ("column", "give every column a value, or null if it has none");
         self.reader.check_whole(|column| !self.has(column), words, &self.others)
     }

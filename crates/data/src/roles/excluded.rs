@@ -30,6 +30,7 @@ pub(super) enum Reason {
     NotInAllFiles,
     /// Every time that is held out, or is to be predicted, is later than any that was trained on.
     SplitBy,
+    Time,
 }
 
 impl Reason {
@@ -46,9 +47,35 @@ impl Reason {
             Self::OnePartition => "a partition with one value",
             Self::NotInAllFiles => "missing from some files",
             Self::SplitBy => "the time that --split-by names",
+            Self::Time => "the time of each record",
         }
         .to_owned()
     }
+}
+
+/// pandas writes its row numbers under the first two of these names, and reads them back under the third.
+pub(crate) fn holds_row_numbers(name: &str) -> bool {
+    name.is_empty() || name.starts_with("__index_level_") || name.starts_with("Unnamed: 0")
+}
+
+/// Whether a column's name says that it has the time of its record, and not some other time such as a birthday.
+pub(crate) fn names_a_time(name: &str) -> bool {
+    const OF: [&str; 10] = [
+        "",
+        "event",
+        "unix",
+        "log",
+        "click",
+        "request",
+        "impression",
+        "rating",
+        "review",
+        "unixreview",
+    ];
+    const TIMES: [&str; 5] = ["timestamp", "datetime", "time", "date", "ts"];
+    let name = name.to_lowercase().replace(['_', '-', ' '], "");
+    name == "createdat"
+        || TIMES.iter().filter_map(|time| name.strip_suffix(time)).any(|rest| OF.contains(&rest))
 }
 
 /// Why a column of `file` is no feature, if it isn't.
@@ -57,13 +84,7 @@ pub(super) fn column(file: &DataFile, name: &str) -> Option<Reason> {
         VECTOR_FIELDS.contains(&field) && file.columns.iter().any(|other| other == vector)
     };
     match (&file.format, name) {
-        // pandas writes its row numbers under the first two, and reads them back under the third.
-        _ if name.is_empty()
-            || name.starts_with("__index_level_")
-            || name.starts_with("Unnamed: 0") =>
-        {
-            Some(Reason::RowNumbers)
-        }
+        _ if holds_row_numbers(name) => Some(Reason::RowNumbers),
         (Format::Images, "path") | (Format::Libsvm(_), libsvm::QID) => Some(Reason::Identifier),
         _ if name.rsplit_once('.').is_some_and(is_field) => Some(Reason::PartOfVector),
         _ => None,

@@ -2,10 +2,12 @@
 //! starts from, or else from the data.
 
 mod excluded;
+mod retrieval;
 
 use std::collections::HashMap;
 
 use excluded::{LeftOut, Reason};
+pub(crate) use excluded::{holds_row_numbers, names_a_time};
 use gradhive_core::settings::{FeatureSettings, NameList, Scaling, Settings};
 use gradhive_core::{Error, Result, quoted, unknown_name};
 use gradhive_model::values::IdHash;
@@ -40,9 +42,14 @@ pub(crate) struct DenseOptions {
     pub is_inexact: bool,
 }
 
-/// The names of the labels, as the job gives them.
+/// The names of the labels, as the job gives them. A retrieval job may have none.
 pub(crate) fn labels(files: &mut [DataFile], settings: &Settings) -> Result<Vec<String>> {
-    let Some(given) = &settings.label else { return Ok(vec![usual_label(files)?]) };
+    let Some(given) = &settings.label else {
+        return match usual_label(files) {
+            Err(_) if settings.event_columns()?.is_some() => Ok(Vec::new()),
+            found => found.map(|name| vec![name]),
+        };
+    };
     // A column's own name may have a comma.
     let names = if files[0].column(&given.0).is_ok() {
         vec![given.0.clone()]
@@ -143,11 +150,42 @@ struct Assigning<'a> {
     saved: Option<&'a Schema>,
     draft: Draft,
     left_out: LeftOut,
+    /// Whether the job ranks the catalogue. It does that for a user at any time, so the time is no feature.
+    ranks: bool,
 }
 
 pub(crate) fn assign(
     files: &mut [DataFile],
     labels: &[String],
+    (settings, saved): (&Settings, Option<&Schema>),
+    notes: &mut Notes,
+) -> Result<Draft> {
+    let Some(columns) = settings.event_columns()? else {
+        return assign_features(files, (labels, false), (settings, saved), notes);
+    };
+    let ranks = columns.is_for_retrieval || labels.is_empty();
+    if labels.is_empty() {
+        retrieval::take_as_positives(&files[0], settings, notes)?;
+    }
+    let with_ids = ranks.then(|| retrieval::with_ids(settings, &columns, &files[0])).transpose()?;
+    let mut draft = assign_features(
+        files,
+        (labels, ranks),
+        (with_ids.as_ref().unwrap_or(settings), saved),
+        notes,
+    )?;
+    let schema = &mut draft.schema;
+    if labels.is_empty() {
+        schema.labels = vec![crate::label::implied()];
+    }
+    schema.retrieval =
+        retrieval::roles((schema, !labels.is_empty()), (&columns, &files[0]), settings)?;
+    Ok(draft)
+}
+
+fn assign_features(
+    files: &mut [DataFile],
+    (labels, ranks): (&[String], bool),
     (settings, saved): (&Settings, Option<&Schema>),
     notes: &mut Notes,
 ) -> Result<Draft> {
@@ -164,7 +202,8 @@ pub(crate) fn assign(
     }
     libsvm::record_layout(&files[0], &mut schema);
     let draft = Draft { schema, options: Vec::new() };
-    let mut roles = Assigning { settings, sections, saved, draft, left_out: LeftOut::default() };
+    let mut roles =
+        Assigning { settings, sections, saved, draft, left_out: LeftOut::default(), ranks };
 
     let named = roles.names(files, &flags)?;
     let columns: Vec<&str> = named.iter().map(|(name, _)| roles.sections.column(name)).collect();
@@ -192,6 +231,13 @@ pub(crate) fn assign(
     require(files, "[features]", &parts)?;
     left_out.tell(files, &Needs::of(&draft.schema, false).all, notes);
     Ok(draft)
+}
+
+/// Whether a column has the time of each record, as a count from 1970. Records of one moment may well have
+/// like labels, as those of a code do, but no such moment comes again.
+fn is_epoch(name: &str, tally: &Tally) -> bool {
+    const EARLIEST_SECONDS: f64 = 1e8;
+    names_a_time(name) && tally.largest >= EARLIEST_SECONDS
 }
 
 /// Every column may seem empty only because there is no sound row.
@@ -233,6 +279,9 @@ impl Assigning<'_> {
                 _ if position_of(self.settings.split_by.iter(), name).is_some() => {
                     Some(Reason::SplitBy)
                 }
+                _ if names_a_time(name) && (self.ranks || self.has_saved_arrivals()) => {
+                    Some(Reason::Time)
+                }
                 true if self.saved.is_some() => Some(Reason::NotSaved),
                 true => excluded::partition(files, name),
                 false => excluded::column(file, name),
@@ -252,6 +301,10 @@ impl Assigning<'_> {
             }
         }
         Ok(named)
+    }
+
+    fn has_saved_arrivals(&self) -> bool {
+        self.saved.is_some_and(|saved| saved.sparse.iter().any(|feature| feature.has_arrivals))
     }
 
     fn saved_role(&self, name: &str) -> Option<Planned> {
@@ -311,7 +364,10 @@ impl Assigning<'_> {
             .map_err(|why| Error::input(format!("[features]: {} {why}", quoted(name))))?;
         match planned {
             Planned::Dense(feature) => {
-                let may_be_codes = may_be_codes && is_guessed && feature.shape.is_empty();
+                let may_be_codes = may_be_codes
+                    && is_guessed
+                    && feature.shape.is_empty()
+                    && !is_epoch(name, tally);
                 self.draft.options.push(DenseOptions {
                     transform: own.transform,
                     may_be_codes,

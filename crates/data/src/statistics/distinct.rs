@@ -25,7 +25,7 @@ impl Hasher for Unchanged {
 /// A value's hash decides whether it is in the sample, so one that is has all its rows counted,
 /// and the order of the rows doesn't change which are.
 #[derive(Debug)]
-pub(super) struct Distinct<T> {
+pub(crate) struct Distinct<T> {
     most_values: usize,
     /// One value in two to this power is taken.
     level: u32,
@@ -40,12 +40,12 @@ fn is_taken(hash: u64, level: u32) -> bool {
 }
 
 impl<T: AddAssign + Default> Distinct<T> {
-    pub(super) fn new(most_values: usize) -> Self {
+    pub(crate) fn new(most_values: usize) -> Self {
         Self { most_values, level: 0, totals: HashMap::default(), rows: 0 }
     }
 
     #[inline]
-    pub(super) fn add(&mut self, hash: u64, row: T) {
+    pub(crate) fn add(&mut self, hash: u64, row: T) {
         self.rows += 1;
         self.add_total(hash, row);
     }
@@ -66,7 +66,7 @@ impl<T: AddAssign + Default> Distinct<T> {
         self.totals.retain(|&hash, _| is_taken(hash, level));
     }
 
-    pub(super) fn merge(&mut self, later: Self) {
+    pub(crate) fn merge(&mut self, later: Self) {
         self.rows += later.rows;
         if later.level > self.level {
             self.thin(later.level);
@@ -75,23 +75,23 @@ impl<T: AddAssign + Default> Distinct<T> {
     }
 
     /// In no order.
-    pub(super) fn totals(&self) -> impl Iterator<Item = &T> {
+    pub(crate) fn totals(&self) -> impl Iterator<Item = &T> {
         self.totals.values()
     }
 
     /// An estimate of how many of all the column's values are like `sampled` of those in the sample.
-    pub(super) fn scaled_up(&self, sampled: usize) -> f64 {
+    pub(crate) fn scaled_up(&self, sampled: usize) -> f64 {
         sampled as f64 * 2f64.powi(self.level as i32)
     }
 
     /// The share of the rows whose value came only once.
-    pub(super) fn share_seen_once(&self, count: impl Fn(&T) -> u64) -> f64 {
+    pub(crate) fn share_seen_once(&self, count: impl Fn(&T) -> u64) -> f64 {
         let once = self.totals().filter(|total| count(total) == 1).count();
         (self.scaled_up(once) / self.rows.max(1) as f64).min(1.0)
     }
 
     /// The hash of the column's value, if it has only one.
-    pub(super) fn only(&self) -> Option<u64> {
+    pub(crate) fn only(&self) -> Option<u64> {
         self.totals.keys().next().copied().filter(|_| self.level == 0 && self.totals.len() == 1)
     }
 }

@@ -9,7 +9,7 @@ mod scaling;
 use std::collections::BTreeSet;
 
 use codes::WholeNumbers;
-use distinct::Distinct;
+pub(crate) use distinct::Distinct;
 use gradhive_core::settings::Scaling;
 use gradhive_model::values::{Holds, IdHash};
 use gradhive_model::{DenseFeature, Schema, SparseFeature};

@@ -1,4 +1,4 @@
-//! The times in the column of `--split-by`.
+//! The times in a column, such as that of `--split-by`.
 
 use gradhive_core::settings::DateOrder;
 use gradhive_core::{Result, quoted};
@@ -26,6 +26,11 @@ impl Sortable for Time {
 }
 
 impl Time {
+    /// The number that has this [`Sortable::key`].
+    pub(crate) fn number_of(key: u64) -> f64 {
+        f64::from_bits(if key >> 63 == 1 { key ^ 1 << 63 } else { !key })
+    }
+
     pub(crate) fn in_words(self) -> String {
         let date = chrono::DateTime::from_timestamp_micros((self.number * 1e6).round() as i64);
         match date.filter(|_| self.is_date) {
@@ -39,6 +44,8 @@ impl Time {
 #[derive(Debug)]
 pub(crate) struct TimeColumn {
     name: String,
+    /// What an error calls it, before its name.
+    pub called: &'static str,
     pub place: usize,
     numbers: Numbers,
     date_order: Option<DateOrder>,
@@ -49,6 +56,7 @@ impl TimeColumn {
     pub(crate) fn new(name: &str, file: &DataFile) -> Result<Self> {
         Ok(Self {
             name: name.to_owned(),
+            called: "--split-by",
             place: file.column(name)?,
             numbers: Numbers::of(&file.conventions),
             date_order: file.conventions.date_order,
@@ -77,7 +85,10 @@ impl TimeColumn {
                 text => format!("holds {}, which is neither a date nor a number", quoted(text)),
             };
             let name = quoted(name);
-            format!("--split-by {name} {problem}; give each record a time, as in 2026-01-31 12:00")
+            format!(
+                "{} {name} {problem}; give each record a time, as in 2026-01-31 12:00",
+                self.called
+            )
         })
     }
 }

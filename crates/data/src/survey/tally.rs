@@ -25,6 +25,8 @@ pub(crate) struct Tally {
     /// Whether a number is written or typed as a float, and whether one isn't whole.
     has_floats: bool,
     pub has_fractions: bool,
+    /// Of its numbers, or 0.
+    pub largest: f64,
     /// The floats that are too large to have kept all the digits of an id.
     inexact_floats: u64,
     pub is_list: bool,
@@ -130,6 +132,7 @@ impl Tally {
     fn add_number(&mut self, number: f64, is_float: bool) {
         if !number.is_nan() {
             self.numbers += 1;
+            self.largest = self.largest.max(number);
             self.has_floats |= is_float;
             self.inexact_floats += u64::from(is_float && spell_float(number).is_err());
             self.has_fractions |= number.fract() != 0.0;

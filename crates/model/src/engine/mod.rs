@@ -87,11 +87,13 @@ pub struct Wanted {
 impl Wanted {
     /// For data with no labels.
     pub const PREDICTIONS: Self = Self { predictions: true, outputs: false, scores: false };
+    /// For a retrieval model's vectors.
+    pub const OUTPUTS: Self = Self { predictions: false, outputs: true, scores: false };
 
-    /// Only the built-in metrics need a prediction.
+    /// What `metrics` are made from.
     pub fn for_metrics(metrics: &[Metric]) -> Self {
-        let predictions = metrics.iter().any(|metric| !metric.is_own());
-        Self { predictions, outputs: false, scores: true }
+        let predictions = metrics.iter().any(Metric::reads_prediction);
+        Self { predictions, outputs: metrics.iter().any(Metric::ranks_catalogue), scores: true }
     }
 }
 

@@ -22,6 +22,9 @@ pub enum Metric {
     Calibration,
     GroupAuc,
     Recall(u32),
+    /// Of the place of a record's item in the whole catalogue.
+    Ndcg(u32),
+    Hit(u32),
     /// It is stored as `max:NAME` if it rises, and else as `min:NAME`.
     Own {
         name: String,
@@ -36,6 +39,19 @@ impl Metric {
     /// The metric called `name`, if it suits one of the labels.
     pub fn named(name: &str, schema: &Schema) -> Result<Self> {
         let metric: Self = name.parse()?;
+        if metric.ranks_catalogue() {
+            let why = match schema.retrieval {
+                _ if has_catalogue(schema) => return Ok(metric),
+                Some(_) => "which a stream lacks; drop it",
+                None => {
+                    "and this job has none; use sasrec or two_tower, or give your own model --events"
+                }
+            };
+            return Err(Error::input(format!("{name} ranks a catalogue of items, {why}")));
+        }
+        if !schema.has_label() {
+            return Err(Error::input(format!("{name} needs a label; use ndcg@K or hit@K")));
+        }
         let suits = |is_grouped| schema.labels.iter().any(|label| metric.suits(label, is_grouped));
         if suits(schema.group.is_some()) {
             return Ok(metric);
@@ -50,12 +66,18 @@ impl Metric {
 
     /// The usual metrics for the labels, the main one first.
     pub fn defaults(schema: &Schema) -> Vec<Self> {
-        let usual = schema.labels.iter().flat_map(|label| match label.kind {
-            LabelKind::Binary => &[Self::Auc, Self::LogLoss, Self::Accuracy][..],
-            LabelKind::Multiclass => &[Self::Accuracy, Self::LogLoss],
-            LabelKind::Regression => &[Self::Rmse, Self::Mae],
-        });
+        let usual =
+            schema.labels.iter().filter(|_| schema.has_label()).flat_map(|label| {
+                match label.kind {
+                    LabelKind::Binary => &[Self::Auc, Self::LogLoss, Self::Accuracy][..],
+                    LabelKind::Multiclass => &[Self::Accuracy, Self::LogLoss],
+                    LabelKind::Regression => &[Self::Rmse, Self::Mae],
+                }
+            });
         let (mut all, grouped) = (Vec::new(), Self::reported(&[Self::GroupAuc], schema).pop());
+        if has_catalogue(schema) && schema.retrieval.as_ref().is_some_and(|own| own.ranks) {
+            all.extend([Self::Ndcg(10), Self::Hit(10)]);
+        }
         for metric in usual.cloned().chain(grouped.map(|(.., metric)| metric)) {
             if !all.contains(&metric) {
                 all.push(metric);
@@ -68,7 +90,7 @@ impl Metric {
     pub fn reported(metrics: &[Self], schema: &Schema) -> Vec<(String, usize, Self)> {
         let mut all = Vec::new();
         for metric in metrics {
-            if metric.is_own() {
+            if !metric.reads_prediction() {
                 all.push((metric.to_string(), 0, metric.clone()));
             }
             let labels = schema.labels.iter().enumerate();
@@ -89,19 +111,38 @@ impl Metric {
             Self::Rmse | Self::Mae | Self::Calibration => label.kind != LabelKind::Multiclass,
             Self::GroupAuc => is_grouped && label.kind != LabelKind::Multiclass,
             Self::Recall(_) => is_grouped || label.kind == LabelKind::Multiclass,
-            Self::Own { .. } => false,
+            Self::Ndcg(_) | Self::Hit(_) | Self::Own { .. } => false,
         }
     }
 
-    /// All that gradhive computes itself, with the recall at `k`.
-    pub fn built_in(k: u32) -> [Self; 8] {
+    /// All that gradhive computes itself, with those that look at a top list at `k`.
+    pub fn built_in(k: u32) -> [Self; 10] {
         use Metric::*;
-        [Auc, Accuracy, LogLoss, Rmse, Mae, Calibration, GroupAuc, Recall(k)]
+        [Auc, Accuracy, LogLoss, Rmse, Mae, Calibration, GroupAuc, Recall(k), Ndcg(k), Hit(k)]
     }
 
     /// Whether the model computes it.
     pub fn is_own(&self) -> bool {
         matches!(self, Self::Own { .. })
+    }
+
+    /// Whether it goes by the place of each record's item in the catalogue.
+    pub fn ranks_catalogue(&self) -> bool {
+        matches!(self, Self::Ndcg(_) | Self::Hit(_))
+    }
+
+    /// Whether it compares the model's prediction with a label.
+    pub fn reads_prediction(&self) -> bool {
+        !self.is_own() && !self.ranks_catalogue()
+    }
+
+    /// What a record adds whose item has this `rank`, from 1.
+    pub(super) fn gain(&self, rank: u64) -> f64 {
+        match *self {
+            Self::Ndcg(k) if rank <= k.into() => 1.0 / libm::log2(rank as f64 + 1.0),
+            Self::Hit(k) if rank <= k.into() => 1.0,
+            _ => 0.0,
+        }
     }
 
     /// A number that is higher for a better `value` of this metric.
@@ -114,11 +155,17 @@ impl Metric {
     }
 }
 
+fn has_catalogue(schema: &Schema) -> bool {
+    schema.retrieval.is_some() && !schema.assets.is_empty()
+}
+
 impl fmt::Display for Metric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::GroupAuc => f.write_str("gauc"),
             Self::Recall(k) => write!(f, "recall@{k}"),
+            Self::Ndcg(k) => write!(f, "ndcg@{k}"),
+            Self::Hit(k) => write!(f, "hit@{k}"),
             Self::Own { name, .. } => f.write_str(name),
             other => f.write_str(&format!("{other:?}").to_lowercase()),
         }
@@ -129,7 +176,7 @@ impl FromStr for Metric {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let k = name.strip_prefix("recall@").and_then(|k| k.parse().ok()).filter(|&k| k > 0);
+        let k = name.split_once('@').and_then(|(_, k)| k.parse().ok()).filter(|&k| k > 0);
         let all = Self::built_in(k.unwrap_or(10));
         let found = all.iter().find(|metric| metric.to_string() == name).cloned();
         found.ok_or_else(|| unknown_name("metric", name, all.map(String::from)))

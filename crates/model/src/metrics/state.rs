@@ -41,6 +41,9 @@ pub struct MetricState {
     pub own_sums: Vec<Vec<f64>>,
     /// What the model made of those, once they were whole.
     pub own_values: Vec<Option<f64>>,
+    /// The weight of the records whose item was ranked, and their gain for each metric of the catalogue.
+    pub ranked_weight: f64,
+    pub gains: Vec<f64>,
 }
 
 /// The sums for one label.
@@ -123,6 +126,19 @@ impl MetricState {
         }
     }
 
+    /// Counts a record of this `weight`, whose item has this `rank` in the catalogue, or has none.
+    pub fn add_rank(&mut self, metrics: &[Metric], rank: Option<u64>, weight: f64) {
+        let ranking = metrics.iter().filter(|metric| metric.ranks_catalogue());
+        let gains = ranking.map(|metric| rank.map_or(0.0, |rank| weight * metric.gain(rank)));
+        self.add_gains(&Vec::from_iter(gains), weight);
+    }
+
+    fn add_gains(&mut self, gains: &[f64], weight: f64) {
+        self.ranked_weight += weight;
+        self.gains.resize(self.gains.len().max(gains.len()), 0.0);
+        self.gains.iter_mut().zip(gains).for_each(|(total, gain)| *total += gain);
+    }
+
     /// Adds the records of `other`.
     pub fn merge(&mut self, other: &Self) {
         self.records += other.records;
@@ -130,6 +146,7 @@ impl MetricState {
         self.loss += other.loss;
         self.add_sums(&other.own_sums);
         self.own_values.extend(&other.own_values);
+        self.add_gains(&other.gains, other.ranked_weight);
         self.loss_denominator += other.loss_denominator;
         for (number, head) in [&other.first].into_iter().chain(&other.others).enumerate() {
             self.head(number).merge(head);
@@ -141,9 +158,13 @@ impl MetricState {
         let loss = (Metric::LOSS.to_owned(), self.loss / self.loss_denominator);
         let named = Metric::reported(metrics, schema).into_iter();
         let mut own = std::mem::take(&mut self.own_values).into_iter();
-        let named = named.map(|(name, number, metric)| match metric.is_own() {
-            true => (name, own.next().flatten().unwrap_or(f64::NAN)),
-            false => (name, self.head(number).value(metric)),
+        let mut gains = std::mem::take(&mut self.gains).into_iter();
+        let named = named.map(|(name, number, metric)| match metric {
+            Metric::Own { .. } => (name, own.next().flatten().unwrap_or(f64::NAN)),
+            Metric::Ndcg(_) | Metric::Hit(_) => {
+                (name, gains.next().unwrap_or(f64::NAN) / self.ranked_weight)
+            }
+            _ => (name, self.head(number).value(metric)),
         });
         named.chain([loss]).filter(|(_, value)| value.is_finite()).collect()
     }
@@ -260,7 +281,7 @@ impl Head {
                 Some((_, weight)) => weight / self.weight,
                 None => grouped::recall(&self.ranked, k),
             },
-            Metric::Own { .. } => f64::NAN,
+            Metric::Ndcg(_) | Metric::Hit(_) | Metric::Own { .. } => f64::NAN,
         }
     }
 }

@@ -23,7 +23,7 @@ pub struct Variable {
 #[allow(missing_docs)]
 pub struct Declaration {
     pub tables: Vec<Table>,
-    pub optimizer: Optimizer,
+    pub optimizer: Option<Optimizer>,
     /// Each with the path of the variables that it is for.
     pub groups: Vec<(String, Optimizer)>,
     pub schedule: Schedule,
@@ -39,7 +39,7 @@ impl Declaration {
     pub fn new(schema: &Schema) -> Self {
         Self {
             tables: Vec::new(),
-            optimizer: "adam".parse().expect("adam is an optimizer"),
+            optimizer: None,
             groups: Vec::new(),
             schedule: Schedule::default(),
             schema: schema.clone(),
@@ -69,8 +69,9 @@ impl Declaration {
             )));
         }
         let bare = name.rsplit('/').next().unwrap_or(name);
-        // The word has several definitions, so a model may give its own, which then replaces gradhive's.
-        let is_reserved = bare.parse().is_ok_and(|metric: Metric| metric != Metric::Calibration);
+        // These have several definitions, so a model may give its own, which then replaces gradhive's.
+        let is_open = |metric: &Metric| *metric == Metric::Calibration || metric.ranks_catalogue();
+        let is_reserved = bare.parse().is_ok_and(|metric| !is_open(&metric));
         let is_repeat = self.own_metrics.iter().any(|metric| metric.to_string() == name);
         if name == Metric::LOSS || is_reserved || is_repeat {
             return Err(taken("metric", name));
@@ -109,15 +110,17 @@ impl Declaration {
                 return Err(Error::input(format!("optimizer_for: no variable is under {path}")));
             }
         }
+        let usual = self.optimizer.clone().unwrap_or_else(|| parsed("adam"));
         let tensor = |variable: Variable| {
             let group = self.groups.iter().rfind(|(path, _)| is_under(&variable, path));
-            let optimizer = group.map_or(&self.optimizer, |(_, optimizer)| optimizer);
+            let optimizer = group.map_or(&usual, |(_, optimizer)| optimizer);
             let Variable { name, aliases, shape, learns } = variable;
             TensorSpec { name, aliases, shape, optimizer: learns.then(|| optimizer.clone()) }
         };
         let mut tables = self.tables.clone();
         for table in &mut tables {
-            table.optimizer.get_or_insert_with(|| self.optimizer.clone());
+            let for_arrivals = self.optimizer_for_arrivals(&table.name, settings);
+            table.optimizer.get_or_insert(for_arrivals.unwrap_or_else(|| usual.clone()));
         }
         Ok(ModelSpec {
             tensors: variables.into_iter().map(tensor).collect(),
@@ -126,6 +129,15 @@ impl Declaration {
             metrics: self.picked_metrics(settings)?,
             standard_units: false,
         })
+    }
+
+    /// Where ids come and go, a row has few steps to be learnt in, and Adagrad's first steps on a row are
+    /// its largest. A rate that the job gives is meant for the usual optimizer, so that is then kept.
+    fn optimizer_for_arrivals(&self, table: &str, settings: &Settings) -> Option<Optimizer> {
+        let own_rate = settings.tables.get(table).and_then(|own| own.learning_rate);
+        let is_open = self.optimizer.is_none() && own_rate.or(settings.learning_rate).is_none();
+        let has_arrivals = self.schema.sparse.iter().any(|feature| feature.has_arrivals);
+        (is_open && has_arrivals).then(|| parsed("adagrad(lr=0.03)"))
     }
 
     fn picked_metrics(&self, settings: &Settings) -> Result<Vec<Metric>> {
@@ -146,6 +158,13 @@ impl Declaration {
         for name in &settings.metrics.0 {
             picked.push(self.metric(name).map_err(|error| error.within("--metrics"))?);
         }
+        // They are slow, so no job reports them all, and to monitor one is to ask for it.
+        if let Some(name) = &settings.monitor
+            && name.parse().is_ok_and(|metric: Metric| metric.ranks_catalogue())
+            && picked.iter().all(|metric| metric.to_string() != *name)
+        {
+            picked.push(self.metric(name).map_err(|error| error.within("--monitor"))?);
+        }
         Ok(picked)
     }
 
@@ -159,6 +178,10 @@ impl Declaration {
             }
         }
     }
+}
+
+fn parsed(optimizer: &str) -> Optimizer {
+    optimizer.parse().expect("it is an optimizer")
 }
 
 fn taken(what: &str, name: &str) -> Error {

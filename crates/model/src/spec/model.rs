@@ -119,12 +119,23 @@ impl ModelSpec {
             };
             table.bounds =
                 Bounds { min_count: own.min_count, max_age: own.max_age, max_rows: own.max_rows };
+            table.is_frozen = own.frozen.unwrap_or(table.is_frozen);
             table.initializer = own.initializer.unwrap_or(table.initializer);
             if let Some(optimizer) = &mut table.optimizer {
                 override_optimizer(optimizer, &own.optimizer, own.learning_rate, own.weight_decay);
             }
         }
-        for table in self.tables.iter_mut().filter(|_| settings.is_stream()) {
+        for table in self.tables.iter_mut().filter(|table| table.is_frozen) {
+            if table.bounds != Bounds::default() {
+                return Err(Error::input(format!(
+                    "table {} is frozen, so it would lose rows for good; drop its `min_count`, `max_age` and `max_rows`",
+                    quoted(&table.name)
+                )));
+            }
+            // An id that has no row must read in training as it does later. SGD keeps no state.
+            (table.initializer, table.optimizer) = ("zeros".parse()?, Some("sgd".parse()?));
+        }
+        for table in self.tables.iter_mut().filter(|own| settings.is_stream() && !own.is_frozen) {
             if table.bounds.max_age.is_none() {
                 table.bounds.max_rows.get_or_insert(stream_table_rows(table.width));
             }

@@ -46,6 +46,9 @@ pub fn inherit_schema(schema: &mut Schema, saved: &Schema) -> Vec<String> {
     for feature in &mut schema.sparse {
         if let Some(old) = saved.sparse.iter().find(|old| old.name == feature.name) {
             feature.recipe.squashes_weights = old.recipe.squashes_weights;
+            // One day's log may be too short to show that ids come and go.
+            feature.has_arrivals = old.has_arrivals;
+            feature.dropout = feature.dropout.or(old.dropout);
             // It has still never varied only if it has the same one value in both.
             feature.recipe.constant.take_if(|id| old.recipe.constant != Some(*id));
         }

@@ -11,7 +11,7 @@ use crate::proto::metric_state::{IdCount, OwnValue};
 use crate::{proto, wire_struct};
 
 wire_struct!(MetricState as proto::MetricState {
-    records, loss, loss_denominator, ids, first, others, own_sums, own_values,
+    records, loss, loss_denominator, ids, first, others, own_sums, own_values, ranked_weight, gains,
 });
 wire_struct!(Head as proto::HeadSums {
     weight, correct, log_loss, squared_error, absolute_error, labels, auc, ranked, in_top,

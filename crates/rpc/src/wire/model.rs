@@ -49,6 +49,7 @@ impl Wire<proto::Table> for Table {
             initializer: self.initializer.to_wire(),
             optimizer: self.optimizer.to_wire(),
             bounds: self.bounds.to_wire(),
+            frozen: self.is_frozen,
         }
     }
 
@@ -57,6 +58,7 @@ impl Wire<proto::Table> for Table {
         table.initializer = Wire::from_wire(message.initializer)?;
         table.optimizer = Wire::from_wire(message.optimizer)?;
         table.bounds = Wire::from_wire(message.bounds)?;
+        table.is_frozen = message.frozen;
         Ok(table)
     }
 }

@@ -154,11 +154,11 @@ fn add_contents(input: &Input, to: &mut Tensors, contents: &Contents) -> Result<
 }
 
 fn write(model_name: &str, answer: &Answer<ReplyFormat>) -> ModelInferResponse {
-    let digest = Parameter { string_param: answer.scores.model_digest.clone() };
+    let digest = Parameter { string_param: answer.scores.weights.digest.clone() };
     let mut reply = ModelInferResponse {
         parameters: [("model_digest".to_owned(), digest)].into(),
         model_name: model_name.to_owned(),
-        model_version: answer.scores.model_version.to_string(),
+        model_version: answer.scores.weights.model_version.to_string(),
         id: answer.format.id.clone(),
         ..ModelInferResponse::default()
     };

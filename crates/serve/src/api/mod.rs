@@ -4,6 +4,7 @@
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzzing;
 pub(crate) mod grpc;
+pub(crate) mod recommend;
 mod tensors;
 pub(crate) mod v1;
 pub(crate) mod v2;

@@ -59,7 +59,7 @@ fn write(answer: Answer<()>) -> Response {
     let records = 0..scores.raw.len() / answer.schema.outputs();
     let predictions =
         records.map(|record| Prediction { answer: &answer, columns, record }).collect();
-    let (model_version, model_digest) = (scores.model_version, &scores.model_digest);
+    let (model_version, model_digest) = (scores.weights.model_version, &scores.weights.digest);
     json_response(StatusCode::OK, &Reply { predictions, model_version, model_digest })
 }
 

@@ -254,8 +254,8 @@ fn write(model_name: &str, answer: &Answer<ReplyFormat>) -> Response {
     let outputs = tensors::outputs(answer).into_iter().enumerate().map(tensor).collect();
     let reply = Reply {
         model_name,
-        model_version: answer.scores.model_version.to_string(),
-        parameters: ReplyParameters { model_digest: &answer.scores.model_digest },
+        model_version: answer.scores.weights.model_version.to_string(),
+        parameters: ReplyParameters { model_digest: &answer.scores.weights.digest },
         id: form.id.as_deref(),
         outputs,
     };

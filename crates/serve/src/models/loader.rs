@@ -136,7 +136,12 @@ impl Loader {
                     let first = program.start(0)?;
                     match found.open(None) {
                         Ok((weights, follower)) => {
-                            self.begin(Pool::start(&self.models, program, first, weights)?);
+                            self.begin(Pool::start(
+                                &self.models,
+                                (program, &found.saved),
+                                first,
+                                weights,
+                            )?);
                             self.announce(&found.saved, follower);
                             return Ok(());
                         }
@@ -212,18 +217,17 @@ impl Loader {
             found.open(None)?
         };
         let saved = &found.saved;
-        let earlier =
-            if pool.program().fits(saved.model()) && weights.epochs >= pool.weights().epochs {
-                pool.warm(&weights)?;
-                pool.switch_to(weights)
-            } else {
-                let program = (self.find_program)(saved)?;
-                let first = program.start(0)?;
-                let next = Pool::start(&self.models, program, first, weights)?;
-                next.warm(&next.weights())?;
-                self.begin(next);
-                pool.weights()
-            };
+        let earlier = if pool.program().fits(saved.model()) && has_epochs_for(pool, &weights) {
+            pool.warm(&weights)?;
+            pool.switch_to(weights)
+        } else {
+            let program = (self.find_program)(saved)?;
+            let first = program.start(0)?;
+            let next = Pool::start(&self.models, (program, saved), first, weights)?;
+            next.warm(&next.weights())?;
+            self.begin(next);
+            pool.weights()
+        };
         self.announce(saved, follower);
         // Closing a large file that has been removed frees all its pages, which takes long.
         spawn_yielding(move || drop(earlier));
@@ -252,4 +256,11 @@ impl Loader {
             saved.folder().display()
         ));
     }
+}
+
+/// Nothing undoes a model's end-of-epoch hook, so a scorer can't go back to fewer epochs. The one that
+/// makes the vectors of a catalogue does go back, to the weights in use.
+fn has_epochs_for(pool: &Pool, weights: &Weights) -> bool {
+    let in_use = pool.weights().epochs;
+    weights.epochs == in_use || (weights.epochs > in_use && pool.recommender.is_none())
 }

@@ -4,6 +4,7 @@ mod follower;
 mod loader;
 mod pool;
 mod queue;
+mod recommender;
 
 use std::sync::Arc;
 

@@ -10,18 +10,21 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use gradhive_core::{Error, ErrorKind, MinibatchId, Result};
+use gradhive_data::RankingFiles;
 use gradhive_data::request::{BadRequest, Records, RequestReader};
 use gradhive_model::Schema;
 use gradhive_model::engine::Wanted;
 use gradhive_process::say_without_waiting;
 use gradhive_score::protocol::{self, Behaviour};
 use gradhive_score::{Program, Scorer, ScorerError, Starting, Weights};
+use gradhive_storage::Saved;
 use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Models;
 use super::queue::{Predictions, Queue, Queued, Reply};
+use super::recommender::Recommender;
 use crate::metrics::Metrics;
 use crate::refusal::Refusal;
 
@@ -35,6 +38,8 @@ pub(crate) struct Pool {
     pub reader: RequestReader,
     /// The names of the columns of a prediction.
     pub predicted: Vec<String>,
+    /// Present if the model has a catalogue.
+    pub recommender: Option<Recommender>,
     shared: Arc<Shared>,
 }
 
@@ -55,7 +60,7 @@ impl Pool {
     /// Waits for the `first` scorer. The others start in the background.
     pub(super) fn start(
         models: &Models,
-        program: Program,
+        (program, saved): (Program, &Saved),
         first: Starting,
         weights: Weights,
     ) -> Result<Self> {
@@ -68,6 +73,9 @@ impl Pool {
         first.set_timeout(timeout);
         first.warm(&weights)?;
         first.switch_to(&weights)?;
+        let open = |files| Recommender::open(&program, &files, options.max_records);
+        let recommender = RankingFiles::of(saved).map(open).transpose()?;
+        recommender.iter().try_for_each(|own| own.prepare(&weights, &mut first))?;
         // If made-up records kill it, another takes its place.
         let behaviour = first.probe(&weights).unwrap_or_default();
         let others = (1..options.workers()).map(|_| None);
@@ -85,7 +93,7 @@ impl Pool {
             let shared = shared.clone();
             std::thread::spawn(move || shared.drive(number));
         }
-        Ok(Self { reader, predicted, shared })
+        Ok(Self { reader, predicted, recommender, shared })
     }
 
     pub(super) fn program(&self) -> &Program {
@@ -138,6 +146,7 @@ impl Pool {
     }
 
     /// Waits until each worker has started and has the pages of `weights` in, while it goes on with its requests.
+    /// One of them then makes the vectors of any catalogue.
     pub(super) fn warm(&self, weights: &Weights) -> Result<()> {
         let is_warm = |slot: &Mutex<Option<Scorer>>| match slot
             .lock()
@@ -154,7 +163,17 @@ impl Pool {
                 std::thread::sleep(POLL);
             }
         }
-        Ok(())
+        let Some(recommender) = &self.recommender else { return Ok(()) };
+        // That worker's next batch takes it back to the weights in use.
+        let prepare = |slot: &Mutex<Option<Scorer>>| {
+            Some(recommender.prepare(weights, slot.lock().as_mut()?))
+        };
+        self.shared
+            .scorers
+            .iter()
+            .rev()
+            .find_map(prepare)
+            .unwrap_or_else(|| Err(Error::failed("no worker is running")))
     }
 
     /// Uses `weights` for every later batch. Returns those that it used before.
@@ -304,7 +323,7 @@ impl Shared {
     }
 
     /// Gives each request its part of the `scores`.
-    fn answer(&self, batch: Vec<Queued>, scores: &protocol::Scores, weights: &Weights) {
+    fn answer(&self, batch: Vec<Queued>, scores: &protocol::Scores, weights: &Arc<Weights>) {
         let schema = &self.program.model.inputs;
         let mut out_of_range = vec![0; schema.dense.len()];
         for request in &batch {
@@ -324,8 +343,7 @@ impl Shared {
             end = own.end;
             let raw = scored.predictions[own.start * width..own.end * width].to_vec();
             let outputs = scored.outputs.iter().map(|output| output.part(own.clone())).collect();
-            let (model_version, model_digest) = (weights.model_version, weights.digest.clone());
-            request.answer(Ok(Predictions { model_version, model_digest, raw, outputs }));
+            request.answer(Ok(Predictions { weights: weights.clone(), raw, outputs }));
         }
     }
 }

@@ -4,10 +4,12 @@
 //! busy, so batching costs a lone request no time.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use gradhive_data::request::Records;
 use gradhive_model::engine::NamedOutput;
+use gradhive_score::Weights;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
@@ -21,8 +23,8 @@ const BATCH_VALUES: usize = 1 << 20;
 /// What the model gave for one request.
 #[derive(Debug)]
 pub(crate) struct Predictions {
-    pub model_version: u64,
-    pub model_digest: String,
+    /// Those that it used.
+    pub weights: Arc<Weights>,
     /// `[records, outputs]`.
     pub raw: Vec<f32>,
     pub outputs: Vec<NamedOutput>,

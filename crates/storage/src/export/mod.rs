@@ -4,16 +4,17 @@ mod read;
 mod rows;
 mod write;
 
-use gradhive_core::{Error, Params, Result};
+use gradhive_core::{Error, Params, Result, quoted};
 use gradhive_model::spec::ModelSpec;
 use gradhive_model::values::IdHash;
 use gradhive_model::{LabelKind, Schema};
 pub use read::{Export, TablePart};
 pub(crate) use read::{damaged, unreadable};
-pub(crate) use rows::safetensors_header;
 pub use rows::{WrittenFile, write_rows};
 use serde::{Deserialize, Serialize};
 pub use write::ExportWriter;
+
+use crate::assets;
 
 pub(crate) const MANIFEST: &str = "model.json";
 /// The latest, of exports and of checkpoints.
@@ -62,6 +63,23 @@ impl Manifest {
         {
             return Err(Error::input("its label lacks classes"));
         }
+        if let Some(name) =
+            self.inputs.assets.keys().find(|name| !assets::NAMES.contains(&name.as_str()))
+        {
+            return Err(Error::input(format!("it names the unknown file {}", quoted(name))));
+        }
+        if let Some(roles) = &self.inputs.retrieval {
+            let is_id = |name: &String| {
+                self.inputs
+                    .sparse_place(name)
+                    .is_some_and(|at| !self.inputs.sparse[at].multi_valued)
+            };
+            if !roles.user.iter().chain([&roles.item]).all(is_id)
+                || roles.has_histories() != self.inputs.max_history().is_some()
+            {
+                return Err(Error::input("its `retrieval` doesn't fit its features"));
+            }
+        }
         self.spec.check()
     }
 }
@@ -91,6 +109,7 @@ pub(crate) struct FileEntry {
     /// The table whose rows it holds. Absent for dense tensors.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub table: Option<String>,
+    /// Empty for one of the model's assets.
     pub tensors: Vec<String>,
     pub bytes: u64,
     xxh3: String,

@@ -151,12 +151,25 @@ impl Export {
         })
     }
 
-    pub(crate) fn entries(&self) -> &[FileEntry] {
-        &self.manifest.files
+    /// The files of weights.
+    pub(crate) fn entries(&self) -> Vec<FileEntry> {
+        self.manifest.files.iter().filter(|file| !file.tensors.is_empty()).cloned().collect()
+    }
+
+    /// Where it has the asset called `name`. That has a prefix while it replaces another in an object store.
+    pub(crate) fn asset_path(&self, name: &str) -> PathBuf {
+        let listed = self
+            .manifest
+            .files
+            .iter()
+            .find(|file| file.tensors.is_empty() && file.name.ends_with(name));
+        self.folder.join(listed.map_or(name, |file| &file.name))
     }
 
     fn files(&self, table: Option<&str>) -> impl Iterator<Item = &FileEntry> {
-        self.manifest.files.iter().filter(move |file| file.table.as_deref() == table)
+        let is_wanted =
+            move |file: &&FileEntry| file.table.as_deref() == table && !file.tensors.is_empty();
+        self.manifest.files.iter().filter(is_wanted)
     }
 
     fn read<T>(&self, file: &FileEntry, take: impl FnOnce(&SafeTensors) -> Result<T>) -> Result<T> {

@@ -10,6 +10,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::write::not_finite;
+use crate::safetensors_header::safetensors_header;
 use crate::store::{Location, NewFile, unwritable};
 
 /// Small enough to stay in the cache while it is checked, hashed and written.
@@ -75,13 +76,6 @@ fn header(table: &Table, rows: usize) -> Result<Vec<u8>> {
     ];
     let metadata = Metadata::new(None, tensor_names(table).into_iter().zip(tensors).collect());
     safetensors_header(&metadata.map_err(Error::failed)?)
-}
-
-/// What comes before the tensors in a `.safetensors` file: the length of some JSON, and that JSON.
-pub(crate) fn safetensors_header(metadata: &Metadata) -> Result<Vec<u8>> {
-    let mut json = serde_json::to_vec(metadata).map_err(Error::failed)?;
-    json.resize(json.len().next_multiple_of(size_of::<i64>()), b' ');
-    Ok([&(json.len() as u64).to_le_bytes(), &json[..]].concat())
 }
 
 /// A file that is hashed as it is written.

@@ -5,18 +5,21 @@
 //! writing `model.json` makes the switch.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io;
 use std::path::Path;
 
 use gradhive_core::paths::is_remote;
 use gradhive_core::{Error, Result, quoted};
 use gradhive_model::floats::all_finite;
 use gradhive_model::spec::TensorSpec;
+use gradhive_model::values::AssetStamp;
 use gradhive_model::{LabelKind, Table};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError};
 
 use super::*;
+use crate::assets::{self, Asset};
+use crate::checksum::copy_with_checksum;
 use crate::store::{FolderChange, Location, TEMPORARY, UNFINISHED_EXPORT, unwritable};
 
 /// Begins the names that an export's files have in an object store while they replace an earlier one's.
@@ -127,6 +130,18 @@ impl ExportWriter {
         Ok(())
     }
 
+    /// Copies in the assets that `schema` names, from the job's `folder` of them.
+    pub fn add_assets(&mut self, schema: &Schema, folder: &Path) -> Result<()> {
+        for (name, stamp) in &schema.assets {
+            let asset = Asset { path: folder.join(name), stamp: stamp.clone() };
+            let (name, AssetStamp { bytes, xxh3 }) =
+                (format!("{}{name}", self.prefix), stamp.clone());
+            asset.copy_to(&self.staging.join(&name))?;
+            self.files.push(FileEntry { name, table: None, tensors: Vec::new(), bytes, xxh3 });
+        }
+        Ok(())
+    }
+
     /// Writes `model.json`, and replaces any earlier export.
     pub fn finish(mut self, model: Manifest) -> Result<()> {
         let output = |label: &gradhive_model::Label| {
@@ -170,8 +185,9 @@ impl ExportWriter {
             }
             folder.join(MANIFEST).write_json(&manifest)?;
         }
-        let is_stale =
-            |name: &String| is_weights(name) && manifest.files.iter().all(|own| own.name != *name);
+        let is_stale = |name: &String| {
+            is_of_an_export(name) && manifest.files.iter().all(|own| own.name != *name)
+        };
         folder.names()?.into_iter().filter(is_stale).try_for_each(|name| folder.join(name).remove())
     }
 }
@@ -189,24 +205,23 @@ impl Drop for ExportWriter {
 
 /// Syncs the file that was `written`, or else copies it to `upload`. Returns its length and checksum.
 fn store_for_good(written: &Path, upload: Option<&Location>) -> io::Result<(u64, String)> {
-    let (mut file, mut hasher) = (File::open(written)?, xxhash_rust::xxh3::Xxh3::new());
-    let mut upload = upload.map(|object| object.store().create(object.path())).transpose()?;
-    let mut buffer = vec![0; 1 << 20];
-    while let read @ 1.. = file.read(&mut buffer)? {
-        hasher.update(&buffer[..read]);
-        upload.iter_mut().try_for_each(|upload| upload.write_all(&buffer[..read]))?;
-    }
-    upload.map_or_else(|| file.sync_all(), |upload| upload.finish())?;
-    Ok((file.metadata()?.len(), format!("{:016x}", hasher.digest())))
+    let file = File::open(written)?;
+    let Some(object) = upload else {
+        return file.sync_all().and_then(|()| copy_with_checksum(file, &mut io::sink()));
+    };
+    let mut upload = object.store().create(object.path())?;
+    let copied = copy_with_checksum(file, &mut upload)?;
+    upload.finish().map(|()| copied)
 }
 
-fn is_weights(name: &str) -> bool {
+fn is_of_an_export(name: &str) -> bool {
     let replacing = name.strip_prefix(REPLACING).and_then(|rest| rest.split_once('-'));
     let name = replacing.map_or(name, |(_, usual)| usual);
     let numbered = name.strip_suffix(".safetensors").and_then(|stem| stem.rsplit_once('-'));
-    numbered.is_some_and(|(stem, number)| {
-        (stem == "dense" || stem.starts_with("table-")) && number.parse::<u32>().is_ok()
-    })
+    assets::NAMES.contains(&name)
+        || numbered.is_some_and(|(stem, number)| {
+            (stem == "dense" || stem.starts_with("table-")) && number.parse::<u32>().is_ok()
+        })
 }
 
 /// Removes a failed or replaced export's folder. Whatever someone added to it moves to `destination`.
@@ -215,7 +230,7 @@ fn clear(folder: &Location, destination: &Location) {
     let Ok(names) = folder.names() else { return };
     for name in names {
         let file = folder.join(&name);
-        let _ = if is_weights(&name) || name == MANIFEST || name.starts_with(TEMPORARY) {
+        let _ = if is_of_an_export(&name) || name == MANIFEST || name.starts_with(TEMPORARY) {
             file.remove()
         } else {
             file.change_folder(FolderChange::Rename(&destination.path().join(name)))

@@ -12,11 +12,12 @@ use std::time::Duration;
 
 use gradhive_core::paths::{CONVERTED, has_other_scheme, is_in_s3};
 use gradhive_core::settings::{JobFile, JobFlags, Settings};
-use gradhive_core::{Error, Generation, Result};
+use gradhive_core::{Error, Generation, Result, printable};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::CheckpointStore;
+use crate::assets;
+use crate::checkpoint::{CheckpointId, CheckpointStore};
 use crate::code::{CodeRecord, NOTEBOOK_MODULE, PluginRun};
 use crate::export::MANIFEST;
 use crate::generations::Generations;
@@ -103,9 +104,27 @@ impl JobFolder {
         CheckpointStore::new(self.0.join(CHECKPOINTS))
     }
 
+    /// What it has made of its data.
+    pub fn assets(&self) -> Location {
+        self.0.join(assets::FOLDER)
+    }
+
     /// What it has published, if it learns from a stream.
     pub fn published(&self) -> Published {
         Published::new(self.0.join(PUBLISHED))
+    }
+
+    /// While its stream may not publish: the checkpoint that is served, or that what is served builds on.
+    pub fn held_checkpoint(&self) -> Result<Option<CheckpointId>> {
+        let Some(hold) = self.published().hold()? else { return Ok(None) };
+        let served = self.published().to_serve()?.ok_or_else(|| {
+            let path = self.path().display();
+            Error::input(format!(
+                "{path} has published nothing, since {}; lift that with `gradhive publish {path} --resume`, or name its model/",
+                printable(&hold.why)
+            ))
+        })?;
+        Ok(Some(served.checkpoint))
     }
 
     /// Which records it has trained on, if it learns from a stream.
@@ -212,6 +231,7 @@ impl JobFolder {
         // The reader's code may have changed.
         let converted = self.0.join(CONVERTED).names()?;
         self.remove(converted.iter().map(|name| Path::new(CONVERTED).join(name)))?;
+        self.assets().remove_all(self.assets().names()?)?;
         let is_record = |name: &String| RECORDS.contains(&name.as_str()) || name == CHECKUP;
         self.remove(self.0.names()?.into_iter().filter(is_record))
     }

@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::checksum::checksum;
 use crate::export::WrittenFile;
+use crate::safetensors_header::safetensors_header;
 use crate::store::{Location, unwritable};
 
 /// What has changed in one shard's part of a table. Ids go by partition, and then ascend as signed numbers.
@@ -67,7 +68,7 @@ impl ShardChanges {
             (name.clone(), TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets })
         });
         let metadata = Metadata::new(None, infos.collect()).map_err(Error::failed)?;
-        let header = crate::export::safetensors_header(&metadata)?;
+        let header = safetensors_header(&metadata)?;
         let attempt = || {
             let (mut out, mut hasher) = (file.store().create(file.path())?, Xxh3::new());
             for piece in [&header[..]].into_iter().chain(tensors.iter().map(|own| own.3)) {

@@ -113,7 +113,7 @@ pub fn unreadable(path: &Path, error: &io::Error) -> Error {
 }
 
 /// The error for a failed write. A fence's refusal is passed on as it is.
-pub(crate) fn unwritable(path: &Path, error: impl Into<io::Error>) -> Error {
+pub fn unwritable(path: &Path, error: impl Into<io::Error>) -> Error {
     use ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
     let error = match error.into().downcast::<Error>() {
         Ok(refusal) => return refusal,

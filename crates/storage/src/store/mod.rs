@@ -27,8 +27,8 @@ use std::time::Duration;
 use std::{fs, slice};
 
 use bytes::Bytes;
-pub use error::{Fault, found, is_transient, named, unreadable, with_retries};
-pub(crate) use error::{removed, unwritable};
+pub(crate) use error::removed;
+pub use error::{Fault, found, is_transient, named, unreadable, unwritable, with_retries};
 pub use fenced::Fence;
 use gradhive_core::Result;
 use gradhive_core::paths::{cluster_and_path, is_in_s3};

@@ -38,6 +38,10 @@ pub(crate) fn run(framework: &mut dyn Framework) -> Result<()> {
             Call::IsWarm => channel.answer(Ok(model.is_warm())),
             Call::Switch => channel.answer(model.switch()),
             Call::Probe => channel.answer(Ok(model.probe())),
+            Call::CountItems(counts) => {
+                model.count_items(counts.into_owned());
+                channel.answer(Ok(()))
+            }
             Call::Score { records, minibatch, wanted, outputs } => {
                 channel.answer(model.score((minibatch, records.into_owned()), (wanted, &outputs)))
             }

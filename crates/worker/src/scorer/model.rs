@@ -9,6 +9,7 @@ use gradhive_data::JobData;
 use gradhive_launch::LoadedCode;
 use gradhive_model::Schema;
 use gradhive_model::engine::{Engine, NamedOutput, Scored, Wanted};
+use gradhive_model::item_counts::ItemCounts;
 use gradhive_model::lookup::row_ranges;
 use gradhive_model::metrics::IdCounts;
 use gradhive_model::spec::ModelSpec;
@@ -45,6 +46,7 @@ pub(super) struct Model {
     engine: Box<dyn Engine>,
     spec: ModelSpec,
     transformer: Transformer,
+    item_counts: Option<Arc<ItemCounts>>,
     /// Where each saved tensor begins in the engine's flat vector.
     tensor_starts: Vec<usize>,
     /// For each of the engine's tables, its number among the saved ones.
@@ -86,6 +88,7 @@ impl Model {
             schema: data.schema,
             engine,
             spec,
+            item_counts: None,
             current: None,
             staged: None,
             warming: None,
@@ -163,12 +166,17 @@ impl Model {
         Ok(ids)
     }
 
+    pub(super) fn count_items(&mut self, counts: ItemCounts) {
+        self.item_counts = Some(counts.into());
+    }
+
     pub(super) fn score(
         &mut self,
         (minibatch, records): (MinibatchId, Columns),
         (wanted, outputs): (Wanted, &[String]),
     ) -> Result<Scores> {
-        let batch = records.into_batch(self.schema.clone());
+        let mut batch = records.into_batch(self.schema.clone());
+        batch.set_item_counts(self.item_counts.clone().filter(|_| wanted.scores));
         let prepared = self.transformer.for_evaluation(batch, minibatch)?;
         let ids = self.read_rows(&prepared)?;
         let inputs = prepared.inputs((0, minibatch), current(&self.current).epochs);

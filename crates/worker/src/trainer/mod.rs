@@ -1,5 +1,8 @@
 //! The compute thread. It carries out what the [`WorkerProtocol`] decides: pull, compute, push.
 
+mod evaluating;
+
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gradhive_control::{Exchange, Next, Pulled, Work};
@@ -8,15 +11,15 @@ use gradhive_core::{Error, MinibatchId, Placement, Plan, Result, Task};
 use gradhive_data::JobData;
 use gradhive_model::engine::Engine;
 use gradhive_model::lookup::row_ranges;
-use gradhive_model::metrics::MetricState;
 use gradhive_model::spec::ModelSpec;
 use gradhive_ps::Replica;
 use gradhive_rpc::Reply;
+use gradhive_score::Ranker;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
 use crate::access::{Halt, ServerAccess};
-use crate::control::{Control, Score, TaskResult};
+use crate::control::{Control, TaskResult};
 use crate::evaluator::Evaluator;
 use crate::feed::{Feed, Prepared, Preparer};
 use crate::framework::{self, Framework};
@@ -42,6 +45,8 @@ pub(crate) struct Trainer<'a> {
     is_uploaded: bool,
     feed: Feed,
     evaluator: Evaluator<'a>,
+    /// Once an evaluation has ranked the catalogue.
+    ranker: Option<Arc<Ranker>>,
     watch: Stopwatch,
     /// Driven by this thread, so that a call needs no hand-over, unless the job prefetches.
     runtime: &'a Runtime,
@@ -66,6 +71,7 @@ impl<'a> Trainer<'a> {
             reached_epoch: None,
             is_uploaded: false,
             evaluator: Evaluator::new(spec, data),
+            ranker: None,
             watch: Stopwatch::new(Instant::now()),
             runtime,
             control,
@@ -296,11 +302,12 @@ impl<'a> Trainer<'a> {
             }
             Work::Evaluate { lease, version, epochs, minibatch, .. } => {
                 let prepared = pulled();
-                let mut score = session.take_score(lease);
-                let inputs = prepared.inputs((0, minibatch), epochs);
-                self.evaluator.add(&mut *self.engine, (version, minibatch, inputs), &mut score)?;
-                score.metrics.ids.add(&self.spec.tables, &prepared.lookups, &session.router.stored);
-                self.watch.discard(Instant::now());
+                let Some(score) =
+                    self.evaluate(session, (lease, version, epochs), (minibatch, prepared))?
+                else {
+                    session.protocol.abandon(lease);
+                    return Ok(());
+                };
                 TaskResult::Score(score)
             }
             Work::Initialize { .. } => return self.initialize(session),
@@ -358,6 +365,7 @@ impl<'a> Trainer<'a> {
         };
         let mut update = pending().map_err(placed)?;
         self.lap(Phase::Compute);
+        gradient::drop_frozen(&mut update, self.spec);
         session.router.note_update(&update);
         let (packer, clip_norm) = (session.packer.clone(), self.settings.clip_norm);
         let finish = move || {
@@ -416,15 +424,6 @@ impl<'a> Trainer<'a> {
         }
         self.keep(session, exchange, prepared, pulled);
         Ok(computed)
-    }
-
-    /// Makes the model's own metrics of an evaluation's totals.
-    fn conclude(&mut self, sums: &[Vec<u64>]) -> Result<TaskResult> {
-        let numbers = |bits: &Vec<u64>| Vec::from_iter(bits.iter().copied().map(f64::from_bits));
-        let sums = Vec::from_iter(sums.iter().map(numbers));
-        gradient::check_totals(&sums)?;
-        let metrics = MetricState::concluded(self.engine.conclude(&sums)?);
-        Ok(TaskResult::Score(Score { metrics, outputs: Vec::new() }.into()))
     }
 
     fn call<T>(&self, calls: impl Future<Output = Result<T, Halt>>) -> Result<T, Halt> {
