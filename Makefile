@@ -34,7 +34,7 @@ PYTEST := GRADHIVE_TEST_TOOLS="$(TEST_TOOLS)" "$(PYTHON_ENV)/bin/pytest" -p no:c
 SCORES := examples::frappe examples::fashion_mnist
 WITH_PYTHON := GRADHIVE_PYTHON="$(PYTHON_ENV)/bin/python"
 
-.PHONY: build check-machine libtorch demo wheel manylinux-wheel test-wheel stand-in test-torches test-git-install python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz fuzz-requests bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-serve bench-stream bench-allreduce bench-rendezvous ctr-data gpu-check install
+.PHONY: build check-machine libtorch demo wheel manylinux-wheel test-wheel stand-in test-torches test-git-install python-env test-tools test test-python test-scores test-template test-all integrations-env test-integrations test-cluster image lint chaos simulate file-errors fuzz fuzz-requests bench bench-against bench-parts bench-recovery bench-growth bench-read bench-watched bench-sasrec bench-serve bench-stream bench-allreduce bench-rendezvous ctr-data gpu-check install
 
 build: check-machine libtorch
 	cargo build $(CARGO_FLAGS)
@@ -196,6 +196,9 @@ bench-rendezvous: build
 
 bench-watched: ctr-data python-env
 	$(WITH_PYTHON) $(TORCH_PYTHON) benches/watched.py "$(BIN)" "$(BIN)/ctr.csv" $(ARGS)
+
+bench-sasrec: python-env
+	"$(PYTHON_ENV)/bin/python" benches/sasrec.py "$(BIN)" $(ARGS)
 
 bench-serve: ctr-data python-env
 	scripts/install_python.sh $(TORCH_PYTHON) "$(TRITON_ENV)" scripts/triton-requirements.txt

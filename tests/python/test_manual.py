@@ -9,6 +9,7 @@ import os
 import re
 import socket
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from conftest import ROOT, run
 
 # In order, since later pages use the files and the jobs of earlier ones.
 PAGES = """
-    tutorial training evaluation data models predicting serving
+    tutorial training evaluation data models predicting serving retrieval
     recovery allreduce cluster python notebooks
 """
 MAKE_LOG = ROOT / "examples/tutorial/make_log.py"
@@ -38,10 +39,13 @@ def assert_prints(expected, printed):
 
 def on_a_free_port(code):
     """Two tests serve at once, and the machine may have something else on the default port."""
-    with socket.create_server(("localhost", 0)) as taken:
-        port = taken.getsockname()[1]
-    code = code.replace(" --port 8080", "").replace("localhost:8080", f"localhost:{port}")
-    return code.replace("gradhive serve ", f"gradhive serve --port {port} ")
+    if "gradhive serve " in code and "--port" not in code:
+        code = code.replace("gradhive serve ", "gradhive serve --port 8080 ")
+    with ExitStack() as held:
+        for usual in ("8080", "8081", "8082"):
+            port = held.enter_context(socket.create_server(("localhost", 0))).getsockname()[1]
+            code = re.sub(rf"(--port |localhost:){usual}\b", rf"\g<1>{port}", code)
+    return code
 
 
 def follow(page):

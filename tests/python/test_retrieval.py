@@ -104,7 +104,8 @@ def test_a_plugins_softmax_is_the_formulas_and_its_model_recommends(model):
     events = COLUMNS if model == "NextItem" else dict(user="user", item="item")
     keys = dict(model_zoo=ZOO, model_def=f"retrieval.{model}", events=events, quiet=True)
     job = gradhive.train(training_data=PAST, validation_data=LAST, num_workers=1, **keys)
-    assert assert_metrics_are_those_of_the_lists(job) > 0.2
+    popular = ranking_metrics(most_popular(PAST), LAST)["ndcg@10"]
+    assert assert_metrics_are_those_of_the_lists(job) > 3 * popular
     if model == "Towers":
         counts = PAST["item"].value_counts()
         users, items = (job.load().rows(name, LAST[name]) for name in ("user", "item"))
@@ -166,7 +167,7 @@ def test_a_bad_log_or_catalogue_is_refused_with_its_file_and_row():
     held = [*FLAGS, "--training-data=log.csv", "--hold-out-last=1", "--candidates=items.csv"]
     Path("items.csv").write_text("item\n1\n2\n")
     said = refusal(*held)
-    assert "log.csv:4" in said and "items.csv" in said
+    assert "log.csv:4: the item `3` is not in --candidates" in said
 
 
 def test_a_table_starts_from_pretrained_rows_and_stays_frozen_at_any_rate():
@@ -207,7 +208,10 @@ def test_a_feature_that_keeps_its_values_gives_them_with_its_rows():
 def test_default_deepfm_beats_the_mean_ratings_where_most_users_are_new():
     rng, count = np.random.default_rng(0), 40_000
     time = np.arange(count)
-    users, items = time // 80 + rng.integers(0, 30, count), (300 * rng.random(count) ** 2).astype(int)
+    users, items = (
+        time // 80 + rng.integers(0, 30, count),
+        (300 * rng.random(count) ** 2).astype(int),
+    )
     logits = rng.normal(size=600)[users] + rng.normal(size=300)[items]
     liked = (rng.random(count) < 1 / (1 + np.exp(-logits))).astype(int)
     log = pd.DataFrame(dict(user_id=users, item_id=items, timestamp=time + 10**9, label=liked))

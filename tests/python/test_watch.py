@@ -228,6 +228,10 @@ def test_the_guard_stops_publishing_bad_data_and_a_user_sends_serving_back_and_l
         (checkpoint,) = Path("job/checkpoints").glob("step-*0040-*")
         with serving(checkpoint) as fixed:
             assert served(server, 40) == served(fixed, 40) != sound
+        with serving("job") as unfollowed:
+            assert served(unfollowed, 40) == served(server, 40)
+        with pytest.raises(gradhive.Error, match="held back"):
+            gradhive.load("job")
         run("gradhive", "publish", "job", "--resume")
         latest = served(server, job.publishes(45_056))
         job.stop()
