@@ -4,8 +4,10 @@
 //! The loss is the label's, or a softmax in which each positive record's item competes with the other items
 //! of its minibatch, or with sampled ones.
 
-use gradhive_torch::tch::{Kind, Tensor, nn};
-use gradhive_torch::{Batch, Context, Loss, Model, Outputs, Result, Retrieval, Setup, Table};
+use gradhive_torch::tch::{Kind, Reduction, Tensor, nn};
+use gradhive_torch::{
+    Batch, Context, Loss, Model, Outputs, Result, Retrieval, Setup, Table, on_device,
+};
 
 use crate::layers::{EMBEDDING, Mlp, Selection, features, require_one_output, size, sizes};
 
@@ -133,10 +135,24 @@ impl Model for TwoTower {
         );
         match self.objective {
             Objective::Label(_) => Loss::for_label(outputs, batch),
+            Objective::InBatch if batch.schema().retrieval.is_none() => softmax_without_ids(
+                &(outputs.get(Retrieval::USER_VECTORS)?.matmul(&items.tr()) / self.temperature),
+                batch,
+            ),
             Objective::InBatch => Loss::in_batch_softmax(&users, items, batch),
             Objective::Sampled => {
                 Loss::sampled_softmax(&users, items, outputs.get("negatives")?, batch)
             }
         }
     }
+}
+
+/// Where the job knows of no id for an item, there are no counts to correct by and no copies to mask.
+fn softmax_without_ids(scores: &Tensor, batch: &Batch) -> Result<Loss> {
+    let own = Tensor::arange(batch.records() as i64, (Kind::Int64, scores.device()));
+    let losses = scores.f_cross_entropy_loss(&own, None::<Tensor>, Reduction::None, -100, 0.0)?;
+    let weights = Vec::from_iter((0..batch.records()).map(|record| batch.positive_weight(record)));
+    let total: f64 = weights.iter().copied().map(f64::from).sum();
+    let sum = losses.dot(&on_device(&weights, scores.device()));
+    Ok(Loss::new(sum / if total > 0.0 { total } else { 1.0 }, total))
 }

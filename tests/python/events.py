@@ -9,7 +9,7 @@ COLUMNS = dict(user="user", item="item", time="time")
 
 
 def make_log(users=400, items=120, seed=0):
-    """A user mostly goes on to one of the next three items, so only the order tells what is next."""
+    """A user mostly goes on to one of the next three items, so the order tells what is next."""
     rng, rows = random.Random(seed), []
     for user in range(users):
         item, time = int(items * rng.random() ** 2), 1_700_000_000 + rng.randrange(10_000)

@@ -170,6 +170,55 @@ def test_a_bad_log_or_catalogue_is_refused_with_its_file_and_row():
     assert "log.csv:4: the item `3` is not in --candidates" in said
 
 
+def test_a_split_by_time_leaves_only_trained_events_out_of_the_ranking():
+    keys = TWO_TOWER | dict(sparse_features="user,item", num_epochs=2)
+    split = gradhive.train(training_data=LOG, validation_split=0.2, split_by="time", **keys)
+    later = LOG.nlargest(len(LOG) - split.summary["records_trained"] // 2, "time")
+    every = split.load().recommend(later[["user"]], include_seen=True, top=120)
+    unseen = every[every.merge(LOG.drop(later.index), how="left")["time"].isna()]
+    found = ranking_metrics(unseen.assign(rank=unseen.groupby("user").cumcount() + 1), later)
+    assert found == pytest.approx({name: split.metrics[name] for name in found}, abs=1e-9)
+
+
+def test_a_feature_of_the_item_is_not_taken_for_the_users():
+    shop = PAST.assign(
+        kind=PAST["item"].map("k{}".format).str[-1] + "x", land=PAST["user"].str[-1] + "x"
+    )
+    with pytest.raises(gradhive.Error, match="as features of the user, `kind` would give away"):
+        gradhive.train(training_data=shop, **TWO_TOWER)
+    keys = TWO_TOWER | dict(model_params=dict(user="user", item=["kind", "item"]), num_epochs=1)
+    assert gradhive.train(training_data=shop, **keys).load().schema.retrieval.item == "item"
+
+
+def test_a_warm_start_joins_new_events_by_the_times_of_the_first_job(sasrec):
+    keys = SASREC | dict(checkpoint_dir_for_init=sasrec.job_dir, num_epochs=1)
+    with pytest.raises(gradhive.Error, match="write times as its training data did"):
+        gradhive.train(training_data=LAST.assign(time=LAST["time"] * 1000), **keys)
+    with pytest.raises(gradhive.Error, match="no event that the warm start's source hasn't"):
+        gradhive.train(training_data=PAST, hold_out_last=1, **keys)
+    new, whole = (gradhive.train(training_data=own, **keys).load() for own in (LAST, LOG))
+    assert new.recommend(LAST[["user"]]).merge(LOG).empty
+    assert set(new.item_vectors()["item"]) == set(whole.item_vectors()["item"])
+
+
+def test_later_dates_are_read_in_the_order_that_training_saw():
+    Path("log.csv").write_text("user,item,time\na,1,13/04/2024\na,2,14/04/2024\na,1,15/04/2024\n")
+    said = run(
+        "gradhive", "train", *FLAGS, "--training-data=log.csv", "--hold-out-last=1", "--job-dir=job"
+    ).stderr
+    assert "1 of the 1 events to evaluate on count as misses, since their users" in said
+    Path("new.csv").write_text("user,item,time\na,2,01/05/2024\nb,1,01/05/2024\n")
+    assert gradhive.load("job").evaluate("new.csv", hold_out_last=1).records == 1
+
+
+def test_a_job_that_chose_its_epochs_can_be_made_longer_but_not_shorter():
+    keys = TWO_TOWER | dict(training_data=PAST[:500], job_dir="job")
+    steps = gradhive.train(**keys).summary["model_version"]
+    with pytest.raises(gradhive.Error, match="num_epochs was 10 and is now 2"):
+        gradhive.train(num_epochs=2, **keys)
+    assert gradhive.train(num_epochs=20, **keys).summary["model_version"] == 2 * steps
+
+
 def test_a_table_starts_from_pretrained_rows_and_stays_frozen_at_any_rate():
     rng = np.random.default_rng(0)
     vectors = pd.DataFrame(rng.normal(size=(130, 8)).astype("f"), columns=list("abcdefgh"))
@@ -192,6 +241,9 @@ def test_a_table_starts_from_pretrained_rows_and_stays_frozen_at_any_rate():
         wrong.to_csv("vectors.csv", index=False)
         with pytest.raises(gradhive.Error, match=words):
             gradhive.train(tables=tables, **keys)
+    tables["embedding"]["frozen"] = True
+    with pytest.raises(gradhive.Error, match="`user`, which would always read as zeros"):
+        gradhive.train(training_data=PAST, tables=tables, **TWO_TOWER)
 
 
 def test_a_feature_that_keeps_its_values_gives_them_with_its_rows():

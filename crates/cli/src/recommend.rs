@@ -7,7 +7,7 @@ use gradhive_core::paths::anchored;
 use gradhive_core::settings::PathList;
 use gradhive_core::{Error, Result, count};
 use gradhive_data::Target;
-use gradhive_score::{Order, Written, ranking_files};
+use gradhive_score::{RecommendRequest, Written, ranking_files};
 
 use crate::display::print;
 use crate::model_args::open_model;
@@ -71,7 +71,7 @@ pub fn run(args: Args) -> Result<()> {
         given.map(|own| own.map(|(path, flag)| Target::new(&path, flag)).transpose());
     let as_trained =
         saved.model().inputs.retrieval.as_ref().is_some_and(|roles| roles.includes_seen);
-    let order = Order {
+    let request = RecommendRequest {
         top: args.top as usize,
         includes_seen: args.include_seen.unwrap_or(as_trained),
         recommendations: recommendations?,
@@ -82,7 +82,7 @@ pub fn run(args: Args) -> Result<()> {
     let scoring =
         Scoring::new(saved, args.prediction_data.unwrap_or_default(), measures, args.scoring)?;
     let written @ Written { model_version, items, users, new_users, .. } =
-        scoring.recommend(order)?;
+        scoring.recommend(request)?;
     if args.json {
         return print(&format!("{}\n", serde_json::json!(written)));
     }

@@ -12,7 +12,9 @@ use gradhive_data::JobData;
 use gradhive_launch::JobSpec;
 use gradhive_model::metrics::Metric;
 use gradhive_process::Signals;
-use gradhive_score::{Order, Outcome, Program, Purpose, Watcher, Written, recommend, score_files};
+use gradhive_score::{
+    Outcome, Program, Purpose, RecommendRequest, Watcher, Written, recommend, score_files,
+};
 use gradhive_storage::{Evaluation, Manifest, Saved, Summary};
 use tempfile::TempDir;
 
@@ -202,7 +204,7 @@ impl Scoring {
         })
     }
 
-    pub fn recommend(&self, order: Order) -> Result<Written> {
+    pub fn recommend(&self, request: RecommendRequest) -> Result<Written> {
         /// In that time it removes its unfinished files.
         const GRACE: Duration = Duration::from_secs(2);
         if self.has_servers {
@@ -211,7 +213,7 @@ impl Scoring {
             ));
         }
         self.until_signal(GRACE, move |program, saved, scratch, watcher| {
-            recommend(program, saved, (&order, scratch), watcher)
+            recommend(program, saved, (&request, scratch), watcher)
         })
     }
 

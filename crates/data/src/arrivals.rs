@@ -49,7 +49,7 @@ pub(crate) fn fit(
     let is_readable = !ids.sparse.is_empty()
         && project(&mut files, &needed).is_ok()
         && sniff::settle(&mut files, (&ids, true), settings, &mut Notes::default()).is_ok()
-        && sniff::settle_time_column(&mut files, &time, settings).is_ok();
+        && sniff::settle_time_column(&mut files, &time, (settings, None)).is_ok();
     if !is_readable {
         return Ok(());
     }

@@ -127,7 +127,10 @@ pub(crate) fn fit_draft(
             let is_dummy = statistics.labels[0]
                 .only_value()
                 .is_some_and(|value| label::number(value.as_bytes()) > Some(0.0));
-            schema.retrieval.iter_mut().for_each(|roles| roles.ranks |= is_dummy);
+            // A warm start keeps its source's shape, which goes by whether that ranks.
+            let may_rank =
+                saved.is_none_or(|own| own.retrieval.as_ref().is_some_and(|roles| roles.ranks));
+            schema.retrieval.iter_mut().for_each(|roles| roles.ranks |= is_dummy && may_rank);
             warn_of_dull_columns(&statistics, &schema, notes);
             refuse_inexact_codes(&schema, &fitting.draft)
                 .map_err(|e| e.within(files[0].path.display()))?;

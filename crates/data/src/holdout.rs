@@ -82,7 +82,7 @@ fn first_held_out(
     settings: &Settings,
     bad: &BadRecords,
 ) -> Result<Time> {
-    sniff::settle_time_column(files, column, settings)?;
+    sniff::settle_time_column(files, column, (settings, None))?;
     let mut narrow = files.to_vec();
     narrow.iter_mut().try_for_each(|file| file.keep(&[column]))?;
     // The pass over the training side meets the same bad records again, and counts them then.

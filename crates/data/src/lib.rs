@@ -18,6 +18,7 @@ mod features;
 mod files;
 mod fit;
 mod format;
+mod giveaways;
 mod histogram;
 mod holdout;
 mod in_arrow;

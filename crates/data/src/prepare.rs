@@ -10,7 +10,9 @@ use gradhive_storage::store::FolderChange;
 
 use crate::events::{self, Preparing, RankingFiles, Trained};
 use crate::kept_values::Collection;
-use crate::{Dataset, JobData, Split, fit_after, index, index_again, index_held_out, pretrained};
+use crate::{
+    Dataset, JobData, Split, fit_after, giveaways, index, index_again, index_held_out, pretrained,
+};
 
 impl Preparing<'_> {
     /// The data of a job that trains. A `resumed` one has its own schema, and any may start from a `warm` model.
@@ -22,9 +24,20 @@ impl Preparing<'_> {
     ) -> Result<(JobData, Vec<String>)> {
         let (settings, is_resumed) = (self.settings, resumed.is_some());
         let saved = warm.map(|own| &own.model().inputs).filter(|_| !is_resumed);
+        let lacks_rows =
+            settings.tables.values().any(|own| own.frozen == Some(true) && own.init_from.is_none());
+        if lacks_rows && settings.checkpoint_dir_for_init.is_none() {
+            return Err(Error::input(
+                "a frozen table would stay empty; give it `init_from`, or the job --checkpoint-dir-for-init",
+            ));
+        }
         let (mut schema, rows) = match resumed {
             Some(own) if settings.has_histories() => (own, None),
-            None if settings.has_histories() => (events::schema(settings)?, None),
+            None if settings.has_histories() => {
+                let mut own = events::schema(settings)?;
+                own.date_order = saved.and_then(|saved| saved.date_order);
+                (own, None)
+            }
             Some(own) => {
                 let rows =
                     index_again(&settings.training_data.0, &own, (settings, self.bad), self.notes)?;
@@ -40,7 +53,7 @@ impl Preparing<'_> {
             self.folder.change_folder(FolderChange::Make)?;
         }
         let mut trained = match &rows {
-            None => Some(self.train_on_log(&schema, warm)?),
+            None => Some(self.train_on_log(&mut schema, warm)?),
             Some(rows) if schema.retrieval.is_some() => {
                 Some(self.train_on_rows(rows, &schema, warm)?)
             }
@@ -84,7 +97,11 @@ impl Preparing<'_> {
             );
         }
         let validation = validation.map(|own| Split::validation(own, &training.sized(settings)));
-        let training = Some(Split::training(training, settings));
+        let training = Split::training(training, settings);
+        if !is_resumed {
+            giveaways::check(&training, &schema, settings, self.notes)?;
+        }
+        let training = Some(training);
         Ok((
             JobData { training, validation, ranking: files, ..JobData::new(schema, false) },
             mismatches,

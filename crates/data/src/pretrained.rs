@@ -74,6 +74,20 @@ fn read(
         open_all((&[path.to_owned()], &Default::default()), opening, &mut Notes::default())?;
     let (mut firsts, mut piece) = (HashMap::new(), PretrainedRows::default());
     let feature = feature_of(&files[0], features, schema)?;
+    let is_left_out =
+        |own: &&SparseFeature| features.contains(&own.name) && own.namespace != feature.namespace;
+    if let Some(table) =
+        table.filter(|own| own.is_frozen && settings.checkpoint_dir_for_init.is_none())
+        && let Some(other) = schema.sparse.iter().find(is_left_out)
+    {
+        return Err(Error::input(format!(
+            "table {} is frozen, and {} has no rows for its feature {}, which would always read as zeros; \
+             drop `frozen`, or write a model that has a table for each",
+            quoted(&table.name),
+            path.display(),
+            quoted(&other.name)
+        )));
+    }
     for (number, file) in files.iter().enumerate() {
         let mut layout = Layout::new(file, (&feature, schema), table)?;
         file.parse(&mut file.parser()?, (&mut file.body()?, file.start), |at, row| {

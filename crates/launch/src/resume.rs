@@ -29,7 +29,14 @@ impl JobSpec {
             self.pin_first_step()?;
             return Ok(ResumeState::New);
         }
-        let earlier = folder.settings()?;
+        let mut earlier = folder.settings()?;
+        // A retrieval job may have taken its epochs from its data, and only more than those make it longer.
+        if let Some(earlier) = earlier.as_mut().filter(|own| own.num_epochs.is_none())
+            && self.settings.num_epochs.is_some()
+            && let Some((_, data)) = folder.index::<(String, JobData)>()?
+        {
+            earlier.num_epochs = Some(data.plan().epochs as u32);
+        }
         // In this order, so that a job that ends meanwhile is seen as one or the other.
         let (is_running, has_progress) = (folder.is_running()?, folder.has_progress()?);
         let is_binding = is_running || has_progress || self.predecessor.is_some();

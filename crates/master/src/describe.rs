@@ -36,15 +36,20 @@ pub(crate) fn roles(schema: &Schema) -> Vec<String> {
         [] => feature.name.clone(),
         shape => format!("{} {shape:?}", feature.name),
     });
-    let roles = schema.retrieval.as_ref().filter(|roles| roles.ranks);
+    let roles = schema.retrieval.as_ref();
     let labels = Vec::from_iter(labels).into_iter();
+    let item = roles.iter().flat_map(|own| {
+        own.item_features.iter().map(|name| {
+            match own.item_features.len() > 1 && *name == own.item {
+                true => format!("{name} (its id)"),
+                false => name.clone(),
+            }
+        })
+    });
     let lines = [
         ("label", listed(labels)),
         ("user", listed(roles.and_then(|own| own.user.clone()).into_iter())),
-        (
-            "item",
-            listed(roles.map(|own| own.item_features.clone()).unwrap_or_default().into_iter()),
-        ),
+        ("item", listed(Vec::from_iter(item).into_iter())),
         ("weight", listed(schema.weight.iter().cloned())),
         ("group", listed(schema.group.iter().cloned())),
         ("dense features", listed(dense)),

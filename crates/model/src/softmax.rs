@@ -29,12 +29,19 @@ impl Softmax {
     /// The sample is the distinct items of the minibatch's own `targets`.
     pub fn in_batch(batch: &Batch, targets: usize) -> Result<Self> {
         let targets = list_targets(batch, targets)?;
+        let is_positive = |&(record, _): &Target| batch.labels()[record] > 0.0;
+        let positives = targets.iter().filter(|target| is_positive(target)).count();
         let (mut columns, mut sources, mut chances) = (HashMap::new(), Vec::new(), Vec::new());
-        for (source, &(_, id)) in targets.iter().enumerate() {
+        for (source, target @ &(_, id)) in targets.iter().enumerate() {
+            let chance = match batch.item_counts() {
+                Some(counts) if is_positive(target) => counts.chance_among(id, positives),
+                // The counts are of positives, and say nothing of how often an item is only shown.
+                Some(counts) if counts.count(id) > 0 => continue,
+                // An item that nobody chose must still be pushed down. And a stream has no counts.
+                _ => 1.0,
+            };
             columns.entry(id).or_insert_with(|| {
-                // A stream has no counts. Its only correction is that each item is taken once.
-                let counts = batch.item_counts();
-                chances.push(counts.map_or(1.0, |own| own.chance_among(id, targets.len())));
+                chances.push(chance);
                 sources.push(source);
                 sources.len() - 1
             });

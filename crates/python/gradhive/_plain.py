@@ -56,9 +56,12 @@ class PlainModel:
             if own.multi_valued and name in self._arguments
         ]
         for feature in stored["sparse"]:
-            if feature["name"] in self._lists and feature.get("weights"):
+            if feature["name"] in self._lists and (
+                feature.get("weights") or feature.get("dropout")
+            ):
                 raise Error(
-                    f"`forward` gets only the ids of `{feature['name']}`; drop its `weights`"
+                    f"`forward` gets only the ids of `{feature['name']}`; "
+                    "drop its `weights` and `dropout`"
                 )
         self._has_last_offset = any(
             isinstance(layer, EmbeddingBag) and layer.include_last_offset

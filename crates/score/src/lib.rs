@@ -22,6 +22,6 @@ pub use child::{CheckInterrupt, ScorerError};
 pub use files::{Outcome, Purpose, Watcher, score_files};
 pub use program::Program;
 pub use ranker::{Query, Ranker};
-pub use recommend::{Order, Written, column_of, ranking_files, recommend};
+pub use recommend::{RecommendRequest, Written, column_of, ranking_files, recommend};
 pub use scorer::{Layer, Scorer, Starting, Weights};
 pub use tables::{TablePredictions, TablePredictor};

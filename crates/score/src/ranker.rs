@@ -155,22 +155,17 @@ impl Ranker {
     ) -> Result<()> {
         let (records, targets) =
             (batch.columns(), batch.ids(&self.roles.item).map_err(Error::failed)?.values());
-        let query = |(record, &target): (usize, &u64)| {
+        let query = |record: usize| {
             let mut seen = Vec::from_iter(self.listed_items(records, record));
             if self.roles.has_histories() {
                 seen.extend(self.histories.before_held_out(first as usize + record));
             } else if let Some(user) = self.user_of(records, record) {
-                // The record itself may be among the user's events, as one that was held out.
-                let others = self
-                    .histories
-                    .of(user)
-                    .iter()
-                    .filter(|own| !(own.is_held_out && own.item == target));
-                seen.extend(others.map(|event| event.item));
+                let trained = self.histories.of(user).iter().filter(|own| !own.is_held_out);
+                seen.extend(trained.map(|event| event.item));
             }
             Query { seen, is_new: self.is_new(records, record) }
         };
-        let queries = Vec::from_iter(targets.iter().enumerate().map(query));
+        let queries = Vec::from_iter((0..targets.len()).map(query));
         self.score((items, outputs), (&queries, self.roles.includes_seen), |record, scores| {
             let place = self.places.get(&targets[record]);
             let rank = place.and_then(|&place| ranking::rank_of(scores, place as usize));

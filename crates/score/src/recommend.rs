@@ -22,7 +22,7 @@ const BATCH_RECOMMENDATIONS: usize = 1 << 20;
 /// What to write. The users are the validation data of the program's settings.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
-pub struct Order {
+pub struct RecommendRequest {
     /// The items for each user.
     pub top: usize,
     pub includes_seen: bool,
@@ -74,18 +74,18 @@ impl Scorer {
     }
 }
 
-/// Carries out `order`, with the folder `scratch` for what it makes of the data.
+/// Carries out `request`, with the folder `scratch` for what it makes of the data.
 pub fn recommend(
     program: &Program,
     saved: &Saved,
-    (order, scratch): (&Order, &Path),
+    (request, scratch): (&RecommendRequest, &Path),
     watcher: &dyn Watcher,
 ) -> Result<Written> {
     let mut files = ranking_files(saved)?;
     let starting = (0..program.settings.num_workers).map(|number| program.start(number));
     let starting = starting.collect::<Result<Vec<_>>>()?;
     let (weights, schema) = (Weights::open(saved)?, Arc::new(program.model.inputs.clone()));
-    let users = read(program, &mut files, (order, scratch), watcher)?;
+    let users = read(program, &mut files, (request, scratch), watcher)?;
     let ranker = Ranker::open(schema.clone(), &files)?;
     let mut scorers = starting.into_iter().map(|own| own.wait()).collect::<Result<Vec<_>>>()?;
     let items = scorers[0].item_vectors(&weights, &ranker)?;
@@ -96,20 +96,20 @@ pub fn recommend(
         items: item.1.ids().len(),
         ..Written::default()
     };
-    if let Some(target) = &order.item_vectors {
+    if let Some(target) = &request.item_vectors {
         let mut file = ListFile::of_vectors(target, item)?;
         (0..written.items).try_for_each(|place| file.add_vector(place, items.get(place)))?;
         done.push(file);
     }
     if let Some((users, name)) = users.as_ref().zip(ranker.roles().user.as_ref()) {
         let user = (column_of(&schema, name), &users.values);
-        let mut lists = order
+        let mut lists = request
             .recommendations
             .as_ref()
             .map(|own| ListFile::of_recommendations(own, user, item))
             .transpose()?;
         let mut vectors =
-            order.user_vectors.as_ref().map(|own| ListFile::of_vectors(own, user)).transpose()?;
+            request.user_vectors.as_ref().map(|own| ListFile::of_vectors(own, user)).transpose()?;
         let pass = Pass {
             program,
             weights: &weights,
@@ -117,7 +117,7 @@ pub fn recommend(
             ranker: &ranker,
             items: &items,
             users,
-            order,
+            request,
         };
         pass.run(&mut scorers, watcher, |place, (query, vector, recommended)| {
             (written.users, written.new_users) =
@@ -133,11 +133,11 @@ pub fn recommend(
     done.into_iter().try_for_each(ListFile::finish).map(|()| written)
 }
 
-/// Reads the users if the order needs any, and puts any `--candidates` among the `files`.
+/// Reads the users if the request needs any, and puts any `--candidates` among the `files`.
 fn read(
     program: &Program,
     files: &mut RankingFiles,
-    (order, scratch): (&Order, &Path),
+    (request, scratch): (&RecommendRequest, &Path),
     watcher: &dyn Watcher,
 ) -> Result<Option<Users>> {
     let (mut settings, schema) = (program.settings.clone(), &program.model.inputs);
@@ -151,8 +151,9 @@ fn read(
     let users = (!settings.validation_data.0.is_empty())
         .then(|| preparing.users(schema, files))
         .transpose()?;
-    for target in
-        [&order.recommendations, &order.user_vectors, &order.item_vectors].into_iter().flatten()
+    for target in [&request.recommendations, &request.user_vectors, &request.item_vectors]
+        .into_iter()
+        .flatten()
     {
         target.keep_apart_from(pinned.digests().map(|(path, _)| path))?;
     }
@@ -179,7 +180,7 @@ struct Pass<'a> {
     ranker: &'a Ranker,
     items: &'a ItemVectors,
     users: &'a Users,
-    order: &'a Order,
+    request: &'a RecommendRequest,
 }
 
 /// For a batch of users: what is known of each, their vectors end to end, and each one's items.
@@ -195,7 +196,7 @@ impl Pass<'_> {
     ) -> Result<()> {
         let (users, size) = (
             self.users.values.ids().len(),
-            (BATCH_RECOMMENDATIONS / self.order.top).clamp(1, BATCH_USERS),
+            (BATCH_RECOMMENDATIONS / self.request.top).clamp(1, BATCH_USERS),
         );
         let batches =
             Vec::from_iter((0..users).step_by(size).map(|first| first..users.min(first + size)));
@@ -231,11 +232,11 @@ impl Pass<'_> {
             }
             outputs => outputs?,
         };
-        let lists = match self.order.recommendations {
+        let lists = match self.request.recommendations {
             Some(_) => self.ranker.recommend(
                 (self.items, &outputs),
                 &queries,
-                (self.order.top, self.order.includes_seen),
+                (self.request.top, self.request.includes_seen),
             )?,
             None => vec![Vec::new(); queries.len()],
         };

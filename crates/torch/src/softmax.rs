@@ -1,9 +1,8 @@
 //! The losses of retrieval models: a softmax over a sample of the items.
 
 use gradhive_model::softmax::Softmax;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
-use crate::transfer::{indices_on, on_device};
 use crate::{Batch, Loss, Result};
 
 /// So low a score has no share in a softmax, and unlike minus infinity it gives no NaN.
@@ -20,15 +19,7 @@ impl Loss {
     /// that item, and that of the next item.
     pub fn in_batch_softmax(users: &Tensor, items: &Tensor, batch: &Batch) -> Result<Self> {
         let softmax = Softmax::in_batch(batch, count_pairs(users, items)?)?;
-        let sources = indices_on(
-            &Vec::from_iter(softmax.sources.iter().map(|&own| own as i64)),
-            items.device(),
-        );
-        of_softmax(
-            &softmax,
-            (users, items),
-            &Tensor::f_embedding(items, &sources, -1, false, false)?,
-        )
+        of_softmax(&softmax, (users, items), None)
     }
 
     /// As [`Self::in_batch_softmax`], but against the items of [`Batch::sample_negatives`]. `negatives` has
@@ -41,7 +32,7 @@ impl Loss {
     ) -> Result<Self> {
         let softmax =
             Softmax::sampled(batch, count_pairs(users, items)?, negatives.size2()?.0 as usize)?;
-        of_softmax(&softmax, (users, items), negatives)
+        of_softmax(&softmax, (users, items), Some(negatives))
     }
 }
 
@@ -55,27 +46,44 @@ fn count_pairs(users: &Tensor, items: &Tensor) -> Result<usize> {
     }
 }
 
+/// The weights, offsets, hits and sources of a `softmax` that has one more column, for each target's own
+/// score. They cross to a GPU in one copy, as doubles, which hold all of them exactly.
+fn sent(softmax: &Softmax, device: Device) -> [Tensor; 4] {
+    let Softmax { weights, offsets, hits, sources } = softmax;
+    let columns = offsets.len() + 1;
+    let floats = weights.iter().chain(offsets).chain(&[0.0]).map(|&own| f64::from(own));
+    let places = hits.iter().map(|&(target, column)| target * columns + column);
+    let indices = places.chain(sources.iter().copied()).map(|own| own as f64);
+    let all = Tensor::from_slice(&Vec::from_iter(floats.chain(indices)));
+    let lengths = [weights.len(), columns, hits.len(), sources.len()].map(|len| len as i64);
+    let parts = all.to_device_(device, Kind::Double, true, false).split_with_sizes(lengths, 0);
+    std::array::from_fn(|part| {
+        parts[part].to_kind(if part < 2 { Kind::Float } else { Kind::Int64 })
+    })
+}
+
 /// The gradient is worked out here, since autograd would pass over all the scores several times more.
 fn of_softmax(
     softmax: &Softmax,
     (users, items): (&Tensor, &Tensor),
-    sampled: &Tensor,
+    negatives: Option<&Tensor>,
 ) -> Result<Loss> {
     let (device, total) = (users.device(), softmax.total_weight());
-    let [users, items, sampled] = [users, items, sampled].map(|own| own.to_kind(Kind::Float));
+    let [weights, offsets, hits, sources] = sent(softmax, device);
+    let sampled = match negatives {
+        Some(negatives) => negatives.shallow_clone(),
+        None => Tensor::f_embedding(items, &sources, -1, false, false)?,
+    };
+    let [users, items, sampled] = [users, items, &sampled].map(|own| own.to_kind(Kind::Float));
     let own_scores = (&users * items).sum_dim_intlist(1, false, Kind::Float);
-    let shares = on_device(&softmax.weights, device) / if total > 0.0 { total } else { 1.0 };
+    let shares = weights / if total > 0.0 { total } else { 1.0 };
     let no_gradients = tch::no_grad_guard();
 
     // The last column is for each target's own score.
-    let (last, columns) = (softmax.offsets.len() as i64, softmax.offsets.len() + 1);
+    let last = softmax.offsets.len() as i64;
     let padded = sampled.f_constant_pad_nd([0, 0, 0, 1])?;
-    let offsets = on_device(&[&softmax.offsets[..], &[0.0]].concat(), device);
     let scores = offsets.f_addmm(&users, &padded.tr())?;
-    let hits = Vec::from_iter(
-        softmax.hits.iter().map(|&(target, column)| (target * columns + column) as i64),
-    );
-    let _ = scores.view(-1).f_index_fill_(0, &indices_on(&hits, device), MASKED)?;
+    let _ = scores.view(-1).f_index_fill_(0, &hits, MASKED)?;
     scores.select(1, last).f_copy_(&own_scores)?;
     let chances = scores.f_softmax(1, Kind::Float)?;
     let own_chances = chances.select(1, last);

@@ -56,6 +56,17 @@ fn traffic(sandbox: &Sandbox, job: &str) -> Vec<Traffic> {
 /// Trains on the CPU and on the stand-in, and compares. Gives the traffic of the steps after the first few.
 #[track_caller]
 fn assert_as_on_the_cpu(sandbox: &Sandbox, name: &str, flags: &str) -> Vec<Traffic> {
+    assert_as_on_the_cpu_with(sandbox, name, flags, 0)
+}
+
+/// The same, for a model that sends its GPU so many arrays of its own in each step.
+#[track_caller]
+fn assert_as_on_the_cpu_with(
+    sandbox: &Sandbox,
+    name: &str,
+    flags: &str,
+    own_copies: usize,
+) -> Vec<Traffic> {
     let (cpu, gpu) = (format!("{name}-cpu"), format!("{name}-gpu"));
     let Some(command) = on_gpu(sandbox, &gpu) else { return Vec::new() };
     let flags = format!("{flags} --max-steps {STEPS} --export last");
@@ -75,7 +86,8 @@ fn assert_as_on_the_cpu(sandbox: &Sandbox, name: &str, flags: &str) -> Vec<Traff
     }
     // An evaluation waits for each of its results, so only steps of training can pass.
     let all = traffic(sandbox, &gpu);
-    let is_lean = |step: &Traffic| step.waits == 1 && step.up.len() <= 2 && step.down.len() == 1;
+    let is_lean =
+        |step: &Traffic| step.waits == 1 && step.up.len() <= 2 + own_copies && step.down.len() == 1;
     let longest = all.split(|step| !is_lean(step)).max_by_key(|steps| steps.len()).unwrap();
     assert!(longest.len() >= STEPS - 3, "{name}: {all:?}");
     longest.to_vec()
@@ -99,7 +111,7 @@ fn each_model_of_rows_gives_the_cpus_results_with_one_wait_and_few_copies_in_a_s
         ("final_mlp", pairs),
         ("dlrm", pairs),
         ("din", lists),
-        ("two_tower --model-params item=item,in_batch=true --weight radius", pairs),
+        ("two_tower --model-params item=item --weight radius", pairs),
         ("mmoe", "--label click,quarter,radius --sparse-features user,item --dense-features v"),
     ];
     for (model, data) in models {
@@ -107,6 +119,18 @@ fn each_model_of_rows_gives_the_cpus_results_with_one_wait_and_few_copies_in_a_s
         let job = "--training-data train --validation-data train --minibatch-size 64 --optimizer sgd(lr=0.1)";
         assert_as_on_the_cpu(&sandbox, name, &format!("{data} --model-def {model} {job}"));
     }
+}
+
+#[test]
+fn a_softmax_sends_its_corrections_in_one_more_copy_and_sasrec_its_packing_in_four() {
+    let sandbox = Sandbox::default();
+    sandbox.write("train", crate::zoo::rows(700, 1));
+    let job = "--training-data train --minibatch-size 4 --optimizer sgd(lr=0.1) --model-def";
+    let towers = "two_tower --model-params item=item,in_batch=true --weight radius --label click --sparse-features user,item";
+    assert_as_on_the_cpu_with(&sandbox, "towers", &format!("{job} {towers} --dense-features v"), 1);
+    sandbox.write("sgd.toml", "tables.embedding.optimizer = 'sgd(lr=0.1)'");
+    let next = "sasrec --model-params user=user,item=item,time=radius,dropout=0,max_length=4";
+    assert_as_on_the_cpu_with(&sandbox, "next", &format!("sgd.toml {job} {next}"), 5);
 }
 
 #[test]

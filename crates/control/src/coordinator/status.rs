@@ -90,6 +90,11 @@ impl Coordinator {
         self.run.as_ref().map(|run| run.judge.monitored())
     }
 
+    /// The records in a minibatch, once the job has a plan.
+    pub fn minibatch_size(&self) -> Option<u64> {
+        self.run.as_ref().map(|run| run.data.plan.minibatch_size)
+    }
+
     /// The step whose weights would be exported in place of the last.
     pub fn best_version(&self) -> Option<u64> {
         best_version(&self.job, &self.job.journal.decisions)

@@ -11,6 +11,7 @@ use gradhive_storage::assets::Catalogue;
 use super::entities::Entities;
 use super::reading::{Source, retrieval, unlabelled};
 use super::sort::{Origin, Sorter};
+use super::timeline;
 use crate::format::DataFile;
 use crate::{BadRecords, Notes, Pinned};
 
@@ -61,12 +62,24 @@ pub(super) fn of_candidates(
 
 /// The held-out events, by their items.
 #[derive(Default)]
-pub(super) struct HeldOut(std::collections::HashMap<u64, (u64, Origin)>);
+pub(super) struct HeldOut {
+    items: std::collections::HashMap<u64, (u64, Origin)>,
+    /// The events that can't be hits, since their users have seen their items.
+    repeats: u64,
+}
 
 impl HeldOut {
     pub(super) fn add(&mut self, item: u64, (events, origin): (u64, Origin)) {
-        let own = self.0.entry(item).or_insert((0, origin));
+        let own = self.items.entry(item).or_insert((0, origin));
         *own = (own.0 + events, own.1.min(origin));
+    }
+
+    /// Counts those among one user's `entries`.
+    pub(super) fn add_repeats(&mut self, entries: &[timeline::Entry], schema: &Schema) {
+        let roles = retrieval(schema);
+        if roles.has_histories() && !roles.includes_seen {
+            self.repeats += timeline::count_repeats(entries);
+        }
     }
 
     /// Refuses a `catalogue` of `--candidates` that lacks one of these items, which are among the `items` of `files`.
@@ -78,15 +91,22 @@ impl HeldOut {
         settings: &Settings,
         notes: &mut Notes,
     ) -> Result<()> {
-        let all: u64 = self.0.values().map(|(events, _)| events).sum();
-        catalogue.items.ids().iter().for_each(|id| _ = self.0.remove(id));
-        let Some((&item, &(_, origin))) = self.0.iter().min_by_key(|(_, (_, origin))| *origin)
+        let all: u64 = self.items.values().map(|(events, _)| events).sum();
+        if self.repeats > 0 {
+            notes.add_always(format!(
+                "note: {} of the {all} events to evaluate on count as misses, since their users have had \
+                 those items before; to recommend such items, train with --include-seen",
+                self.repeats
+            ));
+        }
+        catalogue.items.ids().iter().for_each(|id| _ = self.items.remove(id));
+        let Some((&item, &(_, origin))) = self.items.iter().min_by_key(|(_, (_, origin))| *origin)
         else {
             return Ok(());
         };
         let text = items.place_of(item).map(|place| items.values.text(place)).unwrap_or_default();
         let name = quoted(&String::from_utf8_lossy(text));
-        let lacking: u64 = self.0.values().map(|(events, _)| events).sum();
+        let lacking: u64 = self.items.values().map(|(events, _)| events).sum();
         if settings.candidates.0.is_empty() {
             let first = origin.blame(files, name).message;
             notes.add_always(format!(

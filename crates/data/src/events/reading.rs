@@ -54,7 +54,7 @@ impl Source {
         project(&mut files, &Vec::from_iter(needed.chain(settings.split_by.as_deref())))?;
         sniff::settle(&mut files, (&schema, false), settings, notes)?;
         if let Some(time) = time {
-            sniff::settle_time_column(&mut files, time, settings)?;
+            sniff::settle_time_column(&mut files, time, (settings, schema.date_order))?;
         }
         Ok(Self { files, schema: schema.into(), time: time.map(str::to_owned), needs_ids: true })
     }

@@ -36,17 +36,16 @@ impl Preparing<'_> {
         let (mut histories, mut held_out, mut trained) =
             (HistoriesWriter::new()?, HeldOut::default(), 0);
         sorter.each_user(&source.files, |user, given| {
+            timeline::check_unit(stored.of(user).iter(), given, &source.files)?;
             let mut entries = timeline::join(stored.of(user).iter(), given);
-            settings
-                .hold_out_last
-                .into_iter()
-                .for_each(|last| timeline::hold_out_last(&mut entries, last));
-            let known = Vec::from_iter(stored.of(user).iter().filter(|event| !event.is_held_out));
+            if let Some(last) = settings.hold_out_last {
+                timeline::hold_out_last(&mut entries, last);
+            }
+            held_out.add_repeats(&entries, schema);
+            let is_trained = timeline::is_trained(stored.of(user).iter());
             for (event, origin) in entries.iter().filter(|(event, _)| event.is_held_out) {
                 origin.iter().for_each(|&origin| held_out.add(event.item, (1, origin)));
-                let from_then = known[known.partition_point(|own| own.time < event.time)..].iter();
-                let mut of_then = from_then.take_while(|own| own.time == event.time);
-                trained += u64::from(of_then.any(|own| own.item == event.item));
+                trained += u64::from(is_trained(event));
             }
             records.add_held_out(user, &entries)?;
             histories.add(user, entries.into_iter().map(|(event, _)| event))
@@ -54,7 +53,7 @@ impl Preparing<'_> {
         if trained > 0 {
             self.notes.add_always(format!(
                 "warning: the model has trained on {trained} of the {} to evaluate on, which flatters it; \
-                 give only later events, or use --hold-out-last",
+                 give only later events, or hold these out of its training",
                 count(records.targets, "event")
             ));
         }
@@ -110,10 +109,12 @@ impl Preparing<'_> {
 
         let (stored, mut joined) = (Histories::open(&files.histories)?, HistoriesWriter::new()?);
         sorter.each_user(&source.files, |user, given| {
+            timeline::check_unit(stored.of(user).iter(), given, &source.files)?;
             let mut entries = timeline::join(stored.of(user).iter(), given);
             // The recommendations are those of the moment after the user's last event in the data.
-            while roles.has_histories() && entries.pop_if(|(_, origin)| origin.is_none()).is_some()
-            {
+            let last = entries.iter().rposition(|(_, origin)| origin.is_some());
+            if let Some(last) = last.filter(|_| roles.has_histories()) {
+                entries.truncate(last + 1);
             }
             joined.add(user, entries.into_iter().map(|(event, _)| event))
         })?;

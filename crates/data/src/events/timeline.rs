@@ -1,10 +1,16 @@
 //! Joins a user's events in some data with those that a model has stored.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
+use gradhive_core::Result;
 use gradhive_storage::assets::Event;
 
 use super::sort::Origin;
+use crate::format::DataFile;
+
+/// Times above the first number tell the date, and differ by the second factor only if their units do.
+const LEAST_CLOCK_TIME: f64 = 1e6;
+const UNIT_FACTOR: f64 = 30.0;
 
 /// An event, and its row if it is in the data at hand.
 pub(super) type Entry = (Event, Option<Origin>);
@@ -28,11 +34,50 @@ pub(super) fn join(stored: impl Iterator<Item = Event>, given: &[(Event, Origin)
     all
 }
 
-/// Holds out the `last` events of the data at hand, and no others.
+/// Refuses `given` times that can't be put in order with the `stored` ones, as milliseconds with seconds.
+pub(super) fn check_unit(
+    mut stored: impl Iterator<Item = Event>,
+    given: &[(Event, Origin)],
+    files: &[DataFile],
+) -> Result<()> {
+    let Some((Event { time: known, .. }, &(Event { time, .. }, origin))) =
+        stored.next().zip(given.first())
+    else {
+        return Ok(());
+    };
+    if time.min(known) > LEAST_CLOCK_TIME && time.max(known) > UNIT_FACTOR * time.min(known) {
+        let why = format!(
+            "this time reads as {time}, but the model has this user's events at times like {known}; \
+             write times as its training data did, where a date counts as its seconds since 1970"
+        );
+        return Err(origin.blame(files, why));
+    }
+    Ok(())
+}
+
+/// Whether an event is among those of the `stored` ones that have been trained on.
+pub(super) fn is_trained(stored: impl Iterator<Item = Event>) -> impl Fn(&Event) -> bool {
+    let key = |event: &Event| (event.item, event.time.to_bits());
+    let trained =
+        HashSet::<_>::from_iter(stored.filter(|own| !own.is_held_out).map(|own| key(&own)));
+    move |event| trained.contains(&key(event))
+}
+
+/// The held-out events whose item their user has had before.
+pub(super) fn count_repeats(entries: &[Entry]) -> u64 {
+    let mut seen = HashSet::new();
+    entries.iter().filter(|(event, _)| !seen.insert(event.item) && event.is_held_out).count() as u64
+}
+
+/// Holds out the `last` events of the data at hand, and no others. A user's first event stays, since
+/// nothing comes before it to predict it from.
 pub(super) fn hold_out_last(entries: &mut [Entry], last: u32) {
     let given = entries.iter_mut().rev().filter(|(_, origin)| origin.is_some());
     for (from_end, (event, _)) in (0..).zip(given) {
         event.is_held_out = from_end < last;
+    }
+    if let Some((first, _)) = entries.first_mut() {
+        first.is_held_out = false;
     }
 }
 

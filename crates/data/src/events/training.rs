@@ -15,6 +15,7 @@ use super::reading::{Source, retrieval};
 use super::records::RecordWriter;
 use super::sort::{Origin, Sorter};
 use super::{Preparing, RankingFiles, timeline};
+use crate::format::DataFile;
 use crate::subset::Subset;
 use crate::{BadRecords, Dataset, holdout};
 
@@ -48,7 +49,7 @@ impl Preparing<'_> {
     /// Reads the log of a job with histories.
     pub(crate) fn train_on_log(
         &mut self,
-        schema: &Schema,
+        schema: &mut Schema,
         warm: Option<&Saved>,
     ) -> Result<Trained> {
         let roles = retrieval(schema);
@@ -60,6 +61,8 @@ impl Preparing<'_> {
         let settings = Settings { split_by, ..self.settings.clone() };
         let mut source = self.open_log(&settings.training_data.0, schema, &settings)?;
         let subset = holdout::training_side(&mut source.files, (&settings, self.bad), self.notes)?;
+        let shown = source.files.iter().find_map(|file| file.conventions.date_order);
+        schema.date_order = shown.or(schema.date_order);
         self.train_on((&source, subset), schema, warm)
     }
 
@@ -102,19 +105,7 @@ impl Preparing<'_> {
             .into_iter()
             .flat_map(|own| own.counts)
             .for_each(|(item, own)| users.held_out.add(item, own));
-        let mut earlier_users = stored.iter().flat_map(Histories::users).copied().peekable();
-        let stored_of = |user| stored.iter().flat_map(move |all| all.of(user).iter());
-        sorter.each_user(&source.files, |user, given| {
-            while let Some(other) = earlier_users.next_if(|&other| other <= user) {
-                if other < user {
-                    users.add(other, timeline::join(stored_of(other), &[]), &mut found.counts)?;
-                }
-            }
-            users.add(user, timeline::join(stored_of(user), given), &mut found.counts)
-        })?;
-        earlier_users.try_for_each(|user| {
-            users.add(user, timeline::join(stored_of(user), &[]), &mut found.counts)
-        })?;
+        users.add_all((sorter, &source.files), stored.as_ref(), &mut found.counts)?;
 
         let mut counts =
             HashMap::<_, _>::from_iter(found.counts.iter().map(|(&id, &(count, _))| (id, count)));
@@ -171,6 +162,11 @@ impl Preparing<'_> {
                 "no user has two events to train on, so there is no next item to learn; {remedy}"
             )));
         }
+        if settings.hold_out_last.is_some() && validation.targets == 0 {
+            return Err(Error::input(
+                "--hold-out-last finds no event that the warm start's source hasn't trained on; give newer events, or drop it",
+            ));
+        }
         let validation = (validation.targets > 0).then(|| validation.finish(settings));
         Ok((training.finish(settings)?, validation.transpose()?))
     }
@@ -178,6 +174,7 @@ impl Preparing<'_> {
 
 /// Takes each user's events in turn.
 struct Users<'a> {
+    schema: &'a Schema,
     histories: HistoriesWriter,
     /// For training and for validation.
     records: Option<[RecordWriter<'a>; 2]>,
@@ -194,19 +191,54 @@ impl<'a> Users<'a> {
             false => None,
         };
         let (histories, hold_out_last) = (HistoriesWriter::new()?, job.settings.hold_out_last);
-        Ok(Self { histories, records, hold_out_last, held_out: HeldOut::default(), count: 0 })
+        Ok(Self {
+            schema,
+            histories,
+            records,
+            hold_out_last,
+            held_out: HeldOut::default(),
+            count: 0,
+        })
+    }
+
+    /// Adds the users in the `sorter` and those that a warm start's source has `stored`, in the order of their ids.
+    fn add_all(
+        &mut self,
+        (sorter, files): (Sorter, &[DataFile]),
+        stored: Option<&Histories>,
+        counts: &mut HashMap<u64, (u64, Origin)>,
+    ) -> Result<()> {
+        let mut earlier = stored.into_iter().flat_map(Histories::users).copied().peekable();
+        let stored_of =
+            |user| Vec::from_iter(stored.into_iter().flat_map(|all| all.of(user).iter()));
+        sorter.each_user(files, |user, given| {
+            while let Some(other) = earlier.next_if(|&other| other < user) {
+                self.add(other, (&stored_of(other), &[]), counts)?;
+            }
+            earlier.next_if_eq(&user);
+            let stored = stored_of(user);
+            timeline::check_unit(stored.iter().copied(), given, files)?;
+            self.add(user, (&stored, given), counts)
+        })?;
+        earlier.try_for_each(|user| self.add(user, (&stored_of(user), &[]), counts))
     }
 
     /// Takes any events that `--hold-out-last` holds out off the items' `counts`.
     fn add(
         &mut self,
         user: u64,
-        mut entries: Vec<timeline::Entry>,
+        (stored, given): (&[Event], &[(Event, Origin)]),
         counts: &mut HashMap<u64, (u64, Origin)>,
     ) -> Result<()> {
+        let mut entries = timeline::join(stored.iter().copied(), given);
         if let Some(last) = self.hold_out_last {
-            // A user's first event stays, since nothing comes before it to predict it from.
-            timeline::hold_out_last(entries.get_mut(1..).unwrap_or_default(), last);
+            timeline::hold_out_last(&mut entries, last);
+            // What a warm start's source has trained on would flatter the model.
+            let is_trained = timeline::is_trained(stored.iter().copied());
+            let known = entries.iter().rposition(|(event, _)| is_trained(event));
+            for (event, _) in &mut entries[..known.map_or(0, |place| place + 1)] {
+                event.is_held_out = false;
+            }
             for &(Event { item, .. }, origin) in
                 entries.iter().filter(|(event, _)| event.is_held_out)
             {
@@ -219,6 +251,7 @@ impl<'a> Users<'a> {
             training.add_for_training(user, &entries[..trained])?;
             validation.add_held_out(user, &entries)?;
         }
+        self.held_out.add_repeats(&entries, self.schema);
         self.count += 1;
         self.histories.add(user, entries.into_iter().map(|(event, _)| event))
     }

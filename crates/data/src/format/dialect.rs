@@ -96,7 +96,10 @@ pub(super) fn open(
     let titles = rows.iter().take_while(is_title).count();
     let Some(first) = rows.get(titles) else {
         let why = match head.1 || rows.len() == SAMPLE_ROWS {
-            true => "found no columns; separate them with commas, tabs, semicolons, | or ::",
+            true => {
+                "found no columns; separate them with commas, tabs, semicolons, | or ::, \
+                     or if the file has just one, add the others that are needed"
+            }
             false => {
                 "the first row must end within the file's first 1 MiB; keep so many columns as lists \
                  in Parquet, or remove any run of blank lines above it"

@@ -32,6 +32,13 @@ pub(super) fn take_as_positives(
     Ok(())
 }
 
+/// A column's name in lower case, less any ending such as `_id`.
+fn stem(name: &str) -> String {
+    let name = name.to_lowercase();
+    let rest = name.strip_suffix("id").filter(|rest| rest.len() > 1).unwrap_or(&name);
+    rest.trim_end_matches(['_', '-', ' ']).to_owned()
+}
+
 /// The user's column: the one that is named, or else the one that seems to be.
 fn user_column(columns: &EventColumns, file: &DataFile, settings: &Settings) -> Option<String> {
     let others = Vec::from_iter(file.names().filter(|name| {
@@ -39,16 +46,7 @@ fn user_column(columns: &EventColumns, file: &DataFile, settings: &Settings) -> 
             && !super::names_a_time(name)
             && !super::holds_row_numbers(name)
     }));
-    let names_a_user = |name: &&&String| {
-        let name = name.to_lowercase();
-        USER_WORDS.contains(
-            &name
-                .strip_suffix("id")
-                .filter(|rest| rest.len() > 1)
-                .unwrap_or(&name)
-                .trim_end_matches(['_', '-', ' ']),
-        )
-    };
+    let names_a_user = |name: &&&String| USER_WORDS.contains(&stem(name).as_str());
     let only = others.first().filter(|_| others.len() == 1);
     let guessed = others.iter().find(names_a_user).or(only).map(|name| (*name).clone());
     columns.user.clone().or(guessed).or(settings.group.clone())
@@ -105,7 +103,9 @@ pub(super) fn roles(
         .collect::<Result<Vec<_>>>()
         .map_err(|e| e.within("`item`"))?;
     let ranks = columns.is_for_retrieval || !has_label;
-    let Some(item) = item_features.iter().find(|name| is_id(name)) else {
+    let names_an_item = |name: &&String| stem(name) == "item";
+    let mut ids = item_features.iter().filter(|name| is_id(name));
+    let Some(item) = ids.clone().find(names_an_item).or(ids.next()) else {
         return if ranks { Err(no_id("item", &columns.item[0])) } else { Ok(None) };
     };
     let user = user_column(columns, file, settings).and_then(|name| spelt(&name).ok());

@@ -44,11 +44,11 @@ fn sample_file(file: &DataFile, visit: &mut dyn FnMut(&Row) -> bool) -> Result<(
 }
 
 /// Settles the order of dates in the files that [`settle`] has left with none, from the column of
-/// `--split-by`. That may hold plain numbers instead.
+/// `--split-by`. That may hold plain numbers instead. Dates that don't show it have the order that was `trained` on.
 pub(crate) fn settle_time_column(
     files: &mut [DataFile],
     name: &str,
-    settings: &Settings,
+    (settings, trained): (&Settings, Option<DateOrder>),
 ) -> Result<()> {
     let (mut has_dates, mut rows, mut scratch) = (false, 0, Vec::new());
     for file in files.iter().filter(|file| file.conventions.date_order.is_none()) {
@@ -61,7 +61,7 @@ pub(crate) fn settle_time_column(
         })?;
     }
     let names = Vec::from_iter(has_dates.then_some(name));
-    date_order::settle(files, &names, (settings.date_order, None), sample_file)
+    date_order::settle(files, &names, (settings.date_order, trained), sample_file)
 }
 
 /// What all the files that show anything agree on. Parts of one table share their conventions.

@@ -54,7 +54,9 @@ fn situation(
         hosts: hosts.collect(),
         lanes: (!settings.use_async).then(|| settings.lanes()),
         spares: wording::spares(settings, coordinator.working_workers()),
-        minibatch_size: settings.minibatch_size(),
+        minibatch_size: coordinator
+            .minibatch_size()
+            .map_or(settings.minibatch_size(), |size| size as u32),
         wire_precision: settings.wire_precision,
         growing_for_s: growing_for_s(&super::figures(coordinator)),
     }
