@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import time
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from torch.nn import functional
 
 DIM, HEADS, LAYERS, NEGATIVES, DROPOUT, LENGTH = 64, 2, 2, 512, 0.5, 50
 STEP_RECORDS, WARM_STEPS, STEPS = 176, 20, 256
-Ints = NDArray[np.int64]
+Ints: TypeAlias = NDArray[np.int64]
 
 
 class Block(nn.Module):

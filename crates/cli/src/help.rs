@@ -5,13 +5,13 @@ use clap::CommandFactory;
 use crate::Command;
 
 const GROUPS: [(&str, &[&str]); 3] = [
-    ("Train and use models", &["train", "evaluate", "predict", "serve", "inspect"]),
+    ("Train and use models", &["train", "evaluate", "predict", "recommend", "serve", "inspect"]),
     ("Watch and change a job", &["status", "dashboard", "logs", "scale", "publish", "stop"]),
     ("Run other programs, and set up", &["run", "join", "zoo", "certs", "completions"]),
 ];
 
 /// Each is what follows `gradhive COMMAND`.
-const EXAMPLES: [(&str, &[&str]); 15] = [
+const EXAMPLES: [(&str, &[&str]); 16] = [
     (
         "train",
         &[
@@ -21,6 +21,7 @@ const EXAMPLES: [(&str, &[&str]); 15] = [
     ),
     ("evaluate", &["--model jobs/clicks --validation-data tomorrow.csv"]),
     ("predict", &["--model jobs/clicks --prediction-data new.csv --output p.csv"]),
+    ("recommend", &["--model jobs/next --prediction-data events.csv --top 10 --output top.csv"]),
     ("serve", &["--model jobs/clicks --port 8080 --follow"]),
     ("inspect", &["clicks.csv --head 3"]),
     ("status", &["jobs/clicks --watch", "clicks --namespace team --json"]),

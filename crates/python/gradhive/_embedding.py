@@ -70,7 +70,7 @@ class Swapped(nn.Module):
         return f"width={self.embedding_dim}"
 
 
-class Embedding(Swapped, nn.Embedding):  # type: ignore[misc]
+class Embedding(Swapped, nn.Embedding):  # type: ignore[override]
     """`nn.Embedding` as a table. It grows as ids come, so `num_embeddings` sets no limit."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Embedding(Swapped, nn.Embedding):  # type: ignore[misc]
         return functional.embedding(numbers, rows)
 
 
-class EmbeddingBag(Swapped, nn.EmbeddingBag):  # type: ignore[misc]
+class EmbeddingBag(Swapped, nn.EmbeddingBag):  # type: ignore[override]
     """`nn.EmbeddingBag` as a table. Padding counts for nothing in a bag."""
 
     def __init__(

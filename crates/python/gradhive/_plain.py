@@ -139,11 +139,11 @@ class PlainModel:
             layer: [name for name in made_up if made_up[name] in ids]
             for layer, ids in reached.items()
         }
-        for layer, features in found.items():
+        for table, features in found.items():
             namespaces = {self._sparse[name].namespace for name in features}
             if len(namespaces) > 1 and "sparse" not in self._arguments:
                 raise Error(
-                    f"{' and '.join(features)} share the layer `{layer}`, but a value would have "
+                    f"{' and '.join(features)} share the layer `{table}`, but a value would have "
                     "another row in each; give those features the same `namespace`"
                 )
         return found

@@ -39,6 +39,10 @@ fn stem(name: &str) -> String {
     rest.trim_end_matches(['_', '-', ' ']).to_owned()
 }
 
+fn names_an_item(name: &&String) -> bool {
+    stem(name) == "item"
+}
+
 /// The user's column: the one that is named, or else the one that seems to be.
 fn user_column(columns: &EventColumns, file: &DataFile, settings: &Settings) -> Option<String> {
     let others = Vec::from_iter(file.names().filter(|name| {
@@ -59,7 +63,8 @@ pub(super) fn with_ids(
     file: &DataFile,
 ) -> Result<Settings> {
     let mut with_ids = settings.clone();
-    for name in user_column(columns, file, settings).iter().chain(&columns.item[..1]) {
+    let item = columns.item.iter().find(names_an_item).or(columns.item.first());
+    for name in user_column(columns, file, settings).iter().chain(item) {
         let is_left_open = are_inferred(settings) && Sections::new(settings)?.get(name).is_none();
         if let Some(place) = position_of(file.names(), name).filter(|_| is_left_open) {
             let name = file.names().nth(place).expect("it was found there");
@@ -103,7 +108,6 @@ pub(super) fn roles(
         .collect::<Result<Vec<_>>>()
         .map_err(|e| e.within("`item`"))?;
     let ranks = columns.is_for_retrieval || !has_label;
-    let names_an_item = |name: &&String| stem(name) == "item";
     let mut ids = item_features.iter().filter(|name| is_id(name));
     let Some(item) = ids.clone().find(names_an_item).or(ids.next()) else {
         return if ranks { Err(no_id("item", &columns.item[0])) } else { Ok(None) };
