@@ -122,8 +122,11 @@ impl Model for TwoTower {
         let outputs = match &self.objective {
             Objective::Label(bias) => Outputs::prediction(score + bias),
             Objective::InBatch => Outputs::prediction(score),
-            Objective::Sampled => Outputs::prediction(score)
-                .with("negatives", self.item.unit_vectors(&cx.negatives()?, cx.training())),
+            // Flat, so that it is not taken for an output with a row for each record.
+            Objective::Sampled => Outputs::prediction(score).with(
+                "negatives",
+                self.item.unit_vectors(&cx.negatives()?, cx.training()).flatten(0, 1),
+            ),
         };
         Ok(outputs.with(Retrieval::USER_VECTORS, user).with(Retrieval::ITEM_VECTORS, item))
     }
@@ -140,9 +143,12 @@ impl Model for TwoTower {
                 batch,
             ),
             Objective::InBatch => Loss::in_batch_softmax(&users, items, batch),
-            Objective::Sampled => {
-                Loss::sampled_softmax(&users, items, outputs.get("negatives")?, batch)
-            }
+            Objective::Sampled => Loss::sampled_softmax(
+                &users,
+                items,
+                &outputs.get("negatives")?.view([-1, items.size2()?.1]),
+                batch,
+            ),
         }
     }
 }

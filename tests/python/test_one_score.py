@@ -28,12 +28,13 @@ MODELS = {
     "final_mlp": dict(label="spend"),
     "mmoe": ALL_LABELS,
     "two_tower": dict(model_params=dict(item="item")),
+    "sasrec": dict(model_params=dict(user="user", item="item", time="x", dim=8), num_epochs=1),
     "cnn": IMAGES,
     "resnet": dict(IMAGES, model_params=dict(width=4)),
     "mobilenet_v2": dict(IMAGES, model_params=dict(multiplier=0.25)),
     "served.Touchy": {},
 }
-OUTPUTS = {"two_tower": ["user", "item"], "served.Touchy": ["twice", "pooled"]}
+OUTPUTS = {"two_tower": ["user", "item"], "sasrec": ["user", "item"], "served.Touchy": ["twice", "pooled"]}
 
 
 def with_images(records):
@@ -53,9 +54,10 @@ def assert_agree(found, expected):
 
 
 def tensor(name, values):
-    if name == "seen":
+    if name in ("seen", "history"):
         values = [[*map(str, own or []), *[""] * 4][:4] for own in values]
-    datatype = {"user": "BYTES", "seen": "BYTES", "x": "FP64"}.get(name, "INT64")
+    datatypes = {"user": "BYTES", "seen": "BYTES", "history": "BYTES", "x": "FP64"}
+    datatype = datatypes.get(name, "INT64")
     return dict(name=name, datatype=datatype, shape=np.shape(values), data=values)
 
 
@@ -69,6 +71,9 @@ def test_every_model_scores_alike_with_unseen_ids_missing_values_and_lists(model
     records = [{name: own[name] for name in RECORD} for own in clicks(40, seed=1, users=25)]
     for number, name in enumerate(RECORD):
         records[number][name] = records[9][name] = None
+    if model == "sasrec":
+        keys = keys | dict.fromkeys(["label", "dense_features", "sparse_features", "features"])
+        records = [dict(user=own["user"], item=own["item"], history=own["seen"]) for own in records]
     if "max_steps" in keys:
         features = {"image": {"shape": [18, 18]}}
         Path("train.jsonl").write_text("\n".join(map(json.dumps, with_images(clicks(100)))))

@@ -170,7 +170,8 @@ impl Model for SasRec {
         let bias = self.attention_bias(&indices_on(&positions, device), length as i64);
         let states = self.encode(&pick(&all, &sources), &bias, training)?;
 
-        let outputs = Outputs::new().with("negatives", cx.negatives()?);
+        // Flat, so that it is not taken for an output with a row for each record.
+        let outputs = Outputs::new().with("negatives", cx.negatives()?.flatten(0, 1));
         if training {
             return Ok(outputs
                 .with("states", pick(&states, &slots))
@@ -193,6 +194,11 @@ impl Model for SasRec {
     fn loss(&self, outputs: &Outputs, batch: &Batch) -> Result<Loss> {
         let users = outputs.get("states").or_else(|_| outputs.get(Retrieval::USER_VECTORS))?;
         let items = outputs.get("next_items").or_else(|_| outputs.get(Retrieval::ITEM_VECTORS))?;
-        Loss::sampled_softmax(users, items, outputs.get("negatives")?, batch)
+        Loss::sampled_softmax(
+            users,
+            items,
+            &outputs.get("negatives")?.view([-1, items.size2()?.1]),
+            batch,
+        )
     }
 }

@@ -45,8 +45,8 @@ pub(super) struct Stream {
     cut: u64,
     /// The version, while the job is at rest.
     rest: Option<u64>,
-    /// The version at which the guard's present stretch began, as far as this master has seen.
-    stretch_began: u64,
+    /// The versions at which the guard's last stretch and its present one began, as far as this master has seen.
+    stretches_began: [u64; 2],
     /// When a stop no longer waits for the segments that are in the journal.
     stop_deadline: Option<Instant>,
     /// The tables that the user has been told are nearly full.
@@ -98,7 +98,7 @@ impl Stream {
             floor: 0,
             cut: 0,
             rest: None,
-            stretch_began: 0,
+            stretches_began: [0; 2],
             stop_deadline: None,
             full_tables: Vec::new(),
         })
@@ -127,7 +127,7 @@ impl Stream {
         if position.floor() < self.floor {
             self.window.clear();
         }
-        (self.floor, self.cut, self.stretch_began) = (position.floor(), 0, position.floor());
+        (self.floor, self.cut, self.stretches_began) = (position.floor(), 0, [position.floor(); 2]);
         self.reports = Some(Reports::new((&self.spec, self.data.plan), position, job.clock.real));
         self.intake.resume(job, self.floor);
         self.publisher.resume(job);
@@ -200,7 +200,9 @@ impl Stream {
 
     /// Stops the publishing if the loss has jumped.
     fn guard(&mut self, job: &mut Job, position: &Position, checkpoints: &Checkpoints) {
-        let (factor, began) = (job.config.settings.publish_guard(), self.stretch_began);
+        // A rise may have begun in the last steps of the stretch before, too few to show in its mean.
+        let (factor, [began, present]) =
+            (job.config.settings.publish_guard(), self.stretches_began);
         let published = progress(job).published_version;
         let losses = &mut state(job).losses;
         let why = match self.publisher.is_held() {
@@ -210,8 +212,8 @@ impl Stream {
             }
             false => guard::judge(losses, &position.least, factor),
         };
-        if losses.records == position.least.records {
-            self.stretch_began = self.floor;
+        if losses.records == position.least.records && self.floor != present {
+            self.stretches_began = [present, self.floor];
         }
         if let Some(why) = why {
             // If some of the stretch has been published, serving goes back to before it. Step 0 has learnt nothing.
