@@ -34,7 +34,11 @@ MODELS = {
     "mobilenet_v2": dict(IMAGES, model_params=dict(multiplier=0.25)),
     "served.Touchy": {},
 }
-OUTPUTS = {"two_tower": ["user", "item"], "sasrec": ["user", "item"], "served.Touchy": ["twice", "pooled"]}
+OUTPUTS = {
+    "two_tower": ["user", "item"],
+    "sasrec": ["user", "item"],
+    "served.Touchy": ["twice", "pooled"],
+}
 
 
 def with_images(records):
