@@ -59,7 +59,7 @@ pub fn command() -> clap::Command {
             overview += &format!("  {:<12} {about}\n", command.get_name());
         }
     }
-    overview += "\nExamples:\n  gradhive train job.toml --job-dir jobs/clicks --num-workers 4\n";
+    overview += "Examples:\n  gradhive train job.toml --job-dir jobs/clicks --num-workers 4\n";
     for (name, examples) in EXAMPLES {
         let lines = examples.iter().map(|example| format!("\n  gradhive {name} {example}"));
         root = root.mut_subcommand(name, |command| {

@@ -46,7 +46,7 @@ enum Command {
     Evaluate(evaluate::Args),
     /// Write a model's prediction for each row of some data
     Predict(predict::Args),
-    /// Write the best items for each user, or the users' and items' vectors
+    /// Write each user's best items, or vectors for an index
     Recommend(recommend::Args),
     /// Answer requests for predictions, over HTTP and gRPC
     Serve(serve::Args),
