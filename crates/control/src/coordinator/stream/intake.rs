@@ -150,7 +150,8 @@ impl Intake {
         if !is_caught_up || segment.as_ref().is_some_and(|own| own.records + own.skipped > 0) {
             self.active_at = job.now();
         }
-        let limit = job.config.settings.idle_timeout;
+        // Only a look for new records shows that there are none, however long a seek has taken.
+        let limit = job.config.settings.idle_timeout.filter(|_| new_at.is_some());
         self.has_run_dry = limit.is_some_and(|limit| {
             job.now() - self.active_at >= limit.0.max(Duration::from_millis(1))
         });
